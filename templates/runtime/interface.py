@@ -1,0 +1,105 @@
+"""What the compiler tells the runtime about a kernel, and what a call asks of the planner.
+
+Types are named as in a spec: bool, int, real, complex, f32, f64, c64, c128. `wide_real` is `real`,
+but never half. dtypes are named as in NumPy, with bfloat16.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Sizes = dict[str, int]
+Shape = tuple[int, ...]
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str
+    extents: tuple[str, ...]  # as written, for messages; a scalar has none
+    default: bool | int | float | complex | None = None
+
+
+class Result(NamedTuple):
+    name: str
+    type: str
+
+
+class Shapes(NamedTuple):
+    sizes: Sizes  # with the `int` scalar arguments
+    arguments: tuple[Shape, ...]  # what each must have
+    results: tuple[Shape, ...]
+
+
+Program = Callable[..., None]
+"""Lists the steps of a computation. Its inputs and outputs are named by slot:
+
+x           an argument or a result
+saved:t     a residual, kept from `forward` for `backward`
+cot:y       the cotangent of a result; in an `entry` program, the value of the OneHot
+at:0        the position of the OneHot along that axis, passed by value
+grad:x      the gradient of an argument
+tan:x       the tangent of an argument or a result
+"""
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A kernel as the compiler emits it. The programs beyond the compiled order are None."""
+
+    name: str
+    doc: str
+    arguments: tuple[Argument, ...]
+    results: tuple[Result, ...]
+    bindings: tuple[tuple[str, str, int, int, int], ...]  # size, argument, axis, a, b: the extent is a * size + b
+    shapes: Callable[[Sizes], Shapes]
+    require: Callable[[Sizes], None]  # raises what the sizes alone show to be wrong
+    forward: Program  # arguments -> results, saved:
+    checked: bool = False  # some subscripts are checked when read, so `forward` must run in full even for `grad`
+    backward: Program | None = None  # arguments, results, saved:, cot: -> grad:
+    needs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # argument: results and saved: for its grad:
+    entry: Mapping[str, Program] = field(default_factory=dict)  # result: arguments, cot:, at: -> grad:
+    tangent: Program | None = None  # arguments, tan: of arguments -> results, tan: of results
+    adjoint: Definition | None = None  # arguments, then cotangents of real or complex results -> all gradients
+
+
+class Layout(NamedTuple):
+    """An input as the planner sees it. Any dtype that converts to the slot's type will do."""
+
+    dtype: str
+    shape: Shape
+    strides: Shape  # in elements, of either sign; 0 broadcasts
+    aligned: bool = False  # the first element lies on 16 bytes
+    by_value: bool = False  # a Python number stands for every element, in place of an address
+    conjugated: bool = False  # memory holds the conjugates
+
+
+class Request(NamedTuple):
+    """Everything that a plan depends on."""
+
+    program: Program
+    kernel: str  # for messages
+    device: str  # cpu or cuda
+    precision: str  # float32 or float64: what `real` is computed in
+    sizes: tuple[tuple[str, int], ...]
+    inputs: tuple[tuple[str, Layout], ...]  # a cot: or tan: that is left out is zero
+    outputs: tuple[tuple[str, str | None], ...]  # the wanted slots, with the dtype to store (None for saved:)
+    deterministic: bool = False
+    poison: bool = False  # after a bad subscript fill the outputs with NaN or -1, and neither wait nor raise
+    batch: int | None = None  # every input and output has a leading axis of this extent
+
+
+class Plan(NamedTuple):
+    """What `planner.make_plan(request)` gives; nothing is compiled before the first launch.
+
+    `launch(values, stream)` takes an address or number for each input, an address for each output, then
+    the address of `workspace` bytes (anything if 0). Outputs are C-contiguous; they and the workspace
+    are aligned to 16 bytes, hold anything, and overlap nothing. It raises IndexError for a bad subscript,
+    and may be called from several threads at once. On the GPU the caller has made the device current.
+    """
+
+    outputs: tuple[tuple[Shape, str], ...]  # shape and dtype
+    workspace: int
+    launch: Callable[[list[Any], int], None]
+    describe: Callable[[], list[str]]  # each step's schedule, with the reason for it

@@ -1,0 +1,53 @@
+"""The scalar operations: one row each, with the types that it takes and gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tkc.ir.types import Kind
+
+
+@dataclass(frozen=True)
+class Primitive:
+    arity: int
+    lowest: Kind  # operands of a lower kind are converted to it
+    highest: Kind
+    result: Kind | None = None  # the kind of the result, where it is not the operands'
+    mixed: bool = False  # a real operand stays real beside a complex one
+    cost: int = 1  # in additions, roughly
+
+
+_B, _I, _R, _C = Kind.BOOL, Kind.INT, Kind.REAL, Kind.COMPLEX
+
+_ROWS = {
+    # `mulz` is a product that is exactly 0 where either factor is, even if the other is not finite.
+    "add sub mul mulz": Primitive(2, _I, _C, mixed=True),
+    "div": Primitive(2, _R, _C, mixed=True, cost=8),
+    "pow": Primitive(2, _R, _C, cost=40),
+    "powi": Primitive(2, _I, _C),  # the exponent is an integer literal, and stays one
+    "neg conj": Primitive(1, _I, _C),
+    "floordiv mod": Primitive(2, _I, _R, cost=8),
+    "min max": Primitive(2, _I, _R),
+    "clip": Primitive(3, _I, _R),
+    "lt le gt ge": Primitive(2, _I, _R, result=_B),
+    "eq ne": Primitive(2, _I, _C, result=_B),
+    "not": Primitive(1, _B, _B),
+    "wrap clamp reflect": Primitive(2, _I, _I),  # of a subscript and the extent of its axis
+    "abs abs2 real imag": Primitive(1, _I, _C, result=_R),  # an integer stays one
+    "sign": Primitive(1, _I, _C),
+    "floor ceil round relu": Primitive(1, _I, _R),
+    "stop_gradient": Primitive(1, _B, _C),
+    "sqrt rsqrt": Primitive(1, _R, _C, cost=8),
+    "exp exp2 expm1 log log2 log10 log1p sigmoid sinc": Primitive(1, _R, _C, cost=16),
+    "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh": Primitive(1, _R, _C, cost=24),
+    "erf erfc lgamma digamma softplus": Primitive(1, _R, _R, cost=32),
+    "polygamma": Primitive(2, _R, _R, cost=64),  # of an order, which is a literal, and a value
+    "atan2 hypot logaddexp xlogy": Primitive(2, _R, _R, cost=32),
+    "isnan isfinite": Primitive(1, _R, _C, result=_B),
+    "angle": Primitive(1, _R, _C, result=_R, cost=32),
+    "cis": Primitive(1, _R, _R, result=_C, cost=32),
+    "complex": Primitive(2, _R, _R, result=_C),
+}
+
+PRIMITIVES = {name: row for names, row in _ROWS.items() for name in names.split()}
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")

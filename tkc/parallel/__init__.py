@@ -1,0 +1,1 @@
+"""The parallelisation passes: from statements to fused, race-free loop nests."""
