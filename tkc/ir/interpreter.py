@@ -1,0 +1,252 @@
+"""The meaning of a kernel, one scalar at a time and in double precision. Compiled code is judged against it."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from tkc.ir.nodes import (
+    Apply,
+    Array,
+    Const,
+    Expr,
+    Index,
+    Kernel,
+    Loop,
+    Read,
+    Reduce,
+    Scan,
+    Select,
+    Size,
+    Statement,
+    Update,
+)
+from tkc.ir.types import Kind, Precision, Type
+
+DTYPES: dict[Kind, Any] = {Kind.BOOL: np.bool_, Kind.INT: np.int64, Kind.REAL: np.float64, Kind.COMPLEX: np.complex128}
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+
+Scope = Mapping[Index, Any]
+
+
+def _reflect(position: Any, extent: Any) -> int:
+    period = max(2 * int(extent) - 2, 1)
+    return min(int(position) % period, -int(position) % period)
+
+
+def _keeping_integers(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda x: x if isinstance(x, np.integer) else function(x)
+
+
+_NUMPY_NAMES = """conj abs real imag sign sqrt exp exp2 log log2 log10 sinc sin cos tan asin acos atan sinh cosh tanh
+    asinh acosh atanh atan2 hypot logaddexp isnan isfinite angle"""
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge", "eq", "ne")},
+    **{name: getattr(np, name) for name in _NUMPY_NAMES.split()},
+    **{name: getattr(special, name) for name in ("expm1", "log1p", "erf", "erfc", "digamma", "xlogy")},
+    "mulz": lambda a, b: 0 if a == 0 or b == 0 else a * b,
+    "div": operator.truediv,
+    "pow": np.power,
+    "powi": np.power,
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "min": np.minimum,
+    "max": np.maximum,
+    "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    "not": operator.not_,
+    "wrap": np.mod,
+    "clamp": lambda position, extent: max(min(position, extent - 1), 0),
+    "reflect": _reflect,
+    "abs2": lambda z: z.real * z.real + z.imag * z.imag,
+    "floor": _keeping_integers(np.floor),
+    "ceil": _keeping_integers(np.ceil),
+    "round": _keeping_integers(np.rint),
+    "relu": lambda x: np.maximum(x, 0),
+    "stop_gradient": lambda x: x,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)) if x.real >= 0 else np.exp(x) / (1 + np.exp(x)),
+    "lgamma": special.gammaln,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "polygamma": lambda order, x: special.polygamma(int(order), x)[()],
+    "cis": lambda x: complex(np.cos(x), np.sin(x)),
+    "complex": complex,
+}
+_COMBINE: dict[str, Callable[[Any, Any], Any]] = {"sum": operator.add, "min": np.minimum, "max": np.maximum}
+
+
+def _cast(value: Any, to: Type, rounds: bool) -> Any:
+    if to.kind is Kind.INT and not isinstance(value, np.integer | np.bool_):
+        value = float(value.real)
+        return _LOWEST if math.isnan(value) else int(min(max(value, _LOWEST), _HIGHEST))
+    if to.kind is Kind.REAL:
+        value = value.real
+    if rounds and to.precision is Precision.SINGLE:
+        return np.complex64(value) if to.kind is Kind.COMPLEX else np.float32(value)
+    return value
+
+
+def _logsumexp(terms: Any) -> Any:
+    peak = terms.real.max(initial=-np.inf)
+    return peak + np.log(np.exp(terms - peak).sum()) if np.isfinite(peak) else peak
+
+
+def _ranking(terms: Any, op: str) -> list[int]:
+    """Positions from best to worst: NaN first, and ties in their order."""
+    values, sign = terms.tolist(), 1 if op.endswith("min") else -1
+    return sorted(range(len(values)), key=lambda n: (1, sign * values[n]) if values[n] == values[n] else (0, 0))
+
+
+class _Evaluator:
+    def __init__(self, counts: Counter[str] | None = None, constants: dict[Any, Any] | None = None) -> None:
+        self.sizes: dict[str, int] = {}
+        self.arrays: dict[str, np.ndarray] = {}
+        self.counts = Counter[str]() if counts is None else counts
+        self.constants = constants
+        self.latest: dict[Expr, tuple[list[Any], Any]] = {}  # makes a shared subexpression cost once
+        self.reductions: dict[Any, Any] = {}
+
+    def value(self, node: Expr, scope: Scope) -> Any:
+        if isinstance(node, Index):
+            return scope[node]
+        point = [scope[index] for index in node.free]
+        if node not in self.latest or self.latest[node][0] != point:
+            self.latest[node] = point, DTYPES[node.type.kind](self._compute(node, scope, point))
+        return self.latest[node][1]
+
+    def _compute(self, node: Expr, scope: Scope, point: list[Any]) -> Any:
+        match node:
+            case Read():
+                return self.arrays[node.array.name][self._position(node.array, node.subscripts, node.checked, scope)]
+            case Apply(op="cast"):
+                return _cast(self.value(node.args[0], scope), node.type, rounds=self.constants is None)
+            case Apply(op="stop_gradient") if self.constants is not None:
+                return self.constants.setdefault((node, *point), self.value(node.args[0], scope))
+            case Apply():
+                self.counts[node.op] += node.type.is_float
+                return OPERATIONS[node.op](*(self.value(arg, scope) for arg in node.args))
+            case Select():
+                return self.value(node.then if self.value(node.condition, scope) else node.otherwise, scope)
+            case Const():
+                return node.value
+            case Size():
+                return self.sizes[node.name]
+        assert isinstance(node, Reduce)
+        if (node, *point) not in self.reductions:
+            self.reductions[node, *point] = self._reduce(node, scope)
+        return self.reductions[node, *point]
+
+    def _position(self, array: Array, subscripts: Sequence[Expr], checked: bool, scope: Scope) -> tuple[int, ...]:
+        position, shape = tuple(int(self.value(one, scope)) for one in subscripts), self.arrays[array.name].shape
+        if all(0 <= at < extent for at, extent in zip(position, shape, strict=True)):
+            return position
+        message = f"{array.name}{list(position)} is out of range for the shape {shape}"
+        raise IndexError(message) if checked else AssertionError(f"an access was wrongly proved safe: {message}")
+
+    def _points(self, loops: Sequence[Loop], scope: Scope) -> Iterator[Scope]:
+        if not loops:
+            yield scope
+            return
+        for position in range(self.value(loops[0].start, scope), self.value(loops[0].stop, scope)):
+            yield from self._points(loops[1:], {**scope, loops[0].index: np.int64(position)})
+
+    def _reduce(self, node: Reduce, scope: Scope) -> Any:
+        points = [point for point in self._points(node.loops, scope) if self.value(node.condition, point)]
+        terms = np.array([self.value(node.body, point) for point in points], DTYPES[node.body.type.kind])
+        self.counts[node.op] += len(terms)
+        match node.op:
+            case "sum":
+                return terms.sum()
+            case "mean":
+                return terms.sum() / np.float64(len(terms))
+            case "prod":
+                return terms.prod()
+            case "logsumexp":
+                return _logsumexp(terms)
+        rank = 0 if node.rank is None else self.value(node.rank, scope)
+        if 0 <= rank < len(terms):
+            winner = _ranking(terms, node.op)[rank]
+            return terms[winner] if node.op in ("min", "max") else points[winner][node.loops[0].index]
+        if node.type.is_float:
+            return np.inf if node.op == "min" else -np.inf
+        return {"min": _HIGHEST, "max": _LOWEST}.get(node.op, -1)
+
+    def shape(self, array: Array) -> tuple[int, ...]:
+        return tuple(int(self.value(extent, {})) for extent in array.shape)
+
+    def bind(self, kernel: Kernel, arguments: Mapping[str, Any]) -> None:
+        for parameter in kernel.parameters:
+            name, kind = parameter.array.name, parameter.array.type.kind
+            given = arguments.get(name, parameter.default)
+            if given is None:
+                raise TypeError(f"{kernel.name}: the argument {name} is missing")
+            data = np.asarray(given)
+            if data.size and not np.can_cast(data.dtype, DTYPES[kind], "same_kind"):
+                raise TypeError(f"{kernel.name}: {name} is {kind.name.lower()}, but got {data.dtype}")
+            if data.ndim != len(parameter.array.shape):
+                raise ValueError(f"{kernel.name}: {name} has {len(parameter.array.shape)} axes, but got {data.ndim}")
+            self.arrays[name] = data.astype(DTYPES[kind])
+            if kind is Kind.INT and data.ndim == 0:
+                self.sizes[name] = int(data)
+        for source in kernel.sizes:
+            extent = self.arrays[source.parameter].shape[source.axis]
+            self.sizes.setdefault(source.name, (extent - source.offset) // source.scale)
+        for parameter in kernel.parameters:
+            name, expected = parameter.array.name, self.shape(parameter.array)
+            if self.arrays[name].shape != expected:
+                raise ValueError(f"{kernel.name}: {name} has the shape {self.arrays[name].shape}, not {expected}")
+        for requirement in kernel.requirements:
+            if not self.value(requirement.condition, {}):
+                error = {"ValueError": ValueError, "IndexError": IndexError}[requirement.error]
+                raise error(requirement.message.format(*(self.value(one, {}) for one in requirement.values)))
+
+    def execute(self, statement: Statement) -> None:
+        array, shape = statement.array, self.shape(statement.array)
+        data = self.arrays[array.name] = np.zeros(shape, DTYPES[array.type.kind])
+        if isinstance(statement, Update):
+            data[...] = self.arrays[statement.previous.name]
+            for scope in self._points(statement.loops, {}):
+                if self.value(statement.condition, scope):
+                    at = self._position(array, statement.subscripts, statement.checked, scope)
+                    data[at] = _COMBINE[statement.op](data[at], self.value(statement.value, scope))
+                    self.counts[statement.op] += 1
+            return
+        positions = list(np.ndindex(shape))
+        if isinstance(statement, Scan):
+            axes = [(statement.indices.index(index), -1 if backwards else 1) for index, backwards in statement.order]
+            positions.sort(key=lambda at: [sign * at[axis] for axis, sign in axes])
+        for at in positions:
+            data[at] = self.value(statement.value, dict(zip(statement.indices, map(np.int64, at), strict=True)))
+
+
+def run_kernel(
+    kernel: Kernel,
+    arguments: Mapping[str, Any],
+    counts: Counter[str] | None = None,
+    constants: dict[Any, Any] | None = None,
+) -> tuple[np.ndarray, ...]:
+    """The results, as bool, int64, float64 or complex128 arrays.
+
+    `counts` gains the floating-point operations, and the terms of reducers and updates, by name.
+    Runs that share a dictionary of `constants` suit finite differences: `stop_gradient` repeats
+    the values of the first run, and nothing is rounded to single precision.
+    """
+    evaluator = _Evaluator(counts, constants)
+    with np.errstate(all="ignore"):
+        evaluator.bind(kernel, arguments)
+        for statement in kernel.statements:
+            evaluator.execute(statement)
+    return tuple(evaluator.arrays[result.name] for result in kernel.results)
+
+
+def evaluate_size(expression: Expr, sizes: Mapping[str, int]) -> int:
+    """The value of an expression of sizes and literals, such as an extent."""
+    evaluator = _Evaluator()
+    evaluator.sizes.update(sizes)
+    with np.errstate(all="ignore"):
+        return int(evaluator.value(expression, {}))
