@@ -1,0 +1,1 @@
+"""Times tkc beside PyTorch and JAX. Start with `python -m benchmarks --help`."""

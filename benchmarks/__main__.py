@@ -1,0 +1,120 @@
+"""Checks tkc against PyTorch, then times it beside PyTorch eager, torch.compile (inductor) and JAX (xla).
+
+A time is the median wall time of a synchronised public call, allocations included: the value alone, or the
+value and every gradient for a dense random cotangent. Each contestant has its own process, and the machine
+to itself. The exit status is 1 if tkc fails or is wrong anywhere.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.main_set import MAIN
+from benchmarks.report import PEERS, Results, table
+from benchmarks.wider_set import WIDER
+from benchmarks.worker import MARK, WORKLOADS, Row
+from benchmarks.workload import HERE
+
+SETS = {"main": MAIN, "wider": WIDER}
+START_LIMIT = 120  # seconds for a worker's imports
+
+
+def _collect(process: subprocess.Popen[str], rows: queue.Queue[Row]) -> None:
+    for line in process.stdout or ():
+        if line.startswith(MARK):
+            rows.put(json.loads(line.removeprefix(MARK)))
+    rows.put({"failed": f"the process ended with status {process.wait()}", "ended": True})
+
+
+def run_job(job: str, device: str, names: list[str], limit: float) -> Iterator[tuple[str, Row]]:
+    """A row for each workload. A worker that dies or overruns is replaced for the rest."""
+    pending = list(names)
+    while pending:
+        command = [sys.executable, "-m", "benchmarks.worker", job, device, *pending]
+        process = subprocess.Popen(command, cwd=HERE.parent, stdout=subprocess.PIPE, text=True)
+        rows: queue.Queue[Row] = queue.Queue()
+        threading.Thread(target=_collect, args=(process, rows), daemon=True).start()
+        try:
+            row = rows.get(timeout=START_LIMIT)
+            if "failed" in row:
+                yield from ((name, row) for name in pending)
+                return
+            while pending and "ended" not in row:
+                row = rows.get(timeout=limit)
+                yield pending.pop(0), row
+        except queue.Empty:
+            yield pending.pop(0), {"failed": f"no result in {limit:g} s"}
+        finally:
+            process.kill()
+            process.wait()
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--set", choices=[*SETS, "all"], default="main")
+    add("--only", metavar="A,B", help="these workloads, from either set")
+    add("--peers", default=",".join(PEERS), help="any of %(default)s, or none")
+    add("--check", action=argparse.BooleanOptionalAction, help="compare with PyTorch first (default: if peers run)")
+    add("--limit", type=float, default=60, metavar="SECONDS", help="for one contestant on one workload")
+    add("--warm", type=int, default=0, metavar="N", help="first fill torch.compile's cache from N processes")
+    add("--json", type=Path, metavar="FILE", help="write every measurement here, as it arrives")
+    add("--reuse", type=Path, metavar="FILE", help="take the times of peers that are not run from an earlier --json")
+    options = parser.parse_args()
+    options.peers = [] if options.peers == "none" else options.peers.split(",")
+    options.names = options.only.split(",") if options.only else list(SETS.get(options.set, WORKLOADS))
+    for given, known in ((options.peers, PEERS), (options.names, WORKLOADS)):
+        if unknown := [name for name in given if name not in known]:
+            parser.error(f"{unknown[0]} is none of {', '.join(known)}")
+    return options
+
+
+def measure_all(options: argparse.Namespace) -> Results:
+    earlier = json.loads(options.reuse.read_text()) if options.reuse else {}
+    results = {name: {p: row for p, row in earlier.get(name, {}).items() if p in PEERS} for name in options.names}
+    checks = bool(options.peers) if options.check is None else options.check
+    for job in ["check"] * checks + ["tkc", *options.peers]:
+        names = options.names
+        if job == "tkc":
+            names = [name for name in names if "failed" not in results[name].get("check", {})]
+        elif (job, options.device) == ("xla", "cuda"):
+            for name in (name for name in names if WORKLOADS[name].stalls_xla):
+                results[name][job] = {"failed": "not run, since XLA compiles this formula for minutes"}
+            names = [name for name in names if not WORKLOADS[name].stalls_xla]
+        elif job == "inductor" and options.warm:
+            shares = [names[start :: options.warm] for start in range(options.warm)]
+            with ThreadPoolExecutor(options.warm) as pool:
+                list(pool.map(list, (run_job("warm", options.device, share, options.limit) for share in shares)))
+        for name, row in run_job(job, options.device, names, options.limit):
+            results[name][job] = row
+            print(f"{job:9} {name:21} {row}", file=sys.stderr, flush=True)
+            if options.json:
+                options.json.write_text(json.dumps(results, indent=1) + "\n")
+    return results
+
+
+def main() -> int:
+    options = parse_options()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TKC_CACHE_DIR"] = cache
+        results = measure_all(options)
+    for title, members in SETS.items():
+        if chosen := {name: rows for name, rows in results.items() if name in members}:
+            origin = f", with peers' times from {options.reuse}" if options.reuse else ""
+            print(f"The {title} set on {options.device}{origin}:\n\n{table(chosen)}")
+    return any("failed" in rows.get(job, {}) for rows in results.values() for job in ("check", "tkc"))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,154 @@
+"""Measures what the table of workloads does not: bandwidth, overheads, memory, and the cost of gradients."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tkc
+from benchmarks.worker import WORKLOADS
+from benchmarks.workload import HERE, array_module, random_like, real, specification
+from tkc.verify.timing import median_seconds, seconds_once, waiter
+
+Rows = Iterator[tuple[str, str]]
+
+SPEC = specification() + "kernel matmul(w: real[M, K], x: real[K, N]) -> y:\n    y[i, k] := w[i, j] * x[j, k]\n"
+MEMORY_BOUND = ("matvec_sum", "xlogyt", "layernorm", "softmax", "gelu", "laplacian")
+CACHED_CALL = """
+import sys
+from benchmarks.limits import Bench
+bench = Bench(sys.argv[1])
+bench.first_call("maxplus")  # starts Numba, and CuPy
+print(bench.first_call("gauss"))
+"""
+
+
+def peak_bytes(call: Callable[[], Any], device: str) -> int:
+    """The most memory that `call` holds at once: all that Python traces, or the growth of CuPy's pool."""
+    if device == "cuda":
+        cupy = array_module(device)
+        pool = cupy.cuda.MemoryPool()
+        with cupy.cuda.using_allocator(pool.malloc):
+            call()
+        return int(pool.total_bytes())
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def value_and_gradients(kernel: Any, arrays: list[Any], cotangent: Any) -> Any:
+    value, pullback = kernel.vjp(*arrays)
+    return value, pullback(cotangent)
+
+
+class Bench:
+    def __init__(self, device: str) -> None:
+        self.device, self.xp, self.wait = device, array_module(device), waiter(device)
+        self.ops = tkc.load(SPEC)
+
+    def seconds(self, function: Callable[..., Any], *arguments: Any) -> float:
+        return median_seconds(partial(function, *arguments), self.wait)
+
+    def prepare(self, name: str, *sizes: int) -> tuple[Any, list[Any]]:
+        workload = WORKLOADS[name]
+        return getattr(self.ops, workload.kernel), workload.draw(sizes or getattr(workload, self.device), self.xp)
+
+    def first_call(self, name: str) -> float:
+        kernel, arrays = self.prepare(name)
+        self.wait(None)
+        return seconds_once(lambda: kernel(*arrays), self.wait)
+
+    def bandwidth(self) -> Rows:
+        source = self.xp.ones(2**28 if self.device == "cuda" else 2**26, "float32")
+        target = self.xp.empty_like(source)
+        copy = self.xp.copyto if self.device == "cuda" else _threaded_copy
+        rate = 2 * source.nbytes / self.seconds(copy, target, source)
+        yield "Copy bandwidth, read plus written", f"{rate / 1e9:.1f} GB/s"
+        for name in MEMORY_BOUND:
+            kernel, arrays = self.prepare(name)
+            moved = sum(array.nbytes for array in (*arrays, kernel(*arrays)))
+            yield f"`{name}`, share of that", f"{moved / self.seconds(kernel, *arrays) / rate:.0%}"
+
+    def overhead(self) -> Rows:
+        kernel, arrays = self.prepare("gauss", 4, 4, 3)
+
+        def hundred_calls() -> None:
+            for _ in range(100):
+                kernel(*arrays)
+
+        yield "Warm call on tiny arrays", f"{1e6 * self.seconds(hundred_calls) / 100:.1f} µs"
+
+    def startup(self) -> Rows:
+        with tempfile.TemporaryDirectory() as folder:
+            run = partial(subprocess.check_output, cwd=HERE.parent, env=os.environ | {"TKC_CACHE_DIR": folder})
+            for state in ("an empty", "the disk"):
+                seconds = float(run([sys.executable, "-c", CACHED_CALL, self.device]))
+                yield f"First call of `gauss` from {state} cache, once Numba has started", f"{seconds:.3f} s"
+            command = [sys.executable, "-c", "from tkc.cli import main; main()", "compile", HERE / "workloads.tk"]
+            seconds = seconds_once(partial(run, [*command, "-o", Path(folder, "ops.py")]), self.wait)
+            yield "`tkc compile` of the main set", f"{seconds:.2f} s"
+
+    def memory(self) -> Rows:
+        cases = [
+            ("gauss", (50_000, 50_000, 3), "N = M = 50,000"),
+            ("attention", (1, 16_384, 64), "N = 16,384, D = 64"),
+        ]
+        for name, sizes, words in cases:
+            kernel, arrays = self.prepare(name, *sizes)
+            call = partial(value_and_gradients, kernel, arrays, random_like(self.xp, kernel(*arrays)))
+            call()  # compiles
+            yield f"Peak memory of `{name}` with gradients, {words}", f"{peak_bytes(call, self.device) / 1e6:.1f} MB"
+
+    def gradient(self) -> Rows:
+        points = 16384 if self.device == "cuda" else 2048
+        for dimension in (3, 100):
+            kernel, arrays = self.prepare("gauss_100d", points, points, dimension)
+            both = self.seconds(value_and_gradients, kernel, arrays, random_like(self.xp, kernel(*arrays)))
+            yield (
+                f"`gauss` with gradients over its value, D = {dimension}",
+                f"{both / self.seconds(kernel, *arrays):.1f}",
+            )
+
+    def cotangents(self) -> Rows:
+        rng = self.xp.random.RandomState(0)
+        w, x, cotangent = (real(4096, 4096).draw(self.xp, rng, "float32") for _ in range(3))
+        pullback = self.ops.matmul.vjp(w, x)[1]
+        dense = self.seconds(pullback, cotangent)
+        for words, structured in (("`1.0`", 1.0), ("a `OneHot`", self.ops.OneHot((5, 7)))):
+            speedup = dense / self.seconds(pullback, structured)
+            yield f"Matrix product at 4096: a dense cotangent's time over that of {words}", f"{speedup:.1f}"
+
+
+def _threaded_copy(target: Any, source: Any) -> None:
+    import torch
+
+    torch.from_numpy(target).copy_(torch.from_numpy(source))
+
+
+def main() -> None:
+    # Bandwidth is last, since it starts PyTorch's threads.
+    parts = ["overhead", "startup", "memory", "gradient", "cotangents", "bandwidth"]
+    parser = argparse.ArgumentParser("python -m benchmarks.limits", description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    options = parser.parse_args()
+    bench = Bench(options.device)
+    print(f"| Measurement | {options.device} |\n| --- | --: |")
+    for part in options.only:
+        for what, figure in getattr(bench, part)():
+            print(f"| {what} | {figure} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""PyTorch and JAX behind one set of names. Where either has a tuned operation, the formulas use it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from benchmarks.workload import Array, Workload
+
+Call = Callable[[], Any]
+
+
+class Torch:
+    def __init__(self, device: str = "cpu", compiled: bool = False) -> None:
+        import torch
+
+        torch.backends.cudnn.allow_tf32 = False
+        self.torch, self.nn, self.device, self.compiled = torch, torch.nn.functional, device, compiled
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.torch if hasattr(self.torch, name) else self.nn, name)
+
+    def calls(self, workload: Workload, arrays: list[Array], cotangent: Array = None) -> tuple[Call, Call]:
+        """The value, and the value with every gradient."""
+        function: Any = partial(workload.formula, self)
+        if self.compiled:
+            self.torch.compiler.reset()
+            # Without this cache, choices timed during a parallel warm-up cannot reach the measured run.
+            function = self.torch.compile(function, dynamic=False, options={"autotune_local_cache": False})
+        plain = [self.torch.from_dlpack(array) for array in arrays]
+        leaves = [tensor.detach().requires_grad_(tensor.dtype != self.torch.int64) for tensor in plain]
+        wanted = [tensor for tensor in leaves if tensor.requires_grad]
+        seed = self.torch.randn_like(function(*plain)) if cotangent is None else self.torch.from_dlpack(cotangent)
+
+        def both() -> Any:
+            value = function(*leaves)
+            return value, self.torch.autograd.grad(value, wanted, seed)
+
+        return lambda: function(*plain), both
+
+    def wait(self, _: Any) -> None:
+        if self.device == "cuda":
+            self.torch.cuda.synchronize()
+
+    def min(self, x: Array, axis: int) -> Array:
+        return x.min(axis).values
+
+    def max(self, x: Array, axis: int) -> Array:
+        return x.max(axis).values
+
+    def smallest(self, x: Array, count: int) -> Array:
+        return x.topk(count, largest=False).values
+
+    def segment_sum(self, values: Array, index: Array, count: int) -> Array:
+        return values.new_zeros((count, *values.shape[1:])).index_add(0, index, values)
+
+    def rows_of(self, pointers: Array, count: int) -> Array:
+        return self.torch.repeat_interleave(pointers.diff(), output_size=count)
+
+    def conv(self, x: Array, k: Array, stride: int = 1, padding: int = 0, groups: int = 1) -> Array:
+        return self.nn.conv2d(x, k, stride=stride, padding=padding, groups=groups)
+
+    def attention(self, q: Array, k: Array, v: Array) -> Array:
+        return self.nn.scaled_dot_product_attention(q[None], k[None], v[None])[0]
+
+    def recurrence(self, a: Array, u: Array) -> Array:
+        """By doubling, since PyTorch has no scan that runs eagerly at speed."""
+        for power in range((a.shape[1] - 1).bit_length()):
+            shift = (0, 0, 2**power, -(2**power))
+            a, u = a * self.nn.pad(a, shift), u + a * self.nn.pad(u, shift)
+        return u
+
+
+class Jax:
+    def __init__(self, device: str) -> None:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        import jax
+
+        jax.config.update("jax_default_matmul_precision", "highest")  # no TF32, as in PyTorch
+        self.jax, self.device, self.wait = jax, device, jax.block_until_ready
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.jax.numpy if hasattr(self.jax.numpy, name) else self.jax.nn, name)
+
+    def calls(self, workload: Workload, arrays: list[Array]) -> tuple[Call, Call]:
+        """JAX has no layouts, so it gets contiguous copies."""
+        jax, function = self.jax, partial(workload.formula, self)
+        jax.config.update("jax_enable_x64", workload.dtype == "float64")
+        place = (
+            jax.dlpack.from_dlpack if self.device == "cuda" else partial(jax.device_put, device=jax.devices("cpu")[0])
+        )
+        placed = [
+            place(array.astype("int32" if array.dtype.kind == "i" else array.dtype, order="C")) for array in arrays
+        ]
+        floats = sum(array.dtype.kind != "i" for array in arrays)
+
+        @jax.jit
+        def both(seed: Array, *args: Array) -> Any:
+            value, pullback = jax.vjp(lambda *wanted: function(*wanted, *args[floats:]), *args[:floats])
+            return value, pullback(seed)
+
+        forward = jax.jit(function)
+        seed = forward(*placed)
+        return lambda: forward(*placed), lambda: both(seed, *placed)
+
+    def smallest(self, x: Array, count: int) -> Array:
+        return -self.jax.lax.top_k(-x, count)[0]
+
+    def segment_sum(self, values: Array, index: Array, count: int) -> Array:
+        return self.jax.ops.segment_sum(values, index, count)
+
+    def rows_of(self, pointers: Array, count: int) -> Array:
+        return self.repeat(self.arange(len(pointers) - 1), self.diff(pointers), total_repeat_length=count)
+
+    def conv(self, x: Array, k: Array, stride: int = 1, padding: int = 0, groups: int = 1) -> Array:
+        return self.jax.lax.conv_general_dilated(x, k, [stride] * 2, [(padding,) * 2] * 2, feature_group_count=groups)
+
+    def max_pool2d(self, x: Array, window: int, stride: int) -> Array:
+        lax = self.jax.lax
+        return lax.reduce_window(x, -self.inf, lax.max, (1, 1, window, window), (1, 1, stride, stride), "VALID")
+
+    def gelu(self, x: Array) -> Array:
+        return self.jax.nn.gelu(x, approximate=False)
+
+    def cross_entropy(self, logits: Array, label: Array) -> Array:
+        return (self.logsumexp(logits, 1) - self.take_along_axis(logits, label[:, None], 1)[:, 0]).mean()
+
+    def attention(self, q: Array, k: Array, v: Array) -> Array:
+        return self.softmax(q @ k.mT / q.shape[-1] ** 0.5, -1) @ v
+
+    def recurrence(self, a: Array, u: Array) -> Array:
+        """Step by step on the CPU, and as a parallel prefix on the GPU."""
+        if self.device == "cuda":
+            return self.jax.lax.associative_scan(lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]), (a, u), axis=1)[1]
+        steps = a.swapaxes(0, 1), u.swapaxes(0, 1)
+        return self.jax.lax.scan(lambda h, at: (at[0] * h + at[1],) * 2, 0 * u[:, 0], steps)[1].swapaxes(0, 1)

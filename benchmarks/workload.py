@@ -1,0 +1,83 @@
+"""What a workload is, and how its inputs are drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Array = Any
+HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Input:
+    kind: str  # real, positive, complex, index, or pointers: the bounds of ragged rows
+    shape: tuple[int, ...]
+    limit: int = 0  # the extent that an index points into
+    transposed: bool = False
+    scale: float = 1.0
+
+    def draw(self, xp: Any, rng: Any, dtype: str) -> Array:
+        shape = self.shape[::-1] if self.transposed else self.shape
+        if self.kind in ("index", "pointers"):
+            data = rng.randint(0, self.limit, shape).astype("int64")
+            if self.kind == "pointers":
+                data.sort()
+                data[0], data[-1] = 0, self.limit
+        else:
+            data = self.scale * rng.standard_normal(shape).astype(dtype)
+            if self.kind == "positive":
+                data = xp.abs(data) + 0.5
+            elif self.kind == "complex":
+                data = data + 1j * rng.standard_normal(shape).astype(dtype)
+        return data.T if self.transposed else data
+
+
+def real(*shape: int, transposed: bool = False) -> Input:
+    return Input("real", shape, transposed=transposed)
+
+
+def index(count: int, limit: int) -> Input:
+    return Input("index", (count,), limit)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`formula(peer, *inputs)` is what the kernel of the same name computes. Index inputs come last."""
+
+    formula: Callable[..., Array]
+    inputs: Callable[..., list[Input]]  # of the sizes
+    cpu: tuple[int, ...]
+    cuda: tuple[int, ...]
+    dtype: str = "float32"
+    stalls_xla: bool = False  # on the GPU, XLA compiles this formula for minutes
+
+    @property
+    def kernel(self) -> str:
+        return self.formula.__name__
+
+    def draw(self, sizes: tuple[int, ...], xp: Any = np, dtype: str | None = None) -> list[Array]:
+        rng = xp.random.RandomState(0)
+        return [one.draw(xp, rng, dtype or self.dtype) for one in self.inputs(*sizes)]
+
+
+def specification() -> str:
+    return "\n".join((HERE / name).read_text(encoding="utf-8") for name in ("workloads.tk", "wider.tk"))
+
+
+def array_module(device: str) -> Any:
+    if device == "cpu":
+        return np
+    import cupy
+
+    return cupy
+
+
+def random_like(xp: Any, array: Array) -> Array:
+    kind = "complex" if array.dtype.kind == "c" else "real"
+    draw = Input(kind, (array.size,)).draw(xp, xp.random.RandomState(1), array.real.dtype.name)
+    return draw.reshape(array.shape)

@@ -1,0 +1,1 @@
+"""Checking and timing the kernels of a spec on generated inputs."""
