@@ -1,0 +1,58 @@
+"""The CPU that kernels are compiled for: this one, unless Numba's variables name another."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import NamedTuple
+
+
+class CpuTarget(NamedTuple):
+    triple: str
+    name: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}," in self.features + ","
+
+    @property
+    def arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def avx512(self) -> bool:
+        return self.has("avx512f") and self.has("avx512vl") and self.has("avx512dq")
+
+
+@functools.cache
+def host_target() -> CpuTarget:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+    features = os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None:
+        try:
+            features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # LLVM cannot ask every system
+            features = ""
+    return CpuTarget(llvm.get_process_triple(), name, features)
+
+
+def host_vector_bytes() -> int:
+    target = host_target()
+    return 64 if target.avx512 else 32 if target.has("avx2") or target.has("avx") else 16
+
+
+def host_vector_registers() -> int:
+    target = host_target()
+    return 32 if target.avx512 or target.arm else 16
+
+
+def host_threads() -> int:
+    """The size of Numba's pool, found without importing Numba."""
+    wanted = os.environ.get("NUMBA_NUM_THREADS", "").strip()
+    if wanted.isdigit():
+        return max(1, int(wanted))
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

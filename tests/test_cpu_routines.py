@@ -1,0 +1,97 @@
+"""Loading, caching and threading of CPU routines. What depends on the state of a process runs in a fresh one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from templates.runtime.disk_cache import cached_bytes
+
+PRELUDE = """
+import os, sys, threading
+import numpy as np
+from routines import Sketch
+from templates.runtime.cpu_routines import load_cpu_routine
+
+def counting():
+    '''Each block adds its number to its own element, by way of the far end of 256 KB of stack.'''
+    print("compiled")
+    sketch = Sketch()
+    block, scratch = sketch.op("block", "int64"), sketch.op("scratch", "pointer", detail=1 << 18)
+    slot = sketch.op("offset", "pointer", 1, scratch, block, detail="int64")
+    sketch.op("store", "void", 1, slot, block)
+    element = sketch.at(np.zeros(1, np.int64), block)
+    sketch.op("update", "void", 1, element, sketch.op("load", "int64", 1, slot), detail="sum")
+    return sketch.routine()
+
+def check(blocks, calls=1):
+    out = np.zeros(blocks + 1, np.int64)
+    run = load_cpu_routine("0123", counting).bind(blocks, True)
+    for _ in range(calls):
+        run(out.ctypes.data)
+    assert out.tolist() == [calls * block for block in range(blocks)] + [0]
+"""
+
+UNDER_LOAD = """
+from concurrent.futures import ThreadPoolExecutor
+import multiprocessing
+for blocks in (0, 1, 2, 3, 100, 30001):
+    check(blocks)
+assert sys.modules["numba"].threading_layer() == os.environ["NUMBA_THREADING_LAYER"]
+multiprocessing.set_start_method("spawn")
+with ThreadPoolExecutor(8) as threads:
+    running = [threads.submit(check, 1000 + k, 50) for k in range(8)]
+    if (child := os.fork()) == 0:
+        check(1000)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    for each in running:
+        each.result()
+sys.modules["numba"].set_num_threads(2)
+check(1000)
+"""
+
+
+def start(script, cache, **variables):
+    tests = Path(__file__).parent
+    variables |= {"TKC_CACHE_DIR": str(cache), "PYTHONPATH": os.pathsep.join([str(tests), str(tests.parent)])}
+    command = [sys.executable, "-c", PRELUDE + script]
+    return subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
+
+
+def finish(process):
+    output, _ = process.communicate(timeout=120)
+    assert process.returncode == 0, output
+    return output
+
+
+@pytest.mark.parametrize("layer", ["omp", "workqueue"])
+def test_every_block_runs_once_under_threads_and_fork(tmp_path, layer):
+    finish(start(UNDER_LOAD, tmp_path, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS="3", OMP_WAIT_POLICY="passive"))
+
+
+def test_processes_share_the_cache_and_a_serial_hit_needs_no_numba(tmp_path):
+    script = "check(1); assert 'numba' not in sys.modules"
+    assert any([finish(process) for process in [start(script, tmp_path) for _ in range(3)]])
+    assert len(list(tmp_path.iterdir())) == 1
+    assert finish(start(script, tmp_path)) == ""
+    assert finish(start(script, tmp_path, NUMBA_CPU_NAME="generic")) == "compiled\n"
+
+
+@pytest.mark.parametrize("damage", [lambda old: b"", lambda old: old[:-1], lambda old: old[:-1] + b"?"])
+def test_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path / "new"))
+    cached_bytes(("key",), lambda: b"first")
+    assert cached_bytes(("key",), lambda: b"second") == b"first"
+    (entry,) = (tmp_path / "new").iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cached_bytes(("key",), lambda: b"third") == b"third"
+    assert cached_bytes(("key",), lambda: b"fourth") == b"third"
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path / "file" / "folder"))
+    assert cached_bytes(("key",), lambda: b"code") == b"code"
