@@ -1,0 +1,104 @@
+"""Carry a cotangent from the root of an expression to its reads."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+
+from tkc.gradient.flows import Flow, contracted, merged
+from tkc.gradient.linear import Scale
+from tkc.gradient.products import other_factors
+from tkc.gradient.rules import partials, varying_nodes
+from tkc.gradient.winners import Pinned, pinned_loops
+from tkc.ir import build
+from tkc.ir.affine import as_affine, reads_data
+from tkc.ir.nodes import Apply, Array, Expr, Loop, Read, Reduce, Select, Update
+from tkc.ir.scopes import bounds_read_data, outer_indices
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """`target += ...` over `flow`, where `target` is the read that it transposes."""
+
+    target: Read
+    flow: Flow
+
+    @property
+    def depends_on_data(self) -> bool:
+        return any(map(reads_data, self.target.subscripts)) or any(map(bounds_read_data, self.flow.loops))
+
+    def update(self, array: Array, previous: Array) -> Update:
+        value, condition = build.cast(self.flow.cotangent.value, array.type), build.all_of(self.flow.conditions)
+        return Update(
+            array, previous, "sum", self.flow.loops, self.target.subscripts, value, condition, self.target.checked
+        )
+
+
+def contributions(root: Expr, flow: Flow, varying: Container[Array]) -> list[Contribution]:
+    """Each node is visited once, when the cotangents from all its users have been added up."""
+    found, pending = [], {root: [flow.carrying(flow.cotangent.fitted(root.type))]}
+    for node, crosses_reducer in reversed(varying_nodes(root, varying).items()):
+        flows = merged(pending.pop(node, []))
+        if crosses_reducer:
+            flows = merged([contracted(one, node) for one in flows])
+        for one in flows:
+            if isinstance(node, Read):
+                found.append(_contribution(node, one))
+            else:
+                for operand, below in _operand_flows(node, one):
+                    pending.setdefault(operand, []).append(below)
+    return [one for one in reversed(found) if build.FALSE not in one.flow.conditions]
+
+
+def _operand_flows(node: Expr, flow: Flow) -> Iterator[tuple[Expr, Flow]]:
+    match node:
+        case Apply():
+            for operand, steps in partials(node):
+                if operand.type.is_float and reads_data(operand):
+                    cotangent = flow.cotangent
+                    for step in steps:
+                        cotangent = step.pull(cotangent)
+                    yield operand, flow.carrying(cotangent.fitted(operand.type))
+        case Select():
+            yield node.then, flow.where(node.condition)
+            yield node.otherwise, flow.where(build.apply("not", node.condition))
+        case Reduce(op="min" | "max"):
+            yield node.body, flow.inside(pinned_loops(node))
+        case Reduce():
+            flow = flow.inside(node.loops).where(node.condition)
+            if node.op == "prod":
+                flow = flow.carrying(Scale(other_factors(node), singular=False).pull(flow.cotangent))
+            yield node.body, flow
+
+
+def _contribution(target: Read, flow: Flow) -> Contribution:
+    flow = _with_windows_opened(target, flow)
+    flow, subscripts = flow.at_winners([loop for loop in flow.loops if isinstance(loop, Pinned)], *target.subscripts)
+    return Contribution(build.read(target.array, subscripts, target.checked), flow)
+
+
+def _with_windows_opened(target: Read, flow: Flow) -> Flow:
+    """Where winners only shift a window, as in pooling, test each offset: that can be gathered."""
+    pins = {loop.index: loop for loop in flow.loops if isinstance(loop, Pinned)}
+    offsets = [pin for index, pin in pins.items() if index in target.free]
+    if not offsets or any(map(reads_data, target.subscripts)):
+        return flow
+    for pin in offsets:
+        if bounds_read_data(pin) or pins.keys() & outer_indices(pin) or pin.found not in flow.conditions:
+            return flow
+        if not all(_is_window(one, pin) for one in target.subscripts if pin.index in one.free):
+            return flow
+    conditions: list[Expr] = []
+    for condition in flow.conditions:
+        opened = [pin for pin in offsets if pin.found is condition]
+        if not any(condition is build.apply("ge", pin.winner, 0) for pin in opened):
+            conditions.append(condition)
+        conditions += [build.apply("eq", pin.index, pin.winner) for pin in opened]
+    loops = tuple(Loop(loop.index, loop.start, loop.stop) if loop in offsets else loop for loop in flow.loops)
+    return Flow(loops, tuple(conditions), flow.cotangent)
+
+
+def _is_window(subscript: Expr, pin: Pinned) -> bool:
+    if isinstance(subscript, Apply) and subscript.op in ("wrap", "clamp", "reflect"):
+        subscript = subscript.args[0]
+    return as_affine(subscript) is not None and bool(subscript.free & pin.winner.free)

@@ -1,0 +1,153 @@
+"""Reverse mode: the adjoint of a kernel is another kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from tkc.gradient.backward import Contribution, contributions
+from tkc.gradient.flows import Flow
+from tkc.gradient.linear import Linear
+from tkc.gradient.rules import varying_nodes
+from tkc.gradient.scans import reversed_scan
+from tkc.gradient.winners import contest
+from tkc.ir import build
+from tkc.ir.desugar import desugar
+from tkc.ir.inline import inline_large
+from tkc.ir.nodes import Array, Define, Expr, Kernel, Parameter, Scan, Statement, Update
+from tkc.ir.scopes import Names, unshadowed
+from tkc.ir.types import INT
+from tkc.ir.walk import inputs_of, loops_of, substitute, without_dead_statements
+from tkc.parallel.gather import gather
+
+
+def adjoint(kernel: Kernel) -> Kernel | None:
+    """From the arguments and a cotangent for each float result, a gradient for each float argument."""
+    arguments = [parameter.array for parameter in kernel.parameters if parameter.array.type.is_float]
+    results = [result for result in kernel.results if result.type.is_float]
+    if not arguments or not results:
+        return None
+    forward = inline_large(desugar(kernel))
+    names = Names(replace(kernel, statements=kernel.statements + forward.statements))
+    cotangents = [names.array(f"d{result.name}", result.type, result.shape) for result in results]
+    gradients = [names.array(f"d{argument.name}", argument.type, argument.shape) for argument in arguments]
+
+    sweep = _Sweep(names, _varying_arrays(forward, arguments))
+    for result, cotangent in zip(results, cotangents, strict=True):
+        sweep.add_whole(result, _Cotangent(cotangent, tainted=False))
+    for statement in reversed(forward.statements):
+        sweep.transpose(statement)
+    for argument, gradient in zip(arguments, gradients, strict=True):
+        sweep.accumulate(argument, gradient)
+
+    derived = replace(
+        forward,
+        name=f"{kernel.name}_vjp",
+        doc=f"The adjoint of {kernel.name}.",
+        parameters=(*kernel.parameters, *map(Parameter, cotangents)),
+        statements=(*forward.statements, *map(unshadowed, sweep.statements)),
+        results=tuple(gradients),
+    )
+    return gather(without_dead_statements(derived), derived={statement.array for statement in sweep.statements})
+
+
+def entry_adjoint(kernel: Kernel, result: Array) -> Kernel | None:
+    """The adjoint for a cotangent with one non-zero entry, whose value and position follow the arguments."""
+    statement = next(statement for statement in kernel.statements if statement.array == result)
+    arguments = {parameter.array for parameter in kernel.parameters}
+    if not (isinstance(statement, Define) and result.shape and arguments.issuperset(inputs_of(statement))):
+        return None
+    names = Names(kernel)
+    position = [names.array(f"{index.name}_at", INT, ()) for index in statement.indices]
+    at = {index: build.read(array) for index, array in zip(statement.indices, position, strict=True)}
+    entry = Define(replace(result, shape=()), (), substitute(statement.value, at))
+    parameters = (*kernel.parameters, *map(Parameter, position))
+    derived = adjoint(replace(kernel, parameters=parameters, statements=(entry,), results=(entry.array,)))
+    if derived is None:
+        return None
+    parameters = (*kernel.parameters, derived.parameters[-1], *map(Parameter, position))
+    return replace(derived, name=f"{kernel.name}_vjp_{result.name}_entry", parameters=parameters)
+
+
+def _varying_arrays(kernel: Kernel, arguments: Iterable[Array]) -> set[Array]:
+    varying = set(arguments)
+    for statement in kernel.statements:
+        continues = isinstance(statement, Update) and statement.previous in varying
+        if continues or statement.value in varying_nodes(statement.value, varying):
+            varying.add(statement.array)
+    return varying
+
+
+@dataclass(frozen=True)
+class _Cotangent:
+    array: Array
+    tainted: bool
+
+    def at(self, subscripts: Sequence[Expr], checked: bool = False) -> Linear:
+        return Linear(build.read(self.array, subscripts, checked), self.tainted)
+
+
+@dataclass
+class _Sweep:
+    """Visits the statements from last to first, and writes an array's cotangent once all its readers are done."""
+
+    names: Names
+    varying: set[Array]
+    statements: list[Statement] = field(default_factory=list)
+    wholes: dict[Array, _Cotangent] = field(default_factory=dict)  # the cotangents that parts are added to
+    parts: dict[Array, list[Contribution]] = field(default_factory=dict)
+
+    def add_parts(self, parts: Iterable[Contribution]) -> None:
+        for part in parts:
+            self.parts.setdefault(part.target.array, []).append(part)
+
+    def add_whole(self, array: Array, cotangent: _Cotangent) -> None:
+        if self.wholes.setdefault(array, cotangent) != cotangent:
+            axes = self.names.axes(array)
+            flow = Flow(build.loops_over(array, axes), (), cotangent.at(axes))
+            self.add_parts([Contribution(build.read(array, axes), flow)])
+
+    def accumulate(self, array: Array, gradient: Array) -> _Cotangent:
+        """Write the sum of all that `array` has been given."""
+        parts = sorted(self.parts.pop(array, []), key=lambda part: part.depends_on_data)  # gathers merge if adjacent
+        whole = self.wholes.pop(array, None)
+        versions = [self.names.array(f"{gradient.name}_{n}", array.type, array.shape) for n in range(len(parts))]
+        versions.append(gradient)
+        if whole:
+            versions[0] = whole.array
+        else:
+            self.statements.append(self.names.filled(versions[0]))
+        self.statements += [part.update(versions[n + 1], versions[n]) for n, part in enumerate(parts)]
+        return _Cotangent(gradient, any(part.flow.cotangent.tainted for part in parts) or bool(whole and whole.tainted))
+
+    def transpose(self, statement: Statement) -> None:
+        array = statement.array
+        if array not in self.varying or (array not in self.parts and array not in self.wholes):
+            return
+        if array in self.parts:
+            cotangent = self.accumulate(array, self.names.array(f"d{array.name}", array.type, array.shape))
+        else:
+            cotangent = self.wholes[array]
+        match statement:
+            case Define():
+                flow = Flow(loops_of(statement), (), cotangent.at(statement.indices))
+                self.add_parts(contributions(statement.value, flow, self.varying))
+            case Scan():
+                carried = self.names.array(f"d{array.name}_scan", array.type, array.shape)
+                scan, parts = reversed_scan(statement, cotangent.at(statement.indices), carried, self.varying)
+                self.statements.append(scan)
+                self.add_parts(parts)
+            case Update():
+                self.transpose_update(statement, cotangent)
+
+    def transpose_update(self, update: Update, cotangent: _Cotangent) -> None:
+        flow = Flow(update.loops, (), cotangent.at(update.subscripts, update.checked)).where(update.condition)
+        if update.op == "sum":
+            self.add_whole(update.previous, cotangent)
+        else:
+            winners, axes = contest(update, self.names), self.names.axes(update.array)
+            self.statements += winners.statements
+            flow = flow.where(winners.wins)
+            existing = Flow(build.loops_over(update.array, axes), (winners.existing_wins(axes),), cotangent.at(axes))
+            self.add_parts([Contribution(build.read(update.previous, axes), existing)])
+        self.add_parts(contributions(update.value, flow, self.varying))

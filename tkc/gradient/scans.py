@@ -1,0 +1,33 @@
+"""The adjoint of a recurrence: the same recurrence on cotangents, in the other direction."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from functools import reduce
+
+from tkc.gradient.backward import Contribution, contributions
+from tkc.gradient.flows import Flow
+from tkc.gradient.linear import Linear
+from tkc.ir import build
+from tkc.ir.nodes import Array, Scan
+from tkc.ir.walk import loops_of
+from tkc.parallel.gather import gathered_in_place
+
+
+def reversed_scan(
+    scan: Scan, seed: Linear, cotangent: Array, varying: Container[Array]
+) -> tuple[Scan, list[Contribution]]:
+    """The scan that fills `cotangent` from the `seed` that later statements give, and what other arrays get."""
+    tainted = seed.tainted
+    while True:
+        flow = Flow(loops_of(scan), (), Linear(build.read(cotangent, scan.indices), tainted))
+        found = contributions(scan.value, flow, varying)
+        own = [one for one in found if one.target.array == scan.array]
+        if tainted or not any(one.flow.cotangent.tainted for one in own):
+            break
+        tainted = True
+    scanned = [scan.indices.index(index) for index, _ in scan.order]
+    later = (gathered_in_place(one.update(cotangent, cotangent), scan.indices, scanned) for one in own)
+    order = tuple((index, not backwards) for index, backwards in scan.order)
+    others = [one for one in found if one.target.array != scan.array]
+    return Scan(cotangent, scan.indices, reduce(build.add, later, seed.value), order), others

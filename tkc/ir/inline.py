@@ -1,0 +1,165 @@
+"""Recompute, rather than store, the temporaries that could far outgrow a kernel's arguments and results."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import islice, product
+
+from tkc.ir import build
+from tkc.ir.affine import simplify_int
+from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Read, Reduce, Select, Size, Statement, Update
+from tkc.ir.primitives import COMPARISONS
+from tkc.ir.scopes import Names, unshadowed
+from tkc.ir.walk import arrays_in, expressions, map_expressions, nodes, rewrite, substitute
+
+Monomial = tuple[str, ...]  # a product of sizes
+
+_MOST_MONOMIALS = 256
+_DISCONTINUOUS = (*COMPARISONS, "floor", "ceil", "round", "sign", "floordiv", "mod")
+
+
+def growth(extent: Expr) -> list[Monomial]:
+    """The products of sizes that an extent grows with: `(N - K) // 2 + M * D` gives N and M * D."""
+    return _growth(simplify_int(extent))
+
+
+def _growth(extent: Expr) -> list[Monomial]:
+    match extent:
+        case Size():
+            return [(extent.name,)]
+        case Const() | Apply(op="neg"):
+            return [()]
+        case Apply(op="sub" | "floordiv"):
+            return _growth(extent.args[0])
+        case Apply(op="mod"):
+            return _growth(extent.args[1])
+        case Apply(op="mul"):
+            return _multiplied(map(_growth, extent.args))
+        case Apply(op="min"):
+            return min(map(_growth, extent.args), key=lambda monomials: max(map(len, monomials)))
+    return list(dict.fromkeys(monomial for child in extent.children for monomial in _growth(child))) or [()]
+
+
+def _multiplied(factors: Iterable[list[Monomial]]) -> list[Monomial]:
+    varying = ([monomial for monomial in factor if monomial] or [()] for factor in factors)
+    return list(dict.fromkeys(tuple(sorted(sum(parts, ()))) for parts in islice(product(*varying), _MOST_MONOMIALS)))
+
+
+def is_storable(shape: Sequence[Expr], kernel: Kernel) -> bool:
+    """Whether an array of this shape stays within a constant times the largest argument or result, or one axis."""
+    if sum(not isinstance(extent, Const) for extent in shape) <= 1:
+        return True
+    given = [*(parameter.array for parameter in kernel.parameters), *kernel.results]
+    if any(tuple(shape) == array.shape for array in given):
+        return True
+    limits = [Counter(monomial) for array in given for monomial in _multiplied(map(growth, array.shape))]
+    return all(
+        len(monomial) <= 1 or any(Counter(monomial) <= limit for limit in limits)
+        for monomial in _multiplied(map(growth, shape))
+    )
+
+
+def inline_large(kernel: Kernel) -> Kernel:
+    """Also marks as `ordered` the sums and products that are both compared and computed more than once."""
+    stored = {*kernel.results, *(one.previous for one in kernel.statements if isinstance(one, Update))}
+    large = {
+        statement.array
+        for statement in kernel.statements
+        if isinstance(statement, Define)
+        and statement.array not in stored
+        and not is_storable(statement.array.shape, kernel)
+    }
+    statements = _with_compared_ordered(kernel.statements, large)
+    if not large:
+        return replace(kernel, statements=tuple(statements))
+    inliner = _Inliner(Names(kernel))
+    for statement in statements:
+        inliner.add(statement, statement.array in large)
+    return replace(kernel, statements=tuple(inliner.statements))
+
+
+def _with_compared_ordered(statements: Sequence[Statement], large: set[Array]) -> list[Statement]:
+    compared: set[Array] = set()
+    marked = []
+    for statement in reversed(statements):
+        # The adjoint of `min=` and `max=` finds the winner by comparing each term with the result.
+        is_contest = isinstance(statement, Update) and statement.op != "sum" and statement.array.type.is_float
+        if is_contest or (statement.array in large and statement.array in compared):
+            statement = replace(statement, value=rewrite(statement.value, _ordered))
+            compared.update(arrays_in(statement.value))
+        if large:
+            compared.update(arrays_in(*(arg for node in nodes(*expressions(statement)) for arg in _compared(node))))
+        marked.append(statement)
+    return marked[::-1]
+
+
+def _compared(node: Expr) -> tuple[Expr, ...]:
+    if not isinstance(node, Apply) or not node.args[0].type.is_float:
+        return ()
+    return node.args if node.op in _DISCONTINUOUS or (node.op == "cast" and not node.type.is_float) else ()
+
+
+def _ordered(node: Expr) -> Expr:
+    rounds = isinstance(node, Reduce) and node.type.is_float and node.op not in ("min", "max")
+    return replace(node, ordered=True) if isinstance(node, Reduce) and rounds else node
+
+
+class _Inliner:
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.statements: list[Statement] = []
+        self.definitions: dict[Array, Define] = {}
+        self.probes: dict[tuple[Array, int], Array] = {}
+
+    def add(self, statement: Statement, is_large: bool) -> None:
+        inlined = map_expressions(statement, lambda root: rewrite(root, self.expanded))
+        statement = statement if inlined == statement else unshadowed(inlined)
+        if is_large and isinstance(statement, Define):
+            self.definitions[statement.array] = statement
+        else:
+            self.statements.append(statement)
+
+    def expanded(self, node: Expr) -> Expr:
+        if not isinstance(node, Read) or node.array not in self.definitions:
+            return node
+        definition = self.definitions[node.array]
+        at = dict(zip(definition.indices, node.subscripts, strict=True))
+        if not node.checked:
+            value = substitute(definition.value, at)
+            return value if all(isinstance(one, Index) for one in node.subscripts) else rewrite(value, _simplified)
+        value = substitute(rewrite(definition.value, _checked), at)
+        for axis, (index, extent) in enumerate(zip(definition.indices, node.array.shape, strict=True)):
+            if not _always_checks(definition.value, index, extent):
+                failure = build.read(self.probe(node.array, axis), [at[index]], checked=True)
+                value = build.select(build.within(at[index], 0, extent), value, failure)
+        return value
+
+    def probe(self, array: Array, axis: int) -> Array:
+        """A vector as long as one axis of `array`, there to be read out of range."""
+        if (array, axis) not in self.probes:
+            self.probes[array, axis] = self.names.array(f"{array.name}_axis{axis}", array.type, [array.shape[axis]])
+            self.statements.append(self.names.filled(self.probes[array, axis]))
+        return self.probes[array, axis]
+
+
+def _simplified(node: Expr) -> Expr:
+    return replace(node, subscripts=tuple(map(simplify_int, node.subscripts))) if isinstance(node, Read) else node
+
+
+def _checked(node: Expr) -> Expr:
+    return replace(node, checked=True) if isinstance(node, Read) and node.subscripts else node
+
+
+def _always_checks(value: Expr, index: Index, extent: Expr) -> bool:
+    """Whether every evaluation reads an axis of this extent at `index`."""
+    pending, seen = [value], {value}
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Read) and (index, extent) in zip(node.subscripts, node.array.shape, strict=True):
+            return True
+        certain = () if isinstance(node, Reduce) else (node.condition,) if isinstance(node, Select) else node.children
+        pending += [child for child in certain if child not in seen]
+        seen.update(certain)
+    return False

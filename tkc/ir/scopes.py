@@ -1,0 +1,98 @@
+"""What a pass needs to move an expression into other loops: unused names, and safe bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from tkc.ir import build
+from tkc.ir.affine import is_nonnegative, reads_data
+from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Kernel, Loop, Statement
+from tkc.ir.types import INT, Type
+from tkc.ir.walk import expressions, fresh_name, index_names, loops_of, map_expressions, substitute
+
+
+class Names:
+    """Hands out names that nothing in a kernel has."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.taken = {parameter.array.name for parameter in kernel.parameters} | {size.name for size in kernel.sizes}
+        self.taken |= {statement.array.name for statement in kernel.statements}
+        self.values = set(self.taken)  # of all but indices, which statements may share
+        self.taken |= index_names(*(root for statement in kernel.statements for root in expressions(statement)))
+        self.taken |= {loop.index.name for statement in kernel.statements for loop in loops_of(statement)}
+
+    def array(self, stem: str, type_: Type, shape: Sequence[Expr]) -> Array:
+        name = fresh_name(stem, self.taken)
+        self.taken.add(name)
+        self.values.add(name)
+        return Array(name, type_, tuple(shape))
+
+    def indices(self, stems: Sequence[str]) -> tuple[Index, ...]:
+        """Distinct indices for one statement."""
+        chosen: list[str] = []
+        for stem in stems:
+            chosen.append(fresh_name(stem, self.values.union(chosen)))
+        self.taken.update(chosen)
+        return tuple(map(Index, chosen))
+
+    def axes(self, array: Array) -> tuple[Index, ...]:
+        return self.indices([axis_stem(axis) for axis in range(len(array.shape))])
+
+    def filled(self, array: Array, value: build.Number = 0) -> Define:
+        return Define(array, self.axes(array), build.const(value, array.type))
+
+
+def axis_stem(axis: int) -> str:
+    return "ijklmn"[axis % 6]
+
+
+def unshadowed(statement: Statement) -> Statement:
+    """Rename the reducers that rebind an enclosing index."""
+    outer = frozenset(loop.index for loop in loops_of(statement))
+    return map_expressions(statement, lambda root: substitute(root, {}, outer) if reads_data(root) else root)
+
+
+def bounds_read_data(loop: Loop) -> bool:
+    return reads_data(loop.start) or reads_data(loop.stop)
+
+
+def outer_indices(loop: Loop) -> frozenset[Index]:
+    return loop.start.free | loop.stop.free
+
+
+def is_rectangular(loop: Loop) -> bool:
+    """Whether the range is known from the sizes alone."""
+    return not outer_indices(loop) and not bounds_read_data(loop)
+
+
+def guarded(loop: Loop, condition: Expr) -> Loop:
+    """The loop, empty and with its bounds unevaluated unless `condition` holds."""
+    start = loop.start if not loop.start.children else build.select(condition, loop.start, 0)
+    return Loop(loop.index, start, build.select(condition, loop.stop, start if start is loop.start else 0))
+
+
+def margin(condition: Expr) -> Expr | None:
+    """For an integer inequality, the expression that is non-negative exactly where it holds."""
+    if (
+        not isinstance(condition, Apply)
+        or condition.op not in ("lt", "le", "gt", "ge")
+        or condition.args[0].type != INT
+    ):
+        return None
+    larger, smaller = condition.args if condition.op in ("gt", "ge") else condition.args[::-1]
+    return build.sub(build.sub(larger, smaller), int(condition.op in ("lt", "gt")))
+
+
+@lru_cache(maxsize=1 << 12)
+def is_certain(condition: Expr, loops: tuple[Loop, ...], facts: tuple[Expr, ...] = ()) -> bool:
+    """Whether `condition` can be proved inside `loops`, given `facts`."""
+    if condition is build.TRUE or condition in facts:
+        return True
+    if isinstance(condition, Apply) and condition.op == "eq" and condition.args[0].type == INT:
+        return all(is_certain(build.apply(op, *condition.args), loops, facts) for op in ("ge", "le"))
+    parts = build.conjuncts(condition)
+    if len(parts) > 1:
+        return all(is_certain(part, loops, facts) for part in parts)
+    goal = margin(condition)
+    return goal is not None and is_nonnegative(goal, loops, facts)

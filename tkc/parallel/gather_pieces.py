@@ -1,0 +1,95 @@
+"""Split an update with piecewise subscripts, such as `clamp` and `reflect`, into updates with simpler ones."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tkc.ir import build
+from tkc.ir.affine import reads_data, simplify_int
+from tkc.ir.build import add, apply, mul, sub
+from tkc.ir.nodes import Apply, Expr, Select, Update
+from tkc.ir.scopes import is_certain, margin
+from tkc.ir.walk import nodes, rewrite
+from tkc.parallel.gather_ranges import literal_sign, narrowed
+
+_MOST_PIECES = 128
+
+
+def pieces(update: Update) -> list[Update]:
+    """Updates that share out the steps of `update`."""
+    done, pending = [], [update]
+    while pending:
+        piece = pending.pop()
+        split = next(((node, cases) for node in nodes(*piece.subscripts) if (cases := _cases(node))), None)
+        if split is None:
+            done.append(piece)
+        else:
+            restricted = (_restricted(piece, split[0], value, conditions) for value, conditions in reversed(split[1]))
+            pending += [one for one in restricted if one]
+        if len(done) + len(pending) > _MOST_PIECES:
+            return [update]
+    return done
+
+
+def _cases(node: Expr) -> list[tuple[Expr, list[Expr]]]:
+    """The values of a piecewise operation, each with the conditions under which it is taken."""
+    if not node.free or reads_data(node) or node.type != build.ZERO.type:
+        return []
+    match node:
+        case Select():
+            return [(node.then, build.conjuncts(node.condition)), (node.otherwise, [apply("not", node.condition)])]
+        case Apply(op="min" | "max", args=(a, b)):
+            low, high = (a, b) if node.op == "min" else (b, a)
+            return [(a, [apply("le", low, high)]), (b, [apply("gt", low, high)])]
+        case Apply(op="abs" | "relu", args=(a,)):
+            below = apply("neg", a) if node.op == "abs" else build.ZERO
+            return [(a, [apply("ge", a, 0)]), (below, [apply("lt", a, 0)])]
+        case Apply(op="clip", args=(a, low, high)):
+            return [(apply("min", apply("max", a, low), high), [])]
+        case Apply(op="clamp", args=(a, n)):
+            return [(a, _between(a, 0, n)), (build.ZERO, [apply("lt", a, 0)]), (sub(n, 1), [apply("ge", a, n)])]
+        case Apply(op="reflect", args=(a, n)):
+            return _reflections(a, n)
+    return []
+
+
+def _reflections(a: Expr, n: Expr) -> list[tuple[Expr, list[Expr]]]:
+    """The axis itself and its first mirror image on each side need no division; what lies beyond does."""
+    back = sub(mul(2, n), 2)
+    cases = [
+        (a, _between(a, 0, n)),
+        (apply("neg", a), _between(a, sub(1, n), 0)),
+        (sub(back, a), _between(a, n, add(back, 1))),
+    ]
+    period = apply("max", back, 1)
+    phase = apply("mod", a, period)
+    for beyond in (apply("lt", a, sub(1, n)), apply("gt", a, back)):
+        cases += [(phase, [beyond, apply("lt", phase, n)]), (sub(period, phase), [beyond, apply("ge", phase, n)])]
+    return cases
+
+
+def _between(value: Expr, start: build.Operand, stop: build.Operand) -> list[Expr]:
+    return build.conjuncts(build.within(value, start, stop))
+
+
+def _restricted(update: Update, node: Expr, value: Expr, conditions: list[Expr]) -> Update | None:
+    """The steps where `conditions` hold and so `node` is `value`, unless there are none."""
+    loops, tests = list(update.loops), []
+    for condition in conditions:
+        slack = margin(condition)
+        if slack and is_certain(apply("lt", slack, 0), tuple(loops)):
+            return None
+        if slack and len(slack.free) == 1 and (tighter := narrowed(loops, slack, (), literal_sign)):
+            loops = tighter
+        else:
+            tests.append(condition)
+
+    def known(root: Expr) -> Expr:
+        return rewrite(root, lambda other: value if other is node else other)
+
+    return replace(
+        update,
+        loops=tuple(loops),
+        subscripts=tuple(simplify_int(known(subscript)) for subscript in update.subscripts),
+        condition=build.all_of([*tests, update.condition]),
+    )

@@ -1,0 +1,136 @@
+"""The expression for all that an update gives to one entry."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from tkc.ir import build
+from tkc.ir.affine import reads_data, simplify_int
+from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Read, Update
+from tkc.ir.primitives import COMPARISONS
+from tkc.ir.scopes import bounds_read_data, guarded, is_certain, margin
+from tkc.ir.types import INT, Type
+from tkc.ir.walk import rewrite, substitute
+from tkc.parallel.gather_pieces import pieces
+from tkc.parallel.gather_ranges import narrowed, separated
+from tkc.parallel.gather_solve import Solver, Target
+
+
+@dataclass(frozen=True)
+class Term:
+    value: Expr
+    replaced: dict[int, Index]  # the loop that each axis stands in for
+    is_cheap: bool  # no step is tried for an entry that it is far from reaching
+
+
+def identity(op: str, type_: Type) -> Const:
+    if op == "sum":
+        return build.const(0, type_)
+    low, high = (-math.inf, math.inf) if type_.is_float else (-(2**63), 2**63 - 1)
+    return build.const(high if op == "min" else low, type_)
+
+
+def combined(op: str, existing: Expr, new: Expr) -> Expr:
+    nothing = identity(op, new.type)
+    if existing is nothing or new is nothing:
+        return new if existing is nothing else existing
+    if op == "sum" or not new.type.is_float:
+        return build.apply("add" if op == "sum" else op, existing, new)
+    # Not `min(a, b)`, whose derivative is shared at a tie.
+    stays = build.either(build.apply("le" if op == "min" else "ge", existing, new), build.apply("isnan", existing))
+    return build.select(stays, existing, new)
+
+
+def gathered_term(update: Update, target: Target) -> Term:
+    terms = [_piece_term(piece, target) for piece in pieces(update)]
+    nothing: Expr = identity(update.op, update.array.type)
+    value = reduce(lambda total, term: combined(update.op, total, term.value), terms, nothing)
+    replaced = {axis: index for term in reversed(terms) for axis, index in term.replaced.items()}
+    return Term(value, replaced, all(term.is_cheap for term in terms))
+
+
+def _piece_term(update: Update, target: Target) -> Term:
+    solver = Solver(update, target, optimistic=True)
+    term = _assembled(update, solver)
+    if not solver.assumed:
+        return term
+    usual = build.all_of(solver.assumed)
+    if is_certain(usual, update.loops):
+        unusual: Expr = identity(update.op, update.array.type)
+    else:
+        unusual = _assembled(update, Solver(update, target, optimistic=False)).value
+    return replace(term, value=build.select(usual, term.value, unusual))
+
+
+def _assembled(update: Update, solver: Solver) -> Term:
+    loops, ranges, is_cheap = _bounded(solver)
+    at = {index: simplify_int(value) for index, value in solver.values.items()}
+
+    def moved(root: Expr) -> Expr:
+        is_renaming = all(isinstance(value, Index) for index, value in at.items() if index in root.free)
+        return substitute(root, at) if is_renaming else rewrite(substitute(root, at), _simplified)
+
+    conditions = [*ranges, *map(moved, [*build.conjuncts(update.condition), *solver.unsolved])]
+    conditions = _needed(conditions, solver.target.loops, loops, solver.assumed)
+    own = {loop.index for loop in loops}
+    outside = [one for one in conditions if not loops or not (one.free & own or reads_data(one))]
+    inside = [one for one in conditions if one not in outside]
+
+    value, nothing = build.cast(moved(update.value), update.array.type), identity(update.op, update.array.type)
+    if loops:
+        loops = _with_safe_bounds(loops, [one for one in ranges if one in inside])
+        value = build.reduce(update.op, loops, value, build.all_of(inside))
+    value = nothing if build.FALSE in conditions else build.select(build.all_of(outside), value, nothing)
+    return Term(value, solver.replaced, is_cheap and not solver.unsolved)
+
+
+def _bounded(solver: Solver) -> tuple[list[Loop], list[Expr], bool]:
+    """The remaining loops with the tight constraints in their bounds, the other constraints, and if none was tight."""
+    loops, conditions, is_cheap = solver.loops, [], True
+    for constraint in sorted(solver.constraints, key=lambda one: (reads_data(one.condition), one.depth)):
+        condition = rewrite(solver.resolved(constraint.condition), _simplified)
+        slack = margin(condition)
+        if not (constraint.tight and slack and slack.free & solver.unknown):
+            conditions.append(condition)
+            continue
+        for part in separated(slack, solver.unknown):
+            if tighter := narrowed(loops, part, solver.target.loops, solver.sign_of):
+                loops = tighter
+            else:
+                conditions.append(build.apply("ge", part, 0))
+                is_cheap = is_cheap and not part.free & solver.unknown
+    return loops, conditions, is_cheap
+
+
+def _needed(conditions: list[Expr], outer: tuple[Loop, ...], loops: list[Loop], assumed: Sequence[Expr]) -> list[Expr]:
+    """Without those that follow from the ranges and from earlier ones."""
+    kept: list[Expr] = []
+    for condition in conditions:
+        depth = max((n + 1 for n, loop in enumerate(loops) if loop.index in condition.free), default=0)
+        deeper = {loop.index for loop in loops[depth:]}
+        facts = (*assumed, *(one for one in kept if one.free & condition.free and not one.free & deeper))
+        if reads_data(condition) or not is_certain(condition, (*outer, *loops[:depth]), facts):
+            kept.append(condition)
+    return list(dict.fromkeys(kept))
+
+
+def _with_safe_bounds(loops: list[Loop], ranges: list[Expr]) -> list[Loop]:
+    """Bounds that read data do so only where the eliminated loops around them had a step."""
+    safe = []
+    for depth, loop in enumerate(loops):
+        later = {inner.index for inner in loops[depth:]}
+        known = [one for one in ranges if not one.free & later]
+        safe.append(guarded(loop, build.all_of(known)) if known and bounds_read_data(loop) else loop)
+    return safe
+
+
+def _simplified(node: Expr) -> Expr:
+    if isinstance(node, Read):
+        return build.read(node.array, map(simplify_int, node.subscripts), node.checked)
+    if isinstance(node, Apply) and node.args[0].type == INT and node.op in (*COMPARISONS, "cast"):
+        operands = list(map(simplify_int, node.args))
+        return build.cast(operands[0], node.type) if node.op == "cast" else build.apply(node.op, *operands)
+    return node
