@@ -6,9 +6,11 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from simulator import simulate
+from simulator import check_ptx, simulate
 
 from templates.runtime.cpu_routines import load_cpu_routine
+from templates.runtime.cuda_compiler import cuda_ptx, link_cubin
+from templates.runtime.cuda_routines import load_cuda_routine
 from templates.runtime.loops import Access, Instruction, Routine
 
 
@@ -73,6 +75,13 @@ class Sketch:
     def routine(self):
         return Routine("sketch", tuple(dtype for dtype, _ in self.arguments), self.bodies[0], self.threads)
 
+    def assemble(self, cc=(9, 0)):
+        """Compiles the routine down to the GPU's machine code, and gives its PTX."""
+        ptx = cuda_ptx(self.routine(), cc)
+        check_ptx(self.routine(), ptx)
+        assert link_cubin(ptx.encode(), cc).startswith(b"\x7fELF")
+        return ptx
+
     def run(self, backend, blocks=1, parallel=False):
         """Changes the arrays in place."""
         arrays = {id(value): value for dtype, value in self.arguments if dtype == "pointer"}
@@ -87,9 +96,8 @@ class Sketch:
             load_cpu_routine(uuid.uuid4().hex, self.routine).bind(blocks, parallel)(*values)
         elif backend == "simulator":
             simulate(self.routine(), blocks, values, [(array.ctypes.data, array.nbytes) for array in arrays.values()])
+            self.assemble()
         else:
-            from templates.runtime.cuda_routines import load_cuda_routine
-
             load_cuda_routine(uuid.uuid4().hex, self.routine).bind(blocks)(0, *values)
             for key, copy in copies.items():
                 arrays[key][...] = copy.get()

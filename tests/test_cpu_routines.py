@@ -74,7 +74,7 @@ def test_every_block_runs_once_under_threads_and_fork(tmp_path, layer):
 
 def test_processes_share_the_cache_and_a_serial_hit_needs_no_numba(tmp_path):
     script = "check(1); assert 'numba' not in sys.modules"
-    assert any([finish(process) for process in [start(script, tmp_path) for _ in range(3)]])
+    assert "compiled\n" in [finish(process) for process in [start(script, tmp_path) for _ in range(3)]]
     assert len(list(tmp_path.iterdir())) == 1
     assert finish(start(script, tmp_path)) == ""
     assert finish(start(script, tmp_path, NUMBA_CPU_NAME="generic")) == "compiled\n"

@@ -1,10 +1,15 @@
-"""Vectorised elementary functions for the CPU."""
+"""Vectorised elementary functions for the CPU. A scalar takes the same steps as a lane, and gives the same bits."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
 from .cpu_target import CpuTarget
-from .elementary import Elementary
-from .llvm_text import FunctionText, Operand, llvm_suffix, llvm_type
+from .elementary import LOG2_E, Elementary, minimax
+from .llvm_text import DTYPE_BITS, FunctionText, Operand, llvm_suffix, llvm_type
+
+FLOAT_FORMATS = {"float32": (23, 127), "float64": (52, 1023)}  # bits of the fraction, and the exponent's bias
 
 
 class CpuElementary(Elementary):
@@ -55,5 +60,159 @@ class CpuElementary(Elementary):
     def sqrt(self, x: Operand) -> Operand:
         return x.intrinsic("sqrt")
 
+    def avx512(self, name: str, *args: Operand | int) -> Operand:
+        """One of AVX-512's instructions on any number of lanes, a register at a time."""
+        first = args[0]
+        assert isinstance(first, Operand)
+        size = DTYPE_BITS[first.dtype]
+        register = next((bits for bits in (128, 256) if first.lanes * size <= bits), 512)
+        width, results = register // size, []
+        tail: list[Operand | str] = [self.code.constant(first.dtype, width, 0), f"i{max(8, width)} -1"]
+        if register == 512 and name != "rsqrt14":
+            tail.append("i32 4")  # the current rounding mode
+        symbol = (
+            f"llvm.x86.avx512.{'' if name == 'rsqrt14' else 'mask.'}{name}.p{'s' if size == 32 else 'd'}.{register}"
+        )
+        for start in range(0, first.lanes, width):
+            lanes = [min(lane, first.lanes - 1) for lane in range(start, start + width)]
+            pieces = [self.piece(arg, lanes) if isinstance(arg, Operand) else f"i32 {arg}" for arg in args]
+            results.append(self.code.call(symbol, first.dtype, width, *pieces, *tail))
+        while len(results) > 1:
+            pairs = zip(results[::2], [*results[1::2], None], strict=False)
+            results = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
+        return self.piece(results[0], list(range(first.lanes)))
+
+    def piece(self, x: Operand, lanes: list[int]) -> Operand:
+        if lanes == list(range(x.lanes)):
+            return x
+        return x.splat(len(lanes)) if x.lanes == 1 else x.shuffle(lanes)
+
     def rsqrt(self, x: Operand) -> Operand:
-        return x.like(1) / self.sqrt(x)
+        if not self.target.avx512 or x.dtype == "float64":
+            return x.like(1) / self.sqrt(x)
+        guess = self.avx512("rsqrt14", x)
+        error = (-(x * guess)).fma(guess, 1)
+        return error.isnan().pick(guess, (guess * 0.5).fma(error, guess))
+
+    def exp2(self, x: Operand) -> Operand:
+        """Flushes subnormal results, which many processors take a hundred cycles over."""
+        fraction_bits, bias = FLOAT_FORMATS[x.dtype]
+        if self.target.avx512:
+            power = minimax("exp2", self.avx512("reduce", x, 0b1001))  # x - floor(x)
+            return (x < 1 - bias).pick(0, self.avx512("scalef", power, x))
+        x = self.extreme("min", self.extreme("max", x, x.like(-bias)), x.like(bias + 1))
+        whole = self.floor(x)
+        scale = (whole + (2.0**fraction_bits + bias)).bits() << fraction_bits  # 0 and infinity at the two ends
+        return minimax("exp2", x - whole) * scale.view(x.dtype)
+
+    def split_exponent(self, x: Operand) -> tuple[Operand, Operand]:
+        """m in [3/4, 3/2) and e with x = m * 2**e. Where the logarithm is not finite, one of them shows it."""
+        if self.target.avx512:
+            significand = self.avx512("getmant", x, 0b1011)
+            return significand, self.avx512("getexp", x) - self.avx512("getexp", significand)
+        fraction_bits, bias = FLOAT_FORMATS[x.dtype]
+        subnormal = x < 2.0 ** (1 - bias)
+        bits = subnormal.pick(x * 2.0**64, x).bits()
+        steps = (bits - x.like(0.75).bits()) >> fraction_bits
+        whole = steps if x.dtype == "float32" else steps.convert("trunc", "int32")
+        exponent = whole.convert("sitofp", x.dtype) - subnormal.pick(64, x.like(0))
+        special = x.compare("eq", 0).pick(-math.inf, (x < 0).pick(math.nan, x))
+        return (bits - (steps << fraction_bits)).view(x.dtype), ((x > 0) & (x < math.inf)).pick(exponent, special)
+
+    def log1p_near_zero(self, x: Operand) -> Operand:
+        """log1p on [-1/4, 1/2]."""
+        if x.dtype == "float32":
+            return x * minimax("log1p", x)
+        half = x / x.fma(0.5, 1)
+        return half * minimax("atanh", half * half * 0.25)
+
+    def log(self, x: Operand) -> Operand:
+        significand, exponent = self.split_exponent(x)
+        return exponent.fma(math.log(2), self.log1p_near_zero(significand - 1))
+
+    def log2(self, x: Operand) -> Operand:
+        significand, exponent = self.split_exponent(x)
+        return self.log1p_near_zero(significand - 1).fma(LOG2_E, exponent)
+
+    def log1p(self, x: Operand) -> Operand:
+        significand, exponent = self.split_exponent(x + 1)
+        unrounded = (x >= -0.25) & exponent.compare("eq", 0)
+        return exponent.fma(math.log(2), self.log1p_near_zero(unrounded.pick(x, significand - 1)))
+
+    def log10(self, x: Operand) -> Operand:
+        return self.in_double(lambda x: self.snap(self.log2(x) * math.log10(2)), x)
+
+    def snap(self, x: Operand) -> Operand:
+        """The whole number that x misses by rounding alone, so that floor(log10(1000)) is 3."""
+        whole = self.round(x)
+        return (abs(x - whole) < abs(x) * 1e-15).pick(whole, x)
+
+    def in_double(self, function: Callable[..., Operand], *args: Operand) -> Operand:
+        if args[0].dtype == "float64":
+            return function(*args)
+        return function(*(arg.convert("fpext", "float64") for arg in args)).convert("fptrunc", "float32")
+
+    def pow(self, x: Operand, y: Operand) -> Operand:
+        size = self.in_double(lambda x, y: self.exp2(y * self.log2(x)), abs(x), y)
+        whole = self.round(y).compare("eq", y)
+        size = (whole & (y > 0) & self.round(x).compare("eq", x)).pick(self.round(size), size)  # so 10**3 is 1000
+        odd = whole & (self.round(y * 0.5) * 2).compare("ne", y)
+        value = ((x < 0) & (x > -math.inf) & ~whole).pick(math.nan, odd.pick(self.copysign(size, x), size))
+        one = y.compare("eq", 0) | x.compare("eq", 1) | x.compare("eq", -1) & abs(y).compare("eq", math.inf)
+        return one.pick(1, value)
+
+    def sin(self, x: Operand) -> Operand:
+        rest, sign = self.subtract_periods(self.tame(x), 1)
+        sine = self.extreme("min", self.extreme("max", self.sine_near_zero(rest), x.like(-1)), x.like(1))
+        return (sine.bits() ^ sign).view(x.dtype)
+
+    def cos(self, x: Operand) -> Operand:
+        rest, sign = self.subtract_periods(self.tame(x), 1)
+        return (minimax("cos", rest * rest).bits() ^ sign).view(x.dtype)
+
+    def atan2(self, y: Operand, x: Operand) -> Operand:
+        steep = abs(y) > abs(x)
+        low, high = steep.pick(abs(x), abs(y)), steep.pick(abs(y), abs(x))
+        slope = low.compare("eq", high).pick(low.compare("eq", 0).pick(0, x.like(1)), low / high)
+        angle = slope * minimax("atan", slope * slope)
+        angle = steep.pick(math.pi / 2 - angle, angle)
+        return self.copysign((x.bits() < 0).pick(math.pi - angle, angle), y)
+
+    def atan(self, x: Operand) -> Operand:
+        return self.atan2(x, x.like(1))
+
+    def asin(self, x: Operand) -> Operand:
+        return self.atan2(x, self.sqrt((1 - x) * (x + 1)))
+
+    def acos(self, x: Operand) -> Operand:
+        return self.atan2(self.sqrt((1 - x) * (x + 1)), x)
+
+    def asinh(self, x: Operand) -> Operand:
+        size = abs(x)
+        return self.copysign(self.area(size, size + size * size / (self.sqrt(size.fma(size, 1)) + 1)), x)
+
+    def acosh(self, x: Operand) -> Operand:
+        return (x < 1).pick(math.nan, self.area(x, (x - 1) + self.sqrt((x - 1) * (x + 1))))
+
+    def area(self, x: Operand, excess: Operand) -> Operand:
+        """log1p(excess); or log(2 x), which it tends to, where the square of x might overflow."""
+        large = x > 2.0**50
+        return self.log1p(large.pick(x, excess)) + large.pick(math.log(2), x.like(0))
+
+    def atanh(self, x: Operand) -> Operand:
+        return self.copysign(self.log1p(abs(x) * 2 / (1 - abs(x))) * 0.5, x)
+
+    def erf(self, x: Operand) -> Operand:
+        if x.dtype == "float32":
+            tail = self.exp2(minimax("log2_erfc", self.extreme("min", abs(x), x.like(4))))
+        else:
+            tail = self.erfc(abs(x))
+        return (abs(x) < 1).pick(x * minimax("erf", x * x), self.copysign(1 - tail, x))
+
+    def erfc(self, x: Operand) -> Operand:
+        size = self.extreme("min", abs(x), x.like(28))
+        t, square = x.like(3) / (size + 3), size * size
+        gauss = self.exp(-square)
+        gauss = gauss.fma((-size).fma(size, square), gauss)  # makes up for the square's rounding
+        tail = gauss * (t * minimax("erfc", t - 0.5))
+        return (x < 0).pick(2 - tail, tail)

@@ -58,9 +58,11 @@ class Emitter(ABC):
         """Updates one element of memory."""
 
     def write(self, body: list[Instruction]) -> None:
+        outer = dict(self.functions.tamed)
         for instruction in body:
             method = getattr(self, f"emit_{instruction.op}", self.lanewise)
             self.values[instruction] = method(instruction, *(self.values[arg] for arg in instruction.args))
+        self.functions.tamed = outer
 
     def lanewise(self, instruction: Instruction, *args: Parts) -> Parts:
         count = instruction.lanes // self.width(instruction.lanes)

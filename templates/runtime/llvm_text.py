@@ -203,8 +203,9 @@ class Operand:
 class FunctionText:
     """The body of a function, and what its module must define for it."""
 
-    def __init__(self, fused: bool) -> None:
+    def __init__(self, fused: bool, substitutes: dict[str, str] | None = None) -> None:
         self.fused = fused  # the machine has a fused multiply-add
+        self.substitutes = substitutes or {}  # for the intrinsics that the compiler lacks
         self.entry: list[str] = []  # runs first: the stack's allocations
         self.lines: list[str] = []
         self.globals: dict[str, str] = {}
@@ -243,7 +244,7 @@ class FunctionText:
 
     def call(self, name: str, dtype: str, lanes: int, *arguments: Operand | str) -> Operand:
         """Calls a function, declaring it if need be. A string is a type and a one-word value."""
-        result = llvm_type(dtype, lanes)
+        name, result = self.substitutes.get(name, name), llvm_type(dtype, lanes)
         if name not in self.globals:
             kinds = (item.type if isinstance(item, Operand) else item.rpartition(" ")[0] for item in arguments)
             self.globals[name] = f"declare {result} @{name}({', '.join(kinds)})"

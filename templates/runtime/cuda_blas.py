@@ -1,0 +1,81 @@
+"""Matrix products on raw pointers, through the cuBLAS that CuPy loads.
+
+CuPy's own wrappers run on CuPy's current stream and refuse graph capture, so the library is called directly.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from .blas import BLAS_LETTERS, blas_scalar, check_blas_sizes
+
+CUBLAS_OPERATIONS = {"N": 0, "T": 1, "C": 2}
+CUBLAS_HANDLES = threading.local()  # its attributes are the thread's handles, named by device
+
+
+@functools.cache
+def cublas_library() -> ctypes.CDLL:
+    from cuda.pathfinder import load_nvidia_dynamic_lib  # the way CuPy finds it
+
+    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+
+
+@functools.cache
+def cublas_function(name: str, signature: str) -> Callable[..., None]:
+    """A letter of the signature stands for a pointer, an int or a long long."""
+    kinds: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_longlong}
+    function = ctypes.CFUNCTYPE(ctypes.c_int, *(kinds[letter] for letter in signature))((name, cublas_library()))
+
+    def checked(*arguments: object) -> None:
+        if status := function(*arguments):
+            raise (MemoryError if status == 3 else RuntimeError)(f"{name} failed with status {status}")
+
+    return checked
+
+
+class CublasHandle:
+    """A new handle takes its scalars from the host, and does not use TF32."""
+
+    def __init__(self) -> None:
+        self.pointer, self.stream = ctypes.c_void_p(), 0
+        cublas_function("cublasCreate_v2", "p")(ctypes.byref(self.pointer))
+        weakref.finalize(self, cublas_function("cublasDestroy_v2", "p"), self.pointer).atexit = False
+
+
+def cublas_handle(stream: int) -> ctypes.c_void_p:
+    import cupy
+
+    handles, device = vars(CUBLAS_HANDLES), str(cupy.cuda.runtime.getDevice())
+    handle = handles.get(device) or handles.setdefault(device, CublasHandle())
+    if handle.stream != stream:
+        cublas_function("cublasSetStream_v2", "pp")(handle.pointer, stream)
+        handle.stream = stream
+    return handle.pointer
+
+
+def cuda_gemm(
+    stream: int, dtype: str, transa: str, transb: str, m: int, n: int, k: int,
+    a: int, lda: int, stride_a: int, b: int, ldb: int, stride_b: int,
+    beta: complex, c: int, ldc: int, stride_c: int, batch: int,
+) -> None:  # fmt: skip
+    """Enqueues C = op(A) op(B) + beta C for each of a batch, column-major, as `cpu_gemm` computes it."""
+    if not m or not n or not batch:
+        return
+    check_blas_sizes(m, n, k, lda, ldb, ldc, batch)
+    name, kept, lda, ldb = (
+        f"cublas{BLAS_LETTERS[dtype].upper()}gemm",
+        blas_scalar(dtype, beta),
+        max(1, lda),
+        max(1, ldb),
+    )
+    head = cublas_handle(stream), CUBLAS_OPERATIONS[transa], CUBLAS_OPERATIONS[transb], m, n, k, blas_scalar(dtype, 1)
+    if batch == 1:  # the plain call has more kernels to choose from
+        cublas_function(name + "_v2", "piiiiippipippi")(*head, a, lda, b, ldb, kept, c, ldc)
+    else:
+        gemm = cublas_function(name + "StridedBatched", "piiiiippilpilppili")
+        gemm(*head, a, lda, stride_a, b, ldb, stride_b, kept, c, ldc, stride_c, batch)

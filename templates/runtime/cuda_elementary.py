@@ -1,0 +1,78 @@
+"""Elementary functions for the GPU: the special-function unit in float32, and libdevice for the rest."""
+
+from __future__ import annotations
+
+import math
+
+from .elementary import Elementary, horner
+from .llvm_text import DTYPE_BITS, FunctionText, Operand, llvm_type
+
+NOT_IN_LIBDEVICE = frozenset({"round", "sigmoid", "softplus", "logaddexp", "sinc", "digamma"})
+
+
+def ptx_register(dtype: str) -> str:
+    """The constraint of inline assembly that holds the dtype."""
+    return {"float32": "f", "float64": "d"}.get(dtype) or {16: "h", 32: "r", 64: "l"}[DTYPE_BITS[dtype]]
+
+
+class CudaElementary(Elementary):
+    def __init__(self, capability: tuple[int, int]) -> None:
+        super().__init__(FunctionText(True, {"llvm.fabs.f32": "__nv_fabsf", "llvm.fabs.f64": "__nv_fabs"}))
+        self.capability = capability
+
+    def ptx(self, opcode: str, *args: Operand, dtype: str = "float32") -> Operand:
+        """One PTX instruction without side effects."""
+        places = ", ".join(f"${k}" for k in range(len(args) + 1))
+        registers = ",".join(ptx_register(each) for each in (dtype, *(arg.dtype for arg in args)))
+        call = f'asm "{opcode} {places};", "={registers}"({", ".join(map(str, args))})'
+        return self.code.value(dtype, 1, f"call {llvm_type(dtype)} {call} nounwind readnone")
+
+    def library(self, name: str, *args: Operand) -> Operand:
+        return self.code.call(f"__nv_{name}{'f' * (args[0].dtype == 'float32')}", args[0].dtype, 1, *args)
+
+    def apply(self, name: str, *args: Operand) -> Operand:
+        if args[0].dtype == "float64" and name not in NOT_IN_LIBDEVICE:
+            return self.library(name, *args)
+        return super().apply(name, *args)
+
+    def divide(self, a: Operand, b: Operand) -> Operand:
+        if a.dtype == "float32" and a.name == a.like(1).name:
+            return self.ptx("rcp.approx.f32", b)  # within one last place
+        return a / b
+
+    def ratio(self, a: Operand | float, b: Operand) -> Operand:
+        return self.ptx("rcp.approx.ftz.f32", b) * a if b.dtype == "float32" else super().ratio(a, b)
+
+    def extreme(self, kind: str, a: Operand, b: Operand) -> Operand:
+        if a.dtype == "float32" and self.capability >= (8, 0):
+            return self.ptx(f"{kind}.NaN.f32", a, b)
+        if a.floating:
+            return ((b < a if kind == "min" else b > a) | b.isnan()).pick(b, a)
+        return super().extreme(kind, a, b)
+
+    def sqrt(self, x: Operand) -> Operand:
+        return self.ptx("sqrt.approx.f32", x)
+
+    def rsqrt(self, x: Operand) -> Operand:
+        return self.ptx("rsqrt.approx.f32", x)
+
+    def exp2(self, x: Operand) -> Operand:
+        return self.ptx("ex2.approx.ftz.f32", x)
+
+    def logarithm(self, x: Operand, excess: Operand) -> Operand:
+        """`excess` is x - 1. The unit's error is absolute near 1, so there a series takes over."""
+        near = excess * horner(excess, [(-1) ** k / (k + 1) for k in range(5)])
+        return (abs(excess) < 0.09).pick(near, self.ptx("lg2.approx.f32", x) * math.log(2))
+
+    def log(self, x: Operand) -> Operand:
+        return self.logarithm(x, x - 1)
+
+    def log1p(self, x: Operand) -> Operand:
+        return self.logarithm(x + 1, x)
+
+    def sin(self, x: Operand) -> Operand:
+        rest, _ = self.subtract_periods(self.tame(x), 2)
+        return (abs(rest) < 2.0**-7).pick(rest, self.ptx("sin.approx.ftz.f32", rest))  # the unit's error is absolute
+
+    def cos(self, x: Operand) -> Operand:
+        return self.ptx("cos.approx.ftz.f32", self.subtract_periods(self.tame(x), 2)[0])
