@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from .cpu_target import CpuTarget
 from .elementary import LOG2_E, Elementary, minimax
-from .llvm_text import DTYPE_BITS, FunctionText, Operand, llvm_suffix, llvm_type
+from .llvm_text import DTYPE_BITS, FunctionText, LlvmValue, llvm_suffix, llvm_type
 
 FLOAT_FORMATS = {"float32": (23, 127), "float64": (52, 1023)}  # bits of the fraction, and the exponent's bias
 
@@ -17,7 +17,7 @@ class CpuElementary(Elementary):
         super().__init__(FunctionText(fused=target.arm or target.has("fma") or target.avx512))
         self.target = target
 
-    def library(self, name: str, *args: Operand) -> Operand:
+    def library(self, name: str, *args: LlvmValue) -> LlvmValue:
         """Calls libm for each lane, from a loop that is kept out of line."""
         first = args[0]
         scalar, vector, symbol = llvm_type(first.dtype), first.type, name + "f" * (first.dtype == "float32")
@@ -43,31 +43,31 @@ class CpuElementary(Elementary):
         )
         return self.code.call(wrapper, first.dtype, first.lanes, *args)
 
-    def extreme(self, kind: str, a: Operand, b: Operand) -> Operand:
+    def extreme(self, kind: str, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         if self.target.arm and a.floating:
             return a.intrinsic(f"{kind}imum", b)
         return super().extreme(kind, a, b)
 
-    def round(self, x: Operand) -> Operand:
+    def round(self, x: LlvmValue) -> LlvmValue:
         return x.intrinsic("rint")
 
-    def floor(self, x: Operand) -> Operand:
+    def floor(self, x: LlvmValue) -> LlvmValue:
         return x.intrinsic("floor")
 
-    def ceil(self, x: Operand) -> Operand:
+    def ceil(self, x: LlvmValue) -> LlvmValue:
         return x.intrinsic("ceil")
 
-    def sqrt(self, x: Operand) -> Operand:
+    def sqrt(self, x: LlvmValue) -> LlvmValue:
         return x.intrinsic("sqrt")
 
-    def avx512(self, name: str, *args: Operand | int) -> Operand:
+    def avx512(self, name: str, *args: LlvmValue | int) -> LlvmValue:
         """One of AVX-512's instructions on any number of lanes, a register at a time."""
         first = args[0]
-        assert isinstance(first, Operand)
+        assert isinstance(first, LlvmValue)
         size = DTYPE_BITS[first.dtype]
         register = next((bits for bits in (128, 256) if first.lanes * size <= bits), 512)
         width, results = register // size, []
-        tail: list[Operand | str] = [self.code.constant(first.dtype, width, 0), f"i{max(8, width)} -1"]
+        tail: list[LlvmValue | str] = [self.code.constant(first.dtype, width, 0), f"i{max(8, width)} -1"]
         if register == 512 and name != "rsqrt14":
             tail.append("i32 4")  # the current rounding mode
         symbol = (
@@ -75,26 +75,26 @@ class CpuElementary(Elementary):
         )
         for start in range(0, first.lanes, width):
             lanes = [min(lane, first.lanes - 1) for lane in range(start, start + width)]
-            pieces = [self.piece(arg, lanes) if isinstance(arg, Operand) else f"i32 {arg}" for arg in args]
+            pieces = [self.piece(arg, lanes) if isinstance(arg, LlvmValue) else f"i32 {arg}" for arg in args]
             results.append(self.code.call(symbol, first.dtype, width, *pieces, *tail))
         while len(results) > 1:
             pairs = zip(results[::2], [*results[1::2], None], strict=False)
             results = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
         return self.piece(results[0], list(range(first.lanes)))
 
-    def piece(self, x: Operand, lanes: list[int]) -> Operand:
+    def piece(self, x: LlvmValue, lanes: list[int]) -> LlvmValue:
         if lanes == list(range(x.lanes)):
             return x
         return x.splat(len(lanes)) if x.lanes == 1 else x.shuffle(lanes)
 
-    def rsqrt(self, x: Operand) -> Operand:
+    def rsqrt(self, x: LlvmValue) -> LlvmValue:
         if not self.target.avx512 or x.dtype == "float64":
             return x.like(1) / self.sqrt(x)
         guess = self.avx512("rsqrt14", x)
         error = (-(x * guess)).fma(guess, 1)
         return error.isnan().pick(guess, (guess * 0.5).fma(error, guess))
 
-    def exp2(self, x: Operand) -> Operand:
+    def exp2(self, x: LlvmValue) -> LlvmValue:
         """Flushes subnormal results, which many processors take a hundred cycles over."""
         fraction_bits, bias = FLOAT_FORMATS[x.dtype]
         if self.target.avx512:
@@ -105,7 +105,7 @@ class CpuElementary(Elementary):
         scale = (whole + (2.0**fraction_bits + bias)).bits() << fraction_bits  # 0 and infinity at the two ends
         return minimax("exp2", x - whole) * scale.view(x.dtype)
 
-    def split_exponent(self, x: Operand) -> tuple[Operand, Operand]:
+    def split_exponent(self, x: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
         """m in [3/4, 3/2) and e with x = m * 2**e. Where the logarithm is not finite, one of them shows it."""
         if self.target.avx512:
             significand = self.avx512("getmant", x, 0b1011)
@@ -119,40 +119,40 @@ class CpuElementary(Elementary):
         special = x.compare("eq", 0).pick(-math.inf, (x < 0).pick(math.nan, x))
         return (bits - (steps << fraction_bits)).view(x.dtype), ((x > 0) & (x < math.inf)).pick(exponent, special)
 
-    def log1p_near_zero(self, x: Operand) -> Operand:
+    def log1p_near_zero(self, x: LlvmValue) -> LlvmValue:
         """log1p on [-1/4, 1/2]."""
         if x.dtype == "float32":
             return x * minimax("log1p", x)
         half = x / x.fma(0.5, 1)
         return half * minimax("atanh", half * half * 0.25)
 
-    def log(self, x: Operand) -> Operand:
+    def log(self, x: LlvmValue) -> LlvmValue:
         significand, exponent = self.split_exponent(x)
         return exponent.fma(math.log(2), self.log1p_near_zero(significand - 1))
 
-    def log2(self, x: Operand) -> Operand:
+    def log2(self, x: LlvmValue) -> LlvmValue:
         significand, exponent = self.split_exponent(x)
         return self.log1p_near_zero(significand - 1).fma(LOG2_E, exponent)
 
-    def log1p(self, x: Operand) -> Operand:
+    def log1p(self, x: LlvmValue) -> LlvmValue:
         significand, exponent = self.split_exponent(x + 1)
         unrounded = (x >= -0.25) & exponent.compare("eq", 0)
         return exponent.fma(math.log(2), self.log1p_near_zero(unrounded.pick(x, significand - 1)))
 
-    def log10(self, x: Operand) -> Operand:
+    def log10(self, x: LlvmValue) -> LlvmValue:
         return self.in_double(lambda x: self.snap(self.log2(x) * math.log10(2)), x)
 
-    def snap(self, x: Operand) -> Operand:
+    def snap(self, x: LlvmValue) -> LlvmValue:
         """The whole number that x misses by rounding alone, so that floor(log10(1000)) is 3."""
         whole = self.round(x)
         return (abs(x - whole) < abs(x) * 1e-15).pick(whole, x)
 
-    def in_double(self, function: Callable[..., Operand], *args: Operand) -> Operand:
+    def in_double(self, function: Callable[..., LlvmValue], *args: LlvmValue) -> LlvmValue:
         if args[0].dtype == "float64":
             return function(*args)
         return function(*(arg.convert("fpext", "float64") for arg in args)).convert("fptrunc", "float32")
 
-    def pow(self, x: Operand, y: Operand) -> Operand:
+    def pow(self, x: LlvmValue, y: LlvmValue) -> LlvmValue:
         size = self.in_double(lambda x, y: self.exp2(y * self.log2(x)), abs(x), y)
         whole = self.round(y).compare("eq", y)
         size = (whole & (y > 0) & self.round(x).compare("eq", x)).pick(self.round(size), size)  # so 10**3 is 1000
@@ -161,16 +161,16 @@ class CpuElementary(Elementary):
         one = y.compare("eq", 0) | x.compare("eq", 1) | x.compare("eq", -1) & abs(y).compare("eq", math.inf)
         return one.pick(1, value)
 
-    def sin(self, x: Operand) -> Operand:
+    def sin(self, x: LlvmValue) -> LlvmValue:
         rest, sign = self.subtract_periods(self.tame(x), 1)
         sine = self.extreme("min", self.extreme("max", self.sine_near_zero(rest), x.like(-1)), x.like(1))
         return (sine.bits() ^ sign).view(x.dtype)
 
-    def cos(self, x: Operand) -> Operand:
+    def cos(self, x: LlvmValue) -> LlvmValue:
         rest, sign = self.subtract_periods(self.tame(x), 1)
         return (minimax("cos", rest * rest).bits() ^ sign).view(x.dtype)
 
-    def atan2(self, y: Operand, x: Operand) -> Operand:
+    def atan2(self, y: LlvmValue, x: LlvmValue) -> LlvmValue:
         steep = abs(y) > abs(x)
         low, high = steep.pick(abs(x), abs(y)), steep.pick(abs(y), abs(x))
         slope = low.compare("eq", high).pick(low.compare("eq", 0).pick(0, x.like(1)), low / high)
@@ -178,38 +178,38 @@ class CpuElementary(Elementary):
         angle = steep.pick(math.pi / 2 - angle, angle)
         return self.copysign((x.bits() < 0).pick(math.pi - angle, angle), y)
 
-    def atan(self, x: Operand) -> Operand:
+    def atan(self, x: LlvmValue) -> LlvmValue:
         return self.atan2(x, x.like(1))
 
-    def asin(self, x: Operand) -> Operand:
+    def asin(self, x: LlvmValue) -> LlvmValue:
         return self.atan2(x, self.sqrt((1 - x) * (x + 1)))
 
-    def acos(self, x: Operand) -> Operand:
+    def acos(self, x: LlvmValue) -> LlvmValue:
         return self.atan2(self.sqrt((1 - x) * (x + 1)), x)
 
-    def asinh(self, x: Operand) -> Operand:
+    def asinh(self, x: LlvmValue) -> LlvmValue:
         size = abs(x)
         return self.copysign(self.area(size, size + size * size / (self.sqrt(size.fma(size, 1)) + 1)), x)
 
-    def acosh(self, x: Operand) -> Operand:
+    def acosh(self, x: LlvmValue) -> LlvmValue:
         return (x < 1).pick(math.nan, self.area(x, (x - 1) + self.sqrt((x - 1) * (x + 1))))
 
-    def area(self, x: Operand, excess: Operand) -> Operand:
+    def area(self, x: LlvmValue, excess: LlvmValue) -> LlvmValue:
         """log1p(excess); or log(2 x), which it tends to, where the square of x might overflow."""
         large = x > 2.0**50
         return self.log1p(large.pick(x, excess)) + large.pick(math.log(2), x.like(0))
 
-    def atanh(self, x: Operand) -> Operand:
+    def atanh(self, x: LlvmValue) -> LlvmValue:
         return self.copysign(self.log1p(abs(x) * 2 / (1 - abs(x))) * 0.5, x)
 
-    def erf(self, x: Operand) -> Operand:
+    def erf(self, x: LlvmValue) -> LlvmValue:
         if x.dtype == "float32":
             tail = self.exp2(minimax("log2_erfc", self.extreme("min", abs(x), x.like(4))))
         else:
             tail = self.erfc(abs(x))
         return (abs(x) < 1).pick(x * minimax("erf", x * x), self.copysign(1 - tail, x))
 
-    def erfc(self, x: Operand) -> Operand:
+    def erfc(self, x: LlvmValue) -> LlvmValue:
         size = self.extreme("min", abs(x), x.like(28))
         t, square = x.like(3) / (size + 3), size * size
         gauss = self.exp(-square)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .cpu_elementary import CpuElementary
 from .cpu_target import CpuTarget
 from .llvm_emitter import Emitter, Parts
-from .llvm_text import DTYPE_BITS, Operand, llvm_suffix, llvm_type
+from .llvm_text import DTYPE_BITS, LlvmValue, llvm_suffix, llvm_type
 from .loops import Access, Instruction, Routine
 
 CPU_TABLE_HEADER = 3  # words before the arguments: the number of blocks, then `run_blocks` and the pool for the driver
@@ -30,10 +30,10 @@ class CpuEmitter(Emitter):
 
     def module(self) -> str:
         """Defines `run_blocks(table, first, last)` and `run_all(table)`. The table holds a word for each argument."""
-        table = Operand(self.code, "pointer", 1, "%table")
+        table = LlvmValue(self.code, "pointer", 1, "%table")
         for position, dtype in enumerate(self.routine.parameters, CPU_TABLE_HEADER):
             self.parameters.append(self.read(table.offset(position, "int64"), dtype, 1, 8))
-        first, last = (Operand(self.code, "int64", 1, name) for name in ("%first", "%last"))
+        first, last = (LlvmValue(self.code, "int64", 1, name) for name in ("%first", "%last"))
         with self.code.repeat(first, last, first.like(1)) as self.block:
             self.write(self.routine.body)
         return self.code.module("void @run_blocks(i8* %table, i64 %first, i64 %last) noinline #0") + CPU_ENTRY
@@ -60,21 +60,21 @@ class CpuEmitter(Emitter):
         return [mask[0].any()]
 
     def emit_scratch(self, instruction: Instruction) -> Parts:
-        return [Operand(self.code, "pointer", 1, self.code.allocate(f"[{instruction.detail} x i8]", 64))]
+        return [LlvmValue(self.code, "pointer", 1, self.code.allocate(f"[{instruction.detail} x i8]", 64))]
 
     def emit_prefetch(self, instruction: Instruction, pointer: Parts) -> Parts:
         for address in self.scalars(pointer):
             self.code.call("llvm.prefetch.p0", "void", 1, address, "i32 0", "i32 3", "i32 1")
         return []
 
-    def from_float16(self, value: Operand) -> Operand:
+    def from_float16(self, value: LlvmValue) -> LlvmValue:
         if not self.native_halves:
             return super().from_float16(value)
         kind = value.type.replace("i16", "half")
         half = self.code.assign(f"bitcast {value} to {kind}")
         return self.code.value("float32", value.lanes, f"fpext {kind} {half} to {llvm_type('float32', value.lanes)}")
 
-    def to_float16(self, value: Operand) -> Operand:
+    def to_float16(self, value: LlvmValue) -> LlvmValue:
         if not self.native_halves:
             return super().to_float16(value)
         kind = value.type.replace("float", "half")
@@ -88,7 +88,7 @@ class CpuEmitter(Emitter):
             address = address.offset(1 - lanes, dtype) if backwards else address
             if mask:  # reading zeros from elsewhere needs no branch
                 self.code.globals["zeros"] = "@zeros = internal constant [64 x i64] zeroinitializer, align 64"
-                address = mask[0].pick(address, Operand(self.code, "pointer", 1, "@zeros"))
+                address = mask[0].pick(address, LlvmValue(self.code, "pointer", 1, "@zeros"))
             value = self.read(address, dtype, lanes, size, access.constant)
             return [value.shuffle(range(lanes)[::-1]) if backwards else value]
         address, live, places = self.footprint(address, dtype, lanes, mask, access.step)
@@ -113,8 +113,8 @@ class CpuEmitter(Emitter):
         self.code.call(name + self.pointer_suffix(address), "void", 1, data, address, f"i32 {size}", live)
 
     def footprint(
-        self, address: Operand, dtype: str, lanes: int, mask: Parts | None, step: int
-    ) -> tuple[Operand, Operand, list[int]]:
+        self, address: LlvmValue, dtype: str, lanes: int, mask: Parts | None, step: int
+    ) -> tuple[LlvmValue, LlvmValue, list[int]]:
         """The start of one wide access, its mask and each lane's place in it; or pointers, their mask and no places."""
         live = mask[0].splat(lanes) if mask else self.code.constant("bool", lanes, True)
         if address.lanes > 1:
@@ -126,15 +126,15 @@ class CpuEmitter(Emitter):
         places = [offset - min(offsets) for offset in offsets]
         return address.offset(min(offsets), dtype), self.spread(live, places, lanes * abs(step)), places
 
-    def spread(self, value: Operand, places: list[int], width: int) -> Operand:
+    def spread(self, value: LlvmValue, places: list[int], width: int) -> LlvmValue:
         """Moves each lane to its place in a vector of zeros."""
         lanes = {place: lane for lane, place in enumerate(places)}
         return value.shuffle([lanes.get(place, value.lanes) for place in range(width)])
 
-    def pointer_suffix(self, address: Operand) -> str:
+    def pointer_suffix(self, address: LlvmValue) -> str:
         return ".p0" if address.lanes == 1 else f".v{address.lanes}p0"
 
-    def combine(self, kind: str, pointer: Operand, value: Operand) -> None:
+    def combine(self, kind: str, pointer: LlvmValue, value: LlvmValue) -> None:
         size = DTYPE_BITS[value.dtype] // 8
         old = self.read(pointer, value.dtype, 1, size)
         self.put(pointer, old + value if kind == "sum" else self.functions.extreme(kind, old, value), size)

@@ -7,7 +7,7 @@ import operator
 
 from .cuda_elementary import CudaElementary, ptx_register
 from .llvm_emitter import Emitter, Parts
-from .llvm_text import DTYPE_BITS, Operand, llvm_type
+from .llvm_text import DTYPE_BITS, LlvmValue, llvm_type
 from .loops import Access, Instruction, Routine
 
 
@@ -20,7 +20,7 @@ class CudaEmitter(Emitter):
     def module(self, layout: str, version: tuple[int, ...], name: str) -> str:
         """The kernel in NVVM IR of that data layout and version."""
         code = self.code
-        self.parameters = [Operand(code, dtype, 1, f"%p{k}") for k, dtype in enumerate(self.routine.parameters)]
+        self.parameters = [LlvmValue(code, dtype, 1, f"%p{k}") for k, dtype in enumerate(self.routine.parameters)]
         self.write(self.routine.body)
         kernel = f"void ({', '.join(each.type for each in self.parameters)})* @{name}"
         notes = [("kernel", 1), ("maxntidx", self.routine.threads)]
@@ -39,7 +39,7 @@ class CudaEmitter(Emitter):
     def width(self, lanes: int) -> int:
         return 1
 
-    def compute(self, instruction: Instruction, *args: Operand) -> Operand:
+    def compute(self, instruction: Instruction, *args: LlvmValue) -> LlvmValue:
         if instruction.dtype == "int32" and instruction.op in ("add", "sub", "mul"):
             # Only indices are int32. As they do not overflow, constant offsets can move into the addresses.
             return args[0].binary(f"{instruction.op} nsw", args[1])
@@ -83,7 +83,7 @@ class CudaEmitter(Emitter):
     def emit_exchange(self, instruction: Instruction, value: Parts) -> Parts:
         return [self.exchange(part, instruction.detail) for part in value]
 
-    def exchange(self, value: Operand, distance: int) -> Operand:
+    def exchange(self, value: LlvmValue, distance: int) -> LlvmValue:
         size = DTYPE_BITS[value.dtype]
         if size < 32:
             return self.exchange(value.convert("zext", "int32"), distance).convert("trunc", value.dtype)
@@ -94,20 +94,20 @@ class CudaEmitter(Emitter):
         shuffle = f'"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", "=r,r"({value.bits()})'
         return self.code.value("int32", 1, f"call i32 asm sideeffect {shuffle} convergent nounwind").view(value.dtype)
 
-    def from_float16(self, value: Operand) -> Operand:
+    def from_float16(self, value: LlvmValue) -> LlvmValue:
         return self.functions.ptx("cvt.f32.f16", value)
 
-    def to_float16(self, value: Operand) -> Operand:
+    def to_float16(self, value: LlvmValue) -> LlvmValue:
         return self.functions.ptx("cvt.rn.f16.f32", value, dtype="float16")
 
-    def to_bfloat16(self, value: Operand) -> Operand:
+    def to_bfloat16(self, value: LlvmValue) -> LlvmValue:
         if self.functions.capability < (8, 0):
             return super().to_bfloat16(value)
         return self.functions.ptx("cvt.rn.bf16.f32", value, dtype="bfloat16")
 
     def transactions(
         self, dtype: str, lanes: int, pointer: Parts, mask: Parts | None, access: Access
-    ) -> list[tuple[Operand, range, Operand | None]]:
+    ) -> list[tuple[LlvmValue, range, LlvmValue | None]]:
         """The address, lanes and mask of each memory instruction. The widest moves 16 bytes."""
         whole = len(pointer) == 1 and len(mask or ()) <= 1 and access.aligned and access.step == 1 and lanes in (2, 4)
         width = min(lanes, 128 // DTYPE_BITS[dtype]) if whole else 1
@@ -128,11 +128,11 @@ class CudaEmitter(Emitter):
                 continue
             size = len(group) * DTYPE_BITS[dtype] // 8
             read = functools.partial(self.read, address, dtype, len(group), size, access.constant)
-            zeros = Operand(self.code, dtype, len(group), "zeroinitializer")
+            zeros = LlvmValue(self.code, dtype, len(group), "zeroinitializer")
             parts += self.scalars([self.code.replace(live, zeros, read) if live else read()])
         return parts
 
-    def predicated_load(self, dtype: str, lanes: int, address: Operand, live: Operand) -> Parts:
+    def predicated_load(self, dtype: str, lanes: int, address: LlvmValue, live: LlvmValue) -> Parts:
         """A load through the read-only cache with no branch around it, so that several can be in flight."""
         size = DTYPE_BITS[dtype]
         held = f"uint{max(16, size)}"  # PTX has no registers of one byte
@@ -146,7 +146,7 @@ class CudaEmitter(Emitter):
         operands = f"{address}, {live.convert('zext', 'int32')}"
         loaded = self.code.assign(f'call {kind} asm sideeffect "{text}", "{registers}"({operands}) nounwind')
         names = [self.code.assign(f"extractvalue {kind} {loaded}, {k}") if lanes > 1 else loaded for k in range(lanes)]
-        words = [Operand(self.code, held, 1, name) for name in names]
+        words = [LlvmValue(self.code, held, 1, name) for name in names]
         return [word.convert("trunc", dtype) if size == 8 else word.view(dtype) for word in words]
 
     def store(self, pointer: Parts, value: Parts, mask: Parts | None, access: Access) -> None:
@@ -155,7 +155,7 @@ class CudaEmitter(Emitter):
             with self.code.when(live or self.code.constant("bool", 1, True)):
                 self.put(address, self.code.join([value[lane] for lane in group]), len(group) * DTYPE_BITS[dtype] // 8)
 
-    def combine(self, kind: str, pointer: Operand, value: Operand) -> None:
+    def combine(self, kind: str, pointer: LlvmValue, value: LlvmValue) -> None:
         if not value.floating:
             self.atomic("add" if kind == "sum" else kind, pointer, value)
         elif kind == "sum":
@@ -165,10 +165,10 @@ class CudaEmitter(Emitter):
         else:
             self.atomic_extreme(kind, pointer, value)
 
-    def atomic(self, operation: str, pointer: Operand, value: Operand) -> None:
+    def atomic(self, operation: str, pointer: LlvmValue, value: LlvmValue) -> None:
         self.code.assign(f"atomicrmw {operation} {pointer.pointing_to(value.type)}, {value} monotonic")
 
-    def atomic_extreme(self, kind: str, pointer: Operand, value: Operand) -> None:
+    def atomic_extreme(self, kind: str, pointer: LlvmValue, value: LlvmValue) -> None:
         """Floats order as their bits do: signed when positive, and unsigned in reverse when negative.
 
         A NaN is written as the pattern that wins in both orders. The plain read skips the terms that have already

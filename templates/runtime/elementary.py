@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from .llvm_text import DTYPE_BITS, FunctionText, Operand
+from .llvm_text import DTYPE_BITS, FunctionText, LlvmValue
 from .minimax import MINIMAX
 
 LOG2_E = math.log2(math.e)
@@ -19,7 +19,7 @@ TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10  # 2**176 / (2
 BERNOULLI_EVEN = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4, ...
 
 
-def horner(x: Operand, coefficients: Sequence[float]) -> Operand:
+def horner(x: LlvmValue, coefficients: Sequence[float]) -> LlvmValue:
     """The polynomial with these coefficients, the constant first."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -27,7 +27,7 @@ def horner(x: Operand, coefficients: Sequence[float]) -> Operand:
     return total
 
 
-def minimax(name: str, x: Operand) -> Operand:
+def minimax(name: str, x: LlvmValue) -> LlvmValue:
     return horner(x, MINIMAX[name, x.dtype])
 
 
@@ -36,63 +36,63 @@ class Elementary(ABC):
 
     def __init__(self, code: FunctionText) -> None:
         self.code = code
-        self.tamed: dict[str, Operand] = {}  # the angles in scope, so that a sine and a cosine share one branch
+        self.tamed: dict[str, LlvmValue] = {}  # the angles in scope, so that a sine and a cosine share one branch
 
     @abstractmethod
-    def library(self, name: str, *args: Operand) -> Operand:
+    def library(self, name: str, *args: LlvmValue) -> LlvmValue:
         """The C function of that name, from libm or libdevice."""
 
-    def apply(self, name: str, *args: Operand) -> Operand:
+    def apply(self, name: str, *args: LlvmValue) -> LlvmValue:
         method = getattr(self, name, None)
         return method(*args) if method else self.library(name, *args)
 
-    def divide(self, a: Operand, b: Operand) -> Operand:
+    def divide(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         """Correctly rounded, so that `x / x` is 1 and `floor(a / b)` agrees with NumPy."""
         return a / b
 
-    def ratio(self, a: Operand | float, b: Operand) -> Operand:
+    def ratio(self, a: LlvmValue | float, b: LlvmValue) -> LlvmValue:
         """`a / b` to a few last places, for b of moderate size or infinite."""
         return b.like(a) / b
 
-    def extreme(self, kind: str, a: Operand, b: Operand) -> Operand:
+    def extreme(self, kind: str, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         """The `min` or `max`, or NaN if either is. The path from `a` to the result is the short one."""
         if not a.name.startswith("%"):
             a, b = b, a  # a constant's test for NaN folds away
         best = (b < a if kind == "min" else b > a).pick(b, a)
         return b.isnan().pick(b, best) if a.floating else best
 
-    def copysign(self, size: Operand, sign: Operand) -> Operand:
+    def copysign(self, size: LlvmValue, sign: LlvmValue) -> LlvmValue:
         top = -1 << DTYPE_BITS[size.dtype] - 1
         return (size.bits() & ~top | sign.bits() & top).view(size.dtype)
 
-    def round(self, x: Operand) -> Operand:
+    def round(self, x: LlvmValue) -> LlvmValue:
         return self.library("rint", x)
 
-    def exp(self, x: Operand) -> Operand:
+    def exp(self, x: LlvmValue) -> LlvmValue:
         """The product's rounding costs at most 4e-6 in float32, next to overflow and underflow."""
         return self.apply("exp2", x * LOG2_E)
 
-    def expm1(self, x: Operand) -> Operand:
+    def expm1(self, x: LlvmValue) -> LlvmValue:
         return (abs(x) < 0.25).pick(x * minimax("expm1", x), self.apply("exp", x) - 1)
 
-    def sigmoid(self, x: Operand) -> Operand:
+    def sigmoid(self, x: LlvmValue) -> LlvmValue:
         return self.ratio(1, self.apply("exp2", x * -LOG2_E) + 1)
 
-    def tanh(self, x: Operand) -> Operand:
+    def tanh(self, x: LlvmValue) -> LlvmValue:
         far = self.ratio(1, self.apply("exp2", abs(x) * (2 * LOG2_E)) + 1).fma(-2, 1)
         return (abs(x) < 0.25).pick(x * minimax("tanh", x * x), self.copysign(far, x))
 
-    def sinh(self, x: Operand) -> Operand:
+    def sinh(self, x: LlvmValue) -> LlvmValue:
         half = self.apply("exp2", abs(x).fma(LOG2_E, -1))
         terms = 3 if x.dtype == "float32" else 6
         near = x * horner(x * x, [1 / math.factorial(2 * k + 1) for k in range(terms)])
         return (abs(x) < 0.25).pick(near, self.copysign(half - self.ratio(0.25, half), x))
 
-    def cosh(self, x: Operand) -> Operand:
+    def cosh(self, x: LlvmValue) -> LlvmValue:
         half = self.apply("exp2", abs(x).fma(LOG2_E, -1))
         return half + self.ratio(0.25, half)
 
-    def hypot(self, a: Operand, b: Operand) -> Operand:
+    def hypot(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         edge, factor = (2.0**50, 2.0**90) if a.dtype == "float32" else (2.0**450, 2.0**700)
         a, b = abs(a), abs(b)
         large, small = a + b > edge, a + b < 1 / edge
@@ -101,20 +101,20 @@ class Elementary(ABC):
         length = self.apply("sqrt", x.fma(x, y * y)) * large.pick(factor, small.pick(1 / factor, a.like(1)))
         return (a.compare("eq", math.inf) | b.compare("eq", math.inf)).pick(math.inf, length)
 
-    def tame(self, x: Operand) -> Operand:
+    def tame(self, x: LlvmValue) -> LlvmValue:
         """An angle with the sine and cosine of x that is small enough for `subtract_periods`."""
         if x.name not in self.tamed or not x.name.startswith("%"):
             huge = abs(x) > LARGEST_PLAIN_ANGLE[x.dtype]
             self.tamed[x.name] = self.code.replace(huge.any(), x, lambda: huge.pick(self.unwind(x), x), rare=True)
         return self.tamed[x.name]
 
-    def unwind(self, x: Operand) -> Operand:
+    def unwind(self, x: LlvmValue) -> LlvmValue:
         """A huge angle, modulo 2 pi."""
         if x.dtype == "float64":
             return self.library("atan2", self.library("sin", x), self.library("cos", x))
         return self.radians((self.turns(x) >> 32).convert("trunc", "int32"), x, math.tau / 2**32)
 
-    def turns(self, x: Operand) -> Operand:
+    def turns(self, x: LlvmValue) -> LlvmValue:
         """The fraction of |x| / (2 pi) in 64 bits, for a huge float32. Its exponent picks the bits that matter."""
         bits = abs(x).bits().convert("zext", "uint64")
         shift = 262 - (bits >> 23)
@@ -125,16 +125,16 @@ class Elementary(ABC):
         significand = bits & 0x7FFFFF | 0x800000
         return (significand * window + (significand * (beyond >> 32) >> 32)).view("int64")
 
-    def radians(self, count: Operand, x: Operand, unit: float) -> Operand:
+    def radians(self, count: LlvmValue, x: LlvmValue, unit: float) -> LlvmValue:
         """So many units, in the direction of x; NaN if x is infinite."""
         return count.convert("sitofp", x.dtype).fma(self.copysign(x.like(unit), x), x * 0)
 
-    def tan(self, x: Operand) -> Operand:
-        def from_quadrant(rest: Operand, odd: Operand) -> Operand:
+    def tan(self, x: LlvmValue) -> LlvmValue:
+        def from_quadrant(rest: LlvmValue, odd: LlvmValue) -> LlvmValue:
             sine, cosine = self.sine_near_zero(rest), minimax("cos", rest * rest)
             return odd.pick(-cosine, sine) / odd.pick(sine, cosine)
 
-        def of_huge_angle() -> Operand:
+        def of_huge_angle() -> LlvmValue:
             if x.dtype == "float64":
                 return self.library("tan", x)
             turns = self.turns(x)
@@ -144,7 +144,7 @@ class Elementary(ABC):
         value, huge = from_quadrant(rest, sign < 0), abs(x) > LARGEST_PLAIN_ANGLE[x.dtype]
         return self.code.replace(huge.any(), value, lambda: huge.pick(of_huge_angle(), value), rare=True)
 
-    def subtract_periods(self, x: Operand, half_turns: float, parts: int = 2) -> tuple[Operand, Operand]:
+    def subtract_periods(self, x: LlvmValue, half_turns: float, parts: int = 2) -> tuple[LlvmValue, LlvmValue]:
         """x less the nearest multiple of `half_turns * pi`, and that multiple's parity as a sign bit."""
         magic = 1.5 * 2.0 ** (23 if x.dtype == "float32" else 52)  # adding it rounds to a whole number
         shifted = x.fma(1 / (half_turns * math.pi), magic)
@@ -153,31 +153,31 @@ class Elementary(ABC):
             x = count.intrinsic("fma", -half_turns * part, x)
         return x, shifted.bits() << DTYPE_BITS[x.dtype] - 1
 
-    def sine_near_zero(self, x: Operand) -> Operand:
+    def sine_near_zero(self, x: LlvmValue) -> LlvmValue:
         """sin for |x| <= 1.6, with a small relative error throughout."""
         return x * minimax("sin", x * x)
 
-    def log1p_of_fraction(self, x: Operand) -> Operand:
+    def log1p_of_fraction(self, x: LlvmValue) -> LlvmValue:
         """log1p on [0, 1]."""
         return x * minimax("log1p_fraction", x) if x.dtype == "float32" else self.apply("log1p", x)
 
-    def softplus(self, x: Operand) -> Operand:
+    def softplus(self, x: LlvmValue) -> LlvmValue:
         return (x > 0).pick(x, 0) + self.log1p_of_fraction(self.apply("exp", -abs(x)))
 
-    def logaddexp(self, a: Operand, b: Operand) -> Operand:
+    def logaddexp(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         gap = a.compare("eq", b).pick(0, -abs(a - b))  # equal infinities have no difference
         return (a > b).pick(a, b) + self.log1p_of_fraction(self.apply("exp", gap))
 
-    def sinc(self, x: Operand) -> Operand:
+    def sinc(self, x: LlvmValue) -> LlvmValue:
         whole = self.round(x)
         sine = self.sine_near_zero((x - whole) * math.pi)
         odd = (self.round(whole * 0.5) * 2).compare("ne", whole)
         return (abs(x) < 1e-9).pick(1, odd.pick(-sine, sine) / (x * math.pi))
 
-    def digamma(self, x: Operand) -> Operand:
+    def digamma(self, x: LlvmValue) -> LlvmValue:
         return self.polygamma(0, x)
 
-    def polygamma(self, order: int, x: Operand) -> Operand:
+    def polygamma(self, order: int, x: LlvmValue) -> LlvmValue:
         """Reflects x to the right of 1/2, steps it up by the recurrence, and sums the asymptotic series."""
         double = x.dtype == "float64"
         reflected, sign, scale = x < 0, (-1) ** (order + 1), math.factorial(order)
@@ -200,7 +200,7 @@ class Elementary(ABC):
         value = total.fma(scale, tail) * sign
         return self.code.replace(reflected.any(), value, lambda: reflected.pick(self.reflect(order, x, value), value))
 
-    def reflect(self, order: int, x: Operand, mirrored: Operand) -> Operand:
+    def reflect(self, order: int, x: LlvmValue, mirrored: LlvmValue) -> LlvmValue:
         """polygamma(order, x) from its value at 1 - x, and the derivative of pi cot(pi x) of that order."""
         rest = x - self.round(x)
         sine = self.sine_near_zero(rest * math.pi)
@@ -213,7 +213,7 @@ class Elementary(ABC):
         value = mirrored * (-1) ** order - pole
         return rest.compare("eq", 0).pick((-1) ** (order + 1) * math.inf if order else math.nan, value)
 
-    def whole_power(self, x: Operand, exponent: int) -> Operand:
+    def whole_power(self, x: LlvmValue, exponent: int) -> LlvmValue:
         if exponent == 1:
             return x
         root = self.whole_power(x, exponent // 2)

@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from .elementary import Elementary
-from .llvm_text import DTYPE_BITS, LLVM_COMPARISONS, FunctionText, Operand, llvm_type
+from .llvm_text import DTYPE_BITS, LLVM_COMPARISONS, FunctionText, LlvmValue, llvm_type
 from .loops import Access, Instruction, Routine
 
-Parts = list[Operand]
+Parts = list[LlvmValue]
 """The lanes of a value: one vector on the CPU, and one scalar each on the GPU."""
 
-PLAIN_OPERATIONS: dict[str, Callable[..., Operand]] = {
+PLAIN_OPERATIONS: dict[str, Callable[..., LlvmValue]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -41,7 +41,7 @@ class Emitter(ABC):
         self.functions = functions
         self.code: FunctionText = functions.code
         self.values: dict[Instruction, Parts] = {}
-        self.parameters: list[Operand] = []
+        self.parameters: list[LlvmValue] = []
 
     @abstractmethod
     def width(self, lanes: int) -> int:
@@ -54,7 +54,7 @@ class Emitter(ABC):
     def store(self, pointer: Parts, value: Parts, mask: Parts | None, access: Access) -> None: ...
 
     @abstractmethod
-    def combine(self, kind: str, pointer: Operand, value: Operand) -> None:
+    def combine(self, kind: str, pointer: LlvmValue, value: LlvmValue) -> None:
         """Updates one element of memory."""
 
     def write(self, body: list[Instruction]) -> None:
@@ -68,7 +68,7 @@ class Emitter(ABC):
         count = instruction.lanes // self.width(instruction.lanes)
         return [self.compute(instruction, *(arg[part % len(arg)] for arg in args)) for part in range(count)]
 
-    def compute(self, instruction: Instruction, *args: Operand) -> Operand:
+    def compute(self, instruction: Instruction, *args: LlvmValue) -> LlvmValue:
         op, dtype, lanes = instruction.op, instruction.dtype, self.width(instruction.lanes)
         if op in PLAIN_OPERATIONS:
             return PLAIN_OPERATIONS[op](*args)
@@ -106,7 +106,7 @@ class Emitter(ABC):
     def constant_order(self, order: Instruction) -> int:
         return int(order.detail) if order.op == "const" else self.constant_order(order.args[0])
 
-    def divide_integers(self, a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    def divide_integers(self, a: LlvmValue, b: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
         zero, negates = b.compare("eq", 0), b.compare("eq", -1)  # the two divisors that can trap
         divisor = (zero | negates).pick(1, b)
         quotient = a.binary("sdiv", divisor)
@@ -115,7 +115,7 @@ class Emitter(ABC):
         quotient = zero.pick(0, negates.pick(-a, wrong_side.pick(quotient - 1, quotient)))
         return quotient, wrong_side.pick(rest + b, rest)
 
-    def divide_floats(self, a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    def divide_floats(self, a: LlvmValue, b: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
         rest = self.functions.library("fmod", a, b)
         exact = rest.compare("eq", 0)
         wrong_side = ~exact & ((rest < 0) ^ (b < 0))
@@ -125,7 +125,7 @@ class Emitter(ABC):
         rest = exact.pick(self.functions.copysign(rest, b), wrong_side.pick(rest + b, rest))
         return b.compare("eq", 0).pick(ratio, quotient), rest
 
-    def cast(self, value: Operand, dtype: str) -> Operand:
+    def cast(self, value: LlvmValue, dtype: str) -> LlvmValue:
         if value.dtype == dtype:
             return value
         if value.dtype == "bfloat16":
@@ -148,25 +148,25 @@ class Emitter(ABC):
             return self.saturate(value, dtype)
         return value.convert(("sext" if value.signed else "zext") if wider else "trunc", dtype)
 
-    def saturate(self, value: Operand, dtype: str) -> Operand:
+    def saturate(self, value: LlvmValue, dtype: str) -> LlvmValue:
         signed = dtype.startswith("int")
         end = 1 << DTYPE_BITS[dtype] - signed
         lowest = -end if signed else 0
         whole = value.convert("fptosi" if signed else "fptoui", dtype)
         return (value >= end).pick(end - 1, (value >= lowest).pick(whole, lowest))
 
-    def round_to_odd(self, value: Operand) -> Operand:
+    def round_to_odd(self, value: LlvmValue) -> LlvmValue:
         """A float32 that rounds to the same half as the float64 does; the nearest one might not."""
         single = value.convert("fptrunc", "float32")
         back, bits = abs(single.convert("fpext", "float64")), single.bits()
         return (back > abs(value)).pick(bits - 1 | 1, (back < abs(value)).pick(bits | 1, bits)).view("float32")
 
-    def to_bfloat16(self, value: Operand) -> Operand:
+    def to_bfloat16(self, value: LlvmValue) -> LlvmValue:
         bits = value.bits()
         rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
         return value.isnan().pick(0x7FC0, rounded).convert("trunc", "bfloat16")
 
-    def to_float16(self, value: Operand) -> Operand:
+    def to_float16(self, value: LlvmValue) -> LlvmValue:
         size = abs(value)
         bits = size.bits()
         normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
@@ -174,14 +174,14 @@ class Emitter(ABC):
         half = (size < 2.0**-14).pick(subnormal, (size < 65536).pick(normal, 0x7C00))
         return (value.isnan().pick(0x7E00, half) | value.bits() >> 16 & 0x8000).convert("trunc", "float16")
 
-    def from_float16(self, value: Operand) -> Operand:
+    def from_float16(self, value: LlvmValue) -> LlvmValue:
         bits = value.convert("zext", "int32")
         size = bits & 0x7FFF
         normal = (size >= 0x7C00).pick(size << 13 | 0x7F800000, (size << 13) + (112 << 23))
         subnormal = (size.convert("sitofp", "float32") * 2.0**-24).bits()
         return ((size < 0x400).pick(subnormal, normal) | (bits & 0x8000) << 16).view("float32")
 
-    def scalars(self, value: Parts) -> list[Operand]:
+    def scalars(self, value: Parts) -> list[LlvmValue]:
         return [part.lane(lane) for part in value for lane in range(part.lanes)]
 
     def emit_iota(self, instruction: Instruction) -> Parts:
@@ -215,7 +215,7 @@ class Emitter(ABC):
         kind = llvm_type(instruction.dtype, width)
         names = [self.code.allocate(kind, 8) for _ in range(instruction.lanes // width)]
         self.code.lines += [f"store {kind} zeroinitializer, {kind}* {name}, align 8" for name in names]
-        return [Operand(self.code, instruction.dtype, width, name) for name in names]
+        return [LlvmValue(self.code, instruction.dtype, width, name) for name in names]
 
     def emit_get(self, instruction: Instruction, slots: Parts) -> Parts:
         return [
@@ -239,12 +239,12 @@ class Emitter(ABC):
             self.write(instruction.body)
         return []
 
-    def read(self, pointer: Operand, dtype: str, lanes: int, alignment: int, constant: bool = False) -> Operand:
+    def read(self, pointer: LlvmValue, dtype: str, lanes: int, alignment: int, constant: bool = False) -> LlvmValue:
         kind = llvm_type(dtype, lanes)
         hint = ", !invariant.load !{}" if constant else ""
         return self.code.value(dtype, lanes, f"load {kind}, {pointer.pointing_to(kind)}, align {alignment}{hint}")
 
-    def put(self, pointer: Operand, value: Operand, alignment: int) -> None:
+    def put(self, pointer: LlvmValue, value: LlvmValue, alignment: int) -> None:
         self.code.lines.append(f"store {value}, {pointer.pointing_to(value.type)}, align {alignment}")
 
 
