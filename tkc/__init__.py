@@ -1,3 +1,20 @@
 """A tensor-kernel compiler: index notation in, parallel kernels and their adjoints out."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tkc.compiler import compile_source, load
+
+__all__ = ["__version__", "compile_source", "load"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the compiler on first use, so that the command starts quickly."""
+    if name in __all__:
+        from tkc import compiler
+
+        return getattr(compiler, name)
+    raise AttributeError(f"module 'tkc' has no attribute {name!r}")

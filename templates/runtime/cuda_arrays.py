@@ -1,0 +1,111 @@
+"""CuPy arrays."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from .binding import Operand
+from .declaration import Task
+from .interface import Shape
+from .libraries import ArrayLibrary, EagerLibrary, Launcher, has_whole_elements, numpy_dtype, strided_operand
+from .numpy_arrays import NUMPY_LIBRARY
+
+
+class CupyLibrary(EagerLibrary):
+    name = "CuPy"
+    address = staticmethod(operator.attrgetter("data.ptr"))
+
+    def __init__(self, cupy: Any) -> None:
+        self.cupy = cupy
+        self.array_type = cupy.ndarray
+        self.current_ordinal = cupy.cuda.runtime.getDevice
+        self.current_stream = cupy.cuda.get_current_stream
+
+    def probe(self, task: Task, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+        key: list[Any] = [task, self, self.current_ordinal()]
+        addresses = []
+        for value in values:
+            if isinstance(value, self.array_type):
+                data = value.data
+                key += value.dtype, value.shape, value.strides, data.ptr & 15, data.device_id
+                addresses.append(data.ptr)
+            else:
+                key.append(type(value))
+                addresses.append(value)
+        return tuple(key), addresses
+
+    def execute(self, launcher: Launcher, addresses: list[Any], outputs: Sequence[Any] | None = None) -> Sequence[Any]:
+        if self.current_ordinal() != launcher.ordinal:
+            with self.cupy.cuda.Device(launcher.ordinal):
+                return self.execute(launcher, addresses, outputs)
+        stream = self.current_stream(launcher.ordinal)
+        capturing = launcher.waits and stream.ptr != 0 and stream.is_capturing()
+        launch = launcher.plan_without_waiting.launch if capturing else launcher.launch
+        return self.launch(launcher, launch, addresses, outputs, stream.ptr)
+
+    def describe_array(self, array: Any) -> Operand:
+        return strided_operand(array, array.data.ptr, f"cuda:{array.data.device_id}")
+
+    def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
+        return partial(self.cupy.empty, shape, numpy_dtype(dtype))
+
+    def readable(self, values: Sequence[Any]) -> list[Any]:
+        return [self._realigned(value) if isinstance(value, self.array_type) else value for value in values]
+
+    def _realigned(self, array: Any) -> Any:
+        if has_whole_elements(array, array.data.ptr):
+            return array
+        # Byte by byte, since CuPy's own kernels would fault on misaligned elements too.
+        with self.cupy.cuda.Device(array.data.device_id):
+            octets = self.array_type((*array.shape, array.dtype.itemsize), np.uint8, array.data, (*array.strides, 1))
+            return self.array_type(array.shape, array.dtype, octets.copy().data)
+
+    def assign(self, target: Any, source: Any) -> None:
+        with self.cupy.cuda.Device(target.data.device_id):
+            target[...] = source
+
+    def current_gpu(self) -> str:
+        return f"cuda:{self.current_ordinal()}"
+
+    default_device = current_gpu
+
+    def on_device(self, device: str) -> ArrayLibrary:
+        return NUMPY_LIBRARY if device == "cpu" else self
+
+    def move(self, array: Any, device: str) -> Any:
+        on_gpu = isinstance(array, self.array_type)
+        if device == "cpu":
+            return array.get() if on_gpu else array
+        if on_gpu and self.device_of(array) == device:
+            return array
+        with self.cupy.cuda.Device(int(device.partition(":")[2])):
+            return self.cupy.asarray(array)
+
+    def filled(self, shape: Shape, dtype: str, device: str | None, index: Any, value: Any) -> Any:
+        with self.cupy.cuda.Device(int((device or self.current_gpu()).partition(":")[2])):
+            array = self.cupy.zeros(shape, numpy_dtype(dtype))
+            array[index] = value
+        return array
+
+
+@cache
+def cupy_library() -> CupyLibrary:
+    try:
+        import cupy
+    except ImportError as error:
+        raise RuntimeError(
+            "the GPU needs CuPy, which cannot be imported: pip install cupy-cuda13x 'numba-cuda[cu13]'"
+            " (or cupy-cuda12x and cu12)"
+        ) from error
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise RuntimeError(f"CuPy is installed, but finds no NVIDIA GPU or no driver for it: {error}") from error
+    if not count:
+        raise RuntimeError("CuPy is installed, but finds no NVIDIA GPU")
+    return CupyLibrary(cupy)

@@ -1,0 +1,181 @@
+"""A kernel's signature as Python sees it, and the computations that can be asked of it."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .interface import Argument, Definition
+
+COMPLEX_TYPES = frozenset({"complex", "c64", "c128"})
+DISCRETE_TYPES = frozenset({"bool", "int"})
+OPTION_DEFAULTS = {"out": None, "wrt": None, "device": None, "check": True, "deterministic": False}
+LAUNCHERS_KEPT = 512
+KERNELS_BY_NAME: dict[str, Any] = {}
+
+
+class Settings(NamedTuple):
+    """What a call fixes besides its operands."""
+
+    integers: tuple[int, ...] = ()  # the `int` scalar arguments
+    check: bool = True
+    deterministic: bool = False
+
+
+class Task(NamedTuple):
+    """One run of one program. Its values are the kernel's operands, then one for each of `extras`."""
+
+    declaration: Declaration
+    settings: Settings
+    program: str  # forward, backward, tangent or entry:<result>
+    outputs: tuple[str, ...]
+    extras: tuple[str, ...] = ()
+    of_adjoint: bool = False  # the program is the adjoint kernel's, whose cotangent arguments are extras
+    mapped: tuple[str, ...] = ()  # the inputs that have a leading batch axis; if there are any, every output has
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.declaration.operands + self.extras
+
+    @property
+    def definition(self) -> Definition:
+        return self.declaration.require_order(2 if self.of_adjoint else 0)
+
+    @property
+    def differentiable_outputs(self) -> tuple[str, ...]:
+        if self.program != "forward":
+            return self.outputs
+        declaration = self.declaration
+        floats = declaration.origins if self.of_adjoint else declaration.float_results
+        return tuple([slot for slot in self.outputs if slot in floats])
+
+
+def unused_name(name: str, taken: Iterable[str]) -> str:
+    taken = set(taken)
+    while name in taken or keyword.iskeyword(name):
+        name += "_"
+    return name
+
+
+def describe_type(argument: Argument) -> str:
+    return f"{argument.type}[{', '.join(argument.extents)}]" if argument.extents else argument.type
+
+
+class Declaration:
+    """What the calling layer works out once for a kernel, and its memo of launchers."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.name = definition.name
+        self.arguments = {argument.name: argument for argument in definition.arguments}
+        self.results = {result.name: result for result in definition.results}
+        self.integers = tuple(a.name for a in definition.arguments if a.type == "int" and not a.extents)
+        self.operands = tuple(name for name in self.arguments if name not in self.integers)
+        self.float_arguments = tuple(a.name for a in definition.arguments if a.type not in DISCRETE_TYPES)
+        self.float_results = tuple(r.name for r in definition.results if r.type not in DISCRETE_TYPES)
+
+        self.python_names: dict[str, str] = {}
+        for name in self.arguments:
+            others = {*self.arguments, *self.python_names.values()} - {name}
+            self.python_names[name] = unused_name(name, others)
+        self.option_names = {option: unused_name(option, self.python_names.values()) for option in OPTION_DEFAULTS}
+        self._argument_of = {python: name for name, python in self.python_names.items()}
+        self._option_of = {python: option for option, python in self.option_names.items()}
+
+        # The adjoint's arguments and results have the shapes of this kernel's: name there -> name here.
+        self.origins: dict[str, str] = {}
+        if definition.adjoint is not None:
+            theirs = [item.name for item in (*definition.adjoint.arguments, *definition.adjoint.results)]
+            ours = (*self.arguments, *self.float_results, *self.float_arguments)
+            self.origins = dict(zip(theirs, ours, strict=True))
+
+        self.plain_call = Task(self, Settings(), "forward", tuple(self.results))
+        self.launchers: dict[Any, Any] = {}
+
+    def require_order(self, order: int) -> Definition:
+        """The definition whose `backward` and `tangent` are derivatives of that order."""
+        definition = self.definition.adjoint if order == 2 else self.definition
+        if order > 2:
+            raise RuntimeError(f"{self.name}: there are no third derivatives; the highest order is --order 2")
+        if definition is None or (order and definition.backward is None):
+            which = "a second derivative" if order == 2 else "a derivative"
+            raise RuntimeError(f"{self.name}: {which} needs a module from tkc compile --order {order}")
+        return definition
+
+    def remember(self, key: Any, launcher: Any) -> None:
+        if len(self.launchers) >= LAUNCHERS_KEPT:
+            with suppress(KeyError, RuntimeError, StopIteration):  # another thread got there first
+                del self.launchers[next(iter(self.launchers))]
+        self.launchers[key] = launcher
+
+    def signature(self, *options: str) -> inspect.Signature:
+        kind = inspect.Parameter
+        parameters = [
+            kind(
+                self.python_names[name],
+                kind.POSITIONAL_OR_KEYWORD,
+                default=kind.empty if a.default is None else a.default,
+            )
+            for name, a in self.arguments.items()
+        ]
+        parameters += [
+            kind(self.option_names[option], kind.KEYWORD_ONLY, default=OPTION_DEFAULTS[option])
+            for option in (*options, "device", "check", "deterministic")
+        ]
+        # A spec may put an argument without a default after one that has it.
+        return inspect.Signature(parameters, __validate_parameters__=False)
+
+    def split_call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], option: str | None
+    ) -> tuple[Sequence[Any], Settings, Any, Any]:
+        """The operands, the settings, `device`, and the one further option that this kind of call takes."""
+        if not kwargs and len(args) == len(self.operands) and not self.integers:
+            return args, self.plain_call.settings, None, None
+        if len(args) > len(self.arguments):
+            raise TypeError(f"{self.name}: takes {len(self.arguments)} arguments, but {len(args)} were given")
+        given = dict(zip(self.arguments, args, strict=False))
+        options: dict[str, Any] = OPTION_DEFAULTS.copy()
+        for key, value in kwargs.items():
+            if key in self._argument_of:
+                if self._argument_of[key] in given:
+                    raise TypeError(f"{self.name}: argument '{key}' was given twice")
+                given[self._argument_of[key]] = value
+            elif key in self._option_of and self._option_of[key] in (option, "device", "check", "deterministic"):
+                options[self._option_of[key]] = value
+            else:
+                expected = ", ".join(self.signature(*([option] if option else [])).parameters)
+                raise TypeError(f"{self.name}: unexpected argument '{key}'; this call takes {expected}")
+        if len(given) < len(self.arguments):
+            for name, argument in self.arguments.items():
+                if name not in given and argument.default is None:
+                    raise TypeError(f"{self.name}: argument '{name}: {describe_type(argument)}' is missing")
+                given.setdefault(name, argument.default)
+        integers = tuple([self._integer(name, given[name]) for name in self.integers])
+        settings = Settings(integers, bool(options["check"]), bool(options["deterministic"]))
+        return [given[name] for name in self.operands], settings, options["device"], option and options[option]
+
+    def _integer(self, name: str, value: Any) -> int:
+        if type(value) is not int:
+            try:
+                if isinstance(value, bool | np.bool_) or getattr(value, "ndim", 0):
+                    raise TypeError
+                value = operator.index(value)
+            except TypeError:
+                raise TypeError(
+                    f"{self.name}: argument '{name}' is declared int, but got {type(value).__name__};"
+                    " it may decide shapes, so it must be an integer known at the call (static under jax.jit)"
+                ) from None
+        if not -(2**63) <= value < 2**63:
+            raise ValueError(f"{self.name}: argument '{name}' is {value}, but an int has 64 bits")
+        return value
+
+    def describe_slot(self, slot: str) -> str:
+        prefix, _, name = slot.rpartition(":")
+        role = {"": "argument", "cot": "the cotangent of", "tan": "the tangent of"}.get(prefix, prefix)
+        return f"{'result' if slot in self.results else role} '{name}'"

@@ -1,0 +1,202 @@
+"""JAX arrays. A task is a primitive, which XLA runs as a callback on its own buffers and stream."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from .binding import BoundTask, Operand, dense_operand
+from .declaration import Task
+from .frameworks import Framework, output_formats
+from .interface import Shape
+from .libraries import NUMBER_TYPES, common_device, numpy_dtype
+from .numpy_arrays import numpy_address
+from .planner import make_plan
+
+# JAX has no 64-bit arrays by default, so such a residual travels as unsigned words along a further axis.
+PACKED_DTYPES = {"int64": ("uint32", 2), "float64": ("uint16", 4), "complex128": ("uint16", 8)}
+UNPACKED_DTYPES = {packed: dtype for dtype, packed in PACKED_DTYPES.items()}
+
+
+class JaxLibrary(Framework):
+    name = "JAX"
+
+    def __init__(self, jax: Any) -> None:
+        from jax.extend.core import Primitive
+        from jax.interpreters import ad, batching, mlir
+
+        self.jax, self.namespace = jax, jax.numpy
+        self.primitive = primitive = Primitive("tkc")
+        primitive.multiple_results = True
+        primitive.def_impl(self._evaluate)
+        primitive.def_abstract_eval(self._abstract_outputs)
+        for platform in ("cpu", "cuda"):
+            lowering = mlir.lower_fun(partial(self._call_back, platform), multiple_results=True)
+            mlir.register_lowering(primitive, lowering, platform=platform)
+        batching.primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._differentiate
+        self._jitted = lru_cache(maxsize=256)(self._jit)
+
+    def run(self, task: Task, values: Sequence[Any]) -> Sequence[Any]:
+        if task.program == "backward":
+            from .derivative_rules import complete_backward
+
+            task, values = complete_backward(self.run, task, values)
+        fixed = [self.device_of(value) if self._is_committed(value) else None for value in values]
+        common_device(task, fixed)
+        count = sum(not slot.startswith("at:") for slot in task.inputs)
+        arrays = [
+            self.namespace.asarray(float(value) if type(value) is int else value)
+            if isinstance(value, NUMBER_TYPES)
+            else value
+            for value in values[:count]
+        ]
+        return self.primitive.bind(*arrays, task=task, at=tuple(values[count:]), failures=None)
+
+    def _is_committed(self, value: Any) -> bool:
+        return isinstance(value, self.jax.Array) and not self.is_traced([value]) and value.committed
+
+    def run_into(self, task: Task, values: Sequence[Any], targets: Sequence[Any]) -> None:
+        raise TypeError(f"{task.declaration.name}: JAX arrays are immutable, so a call on them takes no out")
+
+    def is_traced(self, values: Sequence[Any]) -> bool:
+        return any(isinstance(value, self.jax.core.Tracer) for value in values)
+
+    @property
+    def _has_double(self) -> bool:
+        return bool(self.jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
+
+    def _operands(self, task: Task, arrays: Sequence[Any], at: tuple[int, ...]) -> list[Operand]:
+        operands = []
+        for slot, array in zip(task.inputs, arrays, strict=False):
+            dtype, shape = array.dtype.name, array.shape
+            if slot.startswith("saved:") and shape and (dtype, shape[-1]) in UNPACKED_DTYPES:
+                dtype, shape = UNPACKED_DTYPES[dtype, shape[-1]], shape[:-1]
+            operands.append(dense_operand(dtype, shape, "xla")._replace(weak=array.weak_type))
+        return operands + [self.describe(position) for position in at]
+
+    def _packed(self, shape: Shape, dtype: str) -> tuple[Shape, Any]:
+        if dtype in PACKED_DTYPES and not self._has_double:
+            dtype, words = PACKED_DTYPES[dtype]
+            shape = (*shape, words)
+        return shape, numpy_dtype(dtype)
+
+    def _abstract_outputs(self, *arrays: Any, task: Task, at: tuple[int, ...], failures: Any) -> list[Any]:
+        formats = output_formats(task, self._operands(task, arrays, at), self._has_double)
+        return [self.jax.core.ShapedArray(*self._packed(shape, dtype)) for shape, dtype in formats]
+
+    def _call_back(self, platform: str, *arrays: Any, task: Task, at: tuple[int, ...], failures: Any) -> list[Any]:
+        from jax.experimental.buffer_callback import buffer_callback
+
+        bound = BoundTask(task, self._operands(task, arrays, at), self._has_double)
+        plan = make_plan(bound.request(platform, poison=failures is None))
+        address = host_buffer_address if platform == "cpu" else device_buffer_address
+
+        def launch(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
+            addresses = [*map(address, inputs), *at, *map(address, outputs)]
+            try:
+                plan.launch(addresses, 0 if platform == "cpu" else context.stream)
+            except IndexError as error:
+                if failures is None:
+                    raise
+                failures.errors.append(error)
+
+        formats = (*plan.outputs, ((max(plan.workspace, 1),), "uint8"))
+        outputs = [self.jax.ShapeDtypeStruct(*self._packed(shape, dtype)) for shape, dtype in formats]
+        return list(buffer_callback(launch, outputs)(*arrays)[:-1])
+
+    def _jit(self, task: Task, at: tuple[int, ...]) -> tuple[Callable[..., Any], CallbackFailures | None]:
+        failures = CallbackFailures() if task.definition.checked and task.settings.check else None
+        return self.jax.jit(partial(self.primitive.bind, task=task, at=at, failures=failures)), failures
+
+    def _evaluate(self, *arrays: Any, task: Task, at: tuple[int, ...], failures: Any) -> Sequence[Any]:
+        function, failures = self._jitted(task, at)
+        with self.jax.disable_jit(False):
+            if failures is None:
+                return function(*arrays)
+            with failures.lock:
+                failures.errors.clear()
+                outputs = self.jax.block_until_ready(function(*arrays))
+                if failures.errors:
+                    raise failures.errors.pop()
+                return outputs
+
+    def _batch(self, arrays: Sequence[Any], axes: Sequence[int | None], *, task: Task, at: Any, **_: Any) -> Any:
+        outputs = self.run_mapped(task, [*arrays, *at], [*axes, *[None] * len(at)])
+        return outputs, [0] * len(outputs)
+
+    def _differentiate(self, primals: Sequence[Any], tangents: Sequence[Any], *, task: Task, **_: Any) -> Any:
+        task.declaration.require_order(1)
+        from .derivatives_jax import linearize_task
+
+        return linearize_task(self, task, primals, tangents)
+
+    def describe_array(self, array: Any) -> Operand:
+        return dense_operand(array.dtype.name, array.shape, self.device_of(array) or "xla")
+
+    def device_of(self, array: Any) -> str | None:
+        if self.is_traced([array]):
+            return None
+        device, *others = array.devices()
+        if others:
+            raise TypeError("a JAX array is spread over several devices; call the kernel inside jax.shard_map")
+        return "cpu" if device.platform == "cpu" else f"cuda:{self._gpus().index(device)}"
+
+    def _gpus(self) -> list[Any]:
+        try:
+            return list(self.jax.local_devices(backend="gpu"))
+        except RuntimeError as error:
+            raise RuntimeError(
+                "a GPU was asked for, but JAX has none: it needs one and pip install 'jax[cuda13]'"
+            ) from error
+
+    def current_gpu(self) -> str:
+        gpus, default = self._gpus(), self.jax.config.jax_default_device
+        return f"cuda:{gpus.index(default) if default in gpus else 0}"
+
+    def move(self, array: Any, device: str) -> Any:
+        if self.device_of(array) == device:
+            return array
+        place = self.jax.local_devices(backend="cpu")[0] if device == "cpu" else self._gpus()[int(device[5:])]
+        return self.jax.device_put(array, place)
+
+    def adopt(self, array: np.ndarray) -> Any:
+        return self.namespace.asarray(array.astype(array.dtype.newbyteorder("="), copy=False))
+
+    def release(self, array: Any) -> Any:
+        return array if self.is_traced([array]) else np.array(array)
+
+    def filled(self, shape: Shape, dtype: str, device: str | None, index: Any, value: Any) -> Any:
+        zeros = self.namespace.zeros(shape, self.jax.dtypes.canonicalize_dtype(numpy_dtype(dtype)))
+        zeros = zeros if device is None else self.move(zeros, device)
+        return zeros.at[index].set(self.namespace.asarray(value).astype(zeros.dtype))
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return (array if dtype.kind == "c" else array.real).astype(dtype)
+
+
+class CallbackFailures:
+    """Carries an IndexError out of XLA, which would turn it into an error of its own."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.errors: list[IndexError] = []
+
+
+def host_buffer_address(buffer: Any) -> int:
+    return numpy_address(np.asarray(buffer))
+
+
+def device_buffer_address(buffer: Any) -> int:
+    return int(buffer.__cuda_array_interface__["data"][0])
+
+
+@cache
+def jax_library() -> JaxLibrary:
+    import jax
+
+    return JaxLibrary(jax)

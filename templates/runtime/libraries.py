@@ -1,0 +1,264 @@
+"""What the calling layer needs of an array library, and how a task runs on arrays that hold data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .binding import PYTHON_NUMBERS, BoundTask, Operand, dtype_bytes
+from .declaration import Declaration, Task
+from .interface import Plan, Shape
+from .planner import make_plan
+
+NUMBER_TYPES = (bool, int, float, complex, np.generic)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def strided_operand(array: Any, address: int, device: str) -> Operand:
+    """Describes an array with strides in bytes."""
+    size = array.dtype.itemsize or 1
+    strides = tuple(stride // size for stride in array.strides)
+    return Operand(array.dtype.name, array.shape, strides, address % 16 == 0, device=device)
+
+
+def has_whole_elements(array: Any, address: int) -> bool:
+    """Whether the elements are in the machine's byte order, at multiples of their size."""
+    size = array.dtype.itemsize
+    steps = [stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1]
+    return array.dtype.isnative and (not array.size or all(offset % size == 0 for offset in (address, *steps)))
+
+
+def byte_span(operand: Operand) -> tuple[int, int]:
+    """The range of bytes that an array touches, from its first element."""
+    if operand.device is None or 0 in operand.shape:
+        return 0, 0
+    size = dtype_bytes(operand.dtype)
+    reaches = [(extent - 1) * stride * size for extent, stride in zip(operand.shape, operand.strides, strict=True)]
+    return sum(reach for reach in reaches if reach < 0), size + sum(reach for reach in reaches if reach > 0)
+
+
+def mixed_devices(declaration: Declaration, places: Mapping[str, str | None]) -> ValueError:
+    listed = ", ".join(f"{declaration.describe_slot(slot)} is on {place}" for slot, place in places.items() if place)
+    option = declaration.option_names["device"]
+    return ValueError(f'{declaration.name}: {listed}; move them to one device, or pass {option}="cpu" or "cuda"')
+
+
+def common_device(task: Task, places: Sequence[str | None]) -> str | None:
+    devices = set(places) - {None}
+    if len(devices) > 1:
+        raise mixed_devices(task.declaration, dict(zip(task.inputs, places, strict=True)))
+    return next(iter(devices), None)
+
+
+class Launcher:
+    """All that a warm call needs, for one task and one set of layouts."""
+
+    def __init__(self, library: EagerLibrary, task: Task, bound: BoundTask, device: str) -> None:
+        self.bound = bound
+        self.device = device
+        self.ordinal = int(device.partition(":")[2] or 0)
+        self.waits = task.definition.checked and task.settings.check
+        self.plan = make_plan(bound.request(device))
+        self.launch = self.plan.launch
+        self.allocators = [library.allocator(shape, dtype, device) for shape, dtype in self.plan.outputs]
+        self.workspace = library.allocator((self.plan.workspace,), "uint8", device) if self.plan.workspace else None
+        self.numbers = [
+            (position, bound.number_type(slot))
+            for position, (slot, operand) in enumerate(bound.operands.items())
+            if operand.device is None
+        ]
+        self.direct_targets: dict[Any, list[int]] = {}  # layouts of `out` that need no temporary: their bytes
+
+    @cached_property
+    def plan_without_waiting(self) -> Plan:
+        return make_plan(self.bound.request(self.device, poison=True))
+
+    @cached_property
+    def input_spans(self) -> list[tuple[int, int, int]]:
+        spans = enumerate(map(byte_span, self.bound.operands.values()))
+        return [(position, low, high) for position, (low, high) in spans if high]
+
+
+class ArrayLibrary:
+    """NumPy, CuPy, PyTorch or JAX. A device is `cpu` or `cuda:<number>`."""
+
+    name: str
+
+    def run(self, task: Task, values: Sequence[Any]) -> Sequence[Any]:
+        """The task's outputs. In a framework this is a differentiable operation."""
+        raise NotImplementedError
+
+    def run_into(self, task: Task, values: Sequence[Any], targets: Sequence[Any]) -> None:
+        raise NotImplementedError
+
+    def describe_array(self, array: Any) -> Operand:
+        raise NotImplementedError
+
+    def outline(self, array: Any) -> Operand:
+        """As `describe_array`, but only the dtype, shape and device count, so that the array needs no data."""
+        return self.describe_array(array)
+
+    def describe(self, value: Any, layout: bool = True) -> Operand:
+        if isinstance(value, np.generic):
+            return Operand(value.dtype.name)
+        for kind, dtype in PYTHON_NUMBERS.items():
+            if isinstance(value, kind):
+                return Operand(dtype, weak=True)
+        return self.describe_array(value) if layout else self.outline(value)
+
+    def device_of(self, array: Any) -> str | None:
+        """None if the array follows the others."""
+        return self.describe_array(array).device
+
+    def current_gpu(self) -> str:
+        """Raises RuntimeError if there is none."""
+        raise NotImplementedError
+
+    def on_device(self, device: str) -> ArrayLibrary:
+        """The library that holds this one's arrays on that device."""
+        return self
+
+    def move(self, array: Any, device: str) -> Any:
+        """The array itself if it is there already."""
+        raise NotImplementedError
+
+    def adopt(self, array: np.ndarray) -> Any:
+        """A NumPy array as an array that `move` takes."""
+        return array
+
+    def release(self, array: Any) -> Any:
+        """An array as a NumPy array."""
+        return self.move(array, "cpu")
+
+    def filled(self, shape: Shape, dtype: str, device: str | None, index: Any, value: Any) -> Any:
+        """Zeros, with `value` at `index`."""
+        raise NotImplementedError
+
+    def is_traced(self, values: Sequence[Any]) -> bool:
+        """Whether a framework may differentiate or transform what is computed from these."""
+        return False
+
+
+class EagerLibrary(ArrayLibrary):
+    """A library whose arrays have addresses."""
+
+    address: Callable[[Any], int]
+
+    def probe(self, task: Task, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+        """A key that holds all that a launcher depends on, and each value's address or the number itself."""
+        raise NotImplementedError
+
+    def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
+        raise NotImplementedError
+
+    def readable(self, values: Sequence[Any]) -> list[Any]:
+        """The values, with copies of the arrays that kernels cannot read in place."""
+        raise NotImplementedError
+
+    def default_device(self) -> str:
+        return "cpu"
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+    def assign(self, target: Any, source: Any) -> None:
+        target[...] = source
+
+    def execute(self, launcher: Launcher, addresses: list[Any], outputs: Sequence[Any] | None = None) -> Sequence[Any]:
+        return self.launch(launcher, launcher.launch, addresses, outputs, 0)
+
+    def launch(
+        self, launcher: Launcher, launch: Any, addresses: list[Any], outputs: Sequence[Any] | None, stream: int
+    ) -> Sequence[Any]:
+        for position, convert in launcher.numbers:
+            addresses[position] = convert(addresses[position])
+        if outputs is None:
+            outputs = [allocate() for allocate in launcher.allocators]
+        addresses += map(self.address, outputs)
+        if launcher.workspace is None:
+            addresses.append(0)
+        else:
+            workspace = launcher.workspace()  # on a GPU, the pool reuses it only in the order of the stream
+            addresses.append(self.address(workspace))
+        launch(addresses, stream)
+        return outputs
+
+    def prepare(self, task: Task, values: Sequence[Any]) -> tuple[Launcher, list[Any], Sequence[Any]]:
+        """The launcher, the addresses, and the values, which must be kept alive as they may be copies."""
+        launchers = task.declaration.launchers
+        key, addresses = self.probe(task, values)
+        launcher = launchers.get(key)
+        if launcher is None:
+            values = self.readable(values)
+            key, addresses = self.probe(task, values)
+            launcher = launchers.get(key)
+        if launcher is None:
+            operands = [self.describe(value) for value in values]
+            device = common_device(task, [operand.device for operand in operands]) or self.default_device()
+            launcher = Launcher(self, task, BoundTask(task, operands), device)
+            task.declaration.remember(key, launcher)
+        return launcher, addresses, values
+
+    def run_eagerly(self, task: Task, values: Sequence[Any]) -> Sequence[Any]:
+        key, addresses = self.probe(task, values)
+        launcher = task.declaration.launchers.get(key)
+        if launcher is None:
+            launcher, addresses, values = self.prepare(task, values)
+        return self.execute(launcher, addresses)
+
+    run = run_eagerly
+
+    def run_into(self, task: Task, values: Sequence[Any], targets: Sequence[Any]) -> None:
+        launcher, addresses, values = self.prepare(task, values)
+        key, starts = self.probe(task, targets)
+        sizes = launcher.direct_targets.get(key)
+        if sizes is None:
+            sizes = self._check_targets(task, launcher, targets)
+            if sizes is not None and len(launcher.direct_targets) < 8:
+                launcher.direct_targets[key] = sizes
+        if not all(map(self.is_writable, targets)):
+            raise ValueError(f"{task.declaration.name}: out must be writable, but is read-only")
+
+        direct = sizes is not None
+        used = [(addresses[position] + low, addresses[position] + high) for position, low, high in launcher.input_spans]
+        for start, size in zip(starts, sizes or (), strict=False):
+            direct = direct and not any(start < high and low < start + size for low, high in used)
+            used.append((start, start + size))
+        if direct:
+            self.execute(launcher, addresses, targets)
+        else:
+            for target, output in zip(targets, self.execute(launcher, addresses), strict=True):
+                self.assign(target, output)
+
+    def _check_targets(self, task: Task, launcher: Launcher, targets: Sequence[Any]) -> list[int] | None:
+        """Their sizes in bytes if kernels can write them in place."""
+        direct = all(copy is target for copy, target in zip(self.readable(targets), targets, strict=True))
+        for slot, target, (shape, dtype) in zip(task.outputs, targets, launcher.plan.outputs, strict=True):
+            operand = self.describe(target)
+            check_target(task, slot, operand, shape, dtype, launcher.device)
+            size = math.prod(shape)
+            steps = zip(shape, operand.strides, strict=True)
+            contiguous = all(n == 1 or step == math.prod(shape[axis + 1 :]) for axis, (n, step) in enumerate(steps))
+            direct = direct and operand.aligned and not operand.conjugated and (contiguous or not size)
+        return [math.prod(shape) * dtype_bytes(dtype) for shape, dtype in launcher.plan.outputs] if direct else None
+
+
+def check_target(task: Task, slot: str, operand: Operand, shape: Shape, dtype: str, device: str | None) -> None:
+    prefix = f"{task.declaration.name}: result '{slot}'"
+    if operand.dtype != dtype:
+        raise TypeError(f"{prefix} has dtype {dtype}, but out has {operand.dtype}")
+    if operand.shape != tuple(shape):
+        raise ValueError(f"{prefix} has shape {tuple(shape)}, but out has {operand.shape}")
+    if operand.device != device:
+        raise ValueError(f"{prefix} is on {device}, but out is on {operand.device}")

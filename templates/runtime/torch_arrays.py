@@ -1,0 +1,216 @@
+"""PyTorch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from .binding import Operand, dense_operand
+from .declaration import Task
+from .frameworks import Framework, output_formats
+from .interface import Shape
+from .libraries import EagerLibrary, Launcher, check_target, common_device, numpy_dtype
+from .numpy_arrays import without_repeats
+from .torch_autograd import TaskHandle, autograd_functions
+
+
+class TensorWithoutData(RuntimeError):
+    """The tensor has no memory of its own, so only PyTorch's dispatcher can deal with it."""
+
+
+class TorchLibrary(Framework, EagerLibrary):
+    name = "PyTorch"
+
+    def __init__(self, torch: Any) -> None:
+        self.torch = self.namespace = torch
+        self.tensor_type = torch.Tensor
+        self.plain_types = (torch.Tensor, torch.nn.Parameter)
+        self.address = torch.Tensor.data_ptr
+        self.transforms_are_active = torch._C._are_functorch_transforms_active
+        self.function, self.transformable_function = autograd_functions(self)
+
+    def run(self, task: Task, values: Sequence[Any]) -> Sequence[Any]:
+        transformed = self.transforms_are_active()
+        if not transformed and not self.is_differentiated(values):
+            return self.compute(task, values)
+        function = self.transformable_function if transformed else self.function
+        extended, kept = task, ()
+        if task.declaration.definition.backward is not None and self.torch.is_grad_enabled():
+            from .derivative_rules import with_residuals
+
+            wanted = [
+                slot for slot, value in zip(task.inputs, values, strict=True) if getattr(value, "requires_grad", 0)
+            ]
+            extended, kept = with_residuals(task, tuple(wanted), not self._has_symbolic_shapes(values))
+        return function.apply(TaskHandle(extended, kept), *values)[: len(task.outputs)]
+
+    def is_differentiated(self, values: Sequence[Any]) -> bool:
+        torch = self.torch
+        if torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+            return True
+        return bool(torch.is_grad_enabled() and torch._C._any_requires_grad(*values))
+
+    def is_traced(self, values: Sequence[Any]) -> bool:
+        return bool(self.transforms_are_active() or self.is_differentiated(values))
+
+    def _has_symbolic_shapes(self, values: Sequence[Any]) -> bool:
+        """Residuals are then computed again in the backward pass, as their shapes would fix the sizes."""
+        return any(
+            type(extent) is not int
+            for value in values
+            if type(value) not in self.plain_types
+            for extent in getattr(value, "shape", ())
+        )
+
+    def _is_intercepted(self) -> bool:
+        internals = self.torch._C
+        return bool(internals._len_torch_dispatch_stack() or internals._is_tracing())
+
+    def compute(self, task: Task, values: Sequence[Any]) -> Sequence[Any]:
+        """Runs a task below autograd. It goes through a registered operator only if something must see it."""
+        if not self._is_intercepted():
+            try:
+                return self.compute_eagerly(task, values)
+            except TensorWithoutData:
+                pass
+        from .torch_operators import run_as_operator
+
+        return run_as_operator(task, values)
+
+    def compute_eagerly(self, task: Task, values: Sequence[Any]) -> Sequence[Any]:
+        if task.program == "backward":
+            from .derivative_rules import complete_backward
+
+            task, values = complete_backward(self.run_eagerly, task, values)
+        return self.run_eagerly(task, values)
+
+    def probe(self, task: Task, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+        key: list[Any] = [task, self]
+        addresses = []
+        for value in values:
+            kind = type(value)
+            if kind not in self.plain_types and not isinstance(value, self.tensor_type):
+                key.append(kind)
+                addresses.append(value)
+                continue
+            try:
+                if kind not in self.plain_types and kind.__torch_dispatch__ is not self.tensor_type.__torch_dispatch__:
+                    raise RuntimeError(f"it is a {kind.__name__}")
+                address = value.data_ptr()
+                if not address and (value.numel() or value.is_meta):
+                    raise RuntimeError("it has no memory")
+                key += value.dtype, value.shape, value.stride(), address & 15, value.get_device()
+            except RuntimeError as error:
+                raise TensorWithoutData(f"{task.declaration.name}: a tensor cannot be read: {error}") from None
+            key += value.is_conj(), value.is_neg()
+            addresses.append(address)
+        return tuple(key), addresses
+
+    def execute(self, launcher: Launcher, addresses: list[Any], outputs: Sequence[Any] | None = None) -> Sequence[Any]:
+        if launcher.device == "cpu":
+            return self.launch(launcher, launcher.launch, addresses, outputs, 0)
+        torch = self.torch
+        if torch._C._cuda_getDevice() != launcher.ordinal:
+            with torch.cuda.device(launcher.ordinal):
+                return self.execute(launcher, addresses, outputs)
+        capturing = launcher.waits and torch.cuda.is_current_stream_capturing()
+        launch = launcher.plan_without_waiting.launch if capturing else launcher.launch
+        return self.launch(launcher, launch, addresses, outputs, torch._C._cuda_getCurrentRawStream(launcher.ordinal))
+
+    def describe_array(self, array: Any) -> Operand:
+        if array.device.type not in ("cpu", "cuda"):
+            raise TypeError(f"kernels run on cpu and cuda, but a tensor is on {array.device}; move it with .cpu()")
+        aligned = array.data_ptr() % 16 == 0
+        return self.outline(array)._replace(strides=array.stride(), aligned=aligned, conjugated=array.is_conj())
+
+    def outline(self, array: Any) -> Operand:
+        return dense_operand(str(array.dtype).removeprefix("torch."), array.shape, self.device_of(array))
+
+    def device_of(self, array: Any) -> str:
+        return "cpu" if array.is_cpu else str(array.device)
+
+    def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
+        return partial(self.torch.empty, shape, dtype=getattr(self.torch, dtype), device=self.torch.device(device))
+
+    def readable(self, values: Sequence[Any]) -> list[Any]:
+        """As in PyTorch's own operations, a tensor on the host without axes may join tensors on a GPU."""
+        gpu_device = next((value.device for value in values if getattr(value, "is_cuda", False)), None)
+
+        def fix(tensor: Any) -> Any:
+            if gpu_device is not None and tensor.is_cpu and not tensor.ndim:
+                return tensor.resolve_neg().to(gpu_device)
+            return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor.resolve_neg()
+
+        return [fix(value) if isinstance(value, self.tensor_type) else value for value in values]
+
+    def run_into(self, task: Task, values: Sequence[Any], targets: Sequence[Any]) -> None:
+        if self.is_traced([*values, *targets]):
+            raise RuntimeError(
+                f"{task.declaration.name}: a call with out cannot be differentiated or transformed;"
+                " drop out, or use torch.no_grad()"
+            )
+        if not self._is_intercepted():
+            try:
+                super().run_into(task, values, targets)
+                self.torch.autograd.graph.increment_version([out for out in targets if not out.is_inference()])
+                return
+            except TensorWithoutData:
+                pass
+        outputs = self.compute(task, values)
+        for slot, target, output in zip(task.outputs, targets, outputs, strict=True):
+            like = self.outline(output)
+            check_target(task, slot, self.outline(target), like.shape, like.dtype, like.device)
+        for target, output in zip(targets, outputs, strict=True):
+            self.assign(target, output)
+
+    def assign(self, target: Any, source: Any) -> None:
+        target.copy_(source)
+
+    def fake_outputs(self, task: Task, values: Sequence[Any]) -> list[Any]:
+        """Tensors like the task's outputs, from tensors that hold no data."""
+        operands = [self.describe(value, layout=False) for value in values]
+        device = common_device(task, [o.device if o.shape or o.device != "cpu" else None for o in operands]) or "cpu"
+        return [self.allocator(shape, dtype, device)() for shape, dtype in output_formats(task, operands)]
+
+    def current_gpu(self) -> str:
+        if not self.torch.cuda.is_available():
+            cause = "finds no NVIDIA GPU or no driver for it" if self.torch.version.cuda else "was built without CUDA"
+            raise RuntimeError(f"a GPU was asked for, but this PyTorch {cause}")
+        return f"cuda:{self.torch.cuda.current_device()}"
+
+    def move(self, array: Any, device: str) -> Any:
+        return array.to(device)
+
+    def adopt(self, array: np.ndarray) -> Any:
+        """Shares the memory where PyTorch can."""
+        source = without_repeats(array)
+        if not (source.flags.writeable and source.dtype.isnative and source.flags.aligned) or any(
+            stride < 0 or stride % source.itemsize for stride in source.strides
+        ):
+            source = source.astype(source.dtype.newbyteorder("="), "C")
+        if source.dtype.name == "bfloat16":
+            return self.torch.from_numpy(source.view(np.int16)).view(self.torch.bfloat16).expand(array.shape)
+        return self.torch.from_numpy(source).expand(array.shape)
+
+    def release(self, array: Any) -> Any:
+        if array.dtype == self.torch.bfloat16:
+            return array.detach().view(self.torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
+        return array.numpy(force=True)
+
+    def filled(self, shape: Shape, dtype: str, device: str | None, index: Any, value: Any) -> Any:
+        array = self.torch.zeros(shape, dtype=getattr(self.torch, dtype), device=device)
+        array[index] = value.item() if isinstance(value, np.generic) else value
+        return array
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return (array if dtype.is_complex else array.real).to(dtype)
+
+
+@cache
+def torch_library() -> TorchLibrary:
+    import torch
+
+    return TorchLibrary(torch)

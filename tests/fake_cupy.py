@@ -1,0 +1,194 @@
+"""A stand-in for the parts of CuPy that generated modules and the tests use, on host memory.
+
+Put it in sys.modules as `cupy`, and let `tests.simulator.install` replace the launches. As in CuPy, an array is no
+NumPy array and never turns into one by itself. There are two devices.
+"""
+
+import ctypes
+import operator
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+
+DEVICE_COUNT = 2
+transfers = []  # (direction, bytes) of every copy between the host and a device
+
+
+class _State(threading.local):
+    def __init__(self):
+        self.device = 0
+        self.streams = []
+
+
+_state = _State()
+
+
+class Device:
+    def __init__(self, device=None):
+        self.id = _state.device if device is None else int(device)
+        if not 0 <= self.id < DEVICE_COUNT:
+            raise RuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
+
+    def __enter__(self):
+        self._outer, _state.device = _state.device, self.id
+        return self
+
+    def __exit__(self, *_):
+        _state.device = self._outer
+
+    def __eq__(self, other):
+        return isinstance(other, Device) and self.id == other.id
+
+    def synchronize(self):
+        pass
+
+
+class Stream:
+    def __init__(self, null=False, non_blocking=False):
+        self.ptr = 0 if null else id(self)
+        self._capturing = False
+
+    def __enter__(self):
+        _state.streams.append(self)
+        return self
+
+    def __exit__(self, *_):
+        _state.streams.pop()
+
+    def begin_capture(self):
+        self._capturing = True
+
+    def end_capture(self):
+        """The work has run already, so the graph has nothing left to do."""
+        self._capturing = False
+        return SimpleNamespace(launch=lambda stream=None: None)
+
+    def is_capturing(self):
+        return self._capturing
+
+    def synchronize(self):
+        pass
+
+
+Stream.null = Stream(null=True)
+
+
+class MemoryPointer:
+    def __init__(self, ptr, device_id, owner):
+        self.ptr, self.device_id, self.mem = ptr, device_id, owner
+
+    def __add__(self, offset):
+        return MemoryPointer(self.ptr + offset, self.device_id, self.mem)
+
+
+def _wrap(host, device):
+    array = object.__new__(ndarray)
+    array._host = np.asarray(host)
+    array.data = MemoryPointer(array._host.ctypes.data, device, array._host)
+    return array
+
+
+def _unwrap(value):
+    if isinstance(value, tuple | list):
+        return type(value)(map(_unwrap, value))
+    if isinstance(value, np.ndarray) and value.ndim:
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    return value._host if isinstance(value, ndarray) else value
+
+
+def _lifted(function):
+    def call(*args, **kwargs):
+        device = next((arg.data.device_id for arg in args if isinstance(arg, ndarray)), _state.device)
+        result = function(*_unwrap(args), **kwargs)
+        return _wrap(result, device) if isinstance(result, np.ndarray | np.generic) else result
+
+    return call
+
+
+class ndarray:
+    __array_ufunc__ = None
+
+    def __new__(cls, shape, dtype=float, memptr=None, strides=None):
+        if memptr is None:
+            return empty(shape, dtype)
+        first = np.frombuffer((ctypes.c_char * np.dtype(dtype).itemsize).from_address(memptr.ptr), dtype)
+        strides = strides or np.empty(shape, dtype).strides
+        array = _wrap(np.lib.stride_tricks.as_strided(first, shape, strides), memptr.device_id)
+        array.data = memptr
+        return array
+
+    device = property(lambda self: Device(self.data.device_id))
+
+    def get(self):
+        transfers.append(("to host", self._host.nbytes))
+        return self._host.copy()
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")
+
+    def __array_function__(self, function, types, args, kwargs):
+        return _lifted(function)(*args, **kwargs)
+
+    def __setitem__(self, index, value):
+        self._host[_unwrap(index)] = _unwrap(value)
+
+    def __repr__(self):
+        return f"cupy.{self._host!r}"
+
+
+for _name in ["shape", "dtype", "strides", "ndim", "size", "nbytes", "itemsize", "flags", "T", "real", "imag"]:
+    setattr(ndarray, _name, property(_lifted(operator.attrgetter(_name))))
+for _name in ["astype", "conj", "copy", "fill", "item", "reshape", "sum", "tolist", "transpose", "view"]:
+    setattr(ndarray, _name, _lifted(getattr(np.ndarray, _name)))
+for _name in ["getitem", "len", "float", "complex", "index", "neg", "add", "radd", "sub", "mul", "rmul"]:
+    setattr(ndarray, f"__{_name}__", _lifted(getattr(np.ndarray, f"__{_name}__")))
+
+
+def empty(shape, dtype=float):
+    """Aligned as CuPy's pool aligns, and full of NaN or -1."""
+    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    memory = np.full(int(np.prod(shape)) * np.dtype(dtype).itemsize + 256, 0xFF, np.uint8)
+    return _wrap(np.ndarray(shape, dtype, memory, -memory.ctypes.data % 256), _state.device)
+
+
+def full(shape, value, dtype=None):
+    array = empty(shape, dtype or np.result_type(value))
+    array[...] = value
+    return array
+
+
+def zeros(shape, dtype=float):
+    return full(shape, 0, dtype)
+
+
+def ones(shape, dtype=float):
+    return full(shape, 1, dtype)
+
+
+def asarray(source, dtype=None):
+    if isinstance(source, ndarray):
+        if source.data.device_id == _state.device and dtype in (None, source.dtype):
+            return source
+        host = source._host
+    else:
+        host = np.asarray(source)
+        transfers.append(("to device", host.nbytes))
+    array = empty(host.shape, np.dtype(dtype or host.dtype).newbyteorder("="))
+    array._host[...] = host
+    return array
+
+
+def asnumpy(array):
+    return array.get() if isinstance(array, ndarray) else np.asarray(array)
+
+
+array = asarray
+broadcast_to = _lifted(np.broadcast_to)
+lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_lifted(np.lib.stride_tricks.as_strided)))
+cuda = SimpleNamespace(
+    Device=Device,
+    Stream=Stream,
+    get_current_stream=lambda device_id=-1: _state.streams[-1] if _state.streams else Stream.null,
+    runtime=SimpleNamespace(getDevice=lambda: _state.device, getDeviceCount=lambda: DEVICE_COUNT),
+)

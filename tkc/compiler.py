@@ -1,0 +1,49 @@
+"""From a checked spec to a module: its source, or the module itself."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from pathlib import Path
+from types import ModuleType
+
+from tkc.codegen.bundle import digest_of
+from tkc.codegen.module import GENERATED_MARK, emit_module
+from tkc.stack import with_deep_stack
+from tkc.syntax import Spec, read_spec
+
+__all__ = ["GENERATED_MARK", "compile_source", "compile_spec", "load"]
+
+TARGETS = ("all", "cpu", "cuda")
+ORDERS = (0, 1, 2)
+
+
+def compile_spec(spec: Spec, *, filename: str, target: str = "all", order: int = 1) -> str:
+    """The module's source. Only the last part of `filename` is used, so the bytes do not depend on the folder."""
+    if target not in TARGETS:
+        raise ValueError(f"target must be one of {TARGETS}, but is {target!r}")
+    if order not in ORDERS:
+        raise ValueError(f"order must be one of {ORDERS}, but is {order!r}")
+    return emit_module(spec.kernels, filename=Path(filename).name, target=target, order=order)
+
+
+def compile_source(text: str | bytes, *, target: str = "all", order: int = 1, filename: str = "<spec>") -> str:
+    """The source of the module for a spec."""
+    return with_deep_stack(
+        lambda: compile_spec(read_spec(text, filename), filename=filename, target=target, order=order)
+    )
+
+
+def load(path_or_text: str | os.PathLike[str], *, target: str = "all", order: int = 1) -> ModuleType:
+    """Compiles a spec and returns its module, writing no file. A string is a path if it is one line ending in .tk."""
+    if isinstance(path_or_text, str) and ("\n" in path_or_text or not path_or_text.endswith(".tk")):
+        source = compile_source(path_or_text, target=target, order=order)
+    else:
+        path = Path(path_or_text)
+        source = compile_source(path.read_bytes(), target=target, order=order, filename=str(path))
+    module = ModuleType(f"tkc_{digest_of([source])}")
+    vars(module)["__source__"] = source  # lets kernels be pickled by value
+    origin = f"<{module.__name__}>"
+    linecache.cache[origin] = (len(source), None, source.splitlines(keepends=True), origin)  # for tracebacks
+    exec(compile(source, origin, "exec"), vars(module))
+    return module
