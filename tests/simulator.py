@@ -81,17 +81,26 @@ class History:
 
     def __init__(self, name):
         self.name, self.records, self.size = name, [], 0
+        self.constants, self.constants_size = [np.empty(0, np.int64)], 0
 
     def add(self, addresses, threads, epochs, kind):
         if self.size < self.LIMIT:
             self.records.append((addresses, threads, epochs, np.full(len(addresses), kind, np.int8)))
             self.size += len(addresses)
 
+    def add_constant(self, addresses):
+        if self.constants_size < self.LIMIT:
+            self.constants.append(addresses)
+            self.constants_size += len(addresses)
+
     def check(self, block_size):
         records, self.records, self.size = self.records, [], 0
         if not any(kinds[0] != LOAD for *_, kinds in records):
             return
         addresses, threads, epochs, kinds = map(np.concatenate, zip(*records, strict=True))
+        written, constants = addresses[kinds != LOAD], np.concatenate(self.constants)
+        constants = constants[(constants >= written.min()) & (constants <= written.max())]
+        assert not np.isin(constants, written).any(), "memory that is read as constant is written"
         order = np.lexsort((epochs, addresses))
         addresses, threads, epochs, kinds = addresses[order], threads[order], epochs[order], kinds[order]
         new_address = np.diff(addresses, prepend=-1) != 0
@@ -258,7 +267,9 @@ class Simulation:
         if self.regions is not None and not any(at <= low and high <= at + size for at, size in self.regions):
             inside = [(at <= addresses) & (addresses + dtype.itemsize <= at + size) for at, size in self.regions]
             assert np.any(inside, axis=0).all(), f"{instruction.op} outside the regions"
-        if not access.constant:
+        if access.constant:
+            self.history.add_constant(addresses)
+        else:
             self.history.add(addresses, self.ids[rows], self.epochs[rows], kind)
         memory = np.frombuffer((ctypes.c_char * (high - low)).from_address(low), dtype)
         return live, memory, (addresses - low) // dtype.itemsize

@@ -1,11 +1,15 @@
 """Loading, caching and threading of CPU routines. What depends on the state of a process runs in a fresh one."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from routines import Sketch
 
 from templates.runtime.disk_cache import cached_bytes
 
@@ -95,3 +99,22 @@ def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path / "file" / "folder"))
     assert cached_bytes(("key",), lambda: b"code") == b"code"
+
+
+@pytest.mark.parametrize("step", [1, -1, 2, -2, 3, 4])
+@pytest.mark.parametrize(("lanes", "live"), [(3, 3), (8, 8), (16, 16), (16, 5)])
+def test_wide_accesses_stop_at_the_edges_of_their_data(lanes, live, step):
+    """The data lies against pages that may not be touched."""
+    pages = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.float32).reshape(3, -1)
+    for fence in pages[::2]:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), mmap.PAGESIZE, 0) == 0
+    data, sketch, reach = pages[1], Sketch(), (live - 1) * step
+    mask = [sketch.load(np.arange(lanes) < live, sketch.const(0), lanes)] * (live < lanes)
+    expected = np.zeros_like(data)
+    for first in (max(0, -reach), len(data) - 1 - max(0, reach)):
+        old = sketch.load(data, sketch.const(first), lanes, *mask, step=step)
+        new = sketch.same("add", old, sketch.const(1, "float32", lanes))
+        sketch.store(data, sketch.const(first), new, *mask, step=step)
+        expected[first + step * np.arange(live)] = 1
+    sketch.run("cpu")
+    np.testing.assert_array_equal(data, expected)

@@ -188,6 +188,12 @@ def test_exchanges_and_shared_memory(backend, dtype):
     assert_array_equal(out, np.broadcast_to(x.sum(axis=1, keepdims=True), x.shape))
 
 
+def test_simulator_finds_a_write_to_constant_memory():
+    x = np.ones(64)
+    with pytest.raises(AssertionError, match="read as constant"):
+        block_sums(x, x).run("simulator")
+
+
 def test_simulator_finds_a_missing_barrier():
     with pytest.raises(AssertionError, match="race on shared"):
         block_sums(np.ones(64), np.ones(64), barrier=False).run("simulator")

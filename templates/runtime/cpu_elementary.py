@@ -153,9 +153,8 @@ class CpuElementary(Elementary):
         return function(*(arg.convert("fpext", "float64") for arg in args)).convert("fptrunc", "float32")
 
     def pow(self, x: LlvmValue, y: LlvmValue) -> LlvmValue:
-        size = self.in_double(lambda x, y: self.exp2(y * self.log2(x)), abs(x), y)
+        size = self.keep_whole(self.in_double(lambda x, y: self.exp2(y * self.log2(x)), abs(x), y), x, y)
         whole = self.round(y).compare("eq", y)
-        size = (whole & (y > 0) & self.round(x).compare("eq", x)).pick(self.round(size), size)  # so 10**3 is 1000
         odd = whole & (self.round(y * 0.5) * 2).compare("ne", y)
         value = ((x < 0) & (x > -math.inf) & ~whole).pick(math.nan, odd.pick(self.copysign(size, x), size))
         one = y.compare("eq", 0) | x.compare("eq", 1) | x.compare("eq", -1) & abs(y).compare("eq", math.inf)

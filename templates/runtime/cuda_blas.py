@@ -7,15 +7,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from .blas import BLAS_LETTERS, blas_scalar, check_blas_sizes
 
 CUBLAS_OPERATIONS = {"N": 0, "T": 1, "C": 2}
-CUBLAS_HANDLES = threading.local()  # its attributes are the thread's handles, named by device
+IDLE_CUBLAS_HANDLES: dict[int, list[ctypes.c_void_p]] = {}  # by device
 
 
 @functools.cache
@@ -38,24 +36,21 @@ def cublas_function(name: str, signature: str) -> Callable[..., None]:
     return checked
 
 
-class CublasHandle:
-    """A new handle takes its scalars from the host, and does not use TF32."""
-
-    def __init__(self) -> None:
-        self.pointer, self.stream = ctypes.c_void_p(), 0
-        cublas_function("cublasCreate_v2", "p")(ctypes.byref(self.pointer))
-        weakref.finalize(self, cublas_function("cublasDestroy_v2", "p"), self.pointer).atexit = False
-
-
-def cublas_handle(stream: int) -> ctypes.c_void_p:
+def call_cublas(stream: int, name: str, signature: str, *arguments: object) -> None:
+    """Borrows a handle, which no two threads may use at once. A new one takes host scalars and does not use TF32."""
     import cupy
 
-    handles, device = vars(CUBLAS_HANDLES), str(cupy.cuda.runtime.getDevice())
-    handle = handles.get(device) or handles.setdefault(device, CublasHandle())
-    if handle.stream != stream:
-        cublas_function("cublasSetStream_v2", "pp")(handle.pointer, stream)
-        handle.stream = stream
-    return handle.pointer
+    idle = IDLE_CUBLAS_HANDLES.setdefault(cupy.cuda.runtime.getDevice(), [])
+    try:
+        handle = idle.pop()
+    except IndexError:
+        handle = ctypes.c_void_p()
+        cublas_function("cublasCreate_v2", "p")(ctypes.byref(handle))
+    try:
+        cublas_function("cublasSetStream_v2", "pp")(handle, stream)
+        cublas_function(name, "p" + signature)(handle, *arguments)
+    finally:
+        idle.append(handle)
 
 
 def cuda_gemm(
@@ -67,15 +62,11 @@ def cuda_gemm(
     if not m or not n or not batch:
         return
     check_blas_sizes(m, n, k, lda, ldb, ldc, batch)
-    name, kept, lda, ldb = (
-        f"cublas{BLAS_LETTERS[dtype].upper()}gemm",
-        blas_scalar(dtype, beta),
-        max(1, lda),
-        max(1, ldb),
-    )
-    head = cublas_handle(stream), CUBLAS_OPERATIONS[transa], CUBLAS_OPERATIONS[transb], m, n, k, blas_scalar(dtype, 1)
+    name, kept = f"cublas{BLAS_LETTERS[dtype].upper()}gemm", blas_scalar(dtype, beta)
+    head = CUBLAS_OPERATIONS[transa], CUBLAS_OPERATIONS[transb], m, n, k, blas_scalar(dtype, 1)
+    lda, ldb = max(1, lda), max(1, ldb)
     if batch == 1:  # the plain call has more kernels to choose from
-        cublas_function(name + "_v2", "piiiiippipippi")(*head, a, lda, b, ldb, kept, c, ldc)
+        call_cublas(stream, name + "_v2", "iiiiippipippi", *head, a, lda, b, ldb, kept, c, ldc)
     else:
-        gemm = cublas_function(name + "StridedBatched", "piiiiippilpilppili")
-        gemm(*head, a, lda, stride_a, b, ldb, stride_b, kept, c, ldc, stride_c, batch)
+        operands = a, lda, stride_a, b, ldb, stride_b, kept, c, ldc, stride_c
+        call_cublas(stream, name + "StridedBatched", "iiiiippilpilppili", *head, *operands, batch)

@@ -7,7 +7,7 @@ import math
 from .elementary import Elementary, horner
 from .llvm_text import DTYPE_BITS, FunctionText, LlvmValue, llvm_type
 
-NOT_IN_LIBDEVICE = frozenset({"round", "sigmoid", "softplus", "logaddexp", "sinc", "digamma"})
+FORMULAS_IN_DOUBLE = frozenset({"pow", "round", "sigmoid", "softplus", "logaddexp", "sinc", "digamma"})
 
 
 def ptx_register(dtype: str) -> str:
@@ -31,7 +31,7 @@ class CudaElementary(Elementary):
         return self.code.call(f"__nv_{name}{'f' * (args[0].dtype == 'float32')}", args[0].dtype, 1, *args)
 
     def apply(self, name: str, *args: LlvmValue) -> LlvmValue:
-        if args[0].dtype == "float64" and name not in NOT_IN_LIBDEVICE:
+        if args[0].dtype == "float64" and name not in FORMULAS_IN_DOUBLE:
             return self.library(name, *args)
         return super().apply(name, *args)
 
@@ -55,6 +55,9 @@ class CudaElementary(Elementary):
 
     def rsqrt(self, x: LlvmValue) -> LlvmValue:
         return self.ptx("rsqrt.approx.f32", x)
+
+    def pow(self, x: LlvmValue, y: LlvmValue) -> LlvmValue:
+        return self.keep_whole(self.library("pow", x, y), x, y)
 
     def exp2(self, x: LlvmValue) -> LlvmValue:
         return self.ptx("ex2.approx.ftz.f32", x)

@@ -83,9 +83,7 @@ class CudaRoutine:
                 threads, formats, ptx = cached_bytes(("ptx", *identity), lambda: self.image(cc)).split(b"\n", 2)
                 try:
                     module = driver.moduleLoadData(ptx)
-                except driver.CUDADriverError as error:
-                    if error.status not in (221, 222):  # the driver has no PTX compiler, or an older one
-                        raise
+                except driver.CUDADriverError:  # the PTX is newer than the driver
                     module = driver.moduleLoadData(cached_bytes(("cubin", *identity), lambda: link_cubin(ptx, cc)))
                 name = ptx.partition(b".entry ")[2].partition(b"(")[0].decode().strip()
                 function = driver.moduleGetFunction(module, name)

@@ -213,6 +213,11 @@ class Elementary(ABC):
         value = mirrored * (-1) ** order - pole
         return rest.compare("eq", 0).pick((-1) ** (order + 1) * math.inf if order else math.nan, value)
 
+    def keep_whole(self, power: LlvmValue, x: LlvmValue, y: LlvmValue) -> LlvmValue:
+        """Rounds x**y where it is a whole number, so that 10**3 is 1000."""
+        whole = self.round(x).compare("eq", x) & self.round(abs(y)).compare("eq", y)
+        return whole.pick(self.round(power), power)
+
     def whole_power(self, x: LlvmValue, exponent: int) -> LlvmValue:
         if exponent == 1:
             return x
