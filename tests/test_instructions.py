@@ -8,6 +8,8 @@ import torch
 from numpy.testing import assert_array_equal
 from routines import BACKENDS, GPU_BACKENDS, REAL_GPU, Sketch, all_pairs
 
+from templates.runtime.cpu_target import host_target
+
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 SHAPES = [
@@ -46,6 +48,8 @@ def test_arithmetic(backend, lanes, dtype):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_only_fma_is_fused(backend):
+    if backend == "cpu" and not (host_target().has("fma") or host_target().arm):
+        pytest.skip("needs a fused multiply-add")
     x, out = np.array([1 + 2**-12, -1], np.float32), np.zeros(2, np.float32)
     sketch = Sketch()
     a, c = (sketch.load(x, sketch.const(k)) for k in range(2))

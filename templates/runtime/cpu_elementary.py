@@ -10,6 +10,7 @@ from .elementary import LOG2_E, Elementary, minimax
 from .llvm_text import DTYPE_BITS, FunctionText, LlvmValue, llvm_suffix, llvm_type
 
 FLOAT_FORMATS = {"float32": (23, 127), "float64": (52, 1023)}  # bits of the fraction, and the exponent's bias
+CURRENT_ROUNDING = "i32 4"  # the last operand of most 512-bit intrinsics
 
 
 class CpuElementary(Elementary):
@@ -46,7 +47,17 @@ class CpuElementary(Elementary):
     def extreme(self, kind: str, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         if self.target.arm and a.floating:
             return a.intrinsic(f"{kind}imum", b)
-        return super().extreme(kind, a, b)
+        if not (self.target.x86 and a.floating and a.lanes > 1 and a.name.startswith("%") and b.name.startswith("%")):
+            return super().extreme(kind, a, b)
+
+        def instruction(bits: int, b: LlvmValue, a: LlvmValue) -> LlvmValue:
+            """Gives `a` if either is NaN. LLVM would turn the same in selects into twice as many instructions."""
+            name = f"{kind}.p{'s' if a.dtype == 'float32' else 'd'}"
+            sse = "sse" if a.dtype == "float32" else "sse2"
+            symbol = {128: f"{sse}.{name}", 256: f"avx.{name}.256", 512: f"avx512.{name}.512"}[bits]
+            return self.code.call(f"llvm.x86.{symbol}", a.dtype, a.lanes, b, a, *[CURRENT_ROUNDING] * (bits == 512))
+
+        return b.isnan().pick(b, self.by_register(instruction, b, a))
 
     def round(self, x: LlvmValue) -> LlvmValue:
         return x.intrinsic("rint")
@@ -60,23 +71,28 @@ class CpuElementary(Elementary):
     def sqrt(self, x: LlvmValue) -> LlvmValue:
         return x.intrinsic("sqrt")
 
-    def avx512(self, name: str, *args: LlvmValue | int) -> LlvmValue:
-        """One of AVX-512's instructions on any number of lanes, a register at a time."""
-        first = args[0]
-        assert isinstance(first, LlvmValue)
-        size = DTYPE_BITS[first.dtype]
-        register = next((bits for bits in (128, 256) if first.lanes * size <= bits), 512)
-        width, results = register // size, []
-        tail: list[LlvmValue | str] = [self.code.constant(first.dtype, width, 0), f"i{max(8, width)} -1"]
-        if register == 512 and name != "rsqrt14":
-            tail.append("i32 4")  # the current rounding mode
-        symbol = (
-            f"llvm.x86.avx512.{'' if name == 'rsqrt14' else 'mask.'}{name}.p{'s' if size == 32 else 'd'}.{register}"
-        )
-        for start in range(0, first.lanes, width):
-            lanes = [min(lane, first.lanes - 1) for lane in range(start, start + width)]
-            pieces = [self.piece(arg, lanes) if isinstance(arg, LlvmValue) else f"i32 {arg}" for arg in args]
-            results.append(self.code.call(symbol, first.dtype, width, *pieces, *tail))
+    def avx512(self, name: str, *args: LlvmValue, control: int | None = None) -> LlvmValue:
+        def instruction(bits: int, first: LlvmValue, *others: LlvmValue) -> LlvmValue:
+            prefix, letter = "" if name == "rsqrt14" else "mask.", "s" if first.dtype == "float32" else "d"
+            operands: list[LlvmValue | str] = [first, *others, *[f"i32 {control}"] * (control is not None)]
+            operands += [
+                first.like(0),
+                f"i{max(8, first.lanes)} -1",
+                *[CURRENT_ROUNDING] * (bits == 512 and prefix != ""),
+            ]
+            symbol = f"llvm.x86.avx512.{prefix}{name}.p{letter}.{bits}"
+            return self.code.call(symbol, first.dtype, first.lanes, *operands)
+
+        return self.by_register(instruction, *args)
+
+    def by_register(self, instruction: Callable[..., LlvmValue], *args: LlvmValue) -> LlvmValue:
+        """Applies `instruction(bits, *registers)` to any number of lanes, padding or splitting them."""
+        first, size = args[0], DTYPE_BITS[args[0].dtype]
+        bits = min(self.target.vector_bits, next((bits for bits in (128, 256) if first.lanes * size <= bits), 512))
+        results = []
+        for start in range(0, first.lanes, bits // size):
+            lanes = [min(lane, first.lanes - 1) for lane in range(start, start + bits // size)]
+            results.append(instruction(bits, *(self.piece(arg, lanes) for arg in args)))
         while len(results) > 1:
             pairs = zip(results[::2], [*results[1::2], None], strict=False)
             results = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
@@ -98,7 +114,7 @@ class CpuElementary(Elementary):
         """Flushes subnormal results, which many processors take a hundred cycles over."""
         fraction_bits, bias = FLOAT_FORMATS[x.dtype]
         if self.target.avx512:
-            power = minimax("exp2", self.avx512("reduce", x, 0b1001))  # x - floor(x)
+            power = minimax("exp2", self.avx512("reduce", x, control=0b1001))  # x - floor(x)
             return (x < 1 - bias).pick(0, self.avx512("scalef", power, x))
         x = self.extreme("min", self.extreme("max", x, x.like(-bias)), x.like(bias + 1))
         whole = self.floor(x)
@@ -108,7 +124,7 @@ class CpuElementary(Elementary):
     def split_exponent(self, x: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
         """m in [3/4, 3/2) and e with x = m * 2**e. Where the logarithm is not finite, one of them shows it."""
         if self.target.avx512:
-            significand = self.avx512("getmant", x, 0b1011)
+            significand = self.avx512("getmant", x, control=0b1011)
             return significand, self.avx512("getexp", x) - self.avx512("getexp", significand)
         fraction_bits, bias = FLOAT_FORMATS[x.dtype]
         subnormal = x < 2.0 ** (1 - bias)

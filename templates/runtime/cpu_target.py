@@ -20,6 +20,14 @@ class CpuTarget(NamedTuple):
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bits(self) -> int:
+        return 512 if self.avx512 else 256 if self.has("avx2") or self.has("avx") else 128
+
+    @property
     def avx512(self) -> bool:
         return self.has("avx512f") and self.has("avx512vl") and self.has("avx512dq")
 
@@ -41,8 +49,7 @@ def host_target() -> CpuTarget:
 
 
 def host_vector_bytes() -> int:
-    target = host_target()
-    return 64 if target.avx512 else 32 if target.has("avx2") or target.has("avx") else 16
+    return host_target().vector_bits // 8
 
 
 def host_vector_registers() -> int:
