@@ -57,7 +57,7 @@ class CpuElementary(Elementary):
             symbol = {128: f"{sse}.{name}", 256: f"avx.{name}.256", 512: f"avx512.{name}.512"}[bits]
             return self.code.call(f"llvm.x86.{symbol}", a.dtype, a.lanes, b, a, *[CURRENT_ROUNDING] * (bits == 512))
 
-        return b.isnan().pick(b, self.by_register(instruction, b, a))
+        return b.compare("eq", b).pick(self.by_register(instruction, b, a), b)  # one masked instruction with AVX-512
 
     def round(self, x: LlvmValue) -> LlvmValue:
         return x.intrinsic("rint")
