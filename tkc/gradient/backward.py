@@ -11,9 +11,9 @@ from tkc.gradient.products import other_factors
 from tkc.gradient.rules import partials, varying_nodes
 from tkc.gradient.winners import Pinned, pinned_loops
 from tkc.ir import build
-from tkc.ir.affine import as_affine, reads_data
+from tkc.ir.affine import as_affine
 from tkc.ir.nodes import Apply, Array, Expr, Loop, Read, Reduce, Select, Update
-from tkc.ir.scopes import bounds_read_data, outer_indices
+from tkc.ir.scopes import bounds_read_data, outer_indices, reads_data
 
 
 @dataclass(frozen=True)

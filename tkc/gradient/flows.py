@@ -9,9 +9,8 @@ from functools import reduce
 from tkc.gradient.linear import Linear, total
 from tkc.gradient.winners import Pinned, has_terms
 from tkc.ir import build
-from tkc.ir.affine import reads_data
 from tkc.ir.nodes import Expr, Index, Loop, Read, Reduce, Select
-from tkc.ir.scopes import bounds_read_data, guarded, is_certain, is_rectangular, outer_indices
+from tkc.ir.scopes import bounds_read_data, guarded, is_certain, is_rectangular, outer_indices, reads_data
 from tkc.ir.walk import substitute
 
 
@@ -141,6 +140,8 @@ def _is_safe(root: Expr, enclosing: tuple[Loop, ...]) -> bool:
             continue
         seen.add(visit)
         if isinstance(node, Read):
+            if node.checked:
+                return False
             for subscript, extent in zip(node.subscripts, node.array.shape, strict=True):
                 is_whole = isinstance(subscript, Index) and Loop(subscript, build.ZERO, extent) in loops
                 if reads_data(subscript) or not (

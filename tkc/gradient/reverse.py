@@ -19,6 +19,7 @@ from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.types import INT
 from tkc.ir.walk import inputs_of, loops_of, substitute, without_dead_statements
 from tkc.parallel.gather import gather
+from tkc.parallel.gather_ranges import Prover
 
 
 def adjoint(kernel: Kernel) -> Kernel | None:
@@ -32,7 +33,7 @@ def adjoint(kernel: Kernel) -> Kernel | None:
     cotangents = [names.array(f"d{result.name}", result.type, result.shape) for result in results]
     gradients = [names.array(f"d{argument.name}", argument.type, argument.shape) for argument in arguments]
 
-    sweep = _Sweep(names, _varying_arrays(forward, arguments))
+    sweep = _Sweep(names, Prover.of(kernel), _varying_arrays(forward, arguments))
     for result, cotangent in zip(results, cotangents, strict=True):
         sweep.add_whole(result, _Cotangent(cotangent, tainted=False))
     for statement in reversed(forward.statements):
@@ -92,6 +93,7 @@ class _Sweep:
     """Visits the statements from last to first, and writes an array's cotangent once all its readers are done."""
 
     names: Names
+    prover: Prover
     varying: set[Array]
     statements: list[Statement] = field(default_factory=list)
     wholes: dict[Array, _Cotangent] = field(default_factory=dict)  # the cotangents that parts are added to
@@ -134,7 +136,9 @@ class _Sweep:
                 self.add_parts(contributions(statement.value, flow, self.varying))
             case Scan():
                 carried = self.names.array(f"d{array.name}_scan", array.type, array.shape)
-                scan, parts = reversed_scan(statement, cotangent.at(statement.indices), carried, self.varying)
+                scan, parts = reversed_scan(
+                    statement, cotangent.at(statement.indices), carried, self.varying, self.prover
+                )
                 self.statements.append(scan)
                 self.add_parts(parts)
             case Update():

@@ -12,10 +12,11 @@ from tkc.ir import build
 from tkc.ir.nodes import Array, Scan
 from tkc.ir.walk import loops_of
 from tkc.parallel.gather import gathered_in_place
+from tkc.parallel.gather_ranges import Prover
 
 
 def reversed_scan(
-    scan: Scan, seed: Linear, cotangent: Array, varying: Container[Array]
+    scan: Scan, seed: Linear, cotangent: Array, varying: Container[Array], prover: Prover
 ) -> tuple[Scan, list[Contribution]]:
     """The scan that fills `cotangent` from the `seed` that later statements give, and what other arrays get."""
     tainted = seed.tainted
@@ -27,7 +28,7 @@ def reversed_scan(
             break
         tainted = True
     scanned = [scan.indices.index(index) for index, _ in scan.order]
-    later = (gathered_in_place(one.update(cotangent, cotangent), scan.indices, scanned) for one in own)
+    later = (gathered_in_place(one.update(cotangent, cotangent), scan.indices, scanned, prover) for one in own)
     order = tuple((index, not backwards) for index, backwards in scan.order)
     others = [one for one in found if one.target.array != scan.array]
     return Scan(cotangent, scan.indices, reduce(build.add, later, seed.value), order), others

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 from tkc.ir import build
-from tkc.ir.affine import is_nonnegative, reads_data
-from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Kernel, Loop, Statement
+from tkc.ir.affine import is_nonnegative
+from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Kernel, Loop, Read, Reduce, Statement
 from tkc.ir.types import INT, Type
 from tkc.ir.walk import expressions, fresh_name, index_names, loops_of, map_expressions, substitute
 
@@ -51,6 +52,16 @@ def unshadowed(statement: Statement) -> Statement:
     """Rename the reducers that rebind an enclosing index."""
     outer = frozenset(loop.index for loop in loops_of(statement))
     return map_expressions(statement, lambda root: substitute(root, {}, outer) if reads_data(root) else root)
+
+
+_READS_DATA: WeakKeyDictionary[Expr, bool] = WeakKeyDictionary()
+
+
+def reads_data(value: Expr) -> bool:
+    """Whether the value needs an array or a reducer. If not, it is safe and cheap to compute anywhere."""
+    if value not in _READS_DATA:
+        _READS_DATA[value] = isinstance(value, Read | Reduce) or any(map(reads_data, value.children))
+    return _READS_DATA[value]
 
 
 def bounds_read_data(loop: Loop) -> bool:

@@ -11,12 +11,12 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tkc.ir import build
-from tkc.ir.affine import reads_data, simplify_int
+from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Statement, Update
-from tkc.ir.scopes import Names, axis_stem, is_certain, unshadowed
+from tkc.ir.scopes import Names, axis_stem, reads_data, unshadowed
 from tkc.ir.types import BOOL
 from tkc.ir.walk import arrays_in, expressions, substitute
-from tkc.parallel.gather_ranges import extremes
+from tkc.parallel.gather_ranges import Prover, extremes
 from tkc.parallel.gather_solve import Target
 from tkc.parallel.gather_terms import Term, combined, gathered_term, identity
 
@@ -25,12 +25,12 @@ def gather(kernel: Kernel, derived: Container[Array] = ()) -> Kernel:
     """`derived` are the updates that transpose a read: it has checked their subscripts, and their outputs lead."""
     if not any(isinstance(statement, Update) for statement in kernel.statements):
         return kernel
-    names = Names(kernel)
+    names, prover = Names(kernel), Prover.of(kernel)
     read = {*kernel.results, *arrays_in(*(root for one in kernel.statements for root in expressions(one)))}
     successors = Counter(one.previous for one in kernel.statements if isinstance(one, Update))
     statements: dict[Array, Statement] = {}
     for statement in kernel.statements:
-        if isinstance(statement, Update) and (solved := _solved(statement, statement.array in derived, names)):
+        if isinstance(statement, Update) and (solved := _solved(statement, statement.array in derived, names, prover)):
             temporaries, term = solved
             statements.update((one.array, one) for one in temporaries)
             previous = statements.get(statement.previous)
@@ -44,14 +44,14 @@ def gather(kernel: Kernel, derived: Container[Array] = ()) -> Kernel:
     return replace(kernel, statements=tuple(statements.values()))
 
 
-def gathered_in_place(update: Update, indices: Sequence[Index], leading: Sequence[int]) -> Expr:
+def gathered_in_place(update: Update, indices: Sequence[Index], leading: Sequence[int], prover: Prover) -> Expr:
     """What a derived update gives to the entry `indices`, whatever it costs. `leading` axes are solved first."""
-    target = replace(_target(update.array, outputs_first=True), leading=leading)
+    target = replace(_target(update.array, prover, outputs_first=True), leading=leading)
     return _at(gathered_term(update, target), indices)
 
 
-def _target(array: Array, outputs_first: bool) -> Target:
-    return Target(build.loops_over(array, _placeholders(len(array.shape))), array.shape, outputs_first)
+def _target(array: Array, prover: Prover, outputs_first: bool) -> Target:
+    return Target(build.loops_over(array, _placeholders(len(array.shape))), array.shape, outputs_first, prover)
 
 
 def _placeholders(rank: int) -> list[Index]:
@@ -74,13 +74,13 @@ def _definition(update: Update, term: Term, previous: Define | None, names: Name
     return Define(update.array, indices, combined(update.op, existing, new))
 
 
-def _solved(update: Update, is_derived: bool, names: Names) -> tuple[list[Define], Term] | None:
+def _solved(update: Update, is_derived: bool, names: Names, prover: Prover) -> tuple[list[Define], Term] | None:
     """The term that an update gives each entry and the temporaries that it reads, if it can be gathered."""
     if update.array.type == BOOL or any(map(reads_data, update.subscripts)):
         return None
-    if update.checked and not is_derived and not _stays_in_range(update):
+    if update.checked and not is_derived and not _stays_in_range(update, prover):
         return None
-    target = _target(update.array, outputs_first=is_derived)
+    target = _target(update.array, prover, outputs_first=is_derived)
     margins = _extended_axes(update)
     if not margins:
         term = gathered_term(update, target)
@@ -92,7 +92,7 @@ def _solved(update: Update, is_derived: bool, names: Names) -> tuple[list[Define
         subscripts[axis] = simplify_int(build.sub(subscripts[axis].children[0], low))
         shape[axis] = simplify_int(build.apply("max", build.add(build.sub(high, low), 1), 0))
     step = replace(update, array=replace(update.array, shape=tuple(shape)), subscripts=tuple(subscripts))
-    term = gathered_term(step, replace(_target(step.array, is_derived), scales=update.array.shape))
+    term = gathered_term(step, replace(_target(step.array, prover, is_derived), scales=update.array.shape))
     if not term.is_cheap:
         return None
     temporaries = []
@@ -106,14 +106,14 @@ def _solved(update: Update, is_derived: bool, names: Names) -> tuple[list[Define
         subscripts[axis] = build.apply(guard.op, build.add(indices[axis], low), guard.args[1])
         folded, loops = replace(wide, shape=tuple(shape)), build.loops_over(wide, indices)
         step = Update(folded, folded, update.op, loops, tuple(subscripts), build.read(wide, indices), build.TRUE)
-        term = gathered_term(step, _target(folded, outputs_first=True))
+        term = gathered_term(step, _target(folded, prover, outputs_first=True))
     return temporaries, term
 
 
-def _stays_in_range(update: Update) -> bool:
+def _stays_in_range(update: Update, prover: Prover) -> bool:
     facts = tuple(build.conjuncts(update.condition))
     pairs = zip(update.subscripts, update.array.shape, strict=True)
-    return all(is_certain(build.within(subscript, 0, extent), update.loops, facts) for subscript, extent in pairs)
+    return all(prover.proves(build.within(subscript, 0, extent), update.loops, facts) for subscript, extent in pairs)
 
 
 def _extended_axes(update: Update) -> dict[int, tuple[Expr, Expr]]:

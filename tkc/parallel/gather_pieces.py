@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tkc.ir import build
-from tkc.ir.affine import reads_data, simplify_int
+from tkc.ir.affine import simplify_int
 from tkc.ir.build import add, apply, mul, sub
 from tkc.ir.nodes import Apply, Expr, Select, Update
-from tkc.ir.scopes import is_certain, margin
+from tkc.ir.scopes import margin, reads_data
 from tkc.ir.walk import nodes, rewrite
-from tkc.parallel.gather_ranges import literal_sign, narrowed
+from tkc.parallel.gather_ranges import Prover, literal_sign, narrowed
 
 _MOST_PIECES = 128
 
 
-def pieces(update: Update) -> list[Update]:
+def pieces(update: Update, prover: Prover) -> list[Update]:
     """Updates that share out the steps of `update`."""
     done, pending = [], [update]
     while pending:
@@ -24,7 +24,9 @@ def pieces(update: Update) -> list[Update]:
         if split is None:
             done.append(piece)
         else:
-            restricted = (_restricted(piece, split[0], value, conditions) for value, conditions in reversed(split[1]))
+            restricted = (
+                _restricted(piece, split[0], value, conditions, prover) for value, conditions in reversed(split[1])
+            )
             pending += [one for one in restricted if one]
         if len(done) + len(pending) > _MOST_PIECES:
             return [update]
@@ -72,14 +74,14 @@ def _between(value: Expr, start: build.Operand, stop: build.Operand) -> list[Exp
     return build.conjuncts(build.within(value, start, stop))
 
 
-def _restricted(update: Update, node: Expr, value: Expr, conditions: list[Expr]) -> Update | None:
+def _restricted(update: Update, node: Expr, value: Expr, conditions: list[Expr], prover: Prover) -> Update | None:
     """The steps where `conditions` hold and so `node` is `value`, unless there are none."""
     loops, tests = list(update.loops), []
     for condition in conditions:
         slack = margin(condition)
-        if slack and is_certain(apply("lt", slack, 0), tuple(loops)):
+        if slack and prover.proves(apply("lt", slack, 0), loops):
             return None
-        if slack and len(slack.free) == 1 and (tighter := narrowed(loops, slack, (), literal_sign)):
+        if slack and len(slack.free) == 1 and (tighter := narrowed(loops, slack, (), literal_sign, prover)):
             loops = tighter
         else:
             tests.append(condition)

@@ -3,15 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+from functools import partial
 
 from tkc.ir import build
-from tkc.ir.affine import reads_data, simplify_int
+from tkc.ir.affine import simplify_int
 from tkc.ir.build import add, apply, mul, sub
-from tkc.ir.nodes import Apply, Const, Expr, Index, Loop
-from tkc.ir.scopes import is_certain, outer_indices
+from tkc.ir.nodes import Apply, Const, Expr, Index, Kernel, Loop, Size
+from tkc.ir.scopes import is_certain, outer_indices, reads_data
+from tkc.syntax.overflow import Magnitudes, Risk
 
 # Gives the sign of a size-valued expression, or 0 if it is not known to have one.
 SignOf = Callable[[Expr], int]
+
+
+@dataclass(frozen=True)
+class Prover:
+    """Proves only what also holds in 64 bits, whatever the `int` arguments `scalars` are."""
+
+    scalars: set[Expr]
+
+    @staticmethod
+    def of(kernel: Kernel) -> Prover:
+        return Prover({Size(parameter.array.name) for parameter in kernel.parameters if not parameter.array.shape})
+
+    def proves(self, condition: Expr, loops: Sequence[Loop], facts: Sequence[Expr] = ()) -> bool:
+        veiled = partial(Magnitudes(loops, self.scalars).veiled, tolerated=Risk.NONE)
+        ranges = tuple(Loop(loop.index, veiled(loop.start), veiled(loop.stop)) for loop in loops)
+        return is_certain(veiled(condition), ranges, tuple(map(veiled, facts)))
 
 
 def literal_sign(value: Expr) -> int:
@@ -89,16 +108,18 @@ def separated(margin: Expr, unknown: Set[Index]) -> list[Expr]:
     return [simplify_int(margin)]
 
 
-def narrowed(loops: Sequence[Loop], margin: Expr, outer: tuple[Loop, ...], sign_of: SignOf) -> list[Loop] | None:
+def narrowed(
+    loops: Sequence[Loop], margin: Expr, outer: tuple[Loop, ...], sign_of: SignOf, prover: Prover
+) -> list[Loop] | None:
     """`loops`, inside `outer`, with only the steps where `margin >= 0`; None if bounds cannot say that."""
     depth = max((n for n, loop in enumerate(loops) if loop.index in margin.free), default=None)
     if depth is None or reads_data(margin) or not (solved := _limit(margin, loops[depth].index, sign_of)):
         return None
     loop, enclosing, (is_lower, limit) = loops[depth], (*outer, *loops[:depth]), solved
     if is_lower:
-        loop = Loop(loop.index, _tighter("max", loop.start, limit, enclosing), loop.stop)
+        loop = Loop(loop.index, _tighter("max", loop.start, limit, enclosing, prover), loop.stop)
     else:
-        loop = Loop(loop.index, loop.start, _tighter("min", loop.stop, simplify_int(add(limit, 1)), enclosing))
+        loop = Loop(loop.index, loop.start, _tighter("min", loop.stop, simplify_int(add(limit, 1)), enclosing, prover))
     return [*loops[:depth], loop, *loops[depth + 1 :]]
 
 
@@ -121,9 +142,9 @@ def _limit(margin: Expr, index: Index, sign_of: SignOf) -> tuple[bool, Expr] | N
     return _limit(above if sign > 0 else below, index, sign_of)
 
 
-def _tighter(op: str, old: Expr, new: Expr, loops: tuple[Loop, ...]) -> Expr:
+def _tighter(op: str, old: Expr, new: Expr, loops: tuple[Loop, ...], prover: Prover) -> Expr:
     for kept, other in ((old, new), (new, old)):
-        if is_certain(apply("ge" if op == "max" else "le", kept, other), loops):
+        if prover.proves(apply("ge" if op == "max" else "le", kept, other), loops):
             return kept
     return simplify_int(apply(op, old, new))
 

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tkc.ir import build
-from tkc.ir.affine import reads_data, simplify_int
+from tkc.ir.affine import simplify_int
 from tkc.ir.build import add, apply, mul, sub
 from tkc.ir.inline import growth
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Update
-from tkc.ir.scopes import is_certain, is_rectangular, outer_indices
+from tkc.ir.scopes import is_certain, is_rectangular, outer_indices, reads_data
 from tkc.ir.walk import fresh_name, substitute
 from tkc.parallel.gather_ranges import (
+    Prover,
     extremes,
     has_dependents,
     is_division,
@@ -32,6 +33,7 @@ class Target:
     loops: tuple[Loop, ...]  # one for each axis, over indices that the update does not use
     scales: tuple[Expr, ...]  # for each axis, an extent that grows as its large index does
     outputs_first: bool  # of two ranges that may both be large, the outer one is
+    prover: Prover
     leading: Sequence[int] = ()  # the axes to solve first
 
 

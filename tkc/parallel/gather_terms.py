@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from tkc.ir import build
-from tkc.ir.affine import reads_data, simplify_int
+from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Read, Update
 from tkc.ir.primitives import COMPARISONS
-from tkc.ir.scopes import bounds_read_data, guarded, is_certain, margin
+from tkc.ir.scopes import bounds_read_data, guarded, is_certain, margin, reads_data
 from tkc.ir.types import INT, Type
 from tkc.ir.walk import rewrite, substitute
 from tkc.parallel.gather_pieces import pieces
@@ -45,7 +45,7 @@ def combined(op: str, existing: Expr, new: Expr) -> Expr:
 
 
 def gathered_term(update: Update, target: Target) -> Term:
-    terms = [_piece_term(piece, target) for piece in pieces(update)]
+    terms = [_piece_term(piece, target) for piece in pieces(update, target.prover)]
     nothing: Expr = identity(update.op, update.array.type)
     value = reduce(lambda total, term: combined(update.op, total, term.value), terms, nothing)
     replaced = {axis: index for term in reversed(terms) for axis, index in term.replaced.items()}
@@ -74,7 +74,7 @@ def _assembled(update: Update, solver: Solver) -> Term:
         return substitute(root, at) if is_renaming else rewrite(substitute(root, at), _simplified)
 
     conditions = [*ranges, *map(moved, [*build.conjuncts(update.condition), *solver.unsolved])]
-    conditions = _needed(conditions, solver.target.loops, loops, solver.assumed)
+    conditions = _needed(conditions, solver.target, loops, solver.assumed)
     own = {loop.index for loop in loops}
     outside = [one for one in conditions if not loops or not (one.free & own or reads_data(one))]
     inside = [one for one in conditions if one not in outside]
@@ -97,7 +97,7 @@ def _bounded(solver: Solver) -> tuple[list[Loop], list[Expr], bool]:
             conditions.append(condition)
             continue
         for part in separated(slack, solver.unknown):
-            if tighter := narrowed(loops, part, solver.target.loops, solver.sign_of):
+            if tighter := narrowed(loops, part, solver.target.loops, solver.sign_of, solver.target.prover):
                 loops = tighter
             else:
                 conditions.append(build.apply("ge", part, 0))
@@ -105,14 +105,14 @@ def _bounded(solver: Solver) -> tuple[list[Loop], list[Expr], bool]:
     return loops, conditions, is_cheap
 
 
-def _needed(conditions: list[Expr], outer: tuple[Loop, ...], loops: list[Loop], assumed: Sequence[Expr]) -> list[Expr]:
+def _needed(conditions: list[Expr], target: Target, loops: list[Loop], assumed: Sequence[Expr]) -> list[Expr]:
     """Without those that follow from the ranges and from earlier ones."""
     kept: list[Expr] = []
     for condition in conditions:
         depth = max((n + 1 for n, loop in enumerate(loops) if loop.index in condition.free), default=0)
         deeper = {loop.index for loop in loops[depth:]}
         facts = (*assumed, *(one for one in kept if one.free & condition.free and not one.free & deeper))
-        if reads_data(condition) or not is_certain(condition, (*outer, *loops[:depth]), facts):
+        if reads_data(condition) or not target.prover.proves(condition, (*target.loops, *loops[:depth]), facts):
             kept.append(condition)
     return list(dict.fromkeys(kept))
 
