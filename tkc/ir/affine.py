@@ -40,7 +40,7 @@ class Affine:
 
 def as_affine(expr: Expr) -> Affine | None:
     """The canonical form, with the indices in order of name and no zero coefficient, if `expr` has one."""
-    if expr.type != INT or reads_data(expr):
+    if expr.type != INT or not is_static(expr):
         return None
     parts: dict[Index | None, _Polynomial] = {}
     for monomial, factor in _polynomial(expr).items():
@@ -74,14 +74,39 @@ def is_nonnegative(
     return _Prover(loops).proves(goal, known)
 
 
+def exact_quotient(dividend: Expr, divisor: Expr) -> Expr | None:
+    """`q` with `dividend == q * divisor`, if the divisor is one product that divides every term."""
+    if len(terms := _polynomial(divisor)) != 1:
+        return None
+    [(atoms, factor)], quotient = terms.items(), _polynomial(dividend)
+    for atom in atoms:
+        quotient, rest = _split(quotient, atom)
+        if rest:
+            return None
+    if any(coefficient % factor for coefficient in quotient.values()):
+        return None
+    return _expression({monomial: coefficient // factor for monomial, coefficient in quotient.items()})
+
+
 _READS_DATA: WeakKeyDictionary[Expr, bool] = WeakKeyDictionary()
 
 
 def reads_data(expr: Expr) -> bool:
-    """Whether the value needs an array or a loop, and so cannot be had from sizes and indices alone."""
+    """Whether the value needs an array or a reducer."""
     if expr not in _READS_DATA:
         _READS_DATA[expr] = isinstance(expr, Read | Reduce) or any(map(reads_data, expr.children))
     return _READS_DATA[expr]
+
+
+_IS_STATIC: WeakKeyDictionary[Expr, bool] = WeakKeyDictionary()
+
+
+def is_static(expr: Expr) -> bool:
+    """Whether the value follows from sizes and indices alone, with no array, reducer or floating point."""
+    if expr not in _IS_STATIC:
+        plain = not isinstance(expr, Read | Reduce) and not expr.type.is_float
+        _IS_STATIC[expr] = plain and all(map(is_static, expr.children))
+    return _IS_STATIC[expr]
 
 
 _ORDER: WeakKeyDictionary[Expr, tuple[int, str]] = WeakKeyDictionary()
@@ -320,7 +345,7 @@ class _Prover:
         if atom.op == "clip":
             ordered = self.proves(_minus(last, args[1]), known)
             return [_minus(last, result), *([_minus(result, args[1])] if ordered else [])]
-        if atom.op == "relu" or (atom.op == "abs" and not reads_data(atom)):
+        if atom.op == "relu" or (atom.op == "abs" and is_static(atom)):
             return [result, _minus(result, first)]
         if atom.op not in ("floordiv", "mod", *_GUARDS):
             return []

@@ -1,0 +1,238 @@
+"""The `tkc` command. Each command imports what it needs, so that none waits for another's libraries."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tkc import __version__
+from tkc.diagnostics import SpecError, did_you_mean
+from tkc.stack import with_deep_stack
+
+if TYPE_CHECKING:
+    from tkc.syntax import Spec
+
+
+class Failure(click.ClickException):
+    """Ends a command with exit status 1."""
+
+    def __init__(self, path: str | Path, message: str, advice: str) -> None:
+        super().__init__(f"{click.format_filename(path)}: error: {message}\nhelp: {advice}")
+
+    def show(self, file: Any = None) -> None:
+        click.echo(self.message, err=True)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="tkc", message="%(prog)s %(version)s")
+def main() -> None:
+    """Compile kernels in index notation to a Python module, with their derivatives, for CPU and GPU."""
+
+
+def _command(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    """A subcommand that has room to recurse, and that never ends in a traceback."""
+
+    def register(function: Callable[..., None]) -> click.Command:
+        @functools.wraps(function)
+        def run(**options: Any) -> None:
+            try:
+                with_deep_stack(function, **options)
+            except SpecError as error:
+                click.echo(error, err=True)
+                sys.exit(1)
+            except (click.ClickException, BrokenPipeError):
+                raise
+            except MemoryError:
+                raise Failure("tkc", "out of memory", "use smaller sizes, or split the spec") from None
+            except ImportError as error:
+                raise Failure("tkc", str(error), "`tkc doctor` tells what is missing") from None
+            except OSError as error:
+                raise Failure("tkc", str(error), "check the disk and its permissions") from None
+            except Exception as error:
+                if sys.flags.dev_mode:
+                    raise
+                advice = "this is a fault in tkc: please report it with the spec; PYTHONDEVMODE=1 shows the traceback"
+                raise Failure("tkc", f"internal error: {type(error).__name__}: {error}", advice) from None
+
+        return main.command(name)(run)
+
+    return register
+
+
+def _read(path: str) -> Spec:
+    """The checked spec, once its warnings are shown."""
+    from tkc.syntax import limits, read_spec
+
+    try:
+        with click.open_file(path, "rb") as file:
+            data = file.read(limits.FILE_BYTES + 1)
+    except OSError as error:
+        raise Failure(path, f"cannot read the spec: {error.strerror}", "give the path of a .tk file") from None
+    spec = read_spec(data, _name(path))
+    for warning in spec.warnings:
+        click.echo(warning, err=True)
+    return spec
+
+
+def _name(path: str) -> str:
+    return "<stdin>" if path == "-" else click.format_filename(path)
+
+
+def _print(text: str) -> None:
+    """As UTF-8 in any locale, since it may be redirected to a source file."""
+    click.echo(text.encode("utf-8", "backslashreplace"), nl=not text.endswith("\n"))
+
+
+def _parse_sizes(context: click.Context, option: click.Parameter, values: Sequence[str]) -> dict[str, int]:
+    sizes = {}
+    for value in values:
+        name, _, number = unicodedata.normalize("NFKC", value).partition("=")
+        try:
+            sizes[name.strip()] = int(number)
+        except ValueError:
+            raise click.BadParameter(f"{value!r} is not like N=4096") from None
+    return sizes
+
+
+@contextmanager
+def _running(path: str) -> Iterator[None]:
+    """Translates what a command that runs kernels may raise."""
+    try:
+        yield
+    except SpecError:
+        raise
+    except (ValueError, IndexError) as error:
+        raise click.UsageError(str(error)) from None
+    except RuntimeError as error:
+        raise Failure(path, str(error), "`tkc doctor` tells what is missing") from None
+
+
+_spec = click.argument("spec", metavar="SPEC.tk")
+_sizes = click.option(
+    "--size",
+    "sizes",
+    multiple=True,
+    metavar="N=7",
+    callback=_parse_sizes,
+    help="A size or an int argument; repeatable.",
+)
+_device = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
+
+
+@_command("compile")
+@_spec
+@click.option("-o", "--output", metavar="OPS.py", help="Where to write; - prints it.  [default: SPEC.py]")
+@click.option("--target", type=click.Choice(["all", "cpu", "cuda"]), default="all", show_default=True)
+@click.option("--order", type=click.IntRange(0, 2), default=1, show_default=True, help="The highest derivative.")
+@click.option("--force", is_flag=True, help="Overwrite a file that tkc did not generate.")
+def compile_(spec: str, output: str | None, target: str, order: int, force: bool) -> None:
+    """Write one standalone module with the kernels and their derivatives."""
+    from tkc.compiler import GENERATED_MARK, compile_spec
+    from tkc.output import ForeignFileError, write_generated
+
+    text = compile_spec(_read(spec), filename=_name(spec), target=target, order=order)
+    if output == "-" or (output is None and spec == "-"):
+        return _print(text)
+    path = Path(spec).with_suffix(".py") if output is None else Path(output)
+    try:
+        if spec != "-" and path.exists() and path.samefile(spec):
+            raise Failure(path, "the output would overwrite the spec", "name another file with -o")
+        write_generated(path, text, GENERATED_MARK, force)
+    except ForeignFileError:
+        raise Failure(
+            path, "tkc did not generate this file", "name another with -o, or overwrite it with --force"
+        ) from None
+    except OSError as error:
+        advice = "the output must be a file in a writable folder that exists and has room"
+        raise Failure(path, f"cannot write the module: {error.strerror}", advice) from None
+
+
+@_command("check")
+@click.argument("specs", metavar="SPEC.tk...", nargs=-1, required=True)
+def check(specs: Sequence[str]) -> None:
+    """Report every error and warning, and write nothing."""
+    failed = False
+    for path in specs:
+        try:
+            _read(path)
+        except (SpecError, Failure) as error:
+            click.echo(error, err=True)
+            failed = True
+    if failed:
+        sys.exit(1)
+
+
+@_command("explain")
+@_spec
+@click.option("--kernel", metavar="NAME", help="Only this kernel.")
+@_sizes
+def explain(spec: str, kernel: str | None, sizes: dict[str, int]) -> None:
+    """Show shapes, ranges, the adjoint, and each loop nest's schedule."""
+    checked = _read(spec)
+    names, kernel = [one.name for one in checked.kernels], kernel and unicodedata.normalize("NFKC", kernel)
+    if kernel is not None and kernel not in names:
+        advice = did_you_mean(kernel, names, "it has " + ", ".join(names))
+        raise click.UsageError(f"the spec has no kernel `{kernel}`; {advice}")
+    from tkc import explain
+
+    with _running(spec):
+        _print(explain.explain(checked, kernel, sizes))
+
+
+@_command("adjoint")
+@_spec
+def adjoint(spec: str) -> None:
+    """Print the adjoints, as a spec that compiles."""
+    from tkc import gradient
+    from tkc.ir.printer import format_kernel
+
+    parts = []
+    for kernel in _read(spec).kernels:
+        found = gradient.adjoint(kernel)
+        parts.append(format_kernel(found) if found else f"# {kernel.name} has nothing to differentiate.\n")
+    _print("\n".join(parts))
+
+
+@_command("verify")
+@_spec
+@_sizes
+@_device
+def verify(spec: str, sizes: dict[str, int], device: str) -> None:
+    """Check values against an interpreter, and gradients against finite differences."""
+    checked = _read(spec)
+    from tkc.verify import verify_spec
+
+    with _running(spec):
+        if not verify_spec(checked, _name(spec), sizes, device):
+            sys.exit(1)
+
+
+@_command("bench")
+@_spec
+@_sizes
+@_device
+def bench(spec: str, sizes: dict[str, int], device: str) -> None:
+    """Time each kernel's value and gradient."""
+    checked = _read(spec)
+    from tkc.verify import bench_spec
+
+    with _running(spec):
+        bench_spec(checked, _name(spec), sizes, device)
+
+
+@_command("doctor")
+def doctor() -> None:
+    """Say what is installed, what is missing, and the command that adds it."""
+    from tkc.doctor import diagnose
+
+    report, is_usable = diagnose()
+    _print(report)
+    if not is_usable:
+        sys.exit(1)

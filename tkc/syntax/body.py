@@ -1,0 +1,115 @@
+"""The state of a kernel while its statements are checked."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from tkc.diagnostics import Note, Problem, Report, Span
+from tkc.ir import build
+from tkc.ir.affine import is_static
+from tkc.ir.nodes import Array, Define, Expr, Index, Reduce, Statement
+from tkc.ir.types import BOOL, Precision, Type
+from tkc.syntax import limits, operations, tree
+from tkc.syntax.bounds import Finisher
+from tkc.syntax.draft import Access
+from tkc.syntax.expressions import Drafter
+from tkc.syntax.names import FileNames, KernelNames, Scope
+from tkc.syntax.ranges import infer_ranges
+from tkc.syntax.sizes import Sizes
+
+
+class Body:
+    def __init__(self, name: str, file: FileNames, precision: Precision, budget: limits.Budget, report: Report) -> None:
+        self.precision, self.budget, self.report = precision, budget, report
+        self.names = KernelNames(name)
+        self.scope = Scope(file, self.names)
+        self.sizes = Sizes(name)
+        self.statements: list[Statement] = []
+        self.fills: dict[str, Expr] = {}  # of the declared arrays
+        self.written: dict[str, Span] = {}  # where each array was first defined or updated
+        self.writes_left: Counter[str] = Counter()
+        self._versions: Counter[str] = Counter()
+
+    def drafter(self) -> Drafter:
+        return Drafter(self.budget, self.precision)
+
+    def finisher(
+        self, root: Reduce, span: Span, targets: Sequence[Access] = (), from_zero: Collection[Index] = ()
+    ) -> Finisher:
+        inferred = infer_ranges(root, targets, from_zero, self.sizes, self.budget)
+        return Finisher(inferred, self.names, self.sizes, self.budget, self.report, span)
+
+    def scalar(self, node: tree.Node) -> Expr:
+        """The final IR of an expression without free indices."""
+        draft = self.drafter().draft(node, self.scope)
+        finisher = self.finisher(Reduce("sum", (), draft, build.TRUE), node.span)
+        return finisher.finish(draft, finisher.outermost())
+
+    def written_shape(self, declaration: tree.Declaration) -> list[Expr]:
+        if len(declaration.extents) > limits.AXES:
+            raise Problem(f"an array has at most {limits.AXES} axes", declaration.span, "merge some of them")
+        shape = []
+        advice = "an extent is integer arithmetic on literals, sizes and `int` arguments, such as `(N + 1) // 2`"
+        for extent in declaration.extents:
+            for node in extent.walk():
+                role = self.names.roles.get(node.text, ("",))[0] if isinstance(node, tree.Name) else ""
+                if isinstance(node, tree.Name) and role in ("an argument", "an array"):
+                    if node.text not in self.names.integers:
+                        raise Problem(f"`{node.text}` is not a size", node.span, advice)
+            shape.append(self.drafter().draft(extent, self.scope))
+            if not is_static(shape[-1]):
+                raise Problem("this extent is not an integer made of sizes", extent.span, advice)
+        return [operations.integer(extent, declaration.span, "an extent") for extent in shape]
+
+    def declared_array(self, declaration: tree.Declaration, name: str, shape: Sequence[Expr]) -> Array:
+        type_ = operations.named_type(declaration.type.text, declaration.type.span, self.precision)
+        extents = (self.sizes.extent(value, node.span) for value, node in zip(shape, declaration.extents, strict=True))
+        return Array(name, type_, tuple(extents))
+
+    def check_writable(self, name: tree.Name, once: bool) -> None:
+        role, place = self.names.roles[name.text]
+        if role == "an argument":
+            advice = f"give the new array another name, such as `{name.text}2`"
+            raise Problem(f"`{name.text}` is an argument, and arguments are read-only", name.span, advice)
+        if role != "an array":
+            self.names.check_unused(name, "an array")
+        if once and name.text in self.written:
+            advice = "an array is defined once: use another name, or update it with `+=`"
+            note = Note("it is first written here", self.written[name.text])
+            raise Problem(f"`{name.text}` is already defined", name.span, advice, [note])
+
+    def version_name(self, name: str) -> str:
+        """The last version of an array has the name in the text."""
+        self.writes_left[name] -= 1
+        if not self.writes_left[name]:
+            return name
+        self._versions[name] += 1
+        return self.names.fresh(f"{name}_{self._versions[name] - 1}")
+
+    def emit(self, name: tree.Name, statement: Statement) -> None:
+        self.statements.append(statement)
+        self.names.arrays[name.text] = statement.array
+        self.written.setdefault(name.text, name.span)
+
+    def indices_for(self, shape: Sequence[Expr]) -> tuple[Index, ...]:
+        """Indices for a statement that the text does not have."""
+        names = (f"i{number}" for number in range(len(shape)))
+        return tuple(Index(self.names.fresh(name) if name in self.names.roles else name) for name in names)
+
+    def temporary(self, stem: str, shape: tuple[Expr, ...], value: Expr) -> Array:
+        array = Array(self.names.fresh(stem), value.type, shape)
+        self.statements.append(Define(array, self.indices_for(shape), value))
+        return array
+
+    def copy(self, source: Array, name: str, type_: Type, shape: tuple[Expr, ...] | None = None) -> Define:
+        indices = self.indices_for(source.shape)
+        array = Array(name, type_, source.shape if shape is None else shape)
+        value = build.read(source, indices)
+        return Define(array, indices, operations.truth(value) if type_ == BOOL else build.cast(value, type_))
+
+    def as_type(self, source: Array, type_: Type) -> Array:
+        if source.type == type_:
+            return source
+        self.statements.append(statement := self.copy(source, self.names.fresh(f"{source.name}_cast"), type_))
+        return statement.array

@@ -1,0 +1,221 @@
+"""Inlines the call of one kernel by another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from tkc.diagnostics import Note, Problem, Span, counted, did_you_mean
+from tkc.ir import build, walk
+from tkc.ir.affine import is_static
+from tkc.ir.nodes import Array, Expr, Index, Kernel, Loop, Read, Reduce, Scan, Size, Statement, Update
+from tkc.ir.types import INT, Precision, wider
+from tkc.syntax import operations, tree
+from tkc.syntax.body import Body
+from tkc.syntax.overflow import Magnitudes, Risk
+from tkc.syntax.sizes import Extent, shown
+
+_Given = dict[str, tuple[Array | Expr, Span]]
+_LONGEST_STEM = 60  # each level of calls adds a prefix
+
+
+def inline_call(
+    targets: Sequence[tree.Name], call: tree.Call, body: Body, checked: Callable[[tree.Name, Precision], Kernel]
+) -> None:
+    """`checked` gives the callee for a precision of its call."""
+    written = body.scope.file.kernels[call.name.text]
+    if len(targets) != len(written.results):
+        message = f"`{call.name.text}` has {counted(len(written.results), 'result')}, not {len(targets)}"
+        usage = f"write `{', '.join(result.text for result in written.results)} = {call.name.text}(...)`"
+        raise Problem(message, call.span, usage, [Note("it is defined here", written.span)])
+    for target in targets:
+        body.check_writable(target, once=True)
+        body.written[target.text] = target.span
+    given = _arguments(call, written, body)
+    callee = checked(call.name, _precision(given, written, body))
+    inliner = _Inliner(callee, call.span, body)
+    inliner.pass_arguments(given)
+    inliner.require_as_callee()
+    for target, result in zip(targets, callee.results, strict=True):
+        if target.text not in body.fills:
+            inliner.result_names[result] = body.version_name(target.text)
+    body.statements += map(inliner.statement, callee.statements)
+    for target, result in zip(targets, callee.results, strict=True):
+        _receive(target, inliner.arrays[result], call, body)
+
+
+def _arguments(call: tree.Call, callee: tree.Kernel, body: Body) -> _Given:
+    parameters = {parameter.name.text: parameter for parameter in callee.parameters}
+    usage, note = f"write `{call.name.text}({', '.join(parameters)})`", [Note("it is defined here", callee.span)]
+    if len(call.arguments) > len(parameters):
+        message = f"`{call.name.text}` takes {counted(len(parameters), 'argument')}, not {len(call.arguments)}"
+        raise Problem(message, call.span, usage, note)
+    given: _Given = {}
+    for name, node in zip(parameters, call.arguments, strict=False):
+        span = node.span
+        if isinstance(node, tree.Keyword):
+            name, node = node.name.text, node.value
+        if name not in parameters:
+            raise Problem(
+                f"`{call.name.text}` has no argument `{name}`", span, did_you_mean(name, parameters, usage), note
+            )
+        if name in given:
+            raise Problem(f"the argument `{name}` is given twice", span, usage, note)
+        if not parameters[name].extents:
+            given[name] = body.scalar(node), span
+        elif isinstance(node, tree.Name):
+            given[name] = body.drafter().array(node, body.scope), span
+        else:
+            raise Problem(
+                f"the argument `{name}` is a whole array", span, "define a temporary, and pass its name", note
+            )
+    for name, parameter in parameters.items():
+        if name not in given and parameter.value is None:
+            raise Problem(f"the argument `{name}` of `{call.name.text}` is missing", call.span, usage, note)
+    return given
+
+
+def _precision(given: _Given, callee: tree.Kernel, body: Body) -> Precision:
+    """As in a call from Python: the widest of the arrays passed for `real` or `complex`."""
+    generic = [parameter.name.text for parameter in callee.parameters if parameter.type.text in ("real", "complex")]
+    found = (value.type.precision for name, (value, _) in given.items() if name in generic and isinstance(value, Array))
+    precision = reduce(wider, found, Precision.WEAK)
+    return body.precision if precision is Precision.WEAK else precision
+
+
+def _receive(target: tree.Name, result: Array, call: tree.Call, body: Body) -> None:
+    if target.text not in body.fills:
+        body.names.arrays[target.text] = result
+        return
+    declared = body.names.arrays[target.text]
+    operations.check_fits(result.type, declared.type, call.span, f"`{target.text}`")
+    _check_shape(result, "the result", call.span, declared.shape, f"`{target.text}`", target.span, body)
+    body.emit(target, body.copy(result, body.version_name(target.text), declared.type, declared.shape))
+
+
+def _check_shape(
+    array: Array, what: str, span: Span, shape: Sequence[Expr], other: str, other_span: Span, body: Body
+) -> None:
+    if len(array.shape) != len(shape):
+        message = f"{what} has {counted(len(array.shape), 'axis', 'axes')}, but {other} has {len(shape)}"
+        raise Problem(message, span, "a kernel takes and gives arrays of exactly their declared rank")
+    for axis, (expected, found) in enumerate(zip(shape, array.shape, strict=True)):
+        first, second = Extent(expected, f"axis {axis} of {other}", other_span), Extent(found, what, span)
+        body.sizes.agree(first, second, "the shapes of a call differ", "use one size for both axes")
+
+
+class _Inliner:
+    """Translates the callee's IR into the caller's names."""
+
+    def __init__(self, callee: Kernel, span: Span, body: Body) -> None:
+        self.callee, self.span, self.body = callee, span, body
+        self.arrays: dict[Array, Array] = {}
+        self.result_names: dict[Array, str] = {}
+        self._done: dict[Expr, Expr] = {}
+        for statement in callee.statements:
+            body.names.taken |= walk.index_names(*walk.expressions(statement))
+            body.names.taken |= {loop.index.name for loop in walk.loops_of(statement)}
+
+    def pass_arguments(self, given: _Given) -> None:
+        body, passed = self.body, []
+        for parameter in self.callee.parameters:
+            formal = parameter.array
+            value, span = given.get(formal.name) or (build.const(parameter.default or 0), self.span)
+            operations.check_fits(value.type, formal.type, span, f"the argument `{formal.name}`")
+            if isinstance(value, Array):
+                if len(value.shape) != len(formal.shape):
+                    _check_shape(value, "this array", span, formal.shape, f"the argument `{formal.name}`", span, body)
+                passed.append((formal, value, span))
+                self.arrays[formal] = body.as_type(value, formal.type)
+            else:
+                self._pass_scalar(formal, build.cast(value, formal.type), span)
+        origins = {}
+        for source in self.callee.sizes:
+            value, origins[source.name] = given[source.parameter]
+            assert isinstance(value, Array)
+            size = build.apply("floordiv", build.sub(value.shape[source.axis], source.offset), source.scale)
+            self._done[Size(source.name)] = body.sizes.tidy(size)
+        for formal, value, span in passed:
+            sizes = (node.name for node in walk.nodes(*formal.shape) if isinstance(node, Size))
+            origin = next((origins[name] for name in sizes if name in origins), self.span)
+            label = f"the argument `{formal.name}` of `{self.callee.name}`"
+            _check_shape(value, f"`{value.name}`", span, self._shape(formal), label, origin, body)
+
+    def _pass_scalar(self, formal: Array, value: Expr, span: Span) -> None:
+        is_plain = value.type == INT and is_static(value)
+        if value.children and not is_plain:
+            value = build.read(self.body.temporary(f"{self.callee.name}_{formal.name}", (), value))
+        if formal.type != INT:
+            self._done[build.read(formal)] = value
+            return
+        arrays = [one.array for one in (*self.callee.parameters, *self.callee.statements)]
+        tests = [part for one in self.callee.requirements for part in (one.condition, *one.values)]
+        if not is_plain and Size(formal.name) in walk.nodes(*tests, *(size for one in arrays for size in one.shape)):
+            message = f"`{self.callee.name}` needs `{formal.name}` before anything runs, so it cannot depend on data"
+            raise Problem(message, span, "pass integer arithmetic on literals, sizes and `int` arguments")
+        self._done[Size(formal.name)] = value
+
+    def require_as_callee(self) -> None:
+        for requirement in self.callee.requirements:
+            condition = self.expression(requirement.condition)
+            values = [self._integer(value) for value in requirement.values]
+            if condition is build.FALSE:
+                message = "this call always fails: " + requirement.message.format(*map(shown, values))
+                raise Problem(message, self.span, "check the shapes and the integers that it passes")
+            self.body.sizes.require(condition, requirement.error, f"in the call of {requirement.message}", values)
+
+    def _shape(self, array: Array) -> tuple[Expr, ...]:
+        return tuple(self.body.sizes.extent(self.expression(extent), self.span) for extent in array.shape)
+
+    def statement(self, statement: Statement) -> Statement:
+        old = statement.array
+        stem = f"{self.callee.name}_{old.name}"[:_LONGEST_STEM]
+        name = self.result_names.get(old) or self.body.names.fresh(stem)
+        array = self.arrays[old] = Array(name, old.type, self._shape(old))
+        value = self.expression(statement.value)
+        self.body.budget.spend(self.span, 20)
+        if isinstance(statement, Update):
+            subscripts, condition = (
+                tuple(map(self.expression, statement.subscripts)),
+                self.expression(statement.condition),
+            )
+            previous, loops = self.arrays[statement.previous], tuple(map(self._loop, statement.loops))
+            return Update(array, previous, statement.op, loops, subscripts, value, condition, statement.checked)
+        if isinstance(statement, Scan):
+            statement = replace(statement, order=tuple((self._index(index), back) for index, back in statement.order))
+        return replace(statement, array=array, indices=tuple(map(self._index, statement.indices)), value=value)
+
+    def _index(self, index: Index) -> Index:
+        if index not in self._done:
+            clashes = index.name in self.body.names.roles
+            self._done[index] = Index(self.body.names.fresh(index.name)) if clashes else index
+        renamed = self._done[index]
+        assert isinstance(renamed, Index)
+        return renamed
+
+    def _loop(self, loop: Loop) -> Loop:
+        return Loop(self._index(loop.index), self._integer(loop.start), self._integer(loop.stop))
+
+    def _integer(self, node: Expr) -> Expr:
+        value = self.expression(node)
+        is_safe = is_static(value) and Magnitudes((), self.body.sizes.scalars).risk(value) is Risk.NONE
+        return self.body.sizes.tidy(value) if is_safe else value
+
+    def expression(self, node: Expr) -> Expr:
+        if node not in self._done:
+            self.body.budget.spend(self.span)
+            result: Expr
+            match node:
+                case Index():
+                    result = self._index(node)
+                case Read():
+                    result = build.read(self.arrays[node.array], map(self.expression, node.subscripts), node.checked)
+                case Reduce():
+                    body, condition = self.expression(node.body), self.expression(node.condition)
+                    rank = node.rank and self.expression(node.rank)
+                    result = build.reduce(node.op, list(map(self._loop, node.loops)), body, condition, rank)
+                case _:
+                    result = walk.with_children(node, [self.expression(child) for child in node.children])
+            self._done[node] = result
+        return self._done[node]

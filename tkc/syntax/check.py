@@ -1,0 +1,194 @@
+"""Checks a whole file, line by line, so that one run reports all its faults."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from tkc.diagnostics import AlreadyReported, Note, Problem, Report, Span, did_you_mean
+from tkc.ir import walk
+from tkc.ir.nodes import Array, Kernel
+from tkc.ir.types import Precision
+from tkc.syntax import limits, statements, tree
+from tkc.syntax.body import Body
+from tkc.syntax.calls import inline_call
+from tkc.syntax.draft import ANY_INTEGER
+from tkc.syntax.expressions import Drafter
+from tkc.syntax.names import FileNames, KernelNames, Scope
+from tkc.syntax.operations import FUNCTIONS
+from tkc.syntax.signature import check_signature
+
+
+def check_file(items: Sequence[tree.Node], report: Report) -> tuple[Kernel, ...]:
+    """The kernels that have no error."""
+    try:
+        return _FileChecker(report).check(items)
+    except limits.LimitExceeded as problem:
+        report.add(problem)
+        return ()
+
+
+class _FileChecker:
+    def __init__(self, report: Report) -> None:
+        self.report, self.file, self.budget = report, FileNames(), limits.Budget()
+        self._kernels: dict[tuple[str, Precision], Kernel | None] = {}
+        self._calling: list[str] = []
+
+    def check(self, items: Sequence[tree.Node]) -> tuple[Kernel, ...]:
+        for item in items:
+            with self._recovering(set()):
+                self._enter(item)
+        if not self.file.kernels and not any(isinstance(item, tree.Broken) for item in items):
+            advice = "a kernel starts like `kernel name(x: real[N]) -> y:`"
+            self.report.add(Problem("the spec has no kernel", Span(0, 0), advice))
+        drafter = Drafter(self.budget, Precision.CALL)
+        for name, function in self.file.functions.items():
+            with self._recovering(self.file.faulty, name):
+                _try_out(function, drafter, Scope(self.file, KernelNames()))
+        kernels = [self._kernel(written, Precision.CALL) for written in self.file.kernels.values()]
+        return tuple(kernel for kernel in kernels if kernel)
+
+    @contextmanager
+    def _recovering(self, faulty: set[str], *names: str) -> Iterator[None]:
+        """Report a problem and go on, with `names` marked so that their uses add no further message."""
+        try:
+            yield
+        except limits.LimitExceeded:
+            raise
+        except (Problem, AlreadyReported) as problem:
+            faulty.update(names or [""])
+            if isinstance(problem, Problem):
+                self.report.add(problem)
+
+    def _enter(self, item: tree.Node) -> None:
+        if isinstance(item, tree.Broken):
+            self.file.faulty.update(item.names[:2])
+        elif isinstance(item, tree.Kernel | tree.Function):
+            name = item.name.text
+            if other := self.file.kernels.get(name) or self.file.functions.get(name):
+                note = Note("it is first defined here", other.span)
+                raise Problem(f"`{name}` is defined twice", item.span, "rename one of them", [note])
+            if isinstance(item, tree.Kernel):
+                self.file.kernels[name] = item
+            else:
+                self.file.functions[name] = item
+
+    def _callee(self, name: tree.Name, precision: Precision) -> Kernel:
+        if name.text in self._calling:
+            cycle = " -> ".join([*self._calling[self._calling.index(name.text) :], name.text])
+            raise Problem(f"`{name.text}` calls itself: {cycle}", name.span, "nothing is recursive; see `scan`")
+        if len(self._calling) >= limits.CALL_DEPTH:
+            message = f"calls are nested deeper than the limit of {limits.CALL_DEPTH}"
+            raise limits.LimitExceeded(message, name.span, "merge some of the kernels")
+        if (kernel := self._kernel(self.file.kernels[name.text], precision)) is None:
+            raise AlreadyReported
+        return kernel
+
+    def _kernel(self, written: tree.Kernel, precision: Precision) -> Kernel | None:
+        key = written.name.text, precision
+        if key not in self._kernels:
+            spent, self.budget.in_kernel = self.budget.in_kernel, 0
+            self._calling.append(written.name.text)
+            self._kernels[key] = self._check_kernel(written, precision)
+            self._calling.pop()
+            self.budget.in_kernel = spent
+        return self._kernels[key]
+
+    def _check_kernel(self, written: tree.Kernel, precision: Precision) -> Kernel | None:
+        body = Body(written.name.text, self.file, precision, self.budget, self.report)
+        names = body.names
+        recovering = partial(self._recovering, names.faulty)
+        names.taken |= {node.text for node in written.walk() if isinstance(node, tree.Name)}
+        parameters, sources = check_signature(written, body, recovering)
+        for line in written.body:
+            for target in _targets(line):
+                names.roles.setdefault(
+                    target.text, ("a def" if isinstance(line, tree.Function) else "an array", target.span)
+                )
+                body.writes_left[target.text] += 1
+        for line in written.body:
+            # A faulty line spoils only what has no shape yet.
+            spoiled = [target.text for target in _targets(line) if not names.is_defined(target.text)]
+            with recovering(*spoiled):
+                self._check_line(line, body)
+        results: dict[str, Array] = {}
+        for name in written.results:
+            with recovering():
+                results[name.text] = _result(name, results, body)
+        if names.faulty:
+            return None
+        doc = next((line.text for line in written.body[:1] if isinstance(line, tree.Docstring)), "")
+        requirements, steps = body.sizes.requirements, tuple(body.statements)
+        kernel = Kernel(written.name.text, doc, parameters, sources, requirements, steps, tuple(results.values()))
+        return walk.without_dead_statements(kernel)
+
+    def _check_line(self, line: tree.Node, body: Body) -> None:
+        names = body.names
+        match line:
+            case tree.Broken():
+                names.faulty.update(name for name in line.names if not names.is_defined(name))
+                raise AlreadyReported
+            case tree.Function():
+                if names.roles[line.name.text] != ("a def", line.name.span):
+                    names.check_unused(line.name, "a def")
+                names.functions[line.name.text] = line
+                _try_out(line, body.drafter(), body.scope)
+            case tree.Declaration():
+                statements.declare(line, body)
+            case tree.Unpacking():
+                if not self._is_call(line.value, body):
+                    advice = "only the call of a kernel has several results: define each array on its own line"
+                    if isinstance(line.value, tree.Call):
+                        if line.value.name.text in self.file.faulty:
+                            raise AlreadyReported
+                        advice = did_you_mean(line.value.name.text, self.file.kernels, advice)
+                    raise Problem("expected the call of a kernel", line.value.span, advice)
+                assert isinstance(line.value, tree.Call)
+                inline_call(line.targets, line.value, body, self._callee)
+            case tree.Assignment(target=target, value=tree.Call() as call) if self._is_call(call, body) and not (
+                target.subscripts or line.operator != "=" or line.ranges or line.filter or line.scan
+            ):
+                inline_call([target.name], call, body, self._callee)
+            case tree.Assignment():
+                statements.assign(line, body)
+
+    def _is_call(self, value: tree.Node, body: Body) -> bool:
+        name = value.name.text if isinstance(value, tree.Call) else ""
+        means_builtin = name == body.names.kernel and name in FUNCTIONS
+        return name in self.file.kernels and not body.scope.is_local(name) and not means_builtin
+
+
+def _targets(line: tree.Node) -> list[tree.Name]:
+    match line:
+        case tree.Declaration() | tree.Function():
+            return [line.name]
+        case tree.Assignment():
+            return [line.target.name]
+    return line.targets if isinstance(line, tree.Unpacking) else []
+
+
+def _try_out(function: tree.Function, drafter: Drafter, scope: Scope) -> None:
+    """Find the faults that a def has for any arguments, even if nothing uses it."""
+    seen: dict[str, tree.Name] = {}
+    for parameter in function.parameters or ():
+        if seen.setdefault(parameter.text, parameter) is not parameter:
+            raise Problem(f"the parameter `{parameter.text}` is repeated", parameter.span, "rename one of them")
+    drafter.expand(function, (ANY_INTEGER,) * len(seen), function.name, scope)
+
+
+def _result(name: tree.Name, earlier: dict[str, Array], body: Body) -> Array:
+    text, names = name.text, body.names
+    role = names.roles.get(text, ("", name.span))[0]
+    if text in earlier:
+        raise Problem(f"the result `{text}` is repeated", name.span, "name it once, or define a copy")
+    if role and role != "an array":
+        advice = f"give the result its own name, and define it: `out[i] = {text}[i]`"
+        raise Problem(f"`{text}` is {role}, so it cannot also be a result", name.span, advice)
+    if text in names.faulty:
+        raise AlreadyReported
+    if text not in names.arrays:
+        arrays = (other for other, (role, _) in names.roles.items() if role == "an array")
+        advice = did_you_mean(text, arrays, f"add an indented statement such as `{text}[i] = ...`")
+        raise Problem(f"the result `{text}` is never defined", name.span, advice)
+    return names.arrays[text]

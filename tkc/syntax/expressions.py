@@ -1,0 +1,290 @@
+"""Turns an expression of the syntax tree into a typed draft, with every `def` and `const` inlined."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain, count
+
+from tkc.diagnostics import AlreadyReported, Note, Problem, counted, did_you_mean
+from tkc.ir import build
+from tkc.ir.nodes import Array, Const, Expr, Loop
+from tkc.ir.types import Kind, Precision, promote
+from tkc.syntax import limits, operations, tree
+from tkc.syntax.draft import GUARDS, UNKNOWN, Access, Axis, DraftIndex, choice
+from tkc.syntax.names import KernelNames, Scope
+from tkc.syntax.operations import CONSTANTS, FUNCTIONS, OPERATORS, REDUCERS, integer, operation, truth
+from tkc.syntax.tree import Name, Node
+
+
+class UnknownName(Problem):
+    """Caught by a definition, in which the name may be an index that nothing binds."""
+
+    name = ""
+
+
+class Drafter:
+    """Serves one statement, during which no name changes its meaning."""
+
+    def __init__(self, budget: limits.Budget, precision: Precision) -> None:
+        self.budget, self.precision = budget, precision
+        self._expanded: dict[tuple[tree.Function, tuple[Expr, ...]], Expr] = {}
+        self._expanding: set[tree.Function] = set()
+        self._heights: dict[Expr, int] = {}
+        self._serials = count()
+        self._depth = 0
+
+    def draft(self, node: Node, scope: Scope) -> Expr:
+        self.budget.spend(node.span)
+        self._depth += 1
+        try:
+            value = self._draft(node, scope) if self._depth <= limits.EXPRESSION_DEPTH else None
+        finally:
+            self._depth -= 1
+        if value is None or self._height(value) > limits.EXPRESSION_DEPTH:
+            message = f"this expression is more than {limits.EXPRESSION_DEPTH:,} operations deep, which is the limit"
+            raise limits.LimitExceeded(message, node.span, "use a reducer, or move a part into a temporary")
+        return value
+
+    def _height(self, value: Expr) -> int:
+        if value not in self._heights:
+            self._heights[value] = 1 + max(map(self._height, value.children), default=0)
+            _ = value.free  # cached from the leaves up, so that no later use recurses
+        return self._heights[value]
+
+    def _draft(self, node: Node, scope: Scope) -> Expr:
+        match node:
+            case tree.Literal(value=value):
+                if isinstance(value, int) and not operations.LOWEST <= value <= operations.HIGHEST:
+                    raise operations.too_large(node.span)
+                return build.const(value)
+            case Name():
+                return self._name(node, scope)
+            case tree.Unary():
+                operand = self.draft(node.operand, scope)
+                if node.operator == "not":
+                    return build.apply("not", truth(operand))
+                number = build.cast(operand, promote(operand.type, at_least=Kind.INT))
+                return build.apply("neg", number) if node.operator == "-" else number
+            case tree.Binary():
+                left, right = self.draft(node.left, scope), self.draft(node.right, scope)
+                if node.operator == "and":
+                    return choice(truth(left), truth(right), build.FALSE)
+                if node.operator == "or":
+                    return choice(truth(left), build.TRUE, truth(right))
+                return operation(OPERATORS[node.operator], node.operator, (left, right), node.span)
+            case tree.Comparison():
+                return self._comparison(node, scope)
+            case tree.Conditional():
+                then, condition = self.draft(node.then, scope), self.draft(node.condition, scope)
+                return choice(truth(condition), then, self.draft(node.otherwise, scope))
+            case tree.Subscripted():
+                return self.access(node, self.array(node.name, scope), scope)
+            case tree.Call():
+                return self._call(node, scope)
+            case tree.Reducer():
+                return self._reducer(node, scope)
+            case tree.Keyword():
+                advice = "pass it by position; a reducer's indices go in brackets: `sum[i](x[i])`"
+                raise Problem(f"there is no option `{node.name.text}` here", node.span, advice)
+        advice = "a reducer has a body, `sum[j in 0:N if c](...)`; a statement ends with `where i in 0:N`"
+        raise Problem("a range or a filter cannot be a subscript", node.span, advice)
+
+    def _comparison(self, node: tree.Comparison, scope: Scope) -> Expr:
+        operands = [self.draft(operand, scope) for operand in node.operands]
+        result = None
+        for n, symbol in enumerate(node.operators):
+            link = operation(OPERATORS[symbol], symbol, operands[n : n + 2], node.span)
+            result = link if result is None else choice(result, link, build.FALSE)
+            if self._height(result) > limits.EXPRESSION_DEPTH:
+                break
+        return result or build.TRUE
+
+    def _name(self, name: Name, scope: Scope) -> Expr:
+        text = name.text
+        if text in scope.values:
+            return scope.values[text]
+        if text in scope.kernel.integers:
+            return scope.kernel.integers[text]
+        if text in scope.kernel.roles and text not in scope.kernel.functions:
+            return self.access(tree.Subscripted(name.span, name, []), self.array(name, scope), scope)
+        function = self._function(name, scope)
+        if function and function.parameters is None:
+            return self.expand(function, (), name, scope)
+        if text in CONSTANTS and not function and text not in scope.file.kernels:
+            return build.const(CONSTANTS[text])
+        problem = UnknownName(f"unknown name `{text}`", name.span, self._advice(text, scope, CONSTANTS))
+        if function or text in (*FUNCTIONS, *REDUCERS) or text in scope.file.kernels:
+            problem = UnknownName(f"`{text}` is a function, not a value", name.span, f"call it: `{text}(...)`")
+        problem.name = text
+        raise problem
+
+    def _function(self, name: Name, scope: Scope) -> tree.Function | None:
+        if name.text in scope.kernel.faulty or (not scope.is_local(name.text) and name.text in scope.file.faulty):
+            raise AlreadyReported
+        return (scope.kernel if scope.is_local(name.text) else scope.file).functions.get(name.text)
+
+    def _advice(self, name: str, scope: Scope, built_in: Sequence[str] | dict[str, float]) -> str:
+        otherwise = "add it to the signature, or define it above"
+        if not scope.kernel.kernel:
+            otherwise = "a def or a const sees only its own parameters and the file's other defs and consts"
+        return operations.ELSEWHERE.get(name) or did_you_mean(name, chain(built_in, scope.visible()), otherwise)
+
+    def array(self, name: Name, scope: Scope) -> Array:
+        text, kernel = name.text, scope.kernel
+        if text in kernel.arrays and text not in scope.values and text not in kernel.faulty:
+            return kernel.arrays[text]
+        function = self._function(name, scope)
+        if text in kernel.roles and text not in scope.values and not function and text not in kernel.integers:
+            advice = f"statements run in order; for a recurrence, declare `{text}: real[N]` and end with `scan i`"
+            note = Note("it is defined here", kernel.roles[text][1])
+            raise Problem(f"`{text}` is used before it is defined", name.span, advice, [note])
+        if scope.has_value(text):
+            raise Problem(f"`{text}` is a scalar, so it has no subscripts", name.span, f"write just `{text}`")
+        if text in REDUCERS and not function:
+            raise Problem(f"`{text}` lacks its body", name.span, f"put it in parentheses: `{text}[i](x[i])`")
+        if function or text in FUNCTIONS:
+            raise Problem(f"`{text}` is a function, not an array", name.span, f"use parentheses: `{text}(...)`")
+        raise Problem(f"unknown array `{text}`", name.span, self._advice(text, scope, ()))
+
+    def access(self, node: tree.Subscripted, array: Array, scope: Scope) -> Access:
+        name, rank = node.name.text, len(array.shape)
+        if len(node.subscripts) != rank:
+            example = f"{name}[{', '.join('ijklmn'[:rank])}{', ...' * (rank > 6)}]" if rank else name
+            message = f"`{name}` has {counted(rank, 'axis', 'axes')}, but {counted(len(node.subscripts), 'subscript')}"
+            note = Note(f"`{name}` gets its shape here", scope.kernel.roles[name][1])
+            raise Problem(message, node.span, f"write `{example}`: an expression works on one element", [note])
+        parts = [self._subscript(subscript, scope) for subscript in node.subscripts]
+        subscripts, axes = tuple(value for value, _ in parts), tuple(axis for _, axis in parts)
+        widened = promote(array.type, *(axis.fill.type for axis in axes if axis.guard == "pad"))
+        return Access(array, subscripts, False, axes, name, node.span, operations.stored(widened, self.precision))
+
+    def _subscript(self, node: Node, scope: Scope) -> tuple[Expr, Axis]:
+        inner, guard, fill = node, None, build.expr(False)  # the lowest kind, so that it widens no array's type
+        if isinstance(node, tree.Call) and node.name.text in GUARDS and self._is_builtin(node.name.text, scope):
+            if len(node.arguments) == 1 or (len(node.arguments) == 2 and node.name.text == "pad"):
+                inner, guard = node.arguments[0], node.name.text
+                fill = self.draft(node.arguments[1], scope) if len(node.arguments) == 2 else fill
+        value = integer(self.draft(inner, scope), inner.span, "a subscript")
+        return value, Axis(node.span, isinstance(node, Name) and isinstance(value, DraftIndex), guard, fill)
+
+    def _is_builtin(self, name: str, scope: Scope) -> bool:
+        # A kernel cannot call itself, so in its own body its name still means the built-in.
+        is_kernel = name in scope.file.kernels and name != scope.kernel.kernel
+        return not (scope.has_value(name) or name in scope.file.functions or is_kernel)
+
+    def _call(self, node: tree.Call, scope: Scope) -> Expr:
+        name, given = node.name.text, len(node.arguments)
+        function = self._function(node.name, scope)
+        if function and function.parameters is not None and name not in scope.values:
+            if given != len(function.parameters):
+                message = f"`{name}` takes {counted(len(function.parameters), 'argument')}, not {given}"
+                usage = f"write `{name}({', '.join(parameter.text for parameter in function.parameters)})`"
+                raise Problem(message, node.span, usage, [Note("it is defined here", function.span)])
+            return self.expand(function, tuple(self.draft(arg, scope) for arg in node.arguments), node.name, scope)
+        if scope.has_value(name):
+            advice = f"subscripts go in square brackets, `{name}[i]`, and a product needs `*`"
+            if name in FUNCTIONS:
+                advice = f"this `{name}` shadows the built-in function: rename it"
+            raise Problem(f"`{name}` is not a function", node.name.span, advice)
+        if name in scope.file.kernels and not (self._is_builtin(name, scope) and name in (*FUNCTIONS, *REDUCERS)):
+            advice = f"call it on whole arrays in a statement of its own: `t = {name}(...)`"
+            raise Problem(f"`{name}` is a kernel, so it cannot be part of an expression", node.name.span, advice)
+        if name in REDUCERS and (name not in FUNCTIONS or given < 2):
+            raise Problem(f"`{name}` needs an index", node.span, f"write `{name}[i](x[i])`")
+        if name == "pad" or (name in GUARDS and given == 1):
+            message = f"`{name}` takes one position, and must be a whole subscript"
+            raise Problem(message, node.span, f"write `x[{name}(i + 1)]`")
+        if name not in FUNCTIONS:
+            raise Problem(f"unknown function `{name}`", node.name.span, self._advice(name, scope, FUNCTIONS))
+        return operations.builtin(name, [self.draft(arg, scope) for arg in node.arguments], node.span, self.precision)
+
+    def expand(self, function: tree.Function, args: tuple[Expr, ...], use: Name, scope: Scope) -> Expr:
+        if (function, args) in self._expanded:
+            return self._expanded[function, args]
+        if function in self._expanding:
+            raise Problem(f"`{use.text}` is defined in terms of itself", use.span, "nothing is recursive")
+        is_local = scope.kernel.functions.get(use.text) is function
+        values = {parameter.text: arg for parameter, arg in zip(function.parameters or (), args, strict=True)}
+        self._expanding.add(function)
+        try:
+            value = self.draft(function.body, Scope(scope.file, scope.kernel if is_local else KernelNames(), values))
+        except Problem as problem:
+            if len(self._expanding) == 1 and use is not function.name:
+                problem.notes += (Note(f"`{use.text}` is used here", use.span),)
+            raise
+        finally:
+            self._expanding.remove(function)
+        self._expanded[function, args] = value
+        return value
+
+    def bind(self, name: Name, scope: Scope) -> tuple[DraftIndex, Scope]:
+        """A new index, and the scope inside its binder."""
+        scope.kernel.check_unused(name, "an index")
+        if name.text in scope.values:
+            outer = scope.values[name.text]
+            is_index = isinstance(outer, DraftIndex) and not self._expanding
+            notes = [Note("it is bound here", outer.span)] if isinstance(outer, DraftIndex) and is_index else []
+            raise Problem(f"`{name.text}` is already bound", name.span, "give this index another name", notes)
+        serial = next(self._serials)
+        index = DraftIndex(f"{name.text}#{serial}", name.span, serial, name.text)
+        return index, scope.extended({name.text: index})
+
+    def bounds(self, written: tree.Range | None, scope: Scope) -> tuple[Expr, Expr]:
+        if written is None:
+            return build.ZERO, UNKNOWN
+        start, stop = (integer(self.draft(end, scope), end.span, "a bound") for end in (written.start, written.stop))
+        return start, stop
+
+    def _reducer(self, node: tree.Reducer, scope: Scope) -> Expr:
+        op = node.name.text
+        if op not in REDUCERS:
+            advice = did_you_mean(op, REDUCERS, "the reducers are " + ", ".join(REDUCERS))
+            if scope.is_local(op):
+                advice = f"a product needs `*`: `{op}[i] * (...)`"
+            raise Problem(f"unknown reducer `{op}`", node.name.span, advice)
+        inner, loops, filters = scope, [], []
+        for item in node.items:
+            if isinstance(item, tree.Filtered):
+                filters.append(item.condition)
+                item = item.item
+            written, name = (item, item.name) if isinstance(item, tree.Range) else (None, item)
+            if not isinstance(name, Name):
+                raise Problem(
+                    "expected the name of an index", item.span, f"write `{op}[j](...)` or `{op}[j in a:b](...)`"
+                )
+            bounds = self.bounds(written, inner)
+            index, inner = self.bind(name, inner)
+            loops.append(Loop(index, *bounds))
+            limits.check_indices(len(loops), name.span)
+        if not loops or (op.startswith("arg") and len(loops) > 1):
+            needs = "exactly" if op.startswith("arg") else "at least"
+            raise Problem(f"`{op}` needs {needs} one index", node.span, f"write `{op}[i](x[i])`")
+        condition: Expr = build.TRUE
+        for part in filters:
+            test = truth(self.draft(part, inner))
+            condition = test if condition is build.TRUE else choice(condition, test, build.FALSE)
+        bodies = [argument for argument in node.arguments if not isinstance(argument, tree.Keyword)]
+        if len(bodies) != 1:
+            raise Problem(f"`{op}` takes one expression, not {len(bodies)}", node.span, f"write `{op}[i](x[i])`")
+        body = self.draft(bodies[0], inner)
+        check_reducible(op, body, node.name)
+        return build.reduce(op, loops, body, condition, self._rank(node, scope))
+
+    def _rank(self, node: tree.Reducer, scope: Scope) -> Expr | None:
+        rank = None
+        for option in node.arguments:
+            if not isinstance(option, tree.Keyword):
+                continue
+            if option.name.text != "rank" or not node.name.text.endswith(("min", "max")) or rank is not None:
+                advice = "the one option is `rank=k`, once, on `min`, `max`, `argmin` and `argmax`"
+                raise Problem(f"`{node.name.text}` cannot take this `{option.name.text}=`", option.span, advice)
+            rank = integer(self.draft(option.value, scope), option.value.span, "a rank")
+            if isinstance(rank, Const) and rank.value.real < 0:
+                raise Problem("a rank cannot be negative", option.value.span, "the best is 0; swap `min` and `max`")
+        return rank
+
+
+def check_reducible(op: str, body: Expr, name: Name) -> None:
+    if body.type.kind is Kind.COMPLEX and op not in ("sum", "mean", "prod"):
+        message = f"complex values have no order, so `{op}` cannot take them"
+        raise Problem(message, name.span, "use `abs(z)`, `real(z)` or `imag(z)`")

@@ -1,0 +1,76 @@
+"""What the names of a file and of a kernel stand for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from tkc.diagnostics import Note, Problem, Span
+from tkc.ir.nodes import Array, Expr
+from tkc.syntax import tree
+
+
+@dataclass
+class FileNames:
+    functions: dict[str, tree.Function] = field(default_factory=dict)
+    kernels: dict[str, tree.Kernel] = field(default_factory=dict)
+    faulty: set[str] = field(default_factory=set)
+
+
+@dataclass
+class KernelNames:
+    """The names of one kernel, as they stand before the statement that is being checked."""
+
+    kernel: str = ""
+    roles: dict[str, tuple[str, Span]] = field(default_factory=dict)  # "an argument", "a size", "an array" or "a def"
+    integers: dict[str, Expr] = field(default_factory=dict)
+    arrays: dict[str, Array] = field(default_factory=dict)  # the latest version of each
+    functions: dict[str, tree.Function] = field(default_factory=dict)
+    faulty: set[str] = field(default_factory=set)
+    taken: set[str] = field(default_factory=set)  # every name in the text, and those made up since
+    _suffixes: Counter[str] = field(default_factory=Counter)
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self.taken:
+            self._suffixes[stem] += 1
+            name = f"{stem}{self._suffixes[stem] + 1}"
+        self.taken.add(name)
+        return name
+
+    def is_defined(self, name: str) -> bool:
+        return name in self.arrays or name in self.integers
+
+    def check_unused(self, name: tree.Name, role: str) -> None:
+        if name.text in self.roles:
+            other, span = self.roles[name.text]
+            message = f"`{name.text}` is {other}, so it cannot also be {role}"
+            if other == role:
+                message = f"`{name.text}` is already {role}"
+            advice = "inside a kernel a name is one thing: rename one of them"
+            raise Problem(message, name.span, advice, [Note(f"it is {other} here", span)])
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Indices and a def's parameters shadow the kernel's names, which shadow the file's and the built-ins."""
+
+    file: FileNames
+    kernel: KernelNames
+    values: Mapping[str, Expr] = field(default_factory=dict)
+
+    def extended(self, values: Mapping[str, Expr]) -> Scope:
+        return replace(self, values={**self.values, **values})
+
+    def is_local(self, name: str) -> bool:
+        return name in self.values or name in self.kernel.roles or name in self.kernel.faulty
+
+    def has_value(self, name: str) -> bool:
+        """Whether the user has given this name a meaning that needs no call."""
+        function = self.file.functions.get(name)
+        return self.is_local(name) or name in self.file.faulty or (function is not None and function.parameters is None)
+
+    def visible(self) -> Iterator[str]:
+        for names in (self.values, self.kernel.roles, self.file.functions, self.file.kernels):
+            yield from names

@@ -1,0 +1,130 @@
+"""Operators, built-in functions and conversions, with the checks of their types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+from tkc.diagnostics import Problem, Span, counted, did_you_mean
+from tkc.ir import build
+from tkc.ir.nodes import Const, Expr
+from tkc.ir.primitives import PRIMITIVES
+from tkc.ir.types import BOOL, BY_NAME, INT, Kind, Precision, Type, promote
+from tkc.syntax.draft import ANY_INTEGER
+
+OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"}
+OPERATORS |= {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
+REDUCERS = ("sum", "mean", "prod", "min", "max", "logsumexp", "argmin", "argmax")
+CONVERSIONS = {name: BY_NAME[name] for name in ("int", "f32", "f64", "c64", "c128")}
+CONVERSIONS |= {"as_real": BY_NAME["real"], "as_complex": BY_NAME["complex"]}
+FUNCTIONS = (*(op for op in PRIMITIVES if op not in (*OPERATORS.values(), "powi", "neg", "not")), *CONVERSIONS)
+
+KIND_NAMES = {Kind.BOOL: "boolean", Kind.INT: "integer", Kind.REAL: "real", Kind.COMPLEX: "complex"}
+LOWEST, HIGHEST = -(2**63), 2**63 - 1
+
+_PRODUCT = "write it with indices: `c[i, j] = sum[k](a[i, k] * b[k, j])`"
+ELSEWHERE = {
+    **{f"arc{name}": f"write `a{name}`" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    **dict.fromkeys(("dot", "matmul", "einsum", "outer", "tensordot"), _PRODUCT),
+    **dict.fromkeys(("pow", "power", "square"), "write `a ** b`"),
+    **dict.fromkeys(("len", "size", "shape", "length"), "use the sizes of the signature: `N` in `x: real[N]`"),
+    **dict.fromkeys(("zeros", "ones", "full", "empty"), "declare the array: `y: real[N]`, or `y: real[N] = 1`"),
+    **dict.fromkeys(("where", "ifelse", "select"), "write `a if condition else b`"),
+    **dict.fromkeys(("fft", "sort", "solve"), "call the framework's between two kernels"),
+    **{"minimum": "write `min(a, b)`", "maximum": "write `max(a, b)`", "ln": "write `log`", "mod": "write `a % b`"},
+    **{"float": "write `f32(x)`, `f64(x)` or `as_real(x)`", "norm": "write `sqrt(sum[k](abs2(x[k])))`"},
+    **{"true": "write `True`", "false": "write `False`", "im": "the imaginary unit is `1j`", "π": "write `pi`"},
+}
+
+
+def stored(type_: Type, precision: Precision) -> Type:
+    """The type of an array that holds such values, in a kernel whose call has this precision."""
+    return Type(type_.kind, precision) if type_.is_weak else type_
+
+
+def in_call(type_: Type, precision: Precision) -> Type:
+    return Type(type_.kind, precision) if type_.precision is Precision.CALL else type_
+
+
+def operation(op: str, spelling: str, args: Sequence[Expr], span: Span) -> Expr:
+    """`build.apply`, for operands that are not yet known to fit."""
+    row, kind = PRIMITIVES[op], promote(*(arg.type for arg in args)).kind
+    if kind > row.highest and row.highest is Kind.INT:
+        raise Problem(f"`{spelling}` takes integers", span, "to limit a value, write `clip(x, low, high)`")
+    if kind > row.highest:
+        ordering = op in ("lt", "le", "gt", "ge", "min", "max", "clip", "relu")
+        message = "complex values have no order" if ordering else f"`{spelling}` does not take complex values"
+        raise Problem(message, span, "use `abs(z)`, `real(z)` or `imag(z)`")
+    if op == "pow" and all(isinstance(arg, Const) and arg.type == INT for arg in args):
+        base, exponent = (int(arg.value.real) for arg in args if isinstance(arg, Const))
+        if exponent > 0 and not LOWEST <= base ** min(exponent, 64) <= HIGHEST:
+            raise too_large(span)
+    return build.apply(op, *args)
+
+
+def too_large(span: Span) -> Problem:
+    return Problem("this integer does not fit in 64 bits", span, "write a real, such as `1e20` or `10.0**20`")
+
+
+def builtin(name: str, args: Sequence[Expr], span: Span, precision: Precision) -> Expr:
+    """A call of one of `FUNCTIONS`."""
+    if name in ("min", "max") and len(args) > 1:
+        return reduce(lambda a, b: operation(name, name, (a, b), span), args)
+    if name == "complex" and len(args) == 1:
+        return build.cast(args[0], promote(args[0].type, at_least=Kind.COMPLEX))
+    arity = 1 if name in CONVERSIONS else PRIMITIVES[name].arity
+    if len(args) != arity:
+        usage = f"write `{name}({', '.join('abc'[:arity])})`"
+        if name in ("min", "max"):
+            usage = f"over an array, write `{name}[i](x[i])`"
+        elif name == "clamp":
+            usage = "to limit a value, write `clip(x, low, high)`"
+        raise Problem(f"`{name}` takes {counted(arity, 'argument')}, not {len(args)}", span, usage)
+    if name in CONVERSIONS:
+        to = in_call(CONVERSIONS[name], precision)
+        if args[0].type.kind is Kind.COMPLEX and to.kind is not Kind.COMPLEX:
+            advice = "take `real(z)` or `abs(z)` first, or convert with `c64` or `c128`"
+            raise Problem(f"`{name}` does not take complex values", span, advice)
+        return build.cast(args[0], to)
+    if name == "polygamma" and args[0] is not ANY_INTEGER:
+        order = args[0]
+        if not (isinstance(order, Const) and order.type == INT and 0 <= order.value.real <= 20):
+            message = "the order of `polygamma` must be an integer literal from 0 to 20"
+            raise Problem(message, span, "write `polygamma(1, x)`")
+        name, args = (name, args) if order.value else ("digamma", args[1:])
+    return operation(name, name, args, span)
+
+
+def truth(value: Expr) -> Expr:
+    return value if value.type == BOOL else build.apply("ne", value, 0)
+
+
+def integer(value: Expr, span: Span, what: str) -> Expr:
+    if value.type.is_float:
+        advice = "divide integers with `//`, or convert with `int(...)`; an argument that holds positions is an `int`"
+        raise Problem(f"{what} must be an integer, but this is {KIND_NAMES[value.type.kind]}", span, advice)
+    return build.cast(value, INT)
+
+
+def converted(value: Expr, to: Type, span: Span, what: str) -> Expr:
+    """`value` as it is stored in `what`. Only precision may be lost on the way."""
+    check_fits(value.type, to, span, what)
+    return build.cast(value, to)
+
+
+def check_fits(given: Type, to: Type, span: Span, what: str) -> None:
+    if given.kind > to.kind:
+        fix = {Kind.BOOL: "compare: `e != 0`", Kind.INT: "convert: `int(e)`", Kind.REAL: "take `real(e)` or `abs(e)`"}
+        message = f"{what} is {KIND_NAMES[to.kind]}, but this value is {KIND_NAMES[given.kind]}"
+        raise Problem(message, span, f"change the type, or {fix[to.kind]}")
+
+
+def named_type(name: str, span: Span, precision: Precision) -> Type:
+    if name not in BY_NAME:
+        known = {"float": "real", "double": "f64", "float32": "f32", "float64": "f64", "complex64": "c64"}
+        known |= {"complex128": "c128", "i32": "int", "i64": "int", "long": "int", "half": "real", "f16": "real"}
+        advice = did_you_mean(name, BY_NAME, "the types are " + ", ".join(BY_NAME))
+        raise Problem(f"unknown type `{name}`", span, f"did you mean `{known[name]}`?" if name in known else advice)
+    return in_call(BY_NAME[name], precision)

@@ -1,0 +1,170 @@
+"""Infers the ranges that are not written, from the subscripts that use their indices."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+from tkc.diagnostics import Problem
+from tkc.ir import build, walk
+from tkc.ir.affine import as_affine, exact_quotient, is_nonnegative
+from tkc.ir.nodes import Expr, Index, Loop, Reduce, Select, Size
+from tkc.syntax.draft import UNKNOWN, Access, Axis, DraftIndex
+from tkc.syntax.limits import Budget
+from tkc.syntax.sizes import Extent, Sizes, shown
+
+
+class _Context(NamedTuple):
+    conditional: bool = False
+    tested: frozenset[Index] = frozenset()  # used outside subscripts by the conditions in force
+
+
+@dataclass(frozen=True)
+class _Use:
+    """An unguarded subscript."""
+
+    subscript: Expr
+    axis: Axis
+    extent: Extent
+    context: _Context
+
+
+class _Limit(NamedTuple):
+    """`slope * index + offset >= 0` keeps one end of a subscript in bounds."""
+
+    slope: Expr
+    offset: Expr
+    use: _Use
+
+
+def infer_ranges(
+    root: Reduce, targets: Sequence[Access], from_zero: Collection[Index], sizes: Sizes, budget: Budget
+) -> dict[Index, Loop]:
+    """The loops of a statement that have no written range. `root` binds its free indices."""
+    inference = _Inference(sizes, budget, from_zero)
+    for target in targets:
+        inference.collect(target, inference.under(root.condition, _Context()))
+    inference.collect(root, _Context())
+    return inference.solve()
+
+
+class _Inference:
+    def __init__(self, sizes: Sizes, budget: Budget, from_zero: Collection[Index]) -> None:
+        self.sizes, self.budget, self.from_zero = sizes, budget, from_zero
+        self.loops: dict[Index, Loop] = {}  # outer ones first
+        self.uses: list[_Use] = []
+        self._seen: set[tuple[Expr, _Context]] = set()
+        self._outside: dict[Expr, frozenset[Index]] = {}
+
+    def collect(self, node: Expr, context: _Context) -> None:
+        if not node.children or (node, context) in self._seen:
+            return
+        self._seen.add((node, context))
+        conditional: Sequence[Expr] = ()
+        condition: Expr = build.TRUE
+        if isinstance(node, Access):
+            self.budget.spend(node.span)
+            for number, (subscript, axis) in enumerate(zip(node.subscripts, node.axes, strict=True)):
+                extent = Extent(node.array.shape[number], f"axis {number} of `{node.label}`", axis.span)
+                if axis.guard is None:
+                    self.uses.append(_Use(subscript, axis, extent, context))
+        elif isinstance(node, Select):
+            condition, conditional = node.condition, (node.then, node.otherwise)
+        elif isinstance(node, Reduce):
+            self.loops.update((loop.index, loop) for loop in node.loops)
+            condition, conditional = node.condition, (node.body,)
+        for child in node.children:
+            self.collect(child, self.under(condition, context) if child in conditional else context)
+
+    def under(self, condition: Expr, outer: _Context) -> _Context:
+        return outer if condition is build.TRUE else _Context(True, outer.tested | self._outside_subscripts(condition))
+
+    def _outside_subscripts(self, node: Expr) -> frozenset[Index]:
+        if isinstance(node, Access | Index):
+            return node.free if isinstance(node, Index) else frozenset()
+        if node not in self._outside:
+            self._outside[node] = frozenset().union(*map(self._outside_subscripts, node.children))
+        return self._outside[node]
+
+    def solve(self) -> dict[Index, Loop]:
+        unknown = {index: None for index, loop in self.loops.items() if loop.stop is UNKNOWN}
+        inferred: dict[Index, Loop] = {}
+        while unknown:
+            known = {index: inferred.get(index, loop) for index, loop in self.loops.items() if index not in unknown}
+            found = self._round(unknown, known, strict=True) or self._round(unknown, known, strict=False)
+            if not found:
+                raise self._no_range(next(iter(unknown)))
+            inferred |= found
+            unknown = {index: None for index in unknown if index not in found}
+        return inferred
+
+    def _round(self, unknown: Collection[Index], known: dict[Index, Loop], strict: bool) -> dict[Index, Loop]:
+        """A subscript with a tested index infers nothing; except, as a last resort, for its other indices."""
+        alone: dict[Index, list[Extent]] = defaultdict(list)
+        limits: dict[Index, list[_Limit]] = defaultdict(list)
+        for use in self.uses:
+            self.budget.spend(use.axis.span)
+            form = None if use.subscript.free.isdisjoint(unknown) else as_affine(use.subscript)
+            missing = [index for index in form.terms if index in unknown] if form else []
+            if form is None or len(missing) != 1:
+                continue
+            if use.axis.alone:
+                alone[missing[0]].append(use.extent)
+            elif use.context.tested.isdisjoint(form.terms if strict else missing):
+                limits[missing[0]] += self._limits(use, missing[0], known)
+        loops = (self._range(index, alone[index], limits[index]) for index in unknown)
+        return {loop.index: loop for loop in loops if loop}
+
+    def _limits(self, use: _Use, index: Index, known: dict[Index, Loop]) -> Iterator[_Limit]:
+        lowest, highest = (self.sizes.extreme(op, use.subscript, known) for op in ("min", "max"))
+        for room in (lowest, highest and build.sub(build.sub(use.extent.value, 1), highest)):
+            form = room and as_affine(room)
+            if form and list(form.terms) == [index]:
+                yield _Limit(form.terms[index], form.constant, use)
+
+    def _range(self, index: Index, alone: list[Extent], limits: list[_Limit]) -> Loop | None:
+        assert isinstance(index, DraftIndex)
+        for other in alone[1:]:
+            advice = f"use one size for both axes, or write the range: `{index.written} in 0:n`"
+            self.sizes.agree(alone[0], other, f"the range of `{index.written}` is ambiguous", advice)
+        starts: list[Expr] = [build.ZERO]
+        stops = [extent.value for extent in alone[:1]]
+        for slope, offset, use in limits:
+            # A stride of unknown sign is taken as it is written: `S * i` rises and `-S * i` falls.
+            sizes = [node for node in walk.nodes(slope) if isinstance(node, Size)]
+            falls = is_nonnegative(build.apply("neg", slope), extents=sizes)
+            stride = self.sizes.tidy(build.apply("neg", slope) if falls else slope)
+            steps = exact_quotient(offset, stride)
+            if steps is None:
+                steps = build.apply("floordiv", offset, stride)
+                if not self.sizes.at_least(stride, build.ONE):
+                    message = f"the range of `{index.written}` follows from {use.extent.owner} only if its stride "
+                    message += f"`{shown(stride)}` is positive, but that is {{}}"
+                    self.sizes.require(build.apply("gt", stride, 0), "ValueError", message, [stride])
+            if falls:
+                stops.append(build.add(steps, 1))
+            elif index not in self.from_zero:
+                starts.append(build.apply("neg", steps))
+            elif not use.context.conditional and self.sizes.at_least(build.const(-1), steps):
+                raise self._starts_outside(index, use)
+        if not stops:
+            return None
+        return Loop(index, self._tightest("max", starts), self._tightest("min", stops))
+
+    def _tightest(self, op: str, bounds: list[Expr]) -> Expr:
+        return reduce(lambda a, b: self.sizes.tidy(build.apply(op, a, b)), bounds[1:], self.sizes.tidy(bounds[0]))
+
+    def _starts_outside(self, index: DraftIndex, use: _Use) -> Problem:
+        name = index.written
+        message = f"this subscript is outside {use.extent.owner} at `{name} = 0`, where a left-hand index starts"
+        advice = f"shift it (`x[{name} + 1] - x[{name}]`), guard it (`x[pad({name} - 1)]`), "
+        return Problem(message, use.axis.span, advice + f"or write the range: `where {name} in 1:N`")
+
+    def _no_range(self, index: Index) -> Problem:
+        assert isinstance(index, DraftIndex)
+        name = index.written
+        advice = f"write it: `where {name} in 0:N` at the end of the statement, or in a reducer `sum[{name} in 0:N]`"
+        return Problem(f"the range of `{name}` cannot be inferred", index.span, advice)
