@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .declaration import COMPLEX_TYPES, Declaration, Settings, Task, describe_type
+from .declaration import COMPLEX_SPEC_TYPES, Declaration, Settings, KernelTask, describe_type
 from .interface import Layout, Request, Shape, Sizes
 
-PINNED_DTYPES = {"f32": "float32", "f64": "float64", "c64": "complex64", "c128": "complex128"}
+DTYPE_OF_PINNED = {"f32": "float32", "f64": "float64", "c64": "complex64", "c128": "complex128"}
 REAL_DTYPES = {
     "float16": "float16",
     "bfloat16": "bfloat16",
@@ -50,14 +50,14 @@ def check_dtype(kernel: str, what: str, declared: str, operand: Operand) -> None
         fits = dtype == "bool"
     elif declared == "int":
         fits = dtype in INTEGER_DTYPES
-    elif declared in PINNED_DTYPES and not operand.weak:
-        fits = dtype == PINNED_DTYPES[declared]
+    elif declared in DTYPE_OF_PINNED and not operand.weak:
+        fits = dtype == DTYPE_OF_PINNED[declared]
     elif dtype.startswith("complex"):
-        fits = declared in COMPLEX_TYPES and dtype in REAL_DTYPES
+        fits = declared in COMPLEX_SPEC_TYPES and dtype in REAL_DTYPES
     else:
         fits = dtype in REAL_DTYPES or dtype in INTEGER_DTYPES or dtype == "bool"
     if not fits:
-        expected = f"{declared} ({PINNED_DTYPES[declared]})" if declared in PINNED_DTYPES else declared
+        expected = f"{declared} ({DTYPE_OF_PINNED[declared]})" if declared in DTYPE_OF_PINNED else declared
         limit = "; the widest dtypes are float64 and complex128" if dtype in ("float128", "complex256") else ""
         raise TypeError(f"{kernel}: {what} must be {expected}, but has dtype {dtype}{limit}")
 
@@ -141,7 +141,7 @@ class Binding:
             operand, declared = self.operands[name], declaration.arguments[name].type
             if operand.dtype in REAL_DTYPES and not operand.weak:
                 return operand.dtype
-            if declared in COMPLEX_TYPES and not operand.dtype.startswith("complex"):
+            if declared in COMPLEX_SPEC_TYPES and not operand.dtype.startswith("complex"):
                 declared = {"complex": "real", "c64": "f32", "c128": "f64"}[declared]
         if declared in ("f64", "c128") and not self.double:
             raise TypeError(f"{declaration.name}: '{name}' is {declared}, which needs the option jax_enable_x64")
@@ -152,13 +152,13 @@ class Binding:
             "wide_real": self.precision,
             "complex": "complex128" if self.precision == "float64" else "complex64",
         }
-        return (by_type | PINNED_DTYPES)[declared]
+        return (by_type | DTYPE_OF_PINNED)[declared]
 
 
 class BoundTask:
     """A task with checked operands: what its outputs will be, and its request to the planner."""
 
-    def __init__(self, task: Task, operands: Sequence[Operand], double: bool = True) -> None:
+    def __init__(self, task: KernelTask, operands: Sequence[Operand], double: bool = True) -> None:
         self.task = task
         self.operands = dict(zip(task.inputs, operands, strict=True))
         self.batch = self.operands[task.mapped[0]].shape[0] if task.mapped else None
@@ -172,7 +172,7 @@ class BoundTask:
             name = self.origin(slot)
             if name is not None:
                 what = declaration.describe_slot(slot)
-                is_complex = (declaration.results.get(name) or declaration.arguments[name]).type in COMPLEX_TYPES
+                is_complex = (declaration.results.get(name) or declaration.arguments[name]).type in COMPLEX_SPEC_TYPES
                 check_dtype(declaration.name, what, "complex" if is_complex else "real", examples[slot])
                 check_broadcast(declaration.name, what, examples[slot].shape, self.binding.shapes[name])
 
@@ -192,8 +192,8 @@ class BoundTask:
         dtype = self.binding.dtype_of(name)
         if self.task.of_adjoint and self.task.program == "forward":  # a residual, which must lose nothing
             double = self.binding.precision == "float64" or REAL_DTYPES[dtype] == "float64"
-            is_complex = self.task.declaration.arguments[name].type in COMPLEX_TYPES
-            dtype = PINNED_DTYPES[(("f32", "f64"), ("c64", "c128"))[is_complex][double]]
+            is_complex = self.task.declaration.arguments[name].type in COMPLEX_SPEC_TYPES
+            dtype = DTYPE_OF_PINNED[(("f32", "f64"), ("c64", "c128"))[is_complex][double]]
         return (*leading, *self.binding.shapes[name]), dtype
 
     def number_type(self, slot: str) -> Any:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .declaration import KERNELS_BY_NAME, Declaration, Task, describe_type
+from .declaration import KERNELS_BY_NAME, Declaration, KernelTask, describe_type
 from .interface import Definition
 from .libraries import ArrayLibrary
 from .placement import LIBRARY_OF_CALL, library_of, place_values
@@ -68,7 +68,7 @@ class CompiledKernel:
         task = declaration.plain_call
         values, settings, device, out = declaration.split_call(args, kwargs, "out")
         if settings != task.settings:
-            task = Task(declaration, settings, "forward", task.outputs)
+            task = KernelTask(declaration, settings, "forward", task.outputs)
         library = LIBRARY_OF_CALL.get(tuple(map(type, values)))
         if library is None or device is not None:
             library, values = place_values(declaration, declaration.operands, values, device)

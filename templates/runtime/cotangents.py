@@ -18,7 +18,7 @@ class OneHot:
             self.index = tuple(map(operator.index, index if isinstance(index, tuple | list) else (index,)))
         except TypeError:
             raise TypeError(f"the index of a OneHot must be an integer or a tuple of them, but is {index!r}") from None
-        if isinstance(value, tuple | list) or getattr(value, "ndim", 0):
+        if isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0:
             raise ValueError("the value of a OneHot must be a scalar, but has axes")
         self.value = value
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .binding import Operand
-from .declaration import Task
+from .declaration import KernelTask
 from .interface import Shape
 from .libraries import ArrayLibrary, EagerLibrary, Launcher, has_whole_elements, numpy_dtype, strided_operand
 from .numpy_arrays import NUMPY_LIBRARY
@@ -26,7 +26,7 @@ class CupyLibrary(EagerLibrary):
         self.current_ordinal = cupy.cuda.runtime.getDevice
         self.current_stream = cupy.cuda.get_current_stream
 
-    def probe(self, task: Task, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    def probe(self, task: KernelTask, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
         key: list[Any] = [task, self, self.current_ordinal()]
         addresses = []
         for value in values:

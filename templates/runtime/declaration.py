@@ -13,7 +13,7 @@ import numpy as np
 
 from .interface import Argument, Definition
 
-COMPLEX_TYPES = frozenset({"complex", "c64", "c128"})
+COMPLEX_SPEC_TYPES = frozenset({"complex", "c64", "c128"})
 DISCRETE_TYPES = frozenset({"bool", "int"})
 OPTION_DEFAULTS = {"out": None, "wrt": None, "device": None, "check": True, "deterministic": False}
 LAUNCHERS_KEPT = 512
@@ -28,7 +28,7 @@ class Settings(NamedTuple):
     deterministic: bool = False
 
 
-class Task(NamedTuple):
+class KernelTask(NamedTuple):
     """One run of one program. Its values are the kernel's operands, then one for each of `extras`."""
 
     declaration: Declaration
@@ -91,11 +91,11 @@ class Declaration:
         # The adjoint's arguments and results have the shapes of this kernel's: name there -> name here.
         self.origins: dict[str, str] = {}
         if definition.adjoint is not None:
-            theirs = [item.name for item in (*definition.adjoint.arguments, *definition.adjoint.results)]
+            theirs = [a.name for a in definition.adjoint.arguments] + [r.name for r in definition.adjoint.results]
             ours = (*self.arguments, *self.float_results, *self.float_arguments)
             self.origins = dict(zip(theirs, ours, strict=True))
 
-        self.plain_call = Task(self, Settings(), "forward", tuple(self.results))
+        self.plain_call = KernelTask(self, Settings(), "forward", tuple(self.results))
         self.launchers: dict[Any, Any] = {}
 
     def require_order(self, order: int) -> Definition:
@@ -163,7 +163,7 @@ class Declaration:
     def _integer(self, name: str, value: Any) -> int:
         if type(value) is not int:
             try:
-                if isinstance(value, bool | np.bool_) or getattr(value, "ndim", 0):
+                if isinstance(value, bool | np.bool_) or getattr(value, "ndim", 0) > 0:
                     raise TypeError
                 value = operator.index(value)
             except TypeError:

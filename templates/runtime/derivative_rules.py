@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from .declaration import DISCRETE_TYPES, Task
+from .declaration import DISCRETE_TYPES, KernelTask
 from .derivatives import adjoint_names, residual_slots
 from .frameworks import Framework
 
@@ -18,13 +18,13 @@ BySlot = Mapping[str, Any]
 
 
 @lru_cache(maxsize=1024)
-def differentiable_inputs(task: Task, slots: tuple[str, ...]) -> tuple[str, ...]:
+def differentiable_inputs(task: KernelTask, slots: tuple[str, ...]) -> tuple[str, ...]:
     floats = {argument.name for argument in task.definition.arguments if argument.type not in DISCRETE_TYPES}
     return tuple(slot for slot in slots if slot in floats or slot.startswith(("cot:", "tan:")))
 
 
 @lru_cache(maxsize=1024)
-def with_residuals(task: Task, wanted: tuple[str, ...], saved: bool = True) -> tuple[Task, tuple[str, ...]]:
+def with_residuals(task: KernelTask, wanted: tuple[str, ...], saved: bool = True) -> tuple[KernelTask, tuple[str, ...]]:
     """The task with the further outputs that the gradients of `wanted` will read, and all that they will read."""
     if task.program != "forward" or task.of_adjoint or task.definition.backward is None:
         return task, ()
@@ -34,7 +34,7 @@ def with_residuals(task: Task, wanted: tuple[str, ...], saved: bool = True) -> t
 
 
 @lru_cache(maxsize=1024)
-def missing_residuals(task: Task) -> Task | None:
+def missing_residuals(task: KernelTask) -> KernelTask | None:
     """For a backward task that lacks some residuals, the forward task that computes them."""
     wrt = tuple(slot.removeprefix("grad:") for slot in task.outputs)
     missing = tuple(slot for slot in residual_slots(task.declaration, task.of_adjoint, wrt) if slot not in task.extras)
@@ -44,7 +44,7 @@ def missing_residuals(task: Task) -> Task | None:
     return task._replace(program="forward", outputs=missing, extras=extras, mapped=mapped) if missing else None
 
 
-def complete_backward(run: Any, task: Task, values: Sequence[Any]) -> tuple[Task, Sequence[Any]]:
+def complete_backward(run: Any, task: KernelTask, values: Sequence[Any]) -> tuple[KernelTask, Sequence[Any]]:
     """Computes the residuals that were not kept."""
     forward = missing_residuals(task)
     if forward is None:
@@ -55,17 +55,17 @@ def complete_backward(run: Any, task: Task, values: Sequence[Any]) -> tuple[Task
 
 
 def extend_task(
-    task: Task, inputs: BySlot, program: str, outputs: Sequence[str], added: BySlot, mapped: Sequence[str]
-) -> tuple[Task, dict[str, Any]]:
+    task: KernelTask, inputs: BySlot, program: str, outputs: Sequence[str], added: BySlot, mapped: Sequence[str]
+) -> tuple[KernelTask, dict[str, Any]]:
     """Another program of the same kernel, on the same arguments and the `added` values."""
     arguments = {argument.name for argument in task.definition.arguments}
     values = {**{slot: value for slot, value in inputs.items() if slot in arguments}, **added}
     extras = tuple(values)[len(task.declaration.operands) :]
     mapped = (*(slot for slot in task.mapped if slot in arguments), *mapped)
-    return Task(task.declaration, task.settings, program, tuple(outputs), extras, task.of_adjoint, mapped), values
+    return KernelTask(task.declaration, task.settings, program, tuple(outputs), extras, task.of_adjoint, mapped), values
 
 
-def as_adjoint(task: Task, inputs: BySlot) -> tuple[Task, dict[str, Any], dict[str, str]]:
+def as_adjoint(task: KernelTask, inputs: BySlot) -> tuple[KernelTask, dict[str, Any], dict[str, str]]:
     """A backward task as the adjoint kernel's forward task: it, its inputs, and the new name of each slot."""
     declaration = task.declaration
     declaration.require_order(2 + task.of_adjoint)
@@ -76,11 +76,11 @@ def as_adjoint(task: Task, inputs: BySlot) -> tuple[Task, dict[str, Any], dict[s
     mapped = tuple(renamed[slot] for slot in task.mapped if slot in renamed)
     renamed |= {f"grad:{argument}": name for argument, name in gradients.items()}
     outputs = tuple(renamed[slot] for slot in task.outputs)
-    adjoint = Task(declaration, task.settings, "forward", outputs, tuple(cotangents.values()), True, mapped)
+    adjoint = KernelTask(declaration, task.settings, "forward", outputs, tuple(cotangents.values()), True, mapped)
     return adjoint, values, renamed
 
 
-def push_forward(library: Framework, task: Task, inputs: BySlot, tangents: BySlot) -> dict[str, Any]:
+def push_forward(library: Framework, task: KernelTask, inputs: BySlot, tangents: BySlot) -> dict[str, Any]:
     """The tangents of the differentiable outputs, from those of some differentiable inputs."""
     if task.program == "backward":
         adjoint, values, renamed = as_adjoint(task, inputs)
@@ -106,7 +106,7 @@ def push_forward(library: Framework, task: Task, inputs: BySlot, tangents: BySlo
 
 
 def pull_back(
-    library: Framework, task: Task, inputs: BySlot, residuals: BySlot, cotangents: BySlot, wanted: Sequence[str]
+    library: Framework, task: KernelTask, inputs: BySlot, residuals: BySlot, cotangents: BySlot, wanted: Sequence[str]
 ) -> dict[str, Any]:
     """The gradients of the `wanted` inputs, from the cotangents of some differentiable outputs."""
     if task.program == "backward":
@@ -133,7 +133,7 @@ def pull_back(
 
 
 def gradient_of_tangent(
-    library: Framework, task: Task, inputs: BySlot, cotangents: BySlot, wanted: Sequence[str]
+    library: Framework, task: KernelTask, inputs: BySlot, cotangents: BySlot, wanted: Sequence[str]
 ) -> dict[str, Any]:
     mapped = list(cotangents) if task.mapped else []
     backward, values = extend_task(task, inputs, "backward", [f"grad:{slot}" for slot in wanted], cotangents, mapped)

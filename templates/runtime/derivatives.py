@@ -9,7 +9,7 @@ from typing import Any
 
 from .binding import check_dtype
 from .cotangents import OneHot
-from .declaration import COMPLEX_TYPES, DISCRETE_TYPES, Declaration, Settings, Task, describe_type
+from .declaration import COMPLEX_SPEC_TYPES, DISCRETE_TYPES, Declaration, Settings, KernelTask, describe_type
 from .libraries import ArrayLibrary
 from .numpy_arrays import NUMPY_LIBRARY
 from .placement import as_operand, library_of, place_values, send_home
@@ -44,7 +44,8 @@ def checked_wrt(declaration: Declaration, wrt: str | tuple[str, ...] | None) -> 
 @lru_cache(maxsize=1024)
 def gradients_type(kernel: Any, wrt: tuple[str, ...]) -> Any:
     names = [kernel.declaration.python_names[name] for name in wrt]
-    kind: Any = namedtuple("Gradients", names, rename=True)  # type: ignore[misc]
+    make_class: Any = namedtuple
+    kind = make_class("Gradients", names, rename=True)
     for field_name, name in zip(kind._fields, names, strict=True):
         if not hasattr(kind, name):  # a named tuple refuses a leading underscore
             setattr(kind, name, getattr(kind, field_name))
@@ -60,14 +61,14 @@ def residual_slots(declaration: Declaration, of_adjoint: bool, wrt: tuple[str, .
 
 
 @lru_cache(maxsize=1024)
-def forward_task(declaration: Declaration, settings: Settings, wrt: tuple[str, ...], with_results: bool) -> Task:
+def forward_task(declaration: Declaration, settings: Settings, wrt: tuple[str, ...], with_results: bool) -> KernelTask:
     results = declaration.results if with_results or declaration.definition.checked else ()
     outputs = dict.fromkeys((*results, *residual_slots(declaration, False, wrt)))
-    return Task(declaration, settings, "forward", tuple(outputs))
+    return KernelTask(declaration, settings, "forward", tuple(outputs))
 
 
 @lru_cache(maxsize=1024)
-def backward_task(forward: Task, wrt: tuple[str, ...], results: tuple[str, ...]) -> Task:
+def backward_task(forward: KernelTask, wrt: tuple[str, ...], results: tuple[str, ...]) -> KernelTask:
     """Its values are those of `forward`, the residuals, then a cotangent for each of `results`."""
     residuals = residual_slots(forward.declaration, forward.of_adjoint, wrt)
     added = (*residuals, *(f"cot:{name}" for name in results))
@@ -136,7 +137,7 @@ class Linearization:
             if isinstance(cotangent, OneHot):
                 cotangent.check(what, tuple(result.shape))
                 value = as_operand(cotangent.value, what)
-                kind = "complex" if declaration.results[name].type in COMPLEX_TYPES else "real"
+                kind = "complex" if declaration.results[name].type in COMPLEX_SPEC_TYPES else "real"
                 check_dtype(
                     declaration.name,
                     f"the cotangent of '{name}'",
@@ -153,14 +154,14 @@ class Linearization:
             given[name] = cotangent
         return self._run(backward_task(self.forward, self.wrt, tuple(given)), [*self.residuals, *given.values()])
 
-    def _entry_task(self, result: str, rank: int) -> Task:
+    def _entry_task(self, result: str, rank: int) -> KernelTask:
         return self.forward._replace(
             program=f"entry:{result}",
             outputs=tuple(f"grad:{name}" for name in self.wrt),
             extras=(f"cot:{result}", *(f"at:{axis}" for axis in range(rank))),
         )
 
-    def _run(self, task: Task, extras: Sequence[Any]) -> Any:
+    def _run(self, task: KernelTask, extras: Sequence[Any]) -> Any:
         library, values = place_values(self.declaration, task.inputs, [*self.values, *extras], self.device)
         return self._finish(library, library.run(task, values) if self.wrt else ())
 
@@ -180,7 +181,7 @@ def finish_gradients(
 
 def require_one_real_result(declaration: Declaration, method: str) -> None:
     results = declaration.definition.results
-    if len(results) != 1 or results[0].type in DISCRETE_TYPES or results[0].type in COMPLEX_TYPES:
+    if len(results) != 1 or results[0].type in DISCRETE_TYPES or results[0].type in COMPLEX_SPEC_TYPES:
         listed = ", ".join(f"{result.name}: {result.type.removeprefix('wide_')}" for result in results)
         raise TypeError(f"{declaration.name}: {method} needs one real result, but the kernel gives {listed}; use vjp")
 
@@ -209,10 +210,10 @@ def value_and_tangent(kernel: Any, primals: Any, tangents: Any, options: Mapping
     declaration = kernel.declaration
     arguments, given, settings, device, _ = split_tangents(declaration, primals, tangents, options, None)
     results, slopes = tuple(declaration.results), tuple(f"tan:{name}" for name in declaration.float_results)
-    task = Task(declaration, settings, "tangent", results + slopes, tuple(given))
+    task = KernelTask(declaration, settings, "tangent", results + slopes, tuple(given))
     library, values = place_values(declaration, task.inputs, [*arguments, *given.values()], device)
     if library.is_traced(values):  # the two have different derivatives
-        outputs = list(library.run(Task(declaration, settings, "forward", results), values[: len(arguments)]))
+        outputs = list(library.run(KernelTask(declaration, settings, "forward", results), values[: len(arguments)]))
         outputs += library.run(task._replace(outputs=slopes), values) if slopes else ()
     else:
         outputs = list(library.run(task, values))
@@ -226,7 +227,7 @@ def hessian_product(kernel: Any, primals: Any, tangents: Any, options: Mapping[s
     wrt = choose_wrt(declaration, wrt)
     cotangents, gradients = adjoint_names(declaration)
     outputs = tuple(f"tan:{gradients[name]}" for name in wrt)
-    task = Task(declaration, settings, "tangent", outputs, (*cotangents.values(), *given), of_adjoint=True)
+    task = KernelTask(declaration, settings, "tangent", outputs, (*cotangents.values(), *given), of_adjoint=True)
     library, values = place_values(declaration, task.inputs, [*arguments, 1.0, *given.values()], device)
     if declaration.definition.checked and settings.check:  # a derivative may not read every subscript
         library.run(declaration.plain_call._replace(settings=settings), values[: len(arguments)])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from .declaration import Task
+from .declaration import KernelTask
 from .derivative_rules import differentiable_inputs, pull_back, push_forward, with_residuals
 
 
@@ -21,7 +21,7 @@ class LinearMap:
     transpose: Callable[[Sequence[Any], Sequence[Any]], list[Any]]  # (fixed operands, cotangents or None)
 
 
-def linearize_task(library: Any, task: Task, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+def linearize_task(library: Any, task: KernelTask, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     """The rule of forward mode. JAX's complex cotangents are the conjugates of the kernel's."""
     from jax.interpreters.ad import Zero
 

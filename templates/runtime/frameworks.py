@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from .binding import BoundTask, Operand
-from .declaration import Task
+from .declaration import KernelTask
 from .interface import Shape
 from .libraries import ArrayLibrary
 from .planner import make_plan
 from .version import MODULE_TARGETS
 
 
-def output_formats(task: Task, operands: Sequence[Operand], double: bool = True) -> Sequence[tuple[Shape, str]]:
+def output_formats(task: KernelTask, operands: Sequence[Operand], double: bool = True) -> Sequence[tuple[Shape, str]]:
     """The shape and dtype of each output. Extents may be symbolic, and stay so unless residuals are asked for."""
     bound = BoundTask(task, operands, double)
     formats = [found for found in map(bound.format_of, task.outputs) if found is not None]
@@ -33,7 +33,7 @@ class Framework(ArrayLibrary):
         """To a real dtype, takes the real part."""
         raise NotImplementedError
 
-    def run_mapped(self, task: Task, values: Sequence[Any], axes: Sequence[int | None]) -> Sequence[Any]:
+    def run_mapped(self, task: KernelTask, values: Sequence[Any], axes: Sequence[int | None]) -> Sequence[Any]:
         """Runs a batch in one launch. Every output has the batch as its first axis."""
         moveaxis, broadcast_to = self.namespace.moveaxis, self.namespace.broadcast_to
         given = list(zip(task.inputs, values, axes, strict=True))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .binding import BoundTask, Operand, dense_operand
-from .declaration import Task
+from .declaration import KernelTask
 from .frameworks import Framework, output_formats
 from .interface import Shape
 from .libraries import NUMBER_TYPES, common_device, numpy_dtype
@@ -41,7 +41,7 @@ class JaxLibrary(Framework):
         ad.primitive_jvps[primitive] = self._differentiate
         self._jitted = lru_cache(maxsize=256)(self._jit)
 
-    def run(self, task: Task, values: Sequence[Any]) -> Sequence[Any]:
+    def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
         if task.program == "backward":
             from .derivative_rules import complete_backward
 
@@ -60,7 +60,7 @@ class JaxLibrary(Framework):
     def _is_committed(self, value: Any) -> bool:
         return isinstance(value, self.jax.Array) and not self.is_traced([value]) and value.committed
 
-    def run_into(self, task: Task, values: Sequence[Any], targets: Sequence[Any]) -> None:
+    def run_into(self, task: KernelTask, values: Sequence[Any], targets: Sequence[Any]) -> None:
         raise TypeError(f"{task.declaration.name}: JAX arrays are immutable, so a call on them takes no out")
 
     def is_traced(self, values: Sequence[Any]) -> bool:
@@ -70,7 +70,7 @@ class JaxLibrary(Framework):
     def _has_double(self) -> bool:
         return bool(self.jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
 
-    def _operands(self, task: Task, arrays: Sequence[Any], at: tuple[int, ...]) -> list[Operand]:
+    def _operands(self, task: KernelTask, arrays: Sequence[Any], at: tuple[int, ...]) -> list[Operand]:
         operands = []
         for slot, array in zip(task.inputs, arrays, strict=False):
             dtype, shape = array.dtype.name, array.shape
@@ -85,11 +85,13 @@ class JaxLibrary(Framework):
             shape = (*shape, words)
         return shape, numpy_dtype(dtype)
 
-    def _abstract_outputs(self, *arrays: Any, task: Task, at: tuple[int, ...], failures: Any) -> list[Any]:
+    def _abstract_outputs(self, *arrays: Any, task: KernelTask, at: tuple[int, ...], failures: Any) -> list[Any]:
         formats = output_formats(task, self._operands(task, arrays, at), self._has_double)
         return [self.jax.core.ShapedArray(*self._packed(shape, dtype)) for shape, dtype in formats]
 
-    def _call_back(self, platform: str, *arrays: Any, task: Task, at: tuple[int, ...], failures: Any) -> list[Any]:
+    def _call_back(
+        self, platform: str, *arrays: Any, task: KernelTask, at: tuple[int, ...], failures: Any
+    ) -> list[Any]:
         from jax.experimental.buffer_callback import buffer_callback
 
         bound = BoundTask(task, self._operands(task, arrays, at), self._has_double)
@@ -109,11 +111,11 @@ class JaxLibrary(Framework):
         outputs = [self.jax.ShapeDtypeStruct(*self._packed(shape, dtype)) for shape, dtype in formats]
         return list(buffer_callback(launch, outputs)(*arrays)[:-1])
 
-    def _jit(self, task: Task, at: tuple[int, ...]) -> tuple[Callable[..., Any], CallbackFailures | None]:
+    def _jit(self, task: KernelTask, at: tuple[int, ...]) -> tuple[Callable[..., Any], CallbackFailures | None]:
         failures = CallbackFailures() if task.definition.checked and task.settings.check else None
         return self.jax.jit(partial(self.primitive.bind, task=task, at=at, failures=failures)), failures
 
-    def _evaluate(self, *arrays: Any, task: Task, at: tuple[int, ...], failures: Any) -> Sequence[Any]:
+    def _evaluate(self, *arrays: Any, task: KernelTask, at: tuple[int, ...], failures: Any) -> Sequence[Any]:
         function, failures = self._jitted(task, at)
         with self.jax.disable_jit(False):
             if failures is None:
@@ -125,11 +127,11 @@ class JaxLibrary(Framework):
                     raise failures.errors.pop()
                 return outputs
 
-    def _batch(self, arrays: Sequence[Any], axes: Sequence[int | None], *, task: Task, at: Any, **_: Any) -> Any:
+    def _batch(self, arrays: Sequence[Any], axes: Sequence[int | None], *, task: KernelTask, at: Any, **_: Any) -> Any:
         outputs = self.run_mapped(task, [*arrays, *at], [*axes, *[None] * len(at)])
         return outputs, [0] * len(outputs)
 
-    def _differentiate(self, primals: Sequence[Any], tangents: Sequence[Any], *, task: Task, **_: Any) -> Any:
+    def _differentiate(self, primals: Sequence[Any], tangents: Sequence[Any], *, task: KernelTask, **_: Any) -> Any:
         task.declaration.require_order(1)
         from .derivatives_jax import linearize_task
 

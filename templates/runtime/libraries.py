@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .binding import PYTHON_NUMBERS, BoundTask, Operand, dtype_bytes
-from .declaration import Declaration, Task
+from .declaration import Declaration, KernelTask
 from .interface import Plan, Shape
 from .planner import make_plan
 
@@ -54,7 +54,7 @@ def mixed_devices(declaration: Declaration, places: Mapping[str, str | None]) ->
     return ValueError(f'{declaration.name}: {listed}; move them to one device, or pass {option}="cpu" or "cuda"')
 
 
-def common_device(task: Task, places: Sequence[str | None]) -> str | None:
+def common_device(task: KernelTask, places: Sequence[str | None]) -> str | None:
     devices = set(places) - {None}
     if len(devices) > 1:
         raise mixed_devices(task.declaration, dict(zip(task.inputs, places, strict=True)))
@@ -64,7 +64,7 @@ def common_device(task: Task, places: Sequence[str | None]) -> str | None:
 class Launcher:
     """All that a warm call needs, for one task and one set of layouts."""
 
-    def __init__(self, library: EagerLibrary, task: Task, bound: BoundTask, device: str) -> None:
+    def __init__(self, library: EagerLibrary, task: KernelTask, bound: BoundTask, device: str) -> None:
         self.bound = bound
         self.device = device
         self.ordinal = int(device.partition(":")[2] or 0)
@@ -95,11 +95,11 @@ class ArrayLibrary:
 
     name: str
 
-    def run(self, task: Task, values: Sequence[Any]) -> Sequence[Any]:
+    def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
         """The task's outputs. In a framework this is a differentiable operation."""
         raise NotImplementedError
 
-    def run_into(self, task: Task, values: Sequence[Any], targets: Sequence[Any]) -> None:
+    def run_into(self, task: KernelTask, values: Sequence[Any], targets: Sequence[Any]) -> None:
         raise NotImplementedError
 
     def describe_array(self, array: Any) -> Operand:
@@ -155,7 +155,7 @@ class EagerLibrary(ArrayLibrary):
 
     address: Callable[[Any], int]
 
-    def probe(self, task: Task, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    def probe(self, task: KernelTask, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
         """A key that holds all that a launcher depends on, and each value's address or the number itself."""
         raise NotImplementedError
 
@@ -194,7 +194,7 @@ class EagerLibrary(ArrayLibrary):
         launch(addresses, stream)
         return outputs
 
-    def prepare(self, task: Task, values: Sequence[Any]) -> tuple[Launcher, list[Any], Sequence[Any]]:
+    def prepare(self, task: KernelTask, values: Sequence[Any]) -> tuple[Launcher, list[Any], Sequence[Any]]:
         """The launcher, the addresses, and the values, which must be kept alive as they may be copies."""
         launchers = task.declaration.launchers
         key, addresses = self.probe(task, values)
@@ -210,7 +210,7 @@ class EagerLibrary(ArrayLibrary):
             task.declaration.remember(key, launcher)
         return launcher, addresses, values
 
-    def run_eagerly(self, task: Task, values: Sequence[Any]) -> Sequence[Any]:
+    def run_eagerly(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
         key, addresses = self.probe(task, values)
         launcher = task.declaration.launchers.get(key)
         if launcher is None:
@@ -219,7 +219,7 @@ class EagerLibrary(ArrayLibrary):
 
     run = run_eagerly
 
-    def run_into(self, task: Task, values: Sequence[Any], targets: Sequence[Any]) -> None:
+    def run_into(self, task: KernelTask, values: Sequence[Any], targets: Sequence[Any]) -> None:
         launcher, addresses, values = self.prepare(task, values)
         key, starts = self.probe(task, targets)
         sizes = launcher.direct_targets.get(key)
@@ -241,7 +241,7 @@ class EagerLibrary(ArrayLibrary):
             for target, output in zip(targets, self.execute(launcher, addresses), strict=True):
                 self.assign(target, output)
 
-    def _check_targets(self, task: Task, launcher: Launcher, targets: Sequence[Any]) -> list[int] | None:
+    def _check_targets(self, task: KernelTask, launcher: Launcher, targets: Sequence[Any]) -> list[int] | None:
         """Their sizes in bytes if kernels can write them in place."""
         direct = all(copy is target for copy, target in zip(self.readable(targets), targets, strict=True))
         for slot, target, (shape, dtype) in zip(task.outputs, targets, launcher.plan.outputs, strict=True):
@@ -254,7 +254,7 @@ class EagerLibrary(ArrayLibrary):
         return [math.prod(shape) * dtype_bytes(dtype) for shape, dtype in launcher.plan.outputs] if direct else None
 
 
-def check_target(task: Task, slot: str, operand: Operand, shape: Shape, dtype: str, device: str | None) -> None:
+def check_target(task: KernelTask, slot: str, operand: Operand, shape: Shape, dtype: str, device: str | None) -> None:
     prefix = f"{task.declaration.name}: result '{slot}'"
     if operand.dtype != dtype:
         raise TypeError(f"{prefix} has dtype {dtype}, but out has {operand.dtype}")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .binding import Operand
-from .declaration import Task
+from .declaration import KernelTask
 from .interface import Shape
 from .libraries import ArrayLibrary, EagerLibrary, has_whole_elements, numpy_dtype, strided_operand
 
@@ -40,7 +40,7 @@ class NumpyLibrary(EagerLibrary):
     name = "NumPy"
     address = staticmethod(numpy_address)
 
-    def probe(self, task: Task, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    def probe(self, task: KernelTask, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
         key: list[Any] = [task, self]
         addresses = []
         for value in values:

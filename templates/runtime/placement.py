@@ -115,7 +115,7 @@ def place_values(
         library.adopt(value) if owner is NUMPY_LIBRARY else value for value, owner in zip(placed, owners, strict=True)
     ]
     homes = [library_of(value) for value in placed]
-    places = [home and home.device_of(value) for value, home in zip(placed, homes, strict=True)]
+    places = [home.device_of(value) if home else None for value, home in zip(placed, homes, strict=True)]
     if device is None:
         if len(set(homes) - {None}) > 1:  # NumPy and CuPy; other libraries compare their own arrays' devices
             raise mixed_devices(declaration, dict(zip(slots, places, strict=True)))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .binding import Operand, dense_operand
-from .declaration import Task
+from .declaration import KernelTask
 from .frameworks import Framework, output_formats
 from .interface import Shape
 from .libraries import EagerLibrary, Launcher, check_target, common_device, numpy_dtype
@@ -32,20 +32,20 @@ class TorchLibrary(Framework, EagerLibrary):
         self.transforms_are_active = torch._C._are_functorch_transforms_active
         self.function, self.transformable_function = autograd_functions(self)
 
-    def run(self, task: Task, values: Sequence[Any]) -> Sequence[Any]:
+    def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
         transformed = self.transforms_are_active()
         if not transformed and not self.is_differentiated(values):
             return self.compute(task, values)
         function = self.transformable_function if transformed else self.function
-        extended, kept = task, ()
+        handle = TaskHandle(task, ())
         if task.declaration.definition.backward is not None and self.torch.is_grad_enabled():
             from .derivative_rules import with_residuals
 
             wanted = [
                 slot for slot, value in zip(task.inputs, values, strict=True) if getattr(value, "requires_grad", 0)
             ]
-            extended, kept = with_residuals(task, tuple(wanted), not self._has_symbolic_shapes(values))
-        return function.apply(TaskHandle(extended, kept), *values)[: len(task.outputs)]
+            handle = TaskHandle(*with_residuals(task, tuple(wanted), not self._has_symbolic_shapes(values)))
+        return function.apply(handle, *values)[: len(task.outputs)]
 
     def is_differentiated(self, values: Sequence[Any]) -> bool:
         torch = self.torch
@@ -69,7 +69,7 @@ class TorchLibrary(Framework, EagerLibrary):
         internals = self.torch._C
         return bool(internals._len_torch_dispatch_stack() or internals._is_tracing())
 
-    def compute(self, task: Task, values: Sequence[Any]) -> Sequence[Any]:
+    def compute(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
         """Runs a task below autograd. It goes through a registered operator only if something must see it."""
         if not self._is_intercepted():
             try:
@@ -80,14 +80,14 @@ class TorchLibrary(Framework, EagerLibrary):
 
         return run_as_operator(task, values)
 
-    def compute_eagerly(self, task: Task, values: Sequence[Any]) -> Sequence[Any]:
+    def compute_eagerly(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
         if task.program == "backward":
             from .derivative_rules import complete_backward
 
             task, values = complete_backward(self.run_eagerly, task, values)
         return self.run_eagerly(task, values)
 
-    def probe(self, task: Task, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    def probe(self, task: KernelTask, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
         key: list[Any] = [task, self]
         addresses = []
         for value in values:
@@ -146,7 +146,7 @@ class TorchLibrary(Framework, EagerLibrary):
 
         return [fix(value) if isinstance(value, self.tensor_type) else value for value in values]
 
-    def run_into(self, task: Task, values: Sequence[Any], targets: Sequence[Any]) -> None:
+    def run_into(self, task: KernelTask, values: Sequence[Any], targets: Sequence[Any]) -> None:
         if self.is_traced([*values, *targets]):
             raise RuntimeError(
                 f"{task.declaration.name}: a call with out cannot be differentiated or transformed;"
@@ -169,7 +169,7 @@ class TorchLibrary(Framework, EagerLibrary):
     def assign(self, target: Any, source: Any) -> None:
         target.copy_(source)
 
-    def fake_outputs(self, task: Task, values: Sequence[Any]) -> list[Any]:
+    def fake_outputs(self, task: KernelTask, values: Sequence[Any]) -> list[Any]:
         """Tensors like the task's outputs, from tensors that hold no data."""
         operands = [self.describe(value, layout=False) for value in values]
         device = common_device(task, [o.device if o.shape or o.device != "cpu" else None for o in operands]) or "cpu"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .declaration import Task
+from .declaration import KernelTask
 
 
 class TaskHandle:
@@ -13,7 +13,7 @@ class TaskHandle:
 
     __slots__ = ("kept", "task")
 
-    def __init__(self, task: Task, kept: tuple[str, ...]) -> None:
+    def __init__(self, task: KernelTask, kept: tuple[str, ...]) -> None:
         self.task = task
         self.kept = kept
 
@@ -39,7 +39,7 @@ def autograd_functions(library: Any) -> tuple[Any, Any]:
             pairs = zip(task.outputs, outputs, strict=True)
             context.mark_non_differentiable(*[output for slot, output in pairs if slot not in differentiable])
 
-    def recall(context: Any) -> tuple[Task, dict[str, Any], dict[str, Any]]:
+    def recall(context: Any) -> tuple[KernelTask, dict[str, Any], dict[str, Any]]:
         """The task, its inputs and its residuals."""
         task, saved = context.handle.task, context.saved_tensors
         task.declaration.require_order(1)

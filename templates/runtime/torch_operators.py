@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .declaration import KERNELS_BY_NAME, Declaration, Settings, Task
+from .declaration import KERNELS_BY_NAME, Declaration, Settings, KernelTask
 from .torch_arrays import torch_library
 from .version import MODULE_DIGEST
 
@@ -18,7 +18,7 @@ TORCH_NAMESPACE = f"tkc_{MODULE_DIGEST}"  # copies of one module share their ope
 TORCH_REGISTRATION_LOCK = threading.Lock()
 
 
-def encode_task(task: Task, values: Sequence[Any]) -> str:
+def encode_task(task: KernelTask, values: Sequence[Any]) -> str:
     """All but the tensors, as the one kind of constant that every graph can hold."""
 
     def encode(value: Any) -> Any:
@@ -32,14 +32,14 @@ def encode_task(task: Task, values: Sequence[Any]) -> str:
 
 
 @lru_cache(maxsize=1024)
-def parse_task(declaration: Declaration, text: str) -> tuple[Task, list[Any]]:
+def parse_task(declaration: Declaration, text: str) -> tuple[KernelTask, list[Any]]:
     def decode(dtype: str, number: Any) -> Any:
         number = complex(*number) if isinstance(number, list) else number
         return np.dtype(dtype).type(number) if dtype else number
 
     (integers, *options), program, outputs, extras, of_adjoint, mapped, numbers = json.loads(text)
     settings = Settings(tuple(integers), *options)
-    task = Task(declaration, settings, program, tuple(outputs), tuple(extras), of_adjoint, tuple(mapped))
+    task = KernelTask(declaration, settings, program, tuple(outputs), tuple(extras), of_adjoint, tuple(mapped))
     return task, [number and decode(*number) for number in numbers]
 
 
@@ -53,7 +53,7 @@ def task_operator(declaration: Declaration) -> Any:
     library = torch_library()
     torch, name = library.torch, f"run_{operator_name(declaration)}"
 
-    def decode(tensors: Sequence[Any], text: str) -> tuple[Task, list[Any]]:
+    def decode(tensors: Sequence[Any], text: str) -> tuple[KernelTask, list[Any]]:
         task, numbers = parse_task(declaration, text)
         remaining = iter(tensors)
         return task, [next(remaining) if number is None else number for number in numbers]
@@ -79,7 +79,7 @@ def task_operator(declaration: Declaration) -> Any:
     return getattr(namespace, name).default
 
 
-def run_as_operator(task: Task, values: Sequence[Any]) -> list[Any]:
+def run_as_operator(task: KernelTask, values: Sequence[Any]) -> list[Any]:
     torch = torch_library().torch
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     for tensor in tensors:

@@ -193,6 +193,8 @@ def bundle_runtime(roots: frozenset[str], target: str, order: int) -> Bundle:
     for file in files:
         for piece in file.pieces:
             for name in piece.defines:
+                if name in homes and homes[name][0][0] is not file:
+                    raise AssertionError(f"the runtime defines {name} in {homes[name][0][0].name} and in {file.name}")
                 homes.setdefault(name, []).append((file, piece))
 
     reached: set[str] = set()
