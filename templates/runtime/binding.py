@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .declaration import COMPLEX_SPEC_TYPES, Declaration, Settings, KernelTask, describe_type
+from .declaration import COMPLEX_SPEC_TYPES, Declaration, KernelTask, Settings, describe_type
 from .interface import Layout, Request, Shape, Sizes
 
 DTYPE_OF_PINNED = {"f32": "float32", "f64": "float64", "c64": "complex64", "c128": "complex128"}
@@ -150,7 +150,7 @@ class Binding:
             "int": "int64" if self.double else "int32",
             "real": self.storage,
             "wide_real": self.precision,
-            "complex": "complex128" if self.precision == "float64" else "complex64",
+            **dict.fromkeys(("complex", "wide_complex"), "complex128" if self.precision == "float64" else "complex64"),
         }
         return (by_type | DTYPE_OF_PINNED)[declared]
 

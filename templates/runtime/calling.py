@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from .interface import Definition
 from .libraries import ArrayLibrary
 from .placement import LIBRARY_OF_CALL, library_of, place_values
 from .standalone import reduce_kernel
+from .torch_compile import GraphNodeKernel
 from .version import MODULE_DIGEST
 
 KERNEL_HELP = """
@@ -25,12 +25,7 @@ Derivatives: .vjp, .grad, .value_and_grad, .jvp and .hvp.
 """
 
 
-def under_torch_compile() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
-
-
-class CompiledKernel:
+class CompiledKernel(GraphNodeKernel):
     """A kernel of this module."""
 
     digest = MODULE_DIGEST
@@ -62,7 +57,7 @@ class CompiledKernel:
     __copy__ = __deepcopy__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if under_torch_compile():
+        if self._is_traced():
             return self._as_graph_node("__call__", args, kwargs)
         declaration = self.declaration
         task = declaration.plain_call
@@ -96,11 +91,6 @@ class CompiledKernel:
                 raise (ValueError if elsewhere else TypeError)(message + devices)
         return targets
 
-    def _as_graph_node(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        from .torch_operators import call_as_graph_node
-
-        return call_as_graph_node(self.__name__, method, args, kwargs, kwargs.get(self.declaration.option_names["wrt"]))
-
     def _linearize(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.declaration.require_order(1)
         from .derivatives import Linearization, require_one_real_result
@@ -111,25 +101,27 @@ class CompiledKernel:
 
     def vjp(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
         """The results, and a pullback from their cotangents to the gradients that `wrt` names."""
+        if self._is_traced():
+            return self._as_graph_node("vjp", args, kwargs)
         call = self._linearize("vjp", args, kwargs)
         return call.results[0] if len(call.results) == 1 else tuple(call.results), call.pullback
 
     def grad(self, /, *args: Any, **kwargs: Any) -> Any:
         """The gradients of the result's sum, as a named tuple. `wrt` names the arguments to differentiate."""
-        if under_torch_compile():
+        if self._is_traced():
             return self._as_graph_node("grad", args, kwargs)
         return self._linearize("grad", args, kwargs).gradient_of_sum()
 
     def value_and_grad(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """The result, and what `grad` gives."""
-        if under_torch_compile():
+        if self._is_traced():
             return self._as_graph_node("value_and_grad", args, kwargs)
         call = self._linearize("value_and_grad", args, kwargs)
         return call.results[0], call.gradient_of_sum()
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], /, **options: Any) -> tuple[Any, Any]:
         """The results, and their derivatives along the tangents. None is a tangent of zero."""
-        if under_torch_compile():
+        if self._is_traced():
             return self._as_graph_node("jvp", (primals, tangents), options)
         self.declaration.require_order(1)
         from .derivatives import value_and_tangent
@@ -138,7 +130,7 @@ class CompiledKernel:
 
     def hvp(self, primals: Sequence[Any], tangents: Sequence[Any], /, **options: Any) -> Any:
         """The derivative of `grad` along the tangents: a product with the Hessian. Takes `wrt` too."""
-        if under_torch_compile():
+        if self._is_traced():
             return self._as_graph_node("hvp", (primals, tangents), options)
         self.declaration.require_order(2)
         from .derivatives import hessian_product, require_one_real_result

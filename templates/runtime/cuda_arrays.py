@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from .binding import Operand
 from .declaration import KernelTask
 from .interface import Shape
-from .libraries import ArrayLibrary, EagerLibrary, Launcher, has_whole_elements, numpy_dtype, strided_operand
+from .libraries import ArrayLibrary, EagerLibrary, WarmCall, has_whole_elements, made_once, numpy_dtype, strided_operand
 from .numpy_arrays import NUMPY_LIBRARY
 
 
@@ -39,20 +39,20 @@ class CupyLibrary(EagerLibrary):
                 addresses.append(value)
         return tuple(key), addresses
 
-    def execute(self, launcher: Launcher, addresses: list[Any], outputs: Sequence[Any] | None = None) -> Sequence[Any]:
-        if self.current_ordinal() != launcher.ordinal:
-            with self.cupy.cuda.Device(launcher.ordinal):
-                return self.execute(launcher, addresses, outputs)
-        stream = self.current_stream(launcher.ordinal)
-        capturing = launcher.waits and stream.ptr != 0 and stream.is_capturing()
-        launch = launcher.plan_without_waiting.launch if capturing else launcher.launch
-        return self.launch(launcher, launch, addresses, outputs, stream.ptr)
+    def execute(self, call: WarmCall, addresses: list[Any], outputs: Sequence[Any] | None = None) -> Sequence[Any]:
+        if self.current_ordinal() != call.ordinal:
+            with self.cupy.cuda.Device(call.ordinal):
+                return self.execute(call, addresses, outputs)
+        stream = self.current_stream(call.ordinal)
+        capturing = call.waits and stream.ptr != 0 and stream.is_capturing()
+        launch = call.plan_without_waiting.launch if capturing else call.launch
+        return self.launch(call, launch, addresses, outputs, stream.ptr)
 
     def describe_array(self, array: Any) -> Operand:
         return strided_operand(array, array.data.ptr, f"cuda:{array.data.device_id}")
 
     def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
-        return partial(self.cupy.empty, shape, numpy_dtype(dtype))
+        return partial(self.array_type, shape, numpy_dtype(dtype))
 
     def readable(self, values: Sequence[Any]) -> list[Any]:
         return [self._realigned(value) if isinstance(value, self.array_type) else value for value in values]
@@ -93,7 +93,7 @@ class CupyLibrary(EagerLibrary):
         return array
 
 
-@cache
+@made_once
 def cupy_library() -> CupyLibrary:
     try:
         import cupy

@@ -13,10 +13,10 @@ import numpy as np
 
 from .interface import Argument, Definition
 
-COMPLEX_SPEC_TYPES = frozenset({"complex", "c64", "c128"})
+COMPLEX_SPEC_TYPES = frozenset({"complex", "wide_complex", "c64", "c128"})
 DISCRETE_TYPES = frozenset({"bool", "int"})
 OPTION_DEFAULTS = {"out": None, "wrt": None, "device": None, "check": True, "deterministic": False}
-LAUNCHERS_KEPT = 512
+WARM_CALLS_KEPT = 512
 KERNELS_BY_NAME: dict[str, Any] = {}
 
 
@@ -68,7 +68,7 @@ def describe_type(argument: Argument) -> str:
 
 
 class Declaration:
-    """What the calling layer works out once for a kernel, and its memo of launchers."""
+    """What the calling layer works out once for a kernel, and its memo of warm_calls."""
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
@@ -96,7 +96,7 @@ class Declaration:
             self.origins = dict(zip(theirs, ours, strict=True))
 
         self.plain_call = KernelTask(self, Settings(), "forward", tuple(self.results))
-        self.launchers: dict[Any, Any] = {}
+        self.warm_calls: dict[Any, Any] = {}
 
     def require_order(self, order: int) -> Definition:
         """The definition whose `backward` and `tangent` are derivatives of that order."""
@@ -108,11 +108,11 @@ class Declaration:
             raise RuntimeError(f"{self.name}: {which} needs a module from tkc compile --order {order}")
         return definition
 
-    def remember(self, key: Any, launcher: Any) -> None:
-        if len(self.launchers) >= LAUNCHERS_KEPT:
+    def remember(self, key: Any, call: Any) -> None:
+        if len(self.warm_calls) >= WARM_CALLS_KEPT:
             with suppress(KeyError, RuntimeError, StopIteration):  # another thread got there first
-                del self.launchers[next(iter(self.launchers))]
-        self.launchers[key] = launcher
+                del self.warm_calls[next(iter(self.warm_calls))]
+        self.warm_calls[key] = call
 
     def signature(self, *options: str) -> inspect.Signature:
         kind = inspect.Parameter

@@ -9,7 +9,7 @@ from typing import Any
 
 from .binding import check_dtype
 from .cotangents import OneHot
-from .declaration import COMPLEX_SPEC_TYPES, DISCRETE_TYPES, Declaration, Settings, KernelTask, describe_type
+from .declaration import COMPLEX_SPEC_TYPES, DISCRETE_TYPES, Declaration, KernelTask, Settings, describe_type
 from .libraries import ArrayLibrary
 from .numpy_arrays import NUMPY_LIBRARY
 from .placement import as_operand, library_of, place_values, send_home

@@ -25,6 +25,7 @@ def linearize_task(library: Any, task: KernelTask, primals: Sequence[Any], tange
     """The rule of forward mode. JAX's complex cotangents are the conjugates of the kernel's."""
     from jax.interpreters.ad import Zero
 
+    asarray = library.namespace.asarray  # JAX hands scalar constants over as Python numbers
     given = {slot: value for slot, value in zip(task.inputs, tangents, strict=True) if not isinstance(value, Zero)}
     moving, sloped = differentiable_inputs(task, tuple(given)), task.differentiable_outputs
     extended, kept = with_residuals(task, moving)
@@ -38,14 +39,16 @@ def linearize_task(library: Any, task: KernelTask, primals: Sequence[Any], tange
         return [found[slot] for slot in sloped]
 
     def transpose(operands: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        inputs = dict(zip(task.inputs, operands, strict=False))
+        inputs = dict(zip(task.inputs, map(asarray, operands), strict=False))
         residuals = dict(zip(kept, operands[len(inputs) :], strict=True))
-        present = {slot: value.conj() for slot, value in zip(sloped, cotangents, strict=True) if value is not None}
+        present = {
+            slot: asarray(value).conj() for slot, value in zip(sloped, cotangents, strict=True) if value is not None
+        }
         found = pull_back(library, task, inputs, residuals, present, moving)
         return [found[slot].conj() for slot in moving]
 
     slopes = {}
-    if moving and sloped:
+    if moving:
         linear = LinearMap(len(fixed), [kinds[slot] for slot in sloped], apply, transpose)
         found = linear_primitive().bind(*fixed, *(given[slot] for slot in moving), linear=linear)
         slopes = dict(zip(sloped, found, strict=True))

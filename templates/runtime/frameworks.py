@@ -33,11 +33,14 @@ class Framework(ArrayLibrary):
         """To a real dtype, takes the real part."""
         raise NotImplementedError
 
+    def axis_to_front(self, array: Any, axis: int) -> Any:
+        raise NotImplementedError
+
     def run_mapped(self, task: KernelTask, values: Sequence[Any], axes: Sequence[int | None]) -> Sequence[Any]:
         """Runs a batch in one launch. Every output has the batch as its first axis."""
-        moveaxis, broadcast_to = self.namespace.moveaxis, self.namespace.broadcast_to
+        broadcast_to = self.namespace.broadcast_to
         given = list(zip(task.inputs, values, axes, strict=True))
-        inputs = {slot: value if axis is None else moveaxis(value, axis, 0) for slot, value, axis in given}
+        inputs = {slot: value if axis is None else self.axis_to_front(value, axis) for slot, value, axis in given}
         mapped = tuple(slot for slot, _, axis in given if axis is not None)
         if not task.mapped:
             return self.run(task._replace(mapped=mapped), list(inputs.values()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,8 @@ from .binding import BoundTask, Operand, dense_operand
 from .declaration import KernelTask
 from .frameworks import Framework, output_formats
 from .interface import Shape
-from .libraries import NUMBER_TYPES, common_device, numpy_dtype
+from .libraries import NUMBER_TYPES, common_device, made_once, numpy_dtype, plan_task
 from .numpy_arrays import numpy_address
-from .planner import make_plan
 
 # JAX has no 64-bit arrays by default, so such a residual travels as unsigned words along a further axis.
 PACKED_DTYPES = {"int64": ("uint32", 2), "float64": ("uint16", 4), "complex128": ("uint16", 8)}
@@ -95,7 +94,7 @@ class JaxLibrary(Framework):
         from jax.experimental.buffer_callback import buffer_callback
 
         bound = BoundTask(task, self._operands(task, arrays, at), self._has_double)
-        plan = make_plan(bound.request(platform, poison=failures is None))
+        plan = plan_task(bound, platform, poison=failures is None)
         address = host_buffer_address if platform == "cpu" else device_buffer_address
 
         def launch(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
@@ -132,6 +131,9 @@ class JaxLibrary(Framework):
         return outputs, [0] * len(outputs)
 
     def _differentiate(self, primals: Sequence[Any], tangents: Sequence[Any], *, task: KernelTask, **_: Any) -> Any:
+        if not task.differentiable_outputs:
+            outputs = self.run(task, primals)
+            return outputs, [self.jax.interpreters.ad.Zero(self.jax.typeof(one).to_tangent_aval()) for one in outputs]
         task.declaration.require_order(1)
         from .derivatives_jax import linearize_task
 
@@ -177,6 +179,9 @@ class JaxLibrary(Framework):
         zeros = zeros if device is None else self.move(zeros, device)
         return zeros.at[index].set(self.namespace.asarray(value).astype(zeros.dtype))
 
+    def axis_to_front(self, array: Any, axis: int) -> Any:
+        return self.namespace.moveaxis(array, axis, 0)
+
     def cast(self, array: Any, dtype: Any) -> Any:
         return (array if dtype.kind == "c" else array.real).astype(dtype)
 
@@ -197,7 +202,7 @@ def device_buffer_address(buffer: Any) -> int:
     return int(buffer.__cuda_array_interface__["data"][0])
 
 
-@cache
+@made_once
 def jax_library() -> JaxLibrary:
     import jax
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from .interface import Plan, Shape
 from .planner import make_plan
 
 NUMBER_TYPES = (bool, int, float, complex, np.generic)
+Library = TypeVar("Library", bound="ArrayLibrary")
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -61,7 +62,15 @@ def common_device(task: KernelTask, places: Sequence[str | None]) -> str | None:
     return next(iter(devices), None)
 
 
-class Launcher:
+def plan_task(bound: BoundTask, device: str, poison: bool = False) -> Plan:
+    if device != "cpu":
+        from .cuda_arrays import cupy_library
+
+        cupy_library()  # every library's kernels are launched through CuPy; this says what is missing
+    return make_plan(bound.request(device, poison))
+
+
+class WarmCall:
     """All that a warm call needs, for one task and one set of layouts."""
 
     def __init__(self, library: EagerLibrary, task: KernelTask, bound: BoundTask, device: str) -> None:
@@ -69,7 +78,7 @@ class Launcher:
         self.device = device
         self.ordinal = int(device.partition(":")[2] or 0)
         self.waits = task.definition.checked and task.settings.check
-        self.plan = make_plan(bound.request(device))
+        self.plan = plan_task(bound, device)
         self.launch = self.plan.launch
         self.allocators = [library.allocator(shape, dtype, device) for shape, dtype in self.plan.outputs]
         self.workspace = library.allocator((self.plan.workspace,), "uint8", device) if self.plan.workspace else None
@@ -82,7 +91,7 @@ class Launcher:
 
     @cached_property
     def plan_without_waiting(self) -> Plan:
-        return make_plan(self.bound.request(self.device, poison=True))
+        return plan_task(self.bound, self.device, poison=True)
 
     @cached_property
     def input_spans(self) -> list[tuple[int, int, int]]:
@@ -156,7 +165,7 @@ class EagerLibrary(ArrayLibrary):
     address: Callable[[Any], int]
 
     def probe(self, task: KernelTask, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
-        """A key that holds all that a launcher depends on, and each value's address or the number itself."""
+        """A key that holds all that a call depends on, and each value's address or the number itself."""
         raise NotImplementedError
 
     def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
@@ -175,83 +184,89 @@ class EagerLibrary(ArrayLibrary):
     def assign(self, target: Any, source: Any) -> None:
         target[...] = source
 
-    def execute(self, launcher: Launcher, addresses: list[Any], outputs: Sequence[Any] | None = None) -> Sequence[Any]:
-        return self.launch(launcher, launcher.launch, addresses, outputs, 0)
+    def execute(self, call: WarmCall, addresses: list[Any], outputs: Sequence[Any] | None = None) -> Sequence[Any]:
+        return self.launch(call, call.launch, addresses, outputs, 0)
 
     def launch(
-        self, launcher: Launcher, launch: Any, addresses: list[Any], outputs: Sequence[Any] | None, stream: int
+        self, call: WarmCall, launch: Any, addresses: list[Any], outputs: Sequence[Any] | None, stream: int
     ) -> Sequence[Any]:
-        for position, convert in launcher.numbers:
+        for position, convert in call.numbers:
             addresses[position] = convert(addresses[position])
         if outputs is None:
-            outputs = [allocate() for allocate in launcher.allocators]
+            outputs = [allocate() for allocate in call.allocators]
         addresses += map(self.address, outputs)
-        if launcher.workspace is None:
+        if call.workspace is None:
             addresses.append(0)
         else:
-            workspace = launcher.workspace()  # on a GPU, the pool reuses it only in the order of the stream
+            workspace = call.workspace()  # on a GPU, the pool reuses it only in the order of the stream
             addresses.append(self.address(workspace))
         launch(addresses, stream)
         return outputs
 
-    def prepare(self, task: KernelTask, values: Sequence[Any]) -> tuple[Launcher, list[Any], Sequence[Any]]:
-        """The launcher, the addresses, and the values, which must be kept alive as they may be copies."""
-        launchers = task.declaration.launchers
+    def prepare(self, task: KernelTask, values: Sequence[Any]) -> tuple[WarmCall, list[Any], Sequence[Any]]:
+        """The call, the addresses, and the values, which must be kept alive as they may be copies."""
+        warm_calls = task.declaration.warm_calls
         key, addresses = self.probe(task, values)
-        launcher = launchers.get(key)
-        if launcher is None:
+        call = warm_calls.get(key)
+        if call is None:
             values = self.readable(values)
             key, addresses = self.probe(task, values)
-            launcher = launchers.get(key)
-        if launcher is None:
+            call = warm_calls.get(key)
+        if call is None:
             operands = [self.describe(value) for value in values]
             device = common_device(task, [operand.device for operand in operands]) or self.default_device()
-            launcher = Launcher(self, task, BoundTask(task, operands), device)
-            task.declaration.remember(key, launcher)
-        return launcher, addresses, values
+            call = WarmCall(self, task, BoundTask(task, operands), device)
+            task.declaration.remember(key, call)
+        return call, addresses, values
 
     def run_eagerly(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
         key, addresses = self.probe(task, values)
-        launcher = task.declaration.launchers.get(key)
-        if launcher is None:
-            launcher, addresses, values = self.prepare(task, values)
-        return self.execute(launcher, addresses)
+        call = task.declaration.warm_calls.get(key)
+        if call is None:
+            call, addresses, values = self.prepare(task, values)
+        return self.execute(call, addresses)
 
     run = run_eagerly
 
     def run_into(self, task: KernelTask, values: Sequence[Any], targets: Sequence[Any]) -> None:
-        launcher, addresses, values = self.prepare(task, values)
+        call, addresses, values = self.prepare(task, values)
         key, starts = self.probe(task, targets)
-        sizes = launcher.direct_targets.get(key)
+        sizes = call.direct_targets.get(key)
         if sizes is None:
-            sizes = self._check_targets(task, launcher, targets)
-            if sizes is not None and len(launcher.direct_targets) < 8:
-                launcher.direct_targets[key] = sizes
+            sizes = self._check_targets(task, call, targets)
+            if sizes is not None and len(call.direct_targets) < 8:
+                call.direct_targets[key] = sizes
         if not all(map(self.is_writable, targets)):
             raise ValueError(f"{task.declaration.name}: out must be writable, but is read-only")
 
         direct = sizes is not None
-        used = [(addresses[position] + low, addresses[position] + high) for position, low, high in launcher.input_spans]
+        used = [(addresses[position] + low, addresses[position] + high) for position, low, high in call.input_spans]
         for start, size in zip(starts, sizes or (), strict=False):
             direct = direct and not any(start < high and low < start + size for low, high in used)
             used.append((start, start + size))
         if direct:
-            self.execute(launcher, addresses, targets)
+            self.execute(call, addresses, targets)
         else:
-            for target, output in zip(targets, self.execute(launcher, addresses), strict=True):
+            for target, output in zip(targets, self.execute(call, addresses), strict=True):
                 self.assign(target, output)
 
-    def _check_targets(self, task: KernelTask, launcher: Launcher, targets: Sequence[Any]) -> list[int] | None:
+    def _check_targets(self, task: KernelTask, call: WarmCall, targets: Sequence[Any]) -> list[int] | None:
         """Their sizes in bytes if kernels can write them in place."""
         direct = all(copy is target for copy, target in zip(self.readable(targets), targets, strict=True))
-        for slot, target, (shape, dtype) in zip(task.outputs, targets, launcher.plan.outputs, strict=True):
+        for slot, target, (shape, dtype) in zip(task.outputs, targets, call.plan.outputs, strict=True):
             operand = self.describe(target)
-            check_target(task, slot, operand, shape, dtype, launcher.device)
+            check_target(task, slot, operand, shape, dtype, call.device)
             size = math.prod(shape)
             steps = zip(shape, operand.strides, strict=True)
             contiguous = all(n == 1 or step == math.prod(shape[axis + 1 :]) for axis, (n, step) in enumerate(steps))
             direct = direct and operand.aligned and not operand.conjugated and (contiguous or not size)
-        return [math.prod(shape) * dtype_bytes(dtype) for shape, dtype in launcher.plan.outputs] if direct else None
+        return [math.prod(shape) * dtype_bytes(dtype) for shape, dtype in call.plan.outputs] if direct else None
+
+
+def made_once(make: Callable[[], Library]) -> Callable[[], Library]:
+    """Libraries are compared by identity, so threads that race must get the same one, which `cache` does not ensure."""
+    made: dict[None, Library] = {}
+    return lambda: made.get(None) or made.setdefault(None, make())
 
 
 def check_target(task: KernelTask, slot: str, operand: Operand, shape: Shape, dtype: str, device: str | None) -> None:

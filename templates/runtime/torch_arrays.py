@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from .binding import Operand, dense_operand
 from .declaration import KernelTask
 from .frameworks import Framework, output_formats
 from .interface import Shape
-from .libraries import EagerLibrary, Launcher, check_target, common_device, numpy_dtype
+from .libraries import EagerLibrary, WarmCall, check_target, common_device, made_once, numpy_dtype
 from .numpy_arrays import without_repeats
 from .torch_autograd import TaskHandle, autograd_functions
 
@@ -109,16 +109,16 @@ class TorchLibrary(Framework, EagerLibrary):
             addresses.append(address)
         return tuple(key), addresses
 
-    def execute(self, launcher: Launcher, addresses: list[Any], outputs: Sequence[Any] | None = None) -> Sequence[Any]:
-        if launcher.device == "cpu":
-            return self.launch(launcher, launcher.launch, addresses, outputs, 0)
+    def execute(self, call: WarmCall, addresses: list[Any], outputs: Sequence[Any] | None = None) -> Sequence[Any]:
+        if call.device == "cpu":
+            return self.launch(call, call.launch, addresses, outputs, 0)
         torch = self.torch
-        if torch._C._cuda_getDevice() != launcher.ordinal:
-            with torch.cuda.device(launcher.ordinal):
-                return self.execute(launcher, addresses, outputs)
-        capturing = launcher.waits and torch.cuda.is_current_stream_capturing()
-        launch = launcher.plan_without_waiting.launch if capturing else launcher.launch
-        return self.launch(launcher, launch, addresses, outputs, torch._C._cuda_getCurrentRawStream(launcher.ordinal))
+        if torch._C._cuda_getDevice() != call.ordinal:
+            with torch.cuda.device(call.ordinal):
+                return self.execute(call, addresses, outputs)
+        capturing = call.waits and torch.cuda.is_current_stream_capturing()
+        launch = call.plan_without_waiting.launch if capturing else call.launch
+        return self.launch(call, launch, addresses, outputs, torch._C._cuda_getCurrentRawStream(call.ordinal))
 
     def describe_array(self, array: Any) -> Operand:
         if array.device.type not in ("cpu", "cuda"):
@@ -205,11 +205,14 @@ class TorchLibrary(Framework, EagerLibrary):
         array[index] = value.item() if isinstance(value, np.generic) else value
         return array
 
+    def axis_to_front(self, array: Any, axis: int) -> Any:
+        return array.movedim(axis, 0)
+
     def cast(self, array: Any, dtype: Any) -> Any:
         return (array if dtype.is_complex else array.real).to(dtype)
 
 
-@cache
+@made_once
 def torch_library() -> TorchLibrary:
     import torch
 

@@ -67,6 +67,8 @@ def autograd_functions(library: Any) -> tuple[Any, Any]:
 
         @staticmethod
         def jvp(context: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+            if not context.handle.task.differentiable_outputs:
+                return (None,) * len(context.handle.task.outputs)
             task, inputs, _residuals = recall(context)
             from .derivative_rules import differentiable_inputs, push_forward
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from .declaration import KERNELS_BY_NAME, Declaration, Settings, KernelTask
+from .declaration import Declaration, KernelTask, Settings
 from .torch_arrays import torch_library
 from .version import MODULE_DIGEST
 
@@ -106,41 +106,3 @@ def public_operator(kernel: Any) -> Any:
             torch.library.define(qualified, f"({arguments}) -> ({', '.join(['Tensor'] * len(declaration.results))})")
             torch.library.impl(qualified, "CompositeImplicitAutograd", lambda *values: kernel(*values))
     return getattr(namespace, name).default
-
-
-def graph_node(name: str, method: str, args: Any, kwargs: Any) -> Any:
-    """TorchDynamo records a call of this function whole; the later stages of torch.compile run it on fake tensors."""
-    torch = torch_library().torch
-    concrete = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-    args, kwargs = torch.utils._pytree.tree_map_only(
-        tuple(concrete), lambda number: concrete[type(number)](number), (args, kwargs)
-    )
-    outputs = getattr(KERNELS_BY_NAME[name], method)(*args, **kwargs)
-    if method == "value_and_grad":
-        return outputs[0], tuple(outputs[1])
-    return tuple(outputs) if method in ("grad", "hvp") else outputs
-
-
-def allow_graph_node() -> bool:
-    torch_library().torch.compiler.allow_in_graph(graph_node)
-    return True
-
-
-def gradients_class(name: str, wrt: Any) -> Any:
-    from .derivatives import choose_wrt, gradients_type
-
-    kernel = KERNELS_BY_NAME[name]
-    return gradients_type(kernel, choose_wrt(kernel.declaration, wrt))
-
-
-# As torch.compiler.assume_constant_result, without importing PyTorch: TorchDynamo runs these instead of tracing them.
-vars(allow_graph_node)["_dynamo_marked_constant"] = vars(gradients_class)["_dynamo_marked_constant"] = True
-
-
-def call_as_graph_node(name: str, method: str, args: Sequence[Any], kwargs: Mapping[str, Any], wrt: Any) -> Any:
-    """This is all of a kernel that TorchDynamo traces."""
-    allow_graph_node()
-    outputs = graph_node(name, method, args, kwargs)
-    if method == "value_and_grad":
-        return outputs[0], gradients_class(name, wrt)(*outputs[1])
-    return gradients_class(name, wrt)(*outputs) if method in ("grad", "hvp") else outputs

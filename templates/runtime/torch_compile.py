@@ -1,0 +1,79 @@
+"""How a kernel enters a graph of torch.compile."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .declaration import KERNELS_BY_NAME, Declaration
+
+
+def run_while_tracing(function: Callable[..., Any]) -> Any:
+    """As torch.compiler.assume_constant_result, without importing PyTorch."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+class GraphNodeKernel:
+    """TorchDynamo traces only `_is_traced` and `_as_graph_node`, and records the call as one node.
+
+    Those two name no global, since TorchDynamo would look for it in a module that may not be importable.
+    """
+
+    __name__: str
+    declaration: Declaration
+    _modules = sys.modules
+
+    def _is_traced(self) -> bool:
+        torch = self._modules.get("torch")
+        return torch is not None and torch.compiler.is_dynamo_compiling()
+
+    def _as_graph_node(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self._allow_node()
+        if method == "vjp":  # the pullback runs what it needs of the forward pass again
+            plain = {key: value for key, value in kwargs.items() if key != self.declaration.option_names["wrt"]}
+            results = self._node(self.__name__, "__call__", args, plain)
+            return results, lambda *cotangents: self._as_graph_node("pullback", (args, cotangents), kwargs)
+        outputs = self._node(self.__name__, method, args, kwargs)
+        if method in ("__call__", "jvp"):
+            return outputs
+        wrt = kwargs.get(self.declaration.option_names["wrt"])
+        named = getattr(self, self._store_gradients_type(self.__name__, wrt))
+        return (outputs[0], named(*outputs[1])) if method == "value_and_grad" else named(*outputs)
+
+    @staticmethod
+    def _node(name: str, method: str, args: Any, kwargs: Any) -> Any:
+        """The later stages of torch.compile run this on fake tensors, and see the registered operators."""
+        import torch
+
+        concrete = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+        args, kwargs = torch.utils._pytree.tree_map_only(
+            tuple(concrete), lambda number: concrete[type(number)](number), (args, kwargs)
+        )
+        if method == "pullback":
+            return tuple(KERNELS_BY_NAME[name].vjp(*args[0], **kwargs)[1](*args[1]))
+        outputs = getattr(KERNELS_BY_NAME[name], method)(*args, **kwargs)
+        if method == "value_and_grad":
+            return outputs[0], tuple(outputs[1])
+        return tuple(outputs) if method in ("grad", "hvp") else outputs
+
+    @staticmethod
+    @run_while_tracing
+    def _allow_node() -> bool:
+        import torch
+
+        torch.compiler.allow_in_graph(GraphNodeKernel._node)
+        return True
+
+    @staticmethod
+    @run_while_tracing
+    def _store_gradients_type(name: str, wrt: Any) -> str:
+        """Returns the name of the attribute that holds it, as TorchDynamo takes no class for a constant."""
+        from .derivatives import choose_wrt, gradients_type
+
+        kernel = KERNELS_BY_NAME[name]
+        wrt = choose_wrt(kernel.declaration, wrt)
+        attribute = "_".join(["_gradients", *(str(kernel.declaration.operands.index(name)) for name in wrt)])
+        setattr(kernel, attribute, gradients_type(kernel, wrt))
+        return attribute
