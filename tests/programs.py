@@ -67,6 +67,7 @@ class Index:
     extent: Extent
     used: bool = False
     inferred: bool = False  # it stands alone on some axis, so its range need not be written
+    disputed: bool = False  # it also stands alone on an axis of another extent
 
     def __str__(self):
         self.used = True
@@ -307,12 +308,13 @@ class Writer:
         if self.chance(0.35):
             rows = Extent(f"({outer.extent.text} + 1)", outer.extent.value + 1)
             bounds = self.argument("int", [rows], positions=index.extent, ascending=True).name
+            outer.disputed = True
             return f"{bounds}[{outer}]:{bounds}[{outer} + 1]"
         near = [f"{outer}:{stop}", f"max({outer} - 2, 0):min({outer} + 2, {stop})"]
         return self.pick([*near, f"0:{outer} + 1" if outer.extent == index.extent else f"0:min({outer}, {stop})"])
 
     def binding(self, index, written=None):
-        if written is None and index.inferred and self.chance(0.9):
+        if written is None and index.inferred and not index.disputed and self.chance(0.9):
             return index.name
         return f"{index.name} in {written or f'0:{index.extent.text}'}"
 
@@ -443,8 +445,9 @@ class Writer:
         forms = ["{}", "sin({1}) * {0}"] + ["tanh({})", "max({0}, {1})", "logaddexp({0}, {1})"] * (kind == "real")
         terms = [self.pick(forms).format(read, self.exact(scope)) for read in reads]
         value = f"{self.expression(kind, scope, 1)} + ({' + '.join(terms)}) * {0.9 / len(terms):.2f}"
+        where = self.where([index for index in scope if index.disputed])
         order = ", ".join(("" if signs[index] == "-" else "-") + index.name for index in scanned)
-        self.lines += [f"{array.name}: {array.type}", f"{array.name}{brackets(scope)} = {value} scan {order}"]
+        self.lines += [f"{array.name}: {array.type}", f"{array.name}{brackets(scope)} = {value}{where} scan {order}"]
         return [array]
 
     def window(self, last):

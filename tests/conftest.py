@@ -1,0 +1,70 @@
+"""One suite for both devices. Without a GPU, `cuda` is a simulation on host memory."""
+
+import os
+import sys
+import tempfile
+
+import pytest
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already, so idle threads must not spin
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+from tests import fake_cupy  # noqa: E402
+from tests.devices import HAS_GPU, Device  # noqa: E402
+
+DEVICES = {"cpu": Device("cpu"), "cuda": Device("cuda")}
+TUNED = {f"{name}-tuned": Device(name, tuned=True) for name in DEVICES}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail where the GPU would be simulated")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not HAS_GPU:
+        raise pytest.UsageError("CuPy finds no GPU")
+    if not hasattr(config, "workerinput"):  # the workers share their parent's
+        cache = tempfile.TemporaryDirectory(prefix="tkc-cache-")
+        os.environ["TKC_CACHE_DIR"] = cache.name
+        config.add_cleanup(cache.cleanup)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+def _use(request, device):
+    if device.simulated:
+        if request.node.get_closest_marker("heavy"):
+            pytest.skip("too much work for the simulated GPU")
+        request.getfixturevalue("monkeypatch").setitem(sys.modules, "cupy", fake_cupy)
+    return device
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return _use(request, DEVICES[request.param])
+
+
+@pytest.fixture(params=DEVICES | TUNED)
+def backend(request):
+    """Each device, with plain and with tuned schedules."""
+    return _use(request, (DEVICES | TUNED)[request.param])
+
+
+@pytest.fixture
+def cpu():
+    return DEVICES["cpu"]
+
+
+@pytest.fixture(params=["cuda"])
+def gpu(request):
+    return _use(request, DEVICES[request.param])
+
+
+@pytest.fixture(params=["cuda-tuned"])
+def tuned_gpu(request):
+    return _use(request, TUNED[request.param])

@@ -1,0 +1,111 @@
+"""One way to run a kernel on the CPU, on a GPU, or on a simulated GPU, with NumPy arrays on the outside."""
+
+import importlib
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+import tkc
+from tests import simulator
+from tests.routines import gpu_present
+
+HAS_GPU = gpu_present()
+
+
+@cache
+def _kept(spec, order, device, ptx):
+    return device.prepare(tkc.load(spec, order=order), ptx)
+
+
+def _map_arrays(change, tree):
+    if isinstance(tree, dict):
+        return {key: _map_arrays(change, value) for key, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [_map_arrays(change, item) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    return change(tree)
+
+
+def _as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+@dataclass(frozen=True)
+class Device:
+    """A `tuned` one gives even tiny arrays the schedules of large ones: tiles, packing, splits, threads and BLAS."""
+
+    name: str
+    tuned: bool = False
+
+    @property
+    def simulated(self):
+        return self.name == "cuda" and not HAS_GPU
+
+    @property
+    def xp(self):
+        return np if self.name == "cpu" else importlib.import_module("cupy")
+
+    def prepare(self, module, ptx=False):
+        if self.tuned:
+            assert hasattr(module, "TUNING_FLOOR")
+            module.TUNING_FLOOR = 0
+        if self.simulated:
+            simulator.install(module, ptx=ptx)
+        return module
+
+    def load(self, spec, order=1, ptx=False):
+        """The spec's module, shared between tests. With `ptx`, the simulator also compiles what it runs."""
+        return _kept(spec, order, self, ptx and self.simulated)
+
+    def put(self, tree):
+        """Copies on the device, with the same strides."""
+
+        def move(array):
+            if self.name == "cpu" or not isinstance(array, np.ndarray):
+                return array
+            if not array.size:
+                return self.xp.empty(array.shape, array.dtype)
+            lowest = np.atleast_1d(array)
+            lowest = lowest[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in lowest.strides)]
+            start, stop = np.lib.array_utils.byte_bounds(array)
+            span = np.lib.stride_tricks.as_strided(lowest, [(stop - start) // array.itemsize], [array.itemsize])
+            first = self.xp.asarray(span).data + (array.ctypes.data - start)
+            return self.xp.ndarray(array.shape, array.dtype, first, array.strides)
+
+        return _map_arrays(move, tree)
+
+    def get(self, tree):
+        """Copies on the host of results, which must be on this device."""
+
+        def move(array):
+            if array is None:
+                return None
+            assert isinstance(array, self.xp.ndarray), f"{type(array)} is no array of {self.name}"
+            return array if self.name == "cpu" else array.get()
+
+        return _map_arrays(move, tree)
+
+    def call(self, kernel, *arguments, **options):
+        """A tuple of results."""
+        return _as_tuple(self.get(kernel(*self.put(arguments), **options)))
+
+    def pull(self, kernel, arguments, cotangents, **options):
+        """A tuple of results, and the gradients by name."""
+        results, pullback = kernel.vjp(*self.put(arguments), **options)
+        return _as_tuple(self.get(results)), self.get(pullback(*self.put(cotangents))._asdict())
+
+
+def assert_close(found, expected, rtol=0.0, atol=0.0, scaled=0.0, what="", inputs=()):
+    """Equal shapes, and equal integers, infinities and NaNs. `scaled` is relative to the largest expected entry."""
+    assert found.shape == expected.shape, what
+    same = (found == expected) | (np.isnan(found) & np.isnan(expected))
+    if found.dtype.kind in "fc":
+        finite = np.isfinite(expected)
+        size = np.abs(np.where(finite, expected, 0))
+        with np.errstate(all="ignore"):
+            same |= finite & (np.abs(found - expected) <= atol + rtol * size + scaled * size.max(initial=0))
+    assert same.all(), (
+        f"{what or 'the result'} differs in {(~same).sum()} of {same.size}, at {np.argwhere(~same)[:5].tolist()}: "
+        f"{found[~same][:5]}, not {expected[~same][:5]}" + "".join(f"; from {x[~same][:5]}" for x in inputs)
+    )

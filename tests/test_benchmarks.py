@@ -1,0 +1,40 @@
+"""The benchmark's harness. Nothing here depends on how long anything takes."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import worker
+from benchmarks.peers import Torch
+from benchmarks.report import table
+from benchmarks.workload import HERE
+
+
+def test_ratios_are_against_the_best_peer_of_each_column():
+    ours = {"value": 1e-3, "grad": 2e-3, "first": 0.5}
+    results = {
+        "a": {"tkc": ours, "eager": {"value": 2e-3, "grad": 9e-3}, "xla": {"value": 3e-3, "grad": 6e-3}},
+        "b": {"tkc": ours, "eager": {"value": 8e-3, "grad": 24e-3}, "xla": {"failed": "no result"}},
+    }
+    lines = table(results).splitlines()
+    assert lines[2] == "| a | 1 | 2 eager | 2.00 | 2 | 6 xla | 3.00 | 0.50 |"
+    assert lines[4] == "| **Geometric mean of 2** |  |  | **4.00** |  |  | **6.00** |  |"
+    assert "- b, xla: no result" in lines
+
+
+def test_a_wrong_gradient_fails_the_check(monkeypatch):
+    detached = "kernel matvec_sum(w: real[M, N], x: real[N]) -> s:\n    s := w[i, j] * stop_gradient(x[j])\n"
+    monkeypatch.setattr(worker, "specification", lambda: detached)
+    workload = worker.WORKLOADS["matvec_sum"]
+    with pytest.raises(AssertionError, match="dx differs"):
+        worker.check(worker.Tkc("cpu"), Torch(), workload, workload.draw((5, 7)))
+
+
+def test_command_checks_then_times(tmp_path):
+    options = ["--only", "gelu", "--peers", "eager", "--limit", "300", "--json", tmp_path / "times.json"]
+    output = subprocess.check_output([sys.executable, "-m", "benchmarks", *options], cwd=HERE.parent, text=True)
+    rows = json.loads((tmp_path / "times.json").read_text())["gelu"]
+    assert list(rows) == ["check", "tkc", "eager"]
+    assert f"| {rows['eager']['value'] / rows['tkc']['value']:.2f} |" in output

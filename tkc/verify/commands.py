@@ -1,0 +1,157 @@
+"""`tkc verify` and `tkc bench`."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from tkc.ir.interpreter import run_kernel
+from tkc.ir.nodes import Kernel
+from tkc.syntax import Spec
+from tkc.verify import differences
+from tkc.verify.samples import Arguments, choose_arguments, choose_sizes, in_precision, random_floats, size_names
+from tkc.verify.timing import median_seconds, waiter
+
+
+class _Subject:
+    """A compiled kernel on a device, beside its IR."""
+
+    def __init__(
+        self, ops: ModuleType, name: str, kernel: Kernel, sizes: dict[str, int], device: str, place: str
+    ) -> None:
+        self.ops, self.kernel, self.sizes, self.place = ops, kernel, sizes, place
+        self.function = getattr(ops, name)
+        self.move = ops.gpu if device == "cuda" else ops.cpu
+        names = inspect.signature(self.function).parameters
+        # By position, since a name may have gained a trailing underscore.
+        pairs = list(zip(kernel.parameters, names, strict=False))
+        self.wrt = {parameter.array.name: name for parameter, name in pairs if parameter.array.type.is_float}
+        self.device = {"device_" if "device" in (name for _, name in pairs) else "device": device}
+        self.option = "wrt_" if "wrt" in (name for _, name in pairs) else "wrt"
+        self.differentiable = bool(self.wrt) and any(result.type.is_float for result in kernel.results)
+
+    def inputs(self, arguments: Arguments, precision: str) -> list[Any]:
+        return list(self.move(in_precision(self.kernel, arguments, precision)))
+
+    def on_host(self, results: Any) -> list[np.ndarray]:
+        return [np.asarray(one) for one in self.ops.cpu(list(results) if isinstance(results, tuple) else [results])]
+
+    def run(self, arguments: Arguments, precision: str) -> list[np.ndarray]:
+        return self.on_host(self.function(*self.inputs(arguments, precision), **self.device))
+
+    def gradients(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+        return self.function.vjp(*inputs, **{self.option: tuple(self.wrt.values())}, **self.device)[1](*cotangents)
+
+    def show_progress(self, activity: str) -> None:
+        if sys.stderr.isatty():
+            print(f"\r\x1b[K{self.place} {self.kernel.name}: {activity}", end="", file=sys.stderr, flush=True)
+
+    def report(self, outcome: str) -> None:
+        if sys.stderr.isatty():
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        sizes = ", ".join(f"{name}={value}" for name, value in self.sizes.items())
+        print(f"{self.kernel.name}({sizes}): {outcome}", flush=True)
+
+
+def _subjects(spec: Spec, filename: str, sizes: dict[str, int], device: str) -> list[_Subject]:
+    from tkc.codegen.module import python_names
+    from tkc.compiler import compile_spec
+
+    kernels = spec.kernels
+    known = sorted({name for kernel in kernels for name in size_names(kernel)})
+    extents = {source.name for kernel in kernels for source in kernel.sizes}
+    for name, value in sizes.items():
+        if name not in known:
+            raise ValueError(f"{filename} has no size {name}; its sizes are: {', '.join(known) or 'none'}")
+        if value < 0 and name in extents:
+            raise ValueError(f"the size {name} cannot be negative")
+    ops = ModuleType("ops")
+    exec(compile(compile_spec(spec, filename=filename), "<ops>", "exec"), vars(ops))
+    return [
+        _Subject(ops, name, kernel, choose_sizes(kernel, sizes), device, f"[{number}/{len(kernels)}]")
+        for number, (name, kernel) in enumerate(zip(python_names(kernels), kernels, strict=True), 1)
+    ]
+
+
+def _cotangents(results: Sequence[np.ndarray]) -> list[Any]:
+    rng = np.random.default_rng(1)
+    return [
+        np.where(np.isfinite(result), random_floats(rng, result), 0) if result.dtype.kind in "fc" else None
+        for result in results
+    ]
+
+
+def _wrong_values(subject: _Subject, arguments: Arguments, expected: Sequence[np.ndarray]) -> Iterator[str]:
+    for precision in ("float64", "float32"):
+        subject.show_progress(f"values in {precision}")
+        tolerance = differences.tolerance(subject.kernel, precision)
+        for array, found, wanted in zip(
+            subject.kernel.results, subject.run(arguments, precision), expected, strict=True
+        ):
+            if found.shape != wanted.shape:
+                yield f"{array.name} has the shape {found.shape}, but the interpreter gives {wanted.shape}"
+                continue
+            with np.errstate(over="ignore"):
+                errors = differences.errors(found, wanted.astype(found.dtype))
+            if errors.max(initial=0) > tolerance * max(differences.largest(wanted), 1):
+                at = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+                entry = f"{array.name}{list(at) or ''}"
+                yield f"{entry} is {found[at]} in {precision}, but the interpreter gives {wanted[at]}"
+
+
+def _wrong_gradients(subject: _Subject, arguments: Arguments, expected: Sequence[np.ndarray]) -> Iterator[str]:
+    subject.show_progress("gradients")
+    kernel, weights, rng = subject.kernel, _cotangents(expected), np.random.default_rng(2)
+    gradients = subject.on_host(subject.gradients(subject.inputs(arguments, "float64"), subject.move(weights)))
+    tolerance = max(differences.tolerance(kernel, "float64"), 1e-6)
+    for name, gradient in zip(subject.wrt, gradients, strict=True):
+        subject.show_progress(f"finite differences in {name}")
+        direction = random_floats(rng, arguments[name])
+        found, size = differences.pairing([gradient], [direction])
+        quotient = partial(differences.difference_quotient, kernel, arguments, {name: direction}, weights)
+        if not any(abs(found - slope) <= tolerance * size + noise for slope, noise in map(quotient, differences.STEPS)):
+            slope = quotient(differences.STEPS[0])[0]
+            yield f"the gradient of {name} gives the slope {found:.8g}, but finite differences give {slope:.8g}"
+
+
+def verify_spec(spec: Spec, filename: str, sizes: dict[str, int], device: str) -> bool:
+    """Print whether each kernel agrees with the interpreter and with finite differences, and say whether all do."""
+    sound = True
+    for subject in _subjects(spec, filename, sizes, device):
+        subject.show_progress("interpreting")
+        arguments = choose_arguments(subject.kernel, subject.sizes, partial(run_kernel, subject.kernel))
+        expected = run_kernel(subject.kernel, arguments)
+        problems, checked = list(_wrong_values(subject, arguments, expected)), "values"
+        if any(np.isnan(result).any() for result in expected):
+            checked += "; gradients are not checked, since all data tried gave NaN"
+        elif subject.differentiable:
+            problems += _wrong_gradients(subject, arguments, expected)
+            checked += " and gradients"
+        subject.report("\n  ".join(["MISMATCH", *problems]) if problems else f"ok ({checked})")
+        sound &= not problems
+    return sound
+
+
+def _timing(call: Callable[[], Any], device: str) -> str:
+    return f"{1e3 * median_seconds(call, waiter(device)):.4g} ms"
+
+
+def bench_spec(spec: Spec, filename: str, sizes: dict[str, int], device: str) -> None:
+    """Print the median time of each kernel in single precision, alone and with all its gradients."""
+    for subject in _subjects(spec, filename, sizes, device):
+        subject.show_progress("compiling")
+        arguments = choose_arguments(subject.kernel, subject.sizes, partial(subject.run, precision="float32"))
+        inputs = subject.inputs(arguments, "float32")
+        subject.show_progress("timing the value")
+        outcome = f"value {_timing(partial(subject.function, *inputs, **subject.device), device)}"
+        if subject.differentiable:
+            subject.show_progress("timing the gradients")
+            cotangents = subject.move(_cotangents(subject.run(arguments, "float32")))
+            outcome += f", with gradients {_timing(partial(subject.gradients, inputs, cotangents), device)}"
+        subject.report(outcome)
