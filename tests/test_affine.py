@@ -89,9 +89,10 @@ def test_random_claims_against_brute_force():
         assert simplify_int(normal) is normal
         proved += claim
         for n, s in itertools.product(range(4), range(-2, 3)):
-            at = {N: n, S: s}
-            for at[i] in range(value(loops[0].stop, at)):
-                for at[j] in range(value(loops[1].start, at), value(loops[1].stop, at)):
+            for outer in ({N: n, S: s, i: step} for step in range(value(loops[0].stop, {N: n, S: s}))):
+                for at in (
+                    {**outer, j: step} for step in range(value(loops[1].start, outer), value(loops[1].stop, outer))
+                ):
                     assert value(normal, at) == value(expr, at)
                     holds = not value(fact.args[0], at) if negated and fact.children else value(fact, at)
                     assert not (claim and holds) or value(expr, at) >= 0

@@ -52,11 +52,9 @@ class Body:
         shape = []
         advice = "an extent is integer arithmetic on literals, sizes and `int` arguments, such as `(N + 1) // 2`"
         for extent in declaration.extents:
-            for node in extent.walk():
-                role = self.names.roles.get(node.text, ("",))[0] if isinstance(node, tree.Name) else ""
-                if isinstance(node, tree.Name) and role in ("an argument", "an array"):
-                    if node.text not in self.names.integers:
-                        raise Problem(f"`{node.text}` is not a size", node.span, advice)
+            for name in (node for node in extent.walk() if isinstance(node, tree.Name)):
+                if name.text in self.names.roles and name.text not in {**self.names.integers, **self.names.functions}:
+                    raise Problem(f"`{name.text}` is not a size", name.span, advice)
             shape.append(self.drafter().draft(extent, self.scope))
             if not is_static(shape[-1]):
                 raise Problem("this extent is not an integer made of sizes", extent.span, advice)

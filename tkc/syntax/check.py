@@ -113,7 +113,8 @@ class _FileChecker:
             with recovering(*spoiled):
                 self._check_line(line, body)
         results: dict[str, Array] = {}
-        for name in written.results:
+        is_whole = not any(isinstance(line, tree.Broken) and line.runs_on for line in written.body)
+        for name in written.results if is_whole else ():
             with recovering():
                 results[name.text] = _result(name, results, body)
         if names.faulty:

@@ -159,11 +159,14 @@ class Drafter:
         return Access(array, subscripts, False, axes, name, node.span, operations.stored(widened, self.precision))
 
     def _subscript(self, node: Node, scope: Scope) -> tuple[Expr, Axis]:
-        inner, guard, fill = node, None, build.expr(False)  # the lowest kind, so that it widens no array's type
-        if isinstance(node, tree.Call) and node.name.text in GUARDS and self._is_builtin(node.name.text, scope):
-            if len(node.arguments) == 1 or (len(node.arguments) == 2 and node.name.text == "pad"):
-                inner, guard = node.arguments[0], node.name.text
-                fill = self.draft(node.arguments[1], scope) if len(node.arguments) == 2 else fill
+        guard, fill = None, build.expr(False)  # the lowest kind, so that it widens no array's type
+        match node:
+            case tree.Call(name=Name(text=text), arguments=[inner]) if text in GUARDS and self._is_builtin(text, scope):
+                guard = text
+            case tree.Call(name=Name(text="pad"), arguments=[inner, written]) if self._is_builtin("pad", scope):
+                guard, fill = "pad", self.draft(written, scope)
+            case _:
+                inner = node
         value = integer(self.draft(inner, scope), inner.span, "a subscript")
         return value, Axis(node.span, isinstance(node, Name) and isinstance(value, DraftIndex), guard, fill)
 

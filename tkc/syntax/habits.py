@@ -123,9 +123,9 @@ def _in_expression(words: list[str], position: int) -> tuple[str, str] | None:
         return "there are no slices", "give each axis an index, and shift it or bound it: `x[i + 1]`, `where i in 0:N`"
     if found == "(" and previous == "range" or (previous == ")" and "range" in before and "in" in before):
         return "a range is written `start:stop`", "write `i in 0:N`"
-    if found == "=" and previous in ("*", "/", "**", "//", "%"):
+    if found in ("*", "/", "**", "//", "%") and following == "=":
         return (
-            f"there is no `{previous}=`",
+            f"there is no `{found}=`",
             "the updates are `+=`, `-=`, `max=` and `min=`; a product is `prod[j](...)`",
         )
     if found in ("max", "min") and following == "=" or (found == "=" and previous in ("max", "min") and earlier):

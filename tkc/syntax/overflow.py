@@ -11,8 +11,7 @@ from enum import IntEnum
 from functools import reduce
 
 from tkc.ir import build, walk
-from tkc.ir.affine import is_static
-from tkc.ir.nodes import Apply, Const, Expr, Loop, Select, Size
+from tkc.ir.nodes import Apply, Const, Expr, Loop, Read, Reduce, Select, Size
 from tkc.ir.types import INT
 
 LARGEST = 2**62
@@ -57,7 +56,7 @@ class Magnitudes:
             size, risk = 1, Risk.TESTABLE if node in self._scalars else Risk.NONE
             if isinstance(node, Const) and node.type == INT:
                 size = abs(int(node.value.real))
-            elif node.type == INT and not is_static(node) and not isinstance(node, Apply | Select) or node.type.is_float:
+            elif isinstance(node, Read | Reduce) or node.type.is_float:
                 risk = Risk.UNKNOWN
             elif node.type == INT and (parts := [self._estimate(operand) for operand in self._operands(node)]):
                 sizes, risks = zip(*parts, strict=True)

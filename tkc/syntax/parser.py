@@ -55,9 +55,10 @@ def _starts_item(line: Line) -> bool:
 
 
 def _broken(line: Line) -> tree.Broken:
-    head = line.tokens if line.unbalanced else takewhile(lambda token: token not in ("(", "[", "=", ":"), line.tokens)
+    head = takewhile(lambda token: token not in ("(", "[", "=", ":"), line.tokens)
     names = [unicodedata.normalize("NFKC", token) for token in head if token.type == "NAME"]
-    return tree.Broken(span_of(line.tokens[0]), names)
+    runs_on = line.tokens[-1].end_line != line.tokens[0].line and (line.unbalanced or line.fault)
+    return tree.Broken(span_of(line.tokens[0]), names, bool(runs_on))
 
 
 def _parse_line(line: Line, top: bool) -> Node:

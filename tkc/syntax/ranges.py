@@ -127,11 +127,8 @@ class _Inference:
 
     def _range(self, index: Index, alone: list[Extent], limits: list[_Limit]) -> Loop | None:
         assert isinstance(index, DraftIndex)
-        for other in alone[1:]:
-            advice = f"use one size for both axes, or write the range: `{index.written} in 0:n`"
-            self.sizes.agree(alone[0], other, f"the range of `{index.written}` is ambiguous", advice)
         starts: list[Expr] = [build.ZERO]
-        stops = [extent.value for extent in alone[:1]]
+        stops: dict[str, list[Expr]] = defaultdict(list)  # by axis
         for slope, offset, use in limits:
             # A stride of unknown sign is taken as it is written: `S * i` rises and `-S * i` falls.
             sizes = [node for node in walk.nodes(slope) if isinstance(node, Size)]
@@ -145,14 +142,34 @@ class _Inference:
                     message += f"`{shown(stride)}` is positive, but that is {{}}"
                     self.sizes.require(build.apply("gt", stride, 0), "ValueError", message, [stride])
             if falls:
-                stops.append(build.add(steps, 1))
+                stops[use.extent.owner].append(build.add(steps, 1))
             elif index not in self.from_zero:
                 starts.append(build.apply("neg", steps))
             elif not use.context.conditional and self.sizes.at_least(build.const(-1), steps):
                 raise self._starts_outside(index, use)
-        if not stops:
-            return None
-        return Loop(index, self._tightest("max", starts), self._tightest("min", stops))
+        ends = [*self._agreed(index, alone, stops), *(stop for some in stops.values() for stop in some)]
+        return Loop(index, self._tightest("max", starts), self._tightest("min", ends)) if ends else None
+
+    def _agreed(self, index: DraftIndex, alone: list[Extent], stops: dict[str, list[Expr]]) -> list[Expr]:
+        """The extent of the axes where an index stands alone.
+
+        An axis that also has it shifted may agree by what the shift leaves: `ptr[i]:ptr[i + 1]` has one entry more.
+        """
+
+        def readings(extent: Extent) -> list[Expr]:
+            narrowed = self._tightest("min", [extent.value, *stops.get(extent.owner, ())])
+            return [extent.value, self.sizes.tidy(build.apply("max", narrowed, 0))]
+
+        ends = [extent.value for extent in alone[:1]]
+        for other in alone[1:]:
+            if other.value in ends:
+                continue
+            if any(self.sizes.equal(a, b) for a in readings(alone[0]) for b in readings(other)):
+                ends.append(other.value)
+            else:
+                advice = f"use one size for both axes, or write the range: `{index.written} in 0:n`"
+                self.sizes.agree(alone[0], other, f"the range of `{index.written}` is ambiguous", advice)
+        return ends
 
     def _tightest(self, op: str, bounds: list[Expr]) -> Expr:
         return reduce(lambda a, b: self.sizes.tidy(build.apply(op, a, b)), bounds[1:], self.sizes.tidy(bounds[0]))

@@ -77,9 +77,14 @@ class Sizes:
         if magnitudes.risk(value) is Risk.UNKNOWN:
             raise Problem("this extent is too large", span, "no array can have 2**62 entries")
         self.forbid_overflow(magnitudes.to_test(value), "ValueError", f"the extent `{shown(value)}`")
-        exact = self.tidy(build.apply("max", value, 0))
-        simpler = self.tidy(build.apply("max", walk.rewrite(exact, unclamped), 0))
-        return simpler if self.equal(exact, simpler) else exact
+        value = self.tidy(value)
+        for inner in [node for node in walk.nodes(value) if unclamped(node) is not node]:
+            # `max(max(N - 1, 0) - 1, 0)` is `max(N - 2, 0)`: where the inner clamp acts, both are 0.
+            at_zero, without = (_replaced(value, inner, by) for by in (build.ZERO, unclamped(inner)))
+            acts = [build.apply("lt", unclamped(inner), 0)]
+            if all(self.proves(build.apply("neg", one), facts=acts) for one in (at_zero, without)):
+                value = without
+        return self.tidy(build.apply("max", value, 0))
 
     def equal(self, a: Expr, b: Expr) -> bool:
         return self.at_least(a, b) and self.at_least(b, a)
@@ -112,6 +117,10 @@ class Sizes:
             rest = build.sub(value, build.mul(slope, loop.index))
             value = simplify_int(build.add(rest, reduce(lambda a, b: build.apply(op, a, b), ends)))
         return None
+
+
+def _replaced(root: Expr, old: Expr, new: Expr) -> Expr:
+    return walk.rewrite(root, lambda node: new if node is old else node)
 
 
 def shown(value: Expr) -> str:

@@ -27,12 +27,13 @@ def decode(data: str | bytes, filename: str) -> Source:
     if not isinstance(data, str):
         encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
         try:
-            data = data.decode(encoding)
+            text = _normalised(data.decode(encoding))
         except UnicodeDecodeError as error:
             at = len(_normalised(data[: error.start].decode(encoding, "replace")))
             message = f"the file is not valid {encoding.upper()}: it has the byte 0x{data[error.start]:02X} here"
             raise refusal(_normalised(data.decode(encoding, "replace")), at, message) from None
-    text = _normalised(data)
+    else:
+        text = _normalised(data)
     if "\0" in text:
         message = "the file has NUL bytes: it is binary, or UTF-16 without a byte-order mark"
         raise refusal(text, text.index("\0"), message)

@@ -154,6 +154,7 @@ class Broken(Node):
     """A line with a syntax error, and the names that it may have been meant to define."""
 
     names: list[str]
+    runs_on: bool  # an open bracket or string may have swallowed later lines
 
 
 @dataclass(eq=False)

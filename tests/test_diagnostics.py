@@ -1,0 +1,183 @@
+"""Each fault gets one message, at the right place, with help. A `§` marks where the caret belongs."""
+
+import pickle
+
+import pytest
+
+from tkc.diagnostics import SpecError
+from tkc.syntax import read_spec
+
+HEADER = "kernel f(x: real[N], w: real[K], a: real[N, K], z: complex[N], g: int[N], c: real) -> y:"
+OTHER = "kernel dot(u: real[L], v: real[L]) -> s:\n    s := u[i] * v[i]"
+
+IN_A_BODY = [
+    # Habits from Python, NumPy and Julia
+    ("y[i, j] = a[i]§[j]", "x[i, j]"),
+    ("y[i] = np§.exp(x[i])", "write `exp(...)`"),
+    ("y = §sum(x)", "sum[i](x[i])"),
+    ("y = §max(x)", "max[i](x[i])"),
+    ("y = sum(x[i] §for i in range(N))", "no generator"),
+    ("y = sum[i in range(N)§](x[i])", "i in 0:N"),
+    ("y = x[§-1]", "write `N - 1`"),
+    ("y = c; §return y", "no `return`"),
+    ("y = c; §for i in range(N):", "no `for` loops"),
+    ("y[i] = a[i, §:]", "no slices"),
+    ("y = a §@ w", "matrix product"),
+    ("y[i] = 2§x[i]", "needs `*`"),
+    ("y[i] = x[i] if c > 0§", "both branches"),
+    ("y[i] = x[i] if c §= 0 else 1", "`==`"),
+    ("y[i] = (x[i] > 0) §& (c > 0)", "write `and`"),
+    ("y[i] = §maximum(x[i], 0)", "max(a, b)"),
+    ("y[i] = §where(c, 1, 2)", "a if condition else b"),
+    ('y = einsum(§"i->", x)', "einsum"),
+    ("y[i] = §x(i)", "square brackets"),
+    ("y = §x + 1", "write `x[i]`"),
+    ("§@tullio y[i] := x[i]", "macros"),
+    ("y: real; y §*= 2", "no `*=`"),
+    ("y: real; y max §= c", "remove the space"),
+    ("y[i] = §clamp(x[i], 0, 1)", "clip("),
+    # Syntax
+    ("y[i] = exp§(x[i]", "never closed"),
+    ("y[i] = exp(x[i§))", "cannot close"),
+    ("y[i] = x[i] +§", "end it with `\\`"),
+    ("y[i] = x[i] §− 1", "write `-`"),
+    ("y[i] =§\u00a0x[i]", "no-break space"),
+    ("y = c§²", "**2"),
+    ("y = §1__0", "valid number"),
+    ("y = c; §const k = 2", "top level"),
+    # Names
+    ("y[i] = §epx(x[i])", "did you mean `exp`?"),
+    ("mean1 = c; y[i] = x[i] - §maen1", "did you mean `mean1`?"),
+    ("y[i] = §X[i]", "did you mean `x`?"),
+    ("y = §summ[i](x[i])", "did you mean `sum`?"),
+    ("y[i] = a[i, §k]", "sum[k](...)"),
+    ("y[i] = sum[§i](x[i])", "already bound"),
+    ("y[§c] = 1", "is an argument"),
+    ("y[i] = §t[i]; t[i] = x[i]", "before it is defined"),
+    ("y = c; §x[i] = 1", "read-only"),
+    ("y = 1; §y = 2", "defined once"),
+    ("y = 1; §y: real", "before its definition"),
+    ("y[i, §i] = x[i]", "distinct index names"),
+    ("y[§i + 1] = x[i]", "`+=`"),
+    ("§y[i] += x[i]", "declare it first"),
+    ("y: real[N]; y[i] += §y[i]", "cannot read"),
+    ("y = §a[0]", "2 axes, but 1 subscript"),
+    ("y[i] = x[i] where §j in 0:N", "not a free index"),
+    # Types
+    ("y[i] = x[§i / 2]", "`//`"),
+    ("y[i] = §z[i] > 0", "no order"),
+    ("y = §min[i](z[i])", "no order"),
+    ("y: real[N]; y[i] = §z[i]", "real(e)"),
+    ("y: §float[N]", "did you mean `real`?"),
+    ("y = §10**20", "64 bits"),
+    ("y = §argmin[i, k](a[i, k])", "exactly one index"),
+    ("y = sum[i](x[i], §rank=1)", "rank=k"),
+    ("y[i] = x[§pad(i) + 1]", "whole subscript"),
+    # Ranges
+    ("y[i] = x[i] + w[§i]", "`x` has extent `N`, but axis 0 of `w` has `K`"),
+    ("d[i] = x[i + 1]; y[i] = x[i] * d[§i]", "`N - 1`"),
+    ("y[i] = x[§i - 1]", "pad(i - 1)"),
+    ("y[§i] = x[pad(i)]", "where i in 0:N"),
+    ("y[i, §j] = 1 where i in 0:N, j in 0:i", "declared shape"),
+    ("y: real[N, N]; y[i, j] = 1 where §i in 0:j, j in 0:i", "depends on itself"),
+    ("y: real[§g[0]]", "not a size"),
+    ("t: real[3]; y = t[§3]", "starts at 0"),
+    # Scans and calls
+    ("y: real[N]; y[t] = §y[pad(t - 1)]", "scan i"),
+    ("y[t] = x[t] scan §t", "declare it first"),
+    ("y: real[N]; y[t] = §y[pad(t + 1)] scan t", "not yet computed"),
+    ("y: real[N]; y[t] = y[§wrap(t - 1)] scan t", "plus a literal"),
+    ("y = dot(x, §w)", "`K`"),
+    ("y = dot(x, §a)", "2 axes"),
+    ("y = dot(§z, z)", "complex"),
+    ("y = §dot(x)", "`v` of `dot` is missing"),
+    ("y = 2 * §dot(x, x)", "statement of its own"),
+    ("y, t = §dot(x, x)", "1 result"),
+    ("y = §f(x, w, a, z, g, c)", "calls itself"),
+]
+IN_A_FILE = [
+    ("§", "no kernel"),
+    ("kernel f(x: real[N]) -> y§\n    y[i] = x[i]", "lacks its final `:`"),
+    ("kernel f(x: real[N])§:\n    y[i] = x[i]", "no result"),
+    ("kernel f(x§) -> y:\n    y = x", "has no type"),
+    ("§kernal f(x: real) -> y:\n    y = x", "did you mean `kernel`?"),
+    ("§def f(x: real) -> y:\n    y = x", "kernel name("),
+    ("kernel f(x: real) -> y:\n§y = x", "indent it"),
+    ("kernel f(x: real) -> §out:\n    outt = x", "did you mean `outt`?"),
+    ("kernel f(x: real) -> §x:\n    y = x", "its own name"),
+    ("kernel f(x: real) -> y, §y:\n    y = x", "repeated"),
+    ("kernel f(x: real, §x: real) -> y:\n    y = x", "already an argument"),
+    ("kernel f(x: real[N], u: real[N * §M]) -> y:\n    y = 1", "M: int"),
+    ("kernel f(x: real[§N / 2]) -> y:\n    y = 1", "not an integer"),
+    ("kernel f(n: int = §0.5) -> y:\n    y = n", "integer"),
+    ("kernel f(§in: real) -> y:\n    y = 1", "reserved"),
+    ('kernel f(x: real) -> y:\n    §"""Open\n    y = x', "never closed"),
+    ("const k = 1\nkernel §k() -> y:\n    y = 1\nkernel f() -> y:\n    y = 1", "defined twice"),
+    ("def p(u) = q(u)\ndef q(u) = §p(u)\nkernel f(x: real) -> y:\n    y = p(x)", "nothing is recursive"),
+    ("def unused(u) = u + §x\nkernel f(x: real) -> y:\n    y = x", "own parameters"),
+]
+
+
+def diagnostics_of(text):
+    with pytest.raises(SpecError) as caught:
+        read_spec(text, "spec.tk")
+    return caught.value.diagnostics
+
+
+def check_marked(marked, words):
+    before = marked[: marked.index("§")].split("\n")
+    [diagnostic] = diagnostics_of(marked.replace("§", ""))
+    assert str(diagnostic).startswith(f"spec.tk:{len(before)}:{len(before[-1]) + 1}: error: ")
+    assert words in f"{diagnostic.message}\n{diagnostic.help}"
+
+
+@pytest.mark.parametrize(("body", "words"), IN_A_BODY)
+def test_fault_in_a_statement(body, words):
+    check_marked("\n    ".join([HEADER, *body.split("; ")]) + f"\n{OTHER}\n", words)
+
+
+@pytest.mark.parametrize(("marked", "words"), IN_A_FILE)
+def test_fault_in_a_file(marked, words):
+    check_marked(marked, words)
+
+
+def test_an_extent_conflict_shows_both_places():
+    [diagnostic] = diagnostics_of("kernel f(x: real[N], w: real[K]) -> y:\n\ty[i] = x[i] * w[i]\n")
+    assert str(diagnostic).split("\n") == [
+        "spec.tk:2:18: error: the range of `i` is ambiguous: axis 0 of `x` has extent `N`, but axis 0 of `w` has `K`",
+        "\ty[i] = x[i] * w[i]",
+        "\t                ^",
+        "help: use one size for both axes, or write the range: `i in 0:n`",
+        "spec.tk:2:11: note: the extent is `N` here",
+        "\ty[i] = x[i] * w[i]",
+        "\t         ^",
+    ]
+
+
+def test_one_run_reports_each_fault_but_not_its_consequences():
+    lines = ["p[i] = epx(x[i])", "q[i] = p[i] + 1", "r[i] = x[i] +* 2", "s = r[0]", "y = nothing"]
+    text = "\n    ".join([HEADER, *lines]) + "\nkernel g(x: real) -> y:\n    y = (x\nkernel h() -> y:\n    y = x\n"
+    assert [diagnostic.position[0] for diagnostic in diagnostics_of(text)] == [2, 4, 6, 8, 10]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("y[i] := a[i, k] * w[k] + x[i]", ["counted once for each `k`"]),
+        ("y[i] = x[i + 1] where i in 0:N", ["out of bounds"]),
+        ("y[i] := a[i, k] * w[k] - a[i, k]", []),
+        ("y[i] := (a[i, k] - x[i])**2", []),
+        ("min y[i] := a[i, k] + x[i]", []),
+    ],
+)
+def test_warnings(body, words):
+    warnings = read_spec(f"{HEADER}\n    {body}").warnings
+    assert len(warnings) == len(words)
+    assert all(
+        word in str(warning) and ": warning: " in str(warning) for word, warning in zip(words, warnings, strict=True)
+    )
+
+
+def test_an_error_can_cross_processes():
+    error = SpecError(diagnostics_of("kernel"))
+    assert str(pickle.loads(pickle.dumps(error))) == str(error)

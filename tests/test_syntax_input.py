@@ -1,0 +1,147 @@
+"""Specs as people save them, specs past the limits, and damaged specs."""
+
+import os
+import random
+import re
+import sys
+
+import pytest
+
+from tests.programs import random_program
+from tests.test_diagnostics import HEADER, IN_A_BODY, OTHER
+from tests.test_syntax import HELPERS, VALUES
+from tkc.diagnostics import SpecError
+from tkc.syntax import limits, read_spec
+
+SPEC = '''# A comment, with a μ.
+const eps = 1e-5
+
+kernel f(x: real[N],
+         μ: real = 2) -> y:
+    """One line.
+
+    And another.
+    """
+    y[i] = x[i] * μ \\
+        + (eps  # inside brackets
+           * 2)
+'''
+SAVED = {
+    "byte-order mark": SPEC.encode("utf-8-sig"),
+    "mark in text": "\ufeff" + SPEC,
+    "UTF-16": SPEC.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16, big-endian": ("\ufeff" + SPEC).encode("utf-16-be"),
+    "UTF-32": SPEC.encode("utf-32"),
+    "CRLF": SPEC.replace("\n", "\r\n"),
+    "CR": SPEC.replace("\n", "\r"),
+    "tabs": SPEC.replace("    ", "\t"),
+    "trailing blanks": SPEC.replace("\n", " \t\n"),
+    "no last newline": SPEC.rstrip(),
+    "indented": "  " + SPEC.replace("\n", "\n  "),
+    "micro sign": SPEC.replace("* μ", "* µ"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_the_same_however_it_is_saved(form):
+    assert read_spec(SAVED[form]) == read_spec(SPEC)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (SPEC.replace("μ", "é").encode("latin-1"), ":1:21: error: the file is not valid UTF-8: it has the byte 0xE9"),
+        (SPEC.replace("μ", "m").encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        (SPEC.encode("utf-16")[:-1], "not valid UTF-16"),
+        (SPEC + "# \udc80", "lone surrogate"),
+        (SPEC + "\x1a", r"U\+001A"),
+        (SPEC.replace("eps  #", "e\u200bps #"), "zero width space"),
+    ],
+)
+def test_a_bad_encoding_is_named(data, words):
+    with pytest.raises(SpecError, match=words):
+        read_spec(data)
+
+
+def formula(expression, before=""):
+    return f"{before}kernel f(x: real[N], c: real) -> y:\n    y[i] = {expression}\n"
+
+
+def doubling_defs(levels):
+    return "def d0(u) = u * u\n" + "".join(f"def d{n + 1}(u) = d{n}(u + 1) * d{n}(u * 2)\n" for n in range(levels))
+
+
+def calling_kernels(levels, body):
+    first = "kernel k0(x: real) -> y:\n    y = x * x\n"
+    return "".join(f"kernel k{n + 1}(x: real) -> y:\n{body.format(n)}" for n in reversed(range(levels))) + first
+
+
+TOO_LARGE = {
+    "bytes": lambda: formula("x[i]") + "#" * limits.FILE_BYTES,
+    "brackets": lambda: formula("(" * 5000 + "x[i]" + ")" * 5000),
+    "terms": lambda: formula(" + ".join(["c"] * 5000)),
+    "signs": lambda: formula("-" * 5000 + "x[i]"),
+    "comparisons": lambda: formula(" < ".join(["c"] * 5000)),
+    "defs": lambda: formula("d60(x[i])", doubling_defs(60)),
+    "calls": lambda: calling_kernels(60, "    t = k{0}(x)\n    y = k{0}(t)\n"),
+    "call depth": lambda: calling_kernels(150, "    y = k{0}(x)\n"),
+    "indices": lambda: formula("".join(f"sum[j{n} in 0:2](" for n in range(40)) + "x[i]" + ")" * 40),
+    "power": lambda: formula("x[i] * 9**9**9**9"),
+    "digits": lambda: formula("x[i] * " + "9" * 5000),
+}
+
+
+@pytest.mark.parametrize("case", TOO_LARGE)
+def test_past_a_limit_is_a_diagnostic(case):
+    with pytest.raises(SpecError, match="limit|64 bits|up to") as caught:
+        read_spec(TOO_LARGE[case]())
+    assert len(str(caught.value)) < 2000
+
+
+def test_a_long_formula_leaves_the_recursion_limit_alone():
+    before = sys.getrecursionlimit()
+    [kernel] = read_spec(formula(" + ".join(f"{n} * x[i + {n}]" for n in range(1000)))).kernels
+    assert not kernel.requirements
+    assert sys.getrecursionlimit() == before
+
+
+_TOKEN = re.compile(r"\w+|\s+|\*\*|//|[-+:<>=!]=|->|.")
+_EXTRA = """( ) [ ] , : = := += max= if else in where scan not and - ** // 0 -1 1j 1e999 9223372036854775807 pad clamp
+    sum argmin rank= def const kernel real int bool True \\ # " ''' é ² N i y x"""
+_SIGNATURE = "kernel f(x: real[N], w: real[K], a: real[N, K], g: int[N], m: bool[N], S: int, c: real) -> y:"
+
+
+def mutated(seed):
+    rng = random.Random(seed)
+    text = rng.choice(
+        [
+            lambda: random_program(seed).spec,
+            lambda: "\n    ".join([_SIGNATURE, *rng.choice(VALUES)[0].split("; ")]) + HELPERS * (rng.random() < 0.3),
+            lambda: "\n    ".join([HEADER, *rng.choice(IN_A_BODY)[0].replace("§", "").split("; ")]) + f"\n{OTHER}",
+        ]
+    )()
+    tokens = _TOKEN.findall(text)
+    for _ in range(rng.choice([1, 1, 1, 2, 4])):
+        at, kind = rng.randrange(len(tokens)), rng.random()
+        if kind < 0.6:  # a word for a word keeps the syntax, and so reaches the checker
+            words = [n for n, token in enumerate(tokens) if token.isalnum()]
+            tokens[rng.choice(words[len(words) // 8 :])] = rng.choice([tokens[rng.choice(words)], rng.choice("01Ni")])
+        elif kind < 0.9:
+            tokens[at : at + rng.randrange(3)] = [rng.choice([*_EXTRA.split(), "\n", "\n    ", ""])]
+        else:
+            tokens[at:at] = tokens[(start := rng.randrange(len(tokens))) : start + rng.randrange(12)]
+    return "".join(tokens)
+
+
+def test_a_damaged_spec_gives_kernels_or_diagnostics():
+    """TKC_FUZZ_COUNT sets how many to try."""
+    count, accepted = int(os.environ.get("TKC_FUZZ_COUNT", "1000")), 0
+    for seed in range(count):
+        try:
+            accepted += bool(read_spec(mutated(seed)).kernels)
+        except SpecError as error:
+            assert re.match(r"<spec>:\d+:\d+: (error|warning): .+\n.*\n\s*\^+\nhelp: .", str(error)), seed
+        except Exception as error:
+            error.add_note(f"seed {seed}:\n{mutated(seed)}")
+            raise
+    assert count // 50 < accepted < count // 2
