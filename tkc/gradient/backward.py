@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from tkc.gradient.flows import Flow, contracted, merged
 from tkc.gradient.linear import Scale
@@ -12,8 +13,10 @@ from tkc.gradient.rules import partials, varying_nodes
 from tkc.gradient.winners import Pinned, pinned_loops
 from tkc.ir import build
 from tkc.ir.affine import as_affine
-from tkc.ir.nodes import Apply, Array, Expr, Loop, Read, Reduce, Select, Update
+from tkc.ir.nodes import Apply, Array, Expr, Index, Loop, Read, Reduce, Select, Update
 from tkc.ir.scopes import bounds_read_data, outer_indices, reads_data
+
+_MANY_READS = 6
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,21 @@ class Contribution:
         )
 
 
-def contributions(root: Expr, flow: Flow, varying: Container[Array]) -> list[Contribution]:
-    """Each node is visited once, when the cotangents from all its users have been added up."""
+def contributions(
+    root: Expr, flow: Flow, varying: Container[Array], store: Callable[[Flow], Flow] | None = None
+) -> list[Contribution]:
+    """Each node is visited once, when the cotangents from all its users have been added up.
+
+    A gather recomputes a cotangent at each shifted read that it reaches. Where that is a costly
+    one at many reads, as in a wide nonlinear stencil, `store` may put it in an array first.
+    """
     found, pending = [], {root: [flow.carrying(flow.cotangent.fitted(root.type))]}
     for node, crosses_reducer in reversed(varying_nodes(root, varying).items()):
         flows = merged(pending.pop(node, []))
         if crosses_reducer:
             flows = merged([contracted(one, node) for one in flows])
+        if store:
+            flows = [store(one) if _is_worth_storing(one, node, varying) else one for one in flows]
         for one in flows:
             if isinstance(node, Read):
                 found.append(_contribution(node, one))
@@ -48,6 +59,24 @@ def contributions(root: Expr, flow: Flow, varying: Container[Array]) -> list[Con
                 for operand, below in _operand_flows(node, one):
                     pending.setdefault(operand, []).append(below)
     return [one for one in reversed(found) if build.FALSE not in one.flow.conditions]
+
+
+_READS: WeakKeyDictionary[Expr, frozenset[Read]] = WeakKeyDictionary()
+
+
+def _reads(node: Expr) -> frozenset[Read]:
+    if isinstance(node, Read):
+        return frozenset([node])
+    if node not in _READS:
+        _READS[node] = frozenset().union(*map(_reads, node.children))
+    return _READS[node]
+
+
+def _is_worth_storing(flow: Flow, node: Expr, varying: Container[Array]) -> bool:
+    if len(_reads(flow.cotangent.value)) < _MANY_READS or any(isinstance(loop, Pinned) for loop in flow.loops):
+        return False
+    shifted = (read for read in _reads(node) if not all(isinstance(one, Index) for one in read.subscripts))
+    return sum(read.array in varying for read in shifted) >= _MANY_READS
 
 
 def _operand_flows(node: Expr, flow: Flow) -> Iterator[tuple[Expr, Flow]]:
@@ -93,7 +122,10 @@ def _with_windows_opened(target: Read, flow: Flow) -> Flow:
         opened = [pin for pin in offsets if pin.found is condition]
         if not any(condition is build.apply("ge", pin.winner, 0) for pin in opened):
             conditions.append(condition)
-        conditions += [build.apply("eq", pin.index, pin.winner) for pin in opened]
+        for pin in opened:
+            # Guarded by itself, so that it can be stored ahead of the windows.
+            earlier = [one.found for one in offsets[: offsets.index(pin)] if one.found is not pin.found]
+            conditions.append(build.apply("eq", pin.index, build.select(build.all_of(earlier), pin.winner, -1)))
     loops = tuple(Loop(loop.index, loop.start, loop.stop) if loop in offsets else loop for loop in flow.loops)
     return Flow(loops, tuple(conditions), flow.cotangent)
 

@@ -9,8 +9,9 @@ from functools import reduce
 from tkc.gradient.linear import Linear, total
 from tkc.gradient.winners import Pinned, has_terms
 from tkc.ir import build
-from tkc.ir.nodes import Expr, Index, Loop, Read, Reduce, Select
-from tkc.ir.scopes import bounds_read_data, guarded, is_certain, is_rectangular, outer_indices, reads_data
+from tkc.ir.nodes import Expr, Index, Loop
+from tkc.ir.safety import is_safe
+from tkc.ir.scopes import bounds_read_data, guarded, is_rectangular, outer_indices, reads_data
 from tkc.ir.walk import substitute
 
 
@@ -99,7 +100,7 @@ def contracted(flow: Flow, node: Expr) -> Flow:
     is_box = not inner and all(map(is_rectangular, dropped))
     value = build.reduce("sum", dropped, flow.cotangent.value, build.all_of(inner))
 
-    if _is_safe(build.select(build.all_of(outer), node, 0), kept):
+    if is_safe(build.select(build.all_of(outer), node, 0), kept):
         return Flow(kept, tuple(outer), Linear(value, flow.cotangent.tainted or not is_box))
     # The node may be read only if some term did read it.
     if is_box:
@@ -127,40 +128,4 @@ def _unused_loops(loops: tuple[Loop, ...], node: Expr) -> list[Loop]:
 def _has_safe_bounds(loop: Loop, enclosing: tuple[Loop, ...]) -> bool:
     if any(isinstance(outer, Pinned) and outer.index in outer_indices(loop) for outer in enclosing):
         return False
-    return not bounds_read_data(loop) or (_is_safe(loop.start, enclosing) and _is_safe(loop.stop, enclosing))
-
-
-def _is_safe(root: Expr, enclosing: tuple[Loop, ...]) -> bool:
-    """Whether every read is certain to be in range at every step of the `enclosing` loops."""
-    pending: list[tuple[Expr, tuple[Loop, ...], tuple[Expr, ...]]] = [(root, enclosing, ())]
-    seen = set()
-    while pending:
-        node, loops, facts = visit = pending.pop()
-        if visit in seen or not reads_data(node):
-            continue
-        seen.add(visit)
-        if isinstance(node, Read):
-            if node.checked:
-                return False
-            for subscript, extent in zip(node.subscripts, node.array.shape, strict=True):
-                is_whole = isinstance(subscript, Index) and Loop(subscript, build.ZERO, extent) in loops
-                if reads_data(subscript) or not (
-                    is_whole or is_certain(build.within(subscript, 0, extent), loops, facts)
-                ):
-                    return False
-        elif isinstance(node, Select):
-            pending.append((node.condition, loops, facts))
-            pending.append((node.then, loops, (*facts, *build.conjuncts(node.condition))))
-            pending.append((node.otherwise, loops, (*facts, build.apply("not", node.condition))))
-        elif isinstance(node, Reduce):
-            pending += [(node.rank, loops, facts)] if node.rank else []
-            for loop in node.loops:
-                pending += [(loop.start, loops, facts), (loop.stop, loops, facts)]
-                if any(outer.index is loop.index for outer in loops):  # what was known is of another index
-                    loops = tuple(one for one in loops if loop.index not in outer_indices(one) | {one.index})
-                    facts = tuple(fact for fact in facts if loop.index not in fact.free)
-                loops = (*loops, loop)
-            pending += [(node.condition, loops, facts), (node.body, loops, (*facts, *build.conjuncts(node.condition)))]
-        else:
-            pending += [(child, loops, facts) for child in node.children]
-    return True
+    return not bounds_read_data(loop) or (is_safe(loop.start, enclosing) and is_safe(loop.stop, enclosing))

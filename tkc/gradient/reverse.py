@@ -13,7 +13,7 @@ from tkc.gradient.scans import reversed_scan
 from tkc.gradient.winners import contest
 from tkc.ir import build
 from tkc.ir.desugar import desugar
-from tkc.ir.inline import inline_large
+from tkc.ir.inline import inline_large, tabulated
 from tkc.ir.nodes import Array, Define, Expr, Kernel, Parameter, Scan, Statement, Update
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.types import INT
@@ -33,7 +33,7 @@ def adjoint(kernel: Kernel) -> Kernel | None:
     cotangents = [names.array(f"d{result.name}", result.type, result.shape) for result in results]
     gradients = [names.array(f"d{argument.name}", argument.type, argument.shape) for argument in arguments]
 
-    sweep = _Sweep(names, Prover.of(kernel), _varying_arrays(forward, arguments))
+    sweep = _Sweep(forward, names, _varying_arrays(forward, arguments))
     for result, cotangent in zip(results, cotangents, strict=True):
         sweep.add_whole(result, _Cotangent(cotangent, tainted=False))
     for statement in reversed(forward.statements):
@@ -46,10 +46,13 @@ def adjoint(kernel: Kernel) -> Kernel | None:
         name=f"{kernel.name}_vjp",
         doc=f"The adjoint of {kernel.name}.",
         parameters=(*kernel.parameters, *map(Parameter, cotangents)),
-        statements=(*forward.statements, *map(unshadowed, sweep.statements)),
+        statements=(*forward.statements, *sweep.statements),
         results=tuple(gradients),
     )
-    return gather(without_dead_statements(derived), derived={statement.array for statement in sweep.statements})
+    gathered = gather(without_dead_statements(derived), derived={statement.array for statement in sweep.statements})
+    # Definitions were renamed as they were made. Doing the rest last lets `gather` recognise the winners.
+    statements = (one if isinstance(one, Define) else unshadowed(one) for one in gathered.statements)
+    return replace(gathered, statements=tuple(statements))
 
 
 def entry_adjoint(kernel: Kernel, result: Array) -> Kernel | None:
@@ -92,8 +95,8 @@ class _Cotangent:
 class _Sweep:
     """Visits the statements from last to first, and writes an array's cotangent once all its readers are done."""
 
+    kernel: Kernel
     names: Names
-    prover: Prover
     varying: set[Array]
     statements: list[Statement] = field(default_factory=list)
     wholes: dict[Array, _Cotangent] = field(default_factory=dict)  # the cotangents that parts are added to
@@ -122,6 +125,13 @@ class _Sweep:
         self.statements += [part.update(versions[n + 1], versions[n]) for n, part in enumerate(parts)]
         return _Cotangent(gradient, any(part.flow.cotangent.tainted for part in parts) or bool(whole and whole.tainted))
 
+    def stored(self, flow: Flow) -> Flow:
+        value = build.select(build.all_of(flow.conditions), flow.cotangent.value, 0)
+        if not (table := tabulated(value, flow.loops, "dpart", self.kernel, self.names)):
+            return flow
+        self.statements.append(table[0])
+        return flow.carrying(replace(flow.cotangent, value=table[1]))
+
     def transpose(self, statement: Statement) -> None:
         array = statement.array
         if array not in self.varying or (array not in self.parts and array not in self.wholes):
@@ -133,11 +143,11 @@ class _Sweep:
         match statement:
             case Define():
                 flow = Flow(loops_of(statement), (), cotangent.at(statement.indices))
-                self.add_parts(contributions(statement.value, flow, self.varying))
+                self.add_parts(contributions(statement.value, flow, self.varying, self.stored))
             case Scan():
                 carried = self.names.array(f"d{array.name}_scan", array.type, array.shape)
                 scan, parts = reversed_scan(
-                    statement, cotangent.at(statement.indices), carried, self.varying, self.prover
+                    statement, cotangent.at(statement.indices), carried, self.varying, Prover.of(self.kernel)
                 )
                 self.statements.append(scan)
                 self.add_parts(parts)
@@ -154,4 +164,4 @@ class _Sweep:
             flow = flow.where(winners.wins)
             existing = Flow(build.loops_over(update.array, axes), (winners.existing_wins(axes),), cotangent.at(axes))
             self.add_parts([Contribution(build.read(update.previous, axes), existing)])
-        self.add_parts(contributions(update.value, flow, self.varying))
+        self.add_parts(contributions(update.value, flow, self.varying, self.stored))

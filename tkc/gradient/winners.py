@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tkc.ir import build
 from tkc.ir.affine import is_nonnegative, simplify_int
 from tkc.ir.nodes import Array, Define, Expr, Index, Loop, Reduce, Statement, Update
-from tkc.ir.scopes import Names, outer_indices
+from tkc.ir.scopes import Names, length, outer_indices
 from tkc.ir.types import INT
 from tkc.ir.walk import substitute
 
@@ -59,7 +59,7 @@ def _winner(op: str, loop: Loop, body: Expr, condition: Expr, rank: Expr | None)
         return winner, build.apply("ge", winner, 0)
     # Count from 0, since -1 stands for no winner.
     at = {loop.index: build.add(loop.index, loop.start)}
-    steps = Loop(loop.index, build.ZERO, _length(loop))
+    steps = Loop(loop.index, build.ZERO, length(loop))
     step, found = _winner(op, steps, substitute(body, at), substitute(condition, at), rank)
     return build.add(step, loop.start), found
 
@@ -88,16 +88,12 @@ def _pinned_together(node: Reduce) -> list[Pinned]:
     ]
 
 
-def _length(loop: Loop) -> Expr:
-    return simplify_int(build.sub(loop.stop, loop.start))
-
-
 def _widths(loops: Sequence[Loop]) -> list[Expr]:
     """The most steps that each loop takes."""
     widths = []
     for depth, loop in enumerate(loops):
         varies = any(outer.index in outer_indices(loop) for outer in loops[:depth])
-        longest = build.reduce("max", loops[:depth], _length(loop)) if varies else _length(loop)
+        longest = build.reduce("max", loops[:depth], length(loop)) if varies else length(loop)
         widths.append(simplify_int(build.apply("max", longest, 0)))
     return widths
 

@@ -9,9 +9,24 @@ from itertools import islice, product
 
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
-from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Read, Reduce, Select, Size, Statement, Update
+from tkc.ir.nodes import (
+    Apply,
+    Array,
+    Const,
+    Define,
+    Expr,
+    Index,
+    Kernel,
+    Loop,
+    Read,
+    Reduce,
+    Select,
+    Size,
+    Statement,
+    Update,
+)
 from tkc.ir.primitives import COMPARISONS
-from tkc.ir.scopes import Names, unshadowed
+from tkc.ir.scopes import Names, is_rectangular, step_count, unshadowed, unshadowed_in
 from tkc.ir.walk import arrays_in, expressions, map_expressions, nodes, rewrite, substitute
 
 Monomial = tuple[str, ...]  # a product of sizes
@@ -59,6 +74,19 @@ def is_storable(shape: Sequence[Expr], kernel: Kernel) -> bool:
         len(monomial) <= 1 or any(Counter(monomial) <= limit for limit in limits)
         for monomial in _multiplied(map(growth, shape))
     )
+
+
+def tabulated(
+    value: Expr, loops: Sequence[Loop], stem: str, kernel: Kernel, names: Names
+) -> tuple[Define, Read] | None:
+    """The reverse of inlining: an array of `value` at each step of `loops` and its read, if it can be stored."""
+    shape = [step_count(loop, kernel) for loop in loops]
+    if value.type.is_weak or not all(map(is_rectangular, loops)) or not is_storable(shape, kernel):
+        return None
+    array = names.array(stem, value.type, shape)
+    from_zero = substitute(value, {loop.index: build.add(loop.index, loop.start) for loop in loops})
+    definition = Define(array, tuple(loop.index for loop in loops), unshadowed_in(from_zero, loops))
+    return definition, build.read(array, (simplify_int(build.sub(loop.index, loop.start)) for loop in loops))
 
 
 def inline_large(kernel: Kernel) -> Kernel:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 from tkc.ir import build
-from tkc.ir.affine import is_nonnegative
+from tkc.ir.affine import is_nonnegative, simplify_int
 from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Kernel, Loop, Read, Reduce, Statement
 from tkc.ir.types import INT, Type
 from tkc.ir.walk import expressions, fresh_name, index_names, loops_of, map_expressions, substitute
@@ -50,8 +50,11 @@ def axis_stem(axis: int) -> str:
 
 def unshadowed(statement: Statement) -> Statement:
     """Rename the reducers that rebind an enclosing index."""
-    outer = frozenset(loop.index for loop in loops_of(statement))
-    return map_expressions(statement, lambda root: substitute(root, {}, outer) if reads_data(root) else root)
+    return map_expressions(statement, lambda root: unshadowed_in(root, loops_of(statement)))
+
+
+def unshadowed_in(root: Expr, loops: Sequence[Loop]) -> Expr:
+    return substitute(root, {}, frozenset(loop.index for loop in loops)) if reads_data(root) else root
 
 
 _READS_DATA: WeakKeyDictionary[Expr, bool] = WeakKeyDictionary()
@@ -75,6 +78,18 @@ def outer_indices(loop: Loop) -> frozenset[Index]:
 def is_rectangular(loop: Loop) -> bool:
     """Whether the range is known from the sizes alone."""
     return not outer_indices(loop) and not bounds_read_data(loop)
+
+
+def length(loop: Loop) -> Expr:
+    """Negative for some empty loops."""
+    return simplify_int(build.sub(loop.stop, loop.start))
+
+
+def step_count(loop: Loop, kernel: Kernel) -> Expr:
+    arrays = (*(parameter.array for parameter in kernel.parameters), *kernel.results)
+    if loop.start is build.ZERO and any(loop.stop in array.shape for array in arrays):
+        return loop.stop
+    return simplify_int(build.apply("max", length(loop), 0))
 
 
 def guarded(loop: Loop, condition: Expr) -> Loop:

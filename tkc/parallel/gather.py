@@ -13,10 +13,11 @@ from dataclasses import replace
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Statement, Update
-from tkc.ir.scopes import Names, axis_stem, reads_data, unshadowed
+from tkc.ir.scopes import Names, axis_stem, reads_data, unshadowed_in
 from tkc.ir.types import BOOL
 from tkc.ir.walk import arrays_in, expressions, substitute
 from tkc.parallel.gather_ranges import Prover, extremes
+from tkc.parallel.gather_shared import with_shared_stored
 from tkc.parallel.gather_solve import Target
 from tkc.parallel.gather_terms import Term, combined, gathered_term, identity
 
@@ -30,18 +31,25 @@ def gather(kernel: Kernel, derived: Container[Array] = ()) -> Kernel:
     successors = Counter(one.previous for one in kernel.statements if isinstance(one, Update))
     statements: dict[Array, Statement] = {}
     for statement in kernel.statements:
-        if isinstance(statement, Update) and (solved := _solved(statement, statement.array in derived, names, prover)):
-            temporaries, term = solved
-            statements.update((one.array, one) for one in temporaries)
-            previous = statements.get(statement.previous)
-            is_spent = statement.previous not in read and successors[statement.previous] == 1
-            if not (isinstance(previous, Define) and (is_spent or isinstance(previous.value, Const))):
-                previous = None
-            elif is_spent:
-                del statements[statement.previous]
-            statement = _definition(statement, term, previous, names)
+        if isinstance(statement, Update) and _may_gather(statement, statement.array in derived, prover):
+            shared, update = with_shared_stored(statement, kernel, names)
+            if solved := _solved(update, update.array in derived, names, prover):
+                extended, term = solved
+                statements.update((one.array, one) for one in (*shared, *extended))
+                is_spent = update.previous not in read and successors[update.previous] == 1
+                statement = _definition(update, term, _absorbed(statements, update.previous, is_spent), names)
         statements[statement.array] = statement
     return replace(kernel, statements=tuple(statements.values()))
+
+
+def _absorbed(statements: dict[Array, Statement], array: Array, is_spent: bool) -> Define | None:
+    """The definition of `array`, if an update may continue it; taken out of `statements` if nothing else needs it."""
+    previous = statements.get(array)
+    if not isinstance(previous, Define) or not (is_spent or isinstance(previous.value, Const)):
+        return None
+    if is_spent:
+        del statements[array]
+    return previous
 
 
 def gathered_in_place(update: Update, indices: Sequence[Index], leading: Sequence[int], prover: Prover) -> Expr:
@@ -70,16 +78,12 @@ def _definition(update: Update, term: Term, previous: Define | None, names: Name
         axes = range(len(update.subscripts))
         indices = names.indices([term.replaced[n].name if n in term.replaced else axis_stem(n) for n in axes])
     existing = previous.value if previous else build.read(update.previous, indices)
-    new = unshadowed(Define(update.array, indices, _at(term, indices))).value
+    new = unshadowed_in(_at(term, indices), build.loops_over(update.array, indices))
     return Define(update.array, indices, combined(update.op, existing, new))
 
 
 def _solved(update: Update, is_derived: bool, names: Names, prover: Prover) -> tuple[list[Define], Term] | None:
     """The term that an update gives each entry and the temporaries that it reads, if it can be gathered."""
-    if update.array.type == BOOL or any(map(reads_data, update.subscripts)):
-        return None
-    if update.checked and not is_derived and not _stays_in_range(update, prover):
-        return None
     target = _target(update.array, prover, outputs_first=is_derived)
     margins = _extended_axes(update)
     if not margins:
@@ -110,7 +114,12 @@ def _solved(update: Update, is_derived: bool, names: Names, prover: Prover) -> t
     return temporaries, term
 
 
-def _stays_in_range(update: Update, prover: Prover) -> bool:
+def _may_gather(update: Update, is_derived: bool, prover: Prover) -> bool:
+    """A gather skips a subscript that is out of range, so none may be left to report."""
+    if update.array.type == BOOL or any(map(reads_data, update.subscripts)):
+        return False
+    if is_derived or not update.checked:
+        return True
     facts = tuple(build.conjuncts(update.condition))
     pairs = zip(update.subscripts, update.array.shape, strict=True)
     return all(prover.proves(build.within(subscript, 0, extent), update.loops, facts) for subscript, extent in pairs)

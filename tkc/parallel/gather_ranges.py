@@ -72,10 +72,6 @@ def is_division(part: Expr, *ops: str) -> bool:
     return isinstance(part, Apply) and part.op in ops and _is_size(part.args[1])
 
 
-def length(loop: Loop) -> Expr:
-    return simplify_int(sub(loop.stop, loop.start))
-
-
 def extremes(value: Expr, loops: Sequence[Loop]) -> tuple[Expr, Expr] | None:
     """Sizes that enclose an affine `value` at every step of `loops`."""
     low, high = _extreme(value, loops, -1), _extreme(value, loops, 1)

@@ -6,18 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tkc.ir import build
-from tkc.ir.affine import simplify_int
+from tkc.ir.affine import exact_quotient, simplify_int
 from tkc.ir.build import add, apply, mul, sub
 from tkc.ir.inline import growth
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Update
-from tkc.ir.scopes import is_certain, is_rectangular, outer_indices, reads_data
-from tkc.ir.walk import fresh_name, substitute
+from tkc.ir.scopes import is_certain, is_rectangular, length, outer_indices, reads_data
+from tkc.ir.walk import fresh_name, nodes, substitute
 from tkc.parallel.gather_ranges import (
     Prover,
     extremes,
     has_dependents,
     is_division,
-    length,
     linear_parts,
     literal_sign,
     without,
@@ -62,13 +61,15 @@ class Solver:
         self.assumed: list[Expr] = []
         self.unsolved: list[Expr] = []  # equations that each remaining step has to test
         self.replaced: dict[int, Index] = {}  # by axis
+        self.divisions: list[tuple[Expr, Expr]] = []  # split into a quotient and a remainder
         self.axis = 0
 
         subscripts = update.subscripts
-        for self.axis in sorted(
-            range(len(subscripts)), key=lambda n: (n not in target.leading, len(subscripts[n].free))
-        ):
-            subscript, entry = self.resolved(subscripts[self.axis]), target.loops[self.axis].index
+        ease = [
+            (n not in target.leading, len(one.free), not isinstance(one, Index)) for n, one in enumerate(subscripts)
+        ]
+        for self.axis in sorted(range(len(subscripts)), key=ease.__getitem__):
+            subscript, entry = simplify_int(self.resolved(subscripts[self.axis])), target.loops[self.axis].index
             if not subscript.free & self.unknown and not reads_data(subscript):
                 self.require(apply("eq", entry, subscript))
             elif reads_data(subscript) or not self.solve(sub(subscript, entry)):
@@ -84,6 +85,20 @@ class Solver:
     def resolved(self, value: Expr) -> Expr:
         """In terms of the entry and the remaining loops."""
         return simplify_int(substitute(value, self.values)) if value.free & self.values.keys() else value
+
+    def name_axis(self, index: Index) -> None:
+        if index in self.depths:
+            self.replaced.setdefault(self.axis, index)
+
+    def tidied(self, value: Expr) -> Expr:
+        """In normal form, and with a quotient and its remainder put together again."""
+        value = simplify_int(value)
+        for dividend, divisor in self.divisions:
+            remainder, quotient = (simplify_int(apply(op, dividend, divisor)) for op in ("mod", "floordiv"))
+            if value.free >= remainder.free and (scale := linear_parts(value, remainder.free).get(remainder)):
+                spelled = mul(scale, sub(dividend, mul(divisor, quotient)))
+                value = min(value, simplify_int(add(without(value, remainder, scale), spelled)), key=_divisions_in)
+        return value
 
     def require(self, condition: Expr) -> None:
         self.constraints += map(Constraint, build.conjuncts(condition))
@@ -117,7 +132,7 @@ class Solver:
             if other is not loop
         ]
         self.constraints += [
-            Constraint(apply(op, at[index], bound), self.depths.get(index, -1), tight or bool(bound.free))
+            Constraint(apply(op, at[index], bound), self.depths.get(index, -1), tight or bool(outer_indices(loop)))
             for op, bound in (("ge", loop.start), ("lt", loop.stop))
         ]
 
@@ -130,12 +145,14 @@ class Solver:
 
     def candidates(self, parts: dict[Expr, Expr]) -> list[tuple[Expr, Index]]:
         """The parts that may be solved for, with their largest index; the best first."""
+        used = [loop.index for loop in self.loops if any(loop.index in part.free for part in parts)]
+        order = [index for index in self.depths if index in used] or used  # the update's own, before any new ones
         found = []
         for part in parts:
-            indices = [index for index in self.depths if index in part.free and index in self.unknown]
+            indices = [index for index in order if index in part.free]
             if indices and not any(other.free.intersection(indices) for other in parts if other is not part):
                 found.append((part, max(indices, key=self.size_rank)))
-        found.sort(key=lambda pair: self.depths[pair[1]])
+        found.sort(key=lambda pair: order.index(pair[1]))
         return sorted(found, key=lambda pair: self.size_rank(pair[1]), reverse=True)
 
     def solve(self, zero: Expr) -> bool:
@@ -147,7 +164,7 @@ class Solver:
             rest = without(zero, part, slope)
             if part is index and self.may_depend_on(index, rest):
                 rivals = sum(self.size_rank(other) == (True, _LONG) for _, other in candidates)
-                self.replaced.setdefault(self.axis, index)
+                self.name_axis(index)
                 return self.solve_index(index, slope, rest, tight=rivals > 1 and not self.target.outputs_first)
             if is_division(part, "floordiv", "mod", "wrap"):
                 assert isinstance(part, Apply)
@@ -191,6 +208,7 @@ class Solver:
         # Only every `stride`-th offset in the window reaches this entry.
         direction, start = parts[offset], self.loop(offset).start
         first = simplify_int(sub(mul(apply("neg", direction), without(goal, offset, direction)), start))
+        self.divisions.append((first, stride))
         turn = self.step_by(offset, apply("mod", first, stride), stride)
         self.eliminate(index, mul(direction, sub(turn, apply("floordiv", first, stride))))
         return True
@@ -228,10 +246,12 @@ class Solver:
         zero = sub(dividend, value)
         parts = linear_parts(zero, self.unknown)
         inner = self.candidates(linear_parts(dividend, self.unknown))
-        index = inner[0][0] if inner else next(iter(parts), None)
+        index = inner[0][0] if inner else None
         if isinstance(index, Index) and index in parts and self.is_free_offset(index, parts):
             first = sub(mul(apply("neg", parts[index]), without(zero, index, parts[index])), self.loop(index).start)
-            self.replaced.setdefault(self.axis, index)
+            self.name_axis(index)
+            for term, scale in linear_parts(first, first.free).items():
+                first = first if exact_quotient(scale, period) is None else without(first, term, scale)
             is_entry = simplify_int(first) is simplify_int(value)
             self.step_by(index, value if is_entry else apply(part.op, simplify_int(first), period), period)
             return True
@@ -246,3 +266,7 @@ class Solver:
         if not self.solve(zero):
             self.unsolved.append(apply("eq", zero, 0))
         return True
+
+
+def _divisions_in(value: Expr) -> int:
+    return sum(is_division(node, "floordiv", "mod") for node in nodes(value))

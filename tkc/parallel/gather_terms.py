@@ -10,10 +10,9 @@ from functools import reduce
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Read, Update
-from tkc.ir.primitives import COMPARISONS
 from tkc.ir.scopes import bounds_read_data, guarded, is_certain, margin, reads_data
 from tkc.ir.types import INT, Type
-from tkc.ir.walk import rewrite, substitute
+from tkc.ir.walk import rewrite, substitute, with_children
 from tkc.parallel.gather_pieces import pieces
 from tkc.parallel.gather_ranges import narrowed, separated
 from tkc.parallel.gather_solve import Solver, Target
@@ -71,7 +70,7 @@ def _assembled(update: Update, solver: Solver) -> Term:
 
     def moved(root: Expr) -> Expr:
         is_renaming = all(isinstance(value, Index) for index, value in at.items() if index in root.free)
-        return substitute(root, at) if is_renaming else rewrite(substitute(root, at), _simplified)
+        return substitute(root, at) if is_renaming else _tidied(substitute(root, at), solver)
 
     conditions = [*ranges, *map(moved, [*build.conjuncts(update.condition), *solver.unsolved])]
     conditions = _needed(conditions, solver.target, loops, solver.assumed)
@@ -91,7 +90,7 @@ def _bounded(solver: Solver) -> tuple[list[Loop], list[Expr], bool]:
     """The remaining loops with the tight constraints in their bounds, the other constraints, and if none was tight."""
     loops, conditions, is_cheap = solver.loops, [], True
     for constraint in sorted(solver.constraints, key=lambda one: (reads_data(one.condition), one.depth)):
-        condition = rewrite(solver.resolved(constraint.condition), _simplified)
+        condition = _tidied(solver.resolved(constraint.condition), solver)
         slack = margin(condition)
         if not (constraint.tight and slack and slack.free & solver.unknown):
             conditions.append(condition)
@@ -127,10 +126,11 @@ def _with_safe_bounds(loops: list[Loop], ranges: list[Expr]) -> list[Loop]:
     return safe
 
 
-def _simplified(node: Expr) -> Expr:
-    if isinstance(node, Read):
-        return build.read(node.array, map(simplify_int, node.subscripts), node.checked)
-    if isinstance(node, Apply) and node.args[0].type == INT and node.op in (*COMPARISONS, "cast"):
-        operands = list(map(simplify_int, node.args))
-        return build.cast(operands[0], node.type) if node.op == "cast" else build.apply(node.op, *operands)
-    return node
+def _tidied(root: Expr, solver: Solver) -> Expr:
+    def tidy(node: Expr) -> Expr:
+        takes_integers = isinstance(node, Apply) and node.args[0].type == INT and node.type != INT
+        if takes_integers or isinstance(node, Read):
+            return with_children(node, [solver.tidied(child) for child in node.children])
+        return node
+
+    return rewrite(root, tidy)
