@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import keyword
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -68,7 +68,7 @@ def describe_type(argument: Argument) -> str:
 
 
 class Declaration:
-    """What the calling layer works out once for a kernel, and its memo of warm_calls."""
+    """What the calling layer works out once for a kernel, and its memo of warm calls."""
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
@@ -85,8 +85,8 @@ class Declaration:
             others = {*self.arguments, *self.python_names.values()} - {name}
             self.python_names[name] = unused_name(name, others)
         self.option_names = {option: unused_name(option, self.python_names.values()) for option in OPTION_DEFAULTS}
-        self._argument_of = {python: name for name, python in self.python_names.items()}
-        self._option_of = {python: option for option, python in self.option_names.items()}
+        self._defaults = (*(argument.default for argument in definition.arguments), *OPTION_DEFAULTS.values())
+        self._pickers: dict[Any, Callable[[Any], tuple[Any, ...]]] = {}
 
         # The adjoint's arguments and results have the shapes of this kernel's: name there -> name here.
         self.origins: dict[str, str] = {}
@@ -97,6 +97,9 @@ class Declaration:
 
         self.plain_call = KernelTask(self, Settings(), "forward", tuple(self.results))
         self.warm_calls: dict[Any, Any] = {}
+
+    def __repr__(self) -> str:
+        return self.name
 
     def require_order(self, order: int) -> Definition:
         """The definition whose `backward` and `tangent` are derivatives of that order."""
@@ -137,28 +140,33 @@ class Declaration:
         """The operands, the settings, `device`, and the one further option that this kind of call takes."""
         if not kwargs and len(args) == len(self.operands) and not self.integers:
             return args, self.plain_call.settings, None, None
-        if len(args) > len(self.arguments):
-            raise TypeError(f"{self.name}: takes {len(self.arguments)} arguments, but {len(args)} were given")
-        given = dict(zip(self.arguments, args, strict=False))
-        options: dict[str, Any] = OPTION_DEFAULTS.copy()
-        for key, value in kwargs.items():
-            if key in self._argument_of:
-                if self._argument_of[key] in given:
-                    raise TypeError(f"{self.name}: argument '{key}' was given twice")
-                given[self._argument_of[key]] = value
-            elif key in self._option_of and self._option_of[key] in (option, "device", "check", "deterministic"):
-                options[self._option_of[key]] = value
-            else:
-                expected = ", ".join(self.signature(*([option] if option else [])).parameters)
-                raise TypeError(f"{self.name}: unexpected argument '{key}'; this call takes {expected}")
-        if len(given) < len(self.arguments):
-            for name, argument in self.arguments.items():
-                if name not in given and argument.default is None:
-                    raise TypeError(f"{self.name}: argument '{name}: {describe_type(argument)}' is missing")
-                given.setdefault(name, argument.default)
-        integers = tuple([self._integer(name, given[name]) for name in self.integers])
-        settings = Settings(integers, bool(options["check"]), bool(options["deterministic"]))
-        return [given[name] for name in self.operands], settings, options["device"], option and options[option]
+        shape = (len(args), option, *kwargs)
+        pick = self._pickers.get(shape) or self._pickers.setdefault(shape, self._picker(len(args), kwargs, option))
+        extra, device, check, deterministic, *values = pick((*args, *kwargs.values(), *self._defaults))
+        if check is True and deterministic is False and not self.integers:
+            return values, self.plain_call.settings, device, extra
+        integers = tuple(map(self._integer, self.integers, values))
+        return values[len(integers) :], Settings(integers, bool(check), bool(deterministic)), device, extra
+
+    def _picker(self, count: int, keywords: Iterable[str], option: str | None) -> Callable[[Any], tuple[Any, ...]]:
+        """Picks the options, the integers and the operands out of what was passed and the defaults that follow it."""
+        if count > len(self.arguments):
+            raise TypeError(f"{self.name}: takes {len(self.arguments)} arguments, but {count} were given")
+        taken = self.signature(*([option] if option else [])).parameters
+        given = list(taken)[:count]
+        for key in keywords:
+            if key not in taken:
+                raise TypeError(f"{self.name}: unexpected argument '{key}'; this call takes {', '.join(taken)}")
+            if key in given:
+                raise TypeError(f"{self.name}: argument '{key}' was given twice")
+            given.append(key)
+        for name, argument in self.arguments.items():
+            if self.python_names[name] not in given and argument.default is None:
+                raise TypeError(f"{self.name}: argument '{name}: {describe_type(argument)}' is missing")
+        given += (*self.python_names.values(), *self.option_names.values())
+        wanted = [self.option_names[name] for name in (option or "out", "device", "check", "deterministic")]
+        wanted += [self.python_names[name] for name in self.integers + self.operands]
+        return operator.itemgetter(*map(given.index, wanted))
 
     def _integer(self, name: str, value: Any) -> int:
         if type(value) is not int:

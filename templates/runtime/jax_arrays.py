@@ -85,6 +85,8 @@ class JaxLibrary(Framework):
         return shape, numpy_dtype(dtype)
 
     def _abstract_outputs(self, *arrays: Any, task: KernelTask, at: tuple[int, ...], failures: Any) -> list[Any]:
+        if any(array.manual_axis_type.varying for array in arrays):  # their gradients would miss a sum over devices
+            raise TypeError(f"{task.declaration.name}: inside jax.shard_map a kernel needs check_vma=False")
         formats = output_formats(task, self._operands(task, arrays, at), self._has_double)
         return [self.jax.core.ShapedArray(*self._packed(shape, dtype)) for shape, dtype in formats]
 
@@ -147,7 +149,7 @@ class JaxLibrary(Framework):
             return None
         device, *others = array.devices()
         if others:
-            raise TypeError("a JAX array is spread over several devices; call the kernel inside jax.shard_map")
+            raise TypeError("a JAX array is spread over several devices; call the kernel inside jax.jit")
         return "cpu" if device.platform == "cpu" else f"cuda:{self._gpus().index(device)}"
 
     def _gpus(self) -> list[Any]:

@@ -165,7 +165,7 @@ class EagerLibrary(ArrayLibrary):
     address: Callable[[Any], int]
 
     def probe(self, task: KernelTask, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
-        """A key that holds all that a call depends on, and each value's address or the number itself."""
+        """A key that holds all that a warm call depends on, and each value's address or the number itself."""
         raise NotImplementedError
 
     def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
@@ -204,7 +204,7 @@ class EagerLibrary(ArrayLibrary):
         return outputs
 
     def prepare(self, task: KernelTask, values: Sequence[Any]) -> tuple[WarmCall, list[Any], Sequence[Any]]:
-        """The call, the addresses, and the values, which must be kept alive as they may be copies."""
+        """The warm call, the addresses, and the values, which must be kept alive as they may be copies."""
         warm_calls = task.declaration.warm_calls
         key, addresses = self.probe(task, values)
         call = warm_calls.get(key)

@@ -32,6 +32,13 @@ class TorchLibrary(Framework, EagerLibrary):
         self.transforms_are_active = torch._C._are_functorch_transforms_active
         self.function, self.transformable_function = autograd_functions(self)
 
+        # An eager backward pass may run inside a compiled function, and TorchDynamo would trace the runtime itself.
+        # torch.compiler.disable prevents that too, but takes seconds to import and slows every call.
+        frames = torch._C._dynamo.eval_frame
+        untraced = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        for entry in (self.function.backward, self.run, self.compute_eagerly):
+            frames.set_code_exec_strategy(entry.__code__, untraced)
+
     def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
         transformed = self.transforms_are_active()
         if not transformed and not self.is_differentiated(values):

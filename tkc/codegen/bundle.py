@@ -103,12 +103,6 @@ def _option_for(file: str, target: str, order: int) -> str | None:
     return "--order 1" if order == 0 and file.startswith("derivative") else None
 
 
-@cache
-def _parse(name: str) -> tuple[ast.Module, list[Scope]]:
-    tree = ast.parse(runtime_sources()[name], f"{name}.py")
-    return tree, [Scope(statement) for statement in tree.body]
-
-
 def _imports_of(statement: ast.Import | ast.ImportFrom) -> list[Import]:
     if isinstance(statement, ast.Import):
         return [Import(alias.name, "", alias.asname or alias.name.partition(".")[0]) for alias in statement.names]
@@ -121,13 +115,14 @@ def _is_text(statement: ast.stmt) -> bool:
 
 @cache
 def read_runtime_file(name: str, target: str = "all", order: int = 2) -> RuntimeFile:
-    tree, scopes = _parse(name)
+    tree = ast.parse(runtime_sources()[name], f"{name}.py")
     lines: list[str | None] = list(runtime_sources()[name].split("\n"))
     imports: list[Import] = []
     depends_on: list[str] = []
     pieces: list[Piece] = []
     start = 0
-    for statement, scope in zip(tree.body, scopes, strict=True):
+    for statement in tree.body:
+        scope = Scope(statement)
         mentions = {name for name, _ in scope.mentions} | scope.bound
         if isinstance(statement, ast.ImportFrom) and statement.level:
             depends_on.append(statement.module or "")

@@ -1,0 +1,205 @@
+"""Kernels as JAX functions, against the same formulas in JAX."""
+
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import grad, hessian, jacfwd, jacrev, jit, jvp, vjp, vmap
+from jax.test_util import check_grads
+from numpy.testing import assert_allclose
+
+import tkc
+from tests import api_kernels
+from tests.api_kernels import SPEC, normal
+
+wave, soft, spin = (partial(getattr(api_kernels, name), jnp) for name in ("wave", "soft", "spin"))
+
+
+@cache
+def module(order):
+    return tkc.load(SPEC, order=order)
+
+
+@pytest.fixture
+def ops():
+    return module(2)
+
+
+def first_gpu():
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+    return jax.devices()[0]
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    device = jax.devices("cpu")[0] if request.param == "cpu" else first_gpu()
+    with jax.default_device(device):
+        yield device
+
+
+@pytest.fixture
+def new(place):
+    return lambda *shape, dtype=np.float64: jnp.asarray(normal(*shape, dtype=dtype))
+
+
+@pytest.fixture
+def double():
+    with jax.enable_x64(True):
+        yield
+
+
+def assert_same(found, expected):
+    for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert isinstance(one, jax.Array)
+        assert (one.shape, one.dtype, one.devices()) == (other.shape, other.dtype, other.devices())
+        assert_allclose(one, other, rtol=2e-4, atol=2e-4)
+
+
+def total(function):
+    return lambda *arguments: (abs(function(*arguments)) ** 2).sum()
+
+
+def in_a_scan(f, x, w):
+    return jax.lax.scan(lambda w, _: (w * jnp.cos(f(x, w).sum()), None), w, length=2)[0]
+
+
+TRANSFORMS = {
+    "call": lambda f, x, w: f(x, w),
+    "jit": lambda f, x, w: jit(f)(x, w),
+    "grad": lambda f, x, w: grad(total(f), (0, 1))(x, w),
+    "jit of grad": lambda f, x, w: jit(grad(total(f), 1))(x, w),
+    "grad of jit": lambda f, x, w: grad(jit(total(f)), (0, 1))(x, w),
+    "vjp": lambda f, x, w: vjp(f, x, w)[1](x[:, 0]),
+    "jvp": lambda f, x, w: jvp(f, (x, w), (x, w * w)),
+    "jacrev": lambda f, x, w: jit(jacrev(f, (0, 1)))(x, w),
+    "jacfwd": lambda f, x, w: jit(jacfwd(f, (0, 1)))(x, w),
+    "hessian": lambda f, x, w: jit(hessian(total(f), 1))(x, w),
+    "reverse over reverse": lambda f, x, w: jit(jacrev(jacrev(f, 1), 0))(x, w),
+    "reverse over forward": lambda f, x, w: jit(jacrev(jacfwd(total(f), 1), 0))(x, w),
+    "vmap": lambda f, x, w: vmap(f, (None, 1))(x, x.T),
+    "vmap of vmap": lambda f, x, w: jit(vmap(vmap(f, (None, 0)), (0, None)))(jnp.stack([x, -x * x]), x),
+    "vmap of grad": lambda f, x, w: jit(vmap(grad(total(f), (0, 1)), (None, 0)))(x, x),
+    "grad of vmap": lambda f, x, w: jit(grad(total(vmap(f, (None, 0))), (0, 1)))(x, x),
+    "grad of vmap of jvp": lambda f, x, w: jit(grad(total(vmap(lambda t: jvp(partial(f, x), (w,), (t,))[1]))))(x),
+    "checkpoint": lambda f, x, w: jit(grad(total(jax.checkpoint(f))))(x, w),
+    "scan": lambda f, x, w: jit(grad(total(partial(in_a_scan, f)), (0, 1)))(x, w),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms(ops, new, name):
+    x, w = new(4, 3), new(3)
+    found = TRANSFORMS[name](lambda x, w: ops.wave(x, w) + ops.soft(x * w), x, w)
+    assert_same(found, TRANSFORMS[name](lambda x, w: wave(x, w) + soft(x * w), x, w))
+
+
+def test_the_complex_convention(ops, new):
+    z, a = new(3, dtype=complex), new(3)
+    for data in (z, z.real):
+        assert_same(vjp(ops.spin, data, a)[1](z), vjp(spin, data, a)[1](z))
+        assert_same(jvp(ops.spin, (data, a), (data, a)), jvp(spin, (data, a), (data, a)))
+
+
+@pytest.mark.usefixtures("double")
+def test_check_grads(ops, new):
+    check_grads(ops.wave, (new(4, 3), new(3), 0.7), order=1)
+    check_grads(ops.spin, (new(3, dtype=complex), new(3)), order=1)
+    check_grads(ops.spin, (new(3, dtype=complex), new(3)), order=2, modes=["rev"])
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_integer_results_and_residuals(ops, new, x64):
+    with jax.enable_x64(x64):
+        x = new(4, 3)
+        assert_same(jit(ops.best)(x), ((x * x).max(1), (x * x).argmax(1)))
+        assert_same(jit(grad(lambda x: ops.best(x)[0].sum()))(x), grad(lambda x: (x * x).max(1).sum())(x))
+
+
+@pytest.mark.usefixtures("double")
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+def test_precision_follows_the_arrays(ops, new, dtype):
+    x, w = new(4, 3).astype(dtype), new(3).astype(dtype)
+    value, gradients = ops.wave.value_and_grad(x, w, 1.5, wrt=("x", "scale"))
+    assert value.dtype == gradients.x.dtype == gradients.scale.dtype == dtype
+    assert_allclose(value.astype(float), wave(x.astype(float), w.astype(float), 1.5), rtol=0.01)
+
+
+def test_the_kernels_own_derivatives(ops, new):
+    x, w = new(4, 3), new(3)
+    assert_same(jit(ops.wave.grad)(x, w), grad(lambda *a: wave(*a).sum(), (0, 1))(x, w))
+    assert_same(ops.wave.vjp(x, w)[1](ops.OneHot(1, 2.0)), grad(lambda *a: 2 * wave(*a)[1], (0, 1))(x, w))
+    assert_same(ops.soft.hvp((x,), (x,)), jvp(grad(lambda x: soft(x).sum()), (x,), (x,))[1])
+    assert_same(grad(total(lambda x: ops.soft.grad(x).x))(x), grad(total(grad(lambda x: soft(x).sum())))(x))
+
+
+def test_numpy_mixes_in(ops, new):
+    x, w = new(4, 3), normal(3)
+    assert_same(ops.wave(x, w), wave(x, w))
+    assert isinstance(ops.wave.grad(x, w).w, np.ndarray)
+
+
+def test_empty_arrays(ops, new):
+    assert_same(jit(grad(total(ops.wave), (0, 1)))(new(0, 3), new(3)), (new(0, 3), jnp.zeros(3)))
+
+
+def test_a_bad_index_raises_only_outside_jit(ops, new):
+    x, index = new(3), jnp.array([0, 3])
+    with pytest.raises(IndexError):
+        ops.take(x, index)
+    assert jnp.isnan(jit(ops.take)(x, index)).all()
+    with jax.disable_jit():
+        assert_same(ops.take(x, index // 2), x[:2] ** 2)
+
+
+def test_int_scalars_are_static(ops, new):
+    x = new(5)
+    assert_same(jit(ops.stride, static_argnums=1)(x, 3), x[jnp.array([0, 3, 1])])
+    with pytest.raises(TypeError, match="static under jax.jit"):
+        jit(ops.stride)(x, 3)
+
+
+@pytest.mark.parametrize(
+    ("order", "transform", "message"),
+    [
+        (0, jacrev, "--order 1"),
+        (0, jacfwd, "--order 1"),
+        (1, hessian, "--order 2"),
+        (1, lambda f: jacrev(jacrev(f)), "--order 2"),
+        (2, lambda f: jacfwd(jacfwd(f)), "--order 2 gives no forward mode over forward mode"),
+        (2, lambda f: jacrev(jacrev(jacrev(f))), "--order 2"),
+    ],
+)
+def test_a_derivative_beyond_the_order_is_an_error(order, transform, message):
+    with pytest.raises(RuntimeError, match=message):
+        jit(transform(module(order).soft))(jnp.ones((2, 3)))
+
+
+def test_an_integer_result_needs_no_derivative():
+    assert grad(lambda x: x[module(0).lowest(x)])(jnp.array([2.0, 1.0])).tolist() == [0, 1]
+
+
+def test_shard_map(ops):
+    x, mesh, rows = jnp.asarray(normal(4, 3)), jax.sharding.Mesh(jax.devices()[:1], "rows"), jax.P("rows")
+    split = partial(jax.shard_map, ops.soft, mesh=mesh, in_specs=rows, out_specs=rows)
+    assert_same(jit(split(check_vma=False))(x), soft(x))
+    with pytest.raises(TypeError, match="check_vma=False"):
+        jit(split())(x)
+
+
+def test_out_is_refused(ops):
+    with pytest.raises(TypeError, match="immutable"):
+        ops.flip(jnp.eye(2), out=jnp.eye(2))
+
+
+def test_gpu_data_stays_there(ops):
+    gpu, host = first_gpu(), jax.devices("cpu")[0]
+    x, w = jax.device_put(jnp.ones((4, 3)), gpu), jax.device_put(jnp.ones(3), host)
+    with jax.transfer_guard_device_to_host("disallow"):
+        assert jit(grad(total(ops.soft)))(x).block_until_ready().devices() == {gpu}
+    with pytest.raises(ValueError, match="'x' is on cuda:0, argument 'w' is on cpu"):
+        ops.wave(x, w)
+    assert [gradient.devices() for gradient in ops.wave.grad(x, w, device="cuda")] == [{gpu}, {host}]
+    assert ops.gpu(x) is x and ops.cpu(x).devices() == {host}
