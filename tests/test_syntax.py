@@ -1,5 +1,8 @@
 """What specs mean: the front end's output is interpreted and compared with NumPy or with values worked out by hand."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy import special
@@ -9,6 +12,7 @@ from tkc.ir.interpreter import run_kernel
 from tkc.ir.printer import format_expr
 from tkc.ir.types import BY_NAME
 from tkc.syntax import read_spec
+from tkc.syntax.operations import FUNCTIONS, REDUCERS
 
 INF = np.inf
 ARGUMENTS = {
@@ -253,3 +257,15 @@ def test_signature():
 def test_a_kernel_may_wrap_the_built_in_of_its_name():
     [kernel] = read_spec("kernel relu(x: real[N]) -> y:\n    y[i] = relu(x[i])").kernels
     assert run_kernel(kernel, {"x": np.array([-1.0, 2.0])})[0].tolist() == [0, 2]
+
+
+REFERENCE = (Path(__file__).parent.parent / "docs" / "language.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("example", re.findall(r"```tk\n(.*?)```", REFERENCE, re.DOTALL))
+def test_the_examples_of_the_reference_compile(example):
+    assert not read_spec(example).warnings
+
+
+def test_the_reference_lists_every_built_in():
+    assert [name for name in (*FUNCTIONS, *REDUCERS) if not re.search(f"`{name}[`(]", REFERENCE)] == []

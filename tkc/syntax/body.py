@@ -24,7 +24,7 @@ class Body:
         self.precision, self.budget, self.report = precision, budget, report
         self.names = KernelNames(name)
         self.scope = Scope(file, self.names)
-        self.sizes = Sizes(name)
+        self.sizes = Sizes(name, budget)
         self.statements: list[Statement] = []
         self.fills: dict[str, Expr] = {}  # of the declared arrays
         self.written: dict[str, Span] = {}  # where each array was first defined or updated

@@ -208,6 +208,7 @@ class Drafter:
             raise Problem(f"`{use.text}` is defined in terms of itself", use.span, "nothing is recursive")
         is_local = scope.kernel.functions.get(use.text) is function
         values = {parameter.text: arg for parameter, arg in zip(function.parameters or (), args, strict=True)}
+        self.budget.spend(use.span, 20)
         self._expanding.add(function)
         try:
             value = self.draft(function.body, Scope(scope.file, scope.kernel if is_local else KernelNames(), values))

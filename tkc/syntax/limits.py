@@ -12,7 +12,7 @@ EXPRESSION_DEPTH = 2500  # operations, one inside the other; a sum of n terms is
 CALL_DEPTH = 100  # of kernels
 AXES = 32
 NESTED_INDICES = 32
-KERNEL_STEPS = 200_000  # about three for each operation, once defs and calls are inlined
+KERNEL_STEPS = 200_000  # about 3 for an operation, and 20 for a subscript, a statement or the use of a def
 FILE_STEPS = 3_000_000
 
 

@@ -12,7 +12,10 @@ from tkc.ir.affine import as_affine, is_nonnegative, is_static, simplify_int
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Requirement, Size
 from tkc.ir.printer import format_expr, unclamped
 from tkc.ir.types import INT
+from tkc.syntax.limits import Budget
 from tkc.syntax.overflow import LARGEST, Magnitudes, Risk
+
+_CLAMPS_TRIED = 2  # the outermost ones; those inside were tried for an earlier array
 
 
 class Extent(NamedTuple):
@@ -24,13 +27,14 @@ class Extent(NamedTuple):
 
 
 class Sizes:
-    def __init__(self, kernel: str) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: str, budget: Budget) -> None:
+        self.kernel, self._budget = kernel, budget
         self.scalars: set[Expr] = set()  # `int` arguments, which may be negative or huge
         self.known: list[Expr] = []  # never negative; complete before the first proof
         self._requirements: dict[Expr, Requirement] = {}
         self._limits: dict[Expr, Requirement] = {}
         self._tidied: dict[Expr, Expr] = {}
+        self._ordered: dict[tuple[Expr, Expr], bool] = {}
 
     @property
     def requirements(self) -> tuple[Requirement, ...]:
@@ -55,7 +59,9 @@ class Sizes:
         return is_nonnegative(value, loops, facts, self.known)
 
     def at_least(self, a: Expr, b: Expr) -> bool:
-        return a is b or self.proves(build.sub(a, b))
+        if (a, b) not in self._ordered:
+            self._ordered[a, b] = a is b or self.proves(build.sub(a, b))
+        return self._ordered[a, b]
 
     def tidy(self, value: Expr) -> Expr:
         """The normal form of a static integer, without the operands of `min` and `max` that never win."""
@@ -78,7 +84,9 @@ class Sizes:
             raise Problem("this extent is too large", span, "no array can have 2**62 entries")
         self.forbid_overflow(magnitudes.to_test(value), "ValueError", f"the extent `{shown(value)}`")
         value = self.tidy(value)
-        for inner in [node for node in walk.nodes(value) if unclamped(node) is not node]:
+        parts = list(walk.nodes(value))
+        self._budget.spend(span, 5 * len(parts))
+        for inner in [node for node in parts if unclamped(node) is not node][-_CLAMPS_TRIED:]:
             # `max(max(N - 1, 0) - 1, 0)` is `max(N - 2, 0)`: where the inner clamp acts, both are 0.
             at_zero, without = (_replaced(value, inner, by) for by in (build.ZERO, unclamped(inner)))
             acts = [build.apply("lt", unclamped(inner), 0)]
