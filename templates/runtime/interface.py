@@ -32,6 +32,10 @@ class Shapes(NamedTuple):
     results: tuple[Shape, ...]
 
 
+def any_sizes(sizes: Sizes) -> None:
+    """The `require` of a kernel whose signature says all."""
+
+
 Program = Callable[..., None]
 """Lists the steps of a computation. Its inputs and outputs are named by slot:
 

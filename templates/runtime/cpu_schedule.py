@@ -1,0 +1,186 @@
+"""Chooses a nest's SIMD axis, register tile, packed operands and chunks, by estimated cycles."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+
+from .graph import Axis, Node, buffer_of, volume
+from .scalars import LONGEST_STEP
+from .survey import SMALL_EXTENT, Survey, Tilings, Use, copies, distinct_copies, grown, trips
+from .tiling import UNTILED, Schedule, Tiling
+
+CPU_CODE_LIMIT = 2500  # operations in one tile
+CYCLES_AN_OPERATION = 0.35
+CYCLES_A_CHUNK = 20_000  # the least work worth a block of its own
+FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 2**15, 2**20
+ROWS_A_CHUNK = 64  # of a walk down the columns of a large array
+
+
+class CpuScheduler:
+    def __init__(self, survey: Survey, vector_bytes: int, registers: int, may_pack: bool, eager: bool) -> None:
+        """`eager` takes a launch to cost nothing."""
+        self.launch_cycles = 1 if eager else CYCLES_A_CHUNK
+        self.survey, self.registers, self.may_pack = survey, registers, may_pack
+        doubles = any(node.dtype == "float64" and node.free for node in survey.nodes)
+        self.lanes = vector_bytes // (8 if doubles else 4)
+        self.cores = os.cpu_count() or 1  # not the thread count, on which no bit of a result may depend
+        self.short = survey.unrolled(CPU_CODE_LIMIT // 8)
+        self.divisible = survey.divisible
+
+    def choose(self) -> Schedule:
+        candidates = [(*self.best_tile(vectors), vectors) for vectors in self.vector_choices()]
+        cycles, sizes, vectors = min(candidates, key=lambda candidate: candidate[0])
+        tilings = self.tilings(vectors, sizes)
+        packed = [use for use in self.survey.uses if self.access_cycles(use, tilings)[1]]
+        streamed = [use for use in self.survey.uses if use not in packed]
+        order = sorted(self.survey.nest.outer, key=lambda axis: -self.fresh_lines(axis, tilings))
+        across = "outputs" if set(vectors) & set(order) else "the inner loops"
+        reason = f"lanes across {across} cost least" if vectors else "no axis suits SIMD"
+        chunks = self.chunks(cycles, tilings, streamed)
+        return Schedule(
+            tilings, order, packed=[use.node for use in packed], chunks=chunks, cycles=cycles, reason=reason
+        )
+
+    def vector_choices(self) -> Iterator[list[Axis]]:
+        survey = self.survey
+        yield from ([axis] for axis in survey.nest.outer if self.may_vectorise([axis]))
+        chosen: list[Axis] = []
+        best = self.cycles(self.tilings(chosen, {}))
+        while True:
+            trials = [[*chosen, axis] for axis in survey.inner if axis not in chosen and survey.may_reorder(axis)]
+            scored = [(self.cycles(self.tilings(trial, {})), trial) for trial in trials if self.may_vectorise(trial)]
+            if not chosen:  # a tile can redeem an axis that is slow alone, as in a transpose
+                yield from (trial for _, trial in scored if len(survey.top) == 1)
+            if not scored or min(cost for cost, _ in scored) >= best:
+                break
+            best, chosen = min(scored, key=lambda pair: pair[0])
+        if len(chosen) != 1 or len(survey.top) != 1:
+            yield chosen
+
+    def may_vectorise(self, axes: Sequence[Axis]) -> bool:
+        return (
+            axes[-1].extent > 2
+            and axes[-1].kind == "loop"
+            and all(len(varying.intersection(axes)) <= 1 for varying in self.survey.varying)
+        )
+
+    def tilings(self, vectors: Sequence[Axis], sizes: dict[Axis, int]) -> dict[Axis, Tiling]:
+        tilings = self.short | {axis: Tiling(width=size) for axis, size in sizes.items()}
+        lanes = {axis: min(self.lanes, 1 << (axis.extent - 1).bit_length()) for axis in vectors}
+        return tilings | {axis: Tiling(sizes.get(axis, 1), 1, lanes[axis], vector=True) for axis in vectors}
+
+    def best_tile(self, vectors: Sequence[Axis]) -> tuple[float, dict[Axis, int]]:
+        survey, options = self.survey, {}
+        for axis in (*survey.nest.outer, *survey.inner):
+            if axis in vectors:
+                options[axis] = [size for size in (2, 3, 4, 8) if (size - 1) * self.lanes < axis.typical]
+            elif axis.kind == "block":
+                continue
+            elif axis in survey.nest.outer:
+                sizes = {2, 4, 6, 8, 12, self.lanes} | ({axis.extent} if axis.extent <= SMALL_EXTENT else set())
+                options[axis] = sorted(size for size in sizes if size <= axis.extent)
+            elif axis not in self.short and axis.exact and survey.may_reorder(axis):
+                options[axis] = [size for size in (2, 4, 8, self.lanes) if size <= axis.extent]
+        return grown({}, options, lambda sizes: self.cycles(self.tilings(vectors, sizes)))
+
+    def cycles(self, tilings: Tilings) -> float:
+        survey = self.survey
+        size = survey.code_size(tilings)
+        arithmetic = sum(
+            cost * trips(tilings, loops) * copies(tilings, axes) for axes, loops, cost in survey.operations
+        )
+        memory = sum(self.access_cycles(use, tilings)[0] for use in survey.uses)
+        total, waiting = CYCLES_AN_OPERATION * arithmetic + memory + 2 * trips(tilings, survey.nest.outer), 0.0
+        for node in survey.binders:
+            runs = trips(tilings, survey.loops_around(node.free))
+            steps = trips(tilings, node.detail.axes)
+            if node.is_reducer and any(tilings.get(axis, UNTILED).vector for axis in node.detail.axes):
+                total += 8 * runs * copies(tilings, node.free)
+            if steps > 1:
+                total += runs * (0.5 * steps + 2)
+                waiting = max(waiting, runs * steps * self.latency(node, tilings) * min(steps / 32, 1))
+        spills = max(survey.accumulators(tilings) / (self.registers * 0.75), 1)
+        idle = (
+            1
+            if self.divisible
+            else max(min(self.cores, total / self.launch_cycles) / trips(tilings, survey.nest.outer), 1)
+        )
+        bloat = 1 + size / 20_000 + max(size / CPU_CODE_LIMIT - 1, 0) * 4
+        return max(total, waiting) * spills**2 * idle * bloat
+
+    @staticmethod
+    def latency(node: Node, tilings: Tilings) -> float:
+        """Of one iteration, through its accumulator."""
+        if not node.is_reducer:
+            return 8 * node.volatile
+        in_sequence = [axis for axis in node.detail.axes if not tilings.get(axis, UNTILED).vector]
+        return (4 if node.op in ("sum", "prod") else 8) * copies(tilings, in_sequence)
+
+    def access_cycles(self, use: Use, tilings: Tilings) -> tuple[float, bool]:
+        """In all, and whether that is with packing."""
+        lane = next((axis for axis in use.strides if tilings.get(axis, UNTILED).vector), None)
+        lanes, stride = (tilings[lane].width, use.strides[lane]) if lane else (1, 0)
+        units = [axis for axis, step in use.strides.items() if step == 1 and axis in tilings]
+        if stride == 0 and use.node.op != "update" or lane is None:
+            each = 0.5
+        elif stride and abs(stride) <= LONGEST_STEP:
+            each = 0.7 if stride == 1 else 1.5 * abs(stride) + (0 if use.is_load else 4)
+        elif use.is_load and any(tilings[axis].width == lanes for axis in units):
+            each = 3.5
+        else:
+            each = lanes * (1.5 if use.is_load else 3)
+        runs = trips(tilings, use.loops) * distinct_copies(tilings, use)
+        if self.walked_axis(use, tilings):
+            run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
+            each += 8 * min(lanes * use.itemsize / run, 1)
+        elements = math.prod(trips(tilings, [axis]) * tilings.get(axis, UNTILED).span for axis in use.strides)
+        packed = runs * (0.7 if lane else 0.5) + elements * (0.3 if stride == 1 else 0.6) + self.launch_cycles / 2
+        if packed < 0.8 * runs * each and self.is_packable(use, elements):
+            return packed, True
+        return runs * each, False
+
+    def is_packable(self, use: Use, elements: int) -> bool:
+        room = max(2 * buffer_of(use.node).nbytes, SECOND_LEVEL_BYTES)
+        plain = use.is_load and not use.node.volatile and all(axis.exact for axis in use.strides)
+        return self.may_pack and plain and elements * use.itemsize <= room
+
+    def walked_axis(self, use: Use, tilings: Tilings) -> Axis | None:
+        """The innermost loop, if each of its steps jumps to new cache lines far away."""
+        inner = use.loops[len(self.survey.nest.outer) :]
+        axis = next((axis for axis in reversed(inner) if trips(tilings, [axis]) > 1), None)
+        jump = abs(use.strides.get(axis) or 0) * use.itemsize if axis else 0
+        whole = max(
+            (tilings[unit].span for unit, step in use.strides.items() if step == 1 and unit in tilings), default=1
+        )
+        is_far = jump > max(128, whole * use.itemsize)
+        return axis if axis and is_far and jump * axis.typical > FIRST_LEVEL_BYTES else None
+
+    def fresh_lines(self, axis: Axis, tilings: Tilings) -> float:
+        """The memory that one step along an outer axis brings in; less where it continues the step before."""
+        total = 0.0
+        for use in self.survey.uses:
+            if axis in use.strides:
+                spans = {
+                    a: tilings.get(a, UNTILED).span if a in self.survey.nest.outer else a.typical for a in use.strides
+                }
+                run = max(
+                    (spans[a] for a, step in use.strides.items() if step and abs(step) <= LONGEST_STEP), default=1
+                )
+                lines = math.prod(spans.values()) / run * math.ceil(run * use.itemsize / 64)
+                stride = use.strides[axis]
+                continues = stride is not None and abs(stride) <= run * LONGEST_STEP
+                total += lines * (min(run * use.itemsize / 64, 1) if continues else 2) * (1 if use.is_load else 1.1)
+        return total
+
+    def chunks(self, cycles: float, tilings: Tilings, streamed: Sequence[Use]) -> int:
+        if not self.divisible:
+            return 1
+        axes = self.divisible[0].detail.axes
+        wanted = min(8 * self.cores, cycles / self.launch_cycles) / trips(tilings, self.survey.nest.outer)
+        for use in streamed:
+            is_large = volume(use.strides) * use.itemsize > 2 * SECOND_LEVEL_BYTES
+            if is_large and self.walked_axis(use, tilings) is axes[0] and set(use.loops) <= set(use.strides):
+                wanted = max(wanted, axes[0].typical / ROWS_A_CHUNK)
+        return max(min(int(wanted), trips(tilings, axes) // 8), 1)

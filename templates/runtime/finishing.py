@@ -1,0 +1,209 @@
+"""Turns a nest and its schedule into launches: tiles, packed copies, chunks, the grid and wide accesses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from .graph import (
+    ALWAYS,
+    NOUGHT,
+    Axis,
+    Nest,
+    Node,
+    Over,
+    Reach,
+    binder,
+    buffer_of,
+    compute,
+    conjoin,
+    graph_nodes,
+    load_node,
+    offset_of,
+    size_node,
+    strides_of,
+    substituted,
+    transform,
+)
+from .scalars import LONGEST_STEP
+from .steps import Launch, ScratchArray, StepList, replaced
+from .survey import Survey, describe_tilings
+from .tiling import (
+    UNTILED,
+    Schedule,
+    Split,
+    Strip,
+    TiledNest,
+    in_pieces,
+    instruction_count,
+    merged,
+    multiple_of,
+    split_inner_axes,
+    steps_over,
+    under,
+    winning_value,
+    with_short_chains,
+)
+
+CYCLES_A_BLOCK = 10_000
+CYCLES_TO_GO_PARALLEL = 40_000
+
+Pieces = Mapping[Axis, tuple[Axis, int]]  # for an axis that is cut: the number of the piece, and its steps
+
+
+def plan_scheduled(steps: StepList, survey: Survey, schedule: Schedule) -> None:
+    nest = survey.nest
+    if schedule.chunks == 1:
+        return add_launch(steps, nest, schedule, {})
+    wave, wanted, pieces = survey.divisible, schedule.chunks, {}
+    for axis in wave[0].detail.axes:
+        count = steps_over(axis.extent, schedule.tilings.get(axis, UNTILED).span)
+        if wanted > 1 and count > 1:
+            length = steps_over(count, min(wanted, count))
+            pieces[axis] = Axis(f"{axis.detail} chunk", steps_over(count, length), "block"), length
+            wanted //= pieces[axis][0].extent
+    numbers = [piece for piece, _ in pieces.values()]
+    states = dict.fromkeys([*wave, *(winning_value(node) for node in wave if node.op.startswith("arg"))])
+    arrays = {node: ScratchArray(f"{nest.name}_partial", node, [*numbers, *nest.outer]) for node in states}
+    add_launch(
+        steps, nest._replace(effects=tuple(array.store(node) for node, array in arrays.items())), schedule, pieces
+    )
+    again = [piece.twin() for piece in numbers]
+    partials = {node: array.load([*again, *nest.outer]) for node, array in arrays.items()}
+    rest = replaced(nest, {node: merged(node, again, partials) for node in states})
+    steps.add(rest._replace(name=f"{nest.name}_merge"))
+
+
+def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces) -> None:
+    threads = {
+        spacing: Axis("thread", schedule.tilings[axis].threads, "threads", spacing=spacing)
+        for axis, spacing in schedule.spacings.items()
+    }
+    may_overlap = not any(effect.volatile for effect in nest.effects)
+    splits = {
+        axis: Split(axis, tiling, threads.get(schedule.spacings.get(axis, 0)), may_overlap)
+        for axis, tiling in schedule.tilings.items()
+        if tiling.span > 1
+    }
+    outer = [splits[axis] for axis in schedule.order if axis in splits]
+    loops = [loop for axis in schedule.order if (loop := splits[axis].steps if axis in splits else axis)]
+    effects = split_inner_axes(with_operands_packed(steps, nest, schedule, splits), splits)
+    own_threads = [split.thread for split in outer]
+    group = [thread for thread in threads.values() if thread not in own_threads]
+    tile = sorted(
+        (part for split in outer for part in split.parts if part.kind != "threads"), key=lambda a: a.kind == "lanes"
+    )
+    fresh = conjoin(*(split.fresh for split in outer))
+    effects = tuple(
+        under(tile, [part.count for part in tile], effect, conjoin(fresh, leader_of(group, effect)))
+        for effect in effects
+    )
+    strips = [
+        Strip(splits[axis].steps or axis if axis in splits else axis, piece, size_node(("length", piece), length))
+        for axis, (piece, length) in pieces.items()
+    ]
+    effects = with_short_chains(in_pieces(effects, strips))
+    grid = [*(strip.piece for strip in strips), *loops]
+    if steps.device == "cpu":
+        grid, effects = in_cpu_blocks(grid, effects, schedule.cycles)
+    effects = transform(effects, lambda node: with_wide_access(node, steps.device))
+    gate = ALWAYS
+    if steps.gate and steps.device == "cuda":
+        gate = compute("ne", load_node(Reach(steps.gate), NOUGHT), 0)
+    hints = unroll_hints(effects) if schedule.cycles and steps.device == "cuda" else {}
+    tiled = TiledNest(
+        nest.name, steps.device, tuple(grid), tuple(threads.values()), schedule.threads, effects, hints, gate
+    )
+    blocks = math.prod(axis.extent for axis in grid)
+    parallel = blocks > 1 and (schedule.cycles > CYCLES_TO_GO_PARALLEL or not steps.tuning_floor)
+    cut = "".join(f", {axis.detail} in {piece.extent} chunks" for axis, (piece, _) in pieces.items())
+    note = f"{describe_tilings(schedule.tilings)}{cut}; {blocks} block{'s' * (blocks > 1)} ({schedule.reason})"
+    steps.steps.append(Launch(tiled, blocks, parallel, note, steps.gate))
+
+
+def leader_of(group: Sequence[Axis], effect: Node) -> Node:
+    """Of the threads that finish a reducer together, only the first writes its result."""
+    return conjoin(*(compute("eq", thread, 0) for thread in group if thread not in effect.detail.axes))
+
+
+def with_operands_packed(
+    steps: StepList, nest: Nest, schedule: Schedule, splits: Mapping[Axis, Split]
+) -> Sequence[Node]:
+    present = set(graph_nodes(nest.effects))
+    roots: Sequence[Node] = [*nest.effects, *(load for load in schedule.packed if load in present)]
+    for split in splits.values():
+        roots = split.applied_to(roots)
+    effects, loads = roots[: len(nest.effects)], roots[len(nest.effects) :]
+    outer = [splits[axis].steps if axis in splits else axis for axis in schedule.order]
+    last = [
+        split.inner for split in splits.values() if split.tiling.vector or (split.thread and split.thread.spacing == 1)
+    ]
+
+    def place(axis: Axis) -> tuple[int, int]:
+        rank = 0 if axis in outer else 4 if axis in last else {"unrolled": 2, "threads": 3}.get(axis.kind, 1)
+        return rank, -axis.spacing if axis.kind == "threads" else axis.number
+
+    copies: dict[Node, Node] = {}
+    for load in loads:
+        steps.may_pack = False
+        copies |= steps.materialise(f"{nest.name}_pack", [load], sorted(load.free, key=place))
+        steps.may_pack = True
+    return transform(effects, given=copies)
+
+
+def in_cpu_blocks(grid: list[Axis], effects: Sequence[Node], cycles: float) -> tuple[list[Axis], tuple[Node, ...]]:
+    """Move the fastest axes of the grid inside the block, until it has work enough."""
+    tiles = math.prod(axis.extent for axis in grid)
+    wanted = math.ceil(CYCLES_A_BLOCK * tiles / cycles) if cycles else tiles
+    loops: list[Axis] = []
+    while grid and grid[-1].extent <= wanted:
+        wanted //= max(grid[-1].extent, 1)
+        loops.insert(0, grid.pop())
+    if not grid or wanted < 2:
+        return grid, tuple(under(loops, [axis.count for axis in loops], effect) for effect in effects)
+    loops.insert(0, grid.pop())
+    piece = Axis("block", steps_over(loops[0].extent, wanted), "block")
+    strip = Strip(loops[0], piece, size_node(("length", piece), wanted), may_be_even=False)
+    return [*grid, piece], tuple(strip.within_piece(under(loops, [axis.count for axis in loops], e)) for e in effects)
+
+
+def with_wide_access(node: Node, device: str) -> Node:
+    """Mark a load or a store that can move the elements of an unrolled axis as one vector."""
+    if node.op not in ("load", "store") or node.volatile:
+        return node
+    offset, mask, buffer = offset_of(node), node.args[1 if node.op == "load" else 2], buffer_of(node)
+    strides = strides_of(offset)
+    across = next((axis for axis, step in strides.items() if step == 1 and axis.kind == "unrolled"), None)
+    if across is None:
+        return node
+    if device == "cpu":
+        lanes = next((axis for axis in node.free if axis.kind == "lanes"), None)
+        step = strides.get(lanes, 0) if lanes else 0
+        is_wide = (
+            node.op == "load"
+            and lanes
+            and lanes.extent == across.extent
+            and abs(2**40 if step is None else step) > LONGEST_STEP
+        )
+    else:
+        (start,) = substituted([offset], {across: NOUGHT})
+        is_wide = across.extent in (2, 4) and across.extent * buffer.itemsize in (8, 16) and across not in mask.free
+        is_wide = is_wide and buffer.aligned and multiple_of(start) % across.extent == 0
+    if not is_wide:
+        return node
+    detail = node.detail._replace(across=across, aligned=device == "cuda")
+    return (
+        load_node(detail, *node.args) if node.op == "load" else binder(node.op, detail, *node.args[:3], node.args[3:])
+    )  # type: ignore[call-arg]
+
+
+def unroll_hints(effects: Sequence[Node]) -> dict[Axis, int]:
+    """Unroll a GPU's innermost loops, so that several iterations' loads are in flight."""
+    binders = [node for node in graph_nodes(effects) if isinstance(node.detail, Over)]
+    loops = {node: [axis for axis in node.detail.axes if axis.kind in ("loop", "scan")] for node in binders}
+    enclosing = {axis for node, axes in loops.items() if axes for axis in (*node.free, *axes[:-1])}
+    hints = {}
+    for axis in dict.fromkeys(axes[-1] for axes in loops.values() if axes and axes[-1] not in enclosing):
+        size = instruction_count([node for node in graph_nodes(effects) if axis in node.free and node.dtype != "int64"])
+        hints[axis] = 8 if size <= 32 else 4 if size <= 160 else 2 if size <= 400 else 1
+    return {axis: hint for axis, hint in hints.items() if hint > 1}

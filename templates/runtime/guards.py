@@ -1,0 +1,79 @@
+"""Makes a traced graph total: every node may then be evaluated anywhere, whatever branch it was under."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .graph import (
+    ALWAYS,
+    Axis,
+    Node,
+    Over,
+    compute,
+    conditions_of,
+    conjoin,
+    graph_nodes,
+    is_safe_load,
+    transform,
+    with_args,
+)
+
+
+def only_where(node: Node, condition: Node) -> Node:
+    """A load that could stray, or a bounds check, that does nothing unless `condition` holds."""
+    if node.op == "check" or (node.op == "load" and not is_safe_load(node)):
+        return with_args(node, [*node.args[:-1], conjoin(condition, node.args[-1])])
+    return node
+
+
+def guarded(effects: Sequence[Node]) -> tuple[Node, ...]:
+    """Push the conditions of selects, filters and uneven loops down to the reads below them."""
+    versions: dict[Node, list[tuple[set[Node], Node]]] = {}
+
+    def visit(node: Node, path: Node) -> Node:
+        if not node.risky:
+            return node
+        conditions = set(conditions_of(path))
+        for needed, version in versions.setdefault(node, []):
+            if needed <= conditions:
+                return version
+        version = only_where(with_args(node, visit_args(node, path)), path)
+        versions[node].append((conditions, version))
+        return version
+
+    def visit_args(node: Node, path: Node) -> list[Node]:
+        if isinstance(node.detail, Over):
+            counts, inside = [], path
+            for axis, count in zip(node.detail.axes, node.args[3:], strict=True):
+                counts.append(visit(count, inside))
+                inside = conjoin(inside, ALWAYS if axis.exact else compute("lt", axis, counts[-1]))
+            mask = visit(node.args[2], path)
+            return [*(visit(arg, conjoin(inside, mask)) for arg in node.args[:2]), mask, *counts]
+        if node.op not in ("select", "and", "or"):
+            return [visit(arg, path) for arg in node.args]
+        first = visit(node.args[0], path)
+        holds, fails = conjoin(path, first), conjoin(path, compute("not", first))
+        paths = {"select": (holds, fails), "and": (holds,), "or": (fails,)}[node.op]
+        return [first, *map(visit, node.args[1:], paths)]
+
+    return tuple(visit(effect, ALWAYS) for effect in effects)
+
+
+def with_tail_guard(roots: Sequence[Node], axis: Axis, inside: Node, everywhere: bool = False) -> tuple[Node, ...]:
+    """Guard what depends on `axis`, which is about to run past its extent except where `inside` holds.
+
+    `everywhere` includes the reducers that bind it.
+    """
+
+    def guard(node: Node) -> Node:
+        if axis in node.free and node.op in ("load", "check"):
+            return with_args(node, [*node.args[:-1], conjoin(inside, node.args[-1])])
+        if isinstance(node.detail, Over) and any(axis in count.free for count in node.args[3:]):
+            counts = [compute("select", inside, count, 0) if axis in count.free else count for count in node.args[3:]]
+            return with_args(node, [*node.args[:3], *counts])
+        return node
+
+    unaffected = [
+        node for node in graph_nodes(roots, lambda node: everywhere or axis in node.free) if axis not in node.free
+    ]
+    return transform(roots, guard, None if everywhere else dict(zip(unaffected, unaffected, strict=True)))

@@ -1,0 +1,200 @@
+"""Makes the plan of one request: runs the program to list its nests, drops the unwanted ones, schedules the rest."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .algebra import with_axes_tidied, with_small_sizes_fixed, with_sums_factored
+from .finishing import plan_scheduled
+from .graph import Buffer, Nest, graph_nodes
+from .hoisting import hoist_repeated_values, split_rows
+from .interface import Layout, Plan, Request
+from .launching import Launcher
+from .products import send_product_to_blas
+from .ranking import with_ranks_resolved
+from .recurrences import plan_scan
+from .repair import plan_with_repair
+from .scatters import plan_cpu_scatter, plan_gpu_scatter
+from .steps import StepList
+from .survey import Survey
+from .tiling import Schedule
+from .tracing import COMPLEX_TYPES, PINNED_DTYPES, Faults, Tensor, Tracer, dense_tensor
+
+TUNING_FLOOR = 4096  # operations, below which a nest gets plain loops that serve every small shape
+COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
+DEEPEST_GRAPH = 20_000
+
+planning_lock = threading.RLock()
+
+
+@contextmanager
+def room_to_recurse() -> Iterator[None]:
+    with planning_lock:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, DEEPEST_GRAPH))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
+
+
+def make_plan(request: Request) -> Plan:
+    with room_to_recurse():
+        planner = Planner(request)
+        request.program(planner)
+        return planner.finish()
+
+
+class Planner:
+    """The `plan` that a program receives."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.faults = request, Faults()
+        self.sizes, self.layouts, self.wanted = dict(request.sizes), dict(request.inputs), dict(request.outputs)
+        self.tensors: dict[str, Tensor] = {}
+        self.nests: list[tuple[Nest, bool]] = []
+
+    def computed_in(self, type_name: str) -> str:
+        return PINNED_DTYPES.get(type_name, self.request.precision)
+
+    def full_shape(self, extents: tuple[int, ...]) -> tuple[int, ...]:
+        return extents if self.request.batch is None else (self.request.batch, *extents)
+
+    def input(self, slot: str, type_name: str, *extents: int) -> Tensor:
+        """An argument, or a cotangent or tangent, which is zero if it was not given."""
+        dtype, layout = self.computed_in(type_name), self.layouts.get(slot)
+        tensor = strided_tensor(slot, dtype, layout) if layout else Tensor(slot, dtype, self.full_shape(extents))
+        tensor.is_complex = type_name in COMPLEX_TYPES
+        return self.tensors.setdefault(slot, tensor)
+
+    def array(self, slot: str, type_name: str, *extents: int, winners: bool = False) -> Tensor:
+        """What the program computes, unless an earlier plan did and it is given in full precision."""
+        dtype, parts, shape = (
+            self.computed_in(type_name),
+            2 if type_name in COMPLEX_TYPES else 1,
+            self.full_shape(extents),
+        )
+        if (layout := self.layouts.get(slot)) and (
+            COMPLEX_PARTS.get(layout.dtype, layout.dtype) == dtype or dtype == "int64"
+        ):
+            return self.input(slot, type_name)
+        tensor = self.tensors[slot] = dense_tensor(slot, dtype, dtype, parts, shape)
+        tensor.is_complex, asked = parts == 2, self.wanted.get(slot)
+        tensor.narrow = winners and asked is None
+        if asked and (COMPLEX_PARTS.get(asked, asked), 1 + (asked in COMPLEX_PARTS)) != (dtype, parts):
+            tensor.export = dense_tensor(
+                slot, dtype, COMPLEX_PARTS.get(asked, asked), 1 + (asked in COMPLEX_PARTS), shape
+            )
+        return tensor
+
+    def run(self, source: Callable[..., None], *operands: Tensor | int, atomic: bool = False) -> None:
+        """`atomic` marks a sum through subscripts read from data, whose order a GPU need not keep."""
+        tracer = Tracer(self.request.precision, self.request.batch, self.faults)
+        self.nests.append((tracer.trace(source, operands), atomic and not self.request.deterministic))
+
+    def finish(self) -> Plan:
+        outputs = [self.tensors[slot].export or self.tensors[slot] for slot in self.wanted]
+        for tensor in self.tensors.values():
+            if tensor.export and tensor.updated:
+                self.export(tensor, tensor.export)
+        buffers = [tensor.buffer for tensor in outputs if tensor.buffer]
+        nests = self.live_nests(set(buffers))
+        steps = StepList(self.request.device, TUNING_FLOOR, plan_nest)
+        checks = any(node.op == "check" for nest, _ in nests for node in graph_nodes(nest.effects))
+        if checks:
+            steps.fill("clear_faults", [self.faults.buffer], 0)
+        for nest, atomic in nests:
+            plan_traced_nest(steps, nest, atomic)
+        if checks and self.request.poison:
+            with steps.only_if(self.faults.buffer):
+                for buffer in buffers:
+                    steps.fill("poison", [buffer], math.nan if "float" in buffer.dtype else -1)
+        inputs = [self.tensors.get(slot) for slot in self.layouts]
+        faults = self.faults if checks and not self.request.poison else None
+        launcher = Launcher(self.request, steps.steps, inputs, buffers, faults, room_to_recurse)
+        return Plan(tuple(map(described_output, outputs)), launcher.workspace, launcher.launch, launcher.describe)
+
+    def export(self, tensor: Tensor, output: Tensor) -> None:
+        def convert_output(nest: Tracer, target: Any, source: Any, *extents: Any) -> None:
+            ranges = {f"k{axis}": extent for axis, extent in enumerate(extents)}
+            for position in nest.parallel(**ranges) if ranges else [()]:
+                target[position] = source[position]
+
+        self.run(convert_output, output, tensor, *tensor.shape[self.request.batch is not None :])
+
+    def live_nests(self, live: set[Buffer]) -> list[tuple[Nest, bool]]:
+        kept = []
+        for nest, atomic in reversed(self.nests):
+            effects: tuple[Any, ...] = ()
+            while (needed := tuple(effect for effect in nest.effects if effect.detail.target in live)) != effects:
+                effects = needed  # a scan may read what it writes
+                live.update(node.detail.buffer for node in graph_nodes(effects) if node.op == "load")
+            kept += [(nest._replace(effects=effects), atomic)] * bool(effects)
+        return kept[::-1]
+
+
+def strided_tensor(slot: str, dtype: str, layout: Layout) -> Tensor:
+    parts = 2 if layout.dtype in COMPLEX_PARTS else 1
+    strides = tuple(parts * stride * (extent > 1) for stride, extent in zip(layout.strides, layout.shape, strict=True))
+    reaches = [stride * (extent - 1) for stride, extent in zip(strides, layout.shape, strict=True)]
+    first, last = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + parts - 1
+    stored = COMPLEX_PARTS.get(layout.dtype, layout.dtype)
+    buffer = Buffer(slot, stored, first, last if all(layout.shape) else first - 1, layout.aligned)
+    memory = None if layout.by_value else buffer
+    return Tensor(slot, dtype, layout.shape, strides, memory, parts, layout.by_value, layout.conjugated, given=True)
+
+
+def described_output(tensor: Tensor) -> tuple[tuple[int, ...], str]:
+    assert tensor.buffer
+    whole = {part: name for name, part in COMPLEX_PARTS.items()}
+    return tensor.shape, whole[tensor.buffer.dtype] if tensor.parts == 2 else tensor.buffer.dtype
+
+
+def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool) -> None:
+    nest = with_ranks_resolved(steps, nest)
+    survey, effect = Survey(nest), nest.effects[0]
+    if survey.work >= steps.tuning_floor:
+        survey = Survey(nest := with_sums_factored(with_small_sizes_fixed(nest)))
+    if effect.op == "update" and steps.device == "cuda":
+        plan_gpu_scatter(steps, nest, atomic)
+    elif effect.op == "update":
+        plan_cpu_scatter(steps, nest, survey.work)
+    elif any(axis.kind == "scan" for axis in effect.detail.axes):
+        plan_scan(steps, survey)
+    else:
+        steps.add(nest)
+
+
+def plan_nest(steps: StepList, nest: Nest) -> None:
+    """Each rewrite plans the simpler nests that it leaves, until one needs only a schedule."""
+    survey = Survey(nest)
+    tune = survey.work >= steps.tuning_floor
+    if tune:
+        survey = Survey(with_axes_tidied(with_small_sizes_fixed(nest)))
+        if any(
+            rewrite(steps, survey)
+            for rewrite in (hoist_repeated_values, split_rows, plan_with_repair, send_product_to_blas)
+        ):
+            return
+    plan_scheduled(steps, survey, choose_schedule(steps, survey, tune))
+
+
+def choose_schedule(steps: StepList, survey: Survey, tune: bool) -> Schedule:
+    if steps.device == "cuda":
+        from .cuda_routines import cuda_properties
+        from .cuda_schedule import CudaScheduler
+
+        return CudaScheduler(survey, cuda_properties()[0], steps.may_pack, eager=not steps.tuning_floor).choose(tune)
+    if not tune:
+        return Schedule(order=survey.nest.outer)
+    from .cpu_schedule import CpuScheduler
+    from .cpu_target import host_vector_bytes, host_vector_registers
+
+    return CpuScheduler(
+        survey, host_vector_bytes(), host_vector_registers(), steps.may_pack, eager=not steps.tuning_floor
+    ).choose()

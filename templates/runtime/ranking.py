@@ -1,0 +1,126 @@
+"""Plans `rank=`: one pass keeps the best terms, sorted, in registers; more ranks than fit take more passes."""
+
+from __future__ import annotations
+
+import math
+
+from .graph import (
+    NOUGHT,
+    Axis,
+    Nest,
+    Node,
+    Over,
+    binder,
+    compute,
+    conjoin,
+    constant,
+    graph_nodes,
+    identity_of,
+    in_order,
+    reducer,
+    size_node,
+    substituted,
+    volume,
+)
+from .steps import ScratchArray, StepList, replaced
+from .tiling import Strip, steps_over
+
+KEPT_RANKS = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)
+ENOUGH_RANKINGS = {"cpu": 256, "cuda": 2**16}
+
+
+def with_ranks_resolved(steps: StepList, nest: Nest) -> Nest:
+    while True:
+        nodes = [node for node in graph_nodes(nest.effects) if node.op == "ranked"]
+        if not nodes:
+            return nest
+        winner = nodes[0].args[0]
+        asked = [node for node in nodes if node.args[0] is winner]
+        terms = math.prod(axis.extent for axis in winner.detail.axes)
+        count = max(min(max(node.args[1].high for node in asked) + 1, terms), 1)
+        if winner.volatile or max([count, *(axis.extent for axis in winner.free)]) > 2**40:
+            nest = replaced(nest, {node: ranked_by_counting(node) for node in asked})
+            continue
+        values, positions = sorted_best(steps, f"{nest.name}_ranks", winner, count)
+        nest = replaced(nest, {node: looked_up(node, values, positions, count) for node in asked})
+
+
+def looked_up(node: Node, values: ScratchArray, positions: ScratchArray, count: int) -> Node:
+    winner, rank = node.args
+    array = values if node.detail == "value" else positions
+    exists = conjoin(compute("ge", rank, 0), compute("lt", rank, size_node(("ranks", array), count)))
+    found = array.load([compute("select", exists, rank, 0), *array.axes[1:]])
+    return compute("select", exists, found, identity_of(winner.op, node.dtype) if array is values else constant(-1))
+
+
+def precedes(op: str, a: Node, a_position: Node, b: Node, b_position: Node) -> Node:
+    """In the order of ranks: NaN first, and equals by position."""
+    a_nan, b_nan = compute("ne", a, a), compute("ne", b, b)
+    better = compute("or", compute("lt" if op == "argmin" else "gt", a, b), conjoin(a_nan, compute("not", b_nan)))
+    equal = compute("or", compute("eq", a, b), conjoin(a_nan, b_nan))
+    return compute("or", better, conjoin(equal, compute("lt", a_position, b_position)))
+
+
+def ranked_by_counting(node: Node) -> Node:
+    """Quadratic, for the rows of a ragged range or a scan, whose lists have no place in memory."""
+    winner, rank = node.args
+    value, position, mask, *counts = winner.args
+    others = {axis: Axis(axis.detail, axis.extent, exact=axis.exact) for axis in winner.detail.axes}
+    rival, rival_position, rival_mask, *rival_counts = substituted(winner.args, others)
+    ahead = conjoin(rival_mask, precedes(winner.op, rival, rival_position, value, position))
+    place = binder("sum", Over(tuple(others.values())), constant(1), NOUGHT, ahead, rival_counts)
+    chosen = conjoin(mask, compute("eq", place, rank))
+    if node.detail == "value":
+        return binder(winner.op[3:], winner.detail, value, NOUGHT, chosen, counts)
+    return binder(winner.op, winner.detail, value, position, chosen, counts)
+
+
+def sorted_best(steps: StepList, name: str, winner: Node, count: int) -> tuple[ScratchArray, ScratchArray]:
+    """The values and positions of the `count` best terms, by rank and then by the free axes."""
+    choices = KEPT_RANKS if steps.tuning_floor else KEPT_RANKS[:2]
+    kept = next((size for size in choices if size >= count), choices[-1])
+    passes, free = steps_over(count, kept), in_order(winner.free)
+    if passes == 1:
+        winner = among_finalists(steps, name, winner, kept)
+    axes = [Axis("rank", passes * kept), *free]
+    values, positions = ScratchArray(name, winner.args[0], axes), ScratchArray(name, winner, axes)
+
+    def plan_pass(first: Node, remaining: Node) -> None:
+        effects = []
+        for rank in range(kept):
+            place = [compute("add", first, rank), *free]
+            for part, array in enumerate((values, positions)):
+                over = winner.detail._replace(target=kept, combine=winner.op, part=2 * rank + part)
+                mask = conjoin(winner.args[2], remaining)
+                effects.append(
+                    array.store(binder("ranks", over, winner.args[0], winner.args[1], mask, winner.args[3:]), place)
+                )
+        fresh = {axis: axis.twin() for axis in free}
+        steps.add(Nest(name, tuple(fresh.values()), substituted(effects, fresh)))
+
+    plan_pass(NOUGHT, conjoin())
+    if passes > 1:
+        with steps.repeated(passes - 1, f"the next {kept} ranks") as number:
+            first = compute("mul", compute("add", number, 1), kept)
+            value, position = (array.load([compute("sub", first, 1), *free]) for array in (values, positions))
+            plan_pass(
+                first, conjoin(compute("ge", position, 0), precedes(winner.op, value, position, *winner.args[:2]))
+            )
+    return values, positions
+
+
+def among_finalists(steps: StepList, name: str, winner: Node, kept: int) -> Node:
+    """Where there are too few lists to keep the machine busy, rank pieces of the range first."""
+    axis = winner.detail.axes[0]
+    pieces = min(
+        ENOUGH_RANKINGS[steps.device] // volume(winner.free), axis.extent // (32 * kept if steps.tuning_floor else 8)
+    )
+    if pieces < 2 or not axis.exact:
+        return winner
+    length = steps_over(axis.extent, pieces)
+    piece = Axis("piece", steps_over(axis.extent, length))
+    strip = Strip(axis, piece, size_node(("length", piece), length))
+    values, positions = sorted_best(steps, name, strip.guarded_piece(winner), kept)
+    rank = values.axes[0].twin()
+    value, position = (array.load([rank, *array.axes[1:]]) for array in (values, positions))
+    return reducer(winner.op, [piece, rank], value, compute("ge", position, 0), position)

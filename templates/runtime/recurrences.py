@@ -1,0 +1,71 @@
+"""Plans a scan: in one launch with its latest value in a register, or a launch a step where steps are large."""
+
+from __future__ import annotations
+
+from .graph import (
+    NOUGHT,
+    Nest,
+    Node,
+    compute,
+    constant,
+    is_known,
+    load_node,
+    previous_step,
+    rebind,
+    strides_of,
+    substituted,
+    transform,
+    volume,
+)
+from .steps import StepList
+from .survey import Survey
+
+ENOUGH_SEQUENCES = {"cpu": 32, "cuda": 2**14}
+LARGE_STEP = {"cpu": 200_000, "cuda": 400}  # operations; on a GPU, for each sequence
+
+
+def plan_scan(steps: StepList, survey: Survey) -> None:
+    nest, axes = survey.nest, survey.nest.effects[0].detail.axes
+    scanned, coupled = [a for a in axes if a.kind == "scan"], [a for a in axes if a.kind != "scan"]
+    step = survey.work / volume(scanned) / (volume(nest.outer) if steps.device == "cuda" else 1)
+    is_large = step >= LARGE_STEP[steps.device] and volume(nest.outer) < ENOUGH_SEQUENCES[steps.device]
+    if coupled and (is_large if steps.tuning_floor else volume(scanned) % 2):
+        plan_step_by_step(steps, nest)
+    else:
+        steps.add(nest if coupled else with_latest_value_carried(nest))
+
+
+def plan_step_by_step(steps: StepList, nest: Nest) -> None:
+    axis, *rest = nest.effects[0].detail.axes
+    if axis.kind != "scan":
+
+        def settled(node: Node) -> Node:
+            return load_node(node.detail._replace(volatile=False), *node.args) if node.op == "load" else node
+
+        fresh = {axis: axis.twin() for axis in (axis, *rest)}
+        effects = substituted([rebind(effect, ()) for effect in nest.effects], fresh)
+        return steps.add(Nest(nest.name, (*nest.outer, *fresh.values()), transform(effects, settled)))
+    with steps.repeated(axis.extent, f"each step of {axis.detail}") as step:
+        effects = substituted([rebind(effect, rest) for effect in nest.effects], {axis: step})
+        plan_step_by_step(steps, nest._replace(effects=effects))
+
+
+def with_latest_value_carried(nest: Nest) -> Nest:
+    last = nest.effects[0].detail.axes[-1]
+    before = {store: substituted([store.args[1]], {last: compute("sub", last, 1)})[0] for store in nest.effects}
+
+    def rule(node: Node) -> Node:
+        for store, offset in before.items():
+            if node.op == "load" and node.detail.buffer is store.detail.target and is_same_place(node.args[0], offset):
+                return compute("select", node.args[1], previous_step(store), constant(0, node.dtype))
+        return node
+
+    return nest._replace(effects=transform(nest.effects, rule))
+
+
+def is_same_place(first: Node, second: Node) -> bool:
+    gap = compute("sub", first, second)
+    if any(stride != 0 for stride in strides_of(gap).values()):
+        return False
+    (distance,) = substituted([gap], dict.fromkeys(gap.free, NOUGHT))
+    return is_known(distance) and distance.low == 0

@@ -1,0 +1,65 @@
+"""Spares heavy nests the zero tests of `mulz`.
+
+Plain products give the same result unless one meets 0 times a non-finite value, and then some output is
+NaN. So the plain nest runs first and raises a flag on NaN, and only then does the careful one run.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from .graph import NOUGHT, Buffer, Nest, Node, Over, binder, compute, constant, graph_nodes, volume, with_args
+from .steps import StepList
+from .survey import Survey
+
+LEAST_WORK_AN_OUTPUT = 64
+# Which arguments pass a NaN on, or drop it rightly.
+NAN_CARRIERS = {"add": (0, 1), "sub": (0, 1), "mul": (0, 1), "mulz": (0, 1), "select": (1, 2)}
+NAN_CARRIERS |= dict.fromkeys(("neg", "cast", "div", "sum", "store"), (0,))
+SINGULAR_OPERATIONS = ("div", "rsqrt", "log", "pow")
+
+
+def plan_with_repair(steps: StepList, survey: Survey) -> bool:
+    nest, outer = survey.nest, frozenset(survey.nest.outer)
+    outputs = volume(outer) * sum(volume(effect.detail.axes) for effect in nest.effects)
+    if steps.gate or not steps.is_worthwhile(survey.work, 16) or survey.work < LEAST_WORK_AN_OUTPUT * outputs:
+        return False
+    if any(effect.op == "update" or effect.volatile for effect in nest.effects):
+        return False
+    plain: dict[Node, Node] = {}
+    spared: list[Node] = []
+
+    def without_tests(node: Node) -> Node:
+        if node not in plain:
+            carriers = NAN_CARRIERS.get(node.op, ()) if node.dtype not in ("int64", "bool") else ()
+            args = [without_tests(arg) if place in carriers else arg for place, arg in enumerate(node.args)]
+            plain[node] = compute("mul", *args) if node.op == "mulz" else with_args(node, args)
+            spared.extend([node] * (node.op == "mulz" and not node.free <= outer))
+        return plain[node]
+
+    effects = tuple(map(without_tests, nest.effects))
+    factors = graph_nodes(spared, lambda node: node.op in ("mul", "mulz", "neg"))
+    # A distance's gradient meets 0 times infinity on every diagonal, and would always run twice.
+    if not spared or any(
+        node.op in SINGULAR_OPERATIONS and node.free - outer and node.free & outer for node in factors
+    ):
+        return False
+    flag = Buffer(f"{nest.name}_needs_repair", "int64", 0, 0)
+    steps.fill(f"{nest.name}_clear", [flag], 0)
+    steps.add(nest._replace(effects=effects + nan_alarms([e for e in effects if e not in nest.effects], flag)))
+    with steps.only_if(flag):
+        steps.add(Nest(f"{nest.name}_repair", nest.outer, nest.effects))
+    return True
+
+
+def nan_alarms(stores: list[Node], flag: Buffer) -> tuple[Node, ...]:
+    alarms = []
+    for axes in dict.fromkeys(store.detail.axes for store in stores):
+        values = [before_rounding(store.args[0]) for store in stores if store.detail.axes == axes]
+        is_nan = reduce(lambda a, b: compute("or", a, b), (compute("ne", value, value) for value in values))
+        alarms.append(binder("alarm", Over(axes, flag), constant(1), NOUGHT, is_nan))
+    return tuple(alarms)
+
+
+def before_rounding(value: Node) -> Node:
+    return value if value.dtype in ("float32", "float64") else value.args[0]

@@ -1,0 +1,234 @@
+"""Lowers the nodes that bind no axis: arithmetic, loads, stores and bounds checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .builder import Builder, Linear, linear_of
+from .graph import ALWAYS, COMPARE, Axis, Buffer, Node, buffer_of, conditions_of, is_known, offset_of
+from .loops import ELEMENTARY, Access, Instruction
+from .tallies import COMBINERS
+
+Bindings = dict[Axis, Linear]
+LONGEST_STEP = 4  # between the lanes of an access that is no gather
+
+
+def fits_32_bits(node: Node) -> bool:
+    """The integer and, if it is a sum, every partial sum."""
+    return node.magnitude < 2**31 - 1
+
+
+def parameter_dtype(parameter: Buffer | Node) -> str:
+    return "pointer" if isinstance(parameter, Buffer) else parameter.dtype
+
+
+class ScalarLowering:
+    def __init__(self, build: Builder, parameters: Sequence[Buffer | Node], device: str) -> None:
+        self.build, self.device = build, device
+        self.parameter_dtypes = tuple(map(parameter_dtype, parameters))
+        self.parameters = {
+            parameter: build.pure("parameter", parameter_dtype(parameter), 1, detail=position)
+            for position, parameter in enumerate(parameters)
+        }
+
+    @staticmethod
+    def key(node: Node, bindings: Bindings) -> tuple[Any, ...]:
+        return node, *map(bindings.__getitem__, node.free)
+
+    def define(self, node: Node, bindings: Bindings, value: Instruction | Linear) -> Any:
+        if isinstance(value, Instruction) and node.dtype == "int64":
+            value = linear_of(value)
+        return self.build.remember(self.key(node, bindings), value, value.depth)
+
+    def lane_numbers(self, lanes: int) -> Linear:
+        return linear_of(self.build.pure("iota", "int32", lanes))
+
+    def integer_dtype(self, node: Node, lanes: int) -> str:
+        """32 bits halve the work of vectors and of a GPU; a CPU's scalars are best as wide as its addresses."""
+        return "int32" if fits_32_bits(node) and (lanes > 1 or self.device == "cuda") else "int64"
+
+    def lowered(self, node: Node, bindings: Bindings) -> Any:
+        """A `Linear` for an int64, else an instruction."""
+        if isinstance(node, Axis):
+            return bindings[node]
+        found = self.build.known.get(self.key(node, bindings))
+        return self.define(node, bindings, self.lower(node, bindings)) if found is None else found
+
+    def value(self, node: Node, bindings: Bindings, dtype: str | None = None) -> Instruction:
+        result = self.lowered(node, bindings)
+        if isinstance(result, Linear):
+            return self.build.integer(result, dtype or self.integer_dtype(node, result.lanes))
+        return result
+
+    def mask(self, node: Node, bindings: Bindings) -> Instruction | None:
+        return None if node is ALWAYS else self.value(node, bindings)
+
+    def operands(self, nodes: Sequence[Node], bindings: Bindings, result: Node | None = None) -> list[Instruction]:
+        """In one dtype, which holds them all and `result`."""
+        if nodes[0].dtype != "int64":
+            return [self.value(node, bindings) for node in nodes]
+        lanes = max(self.lowered(node, bindings).lanes for node in nodes)
+        dtype = max(self.integer_dtype(node, lanes) for node in (*nodes, result or nodes[0]))
+        return [self.value(node, bindings, dtype) for node in nodes]
+
+    def lower(self, node: Node, bindings: Bindings) -> Instruction | Linear:
+        build, op, args = self.build, node.op, node.args
+        if op in ("const", "absent"):
+            return build.literal(node.detail or 0, node.dtype)
+        if op in ("size", "scalar", "step"):
+            parameter = self.parameters[node]
+            return build.cast(parameter, self.integer_dtype(node, 1)) if op != "scalar" else parameter
+        if op == "load":
+            return self.read(node, bindings)
+        if op == "check":
+            return self.check(node, bindings)
+        if op == "cast":
+            return self.cast(node, self.value(args[0], bindings))
+        if op == "binade":  # the power of two at or below a magnitude
+            dtype, exponent = ("int32", 0xFF << 23) if node.dtype == "float32" else ("int64", 0x7FF << 52)
+            value = self.value(args[0], bindings)
+            kept = build.apply("and", build.pure("bits", dtype, value.lanes, value), exponent)
+            return build.pure("bits", node.dtype, value.lanes, kept)
+        if op == "select":
+            return build.select(self.value(args[0], bindings), *self.operands(args[1:], bindings))
+        if op == "and":
+            return self.conjunction(node, bindings)
+        if node.dtype == "int64" and (linear := self.linear(node, bindings)) is not None:
+            return linear
+        if op == "add" and (product := next((n for n in (1, 0) if args[n].op == "mul"), None)) is not None:
+            # Never a difference: `a * b - c` must be exactly 0 where `c` is that product, stored.
+            return build.apply("fma", *self.operands((*args[product].args, args[1 - product]), bindings))
+        values = self.operands(args, bindings, None if op in COMPARE else node)
+        if op == "mulz":
+            vanishes = build.apply("or", *(build.apply("eq", value, 0) for value in values))
+            return build.select(vanishes, build.literal(0, node.dtype), build.apply("mul", *values))
+        return build.apply("call", *values, detail=op) if op in ELEMENTARY else build.apply(op, *values)
+
+    def cast(self, node: Node, value: Instruction) -> Instruction:
+        if node.dtype != "int64" or value.dtype not in ("bool", "int32"):
+            return self.build.cast(value, node.dtype)
+        return self.build.cast(value, "int32")
+
+    def conjunction(self, node: Node, bindings: Bindings) -> Instruction:
+        values = [self.value(condition, bindings) for condition in conditions_of(node)]
+        result = None
+        for value in sorted(values, key=lambda value: (value.depth, value.lanes, self.build.order[value])):
+            result = self.build.both(result, value)
+        assert result is not None
+        return result
+
+    def linear(self, node: Node, bindings: Bindings) -> Linear | None:
+        if node.op not in ("add", "sub", "neg", "mul"):
+            return None
+        first, last = self.lowered(node.args[0], bindings), self.lowered(node.args[-1], bindings)
+        if node.op != "mul":
+            return (Linear() if node.op == "neg" else first).plus(last, 1 if node.op == "add" else -1)
+        if not first.terms or not last.terms:
+            return Linear().plus(first, last.constant) if not last.terms else Linear().plus(last, first.constant)
+        if not any(map(is_known, node.args)):
+            return None
+        size, other = (first, last) if is_known(node.args[0]) else (last, first)
+        product = Linear().plus(size, other.constant)
+        for atom, coefficient in other.terms:
+            dtype = self.integer_dtype(node, atom.lanes)
+            term = self.build.apply("mul", self.build.cast(atom, dtype), self.build.integer(size, dtype))
+            product = product.plus(linear_of(term), coefficient)
+        return product
+
+    def pointer(self, access: Node, bindings: Bindings) -> tuple[Instruction, int | None]:
+        """The address of the first lane and the step to the next (0 for a scalar); or every lane's, and None."""
+        node, buffer = offset_of(access), buffer_of(access)
+        offset: Linear = self.lowered(node, bindings)
+        vectors = tuple(term for term in offset.terms if term[0].lanes > 1)
+        scalars = Linear(tuple(term for term in offset.terms if term[0].lanes == 1), offset.constant)
+        narrow = fits_32_bits(node)
+        dtype = "int32" if narrow and self.device == "cuda" else "int64"
+        first = self.build.address(self.parameters[buffer], scalars, buffer.dtype, dtype)
+        if not vectors:
+            return first, 0
+        if len(vectors) == 1 and vectors[0][0].op == "iota" and abs(vectors[0][1]) <= LONGEST_STEP:
+            return first, vectors[0][1]
+        spread = self.build.integer(Linear(vectors), "int32" if narrow else "int64")
+        return self.build.pure("offset", "pointer", spread.lanes, first, spread, detail=buffer.dtype), None
+
+    def read(self, node: Node, bindings: Bindings) -> Instruction:
+        build, across = self.build, node.detail.across
+        if across is None:
+            return self.fetch(node, bindings)
+        along = {**bindings, across: self.lane_numbers(across.extent)}
+        lanes = next((axis for axis in node.free if axis.kind == "lanes"), None)
+        if lanes is None:
+            return build.lane(self.fetch(node, along), bindings[across].constant)
+        rows = [self.fetch(node, {**along, lanes: Linear((), lane)}) for lane in range(lanes.extent)]
+        return build.transposed(rows)[bindings[across].constant]
+
+    def fetch(self, node: Node, bindings: Bindings) -> Instruction:
+        build, mask = self.build, self.mask(node.args[1], bindings)
+        pointer, step = self.pointer(node, bindings)
+        lanes = self.lowered(node.args[0], bindings).lanes
+        access = Access(step or 1, node.detail.aligned and step == 1, not node.detail.volatile)
+        if mask is None:
+            return build.pure("load", node.dtype, lanes, pointer, detail=access)
+        if lanes >= mask.lanes:
+            return build.pure("load", node.dtype, lanes, pointer, mask, detail=access)
+        shared = build.pure("load", node.dtype, 1, pointer, build.any(mask), detail=access)
+        return build.select(mask, shared, build.literal(0, node.dtype))
+
+    def check(self, node: Node, bindings: Bindings) -> Instruction:
+        build, (buffer, record) = self.build, node.detail
+        position, extent = self.operands(node.args[:2], bindings)
+        inside, reached = build.apply("below", position, extent), self.mask(node.args[2], bindings)
+        fails = build.both(reached, build.apply("not", inside))
+        with build.at_depth(fails.depth), build.branch(fails):
+            bad = build.select(fails, build.cast(position, "int64"), build.literal(0, "int64"))
+            one, highest, lowest = (
+                build.literal(1, "int64"),
+                build.across_lanes("max", bad),
+                build.across_lanes("min", bad),
+            )
+            reports = [(0, "max", one), (record, "max", one), (record + 1, "max", highest), (record + 2, "min", lowest)]
+            for place, op, value in reports:
+                pointer = build.address(self.parameters[buffer], Linear((), place), "int64", "int64")
+                build.here("update", pointer, value, detail=op)
+        return build.both(reached, inside)
+
+    def write(self, node: Node, bindings: Bindings) -> None:
+        value, across, mask = node.args[0], node.detail.across, self.mask(node.args[2], bindings)
+        if node.op == "alarm":
+            with self.build.branch(self.value(node.args[2], bindings)):
+                flag = self.parameters[node.detail.target]
+                self.build.here("update", flag, self.build.literal(1, "int64"), detail="max")
+        elif node.op == "update" and mask is not None:
+            with self.build.branch(mask):
+                self.update(node, bindings, mask if mask.lanes > 1 else None)
+        elif node.op == "update":
+            self.update(node, bindings, None)
+        elif across is None:
+            self.put(node, bindings, self.value(value, bindings, value.dtype), mask)
+        elif bindings[across].constant == 0:
+            parts = [self.value(value, {**bindings, across: Linear((), n)}, value.dtype) for n in range(across.extent)]
+            joined = self.build.pure("join", value.dtype, across.extent, *parts)
+            self.put(node, {**bindings, across: self.lane_numbers(across.extent)}, joined, mask)
+
+    def put(self, node: Node, bindings: Bindings, value: Instruction, mask: Instruction | None) -> None:
+        build, (pointer, step) = self.build, self.pointer(node, bindings)
+        lanes = self.lowered(node.args[1], bindings).lanes
+        masks = [] if mask is None else [mask if lanes > 1 else build.any(mask)]
+        access = Access(step or 1, node.detail.aligned and step == 1)
+        build.here("store", pointer, build.widen(value, lanes), *masks, lanes=lanes, detail=access)
+
+    def update(self, node: Node, bindings: Bindings, mask: Instruction | None) -> None:
+        build, dtype, op = self.build, node.args[0].dtype, node.detail.combine
+        value, masks = self.value(node.args[0], bindings, dtype), [] if mask is None else [mask]
+        pointer, step = self.pointer(node, bindings)
+        lanes = self.lowered(node.args[1], bindings).lanes
+        if step and self.device == "cpu":
+            before = build.here("load", pointer, *masks, dtype=dtype, lanes=lanes, detail=Access(step))
+            return self.put(node, bindings, build.apply(COMBINERS[op], before, value), mask)
+        # A term that is the same in every lane still counts once for each.
+        lanes = max((axis.extent for axis in node.detail.axes if axis.kind == "lanes"), default=1)
+        if step is not None and lanes > 1:
+            spread = build.integer(Linear().plus(self.lane_numbers(lanes), step), "int32")
+            pointer = build.pure("offset", "pointer", lanes, pointer, build.widen(spread, lanes), detail=dtype)
+        build.here("update", pointer, build.widen(value, lanes), *masks, lanes=lanes, detail=op)

@@ -1,0 +1,150 @@
+"""Makes parallel an update whose subscripts may collide, so that its bits never depend on timing.
+
+Only where the contract allows it does a GPU add floats atomically.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+
+from .graph import (
+    NOUGHT,
+    Axis,
+    Buffer,
+    Nest,
+    Node,
+    Reach,
+    binder,
+    compute,
+    conjoin,
+    constant,
+    convert,
+    identity_of,
+    load_node,
+    rebind,
+    reducer,
+    size_node,
+    store_node,
+    strides_of,
+    substituted,
+    volume,
+)
+from .steps import StepList
+from .tiling import Strip, steps_over
+
+ENOUGH_GPU_OWNERS, SHORT_GPU_LOOP = 2**16, 32
+OWNED_ELEMENTS = 4096  # in one run of the destination that a CPU thread owns
+
+
+def with_parts(update: Node, value: Node, offset: Node, mask: Node, target: Buffer, combine: str) -> Node:
+    over = update.detail._replace(target=target, combine=combine)
+    return binder("update", over, convert(value, target.dtype), offset, mask, update.args[3:])
+
+
+def plan_gpu_scatter(steps: StepList, nest: Nest, atomic: bool) -> None:
+    over = nest.effects[0].detail
+    if atomic or over.combine != "sum" or "int" in over.target.dtype:
+        steps.add(with_loops_parallel(nest))
+    elif volume(nest.outer) >= ENOUGH_GPU_OWNERS or volume(over.axes) <= (SHORT_GPU_LOOP if steps.tuning_floor else 2):
+        in_order = [binder(e.op, e.detail._replace(ordered=True), *e.args[:3], e.args[3:]) for e in nest.effects]  # type: ignore[call-arg]
+        steps.add(nest._replace(effects=tuple(in_order)))
+    else:
+        add_in_fixed_point(steps, nest)
+
+
+def with_loops_parallel(nest: Nest) -> Nest:
+    axes = nest.effects[0].detail.axes
+    whole = [axis for axis in axes if axis.exact]
+    fresh = {axis: axis.twin() for axis in whole}
+    effects = []
+    for effect in nest.effects:
+        kept = [(axis, count) for axis, count in zip(axes, effect.args[3:], strict=True) if axis not in fresh]
+        effects.append(rebind(effect, [axis for axis, _ in kept], [count for _, count in kept]))
+    return Nest(nest.name, (*nest.outer, *fresh.values()), substituted(effects, fresh))
+
+
+def add_in_fixed_point(steps: StepList, nest: Nest) -> None:
+    """Integer sums do not depend on their order. Each destination takes its scale from its largest term."""
+    target, name = nest.effects[0].detail.target, nest.name
+    dtype = target.dtype
+    terms = min(math.prod(axis.extent for axis in nest.effects[0].detail.axes), 2**36).bit_length()
+    bits, precision, tiny = 61 - terms, 24 if dtype == "float32" else 53, 2.0 ** (-126 if dtype == "float32" else -1022)
+    largest = Buffer(f"{name}_largest", dtype, 0, target.last)
+    digits = [Buffer(f"{name}_digits", "int64", 0, target.last) for _ in range(steps_over(terms + precision, bits))]
+    radix = convert(size_node(("radix", largest), 2**bits), dtype)
+
+    def scale(offset: Node, mask: Node) -> Node:
+        return compute("max", compute("binade", load_node(Reach(largest), offset, mask)), constant(tiny, dtype))
+
+    measure, add = [], []
+    for update in nest.effects:
+        value, offset, mask = update.args[:3]
+        size = compute("abs", value)
+        finite = compute("lt", size, constant(math.inf, dtype))
+        counts = conjoin(mask, finite, compute("ne", value, constant(0, dtype)))
+        measure.append(with_parts(update, size, offset, counts, largest, "max"))
+        measure.append(with_parts(update, value, offset, conjoin(mask, compute("not", finite)), target, "sum"))
+        rest = compute("div", value, scale(offset, counts))
+        for digit in digits:
+            rest = compute("mul", rest, radix)
+            whole = compute("round", rest)
+            add.append(with_parts(update, whole, offset, counts, digit, "sum"))
+            rest = compute("sub", rest, whole)
+    steps.fill(f"{name}_clear", [largest, *digits], 0)
+    steps.add(with_loops_parallel(Nest(f"{name}_measure", nest.outer, tuple(measure))))
+    steps.add(with_loops_parallel(Nest(name, nest.outer, tuple(add))))
+    element, total = Axis("k", target.last + 1), constant(0, dtype)
+    for digit in reversed(digits):
+        total = compute("div", compute("add", total, convert(load_node(Reach(digit), element), dtype)), radix)
+    combine_into(steps, name, target, element, "add", compute("mul", total, scale(element, conjoin())))
+
+
+def combine_into(steps: StepList, name: str, target: Buffer, element: Axis, op: str, value: Node) -> None:
+    before = convert(load_node(Reach(target, volatile=True), element), value.dtype)
+    steps.add(Nest(f"{name}_merge", (element,), (store_node(target, element, compute(op, before, value)),)))
+
+
+def plan_cpu_scatter(steps: StepList, nest: Nest, work: float) -> None:
+    update, cores = nest.effects[0], os.cpu_count() or 1
+    over, strides = update.detail, strides_of(update.args[1])
+    side_by_side = volume(axis for axis in nest.outer if abs(strides.get(axis) or 0) <= 2)
+    owners = volume(nest.outer) // min(side_by_side, 128)
+    first = over.axes[0] if over.axes and over.axes[0].exact else None
+    copies = min(
+        volume(nest.outer) * volume(over.axes) // (8 * (over.target.last + 1)), first.extent if first else 0, 64
+    )
+    if not over.axes or owners >= 2 * cores or not steps.is_worthwhile(work, 4):
+        steps.add(nest)
+    elif first and copies >= 2 and over.target.nbytes <= 2**20:
+        add_to_private_copies(steps, nest, first, copies)
+    else:
+        steps.add(with_destination_shared_out(nest, 1 << min(cores, 16).bit_length() - 1, steps.tuning_floor))
+
+
+def add_to_private_copies(steps: StepList, nest: Nest, axis: Axis, copies: int) -> None:
+    target, op = nest.effects[0].detail.target, nest.effects[0].detail.combine
+    length, size = steps_over(axis.extent, copies), size_node(("size", target), target.last + 1)
+    piece = Axis("copy", steps_over(axis.extent, length), "block")
+    dtype = "float64" if op == "sum" and "float" in target.dtype else target.dtype  # one bin may take every term
+    private = Buffer(f"{nest.name}_copies", dtype, 0, piece.extent * size.low - 1)
+    steps.fill(f"{nest.name}_clear", [private], identity_of(op, dtype).detail)
+    base = compute("mul", piece, size)
+    effects = [with_parts(e, e.args[0], compute("add", base, e.args[1]), e.args[2], private, op) for e in nest.effects]
+    strip = Strip(axis, piece, size_node(("length", piece), length))
+    steps.add(Nest(nest.name, (piece, *nest.outer), tuple(map(strip.guarded_piece, effects))))
+    element, copy = Axis("k", size.low), piece.twin()
+    total = reducer(op, [copy], load_node(Reach(private), compute("add", compute("mul", copy, size), element)))
+    combine_into(steps, nest.name, target, element, "add" if op == "sum" else op, total)
+
+
+def with_destination_shared_out(nest: Nest, owners: int, tuning_floor: int) -> Nest:
+    """Every block goes through all the terms, in order, and takes those that land in its own runs."""
+    owner, effects = Axis("owner", owners, "block"), []
+    for update in nest.effects:
+        (row,) = substituted([update.args[1]], dict.fromkeys(nest.outer, NOUGHT))
+        is_own = compute(
+            "eq", compute("remainder", compute("quotient", row, OWNED_ELEMENTS if tuning_floor else 2), owners), owner
+        )
+        effects.append(rebind(update, update.detail.axes, update.args[3:], is_own))
+    return Nest(nest.name, (owner, *nest.outer), tuple(effects))

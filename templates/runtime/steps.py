@@ -1,0 +1,134 @@
+"""The steps of a plan, and the list that the planning passes add them to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from .graph import (
+    Axis,
+    Buffer,
+    Nest,
+    Node,
+    Reach,
+    constant,
+    convert,
+    in_order,
+    load_node,
+    new_node,
+    row_major,
+    store_node,
+    substituted,
+    transform,
+)
+from .tiling import TiledNest
+
+
+class Launch(NamedTuple):
+    nest: TiledNest
+    blocks: int
+    parallel: bool
+    note: str
+    gate: Buffer | None  # runs only if this flag is set
+
+
+class Matrix(NamedTuple):
+    buffer: Buffer
+    start: Node  # made of sizes and of the counters of `Repeat`s
+    leading: int
+    batch_stride: int
+    transposed: bool = False
+
+
+class Gemm(NamedTuple):
+    """`c = a @ b`, or `c += a @ b`, column-major."""
+
+    name: str
+    a: Matrix
+    b: Matrix
+    c: Matrix
+    extents: tuple[int, int, int, int]  # m, n, k, batch
+    accumulates: bool
+
+
+class Repeat(NamedTuple):
+    counter: Node
+    steps: list[Any]
+    note: str
+
+
+Step = Launch | Gemm | Repeat
+
+
+class StepList:
+    """`add` plans a nest, which may take several steps."""
+
+    def __init__(self, device: str, tuning_floor: int, planner: Callable[[StepList, Nest], None]) -> None:
+        self.device, self.tuning_floor, self.planner = device, tuning_floor, planner
+        self.steps: list[Step] = []
+        self.gate: Buffer | None = None
+        self.may_pack = True
+
+    def add(self, nest: Nest) -> None:
+        if nest.effects:
+            self.planner(self, nest)
+
+    def is_worthwhile(self, operations: float, factor: float = 1) -> bool:
+        """Whether so much work repays `factor` launches."""
+        return operations >= self.tuning_floor * factor * (8 if self.device == "cpu" else 2000)
+
+    @contextmanager
+    def repeated(self, count: int, note: str) -> Iterator[Node]:
+        counter, before = new_node("step", (), "int64", object(), (0, count - 1)), self.steps
+        self.steps = []
+        yield counter
+        self.steps = [*before, Repeat(counter, self.steps, note)]
+
+    @contextmanager
+    def only_if(self, flag: Buffer) -> Iterator[None]:
+        self.gate = flag
+        yield
+        self.gate = None
+
+    def fill(self, name: str, buffers: Sequence[Buffer], value: float) -> None:
+        """The buffers are equally long."""
+        axis = Axis("k", buffers[0].last + 1)
+        numbers = [constant(value, "float32" if "float" in buffer.dtype else "int64") for buffer in buffers]
+        effects = tuple(store_node(buffer, axis, number) for buffer, number in zip(buffers, numbers, strict=True))
+        self.add(Nest(name, (axis,), effects if axis.extent else ()))
+
+    def materialise(
+        self, name: str, nodes: Sequence[Node], axes: Sequence[Axis] | None = None, beside: Sequence[Node] = ()
+    ) -> dict[Node, Node]:
+        """Compute `nodes` into row-major scratch arrays, and give the loads that can stand for them."""
+        axes = in_order(frozenset().union(*(node.free for node in nodes))) if axes is None else axes
+        arrays = {node: ScratchArray(name, node, axes) for node in nodes}
+        fresh = {axis: axis.twin() for axis in axes}
+        effects = substituted([*(array.store(node) for node, array in arrays.items()), *beside], fresh)
+        self.add(Nest(name, tuple(fresh.values()), effects))
+        return {node: array.load() for node, array in arrays.items()}
+
+
+class ScratchArray:
+    """Room in the workspace for a node's value at every point of `axes`."""
+
+    def __init__(self, name: str, like: Node, axes: Sequence[Axis]) -> None:
+        self.dtype, self.axes = like.dtype, axes
+        is_narrow = like.dtype == "int64" and like.magnitude < 2**31
+        size = math.prod(axis.extent for axis in axes)
+        self.buffer = Buffer(name, "int32" if is_narrow else like.dtype, 0, size - 1)
+
+    def offset(self, positions: Sequence[Node] | None = None) -> Node:
+        return row_major(positions or self.axes, self.axes)
+
+    def store(self, value: Node, positions: Sequence[Node] | None = None) -> Node:
+        return store_node(self.buffer, self.offset(positions), value)
+
+    def load(self, positions: Sequence[Node] | None = None) -> Node:
+        return convert(load_node(Reach(self.buffer), self.offset(positions)), self.dtype)
+
+
+def replaced(nest: Nest, nodes: dict[Node, Node]) -> Nest:
+    return nest._replace(effects=transform(nest.effects, given=nodes))

@@ -1,0 +1,275 @@
+"""Applies a schedule to a nest. Every transform is a rewrite of the graph that splits an axis into parts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .graph import (
+    ALWAYS,
+    EFFECTS,
+    INT_HIGH,
+    NOUGHT,
+    Axis,
+    Node,
+    Over,
+    binder,
+    compute,
+    conjoin,
+    constant,
+    rebind,
+    reducer,
+    size_node,
+    substituted,
+    transform,
+)
+from .guards import with_tail_guard
+
+# How many terms one accumulator may take, at each level, for the promised accuracy.
+LONGEST_CHAINS = {"float32": (256, 128, 128), "float64": (4096, 4096)}
+
+
+class Tiling(NamedTuple):
+    """An index becomes `((step * unroll + u) * threads + thread) * width + w`."""
+
+    unroll: int = 1
+    threads: int = 1
+    width: int = 1
+    vector: bool = False  # `w` is a SIMD lane; otherwise it is unrolled too
+
+    @property
+    def span(self) -> int:
+        return self.unroll * self.threads * self.width
+
+    @property
+    def copies(self) -> int:
+        """Of the instructions that depend on the index."""
+        return self.unroll if self.vector else self.unroll * self.width
+
+
+UNTILED = Tiling()
+
+
+@dataclass
+class Schedule:
+    tilings: dict[Axis, Tiling] = field(default_factory=dict)
+    order: Sequence[Axis] = ()  # of the outer axes, fastest last
+    spacings: dict[Axis, int] = field(default_factory=dict)  # of each axis's threads
+    threads: int = 1
+    packed: Sequence[Node] = ()  # loads to read from a copy in tile order
+    chunks: int = 1  # to cut the outermost reducers into
+    cycles: float = 0.0
+    reason: str = "too small to tune"
+
+
+class TiledNest(NamedTuple):
+    name: str
+    device: str
+    grid: tuple[Axis, ...]  # one block for each point, fastest last
+    thread_axes: tuple[Axis, ...]
+    threads: int
+    effects: tuple[Node, ...]
+    unroll: Mapping[Axis, int]
+    gate: Node = ALWAYS
+
+
+def steps_over(extent: int, span: int) -> int:
+    return -(-extent // span)
+
+
+def counted_in(count: Node, span: Node) -> Node:
+    """The ceiling of `count / span`, without overflow."""
+    return compute("add", compute("floordiv", compute("sub", compute("max", count, 0), 1), span), 1)
+
+
+class Split:
+    """The parts of one tiled axis.
+
+    A last tile that would stick out is moved back over its neighbour, so that reads need no mask;
+    `fresh` then says which of its elements are its own. Where that cannot be, it sticks out, masked.
+    """
+
+    def __init__(self, axis: Axis, tiling: Tiling, thread: Axis | None, may_overlap: bool) -> None:
+        name, span, self.axis, self.tiling = axis.detail, tiling.span, axis, tiling
+        steps = steps_over(axis.extent, span)
+        self.steps = Axis(name, steps, exact=axis.exact) if steps > 1 else None
+        self.unrolled = Axis(name, tiling.unroll, "unrolled") if tiling.unroll > 1 else None
+        self.inner = Axis(name, tiling.width, "lanes" if tiling.vector else "unrolled") if tiling.width > 1 else None
+        self.thread = thread
+        ragged = axis.extent % span != 0 and axis.extent < INT_HIGH
+        self.sticks_out = ragged and not (may_overlap and axis.exact and axis.extent > span)
+        start = own_start = compute("mul", self.steps or NOUGHT, span)
+        if ragged and not self.sticks_out:
+            start = compute("min", start, compute("sub", axis.count, span))
+        within = compute("add", compute("mul", self.unrolled or NOUGHT, tiling.threads), thread or NOUGHT)
+        first = compute("add", start, compute("mul", within, tiling.width))
+        self.index = compute("add", first, self.inner or NOUGHT)
+        tested = first if axis.extent % tiling.width == 0 else self.index
+        inside = compute("lt", tested, axis.count) if self.sticks_out else compute("ge", tested, own_start)
+        self.fresh = inside if ragged else ALWAYS
+
+    @property
+    def parts(self) -> list[Axis]:
+        return [part for part in (self.unrolled, self.thread, self.inner) if part]
+
+    def applied_to(self, roots: Sequence[Node]) -> tuple[Node, ...]:
+        roots = with_tail_guard(roots, self.axis, self.fresh, everywhere=True) if self.sticks_out else roots
+        return transform(roots, given={self.axis: self.index})
+
+
+def first_among_equals(op: str, axes: Sequence[Axis], value: Node, position: Node) -> Node:
+    """The winner over `axes` of their own winners, whose positions are in no order."""
+    best = reducer(op[3:], axes, value)
+    wins = compute("or", compute("eq", value, best), compute("ne", value, value))
+    none = size_node(("beyond", position), min(position.high + 1, INT_HIGH))
+    found = conjoin(wins, compute("ge", position, 0))
+    first = reducer("min", axes, compute("select", found, position, none))
+    return compute("select", compute("lt", first, none), first, -1)
+
+
+def merged(inner: Node, axes: Sequence[Axis], parts: Mapping[Node, Node] | None = None) -> Node:
+    """Finish over `axes` the reducer that `inner` does a share of. `parts` says where its results are kept."""
+    parts = parts or {}
+    if not axes:
+        return inner
+    if inner.op.startswith("arg"):
+        value = winning_value(inner)
+        return first_among_equals(inner.op, axes, parts.get(value, value), parts.get(inner, inner))
+    return reducer(inner.op, axes, parts.get(inner, inner))
+
+
+def winning_value(winner: Node) -> Node:
+    return binder(winner.op[3:], winner.detail, winner.args[0], NOUGHT, winner.args[2], winner.args[3:])
+
+
+def retiled(node: Node, splits: Mapping[Axis, Split]) -> Node:
+    """A reducer or an effect over the parts of its axes."""
+    over: Over = node.detail
+    own: list[tuple[Axis, Node]] = []
+    apart: list[Axis] = []  # each element of these has its own accumulator
+    mask = ALWAYS
+    for axis, count in zip(over.axes, node.args[3:], strict=True):
+        if (split := splits.get(axis)) is None:
+            own.append((axis, count))
+            continue
+        if split.steps:
+            own.append(
+                (split.steps, split.steps.count if axis.exact else counted_in(count, constant(split.tiling.span)))
+            )
+        for part in split.parts:
+            if node.is_reducer and (split.tiling.vector or part is split.thread):
+                apart.append(part)
+            else:
+                own.append((part, part.count))
+        mask = conjoin(mask, split.fresh)
+    if not over.ordered and all(axis.exact and axis.kind != "scan" for axis in over.axes):
+        own.sort(key=lambda pair: pair[0].kind != "loop")
+    if node.op.startswith("arg") and apart and not own:
+        own.append((once := Axis("once", 1, "unrolled"), once.count))
+    inner = rebind(node, [axis for axis, _ in own], [count for _, count in own], mask)
+    if inner.op != node.op and node.op.startswith("arg"):
+        return inner
+    return merged(inner, apart) if inner.op == node.op and own else reducer(node.op, apart, inner) if apart else inner
+
+
+def split_inner_axes(roots: Sequence[Node], splits: Mapping[Axis, Split]) -> tuple[Node, ...]:
+    def rule(node: Node) -> Node:
+        is_split = isinstance(node.detail, Over) and any(axis in splits for axis in node.detail.axes)
+        return retiled(node, splits) if is_split else node
+
+    return transform(roots, rule)
+
+
+class Strip:
+    """A loop axis as `piece * length + step`."""
+
+    def __init__(self, axis: Axis, piece: Axis, length: Node, may_be_even: bool = True) -> None:
+        self.axis, self.piece, self.length = axis, piece, length
+        even = may_be_even and axis.exact and piece.extent * length.low == axis.extent
+        self.step = Axis(axis.detail, length.low, exact=even)
+        self.step.typical = min(length.low, axis.typical)
+
+    def within_piece(self, node: Node) -> Node:
+        """The reducer or effect `node` over one piece of the axis."""
+        start, place = compute("mul", self.piece, self.length), node.detail.axes.index(self.axis)
+        args = list(substituted(node.args, {self.axis: compute("add", start, self.step)}))
+        rest = compute("min", compute("sub", args[3 + place], start), self.length)
+        args[3 + place] = self.length if self.step.exact else rest
+        axes = tuple(self.step if axis is self.axis else axis for axis in node.detail.axes)
+        return binder(node.op, node.detail._replace(axes=axes), args[0], args[1], args[2], args[3:])
+
+    def guarded_piece(self, node: Node) -> Node:
+        """As `within_piece`, for a nest that is yet to be tiled, where a loop may run past its own count."""
+        position = compute("add", compute("mul", self.piece, self.length), self.step)
+        inside = compute("lt", position, self.axis.count)
+        if inside is not ALWAYS:
+            value, place, mask, *counts = with_tail_guard(node.args, self.axis, inside)
+            node = binder(node.op, node.detail, value, place, conjoin(inside, mask), counts)
+        return self.within_piece(node)
+
+
+def in_pieces(roots: Sequence[Node], strips: Sequence[Strip]) -> tuple[Node, ...]:
+    for strip in strips:
+
+        def rule(node: Node, strip: Strip = strip) -> Node:
+            return (
+                strip.within_piece(node) if isinstance(node.detail, Over) and strip.axis in node.detail.axes else node
+            )
+
+        roots = transform(roots, rule)
+    return tuple(roots)
+
+
+def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
+    """Nest each long sum, so that rounding errors grow with the length of a level and not of the whole."""
+    strips: dict[tuple[Axis, int], Strip] = {}
+
+    def nested(node: Node, limits: Sequence[int]) -> Node:
+        axes, chain = node.detail.axes, 1
+        for place in reversed(range(len(axes))):
+            axis = axes[place]
+            if limits and chain * axis.extent > limits[0] and axis.kind == "loop":
+                length = max(limits[0] // chain, 1)
+                counts = list(node.args[3:])
+                outer_axes, outer_counts = list(axes[: place + 1]), counts[: place + 1]
+                if length == 1:
+                    inner = rebind(node, axes[place + 1 :], counts[place + 1 :])
+                else:
+                    piece = Axis(axis.detail, steps_over(axis.extent, length), exact=axis.exact)
+                    strip = strips.setdefault((axis, length), Strip(axis, piece, constant(length)))
+                    inner = strip.within_piece(rebind(node, axes[place:], counts[place:]))
+                    outer_axes[-1] = strip.piece
+                    outer_counts[-1] = strip.piece.count if axis.exact else counted_in(counts[place], strip.length)
+                outer = binder("sum", node.detail._replace(axes=tuple(outer_axes)), inner, NOUGHT, ALWAYS, outer_counts)
+                return nested(outer, limits[1:]) if outer.op == "sum" else outer
+            chain *= axis.extent
+        return node
+
+    def rule(node: Node) -> Node:
+        if node.op != "sum" or node.dtype not in LONGEST_CHAINS:
+            return node
+        unbounded = any(axis.extent > 2**40 for axis in node.detail.axes)
+        return nested(node, LONGEST_CHAINS[node.dtype][: 2 if unbounded else None])
+
+    return transform(roots, rule)
+
+
+def under(axes: Sequence[Axis], counts: Sequence[Node], effect: Node, mask: Node = ALWAYS) -> Node:
+    """The effect inside further loops."""
+    assert effect.op in EFFECTS
+    return rebind(effect, [*axes, *effect.detail.axes], [*counts, *effect.args[3:]], mask)
+
+
+def multiple_of(node: Node) -> int:
+    """The largest power of two, up to 16, that is sure to divide an integer."""
+    if node.op in ("const", "size"):
+        return math.gcd(node.low, 16)
+    if node.op == "mul":
+        return min(multiple_of(node.args[0]) * multiple_of(node.args[1]), 16)
+    return min(map(multiple_of, node.args)) if node.op in ("add", "sub", "neg", "min", "max") else 1
+
+
+def instruction_count(nodes: Sequence[Node]) -> int:
+    return sum(math.prod(axis.extent for axis in node.free if axis.kind == "unrolled") for node in nodes)

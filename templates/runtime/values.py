@@ -1,0 +1,162 @@
+"""The scalars that a nest's source computes with. Operating on them records a graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from .graph import Node, absent, compute, constant, convert, equals
+
+inf, nan = math.inf, math.nan
+DTYPE_ORDER = ("bool", "int64", "float32", "float64")
+
+
+def arithmetic(op: str, flipped: bool = False) -> Callable[[Value, Any], Value]:
+    return lambda a, b: operate(op, b, a) if flipped else operate(op, a, b)
+
+
+class Value:
+    """A boolean, an integer or a real; with `im`, a complex number. Python numbers mix in as in NumPy."""
+
+    __slots__ = ("im", "re")
+
+    def __init__(self, re: Node, im: Node | None = None) -> None:
+        self.re, self.im = re, im
+
+    __add__, __radd__ = arithmetic("add"), arithmetic("add", True)
+    __sub__, __rsub__ = arithmetic("sub"), arithmetic("sub", True)
+    __mul__, __rmul__ = arithmetic("mul"), arithmetic("mul", True)
+    __truediv__, __rtruediv__ = arithmetic("div"), arithmetic("div", True)
+    __floordiv__, __rfloordiv__ = arithmetic("floordiv"), arithmetic("floordiv", True)
+    __mod__, __rmod__ = arithmetic("mod"), arithmetic("mod", True)
+    __lt__, __le__, __gt__, __ge__ = arithmetic("lt"), arithmetic("le"), arithmetic("gt"), arithmetic("ge")
+    __eq__, __ne__ = arithmetic("eq"), arithmetic("ne")  # type: ignore[assignment]
+    __and__, __or__ = arithmetic("and"), arithmetic("or")  # both short-circuit
+    __rpow__ = arithmetic("pow", True)
+
+    def __neg__(self) -> Value:
+        return Value(compute("neg", self.re), self.im and compute("neg", self.im))
+
+    def __invert__(self) -> Value:
+        return operate("not", self)
+
+    def __abs__(self) -> Value:
+        return operate("abs", self)
+
+    def __pow__(self, exponent: Any) -> Value:
+        if isinstance(exponent, complex) and not exponent.imag:
+            exponent = exponent.real
+        if isinstance(exponent, float) and exponent.is_integer() and abs(exponent) <= 16:
+            exponent = int(exponent)
+        if not isinstance(exponent, int):
+            return operate("pow", self, exponent)
+        if abs(exponent) > 32 and self.re.dtype != "int64" and self.im is None:
+            return operate("pow", self, float(exponent))  # squaring would pile up rounding errors
+        if exponent < 0:
+            return (1 / self) ** -exponent
+        if exponent <= 1:
+            return self if exponent else Value(constant(1, self.re.dtype), self.im and absent(self.re.dtype))
+        root = self ** (exponent // 2)
+        return root * root * self if exponent % 2 else root * root
+
+    @property
+    def real(self) -> Value:
+        return Value(self.re)
+
+    @property
+    def imag(self) -> Value:
+        return Value(self.im or (constant(0) if self.re.dtype == "int64" else absent(self.re.dtype)))
+
+
+def as_value(value: Any, dtype: str) -> Value:
+    if isinstance(value, Value):
+        return Value(convert(value.re, dtype), value.im and convert(value.im, dtype))
+    if isinstance(value, complex):
+        re, im = (constant(part, dtype) if part else absent(dtype) for part in (value.real, value.imag))
+        return Value(re, im)
+    return Value(constant(value, dtype))
+
+
+def in_common_dtype(*operands: Any) -> list[Value]:
+    dtypes = [operand.re.dtype for operand in operands if isinstance(operand, Value)]
+    dtypes.append("bool" if all(isinstance(operand, Value | bool) for operand in operands) else "int64")
+    return [as_value(operand, max(dtypes, key=DTYPE_ORDER.index)) for operand in operands]
+
+
+def operate(op: str, *operands: Any) -> Value:
+    values = in_common_dtype(*operands)
+    if any(value.im for value in values):
+        from .complexes import operate_on_complex
+
+        return operate_on_complex(op, values)
+    if op in DERIVED_OPERATIONS:
+        return DERIVED_OPERATIONS[op](*values)
+    if values[0].re.dtype == "int64" and op in ("floor", "ceil", "round"):
+        return values[0]
+    if op == "pow" and equals(values[1].re, 0.5):
+        return operate("sqrt", values[0])
+    return Value(compute(op, *(value.re for value in values)))
+
+
+def where(condition: Value, then: Any, otherwise: Any) -> Value:
+    """`then if condition else otherwise`: a read in the untaken branch touches no memory."""
+    a, b = in_common_dtype(then, otherwise)
+    im = compute("select", condition.re, a.imag.re, b.imag.re) if a.im or b.im else None
+    return Value(compute("select", condition.re, a.re, b.re), im)
+
+
+def wrapped(position: Value, extent: Value) -> Value:
+    if -extent.re.low <= position.re.low and position.re.high < 2 * extent.re.low:
+        return where(position < 0, position + extent, where(position >= extent, position - extent, position))
+    return position % extent
+
+
+def reflected(position: Value, extent: Value) -> Value:
+    last, distance = extent - 1, abs(position)
+    if distance.re.high > 2 * last.re.low:
+        distance = position % (2 * last)
+    return where(extent > 0, last - abs(last - distance), 0)
+
+
+DERIVED_OPERATIONS: dict[str, Callable[..., Value]] = {
+    "abs2": lambda x: x * x,
+    "angle": lambda x: atan2(0, x),
+    "clamp": lambda position, extent: maximum(minimum(position, extent - 1), 0),
+    "clip": lambda x, low, high: minimum(maximum(x, low), high),
+    "conj": lambda x: x,
+    "isfinite": lambda x: abs(x) < inf,
+    "isnan": lambda x: x != x,
+    "reflect": reflected,
+    "relu": lambda x: maximum(x, 0),
+    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, x)),
+    "wrap": wrapped,
+    "xlogy": lambda x, y: where((x == 0) & (y == y), 0, x * log(y)),
+}
+
+
+def functions(names: str) -> list[Callable[..., Value]]:
+    def named(op: str) -> Callable[..., Value]:
+        return lambda *operands: operate(op, *operands)
+
+    return [named(op) for op in names.split()]
+
+
+exp, exp2, expm1, log, log2, log10, log1p, logaddexp = functions("exp exp2 expm1 log log2 log10 log1p logaddexp")
+sin, cos, tan, sinc, asin, acos, atan, atan2 = functions("sin cos tan sinc asin acos atan atan2")
+sinh, cosh, tanh, asinh, acosh, atanh = functions("sinh cosh tanh asinh acosh atanh")
+erf, erfc, lgamma, digamma, polygamma = functions("erf erfc lgamma digamma polygamma")
+sqrt, rsqrt, hypot, abs2, angle, conj, copysign = functions("sqrt rsqrt hypot abs2 angle conj copysign")
+sign, floor, ceil, rint, minimum, maximum, clip = functions("sign floor ceil round min max clip")
+relu, sigmoid, softplus, xlogy, isnan, isfinite = functions("relu sigmoid softplus xlogy isnan isfinite")
+wrap, clamp, reflect = functions("wrap clamp reflect")
+(mulz,) = functions("mulz")  # a product that is 0 where either factor is, even if the other is not finite
+
+
+def from_parts(re: Any, im: Any) -> Value:
+    a, b = in_common_dtype(re, im)
+    return Value(a.re, b.re)
+
+
+def cis(phase: Value) -> Value:
+    return from_parts(cos(phase), sin(phase))

@@ -1,0 +1,129 @@
+"""Spells one operation in Python: on a nest's symbols, or on plain integers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tkc.codegen.names import FUNCTION_NAMES, type_name
+from tkc.ir import build
+from tkc.ir.nodes import Apply, Const, Expr, Number, Select, Size
+
+_CONDITIONAL, _COMPARISON, _OR, _AND, _SUM, _PRODUCT, _UNARY, _POWER, _ATOM = range(9)
+_INFIX = {
+    **{op: (sign, _SUM) for op, sign in (("add", "+"), ("sub", "-"))},
+    **{op: (sign, _PRODUCT) for op, sign in (("mul", "*"), ("div", "/"), ("floordiv", "//"), ("mod", "%"))},
+    **{
+        op: (sign, _COMPARISON)
+        for op, sign in zip(("lt", "le", "gt", "ge", "eq", "ne"), ("<", "<=", ">", ">=", "==", "!="), strict=True)
+    },
+    **dict.fromkeys(("pow", "powi"), ("**", _POWER)),
+}
+
+
+class Code(NamedTuple):
+    text: str
+    level: int = _ATOM
+    is_number: bool = False  # a plain Python number, which has no dtype yet
+
+    def at(self, level: int) -> str:
+        return self.text if self.level >= level else f"({self.text})"
+
+
+def literal(value: Number, used: set[str]) -> Code:
+    if isinstance(value, complex):
+        if not (math.isfinite(value.real) and math.isfinite(value.imag)):
+            return Code(f"complex({literal(value.real, used).text}, {literal(value.imag, used).text})", is_number=True)
+        text = f"{value.imag!r}j" if value.real == 0 else repr(value)
+    else:
+        text = repr(value)
+        used.update({text.lstrip("-")} & {"inf", "nan"})
+    return Code(text, _UNARY if text.startswith("-") else _ATOM, is_number=True)
+
+
+def _infix(sign: str, level: int, left: Code, right: Code) -> Code:
+    is_chained = level in (_SUM, _PRODUCT, _AND, _OR)
+    return Code(f"{left.at(level + (not is_chained))} {sign} {right.at(level + 1)}", level)
+
+
+def symbolic(code: Code, like: Expr) -> Code:
+    """A number as a symbol of the type of `like`."""
+    return _cast(code, like) if code.is_number else code
+
+
+def _cast(code: Code, like: Expr) -> Code:
+    name = type_name(like.type)
+    return Code(f"nest.real({code.text})" if name in ("real", "wide_real") else f'nest.cast({code.text}, "{name}")')
+
+
+def traced(node: Apply | Select, operands: Sequence[Code], used: set[str]) -> Code:
+    """An operation on symbols. `used` gains the runtime's functions that it calls."""
+    args = list(operands)
+
+    def call(name: str) -> Code:
+        used.update({name} - {"abs"})
+        return Code(f"{name}({', '.join(arg.text for arg in args)})")
+
+    if isinstance(node, Select):
+        args[0] = symbolic(args[0], node.condition)
+        if node.otherwise is build.FALSE or node.then is build.TRUE:
+            sign, level, other = ("&", _AND, args[1]) if node.otherwise is build.FALSE else ("|", _OR, args[2])
+            return _infix(sign, level, args[0], other)
+        args[1] = symbolic(args[1], node.then) if args[2].is_number and node.type.is_float else args[1]
+        return call("where")
+    if node.op == "cast":
+        return _cast(symbolic(args[0], node.args[0]), node)
+    if all(arg.is_number for arg in args):
+        args[0] = symbolic(args[0], node.args[0])
+    if node.op in _INFIX:
+        return _infix(*_INFIX[node.op], *args)
+    if node.op in ("neg", "not"):
+        return Code(("-" if node.op == "neg" else "~") + args[0].at(_POWER), _UNARY)
+    if node.op in ("real", "imag"):
+        return Code(f"{args[0].at(_ATOM)}.{node.op}")
+    return args[0] if node.op == "stop_gradient" else call(FUNCTION_NAMES.get(node.op, node.op))
+
+
+_ON_INTEGERS = {
+    "abs": "abs({0})",
+    "abs2": "({0} * {0})",
+    "clamp": "max(min({0}, {1} - 1), 0)",
+    "clip": "min(max({0}, {1}), {2})",
+    "imag": "0",
+    "max": "max({0}, {1})",
+    "min": "min({0}, {1})",
+    "mulz": "({0} * {1})",
+    "not": "(not {0})",
+    "reflect": "({1} - 1 - abs({1} - 1 - {0} % max(2 * {1} - 2, 1)))",
+    "relu": "max({0}, 0)",
+    "sign": "max(min({0}, 1), -1)",
+    "wrap": "({0} % max({1}, 1))",
+}
+
+
+def on_sizes(node: Expr, name_of: Callable[[Size], str]) -> Code:
+    """An expression of sizes and literals, in plain Python."""
+    if isinstance(node, Const):
+        return literal(node.value, set())
+    if isinstance(node, Size):
+        return Code(name_of(node))
+    args = [on_sizes(child, name_of) for child in node.children]
+    if isinstance(node, Select):
+        first, then, otherwise = (arg.at(_COMPARISON) for arg in args)
+        if node.otherwise is build.FALSE or node.then is build.TRUE:
+            return Code(
+                f"{first} and {then}" if node.otherwise is build.FALSE else f"{first} or {otherwise}", _CONDITIONAL
+            )
+        return Code(f"{then} if {first} else {otherwise}", _CONDITIONAL)
+    assert isinstance(node, Apply)
+    if node.op in _INFIX:
+        code, divisor = _infix(*_INFIX[node.op], *args), node.args[1]
+        may_be_zero = node.op in ("floordiv", "mod") and not (isinstance(divisor, Const) and divisor.value)
+        return Code(f"{code.text} if {args[1].at(_COMPARISON)} else 0", _CONDITIONAL) if may_be_zero else code
+    if node.op == "neg":
+        return Code(f"-{args[0].at(_POWER)}", _UNARY)
+    if node.op not in _ON_INTEGERS:
+        return args[0]  # a cast from a boolean, or a rounding
+    level = _CONDITIONAL if node.op in ("abs", "min", "max", "clip", "relu", "sign") else _UNARY
+    return Code(_ON_INTEGERS[node.op].format(*(arg.at(level) for arg in args)))

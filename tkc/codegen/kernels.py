@@ -1,0 +1,232 @@
+"""Emits a kernel: a function for each loop nest, one for each program, and the definition that names them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import jinja2
+
+from tkc.codegen.bundle import TEMPLATES
+from tkc.codegen.expressions import literal, on_sizes
+from tkc.codegen.names import LocalNames, type_name
+from tkc.codegen.nests import write_nest
+from tkc.gradient import adjoint
+from tkc.ir.nodes import Array, Const, Define, Expr, Kernel, Read, Reduce, Select, Size, Update
+from tkc.ir.printer import format_expr
+from tkc.ir.types import INT
+from tkc.ir.walk import expressions, fresh_name, inputs_of, nodes
+from tkc.parallel.fuse import LoopNest
+from tkc.parallel.programs import Program, entry_program, main_program, prepared, tangent_program
+
+_ANNOTATIONS = ("Argument", "Definition", "Elements", "Planner", "Result", "Shapes", "Sizes", "Tracer", "Value")
+
+
+class EmittedKernel(NamedTuple):
+    source: str
+    definition: str
+    runtime_names: frozenset[str]
+
+
+class Function(NamedTuple):
+    name: str
+    parameters: list[str]
+    returns: str
+    doc: str
+    lines: list[str]
+
+
+def emit_kernel(kernel: Kernel, order: int, taken: set[str]) -> EmittedKernel:
+    """Its top-level names avoid `taken`, and are added to it."""
+    emitter = _Emitter(taken)
+    name = emitter.definition(kernel, order)
+    source = _template().render(functions=emitter.functions, definitions=emitter.definitions)
+    return EmittedKernel(source, name, frozenset(emitter.used))
+
+
+def _tuple(items: Iterable[str]) -> str:
+    listed = list(items)
+    return f"({', '.join(listed)}{',' * (len(listed) == 1)})"
+
+
+def _text(value: str) -> str:
+    spelled = repr(value)
+    return f'"{spelled[1:-1]}"' if '"' not in value and spelled[0] == "'" else spelled
+
+
+def _is_winner(value: Expr) -> bool:
+    if isinstance(value, Select):
+        return isinstance(value.otherwise, Const) and _is_winner(value.then)
+    return isinstance(value, Reduce) and value.op.startswith("arg")
+
+
+def _follows_data(nest: LoopNest, winners: set[Array]) -> bool:
+    """Whether it is an update through a subscript read from data, other than the winner of a minimum."""
+    update = nest.statements[0]
+    if not isinstance(update, Update):
+        return False
+    pending = [*update.subscripts, *(bound for loop in update.loops for bound in (loop.start, loop.stop))]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Read) and node.subscripts and node.array not in winners:
+            return True
+        pending += () if isinstance(node, Read | Reduce) else node.children
+    return False
+
+
+class _SizeReader:
+    """Names for the sizes that a function's lines use."""
+
+    def __init__(self, names: LocalNames) -> None:
+        self.names, self.found = names, dict[Size, str]()
+
+    def name(self, size: Size) -> str:
+        return self.found.setdefault(size, self.names.of(size, size.name))
+
+    def code(self, value: Expr) -> str:
+        return on_sizes(value, self.name).text
+
+    def lines(self, lookup: str) -> list[str]:
+        values = ", ".join(lookup.format(_text(size.name)) for size in self.found)
+        return [f"{', '.join(self.found.values())} = {values}"] if self.found else []
+
+
+class _Emitter:
+    def __init__(self, taken: set[str]) -> None:
+        self.taken, self.used = taken, set(_ANNOTATIONS)
+        self.functions: list[Function] = []
+        self.definitions: list[tuple[str, dict[str, str | list[str]]]] = []
+        self.nest_names: dict[tuple[str, ...], str] = {}
+
+    def claim(self, stem: str) -> str:
+        name = fresh_name(f"_{stem.lstrip('_')}", self.taken)
+        self.taken.add(name)
+        return name
+
+    def function(self, stem: str, parameters: list[str], doc: str, lines: list[str], returns: str = "None") -> str:
+        self.functions.append(Function(self.claim(stem), parameters, returns, doc, lines))
+        return self.functions[-1].name
+
+    def definition(self, kernel: Kernel, order: int) -> str:
+        ready = prepared(kernel)
+        program = main_program(ready, differentiate=order > 0)
+        what = "value and gradients" if program.backward else "value"
+        main = self.program(kernel.name, "steps", program, f"The steps of the {what}. A call runs those that it needs.")
+        fields: dict[str, str | list[str]] = {
+            "name": _text(kernel.name),
+            "doc": _text(kernel.doc),
+            "arguments": [self.argument(parameter.array, parameter.default) for parameter in kernel.parameters],
+            "results": [f"Result({_text(array.name)}, {_text(type_name(array.type))})" for array in kernel.results],
+            "bindings": _tuple(
+                _tuple([_text(s.name), _text(s.parameter), *map(str, (s.axis, s.scale, s.offset))])
+                for s in kernel.sizes
+            ),
+            "shapes": self.shapes(kernel),
+            "require": self.requirements(kernel),
+            "forward": main,
+        }
+        if any(isinstance(s, Update) and s.checked for s in kernel.statements) or any(
+            isinstance(node, Read) and node.checked for s in kernel.statements for node in nodes(*expressions(s))
+        ):
+            fields["checked"] = "True"
+        if program.backward:
+            fields |= {"backward": main, "needs": self.needs(program)} | self.derivatives(kernel, ready, order)
+        self.definitions.append((self.claim(f"{kernel.name}_definition"), fields))
+        return self.definitions[-1][0]
+
+    def derivatives(self, kernel: Kernel, ready: Kernel, order: int) -> dict[str, str | list[str]]:
+        fields: dict[str, str | list[str]] = {}
+        entries = []
+        for result in kernel.results:
+            if program := entry_program(kernel, result):
+                doc = f"The steps of the gradients for one entry of {result.name}."
+                entries.append(f"{_text(result.name)}: {self.program(f'{kernel.name}_entry', 'steps', program, doc)}")
+        if entries:
+            fields["entry"] = f"{{{', '.join(entries)}}}"
+        if program := tangent_program(ready):
+            fields["tangent"] = self.program(
+                f"{kernel.name}_jvp", "steps", program, "The steps of the value and its tangent."
+            )
+        if order > 1 and (derived := adjoint(ready)):
+            fields["adjoint"] = self.definition(derived, order - 1)
+        return fields
+
+    def argument(self, array: Array, default: complex | None) -> str:
+        parts = [_text(array.name), _text(type_name(array.type)), _tuple(_text(format_expr(e)) for e in array.shape)]
+        return f"Argument({', '.join(parts + ([] if default is None else [literal(default, self.used).text]))})"
+
+    @staticmethod
+    def needs(program: Program) -> str:
+        gradients = {
+            slot.removeprefix("grad:"): array for array, slot in program.slots.items() if slot.startswith("grad:")
+        }
+        slots = {
+            name: [_text(program.slot_of(a)) for a in program.residuals_of(array)] for name, array in gradients.items()
+        }
+        return f"{{{', '.join(f'{_text(name)}: {_tuple(needed)}' for name, needed in slots.items())}}}"
+
+    def shapes(self, kernel: Kernel) -> str:
+        sizes = _SizeReader(LocalNames())
+        groups: list[Sequence[Array]] = [[parameter.array for parameter in kernel.parameters], kernel.results]
+        shapes = [_tuple(_tuple(map(sizes.code, array.shape)) for array in group) for group in groups]
+        lines = [*sizes.lines("sizes[{}]"), f"return Shapes(sizes, {', '.join(shapes)})"]
+        return self.function(
+            f"{kernel.name}_shapes", ["sizes: Sizes"], "Of the arguments and the results.", lines, "Shapes"
+        )
+
+    def requirements(self, kernel: Kernel) -> str:
+        sizes, lines = _SizeReader(LocalNames()), []
+        for requirement in kernel.requirements:
+            values = f".format({', '.join(map(sizes.code, requirement.values))})"
+            lines.append(f"if not ({sizes.code(requirement.condition)}):")
+            lines.append(f"    raise {requirement.error}({_text(requirement.message)}{values})")
+        if not lines:
+            self.used.add("any_sizes")
+            return "any_sizes"
+        doc = "Refuse sizes that do not fit together."
+        return self.function(f"{kernel.name}_require", ["sizes: Sizes"], doc, sizes.lines("sizes[{}]") + lines)
+
+    def program(self, kernel: str, suffix: str, program: Program, doc: str) -> str:
+        statements, storage = program.statements, program.storage
+        winners = {one.array for one in statements if isinstance(one, Define) and _is_winner(one.value)}
+        calls = [self.nest(kernel, nest, program) for nest in (*program.forward, *program.backward)]
+        names = LocalNames(name for name, _, _ in calls)
+        sizes, lines = _SizeReader(names), []
+
+        def declare(method: str, array: Array) -> None:
+            if array not in names.given:
+                arguments = [_text(program.slot_of(array)), _text(type_name(array.type)), *map(sizes.code, array.shape)]
+                arguments += ["winners=True"] * (array in winners and array.type == INT)
+                lines.append(f"{names.of(array, array.name)} = plan.{method}({', '.join(arguments)})")
+
+        written = {statement.array for statement in statements}
+        for array in (array for statement in statements for array in inputs_of(statement) if array not in written):
+            declare("input", array)
+        for nest, (name, arrays, used_sizes) in zip((*program.forward, *program.backward), calls, strict=True):
+            for statement in nest.statements:
+                declare("array", storage.get(statement.array, statement.array))
+            arguments = [name, *(names.given[array] for array in arrays), *map(sizes.name, used_sizes)]
+            lines.append(f"plan.run({', '.join(arguments + ['atomic=True'] * _follows_data(nest, winners))})")
+        return self.function(f"{kernel}_{suffix}", ["plan: Planner"], doc, sizes.lines("plan.sizes[{}]") + lines)
+
+    def nest(self, kernel: str, nest: LoopNest, program: Program) -> tuple[str, list[Array], list[Size]]:
+        source = write_nest(nest, program.storage)
+        self.used |= source.runtime_names
+        parameters = ["nest: Tracer", *(f"{name}: Elements" for name in source.arrays.values())]
+        parameters += [f"{name}: Value" for name in source.sizes.values()]
+        key = (*parameters, *source.lines)
+        if key not in self.nest_names:
+            arrays = [statement.array for statement in nest.statements]
+            last = next((array for array in arrays if array in program.slots), arrays[-1])
+            stem = program.storage.get(last, last).name + "_start" * (
+                last in program.storage and isinstance(nest.statements[0], Define)
+            )
+            self.nest_names[key] = self.function(f"{kernel}_{stem}", parameters, "", source.lines)
+        return self.nest_names[key], list(source.arrays), list(source.sizes)
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    return environment.from_string((TEMPLATES / "kernel.py.j2").read_text(encoding="utf-8"))

@@ -1,0 +1,47 @@
+"""Python names for what a spec names."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Hashable, Iterable
+
+from tkc.ir.primitives import PRIMITIVES
+from tkc.ir.types import BY_NAME, Kind, Precision, Type
+from tkc.ir.walk import fresh_name
+
+# The runtime's spelling, where it is not the language's.
+FUNCTION_NAMES = {"min": "minimum", "max": "maximum", "round": "rint", "complex": "from_parts"}
+_RESERVED = {
+    *keyword.kwlist,
+    *PRIMITIVES,
+    *FUNCTION_NAMES.values(),
+    *("where", "inf", "nan", "nest", "plan", "sizes", "int", "_", "__debug__"),
+    *("Shapes", "Sizes", "Planner", "Tracer", "Elements", "Value", "ValueError", "IndexError"),
+}
+
+
+class LocalNames:
+    """The variables of one generated function, which hide nothing that it calls."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken = {*_RESERVED, *taken}
+        self.given: dict[Hashable, str] = {}
+
+    def fresh(self, stem: str) -> str:
+        stem = stem if stem.isidentifier() else "v"
+        name = fresh_name(stem + "_" * (stem in _RESERVED), self.taken)
+        self.taken.add(name)
+        return name
+
+    def of(self, thing: Hashable, stem: str) -> str:
+        if thing not in self.given:
+            self.given[thing] = self.fresh(stem)
+        return self.given[thing]
+
+
+def type_name(type_: Type) -> str:
+    if type_.precision is Precision.CALL_OR_SINGLE:
+        return "wide_real" if type_.kind is Kind.REAL else "complex"
+    if type_.is_weak:
+        type_ = Type(type_.kind, Precision.CALL)
+    return next(name for name, candidate in BY_NAME.items() if candidate == type_)

@@ -1,0 +1,152 @@
+"""Groups statements into loop nests, and says which loops of each are parallel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tkc.ir import build
+from tkc.ir.nodes import Array, Define, Expr, Index, Loop, Read, Reduce, Scan, Statement, Update
+from tkc.ir.scopes import is_rectangular, outer_indices
+from tkc.ir.walk import expressions, fresh_name, inputs_of, loops_of, map_expressions, nodes
+from tkc.parallel.canonical import LoopNames
+
+_MOST_FUSED = 12  # statements in a nest
+_LOOK_BACK = 8  # nests
+
+
+@dataclass(frozen=True)
+class LoopNest:
+    """Each iteration of `parallel` writes its own elements, and reads none that another writes.
+
+    Several statements are all definitions. Each has the indices of `parallel` and may have more of its
+    own, and reads an earlier one only at that one's indices.
+    """
+
+    parallel: tuple[Loop, ...]
+    statements: tuple[Statement, ...]
+
+
+def fuse(statements: Sequence[Statement]) -> list[LoopNest]:
+    groups: list[list[Statement]] = []
+    home: dict[Array, int] = {}
+    for statement in statements:
+        earliest = max((home[array] for array in inputs_of(statement) if array in home), default=0)
+        for place in reversed(range(max(earliest, len(groups) - _LOOK_BACK), len(groups))):
+            if isinstance(statement, Define) and (joined := _joined(groups[place], statement)):
+                groups[place].append(joined)
+                break
+        else:
+            place = len(groups)
+            groups.append([statement])
+        home[statement.array] = place
+    return [_nest(group) for group in groups]
+
+
+def _joined(group: Sequence[Statement], statement: Define) -> Define | None:
+    """The statement in the group's indices, if it may join and gains from it."""
+    members = [member for member in group if isinstance(member, Define)]
+    if len(members) < len(group) or len(group) >= _MOST_FUSED:
+        return None
+    extents = {loop.index: loop.stop for member in members for loop in loops_of(member)}
+    sources = {member.array: member for member in members}
+    reads = [node for node in nodes(statement.value) if isinstance(node, Read) and node.array in sources]
+    names: dict[Index, Index] = {}
+    for read in reads:
+        for subscript, index in zip(read.subscripts, sources[read.array].indices, strict=True):
+            if (
+                not isinstance(subscript, Index)
+                or subscript not in statement.indices
+                or names.setdefault(subscript, index) != index
+            ):
+                return None
+    for loop in loops_of(statement):
+        if loop.index not in names:
+            is_shared = extents.get(loop.index) is loop.stop and loop.index not in names.values()
+            taken = {index.name for index in (*extents, *names.values())}
+            names[loop.index] = loop.index if is_shared else Index(fresh_name(loop.index.name, taken))
+    if len(set(names.values())) < len(names) or any(
+        extents.get(names[loop.index], loop.stop) is not loop.stop for loop in loops_of(statement)
+    ):
+        return None
+    loop_names = LoopNames([*extents, *names.values()])
+    known = [loop_names.renamed(member.value, {}) for member in members]
+    joined = Define(
+        statement.array, tuple(names[index] for index in statement.indices), loop_names.renamed(statement.value, names)
+    )
+    if not _is_legal([*members, joined]):
+        return None
+    return joined if reads or _shares_work(joined, members, known) else None
+
+
+def _common_indices(members: Sequence[Define]) -> set[Index]:
+    return set(members[0].indices).intersection(*(member.indices for member in members))
+
+
+def _is_legal(members: Sequence[Define]) -> bool:
+    common, indices = _common_indices(members), {member.array: set(member.indices) for member in members}
+    if not common and any(indices.values()):
+        return False
+    return all(
+        indices[array] in (common, indices[member.array])
+        for member in members
+        for array in inputs_of(member)
+        if array in indices
+    )
+
+
+def _shares_work(statement: Define, members: Sequence[Define], values: Sequence[Expr]) -> bool:
+    """Whether it needs a reducer, or streams an array, that the others do too."""
+    common = _common_indices([*members, statement])
+    order = [index for index in statement.indices if index in common]
+    if any([index for index in member.indices if index in common] != order for member in members):
+        return False
+    same_loops = all(set(member.indices) == set(statement.indices) for member in members)
+    theirs = set(nodes(*values))
+    for node in nodes(statement.value):
+        if (
+            node in theirs
+            and common <= node.free
+            and (isinstance(node, Reduce) or (isinstance(node, Read) and node.free))
+        ):
+            if isinstance(node, Reduce) or same_loops:
+                return True
+    return False
+
+
+def _nest(group: Sequence[Statement]) -> LoopNest:
+    first = group[0]
+    if isinstance(first, Update):
+        first = _with_idle_loops_summed(first)
+        group = [first]
+        parallel = [loop for loop in first.loops if loop.index in first.subscripts and is_rectangular(loop)]
+    elif isinstance(first, Scan):
+        parallel = [loop for loop in loops_of(first) if loop.index in set(_independent_indices(first))]
+    else:
+        common = _common_indices([member for member in group if isinstance(member, Define)])
+        parallel = [loop for loop in loops_of(first) if loop.index in common]
+    names = LoopNames(loop.index for statement in group for loop in loops_of(statement))
+    return LoopNest(tuple(parallel), tuple(map_expressions(one, lambda root: names.renamed(root, {})) for one in group))
+
+
+def _independent_indices(scan: Scan) -> Iterator[Index]:
+    """Those along which the scan reads only its own sequence."""
+    own = [node for node in nodes(*expressions(scan)) if isinstance(node, Read) and node.array == scan.array]
+    for axis, index in enumerate(scan.indices):
+        if index not in dict(scan.order) and all(read.subscripts[axis] is index for read in own):
+            yield index
+
+
+def _with_idle_loops_summed(update: Update) -> Update:
+    """Loops that do not move the destination become a reducer, so that memory is updated once for all of them."""
+    moving = frozenset().union(*(subscript.free for subscript in update.subscripts), *map(outer_indices, update.loops))
+    idle = [loop for loop in update.loops if loop.index not in moving and is_rectangular(loop)]
+    if not idle or any(loop.index in update.condition.free for loop in idle):
+        return update
+    entered = [build.apply("gt", loop.stop, loop.start) for loop in idle]
+    return replace(
+        update,
+        loops=tuple(loop for loop in update.loops if loop not in idle),
+        value=build.reduce(update.op, idle, update.value),
+        condition=build.all_of([*entered, update.condition]),
+    )

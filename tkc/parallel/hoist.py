@@ -1,0 +1,195 @@
+"""Gives a nested reducer a statement of its own, so that it is computed once for the value and all gradients.
+
+Only what is small enough to store is hoisted. The rest stays inside its loops, where the runtime
+recomputes it or works through it in panels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from tkc.ir import build
+from tkc.ir.inline import is_storable
+from tkc.ir.nodes import Array, Define, Expr, Index, Kernel, Loop, Read, Reduce, Scan, Select, Statement, Update
+from tkc.ir.scopes import is_certain, is_rectangular, reads_data, step_count
+from tkc.ir.walk import arrays_in, fresh_name, loops_of, substitute, with_children
+from tkc.parallel.canonical import canonical, free_in_order
+
+
+@dataclass(frozen=True)
+class _Context:
+    loops: tuple[Loop, ...] = ()
+    conditions: tuple[Expr, ...] = ()
+    summed: frozenset[Index] = frozenset()  # the loops that are no axis of what is being written
+
+    def inside(self, loop: Loop, summed: bool = True) -> _Context:
+        return _Context((*self.loops, loop), self.conditions, self.summed | {loop.index} if summed else self.summed)
+
+    def given(self, condition: Expr) -> _Context:
+        return replace(self, conditions=(*self.conditions, *build.conjuncts(condition)))
+
+
+class _Stored(NamedTuple):
+    array: Array
+    places: tuple[int, ...]  # of its axes among the reducer's free indices
+    conditions: frozenset[Expr] = frozenset()  # it holds the reducer only where these do
+
+
+_Key = tuple[Expr, tuple[Expr, ...]]  # a reducer up to names, and the bounds of its free indices
+
+
+class Hoister:
+    """Remembers what it has stored, so that later statements read it."""
+
+    def __init__(self, kernel: Kernel, taken: Iterable[str]) -> None:
+        self.kernel, self.taken = kernel, set(taken)
+        self.stored: dict[_Key, list[_Stored]] = {}
+        self.statements: list[Statement] = []
+
+    def hoisted(self, statements: Sequence[Statement]) -> list[Statement]:
+        self.statements = []
+        for statement in statements:
+            self.writing, self.done = statement.array, dict[tuple[Expr, _Context], Expr]()
+            changed = self._statement(statement)
+            self.statements.append(changed)
+        return self.statements
+
+    def _statement(self, statement: Statement) -> Statement:
+        context = _Context()
+        for loop in loops_of(statement):
+            context = context.inside(loop, isinstance(statement, Update) and loop.index not in statement.subscripts)
+        if isinstance(statement, Update):
+            condition = self._visit(statement.condition, context)
+            inside = context.given(condition)
+            subscripts = tuple(self._visit(subscript, inside) for subscript in statement.subscripts)
+            value = self._visit(statement.value, inside)
+            return replace(statement, condition=condition, subscripts=subscripts, value=value)
+        value = statement.value
+        if isinstance(statement, Scan) or not isinstance(value, Reduce) or value.free != set(statement.indices):
+            return replace(statement, value=self._visit(value, context))
+        value = self._below(value, context)
+        if key := _key(value, context):
+            if read := self._found(key, value, context):
+                return replace(statement, value=read)
+            places = tuple(map(free_in_order(value).index, statement.indices))
+            self.stored.setdefault(key, []).append(_Stored(statement.array, places))
+        return replace(statement, value=value)
+
+    def _visit(self, node: Expr, context: _Context) -> Expr:
+        if not _holds_reducer(node):
+            return node
+        if (node, context) not in self.done:
+            result = self._below(node, context)
+            self.done[node, context] = self._hoisted(result, context) if isinstance(result, Reduce) else result
+        return self.done[node, context]
+
+    def _below(self, node: Expr, context: _Context) -> Expr:
+        if isinstance(node, Select):
+            condition = self._visit(node.condition, context)
+            branches = (node.then, condition), (node.otherwise, build.apply("not", condition))
+            return build.select(condition, *(self._visit(branch, context.given(holds)) for branch, holds in branches))
+        if not isinstance(node, Reduce):
+            return with_children(node, [self._visit(child, context) for child in node.children])
+        inside = context
+        for loop in node.loops:
+            inside = inside.inside(loop)
+        condition = self._visit(node.condition, inside)
+        return replace(node, body=self._visit(node.body, inside.given(condition)), condition=condition)
+
+    def _found(self, key: _Key, node: Expr, context: _Context) -> Expr | None:
+        order, starts = free_in_order(node), key[1][::2]
+        for array, places, conditions in self.stored.get(key, ()):
+            if not conditions or conditions <= _conditions_on(node, context):
+                return build.read(array, [build.sub(order[place], starts[place]) for place in places])
+        return None
+
+    def _hoisted(self, node: Reduce, context: _Context) -> Expr:
+        if node.type.is_weak or self.writing in arrays_in(node) or not (key := _key(node, context)):
+            return node
+        if read := self._found(key, node, context):
+            return read
+        own = tuple(loop for loop in context.loops if loop.index in node.free)
+        shape = tuple(step_count(loop, self.kernel) for loop in own)
+        is_a_term = len(own) > 1 and node.free & context.summed and not node.op.startswith("arg")
+        if is_a_term or not is_storable(shape, self.kernel) or (needed := self._needed(node, own, context)) is None:
+            return node
+        name = fresh_name(f"{self.writing.name}_{'winner' if node.op.startswith('arg') else node.op}", self.taken)
+        self.taken.add(name)
+        array, order = Array(name, node.type, shape), free_in_order(node)
+        shifts = {loop.index: build.add(loop.index, loop.start) for loop in own}
+        value = substitute(build.select(build.all_of(needed), node, 0), shifts)
+        self.statements.append(Define(array, tuple(loop.index for loop in own), value))
+        places = tuple(order.index(loop.index) for loop in own)
+        self.stored.setdefault(key, []).append(
+            _Stored(array, places, _conditions_on(node, _Context((), tuple(needed))))
+        )
+        return build.read(array, [build.sub(loop.index, loop.start) for loop in own])
+
+    def _needed(self, node: Reduce, own: tuple[Loop, ...], context: _Context) -> list[Expr] | None:
+        """The conditions that keep its reads in bounds away from its place; None if they need other indices."""
+        others = [loop for loop in context.loops if loop not in own]
+        twin = _key(value_of_winner(node), context)
+        if any(not stored.conditions for stored in self.stored.get(twin, ())):  # type: ignore[arg-type]
+            return []
+        if not (context.conditions or others) or _reads_in_bounds(node, own, (), set()):
+            return []
+        if not all(map(is_rectangular, others)) or not all(one.free <= node.free for one in context.conditions):
+            return None
+        # Shapes are checked only for the loops that run.
+        entered = [] if _reads_in_bounds(node, own, (), set(), data_too=False) else map(_is_entered, others)
+        return [*entered, *context.conditions]
+
+
+_HOLDS_REDUCER: WeakKeyDictionary[Expr, bool] = WeakKeyDictionary()
+
+
+def _holds_reducer(node: Expr) -> bool:
+    if node not in _HOLDS_REDUCER:
+        _HOLDS_REDUCER[node] = isinstance(node, Reduce) or any(map(_holds_reducer, node.children))
+    return _HOLDS_REDUCER[node]
+
+
+def _is_entered(loop: Loop) -> Expr:
+    return build.apply("gt", loop.stop, loop.start)
+
+
+def _key(node: Expr, context: _Context) -> _Key | None:
+    loops = {loop.index: loop for loop in context.loops}
+    own = [loops[index] for index in free_in_order(node)]
+    if not all(map(is_rectangular, own)):
+        return None
+    return canonical(node), tuple(bound for loop in own for bound in (loop.start, loop.stop))
+
+
+def _conditions_on(node: Expr, context: _Context) -> frozenset[Expr]:
+    """Those in force that speak of its indices alone, in canonical names."""
+    conditions = [*(_is_entered(loop) for loop in context.loops if is_rectangular(loop)), *context.conditions]
+    return frozenset(canonical(condition, like=node) for condition in conditions if condition.free <= node.free)
+
+
+def value_of_winner(node: Reduce) -> Reduce:
+    return replace(node, op=node.op.removeprefix("arg"))
+
+
+def _reads_in_bounds(
+    node: Expr, loops: tuple[Loop, ...], facts: tuple[Expr, ...], seen: set[object], data_too: bool = True
+) -> bool:
+    if (node, loops, facts) in seen:
+        return True
+    seen.add((node, loops, facts))
+    below = [(child, loops, facts) for child in node.children]
+    if isinstance(node, Read):
+        for subscript, extent in zip(node.subscripts, node.array.shape, strict=True):
+            is_own = isinstance(subscript, Index) and Loop(subscript, build.ZERO, extent) in loops
+            bounds = build.conjuncts(build.within(subscript, 0, extent))
+            is_exempt = not data_too and not node.checked and reads_data(subscript)
+            if not is_own and not is_exempt and not all(is_certain(bound, loops, facts) for bound in bounds):
+                return False
+    elif isinstance(node, Select):
+        below[1] = (node.then, loops, (*facts, *build.conjuncts(node.condition)))
+    elif isinstance(node, Reduce):
+        below = [(child, (*loops, *node.loops), facts) for child in node.children]
+    return all(_reads_in_bounds(*child, seen, data_too) for child in below)

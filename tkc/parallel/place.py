@@ -1,0 +1,177 @@
+"""Decides what is stored: cheap temporaries are recomputed by their readers, and winners are found with their values."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tkc.ir import build
+from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Read, Reduce, Select, Statement, Update
+from tkc.ir.primitives import PRIMITIVES
+from tkc.ir.scopes import unshadowed
+from tkc.ir.walk import expressions, inputs_of, loops_of, map_expressions, nodes, rewrite, substitute
+from tkc.parallel.canonical import canonical, free_in_order
+from tkc.parallel.hoist import value_of_winner
+
+_MOST_RECOMPUTED = 120  # additions; reading and writing an array costs about as much
+
+
+def needed_for(arrays: Sequence[Array], statements: Sequence[Statement]) -> list[Statement]:
+    live, kept = set(arrays), []
+    for statement in reversed(statements):
+        if statement.array in live:
+            live.update(inputs_of(statement))
+            kept.append(statement)
+    return kept[::-1]
+
+
+def with_arrays_renamed(statement: Statement, new: Mapping[Array, Array]) -> Statement:
+    def rule(node: Expr) -> Expr:
+        return replace(node, array=new[node.array]) if isinstance(node, Read) and node.array in new else node
+
+    statement = map_expressions(statement, lambda root: rewrite(root, rule))
+    if isinstance(statement, Update):
+        statement = replace(statement, previous=new.get(statement.previous, statement.previous))
+    return replace(statement, array=new.get(statement.array, statement.array))
+
+
+def cost_of(value: Expr) -> int:
+    return sum(PRIMITIVES[node.op].cost for node in nodes(value) if isinstance(node, Apply) and node.op in PRIMITIVES)
+
+
+def _reads(statement: Statement) -> Iterator[tuple[Read, frozenset[Index], bool]]:
+    """Each read, with the indices of the loops around it and whether it is under a condition."""
+    outer = frozenset(loop.index for loop in loops_of(statement))
+    filtered = isinstance(statement, Update) and statement.condition is not build.TRUE
+    pending = list(dict.fromkeys((root, outer, filtered) for root in expressions(statement)))
+    seen = set(pending)
+    while pending:
+        node, around, conditional = pending.pop()
+        if isinstance(node, Read):
+            yield node, around, conditional
+        if isinstance(node, Reduce):
+            around, conditional = (
+                around | {loop.index for loop in node.loops},
+                conditional or node.condition is not build.TRUE,
+            )
+        for place, child in enumerate(node.children):
+            item = (child, around, conditional or (isinstance(node, Select) and place > 0))
+            if item not in seen:
+                seen.add(item)
+                pending.append(item)
+
+
+def with_cheap_temporaries_inlined(statements: Sequence[Statement], kept: Container[Array]) -> list[Statement]:
+    """A temporary without a reducer goes into its readers, unless one of them would compute an entry many times."""
+    uses = defaultdict(list)
+    for statement in statements:
+        for read, around, conditional in _reads(statement):
+            uses[read.array].append((statement.array, read, around, conditional))
+    updated = {statement.previous for statement in statements if isinstance(statement, Update)}
+    inlined: dict[Array, Define] = {}
+
+    def is_worth_inlining(statement: Define) -> bool:
+        parts, own = list(nodes(statement.value)), uses[statement.array]
+        checks = any(isinstance(part, Read) and part.checked for part in parts)
+        if any(isinstance(part, Reduce) for part in parts) or any(read.checked for _, read, _, _ in own):
+            return False
+        if len(parts) <= 1 + len(statement.indices) and not checks:
+            return True
+        once = all(
+            set(read.subscripts) == around and not (checks and conditional) for _, read, around, conditional in own
+        )
+        return once and (
+            len({(reader, read) for reader, read, _, _ in own}) == 1 or cost_of(statement.value) <= _MOST_RECOMPUTED
+        )
+
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Read) or not (source := inlined.get(node.array)):
+            return node
+        return substitute(source.value, dict(zip(source.indices, node.subscripts, strict=True)))
+
+    result = []
+    for statement in statements:
+        statement = map_expressions(statement, lambda root: rewrite(root, rule))
+        is_free = statement.array not in kept and statement.array not in updated
+        if isinstance(statement, Define) and is_free and is_worth_inlining(statement):
+            inlined[statement.array] = statement
+        else:
+            result.append(statement)
+    return result
+
+
+def _nested(node: Reduce) -> Reduce:
+    """A minimum over several indices as a minimum of minima."""
+    if len(node.loops) == 1 or node.condition is not build.TRUE or node.rank:
+        return node
+    return replace(node, loops=node.loops[:1], body=_nested(replace(node, loops=node.loops[1:])))
+
+
+def with_winners_beside_values(
+    forward: Sequence[Statement], backward: Sequence[Statement]
+) -> tuple[list[Statement], list[Statement]]:
+    """Move to the forward pass each search for a winner whose value it finds anyway."""
+    searches = {}
+    for statement in backward:
+        if (
+            isinstance(statement, Define)
+            and isinstance(value := statement.value, Reduce)
+            and value.op.startswith("arg")
+        ):
+            twin = value_of_winner(value)
+            searches[canonical(twin), _extents(statement, twin)] = statement
+            if isinstance(twin.body, Reduce) and twin.body.op == twin.op and len(twin.body.loops) > 1:
+                flat = replace(twin, body=_nested(twin.body))
+                searches[canonical(flat), _extents(statement, flat)] = statement
+    ahead: list[Statement] = []
+    for statement in forward:
+        ahead.append(statement)
+        if (
+            isinstance(statement, Define)
+            and isinstance(value := statement.value, Reduce)
+            and value.op in ("min", "max")
+        ):
+            nested = _nested(value)
+            search = searches.get((canonical(nested), _extents(statement, nested)))
+            if (
+                search
+                and not any(search.array == other.array for other in ahead)
+                and set(statement.indices) == value.free
+            ):
+                assert isinstance(search.value, Reduce)
+                names = dict(zip(free_in_order(search.value), free_in_order(nested), strict=True))
+                winner = substitute(search.value, names, frozenset(statement.indices))
+                assert isinstance(winner, Reduce)
+                if set(search.indices) == search.value.free:
+                    ahead[-1] = replace(statement, value=value_of_winner(winner))
+                    ahead.append(Define(search.array, tuple(names[index] for index in search.indices), winner))
+    moved = {statement.array for statement in ahead}
+    return ahead, [statement for statement in backward if statement.array not in moved]
+
+
+def _extents(statement: Define, value: Expr) -> tuple[Expr, ...]:
+    extents = dict(zip(statement.indices, statement.array.shape, strict=True))
+    return tuple(extents[index] for index in free_in_order(value))
+
+
+def in_place(statements: Sequence[Statement], kept: Container[Array], fresh: Iterator[str]) -> list[Statement]:
+    """Afterwards each update continues an array that nothing else needs, and may overwrite it."""
+    readers = defaultdict(int)
+    for statement in statements:
+        for array in inputs_of(statement):
+            readers[array] += 1
+    written = {statement.array: statement for statement in statements}
+    result: list[Statement] = []
+    for statement in statements:
+        if isinstance(statement, Update):
+            previous, source = statement.previous, written.get(statement.previous)
+            reads_it = any(read.array == previous for read, _, _ in _reads(statement))
+            if previous in kept or not source or readers[previous] > 1 or reads_it:
+                indices = tuple(Index(f"i{axis}") for axis in range(len(previous.shape)))
+                is_fill = isinstance(source, Define) and not source.value.children and not source.value.free
+                value = source.value if source and is_fill else build.read(previous, indices)
+                result.append(Define(replace(previous, name=next(fresh)), indices, value))
+                statement = replace(statement, previous=result[-1].array)
+        result.append(unshadowed(statement))
+    return result

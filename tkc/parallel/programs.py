@@ -1,0 +1,149 @@
+"""The list of passes from a checked kernel to the loop nests of its value and its derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from tkc.gradient import adjoint, entry_adjoint, tangent
+from tkc.ir.desugar import desugar
+from tkc.ir.inline import inline_large
+from tkc.ir.nodes import Array, Kernel, Statement, Update
+from tkc.ir.walk import fresh_name, inputs_of
+from tkc.parallel.fuse import LoopNest, fuse
+from tkc.parallel.gather import gather
+from tkc.parallel.hoist import Hoister
+from tkc.parallel.place import (
+    in_place,
+    needed_for,
+    with_arrays_renamed,
+    with_cheap_temporaries_inlined,
+    with_winners_beside_values,
+)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Nests in order. `slots` names its inputs and outputs as the runtime does; other arrays are temporaries."""
+
+    slots: Mapping[Array, str]
+    forward: Sequence[LoopNest]
+    backward: Sequence[LoopNest] = ()
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [statement for nest in (*self.forward, *self.backward) for statement in nest.statements]
+
+    @property
+    def storage(self) -> dict[Array, Array]:
+        """For each array that an update overwrites, the last version."""
+        last: dict[Array, Array] = {}
+        for statement in reversed(self.statements):
+            if isinstance(statement, Update):
+                last[statement.previous] = last.get(statement.array, statement.array)
+        return last
+
+    def slot_of(self, array: Array) -> str:
+        return self.slots.get(array) or f"saved:{array.name}"
+
+    def residuals_of(self, gradient: Array) -> list[Array]:
+        """What the forward nests compute and those of `gradient` read."""
+        backward = needed_for([gradient], [statement for nest in self.backward for statement in nest.statements])
+        read = {array for statement in backward for array in inputs_of(statement)}
+        return [statement.array for nest in self.forward for statement in nest.statements if statement.array in read]
+
+
+def _names_in(*kernels: Kernel) -> set[str]:
+    arrays = [item.array for kernel in kernels for item in (*kernel.parameters, *kernel.statements)]  # type: ignore[attr-defined]
+    return {array.name for array in arrays}
+
+
+def _fresh_names(taken: set[str]) -> Iterator[str]:
+    return (name for number in count(1) if (name := f"copy{number}") not in taken)
+
+
+def _floats(arrays: Sequence[Array]) -> list[Array]:
+    return [array for array in arrays if array.type.is_float]
+
+
+def _arguments(kernel: Kernel) -> list[Array]:
+    return [parameter.array for parameter in kernel.parameters]
+
+
+def _prefixed(prefix: str, arrays: Sequence[Array], originals: Sequence[Array]) -> dict[Array, str]:
+    return {array: f"{prefix}:{original.name}" for array, original in zip(arrays, _floats(originals), strict=True)}
+
+
+def prepared(kernel: Kernel) -> Kernel:
+    """With its storable reducers named, so that derivatives read them and do not repeat them."""
+    plain = inline_large(desugar(kernel))
+    return replace(plain, statements=tuple(Hoister(plain, _names_in(plain)).hoisted(plain.statements)))
+
+
+def main_program(kernel: Kernel, differentiate: bool) -> Program:
+    """The value of a prepared kernel and, if asked, its gradients."""
+    arguments = _arguments(kernel)
+    slots = {array: array.name for array in (*arguments, *kernel.results)}
+    derived = adjoint(kernel) if differentiate else None
+    forward = gather(kernel)
+    if derived is None:
+        return _program(forward, slots, forward.statements, ())
+    slots |= _prefixed("cot", _arguments(derived)[len(arguments) :], kernel.results)
+    slots |= _prefixed("grad", derived.results, arguments)
+    # Both were gathered apart, and may have given one name to different temporaries.
+    original, taken, renamed = {one.array for one in kernel.statements}, _names_in(forward, derived), {}
+    for array in (one.array for one in forward.statements if one.array not in original):
+        renamed[array] = replace(array, name=fresh_name(array.name, taken))
+        taken.add(renamed[array].name)
+    ahead = [with_arrays_renamed(statement, renamed) for statement in forward.statements]
+    known = {statement.array for statement in ahead}
+    return _program(kernel, slots, ahead, [one for one in derived.statements if one.array not in known])
+
+
+def entry_program(kernel: Kernel, result: Array) -> Program | None:
+    """The gradients for a OneHot cotangent of `result`, where they can be had from that entry's terms alone."""
+    derived = entry_adjoint(kernel, result) if result.type.is_float else None
+    if derived is None:
+        return None
+    arguments = _arguments(kernel)
+    cotangent, *position = _arguments(derived)[len(arguments) :]
+    slots = {array: array.name for array in arguments} | _prefixed("grad", derived.results, arguments)
+    slots |= {cotangent: f"cot:{result.name}"} | {array: f"at:{axis}" for axis, array in enumerate(position)}
+    return _program(derived, slots, (), derived.statements)
+
+
+def tangent_program(kernel: Kernel) -> Program | None:
+    derived = tangent(kernel)
+    if derived is None:
+        return None
+    arguments = _arguments(kernel)
+    slots = {array: array.name for array in (*arguments, *kernel.results)}
+    slots |= _prefixed("tan", _arguments(derived)[len(arguments) :], arguments)
+    slots |= _prefixed("tan", derived.results[len(kernel.results) :], kernel.results)
+    values = needed_for(kernel.results, derived.statements)
+    known = {statement.array for statement in values}
+    return _program(derived, slots, values, [one for one in derived.statements if one.array not in known], apart=False)
+
+
+def _program(
+    kernel: Kernel,
+    slots: Mapping[Array, str],
+    forward: Sequence[Statement],
+    backward: Sequence[Statement],
+    apart: bool = True,
+) -> Program:
+    """`apart` keeps the two phases in separate nests, so that they can run at different times."""
+    hoister = Hoister(kernel, {array.name for array in (*slots, *(one.array for one in (*forward, *backward)))})
+    forward, backward = with_winners_beside_values(hoister.hoisted(forward), hoister.hoisted(backward))
+    statements = with_cheap_temporaries_inlined(needed_for(list(slots), [*forward, *backward]), slots)
+    statements = needed_for(list(slots), in_place(statements, slots, _fresh_names(hoister.taken)))
+    if not apart:
+        return Program(slots, fuse(statements))
+    ahead = {one.array for one in forward}
+    ahead |= {one.previous for one in statements if isinstance(one, Update) and one.array in ahead}
+    return Program(
+        slots,
+        fuse([one for one in statements if one.array in ahead]),
+        fuse([one for one in statements if one.array not in ahead]),
+    )
