@@ -254,6 +254,13 @@ def test_jvp_and_hvp(ops, put, same):
     assert nothing is None
 
 
+def test_a_kernel_without_a_slope_has_zero_derivatives(ops, put, same):
+    x = put(W)
+    same(ops.lowest.vjp(x)[1](None).x, np.zeros(3))
+    assert ops.lowest.jvp((x,), (x,))[1] is None
+    assert ops.ramp.grad(3) == () and ops.ramp.jvp((2,), (None,))[1].tolist() == [0, 0]
+
+
 def test_a_bad_index(ops, put, same):
     x, good, bad = put((W, np.array([2, 0]), np.array([0, 3])))
     for call in (ops.take, ops.take.grad, ops.take.vjp, lambda *arguments: ops.take.hvp(arguments, (x, None))):

@@ -53,7 +53,7 @@ class KernelTask(NamedTuple):
             return self.outputs
         declaration = self.declaration
         floats = declaration.origins if self.of_adjoint else declaration.float_results
-        return tuple([slot for slot in self.outputs if slot in floats])
+        return () if declaration.is_constant else tuple([slot for slot in self.outputs if slot in floats])
 
 
 def unused_name(name: str, taken: Iterable[str]) -> str:
@@ -79,6 +79,7 @@ class Declaration:
         self.operands = tuple(name for name in self.arguments if name not in self.integers)
         self.float_arguments = tuple(a.name for a in definition.arguments if a.type not in DISCRETE_TYPES)
         self.float_results = tuple(r.name for r in definition.results if r.type not in DISCRETE_TYPES)
+        self.is_constant = not (self.float_arguments and self.float_results)  # and so has no derivative programs
 
         self.python_names: dict[str, str] = {}
         for name in self.arguments:
@@ -106,7 +107,7 @@ class Declaration:
         definition = self.definition.adjoint if order == 2 else self.definition
         if order > 2:
             raise RuntimeError(f"{self.name}: there are no third derivatives; the highest order is --order 2")
-        if definition is None or (order and definition.backward is None):
+        if definition is None or (order and definition.backward is None and not self.is_constant):
             which = "a second derivative" if order == 2 else "a derivative"
             raise RuntimeError(f"{self.name}: {which} needs a module from tkc compile --order {order}")
         return definition

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from .binding import check_dtype
+from .binding import BoundTask, check_dtype
 from .cotangents import OneHot
 from .declaration import COMPLEX_SPEC_TYPES, DISCRETE_TYPES, Declaration, KernelTask, Settings, describe_type
-from .libraries import ArrayLibrary
+from .libraries import ArrayLibrary, common_device
 from .numpy_arrays import NUMPY_LIBRARY
 from .placement import as_operand, library_of, place_values, send_home
 
@@ -91,6 +91,16 @@ def adjoint_names(declaration: Declaration) -> tuple[dict[str, str], dict[str, s
     )
 
 
+def run_derivative(library: ArrayLibrary, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
+    """As `library.run`, but also where there is nothing to compute."""
+    if task.outputs and not task.declaration.is_constant:
+        return library.run(task, values)
+    bound = BoundTask(task, [library.describe(value, layout=False) for value in values])
+    device = common_device(task, [library.device_of(value) if getattr(value, "ndim", 0) else None for value in values])
+    formats = filter(None, map(bound.format_of, task.outputs))
+    return [library.filled(shape, dtype, device, ..., 0) for shape, dtype in formats]
+
+
 def unpack_results(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -112,7 +122,7 @@ class Linearization:
 
     def gradient_of_sum(self) -> Any:
         task = backward_task(self.forward, self.wrt, self.declaration.float_results)
-        return self._finish(self.library, self.library.run(task, [*self.values, *self.residuals, 1.0]))
+        return self._finish(self.library, run_derivative(self.library, task, [*self.values, *self.residuals, 1.0]))
 
     def pullback(self, *cotangents: Any) -> Any:
         """The gradients, given a cotangent for each result.
@@ -163,7 +173,7 @@ class Linearization:
 
     def _run(self, task: KernelTask, extras: Sequence[Any]) -> Any:
         library, values = place_values(self.declaration, task.inputs, [*self.values, *extras], self.device)
-        return self._finish(library, library.run(task, values) if self.wrt else ())
+        return self._finish(library, run_derivative(library, task, values))
 
     def _finish(self, library: ArrayLibrary, gradients: Sequence[Any]) -> Any:
         return finish_gradients(self.kernel, library, self.wrt, gradients, self.arguments)
@@ -212,9 +222,9 @@ def value_and_tangent(kernel: Any, primals: Any, tangents: Any, options: Mapping
     results, slopes = tuple(declaration.results), tuple(f"tan:{name}" for name in declaration.float_results)
     task = KernelTask(declaration, settings, "tangent", results + slopes, tuple(given))
     library, values = place_values(declaration, task.inputs, [*arguments, *given.values()], device)
-    if library.is_traced(values):  # the two have different derivatives
+    if library.is_traced(values) or declaration.is_constant:  # the two then have different derivatives
         outputs = list(library.run(KernelTask(declaration, settings, "forward", results), values[: len(arguments)]))
-        outputs += library.run(task._replace(outputs=slopes), values) if slopes else ()
+        outputs += run_derivative(library, task._replace(outputs=slopes), values)
     else:
         outputs = list(library.run(task, values))
     found = dict(zip(task.outputs, outputs, strict=True))
@@ -231,4 +241,4 @@ def hessian_product(kernel: Any, primals: Any, tangents: Any, options: Mapping[s
     library, values = place_values(declaration, task.inputs, [*arguments, 1.0, *given.values()], device)
     if declaration.definition.checked and settings.check:  # a derivative may not read every subscript
         library.run(declaration.plain_call._replace(settings=settings), values[: len(arguments)])
-    return finish_gradients(kernel, library, wrt, library.run(task, values), arguments)
+    return finish_gradients(kernel, library, wrt, run_derivative(library, task, values), arguments)
