@@ -14,6 +14,9 @@ kernel best(x: real[N, D]) -> value, place:
     value[i] = max[d](x[i, d] * x[i, d])
     place[i] = argmax[d](x[i, d] * x[i, d])
 
+kernel peak(x: real[N, D]) -> y:
+    y[i] = max[d](x[i, d])
+
 kernel lowest(x: real[N]) -> place:
     place = argmin[i](x[i])
 

@@ -99,6 +99,18 @@ def test_a_captured_call_does_not_wait(ops, cupy):
     assert np.isnan(y.get()).all()
 
 
+def test_residuals_do_not_depend_on_the_device_or_the_layout(ops, monkeypatch):
+    """JAX and torch.compile ask for their shapes before they know either."""
+    formats, make_plan = [], ops.make_plan
+    monkeypatch.setattr(ops, "make_plan", lambda request: formats.append(make_plan(request)) or formats[-1])
+    for kernel in (ops.soft, ops.peak):
+        monkeypatch.setattr(kernel.declaration, "warm_calls", {})
+        for x in (X, np.broadcast_to(W, X.shape), ops.gpu(X)):
+            kernel.vjp(x)
+        assert formats[-1].outputs == formats[-2].outputs == formats[-3].outputs
+        assert len(formats[-1].outputs) > len(kernel.declaration.results)
+
+
 def test_trees_keep_their_shape_and_sharing(ops, cupy):
     index = np.arange(3, dtype=np.int16)
     moved = ops.gpu({"model": Model([X.T, W]), "point": Point(W, None), "rest": (index, 1.5)})

@@ -115,6 +115,7 @@ def test_integer_results_and_residuals(ops, new, x64):
     with jax.enable_x64(x64):
         x = new(4, 3)
         assert_same(jit(ops.best)(x), ((x * x).max(1), (x * x).argmax(1)))
+        assert_same(jit(grad(total(ops.peak)))(x), grad(total(lambda x: x.max(1)))(x))
         assert_same(jit(grad(lambda x: ops.best(x)[0].sum()))(x), grad(lambda x: (x * x).max(1).sum())(x))
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import linecache
 import os
+from functools import lru_cache
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from tkc.codegen.bundle import digest_of
-from tkc.codegen.module import GENERATED_MARK, emit_module
+from tkc.codegen.module import GENERATED_MARK, SECTION_RULE, emit_module
 from tkc.stack import with_deep_stack
 from tkc.syntax import Spec, read_spec
 
@@ -43,7 +44,14 @@ def load(path_or_text: str | os.PathLike[str], *, target: str = "all", order: in
         source = compile_source(path.read_bytes(), target=target, order=order, filename=str(path))
     module = ModuleType(f"tkc_{digest_of([source])}")
     vars(module)["__source__"] = source  # lets kernels be pickled by value
-    origin = f"<{module.__name__}>"
-    linecache.cache[origin] = (len(source), None, source.splitlines(keepends=True), origin)  # for tracebacks
-    exec(compile(source, origin, "exec"), vars(module))
+    for section in source.split(f"\n{SECTION_RULE}\n"):
+        exec(_compile_section(section), vars(module))
     return module
+
+
+@lru_cache(maxsize=256)
+def _compile_section(code: str) -> CodeType:
+    """Modules have most of the runtime in common, so Python need compile it only once."""
+    origin = f"<tkc {digest_of([code])[:8]}>"
+    linecache.cache[origin] = (len(code), None, code.splitlines(keepends=True), origin)  # for tracebacks
+    return compile(code, origin, "exec")  # it inherits this file's `from __future__ import annotations`

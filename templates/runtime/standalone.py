@@ -6,6 +6,7 @@ import pickle
 import sys
 import zlib
 from contextlib import suppress
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -51,6 +52,11 @@ def read_own_source() -> str | None:
 OWN_SOURCE = read_own_source()
 
 
+@cache
+def compressed_source(source: str) -> bytes:
+    return zlib.compress(source.encode())
+
+
 def reduce_kernel(kernel: Any, name: str) -> tuple[Any, ...] | str:
     """Pickles by value. A process that has imported the same module gets its kernel; any other runs the source."""
     if OWN_SOURCE is None:
@@ -62,6 +68,6 @@ def reduce_kernel(kernel: Any, name: str) -> tuple[Any, ...] | str:
         "module_name": __name__,
         "name": name,
         "digest": MODULE_DIGEST,
-        "source": zlib.compress(OWN_SOURCE.encode(), 1),
+        "source": compressed_source(OWN_SOURCE),
     }
     return eval, ("exec(script) or kernel", namespace)
