@@ -54,6 +54,7 @@ IN_A_BODY = [
     ("y[i] = sum[§i](x[i])", "already bound"),
     ("y[§c] = 1", "is an argument"),
     ("y[i] = §t[i]; t[i] = x[i]", "before it is defined"),
+    ("y = §at(0); def at(i) = x[i]", "move its def"),
     ("y = c; §x[i] = 1", "read-only"),
     ("y = 1; §y = 2", "defined once"),
     ("y = 1; §y: real", "before its definition"),

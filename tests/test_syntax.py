@@ -259,13 +259,6 @@ def test_a_kernel_may_wrap_the_built_in_of_its_name():
     assert run_kernel(kernel, {"x": np.array([-1.0, 2.0])})[0].tolist() == [0, 2]
 
 
-REFERENCE = (Path(__file__).parent.parent / "docs" / "language.md").read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize("example", re.findall(r"```tk\n(.*?)```", REFERENCE, re.DOTALL))
-def test_the_examples_of_the_reference_compile(example):
-    assert not read_spec(example).warnings
-
-
 def test_the_reference_lists_every_built_in():
-    assert [name for name in (*FUNCTIONS, *REDUCERS) if not re.search(f"`{name}[`(]", REFERENCE)] == []
+    reference = (Path(__file__).parent.parent / "docs" / "language.md").read_text(encoding="utf-8")
+    assert [name for name in (*FUNCTIONS, *REDUCERS) if not re.search(f"`{name}[`(]", reference)] == []

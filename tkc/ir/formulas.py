@@ -11,6 +11,7 @@ from tkc.ir.nodes import Apply, Array, Const, Expr, Index, Loop, Number, Read, R
 from tkc.ir.primitives import PRIMITIVES
 from tkc.ir.types import BOOL, BY_NAME, INT, Kind, Precision, Type, promote, wider
 
+RESERVED = ("if", "else", "and", "or", "not", "in", "True", "False")
 CHOICE, OR, AND, NOT, COMPARE, SUM, PRODUCT, SIGN, POWER, ATOM = range(10)
 _INFIX = {
     **{"add": ("+", SUM), "sub": ("-", SUM), "pow": ("**", POWER), "powi": ("**", POWER)},

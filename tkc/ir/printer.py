@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from tkc.ir import build, walk
-from tkc.ir.formulas import ATOM, Formulas, Piece, type_name
+from tkc.ir.formulas import ATOM, RESERVED, Formulas, Piece, type_name
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Parameter, Scan, Size, Statement, Update
 from tkc.ir.types import Precision, Type
 
-_RESERVED = ("if", "else", "and", "or", "not", "in", "True", "False")
 _UPDATES = {"sum": "+=", "min": "min=", "max": "max="}
 _LONGEST_REPEAT = 60  # characters; a longer part that a statement has twice becomes a def
 _DEEPEST = 50  # levels of operations that may each add a pair of brackets
@@ -53,7 +52,7 @@ class _KernelPrinter:
         self.built_ins: set[str] = set()
         self.repeated: dict[str, set[Expr]] = {}  # by the name of the array that a statement writes
         self._in_place = _updated_in_place(kernel)
-        self._taken = {*avoided, *_RESERVED}
+        self._taken = {*avoided, *RESERVED}
         self._names: dict[tuple[bool, str], str] = {}  # by whether it is an index
         self._parts = 0
         for array in (*(parameter.array for parameter in kernel.parameters), *kernel.results):
@@ -68,7 +67,7 @@ class _KernelPrinter:
     def _name(self, named: Array | Size | Index) -> str:
         key = isinstance(named, Index), named.name
         if key not in self._names:
-            self._names[key] = self._unused(named.name.partition("#")[0])
+            self._names[key] = self._unused(named.name)
         return self._names[key]
 
     def _unused(self, name: str) -> str:

@@ -24,8 +24,7 @@ class DraftIndex(Index):
     """Distinct from the indices of the same name that other binders have."""
 
     span: Span
-    serial: int
-    written: str  # `name` has the serial number too, since affine forms order indices by name
+    written: str  # `name` has a serial number too
 
 
 @dataclass(frozen=True)

@@ -184,6 +184,8 @@ class Drafter:
                 usage = f"write `{name}({', '.join(parameter.text for parameter in function.parameters)})`"
                 raise Problem(message, node.span, usage, [Note("it is defined here", function.span)])
             return self.expand(function, tuple(self.draft(arg, scope) for arg in node.arguments), node.name, scope)
+        if name not in scope.values and scope.kernel.roles.get(name, ("",))[0] == "a def":
+            raise Problem(f"`{name}` is used before it is defined", node.name.span, "move its def above this line")
         if scope.has_value(name):
             advice = f"subscripts go in square brackets, `{name}[i]`, and a product needs `*`"
             if name in FUNCTIONS:
@@ -229,8 +231,7 @@ class Drafter:
             is_index = isinstance(outer, DraftIndex) and not self._expanding
             notes = [Note("it is bound here", outer.span)] if isinstance(outer, DraftIndex) and is_index else []
             raise Problem(f"`{name.text}` is already bound", name.span, "give this index another name", notes)
-        serial = next(self._serials)
-        index = DraftIndex(f"{name.text}#{serial}", name.span, serial, name.text)
+        index = DraftIndex(f"{name.text}#{next(self._serials)}", name.span, name.text)
         return index, scope.extended({name.text: index})
 
     def bounds(self, written: tree.Range | None, scope: Scope) -> tuple[Expr, Expr]:

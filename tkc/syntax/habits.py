@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection
 
 from tkc.diagnostics import Problem, Span, did_you_mean
-from tkc.syntax.lines import RESERVED, Line, span_of
+from tkc.ir.formulas import RESERVED
+from tkc.syntax.lines import Line, span_of
 
 _KERNEL = "a kernel starts like `kernel name(x: real[N]) -> y:`"
 _REDUCER = "write the index in brackets: `sum[i](x[i])`, or `sum[i in 0:N](x[i])`"

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from lark import Token
 
 from tkc.diagnostics import Note, Problem, Span
+from tkc.ir.formulas import RESERVED
 from tkc.syntax import limits
-
-RESERVED = ("if", "else", "and", "or", "not", "in", "True", "False")
 
 _CLOSERS = {"(": ")", "[": "]"}
 # No continuation line starts like this, so it ends a line whose bracket was left open.
