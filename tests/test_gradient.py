@@ -54,6 +54,7 @@ SOURCES = [
     INDEXED + "t[i] = x[i]; t[j] max= x[i] * v[j] where i in 0:N, j in 0:i; y[i] = t[i]**2",
     INDEXED + "r[i, e] = x[i] * v[e]; y[e] = r[at[e], e]**2",
     CSR + "y[i] = sum[p in ptr[i]:ptr[i + 1]](v[p] * x[at[p]] * x[i]) where i in 0:N",
+    "(x: real[N], v: real[E], at: int[E]) -> y, z:; y[i] = x[i]**2; z[e, k] = y[at[e]] * v[k]",
     CSR + "y[i] = max[p in ptr[i]:ptr[i + 1]](v[p] * x[at[p]]) where i in 0:N",
     CSR + "y[i] = sum[p in ptr[i + 1]:ptr[i + 2]](v[p] * x[i]) if i < N - 1 else x[i]",
     "(a: real[B, N], u: real[B, N]) -> y:; y: real[B, N]; y[b, t] = a[b, t] * y[b, pad(t - 1)] + u[b, t] scan t",

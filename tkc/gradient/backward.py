@@ -48,7 +48,7 @@ def contributions(
     found, pending = [], {root: [flow.carrying(flow.cotangent.fitted(root.type))]}
     for node, crosses_reducer in reversed(varying_nodes(root, varying).items()):
         flows = merged(pending.pop(node, []))
-        if crosses_reducer:
+        if crosses_reducer or (isinstance(node, Read) and any(map(reads_data, node.subscripts))):
             flows = merged([contracted(one, node) for one in flows])
         if store:
             flows = [store(one) if _is_worth_storing(one, node, varying) else one for one in flows]

@@ -108,14 +108,18 @@ class _Sweep:
 
     def add_whole(self, array: Array, cotangent: _Cotangent) -> None:
         if self.wholes.setdefault(array, cotangent) != cotangent:
-            axes = self.names.axes(array)
-            flow = Flow(build.loops_over(array, axes), (), cotangent.at(axes))
-            self.add_parts([Contribution(build.read(array, axes), flow)])
+            self.add_parts([self.as_part(array, cotangent)])
+
+    def as_part(self, array: Array, cotangent: _Cotangent) -> Contribution:
+        axes = self.names.axes(array)
+        return Contribution(build.read(array, axes), Flow(build.loops_over(array, axes), (), cotangent.at(axes)))
 
     def accumulate(self, array: Array, gradient: Array) -> _Cotangent:
         """Write the sum of all that `array` has been given."""
         parts = sorted(self.parts.pop(array, []), key=lambda part: part.depends_on_data)  # gathers merge if adjacent
         whole = self.wholes.pop(array, None)
+        if whole and not parts:
+            parts, whole = [self.as_part(array, whole)], None
         versions = [self.names.array(f"{gradient.name}_{n}", array.type, array.shape) for n in range(len(parts))]
         versions.append(gradient)
         if whole:
