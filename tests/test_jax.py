@@ -190,6 +190,12 @@ def test_shard_map(ops):
         jit(split())(x)
 
 
+def test_lowering_for_the_gpu_stays_on_the_device(gpu):
+    step = jit(grad(total(gpu.load(SPEC, order=2).peak)))
+    text = step.trace(jnp.ones((4, 3))).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@xla_buffer_python_gpu_callback") == 2
+
+
 def test_out_is_refused(ops):
     with pytest.raises(TypeError, match="immutable"):
         ops.flip(jnp.eye(2), out=jnp.eye(2))

@@ -1,5 +1,6 @@
 """Kernels as PyTorch functions, against the same formulas in PyTorch."""
 
+import sys
 from functools import cache, partial
 
 import numpy as np
@@ -228,6 +229,13 @@ def test_an_eager_backward_pass_inside_a_compiled_function(ops, new):
     torch.compile(lambda: loss.backward(), backend=graphs)()
     assert_close(x.grad, x.softmax(1))
     assert graphs.frame_count == 0
+
+
+def test_compile_a_transfer(ops, new, monkeypatch):
+    monkeypatch.setitem(sys.modules, ops.__name__, ops)  # TorchDynamo traces a transfer, so it imports the module
+    x = new(3)
+    moved = torch.compile(lambda x: ops.cpu({"a": [x + 1, (x, None)]}), fullgraph=True, backend="aot_eager")(x)
+    assert_close(moved["a"][0], x.cpu() + 1)
 
 
 def test_export(ops, new):

@@ -42,6 +42,10 @@ def load(path_or_text: str | os.PathLike[str], *, target: str = "all", order: in
     else:
         path = Path(path_or_text)
         source = compile_source(path.read_bytes(), target=target, order=order, filename=str(path))
+    return as_module(source)
+
+
+def as_module(source: str) -> ModuleType:
     module = ModuleType(f"tkc_{digest_of([source])}")
     vars(module)["__source__"] = source  # lets kernels be pickled by value
     for section in source.split(f"\n{SECTION_RULE}\n"):

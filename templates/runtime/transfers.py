@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ def tree_children(tree: Any) -> dict[Any, Any] | None:
         return dict(enumerate(tree))
     if isinstance(tree, dict):
         return dict(tree)
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+    if hasattr(tree, "__dataclass_fields__") and not isinstance(tree, type):  # TorchDynamo fails on is_dataclass
         return {item.name: getattr(tree, item.name) for item in dataclasses.fields(tree) if hasattr(tree, item.name)}
     return None
 
@@ -28,6 +29,8 @@ def tree_children(tree: Any) -> dict[Any, Any] | None:
 def with_children(tree: Any, children: dict[Any, Any]) -> Any:
     if isinstance(tree, tuple):
         return getattr(type(tree), "_make", type(tree))(children.values())
+    if type(tree) in (list, dict):
+        return children if isinstance(tree, dict) else list(children.values())
     rebuilt = copy.copy(tree)
     for key, child in children.items():
         if isinstance(tree, list | dict):
@@ -57,6 +60,9 @@ class Transfer:
         return f"<transfer {self.__name__}(tree)>"
 
     def __call__(self, tree: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():  # which cannot trace the libraries
+            return map_tree(lambda leaf: leaf.to(self.device) if isinstance(leaf, torch.Tensor) else leaf, tree)
         moved: dict[int, Any] = {}
 
         def move(leaf: Any) -> Any:
