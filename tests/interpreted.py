@@ -30,7 +30,7 @@ def arguments_for(kernel, seed=0, **given):
     """Random floats and booleans; `given` has the integers, and sizes other than the usual."""
     rng, sizes, arguments = np.random.default_rng(seed), SIZES | given, {}
     for array in (parameter.array for parameter in kernel.parameters):
-        if array.name in sizes:
+        if array.name in given or (array.name in sizes and not array.shape):
             arguments[array.name] = np.asarray(sizes[array.name])
         else:
             values = noise(rng, [evaluate_size(extent, sizes) for extent in array.shape], array.type.kind)
