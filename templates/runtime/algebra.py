@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import combinations, permutations
@@ -23,6 +24,7 @@ from .graph import (
     rebind,
     reducer,
     strides_of,
+    substituted,
     transform,
     volume,
 )
@@ -37,6 +39,19 @@ def with_small_sizes_fixed(nest: Nest) -> Nest:
         return constant(node.low) if node.op == "size" and abs(node.low) <= SMALL_EXTENT else node
 
     return nest._replace(effects=transform(nest.effects, rule))
+
+
+def with_short_rows_unrolled(nest: Nest) -> Nest:
+    """A store for each element of a short row, so that their reducers are side by side with the nest's others."""
+    effects: list[Node] = []
+    for effect in nest.effects:
+        axes = effect.detail.axes
+        if effect.op == "update" or not is_rectangular(effect) or volume(axes) > SMALL_EXTENT:
+            effects.append(effect)
+            continue
+        for point in itertools.product(*(range(axis.extent) for axis in axes)):
+            effects += substituted([rebind(effect, ())], dict(zip(axes, map(constant, point), strict=True)))
+    return nest._replace(effects=tuple(effects))
 
 
 def is_rectangular(node: Node) -> bool:

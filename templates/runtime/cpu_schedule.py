@@ -6,9 +6,9 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 
-from .graph import Axis, Node, buffer_of, volume
+from .graph import Axis, Node, volume
 from .scalars import LONGEST_STEP
-from .survey import SMALL_EXTENT, Survey, Tilings, Use, copies, distinct_copies, grown, trips
+from .survey import SMALL_EXTENT, Survey, Tilings, Use, climbed, copies, distinct_copies, first_tiles, trips
 from .tiling import UNTILED, Schedule, Tiling
 
 CPU_CODE_LIMIT = 2500  # operations in one tile
@@ -31,8 +31,12 @@ class CpuScheduler:
 
     def choose(self) -> Schedule:
         candidates = [(*self.best_tile(vectors), vectors) for vectors in self.vector_choices()]
-        cycles, sizes, vectors = min(candidates, key=lambda candidate: candidate[0])
+        _, sizes, vectors = min(candidates, key=lambda candidate: candidate[0])
+        return self.completed(vectors, sizes)
+
+    def completed(self, vectors: Sequence[Axis], sizes: dict[Axis, int]) -> Schedule:
         tilings = self.tilings(vectors, sizes)
+        cycles = self.cycles(tilings)
         packed = [use for use in self.survey.uses if self.access_cycles(use, tilings)[1]]
         streamed = [use for use in self.survey.uses if use not in packed]
         order = sorted(self.survey.nest.outer, key=lambda axis: -self.fresh_lines(axis, tilings))
@@ -40,7 +44,12 @@ class CpuScheduler:
         reason = f"lanes across {across} cost least" if vectors else "no axis suits SIMD"
         chunks = self.chunks(cycles, tilings, streamed)
         return Schedule(
-            tilings, order, packed=[use.node for use in packed], chunks=chunks, cycles=cycles, reason=reason
+            tilings,
+            order,
+            packed=[node for use in packed for node in (use.node, *use.twins)],
+            chunks=chunks,
+            cycles=cycles,
+            reason=reason,
         )
 
     def vector_choices(self) -> Iterator[list[Axis]]:
@@ -67,11 +76,11 @@ class CpuScheduler:
         )
 
     def tilings(self, vectors: Sequence[Axis], sizes: dict[Axis, int]) -> dict[Axis, Tiling]:
-        tilings = self.short | {axis: Tiling(width=size) for axis, size in sizes.items()}
+        tilings = self.short | {axis: Tiling(width=size) for axis, size in sizes.items() if size > 1}
         lanes = {axis: min(self.lanes, 1 << (axis.extent - 1).bit_length()) for axis in vectors}
         return tilings | {axis: Tiling(sizes.get(axis, 1), 1, lanes[axis], vector=True) for axis in vectors}
 
-    def best_tile(self, vectors: Sequence[Axis]) -> tuple[float, dict[Axis, int]]:
+    def options(self, vectors: Sequence[Axis]) -> dict[Axis, list[int]]:
         survey, options = self.survey, {}
         for axis in (*survey.nest.outer, *survey.inner):
             if axis in vectors:
@@ -83,7 +92,15 @@ class CpuScheduler:
                 options[axis] = sorted(size for size in sizes if size <= axis.extent)
             elif axis not in self.short and axis.exact and survey.may_reorder(axis):
                 options[axis] = [size for size in (2, 4, 8, self.lanes) if size <= axis.extent]
-        return grown({}, options, lambda sizes: self.cycles(self.tilings(vectors, sizes)))
+        return {axis: [1, *sizes] for axis, sizes in options.items()}
+
+    def best_tile(self, vectors: Sequence[Axis]) -> tuple[float, dict[Axis, int]]:
+        def cost(sizes: dict[Axis, int]) -> float:
+            return self.cycles(self.tilings(vectors, sizes))
+
+        options = self.options(vectors)
+        whole = {axis: sizes for axis, sizes in options.items() if axis not in vectors}
+        return climbed(min(first_tiles(whole), key=cost), options, cost)
 
     def cycles(self, tilings: Tilings) -> float:
         survey = self.survey
@@ -135,16 +152,11 @@ class CpuScheduler:
         if self.walked_axis(use, tilings):
             run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
             each += 8 * min(lanes * use.itemsize / run, 1)
-        elements = math.prod(trips(tilings, [axis]) * tilings.get(axis, UNTILED).span for axis in use.strides)
-        packed = runs * (0.7 if lane else 0.5) + elements * (0.3 if stride == 1 else 0.6) + self.launch_cycles / 2
-        if packed < 0.8 * runs * each and self.is_packable(use, elements):
-            return packed, True
+        if self.may_pack and use.is_packable(tilings):
+            packing = use.packed_bytes(tilings) / (14 if stride == 1 else 7) + self.launch_cycles / 2
+            if (packed := runs * (0.7 if lane else 0.5) + packing) < 0.8 * runs * each:
+                return packed, True
         return runs * each, False
-
-    def is_packable(self, use: Use, elements: int) -> bool:
-        room = max(2 * buffer_of(use.node).nbytes, SECOND_LEVEL_BYTES)
-        plain = use.is_load and not use.node.volatile and all(axis.exact for axis in use.strides)
-        return self.may_pack and plain and elements * use.itemsize <= room
 
     def walked_axis(self, use: Use, tilings: Tilings) -> Axis | None:
         """The innermost loop, if each of its steps jumps to new cache lines far away."""

@@ -13,19 +13,13 @@ from .graph import (
     Node,
     Over,
     Reach,
-    binder,
-    buffer_of,
     compute,
     conjoin,
     graph_nodes,
     load_node,
-    offset_of,
     size_node,
-    strides_of,
-    substituted,
     transform,
 )
-from .scalars import LONGEST_STEP
 from .steps import Launch, ScratchArray, StepList, replaced
 from .survey import Survey, describe_tilings
 from .tiling import (
@@ -37,13 +31,13 @@ from .tiling import (
     in_pieces,
     instruction_count,
     merged,
-    multiple_of,
     split_inner_axes,
     steps_over,
     under,
     winning_value,
     with_short_chains,
 )
+from .widening import with_transposing_loads, with_vector_accesses
 
 CYCLES_A_BLOCK = 10_000
 CYCLES_TO_GO_PARALLEL = 40_000
@@ -106,7 +100,7 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces) 
     grid = [*(strip.piece for strip in strips), *loops]
     if steps.device == "cpu":
         grid, effects = in_cpu_blocks(grid, effects, schedule.cycles)
-    effects = transform(effects, lambda node: with_wide_access(node, steps.device))
+    effects = with_transposing_loads(effects) if steps.device == "cpu" else with_vector_accesses(effects)
     gate = ALWAYS
     if steps.gate and steps.device == "cuda":
         gate = compute("ne", load_node(Reach(steps.gate), NOUGHT), 0)
@@ -144,9 +138,9 @@ def with_operands_packed(
         return rank, -axis.spacing if axis.kind == "threads" else axis.number
 
     copies: dict[Node, Node] = {}
-    for load in loads:
-        steps.may_pack = False
-        copies |= steps.materialise(f"{nest.name}_pack", [load], sorted(load.free, key=place))
+    for free in dict.fromkeys(load.free for load in loads):
+        steps.may_pack, alike = False, [load for load in loads if load.free == free]
+        copies |= steps.materialise(f"{nest.name}_pack", alike, sorted(free, key=place))
         steps.may_pack = True
     return transform(effects, given=copies)
 
@@ -165,36 +159,6 @@ def in_cpu_blocks(grid: list[Axis], effects: Sequence[Node], cycles: float) -> t
     piece = Axis("block", steps_over(loops[0].extent, wanted), "block")
     strip = Strip(loops[0], piece, size_node(("length", piece), wanted), may_be_even=False)
     return [*grid, piece], tuple(strip.within_piece(under(loops, [axis.count for axis in loops], e)) for e in effects)
-
-
-def with_wide_access(node: Node, device: str) -> Node:
-    """Mark a load or a store that can move the elements of an unrolled axis as one vector."""
-    if node.op not in ("load", "store") or node.volatile:
-        return node
-    offset, mask, buffer = offset_of(node), node.args[1 if node.op == "load" else 2], buffer_of(node)
-    strides = strides_of(offset)
-    across = next((axis for axis, step in strides.items() if step == 1 and axis.kind == "unrolled"), None)
-    if across is None:
-        return node
-    if device == "cpu":
-        lanes = next((axis for axis in node.free if axis.kind == "lanes"), None)
-        step = strides.get(lanes, 0) if lanes else 0
-        is_wide = (
-            node.op == "load"
-            and lanes
-            and lanes.extent == across.extent
-            and abs(2**40 if step is None else step) > LONGEST_STEP
-        )
-    else:
-        (start,) = substituted([offset], {across: NOUGHT})
-        is_wide = across.extent in (2, 4) and across.extent * buffer.itemsize in (8, 16) and across not in mask.free
-        is_wide = is_wide and buffer.aligned and multiple_of(start) % across.extent == 0
-    if not is_wide:
-        return node
-    detail = node.detail._replace(across=across, aligned=device == "cuda")
-    return (
-        load_node(detail, *node.args) if node.op == "load" else binder(node.op, detail, *node.args[:3], node.args[3:])
-    )  # type: ignore[call-arg]
 
 
 def unroll_hints(effects: Sequence[Node]) -> dict[Axis, int]:

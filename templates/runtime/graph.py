@@ -45,8 +45,8 @@ class Reach(NamedTuple):
 
     buffer: Buffer
     volatile: bool = False  # the nest itself writes this memory
-    aligned: bool = False
-    across: Axis | None = None  # an unrolled axis whose elements are fetched as one vector
+    across: Axis | None = None  # an unrolled axis along which rows are fetched, to be turned into lanes
+    width: int = 1  # the aligned vector of so many elements that holds this one is fetched
 
 
 class Over(NamedTuple):
@@ -62,8 +62,7 @@ class Over(NamedTuple):
     combine: str = ""  # how an update does
     part: int = 0
     ordered: bool = False  # the terms are taken in the order written
-    aligned: bool = False
-    across: Axis | None = None
+    across: Axis | None = None  # an unrolled axis whose elements are stored as one aligned vector
 
 
 class Node:
@@ -85,7 +84,7 @@ class Node:
         self.op, self.args, self.dtype, self.detail, self.low, self.high = op, args, dtype, detail, low, high
         self.free: frozenset[Axis] = frozenset().union(*(arg.free for arg in args))
         self.risky: bool = op == "check" or any(arg.risky for arg in args)  # may be evaluated only where reached
-        self.volatile: bool = any(arg.volatile for arg in args)
+        self.volatile: bool = op == "previous" or any(arg.volatile for arg in args)
         self.magnitude: int = max(-low, high)  # bounds an integer, however its sums are regrouped
         if dtype == "int64" and op in ("add", "sub", "neg", "mul"):
             self.magnitude = min((math.prod if op == "mul" else sum)(max(arg.magnitude, 1) for arg in args), 2**64)

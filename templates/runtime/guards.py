@@ -14,6 +14,7 @@ from .graph import (
     conjoin,
     graph_nodes,
     is_safe_load,
+    strides_of,
     transform,
     with_args,
 )
@@ -77,3 +78,20 @@ def with_tail_guard(roots: Sequence[Node], axis: Axis, inside: Node, everywhere:
         node for node in graph_nodes(roots, lambda node: everywhere or axis in node.free) if axis not in node.free
     ]
     return transform(roots, guard, None if everywhere else dict(zip(unaffected, unaffected, strict=True)))
+
+
+def at_most_one_stray(axis: Axis, count: Node, body: Node) -> Node:
+    """End a loop whose bounds come from data once it is sure to have met a bad subscript, however long they say it is."""
+    is_filtered = any(condition.op != "check" for condition in conditions_of(body.args[2]))
+    pending, seen = list(body.args[2 if is_filtered else 0 :]), set()
+    while pending:
+        node = pending.pop()
+        if node.op == "check" and strides_of(node.args[0]).get(axis):
+            return compute("min", count, compute("add", node.args[1], 1))
+        if node not in seen and axis in node.free and not isinstance(node.detail, Over):
+            seen.add(node)
+            is_lazy = node.op in ("select", "or") or (
+                node.op == "and" and any(c.op != "check" for c in conditions_of(node))
+            )
+            pending += node.args[:1] if is_lazy else node.args
+    return count

@@ -11,12 +11,12 @@ from .graph import (
     Nest,
     Node,
     Over,
-    buffer_of,
     compute,
     graph_nodes,
     in_order,
     rebind,
     size_node,
+    strides_of,
     substituted,
     volume,
 )
@@ -35,7 +35,7 @@ def is_long_reducer(node: Node) -> bool:
 def scratch_budget(steps: StepList, survey: Survey) -> int:
     """No scratch array outgrows both a panel and the arrays that the nest works on."""
     floor = PANEL_BYTES[steps.device] if steps.tuning_floor else 2**12
-    return max(floor, *(min(buffer_of(use.node).nbytes, volume(use.strides) * use.itemsize) for use in survey.uses))
+    return max(floor, 0, *(use.footprint for use in survey.uses))
 
 
 def stored_bytes(node: Node) -> int:
@@ -124,10 +124,13 @@ def split_rows(steps: StepList, survey: Survey) -> bool:
     below = list(graph_nodes(rows, lambda node: node in rows or not node.free <= outer))
     per_row = [node for node in below if node not in rows and node.free <= outer]
     shared = [node for node in per_row if any(part.is_reducer for part in graph_nodes([node]))]
+    is_contiguous = all(any(strides_of(row.args[1]).get(axis) in (1, 2) for axis in row.detail.axes) for row in rows)
+    is_cheap = not any(map(is_long_reducer, set(below) - set(per_row)))
     if (
         shared
-        and volume(outer) >= FEWEST_ROWS[steps.device]
-        and not any(map(is_long_reducer, set(below) - set(per_row)))
+        and is_contiguous
+        and is_cheap
+        and volume(outer) >= (FEWEST_ROWS[steps.device] if steps.tuning_floor else 3)
     ):
         return False
     others = [effect for effect in nest.effects if effect not in rows]

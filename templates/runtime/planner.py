@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .algebra import with_axes_tidied, with_small_sizes_fixed, with_sums_factored
+from .algebra import with_axes_tidied, with_short_rows_unrolled, with_small_sizes_fixed, with_sums_factored
 from .finishing import plan_scheduled
 from .graph import Buffer, Nest, graph_nodes
 from .hoisting import hoist_repeated_values, split_rows
@@ -157,9 +157,9 @@ def described_output(tensor: Tensor) -> tuple[tuple[int, ...], str]:
 
 def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool) -> None:
     nest = with_ranks_resolved(steps, nest)
-    survey, effect = Survey(nest), nest.effects[0]
+    survey, effect = Survey(nest, steps.device), nest.effects[0]
     if survey.work >= steps.tuning_floor:
-        survey = Survey(nest := with_sums_factored(with_small_sizes_fixed(nest)))
+        survey = Survey(nest := with_sums_factored(with_small_sizes_fixed(nest)), steps.device)
     if effect.op == "update" and steps.device == "cuda":
         plan_gpu_scatter(steps, nest, atomic)
     elif effect.op == "update":
@@ -172,10 +172,10 @@ def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool) -> None:
 
 def plan_nest(steps: StepList, nest: Nest) -> None:
     """Each rewrite plans the simpler nests that it leaves, until one needs only a schedule."""
-    survey = Survey(nest)
+    survey = Survey(nest, steps.device)
     tune = survey.work >= steps.tuning_floor
     if tune:
-        survey = Survey(with_axes_tidied(with_small_sizes_fixed(nest)))
+        survey = Survey(with_short_rows_unrolled(with_axes_tidied(with_small_sizes_fixed(nest))), steps.device)
         if any(
             rewrite(steps, survey)
             for rewrite in (hoist_repeated_values, split_rows, plan_with_repair, send_product_to_blas)
@@ -185,16 +185,18 @@ def plan_nest(steps: StepList, nest: Nest) -> None:
 
 
 def choose_schedule(steps: StepList, survey: Survey, tune: bool) -> Schedule:
+    may_pack, eager = steps.may_pack and not steps.gate, not steps.tuning_floor
     if steps.device == "cuda":
+        from .cuda_costs import CudaCosts
         from .cuda_routines import cuda_properties
-        from .cuda_schedule import CudaScheduler
+        from .cuda_schedule import CudaScheduler, plain_cuda_schedule
 
-        return CudaScheduler(survey, cuda_properties()[0], steps.may_pack, eager=not steps.tuning_floor).choose(tune)
+        if not tune:
+            return plain_cuda_schedule(survey)
+        return CudaScheduler(survey, CudaCosts(survey, cuda_properties()[0], may_pack, eager)).choose()
     if not tune:
         return Schedule(order=survey.nest.outer)
     from .cpu_schedule import CpuScheduler
     from .cpu_target import host_vector_bytes, host_vector_registers
 
-    return CpuScheduler(
-        survey, host_vector_bytes(), host_vector_registers(), steps.may_pack, eager=not steps.tuning_floor
-    ).choose()
+    return CpuScheduler(survey, host_vector_bytes(), host_vector_registers(), steps.may_pack, eager).choose()

@@ -8,7 +8,21 @@ from __future__ import annotations
 
 from functools import reduce
 
-from .graph import NOUGHT, Buffer, Nest, Node, Over, binder, compute, constant, graph_nodes, volume, with_args
+from .graph import (
+    ALWAYS,
+    NOUGHT,
+    Buffer,
+    Nest,
+    Node,
+    Over,
+    binder,
+    compute,
+    conditions_of,
+    constant,
+    graph_nodes,
+    volume,
+    with_args,
+)
 from .steps import StepList
 from .survey import Survey
 
@@ -34,6 +48,9 @@ def plan_with_repair(steps: StepList, survey: Survey) -> bool:
             carriers = NAN_CARRIERS.get(node.op, ()) if node.dtype not in ("int64", "bool") else ()
             args = [without_tests(arg) if place in carriers else arg for place, arg in enumerate(node.args)]
             plain[node] = compute("mul", *args) if node.op == "mulz" else with_args(node, args)
+            if carriers and (unmasked := with_mask_on_factor(plain[node])):
+                plain[node] = unmasked
+                spared.append(node)
             spared.extend([node] * (node.op == "mulz" and not node.free <= outer))
         return plain[node]
 
@@ -50,6 +67,22 @@ def plan_with_repair(steps: StepList, survey: Survey) -> bool:
     with steps.only_if(flag):
         steps.add(Nest(f"{nest.name}_repair", nest.outer, nest.effects))
     return True
+
+
+def with_mask_on_factor(node: Node) -> Node | None:
+    """A filtered sum of products as a plain one, where a factor's read is switched off by the same filter."""
+    if (
+        node.op != "sum"
+        or node.args[0].op != "mul"
+        or node.args[2] is ALWAYS
+        or not all(a.exact for a in node.detail.axes)
+    ):
+        return None
+    term, position, mask, *counts = node.args
+    for factor in term.args:
+        if factor.op == "load" and set(conditions_of(mask)) <= set(conditions_of(factor.args[1])):
+            return binder("sum", node.detail, term, position, ALWAYS, counts)
+    return None
 
 
 def nan_alarms(stores: list[Node], flag: Buffer) -> tuple[Node, ...]:

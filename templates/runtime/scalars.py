@@ -136,10 +136,11 @@ class ScalarLowering:
             product = product.plus(linear_of(term), coefficient)
         return product
 
-    def pointer(self, access: Node, bindings: Bindings) -> tuple[Instruction, int | None]:
+    def pointer(self, access: Node, bindings: Bindings, width: int = 1) -> tuple[Instruction, int | None]:
         """The address of the first lane and the step to the next (0 for a scalar); or every lane's, and None."""
         node, buffer = offset_of(access), buffer_of(access)
         offset: Linear = self.lowered(node, bindings)
+        offset = offset._replace(constant=offset.constant - offset.constant % width)
         vectors = tuple(term for term in offset.terms if term[0].lanes > 1)
         scalars = Linear(tuple(term for term in offset.terms if term[0].lanes == 1), offset.constant)
         narrow = fits_32_bits(node)
@@ -153,21 +154,22 @@ class ScalarLowering:
         return self.build.pure("offset", "pointer", spread.lanes, first, spread, detail=buffer.dtype), None
 
     def read(self, node: Node, bindings: Bindings) -> Instruction:
-        build, across = self.build, node.detail.across
+        build, (_, _, across, width) = self.build, node.detail
+        if width > 1:
+            place = self.lowered(node.args[0], bindings).constant % width
+            return build.lane(self.fetch(node, bindings), place)
         if across is None:
             return self.fetch(node, bindings)
         along = {**bindings, across: self.lane_numbers(across.extent)}
-        lanes = next((axis for axis in node.free if axis.kind == "lanes"), None)
-        if lanes is None:
-            return build.lane(self.fetch(node, along), bindings[across].constant)
+        lanes = next(axis for axis in node.free if axis.kind == "lanes")
         rows = [self.fetch(node, {**along, lanes: Linear((), lane)}) for lane in range(lanes.extent)]
         return build.transposed(rows)[bindings[across].constant]
 
     def fetch(self, node: Node, bindings: Bindings) -> Instruction:
-        build, mask = self.build, self.mask(node.args[1], bindings)
-        pointer, step = self.pointer(node, bindings)
-        lanes = self.lowered(node.args[0], bindings).lanes
-        access = Access(step or 1, node.detail.aligned and step == 1, not node.detail.volatile)
+        build, mask, width = self.build, self.mask(node.args[1], bindings), node.detail.width
+        pointer, step = self.pointer(node, bindings, width)
+        lanes = max(self.lowered(node.args[0], bindings).lanes, width)
+        access = Access(step or 1, width > 1, not node.detail.volatile)
         if mask is None:
             return build.pure("load", node.dtype, lanes, pointer, detail=access)
         if lanes >= mask.lanes:
@@ -215,7 +217,7 @@ class ScalarLowering:
         build, (pointer, step) = self.build, self.pointer(node, bindings)
         lanes = self.lowered(node.args[1], bindings).lanes
         masks = [] if mask is None else [mask if lanes > 1 else build.any(mask)]
-        access = Access(step or 1, node.detail.aligned and step == 1)
+        access = Access(step or 1, node.detail.across is not None)
         build.here("store", pointer, build.widen(value, lanes), *masks, lanes=lanes, detail=access)
 
     def update(self, node: Node, bindings: Bindings, mask: Instruction | None) -> None:

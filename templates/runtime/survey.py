@@ -33,15 +33,25 @@ OPERATION_COSTS = {
     **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2", "quotient", "remainder", "floordiv", "mod"), 12.0),
     **dict.fromkeys(("mulz", "min", "max", "check"), 2.0),
     **dict.fromkeys(("argmin", "argmax", "ranks", "cprod"), 4.0),
-    "mul": 0.5,  # most are fused with an addition
+    "mul": 0.25,  # most are fused with an addition
+    "and": 0.25,
+}
+GPU_OPERATION_COSTS = OPERATION_COSTS | {
+    "exp": 4.0,
+    "exp2": 3.0,
+    "log": 8.0,
+    "sin": 8.0,
+    "cos": 8.0,
+    "min": 1.0,
+    "max": 1.0,
 }
 
 
-def operation_cost(node: Node) -> float:
+def operation_cost(node: Node, device: str = "cpu") -> float:
     """In additions. Integer sums mostly vanish into addresses."""
     if node.dtype == "int64" and node.op in ("add", "sub", "mul", "cast"):
         return 0.0
-    return OPERATION_COSTS.get(node.op, 1.0)
+    return (GPU_OPERATION_COSTS if device == "cuda" else OPERATION_COSTS).get(node.op, 1.0)
 
 
 class Use(NamedTuple):
@@ -51,14 +61,34 @@ class Use(NamedTuple):
     strides: dict[Axis, int | None]
     loops: tuple[Axis, ...]  # around it, outermost first
     itemsize: int
+    twins: list[Node]  # loads of the same elements of a short row, which the tile fetches once
 
     @property
     def is_load(self) -> bool:
         return self.node.op == "load"
 
+    @property
+    def footprint(self) -> int:
+        """The bytes that it touches."""
+        moving = (axis for axis, stride in self.strides.items() if stride != 0)
+        return min(buffer_of(self.node).nbytes, volume(moving) * self.itemsize)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether it meets most of its elements only once or twice."""
+        return volume(self.loops) * self.itemsize <= 8 * self.footprint
+
+    def packed_bytes(self, tilings: Tilings) -> int:
+        return self.itemsize * math.prod(trips(tilings, [a]) * tilings.get(a, UNTILED).span for a in self.strides)
+
+    def is_packable(self, tilings: Tilings) -> bool:
+        """Whether a copy in tile order is possible, and not much larger than the array."""
+        is_plain = self.is_load and not self.node.volatile and all(axis.exact for axis in self.strides)
+        return is_plain and not self.is_streamed and self.packed_bytes(tilings) <= max(2 * self.footprint, 2**20)
+
 
 class Survey:
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Nest, device: str) -> None:
         self.nest, self.nodes = nest, list(graph_nodes(nest.effects))
         self.binders = [node for node in reversed(self.nodes) if isinstance(node.detail, Over) and node.detail.axes]
         self.enclosing: dict[Axis, dict[Axis, None]] = {}
@@ -71,10 +101,11 @@ class Survey:
         self.uses: list[Use] = []
         for node in self.nodes:
             varying = node.free | set(node.detail.axes) if isinstance(node.detail, Over) else node.free
-            costs[varying] = costs.get(varying, 0.0) + operation_cost(node)
+            costs[varying] = costs.get(varying, 0.0) + operation_cost(node, device)
             if is_access(node):
                 strides = dict.fromkeys(in_order(varying), 0) | strides_of(offset_of(node))
-                self.uses.append(Use(node, strides, self.loops_around(varying), buffer_of(node).itemsize))
+                self.uses.append(Use(node, strides, self.loops_around(varying), buffer_of(node).itemsize, []))
+        self.uses = without_twins(self.uses)
         self.operations = [
             (tuple(in_order(axes)), self.loops_around(axes), cost) for axes, cost in costs.items() if cost
         ]
@@ -150,6 +181,19 @@ class Survey:
         return any(node.op in EFFECTS and volume(node.detail.axes) > SMALL_EXTENT for node in self.binders)
 
 
+def without_twins(uses: Sequence[Use]) -> list[Use]:
+    kept: dict[object, Use] = {}
+    for use in sorted(uses, key=lambda use: -volume(use.strides)):
+        row = [axis for axis, stride in use.strides.items() if stride == 1 and axis.extent <= SMALL_EXTENT]
+        rest = frozenset((axis, stride) for axis, stride in use.strides.items() if axis not in row)
+        key = (buffer_of(use.node), rest) if use.is_load and all(stride is not None for _, stride in rest) else use.node
+        if key in kept and len(kept[key].strides) > len(rest):
+            kept[key].twins.append(use.node)
+        else:
+            kept[use.node if key in kept else key] = use
+    return list(kept.values())
+
+
 def trips(tilings: Tilings, axes: Iterable[Axis]) -> int:
     total = 1
     for axis in axes:
@@ -176,19 +220,28 @@ def distinct_copies(tilings: Tilings, use: Use) -> int:
     return math.prod(reach.values())
 
 
-def grown(
+def first_tiles(options: Mapping[Axis, Sequence[int]]) -> list[dict[Axis, int]]:
+    """Where a search starts: no tile, the short axes whole, and with them a few elements of the longest."""
+    whole = {axis: axis.extent for axis, sizes in options.items() if axis.extent > 1 and axis.extent in sizes}
+    longest = sorted((axis for axis in options if axis not in whole and 4 in options[axis]), key=lambda a: -a.typical)
+    tiles = [{}, whole, *(whole | dict.fromkeys(longest[:count], 4) for count in (1, 2, 3))]
+    return [tile for place, tile in enumerate(tiles) if tile not in tiles[:place]]
+
+
+def climbed(
     start: dict[Axis, int], options: Mapping[Axis, Sequence[int]], cost: Callable[[dict[Axis, int]], float]
 ) -> tuple[float, dict[Axis, int]]:
-    """Enlarge the tile along one axis at a time, where that gains most for the growth, while it pays."""
+    """Change the tile along one axis at a time while that pays, preferring small steps."""
     sizes, best = start, cost(start)
     while True:
         steps = []
         for axis, choices in options.items():
-            for size in (size for size in choices if size > sizes.get(axis, 1)):
+            for size in (size for size in choices if size != sizes.get(axis, 1)):
                 trial = {**sizes, axis: size}
-                estimate = cost(trial)
-                if estimate < 0.98 * best:
-                    steps.append((math.log(best / estimate) / math.log(size / sizes.get(axis, 1)), estimate, trial))
+                if (estimate := cost(trial)) < 0.99 * best:
+                    steps.append(
+                        (math.log(best / estimate) / abs(math.log(size / sizes.get(axis, 1))), estimate, trial)
+                    )
         if not steps:
             return best, sizes
         _, best, sizes = max(steps, key=lambda step: step[0])

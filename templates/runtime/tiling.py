@@ -262,14 +262,5 @@ def under(axes: Sequence[Axis], counts: Sequence[Node], effect: Node, mask: Node
     return rebind(effect, [*axes, *effect.detail.axes], [*counts, *effect.args[3:]], mask)
 
 
-def multiple_of(node: Node) -> int:
-    """The largest power of two, up to 16, that is sure to divide an integer."""
-    if node.op in ("const", "size"):
-        return math.gcd(node.low, 16)
-    if node.op == "mul":
-        return min(multiple_of(node.args[0]) * multiple_of(node.args[1]), 16)
-    return min(map(multiple_of, node.args)) if node.op in ("add", "sub", "neg", "min", "max") else 1
-
-
 def instruction_count(nodes: Sequence[Node]) -> int:
     return sum(math.prod(axis.extent for axis in node.free if axis.kind == "unrolled") for node in nodes)

@@ -33,7 +33,7 @@ from .graph import (
     store_node,
     update_node,
 )
-from .guards import guarded
+from .guards import at_most_one_stray, guarded
 from .values import Value, as_value, where
 
 PINNED_DTYPES = {
@@ -150,8 +150,9 @@ class Tracer:
         loops = self.open[depth:]
         running = conjoin(*(compute("lt", axis, count) for axis, _, count in loops if not axis.exact))
         value, position, mask = node.args
+        counts = [at_most_one_stray(axis, count, node) if axis.extent > 2**40 else count for axis, _, count in loops]
         node = new_node(node.op, (value, position, conjoin(running, mask)), node.dtype, node.detail)
-        return rebind(node, [axis for axis, _, _ in loops], [count for _, _, count in loops])
+        return rebind(node, [axis for axis, _, _ in loops], counts)
 
     def cast(self, value: Any, type_name: str) -> Value:
         result = as_value(value, PINNED_DTYPES.get(type_name, self.precision))

@@ -10,6 +10,7 @@ from tkc.ir.nodes import Array, Define, Expr, Index, Loop, Read, Reduce, Scan, S
 from tkc.ir.scopes import is_rectangular, outer_indices
 from tkc.ir.walk import expressions, fresh_name, inputs_of, loops_of, map_expressions, nodes
 from tkc.parallel.canonical import LoopNames
+from tkc.parallel.hoist import value_of_winner
 
 _MOST_FUSED = 12  # statements in a nest
 _LOOK_BACK = 8  # nests
@@ -102,8 +103,8 @@ def _shares_work(statement: Define, members: Sequence[Define], values: Sequence[
     if any([index for index in member.indices if index in common] != order for member in members):
         return False
     same_loops = all(set(member.indices) == set(statement.indices) for member in members)
-    theirs = set(nodes(*values))
-    for node in nodes(statement.value):
+    theirs = set(map(_work_of, nodes(*values)))
+    for node in map(_work_of, nodes(statement.value)):
         if (
             node in theirs
             and common <= node.free
@@ -112,6 +113,10 @@ def _shares_work(statement: Define, members: Sequence[Define], values: Sequence[
             if isinstance(node, Reduce) or same_loops:
                 return True
     return False
+
+
+def _work_of(node: Expr) -> Expr:
+    return value_of_winner(node) if isinstance(node, Reduce) else node
 
 
 def _nest(group: Sequence[Statement]) -> LoopNest:

@@ -1,0 +1,102 @@
+"""Marks the loads and stores of a tiled nest that can move several elements of an unrolled axis at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from .graph import (
+    NOUGHT,
+    Axis,
+    Node,
+    binder,
+    buffer_of,
+    graph_nodes,
+    is_known,
+    load_node,
+    offset_of,
+    strides_of,
+    substituted,
+    transform,
+)
+from .scalars import LONGEST_STEP
+
+
+def multiple_of(node: Node) -> int:
+    """The largest power of two, up to 16, that is sure to divide an integer."""
+    if is_known(node):
+        return math.gcd(node.low, 16)
+    if node.op == "mul":
+        return min(multiple_of(node.args[0]) * multiple_of(node.args[1]), 16)
+    is_sum_or_choice = node.op in ("add", "sub", "neg", "min", "max") and not node.is_reducer
+    return min(map(multiple_of, node.args)) if is_sum_or_choice else 1
+
+
+def unit_axis(access: Node) -> Axis | None:
+    strides = strides_of(offset_of(access))
+    return next((axis for axis, stride in strides.items() if stride == 1 and axis.kind == "unrolled"), None)
+
+
+def with_transposing_loads(effects: Sequence[Node]) -> tuple[Node, ...]:
+    """On the CPU, fetch a square of rows and turn it, where the lanes would be gathered."""
+
+    def rule(node: Node) -> Node:
+        if node.op != "load" or node.volatile or not (across := unit_axis(node)):
+            return node
+        lanes = next((axis for axis in node.args[0].free if axis.kind == "lanes"), None)
+        step = strides_of(node.args[0])[lanes] if lanes else 0
+        is_gather = lanes and lanes.extent == across.extent and (step is None or abs(step) > LONGEST_STEP)
+        return load_node(node.detail._replace(across=across), *node.args) if is_gather else node
+
+    return transform(effects, rule)
+
+
+def spread_of(offset: Node, width: int, scale: int = 1) -> tuple[set[int], tuple[object, ...]] | None:
+    """An offset as the constants that its unrolled copies add to a multiple of `width`, and that multiple's terms."""
+    if offset.op == "const":
+        return {scale * offset.low}, ()
+    if isinstance(offset, Axis) and offset.kind == "unrolled":
+        return {scale * number for number in range(offset.extent)}, ()
+    if offset.op == "mul" and any(arg.op == "const" for arg in offset.args):
+        factor, other = offset.args if offset.args[0].op == "const" else offset.args[::-1]
+        return spread_of(other, width, scale * factor.low)
+    if offset.op in ("add", "sub"):
+        first = spread_of(offset.args[0], width, scale)
+        second = spread_of(offset.args[1], width, scale if offset.op == "add" else -scale)
+        return first and second and ({a + b for a in first[0] for b in second[0]}, first[1] + second[1])
+    return ({0}, (offset, scale)) if scale * multiple_of(offset) % width == 0 else None
+
+
+def with_vector_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
+    """On a GPU, fetch the aligned 8 or 16 bytes around an element, where the thread needs most of them."""
+    loads = [node for node in graph_nodes(effects) if node.op == "load" and not node.volatile]
+    widths: dict[Node, int] = {}
+    for width in (2, 4):
+        groups: dict[object, tuple[set[int], list[Node]]] = {}
+        for load in loads:
+            buffer, (offset, mask) = load.detail.buffer, load.args
+            is_whole = buffer.aligned and buffer.first % width == 0 and (buffer.last + 1) % width == 0
+            if is_whole and width * buffer.itemsize in (8, 16) and (spread := spread_of(offset, width)):
+                strides = strides_of(offset)
+                if all(axis.kind != "unrolled" or (strides.get(axis) or 0) % width == 0 for axis in mask.free):
+                    constants, members = groups.setdefault((buffer, spread[1], mask), (set(), []))
+                    constants |= spread[0]
+                    members.append(load)
+        for constants, members in groups.values():
+            if 2 * len(constants) > width * len({number // width for number in constants}):
+                widths |= dict.fromkeys(members, width)
+    done: dict[Node, Node] = {}
+    for load in (load for load in loads if load in widths):
+        done[load] = load_node(load.detail._replace(width=widths[load]), *transform(load.args, given=done))
+    return transform(effects, with_vector_store, done)
+
+
+def with_vector_store(node: Node) -> Node:
+    if node.op != "store" or node.volatile or not (across := unit_axis(node)) or across in node.args[2].free:
+        return node
+    buffer, (start,) = buffer_of(node), substituted([offset_of(node)], {across: NOUGHT})
+    if across.extent not in (2, 4) or across.extent * buffer.itemsize not in (8, 16):
+        return node
+    if not buffer.aligned or multiple_of(start) % across.extent:
+        return node
+    return binder("store", node.detail._replace(across=across), node.args[0], node.args[1], node.args[2], node.args[3:])
