@@ -81,7 +81,11 @@ class CudaCosts:
             life = waits[0] / chunks + waits[1] + 2 * work / (blocks * chunks)
             waiting = life * max(share * warps / resident, share / 32, 1)
             partials = volume(survey.nest.outer) * len(self.divisible) * chunks * 4 * self.words
-            merging = 2 * self.launch_cycles + 2 * partials / MEMORY_BYTES / self.multiprocessors if chunks > 1 else 0
+            merging = (
+                (2 + chunks / 1024) * self.launch_cycles + 2 * partials / MEMORY_BYTES / self.multiprocessors
+                if chunks > 1
+                else 0
+            )
             return (busy**3 + waiting**3) ** (1 / 3) * bloat + merging + packing
 
         steps = trips(tilings, self.divided) if self.divisible else 1

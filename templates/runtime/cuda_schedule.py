@@ -103,6 +103,8 @@ class CudaScheduler:
                 counts.append(steps_over(needed, steps_over(needed, room)))
             else:
                 counts.append(room)
+        while counts and counts[0] < needs[0] and 2 * math.prod(counts) <= BLOCK_THREADS:
+            counts[0] *= 2
         if arrangement.shared and math.prod(counts) < WARP:  # whole warps must take part in an exchange
             counts[0] *= WARP // math.prod(counts)
         tilings = self.short | {axis: Tiling(width=size) for axis, size in sizes.items() if size > 1}

@@ -16,14 +16,13 @@ from .graph import (
     in_order,
     rebind,
     size_node,
-    strides_of,
     substituted,
     volume,
 )
 from .steps import StepList, replaced
 from .survey import SMALL_EXTENT, Survey, operation_cost
 
-PANEL_BYTES = {"cpu": 2**23, "cuda": 2**26}
+PANEL_BYTES = {"cpu": 2**23, "cuda": 2**25}
 LEAST_HOISTED_COST = 10  # in additions; a cheaper value is as quickly computed as loaded
 FEWEST_ROWS = {"cpu": 32, "cuda": 256}  # for each to stay with one core or block
 
@@ -62,6 +61,8 @@ def repeated_values(steps: StepList, survey: Survey) -> list[Node]:
             repeats[node.free] = volume(axis for axis in survey.loops_around(node.free) if axis not in node.free)
         if repeats[node.free] <= SMALL_EXTENT or any(axis.extent > 2**40 for axis in node.free):
             return True
+        if not node.free and not any(part.is_reducer for part in graph_nodes([node])):
+            return False
         work = least_work(node)
         if work >= LEAST_HOISTED_COST * volume(node.free) and steps.is_worthwhile(work * repeats[node.free], 8):
             found.append(node)
@@ -77,27 +78,29 @@ def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
     nest, budget = survey.nest, scratch_budget(steps, survey)
     values = repeated_values(steps, survey)
     small = [node for node in values if stored_bytes(node) <= budget]
-    for node in values:
-        axis = max((axis for axis in nest.outer if axis in node.free), key=lambda axis: axis.extent, default=None)
-        if node not in small and axis and all(axis in other.free for other in small):
+    for node in (node for node in values if node not in small):
+        axis = next((axis for axis in nest.outer if axis in node.free and axis.extent > 1), None)
+        least = stored_bytes(node) // math.prod(other.extent for other in nest.outer if other in node.free)
+        if axis and least <= budget and all(axis in other.free for other in small):
             together = sum(stored_bytes(other) for other in values if other.free == node.free)
-            if rows := budget * axis.extent // together:
-                plan_in_panels(steps, nest, axis, rows - rows % (64 if rows > 64 else 1))
-                return True
+            rows = max(budget * axis.extent // max(stored_bytes(node), together // 2), 1)
+            plan_in_panels(steps, nest, axis, rows - rows % (64 if rows > 64 else 1))
+            return True
     if not small:
         return False
-    first = innermost(min(small, key=stored_bytes), small)
-    group = [node for node in small if node.free == first.free and innermost(node, small) is node] or [first]
-    steps.add(replaced(nest, steps.materialise(f"{nest.name}_shared", group)))
+    is_paneled = any(node not in small for node in values)
+    first = innermost((min if is_paneled else max)(small, key=stored_bytes), small)
+    group = [node for node in small if first in small and node.free == first.free and innermost(node, small) is node]
+    steps.add(replaced(nest, steps.materialise(f"{nest.name}_shared", group or [first])))
     return True
 
 
 def innermost(node: Node, values: Sequence[Node]) -> Node:
     """What `node` needs and the rest of the nest may need too, if anything."""
-    for part in graph_nodes(node.args):
-        if part.free <= node.free and (part in values or (is_long_reducer(part) and part.free < node.free)):
-            return part
-    return node
+    parts = [part for part in graph_nodes(node.args) if part.free <= node.free]
+    rowwise = [part for part in parts if is_long_reducer(part) and part.free < node.free]
+    below = set(graph_nodes(rowwise))
+    return next((part for part in parts if part in values or (is_long_reducer(part) and part in below)), node)
 
 
 def plan_in_panels(steps: StepList, nest: Nest, axis: Axis, rows: int) -> None:
@@ -124,7 +127,11 @@ def split_rows(steps: StepList, survey: Survey) -> bool:
     below = list(graph_nodes(rows, lambda node: node in rows or not node.free <= outer))
     per_row = [node for node in below if node not in rows and node.free <= outer]
     shared = [node for node in per_row if any(part.is_reducer for part in graph_nodes([node]))]
-    is_contiguous = all(any(strides_of(row.args[1]).get(axis) in (1, 2) for axis in row.detail.axes) for row in rows)
+    is_contiguous = all(
+        any(stride in (1, 2) for axis, stride in use.strides.items() if axis not in outer)
+        for use in survey.uses
+        if use.is_streamed and len(use.loops) > len(outer) and None not in use.strides.values()
+    )
     is_cheap = not any(map(is_long_reducer, set(below) - set(per_row)))
     if (
         shared

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .graph import (
     NOUGHT,
@@ -34,6 +36,7 @@ from .steps import StepList
 from .tiling import Strip, steps_over
 
 ENOUGH_GPU_OWNERS, SHORT_GPU_LOOP = 2**16, 32
+UNCONTENDED = 2**17  # elements, over which a GPU's atomics no longer queue
 OWNED_ELEMENTS = 4096  # in one run of the destination that a CPU thread owns
 
 
@@ -45,7 +48,18 @@ def with_parts(update: Node, value: Node, offset: Node, mask: Node, target: Buff
 def plan_gpu_scatter(steps: StepList, nest: Nest, atomic: bool) -> None:
     over = nest.effects[0].detail
     if atomic or over.combine != "sum" or "int" in over.target.dtype:
-        steps.add(with_loops_parallel(nest))
+        copies = min(
+            volume([*nest.outer, *over.axes]) // (64 * max(over.target.last + 1, 1)),
+            UNCONTENDED // max(over.target.last + 1, 1),
+        )
+        if over.axes and copies >= 4 and steps.is_worthwhile(volume([*nest.outer, *over.axes]), 0.25):
+            copy = compute(
+                "remainder", compute("quotient", over.axes[0], 32), size_node(("copies", over.target), copies)
+            )
+            with private_copies(steps, nest, copy, copies, over.target.dtype) as effects:
+                steps.add(with_loops_parallel(nest._replace(effects=effects)))
+        else:
+            steps.add(with_loops_parallel(nest))
     elif volume(nest.outer) >= ENOUGH_GPU_OWNERS or volume(over.axes) <= (SHORT_GPU_LOOP if steps.tuning_floor else 2):
         in_order = [binder(e.op, e.detail._replace(ordered=True), *e.args[:3], e.args[3:]) for e in nest.effects]  # type: ignore[call-arg]
         steps.add(nest._replace(effects=tuple(in_order)))
@@ -112,7 +126,7 @@ def plan_cpu_scatter(steps: StepList, nest: Nest, work: float) -> None:
     owners = volume(nest.outer) // min(side_by_side, 128)
     first = over.axes[0] if over.axes and over.axes[0].exact else None
     copies = min(
-        volume(nest.outer) * volume(over.axes) // (8 * (over.target.last + 1)), first.extent if first else 0, 64
+        volume(nest.outer) * volume(over.axes) // (8 * max(over.target.last + 1, 1)), first.extent if first else 0, 64
     )
     if not over.axes or owners >= 2 * cores or not steps.is_worthwhile(work, 4):
         steps.add(nest)
@@ -123,18 +137,25 @@ def plan_cpu_scatter(steps: StepList, nest: Nest, work: float) -> None:
 
 
 def add_to_private_copies(steps: StepList, nest: Nest, axis: Axis, copies: int) -> None:
-    target, op = nest.effects[0].detail.target, nest.effects[0].detail.combine
-    length, size = steps_over(axis.extent, copies), size_node(("size", target), target.last + 1)
+    over, length = nest.effects[0].detail, steps_over(axis.extent, copies)
     piece = Axis("copy", steps_over(axis.extent, length), "block")
-    dtype = "float64" if op == "sum" and "float" in target.dtype else target.dtype  # one bin may take every term
-    private = Buffer(f"{nest.name}_copies", dtype, 0, piece.extent * size.low - 1)
-    steps.fill(f"{nest.name}_clear", [private], identity_of(op, dtype).detail)
-    base = compute("mul", piece, size)
-    effects = [with_parts(e, e.args[0], compute("add", base, e.args[1]), e.args[2], private, op) for e in nest.effects]
     strip = Strip(axis, piece, size_node(("length", piece), length))
-    steps.add(Nest(nest.name, (piece, *nest.outer), tuple(map(strip.guarded_piece, effects))))
-    element, copy = Axis("k", size.low), piece.twin()
-    total = reducer(op, [copy], load_node(Reach(private), compute("add", compute("mul", copy, size), element)))
+    is_float_sum = over.combine == "sum" and "float" in over.target.dtype  # one bin may take every term
+    with private_copies(steps, nest, piece, piece.extent, "float64" if is_float_sum else over.target.dtype) as effects:
+        steps.add(Nest(nest.name, (piece, *nest.outer), tuple(map(strip.guarded_piece, effects))))
+
+
+@contextmanager
+def private_copies(steps: StepList, nest: Nest, copy: Node, count: int, dtype: str) -> Iterator[tuple[Node, ...]]:
+    """Gives the updates aimed at copy number `copy` of a small destination, and then merges the copies."""
+    target, op = nest.effects[0].detail.target, nest.effects[0].detail.combine
+    size = size_node(("size", target), target.last + 1)
+    private = Buffer(f"{nest.name}_copies", dtype, 0, count * size.low - 1)
+    steps.fill(f"{nest.name}_clear", [private], identity_of(op, dtype).detail)
+    base = compute("mul", copy, size)
+    yield tuple(with_parts(e, e.args[0], compute("add", base, e.args[1]), e.args[2], private, op) for e in nest.effects)
+    element, number = Axis("k", size.low), Axis("copy", count)
+    total = reducer(op, [number], load_node(Reach(private), compute("add", compute("mul", number, size), element)))
     combine_into(steps, nest.name, target, element, "add" if op == "sum" else op, total)
 
 

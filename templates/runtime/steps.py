@@ -12,9 +12,11 @@ from .graph import (
     Buffer,
     Nest,
     Node,
+    Over,
     Reach,
     constant,
     convert,
+    graph_nodes,
     in_order,
     load_node,
     new_node,
@@ -70,6 +72,7 @@ class StepList:
         self.steps: list[Step] = []
         self.gate: Buffer | None = None
         self.may_pack = True
+        self.computed: dict[tuple[Any, ...], ScratchArray] = {}
 
     def add(self, nest: Nest) -> None:
         if nest.effects:
@@ -104,11 +107,31 @@ class StepList:
     ) -> dict[Node, Node]:
         """Compute `nodes` into row-major scratch arrays, and give the loads that can stand for them."""
         axes = in_order(frozenset().union(*(node.free for node in nodes))) if axes is None else axes
-        arrays = {node: ScratchArray(name, node, axes) for node in nodes}
+        keys = {node: structure_of(node, axes) for node in nodes}
+        missing = {node: ScratchArray(name, node, axes) for node in nodes if keys[node] not in self.computed}
         fresh = {axis: axis.twin() for axis in axes}
-        effects = substituted([*(array.store(node) for node, array in arrays.items()), *beside], fresh)
+        effects = substituted([*(array.store(node) for node, array in missing.items()), *beside], fresh)
         self.add(Nest(name, tuple(fresh.values()), effects))
-        return {node: array.load() for node, array in arrays.items()}
+        arrays = {node: missing.get(node) or self.computed[keys[node]] for node in nodes}
+        if not self.gate:
+            self.computed |= {keys[node]: array for node, array in missing.items()}
+        return {node: array.load(axes) for node, array in arrays.items()}
+
+
+def structure_of(node: Node, axes: Sequence[Axis]) -> tuple[Any, ...]:
+    """Equal for nodes that give the same array over their `axes`, whatever nests they come from."""
+    numbers: dict[Node, int] = {axis: place for place, axis in enumerate(axes)}
+    rows: list[Any] = [tuple(axis.extent for axis in axes)]
+    for part in graph_nodes([node]):
+        detail = part.detail
+        if isinstance(detail, Over):
+            detail = detail._replace(axes=tuple(numbers.setdefault(axis, len(numbers)) for axis in detail.axes))
+        elif part.op in ("axis", "size", "const"):
+            detail = repr(detail) if part.op == "const" else part.high
+        rows.append(
+            (numbers.setdefault(part, len(numbers)), part.op, part.dtype, detail, *(numbers[a] for a in part.args))
+        )
+    return tuple(rows)
 
 
 class ScratchArray:

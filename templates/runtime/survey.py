@@ -160,9 +160,15 @@ class Survey:
     @property
     def divisible(self) -> list[Node]:
         """The first wave of long reducers, which can be cut into chunks whose results are merged."""
-        if any(node.volatile or node.op == "update" for node in self.nest.effects):
+        if any(
+            node.op == "update" or any(axis.kind == "scan" for axis in node.detail.axes) for node in self.nest.effects
+        ):
             return []
-        long = [node for node in self.top if node.is_reducer and volume(node.detail.axes) > SMALL_EXTENT]
+        long = [
+            node
+            for node in self.top
+            if node.is_reducer and not node.volatile and volume(node.detail.axes) > SMALL_EXTENT
+        ]
         first = [node for node in long if not any(inner in long for inner in graph_nodes(node.args))]
         if not first or not all(self.may_reorder(axis) for node in first for axis in node.detail.axes):
             return []
