@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 import tkc
-from tests import simulator
+from tests import fake_cupy, simulator
 from tests.routines import gpu_present
 
 HAS_GPU = gpu_present()
@@ -51,7 +51,7 @@ class Device:
             assert hasattr(module, "TUNING_FLOOR")
             module.TUNING_FLOOR = 0
         if self.simulated:
-            simulator.install(module, ptx=ptx)
+            simulator.install(module, ptx=ptx).regions = fake_cupy.allocations
         return module
 
     def load(self, spec, order=1, ptx=False):

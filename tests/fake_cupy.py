@@ -7,6 +7,7 @@ NumPy array and never turns into one by itself. There are two devices.
 import ctypes
 import operator
 import threading
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -82,9 +83,30 @@ class MemoryPointer:
         return MemoryPointer(self.ptr + offset, self.device_id, self.mem)
 
 
+class _Allocations:
+    """The address and bytes of each live allocation: all that a simulated kernel may touch."""
+
+    def __init__(self):
+        self.live = {}
+
+    def add(self, host):
+        owner = host if host.base is None else host.base
+        if isinstance(owner, np.ndarray) and id(owner) not in self.live:
+            start, stop = np.lib.array_utils.byte_bounds(host)
+            self.live[id(owner)] = start, stop - start
+            weakref.finalize(owner, self.live.pop, id(owner))
+
+    def __iter__(self):
+        return iter(self.live.copy().values())
+
+
+allocations = _Allocations()
+
+
 def _wrap(host, device):
     array = object.__new__(ndarray)
     array._host = np.asarray(host)
+    allocations.add(array._host)
     array.data = MemoryPointer(array._host.ctypes.data, device, array._host)
     return array
 
