@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -114,6 +115,17 @@ def _running(path: str) -> Iterator[None]:
         raise Failure(path, str(error), "`tkc doctor` tells what is missing") from None
 
 
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Compiling makes many objects and few cycles, so the usual collections only cost time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
 _spec = click.argument("spec", metavar="SPEC.tk")
 _sizes = click.option(
     "--size",
@@ -134,10 +146,11 @@ _device = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="
 @click.option("--force", is_flag=True, help="Overwrite a file that tkc did not generate.")
 def compile_(spec: str, output: str | None, target: str, order: int, force: bool) -> None:
     """Write one standalone module with the kernels and their derivatives."""
-    from tkc.compiler import GENERATED_MARK, compile_spec
-    from tkc.output import ForeignFileError, write_generated
+    with _rare_collections():
+        from tkc.compiler import GENERATED_MARK, compile_spec
+        from tkc.output import ForeignFileError, write_generated
 
-    text = compile_spec(_read(spec), filename=_name(spec), target=target, order=order)
+        text = compile_spec(_read(spec), filename=_name(spec), target=target, order=order)
     if output == "-" or (output is None and spec == "-"):
         return _print(text)
     path = Path(spec).with_suffix(".py") if output is None else Path(output)

@@ -2,13 +2,15 @@
 
 The runtime is a package whose top-level names are unique, so its relative imports can simply be dropped. Those
 at the top of a file decide the order of the files. One inside a function is optional: if the options exclude
-its file (`cpu_*`, `cuda_*`, `derivative*`), an error that names the option takes its place.
+its file (`cpu_*`, `cuda_*`, `derivative*`), an error that names the option takes its place. So it is
+with a file that plans a feature of the language which no kernel uses.
 """
 
 from __future__ import annotations
 
 import ast
 import hashlib
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -20,6 +22,14 @@ from tkc.codegen.scopes import Scope, rename_globals
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 TEMPLATES = (_PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent) / "templates"
+
+# How the kernels' source shows that they need a file. A false match only makes the module longer.
+_FEATURES = {
+    "complexes": re.compile(r"complex|c64|c128|\dj\b|\b(cis|from_parts)\("),
+    "ranking": re.compile(r"\.(value|position)_at\("),
+    "recurrences": re.compile(r"\.scan\("),
+    "scatters": re.compile(r"\.(add|min|max)_at\("),
+}
 
 
 class Import(NamedTuple):
@@ -96,6 +106,11 @@ def digest_of(texts: Iterable[str]) -> str:
     return hashlib.sha256("\0".join(texts).encode(errors="backslashreplace")).hexdigest()[:20]
 
 
+def unused_features(sources: Iterable[str]) -> frozenset[str]:
+    text = "\n".join(sources)
+    return frozenset(file for file, sign in _FEATURES.items() if not sign.search(text))
+
+
 def _option_for(file: str, target: str, order: int) -> str | None:
     """The option that would bring an excluded file in."""
     if file.startswith({"cpu": "cuda_", "cuda": "cpu_"}.get(target, ())):
@@ -114,7 +129,9 @@ def _is_text(statement: ast.stmt) -> bool:
 
 
 @cache
-def read_runtime_file(name: str, target: str = "all", order: int = 2) -> RuntimeFile:
+def read_runtime_file(
+    name: str, target: str = "all", order: int = 2, unused: frozenset[str] = frozenset()
+) -> RuntimeFile:
     tree = ast.parse(runtime_sources()[name], f"{name}.py")
     lines: list[str | None] = list(runtime_sources()[name].split("\n"))
     imports: list[Import] = []
@@ -131,8 +148,10 @@ def read_runtime_file(name: str, target: str = "all", order: int = 2) -> Runtime
         else:
             for lazy, alone in scope.relative_imports:
                 option = _option_for(lazy.module or "", target, order)
+                option = option or (f"a spec that needs {lazy.module}" if lazy.module in unused else None)
                 _drop_import(lines, lazy, alone, option)
-                mentions |= {"left_out"} if option else set()
+                if option:
+                    mentions = mentions - {alias.name for alias in lazy.names} | {"left_out"}
             code = "\n".join(line for line in lines[start : statement.end_lineno] if line is not None).strip("\n")
             if not _is_text(statement):
                 is_block = hasattr(statement, "body")
@@ -181,9 +200,12 @@ def runtime_names(target: str, order: int) -> frozenset[str]:
 
 
 @lru_cache(maxsize=64)
-def bundle_runtime(roots: frozenset[str], target: str, order: int) -> Bundle:
+def bundle_runtime(roots: frozenset[str], target: str, order: int, unused: frozenset[str]) -> Bundle:
     """All that the names in `roots` reach. A statement that defines nothing stays with the rest of its file."""
-    files = _available(target, order)
+    files = list(_available(target, order))
+    for place, file in enumerate(files):
+        if dropped := frozenset(name for name in unused if f" from .{name} import" in runtime_sources()[file.name]):
+            files[place] = read_runtime_file(file.name, target, order, dropped)
     homes: dict[str, list[tuple[RuntimeFile, Piece]]] = {}
     for file in files:
         for piece in file.pieces:

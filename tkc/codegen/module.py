@@ -19,6 +19,7 @@ from tkc.codegen.bundle import (
     format_pieces,
     runtime_digest,
     runtime_names,
+    unused_features,
 )
 from tkc.codegen.kernels import emit_kernel
 from tkc.codegen.scopes import global_names, rename_globals
@@ -43,7 +44,8 @@ def emit_module(kernels: Sequence[Kernel], *, filename: str, target: str, order:
     taken = {*runtime_names(target, order), *names}
     emitted = [emit_kernel(kernel, order, taken) for kernel in kernels]
     sources = [kernel.source.strip("\n") for kernel in emitted]
-    bundle = bundle_runtime(_ROOTS.union(*(kernel.runtime_names for kernel in emitted)), target, order)
+    roots = _ROOTS.union(*(kernel.runtime_names for kernel in emitted))
+    bundle = bundle_runtime(roots, target, order, unused_features(sources))
 
     # A kernel keeps its name, and whatever else has that name gives way.
     in_use = bundle.names

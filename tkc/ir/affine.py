@@ -53,6 +53,7 @@ def as_affine(expr: Expr) -> Affine | None:
     return Affine({index: _expression(parts[index]) for index in indices}, _expression(parts.get(None, {})))
 
 
+@lru_cache(maxsize=4096)
 def simplify_int(expr: Expr) -> Expr:
     """The normal form of an integer expression: `(N - 1) + 1` is `N`. Other types are returned as they are."""
     return _expression(_polynomial(expr)) if expr.type == INT else expr

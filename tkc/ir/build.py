@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from tkc.ir.nodes import Apply, Array, Const, Expr, Index, Loop, Number, Read, Reduce, Select
@@ -38,7 +39,14 @@ def const(value: Number, type_: Type | None = None) -> Const:
 
 
 def expr(value: Operand) -> Expr:
+    if type(value) is int:
+        return _integer(value)
     return value if isinstance(value, Expr) else const(value)
+
+
+@lru_cache(maxsize=256)
+def _integer(value: int) -> Const:
+    return const(value)
 
 
 def is_const(value: Expr, number: Number) -> bool:
@@ -77,7 +85,12 @@ def _in_precision(value: Expr, precision: Precision, done: dict[Expr, Expr]) -> 
 
 def apply(op: str, *operands: Operand) -> Expr:
     """An operation of `PRIMITIVES`. The caller has checked that it takes these kinds."""
-    row, args = PRIMITIVES[op], tuple(map(expr, operands))
+    return _apply(op, tuple(map(expr, operands)))
+
+
+@lru_cache(maxsize=8192)  # passes rebuild the same few nodes many times
+def _apply(op: str, args: tuple[Expr, ...]) -> Expr:
+    row = PRIMITIVES[op]
     if op == "pow" and isinstance(args[1], Const) and args[1].type == INT:
         return apply("powi", *args)
     common = promote(*(arg.type for arg in args), at_least=row.lowest)

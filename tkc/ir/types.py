@@ -20,6 +20,8 @@ class Precision(Enum):
     CALL_OR_SINGLE = "call_or_single"  # the call's, but never half
     DOUBLE = "double"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every node's type is hashed
+
 
 def wider(a: Precision, b: Precision) -> Precision:
     if a is b or b is Precision.WEAK:

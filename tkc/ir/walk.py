@@ -13,15 +13,21 @@ from tkc.ir.nodes import Apply, Array, Expr, Index, Kernel, Loop, Read, Reduce, 
 def nodes(*roots: Expr) -> Iterator[Expr]:
     """Each distinct node once, children first."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((child, False) for child in reversed(node.children))
+    path: list[Expr] = []
+    unvisited = [iter(roots)]
+    while unvisited:
+        for node in unvisited[-1]:
+            if node not in seen:
+                seen.add(node)
+                if children := node.children:
+                    path.append(node)
+                    unvisited.append(iter(children))
+                    break
+                yield node
+        else:
+            unvisited.pop()
+            if path:
+                yield path.pop()
 
 
 def with_children(node: Expr, children: Sequence[Expr]) -> Expr:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from tkc.ir import build
 from tkc.ir.nodes import Expr, Index, Loop, Reduce
@@ -55,6 +56,7 @@ def free_in_order(node: Expr) -> list[Index]:
     return [part for part in nodes(node) if isinstance(part, Index) and part in node.free]
 
 
+@lru_cache(maxsize=1024)
 def canonical(node: Expr, like: Expr | None = None) -> Expr:
     """The same for all expressions that differ only in the names of their indices, numbered as in `like`."""
     free = {index: Index(f"#{place}") for place, index in enumerate(free_in_order(like or node))}
