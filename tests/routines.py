@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from simulator import check_ptx, simulate
 
 from templates.runtime.cpu_routines import load_cpu_routine
 from templates.runtime.cuda_compiler import cuda_ptx, link_cubin
 from templates.runtime.cuda_routines import load_cuda_routine
 from templates.runtime.loops import Access, Instruction, Routine
+from tests.simulator import check_ptx, simulate
 
 
 def gpu_present():

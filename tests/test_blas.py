@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from routines import REAL_GPU
 
 from templates.runtime.cpu_blas import cpu_gemm
 from templates.runtime.cuda_blas import cuda_gemm
+from tests.routines import REAL_GPU
 
 OPERATIONS = {"N": lambda x: x, "T": lambda x: x.mT, "C": lambda x: x.mT.conj()}
 

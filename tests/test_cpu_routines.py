@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from routines import Sketch
 
 from templates.runtime.disk_cache import cached_bytes
+from tests.routines import Sketch
 
 PRELUDE = """
 import os, sys, threading
 import numpy as np
-from routines import Sketch
+from tests.routines import Sketch
 from templates.runtime.cpu_routines import load_cpu_routine
 
 def counting():
@@ -59,8 +59,7 @@ check(1000)
 
 
 def start(script, cache, **variables):
-    tests = Path(__file__).parent
-    variables |= {"TKC_CACHE_DIR": str(cache), "PYTHONPATH": os.pathsep.join([str(tests), str(tests.parent)])}
+    variables |= {"TKC_CACHE_DIR": str(cache), "PYTHONPATH": str(Path(__file__).parent.parent)}
     command = [sys.executable, "-c", PRELUDE + script]
     return subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
 

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from routines import REAL_GPU, Sketch
 
 from templates.runtime import cuda_routines
 from templates.runtime.cuda_routines import cuda_properties, cuda_read, load_cuda_routine
+from tests.routines import REAL_GPU, Sketch
 
 
 def adding():

@@ -5,15 +5,15 @@ import math
 
 import numpy as np
 import pytest
-from routines import REAL_GPU, Sketch, all_pairs
 from scipy import special
-from simulator import FUNCTIONS
 
 from templates.runtime import cpu_emitter, cpu_native, cpu_routines
 from templates.runtime.cpu_elementary import CpuElementary
 from templates.runtime.cpu_target import host_target
 from templates.runtime.cuda_elementary import CudaElementary
 from templates.runtime.loops import ELEMENTARY
+from tests.routines import REAL_GPU, Sketch, all_pairs
+from tests.simulator import FUNCTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

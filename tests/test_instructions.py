@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
-from routines import BACKENDS, GPU_BACKENDS, REAL_GPU, Sketch, all_pairs
 
 from templates.runtime.cpu_target import host_target
+from tests.routines import BACKENDS, GPU_BACKENDS, REAL_GPU, Sketch, all_pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
