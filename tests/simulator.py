@@ -7,7 +7,7 @@ touch one address, one of them writing, with no barrier of their common block be
 
 import ctypes
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
@@ -289,6 +289,12 @@ class Simulation:
     def run_update(self, instruction, pointer, value, mask=None):
         assert value.dtype.name in ("float32", "float64", "int32", "int64"), f"no atomics on {value.dtype}"
         lanes = instruction.args[1].lanes
+        if instruction.args[0].lanes < lanes:
+            assert value.dtype == np.float32 and instruction.detail == "sum", "only float32 sums are vectors"
+            instruction = replace(instruction, detail=Access(aligned=True))
+            live, memory, places = self.locate(instruction, pointer, mask, value.dtype, lanes, UPDATE)
+            np.add.at(memory, places, self.full(value, lanes)[live])
+            return
         live, memory, places = self.locate(instruction, pointer, mask, value.dtype, lanes, UPDATE)
         combine = {"sum": np.add, "min": np.minimum, "max": np.maximum}[instruction.detail]
         combine.at(memory, places, self.full(value, lanes)[live])

@@ -171,7 +171,27 @@ def factored(node: Node) -> Node:
 
 
 def with_sums_factored(nest: Nest) -> Nest:
-    return nest._replace(effects=transform(nest.effects, factored))
+    return nest._replace(effects=transform(transform(nest.effects, with_common_factor_shared), factored))
+
+
+def with_common_factor_shared(node: Node) -> Node:
+    """Two products with one matrix as one: `sum(a * m) + sum(b * m)` is `sum((a + b) * m)`."""
+    if node.op != "add" or not all(side.op == "sum" and not side.detail.ordered for side in node.args):
+        return node
+    first, second = node.args
+    if first.detail != second.detail or first.args[1:] != second.args[1:]:
+        return node
+    products = [Product(side.args[0], side.detail.axes) for side in node.args]
+    if any(product.divisors or product.op != products[0].op for product in products):
+        return node
+    for common in (factor for factor in products[0].factors if factor in products[1].factors):
+        rests = [list(product.factors) for product in products]
+        for rest in rests:
+            rest.remove(common)
+        if not common.free <= varying_in(rests[0] + rests[1]):
+            term = compute(products[0].op, compute("add", *map(Product.of, products, rests)), common)
+            return binder("sum", first.detail, term, NOUGHT, first.args[2], first.args[3:])
+    return node
 
 
 def with_axes_tidied(nest: Nest) -> Nest:

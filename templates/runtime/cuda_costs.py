@@ -9,6 +9,7 @@ from .graph import Axis, Node, buffer_of, volume
 from .survey import Survey, Tilings, Use, copies, distinct_copies, trips
 from .tallies import WARP
 from .tiling import UNTILED, Schedule, steps_over
+from .widening import is_widenable
 
 CUDA_CODE_LIMIT = 3000  # operations in one thread's tile
 WIDEST_ACCESS = 16  # bytes
@@ -150,7 +151,7 @@ def access_width(use: Use, tilings: Tilings) -> int:
             others += [stride * axis.extent] * (tiling.width < axis.extent)
         else:
             others.append(stride)
-    if not buffer_of(use.node).aligned or use.node.op == "update":
+    if not buffer_of(use.node).aligned or not (use.is_load or is_widenable(use.node)):
         return 1
     return math.gcd(run, min(WIDEST_ACCESS // use.itemsize, 4), *others)
 

@@ -31,6 +31,9 @@ class CudaElementary(Elementary):
         return self.code.call(f"__nv_{name}{'f' * (args[0].dtype == 'float32')}", args[0].dtype, 1, *args)
 
     def apply(self, name: str, *args: LlvmValue) -> LlvmValue:
+        if args[0].dtype == "float64" and name == "log2":  # libdevice's is not exact at powers of two
+            result, has_fraction = self.library(name, *args), (args[0].bits() & (2**52 - 1)) > 0
+            return has_fraction.pick(result, self.library("rint", result))
         if args[0].dtype == "float64" and name not in FORMULAS_IN_DOUBLE:
             return self.library(name, *args)
         return super().apply(name, *args)

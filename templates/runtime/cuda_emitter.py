@@ -155,6 +155,18 @@ class CudaEmitter(Emitter):
             with self.code.when(live or self.code.constant("bool", 1, True)):
                 self.put(address, self.code.join([value[lane] for lane in group]), len(group) * DTYPE_BITS[dtype] // 8)
 
+    def emit_update(self, instruction: Instruction, pointer: Parts, value: Parts, mask: Parts | None = None) -> Parts:
+        if len(pointer) == len(value):
+            return super().emit_update(instruction, pointer, value, mask)
+        if self.functions.capability < (9, 0):
+            addresses = [pointer[0].offset(lane, value[0].dtype) for lane in range(len(value))]
+            return super().emit_update(instruction, addresses, value, mask)
+        text = f"red.global.add.v{len(value)}.f32 [$0], {{{', '.join(f'${lane + 1}' for lane in range(len(value)))}}};"
+        operands = ", ".join(map(str, (pointer[0], *value)))
+        with self.code.when(mask[0] if mask else self.code.constant("bool", 1, True)):
+            self.code.lines.append(f'call void asm sideeffect "{text}", "l{",f" * len(value)}"({operands}) nounwind')
+        return []
+
     def combine(self, kind: str, pointer: LlvmValue, value: LlvmValue) -> None:
         if not value.floating:
             self.atomic("add" if kind == "sum" else kind, pointer, value)

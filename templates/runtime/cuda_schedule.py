@@ -12,6 +12,7 @@ from .graph import Axis, volume
 from .survey import SMALL_EXTENT, Survey, climbed, first_tiles
 from .tallies import WARP
 from .tiling import UNTILED, Schedule, Tiling, steps_over
+from .widening import is_widenable
 
 BLOCK_THREADS = 256
 CUDA_UNROLL_LIMIT = 400  # operations, before any tile
@@ -48,7 +49,7 @@ class CudaScheduler:
                 sizes = {1, 2, 4, 8} | ({axis.extent} if axis.extent <= SMALL_EXTENT else set())
                 self.options[axis] = sorted(size for size in sizes if size <= axis.extent)
             elif axis not in self.short and axis.exact and survey.may_reorder(axis):
-                self.options[axis] = [size for size in (1, 2, 4) if axis.extent % size == 0]
+                self.options[axis] = [size for size in (1, 2, 4, 8) if size <= axis.extent]
 
     def choose(self) -> Schedule:
         starts = [(arrangement, sizes) for arrangement in self.arrangements() for sizes in first_tiles(self.options)]
@@ -75,8 +76,10 @@ class CudaScheduler:
         survey = self.survey
         outer = sorted(survey.nest.outer, key=lambda axis: -self.closeness(axis))
         for axis in outer[:4]:
-            order = [axis, *(other for other in outer if other is not axis)]
-            yield from (Arrangement((), order, first) for first in ((256, 32, 16, 8) if outer[1:] else (256,)))
+            others = [other for other in outer if other is not axis]
+            yield from (Arrangement((), [axis, *others], first) for first in ((256, 32, 16, 8) if others else (256,)))
+            if len(others) > 1:
+                yield Arrangement((), [axis, others[1], others[0], *others[2:]], 8)
         if not outer:
             yield Arrangement((), (), 1)
         if any(effect.volatile for effect in survey.nest.effects):
@@ -87,7 +90,7 @@ class CudaScheduler:
             rows += [sorted(usable, key=lambda axis: -self.closeness(axis))] * bool(usable)
         firsts = list(dict.fromkeys(row[0] for row in rows))
         if firsts and all(len(varying.intersection(firsts)) <= 1 for varying in survey.varying):
-            yield from (Arrangement([firsts], outer, first) for first in (4, 16, 32, 64, 256))
+            yield from (Arrangement([firsts], outer, first) for first in (4, 16, 32, 64, 128, 256, 1024))
         if len(rows) == 1 and len(rows[0]) > 1:
             yield from (Arrangement([[axis] for axis in rows[0][:3]], outer, first) for first in (8, 16, 32))
 
@@ -96,7 +99,7 @@ class CudaScheduler:
         needs = [max(steps_over(axis.typical, sizes.get(axis, 1)) for axis in level) for level in levels]
         counts: list[int] = []
         for needed in needs:
-            room = BLOCK_THREADS // math.prod(counts) if counts else arrangement.first
+            room = max(BLOCK_THREADS // math.prod(counts), 1) if counts else arrangement.first
             if arrangement.shared:
                 counts.append(min(next_power_of_two(needed), room))
             elif needed <= 2 * WARP:  # as many as cover the axis evenly
@@ -122,7 +125,7 @@ class CudaScheduler:
         units = [use for use in self.survey.uses if use.strides.get(axis) in (1, 2)]
         if not units:
             return size
-        if any(use.node.op == "update" for use in units):
+        if any(use.node.op == "update" and not is_widenable(use.node) for use in units):
             return 1
         most = min(WIDEST_ACCESS // max(use.itemsize for use in units), 4)
         return math.gcd(size, most, axis.extent if axis.exact else 1)

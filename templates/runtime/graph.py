@@ -113,8 +113,13 @@ class Axis(Node):
         super().__init__("axis", (), "int64", name, 0, extent - 1)
         self.extent, self.kind, self.exact, self.number = extent, kind, exact, next(Axis.numbers)
         self.spacing = spacing  # of a `threads` axis, in thread numbers
-        self.typical = extent if exact else 16 if extent >= 2**40 else (extent + 1) // 2
+        self.typical = extent if exact else 16 if self.is_ragged else (extent + 1) // 2
         self.free = frozenset([self])
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether its length comes from data, and has no useful bound."""
+        return not self.exact and self.extent > 2**40
 
     def twin(self, kind: str = "loop") -> Axis:
         """A new axis over the whole extent."""
@@ -413,19 +418,28 @@ def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.typical for axis in axes)
 
 
-def strides_of(node: Node) -> dict[Axis, int | None]:
-    """How far an integer moves with each axis: None where it is not linear in it."""
+def strides_of(node: Node, roughly: bool = False) -> dict[Axis, int | None]:
+    """How far an integer moves with each axis: None where it is not linear in it.
+
+    `roughly` looks through what is linear for the most part, such as a clamped or wrapped subscript.
+    """
     if isinstance(node, Axis):
         return {node: 1}
     if not node.free:
         return {}
     if node.op in ("add", "sub"):
-        parts = [(strides_of(node.args[0]), 1), (strides_of(node.args[1]), 1 if node.op == "add" else -1)]
+        parts = [
+            (strides_of(node.args[0], roughly), 1),
+            (strides_of(node.args[1], roughly), 1 if node.op == "add" else -1),
+        ]
     elif node.op == "neg":
-        parts = [(strides_of(node.args[0]), -1)]
+        parts = [(strides_of(node.args[0], roughly), -1)]
     elif node.op == "mul" and any(map(is_known, node.args)):
         factor, other = node.args if is_known(node.args[0]) else node.args[::-1]
-        parts = [(strides_of(other), factor.low)]
+        parts = [(strides_of(other, roughly), factor.low)]
+    elif roughly and node.op in ("min", "max", "abs", "mod", "remainder", "select") and not node.is_reducer:
+        moving = max(node.args[node.op == "select" :], key=lambda arg: len(arg.free))
+        return dict.fromkeys(in_order(node.free), 0) | strides_of(moving, roughly)
     else:
         return dict.fromkeys(in_order(node.free))
     total: dict[Axis, int | None] = {}

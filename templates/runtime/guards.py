@@ -14,6 +14,7 @@ from .graph import (
     conjoin,
     graph_nodes,
     is_safe_load,
+    size_node,
     strides_of,
     transform,
     with_args,
@@ -22,9 +23,14 @@ from .graph import (
 
 def only_where(node: Node, condition: Node) -> Node:
     """A load that could stray, or a bounds check, that does nothing unless `condition` holds."""
-    if node.op == "check" or (node.op == "load" and not is_safe_load(node)):
-        return with_args(node, [*node.args[:-1], conjoin(condition, node.args[-1])])
-    return node
+    if node.op != "check" and (node.op != "load" or is_safe_load(node)):
+        return node
+    if node.op == "load" and not node.volatile and not condition.free <= node.free:
+        # Staying inside the array will do, and spares the load the other axes of the condition.
+        offset, buffer = node.args[0], node.detail.buffer
+        first, last = (size_node((buffer, end), getattr(buffer, end)) for end in ("first", "last"))
+        condition = conjoin(compute("ge", offset, first), compute("le", offset, last))
+    return with_args(node, [*node.args[:-1], conjoin(condition, node.args[-1])])
 
 
 def guarded(effects: Sequence[Node]) -> tuple[Node, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from .graph import (
     EFFECTS,
@@ -21,6 +20,7 @@ from .graph import (
 )
 from .steps import StepList, replaced
 from .survey import SMALL_EXTENT, Survey, operation_cost
+from .tiling import steps_over
 
 PANEL_BYTES = {"cpu": 2**23, "cuda": 2**25}
 LEAST_HOISTED_COST = 10  # in additions; a cheaper value is as quickly computed as loaded
@@ -52,24 +52,24 @@ def least_work(node: Node) -> float:
 def repeated_values(steps: StepList, survey: Survey) -> list[Node]:
     """The largest costly expressions inside loops that they do not depend on, and that no tile can span."""
     found: list[Node] = []
-    repeats: dict[frozenset[Axis], int] = {}
-
-    def enter(node: Node) -> bool:
-        if node.op in EFFECTS or node.volatile or node.op == "load" or node.dtype == "bool":
-            return True
-        if node.free not in repeats:
-            repeats[node.free] = volume(axis for axis in survey.loops_around(node.free) if axis not in node.free)
-        if repeats[node.free] <= SMALL_EXTENT or any(axis.extent > 2**40 for axis in node.free):
-            return True
-        if not node.free and not any(part.is_reducer for part in graph_nodes([node])):
-            return False
-        work = least_work(node)
-        if work >= LEAST_HOISTED_COST * volume(node.free) and steps.is_worthwhile(work * repeats[node.free], 8):
-            found.append(node)
-        return False
-
-    for _ in graph_nodes(survey.nest.effects, enter):
-        pass
+    pending = [(effect, survey.nest.outer) for effect in reversed(survey.nest.effects)]
+    seen = set(pending)
+    while pending:
+        node, around = pending.pop()
+        # A value is computed outside the loops that follow its last axis.
+        depth = max((place + 1 for place, axis in enumerate(around) if axis in node.free), default=0)
+        loops = around if node.op in EFFECTS else around[: max(depth, len(survey.nest.outer))]
+        repeats = volume(axis for axis in loops if axis not in node.free)
+        is_storable = not (node.volatile or node.op in (*EFFECTS, "load") or node.dtype == "bool")
+        if repeats > SMALL_EXTENT and is_storable and not any(axis.is_ragged for axis in node.free):
+            work, is_constant = least_work(node), not node.free and not any(n.is_reducer for n in graph_nodes([node]))
+            if work >= LEAST_HOISTED_COST * volume(node.free) and steps.is_worthwhile(work * repeats, 8):
+                found += [node] * (not is_constant and node not in found)
+            continue
+        inside = (*loops, *node.detail.axes) if isinstance(node.detail, Over) else loops
+        for item in ((arg, inside) for arg in reversed(node.args) if arg.args):
+            pending += [item] * (item not in seen)
+            seen.add(item)
     return found
 
 
@@ -81,39 +81,46 @@ def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
     for node in (node for node in values if node not in small):
         axis = next((axis for axis in nest.outer if axis in node.free and axis.extent > 1), None)
         least = stored_bytes(node) // math.prod(other.extent for other in nest.outer if other in node.free)
-        if axis and least <= budget and all(axis in other.free for other in small):
+        is_repeatable = all(effect.op != "update" and not effect.volatile for effect in nest.effects)
+        if axis and is_repeatable and least <= budget and all(axis in other.free for other in small):
             together = sum(stored_bytes(other) for other in values if other.free == node.free)
             rows = max(budget * axis.extent // max(stored_bytes(node), together // 2), 1)
-            plan_in_panels(steps, nest, axis, rows - rows % (64 if rows > 64 else 1))
+            plan_in_panels(steps, nest, axis, rows)
             return True
     if not small:
         return False
     is_paneled = any(node not in small for node in values)
-    first = innermost((min if is_paneled else max)(small, key=stored_bytes), small)
-    group = [node for node in small if first in small and node.free == first.free and innermost(node, small) is node]
-    steps.add(replaced(nest, steps.materialise(f"{nest.name}_shared", group or [first])))
+    chosen = (min if is_paneled else max)(small, key=stored_bytes)
+    group = [node for node in small if node.free == chosen.free]
+    parts = [part for part in graph_nodes(arg for node in group for arg in node.args) if part.free <= chosen.free]
+    rowwise = [part for part in parts if is_long_reducer(part) and part.free < chosen.free]
+    # What the rest of the nest needs too comes first, if it is costly.
+    elsewhere = set(graph_nodes([*nest.effects, *rowwise], lambda node: node not in group)) - set(group)
+    common = [part for part in parts if part.free == chosen.free and part in elsewhere and part.dtype != "bool"]
+    shared = [part for part in common if any(map(is_long_reducer, graph_nodes([part])))]
+    reducers = [part for part in shared if is_long_reducer(part)]
+    outermost = [part for part in shared if not any(part in other.args for other in shared)]
+    shared = reducers if rowwise or len(group) > 1 or len(outermost) > 1 else outermost
+    nodes, rows = shared or rowwise[:1] or group, []
+    if not shared and rowwise and all(part.free == rowwise[0].free for part in rowwise):
+        nodes, rows = rowwise, group
+    axes = [axis for axis in dict.fromkeys([*nest.outer, *in_order(nodes[0].free)]) if axis in nodes[0].free]
+    steps.add(replaced(nest, steps.materialise(f"{nest.name}_shared", nodes, axes, rows)))
     return True
 
 
-def innermost(node: Node, values: Sequence[Node]) -> Node:
-    """What `node` needs and the rest of the nest may need too, if anything."""
-    parts = [part for part in graph_nodes(node.args) if part.free <= node.free]
-    rowwise = [part for part in parts if is_long_reducer(part) and part.free < node.free]
-    below = set(graph_nodes(rowwise))
-    return next((part for part in parts if part in values or (is_long_reducer(part) and part in below)), node)
-
-
-def plan_in_panels(steps: StepList, nest: Nest, axis: Axis, rows: int) -> None:
-    def plan_panel(start: Node, extent: int) -> None:
-        row = Axis(axis.detail, extent)
+def plan_in_panels(steps: StepList, nest: Nest, axis: Axis, most: int) -> None:
+    """The last panel overlaps the one before, so that all have one shape."""
+    count = steps_over(axis.extent, most)
+    rows = steps_over(axis.extent, count)
+    rows = min(rows + -rows % 8 * (rows > 32), axis.extent - 1)
+    row, length = Axis(axis.detail, rows), size_node(("rows", axis), rows)
+    with steps.repeated(steps_over(axis.extent, rows), f"panels of {rows} along {axis.detail}") as panel:
+        start = compute("mul", panel, length)
+        if axis.extent % rows:
+            start = compute("min", start, compute("sub", axis.count, length))
         outer = tuple(row if other is axis else other for other in nest.outer)
         steps.add(Nest(nest.name, outer, substituted(nest.effects, {axis: compute("add", start, row)})))
-
-    whole, rest = divmod(axis.extent, rows)
-    with steps.repeated(whole, f"panels of {rows} along {axis.detail}") as panel:
-        plan_panel(compute("mul", panel, size_node(("rows", axis), rows)), rows)
-    if rest:
-        plan_panel(size_node(("rest", axis), whole * rows), rest)
 
 
 def split_rows(steps: StepList, survey: Survey) -> bool:
@@ -141,7 +148,7 @@ def split_rows(steps: StepList, survey: Survey) -> bool:
     ):
         return False
     others = [effect for effect in nest.effects if effect not in rows]
-    loads = steps.materialise(nest.name, shared, in_order(outer), others)
+    loads = steps.materialise(nest.name, shared, in_order(outer), beside=others)
     for axes in dict.fromkeys(effect.detail.axes for effect in rows):
         fresh = {axis: axis.twin() for axis in axes}
         flat = Nest(nest.name, (), tuple(rebind(effect, ()) for effect in rows if effect.detail.axes == axes))

@@ -48,6 +48,15 @@ tan:x       the tangent of an argument or a result
 """
 
 
+class SizeCut(NamedTuple):
+    """A size along which a call can be cut into smaller calls."""
+
+    size: str
+    axes: Mapping[str, int]  # the arguments and results that are cut, and where
+    merges: Mapping[str, str]  # the other results: sum, min, max or logsumexp
+    stages: tuple[Definition, ...] = ()  # if work follows the reducers: a kernel for their states, and one for the rest
+
+
 @dataclass(frozen=True)
 class Definition:
     """A kernel as the compiler emits it. The programs beyond the compiled order are None."""
@@ -66,6 +75,7 @@ class Definition:
     entry: Mapping[str, Program] = field(default_factory=dict)  # result: arguments, cot:, at: -> grad:
     tangent: Program | None = None  # arguments, tan: of arguments -> results, tan: of results
     adjoint: Definition | None = None  # arguments, then cotangents of real or complex results -> all gradients
+    cuts: tuple[SizeCut, ...] = ()
 
 
 class Layout(NamedTuple):

@@ -6,10 +6,11 @@ import ctypes
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
-from .graph import NOUGHT, Axis, Buffer, Node, Over, Reach, constant, graph_nodes, transform
+from .graph import Axis, Buffer, Node, Over, Reach, constant, graph_nodes, transform
 from .interface import Request
 from .loops import Routine
 from .lowering import NestLowering
@@ -214,13 +215,15 @@ class Launcher:
     def address_finder(self, matrix: Matrix) -> Callable[[list[Any]], int]:
         counters = [node for node in graph_nodes([matrix.start]) if node.op == "step"]
 
-        def start_with(one: Node | None) -> int:
-            given = {counter: constant(1) if counter is one else NOUGHT for counter in counters}
-            return transform([matrix.start], given=given)[0].low * matrix.buffer.itemsize
+        base, places = self.place_of(matrix.buffer), [self.place_of(counter) for counter in counters]
 
-        base, origin = self.place_of(matrix.buffer), start_with(None)
-        terms = [(self.place_of(counter), start_with(counter) - origin) for counter in counters]
-        return lambda table: table[base] + origin + sum(table[place] * step for place, step in terms)
+        @cache
+        def start_at(*numbers: int) -> int:
+            with self.lowering_context():
+                (start,) = transform([matrix.start], given=dict(zip(counters, map(constant, numbers), strict=True)))
+            return start.low * matrix.buffer.itemsize
+
+        return lambda table: table[base] + start_at(*(table[place] for place in places))
 
     def raise_fault(self, faults: Faults, address: int, stream: int) -> None:
         count = faults.buffer.last + 1

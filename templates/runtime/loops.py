@@ -30,7 +30,8 @@ op (args; detail)
     store (pointer, value[, mask]; Access)    the mask has one lane or the value's
     update (pointer, value[, mask]; sum, min or max)
                                 combines each lane with memory: in lane order on the CPU, atomically on
-                                the GPU; the pointer has the value's lanes
+                                the GPU. The pointer has the value's lanes; or, for a GPU's sum of 2 or 4
+                                float32, it is the aligned address of the first
     prefetch (pointer)          a hint, harmless at any address
     variable ()    get (variable)    set (variable, value)
     loop (start, stop, step; unroll hint)     runs `body`, in which the instruction is the counter; step > 0
@@ -61,7 +62,7 @@ class Access(NamedTuple):
     constant: bool = False  # nothing writes this memory while the routine runs
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Instruction:
     op: str
     dtype: str = "void"

@@ -11,15 +11,14 @@ from typing import Any
 
 from .algebra import with_axes_tidied, with_short_rows_unrolled, with_small_sizes_fixed, with_sums_factored
 from .finishing import plan_scheduled
-from .graph import Buffer, Nest, graph_nodes
+from .graph import Buffer, Nest, graph_nodes, volume
+from .grouping import with_winners_found_in_groups
 from .hoisting import hoist_repeated_values, split_rows
 from .interface import Layout, Plan, Request
 from .launching import Launcher
+from .phases import with_phases_unrolled
 from .products import send_product_to_blas
-from .ranking import with_ranks_resolved
-from .recurrences import plan_scan
 from .repair import plan_with_repair
-from .scatters import plan_cpu_scatter, plan_gpu_scatter
 from .steps import StepList
 from .survey import Survey
 from .tiling import Schedule
@@ -80,7 +79,7 @@ class Planner:
             self.full_shape(extents),
         )
         if (layout := self.layouts.get(slot)) and (
-            COMPLEX_PARTS.get(layout.dtype, layout.dtype) == dtype or dtype == "int64"
+            COMPLEX_PARTS.get(layout.dtype, layout.dtype) == dtype or dtype == "int64" or slot.startswith("saved:")
         ):
             return self.input(slot, type_name)
         tensor = self.tensors[slot] = dense_tensor(slot, dtype, dtype, parts, shape)
@@ -156,15 +155,20 @@ def described_output(tensor: Tensor) -> tuple[tuple[int, ...], str]:
 
 
 def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool) -> None:
-    nest = with_ranks_resolved(steps, nest)
+    if any(node.op == "ranked" for node in graph_nodes(nest.effects)):
+        from .ranking import with_ranks_resolved
+
+        nest = with_ranks_resolved(steps, nest)
     survey, effect = Survey(nest, steps.device), nest.effects[0]
     if survey.work >= steps.tuning_floor:
         survey = Survey(nest := with_sums_factored(with_small_sizes_fixed(nest)), steps.device)
-    if effect.op == "update" and steps.device == "cuda":
-        plan_gpu_scatter(steps, nest, atomic)
-    elif effect.op == "update":
-        plan_cpu_scatter(steps, nest, survey.work)
+    if effect.op == "update":
+        from .scatters import plan_scatter
+
+        plan_scatter(steps, survey, atomic)
     elif any(axis.kind == "scan" for axis in effect.detail.axes):
+        from .recurrences import plan_scan
+
         plan_scan(steps, survey)
     else:
         steps.add(nest)
@@ -173,14 +177,16 @@ def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool) -> None:
 def plan_nest(steps: StepList, nest: Nest) -> None:
     """Each rewrite plans the simpler nests that it leaves, until one needs only a schedule."""
     survey = Survey(nest, steps.device)
-    tune = survey.work >= steps.tuning_floor
+    serial_work = survey.work / volume(nest.outer) if steps.device == "cuda" else 0  # one GPU thread is slow
+    tune = max(survey.work, 16 * serial_work) >= steps.tuning_floor
     if tune:
-        survey = Survey(with_short_rows_unrolled(with_axes_tidied(with_small_sizes_fixed(nest))), steps.device)
-        if any(
-            rewrite(steps, survey)
-            for rewrite in (hoist_repeated_values, split_rows, plan_with_repair, send_product_to_blas)
-        ):
+        nest = with_phases_unrolled(with_small_sizes_fixed(nest))
+        survey = Survey(with_short_rows_unrolled(with_axes_tidied(nest)), steps.device)
+        rewrites = (hoist_repeated_values, split_rows, plan_with_repair, send_product_to_blas)
+        if any(rewrite(steps, survey) for rewrite in rewrites):
             return
+        if any(node.op.startswith("arg") for node in survey.top):
+            survey = Survey(with_winners_found_in_groups(steps, survey), steps.device)
     plan_scheduled(steps, survey, choose_schedule(steps, survey, tune))
 
 

@@ -17,7 +17,6 @@ from .graph import (
     compute,
     graph_nodes,
     in_order,
-    is_known,
     load_node,
     offset_of,
     reducer,
@@ -107,11 +106,8 @@ def as_matrix(access: Node, down: Sequence[Axis], across: Sequence[Axis], batch:
     if access.op not in ("load", "store") or (access.op == "load" and access.args[1] is not ALWAYS):
         return None
     offset = offset_of(access)
-    for node in graph_nodes([offset]):
-        if node.args and (
-            node.op not in ("add", "sub", "neg", "mul") or (node.op == "mul" and not any(map(is_known, node.args)))
-        ):
-            return None
+    if any(node.op in ("load", "scalar") or node.is_reducer for node in graph_nodes([offset])):
+        return None
     strides = strides_of(offset)
     first, second, between = (joint_stride(strides, axes) for axes in (down, across, batch))
     if first is None or second is None or between is None or between < 0 or strides.keys() != {*down, *across, *batch}:

@@ -197,6 +197,8 @@ class ScalarLowering:
 
     def write(self, node: Node, bindings: Bindings) -> None:
         value, across, mask = node.args[0], node.detail.across, self.mask(node.args[2], bindings)
+        if across and bindings[across].constant:
+            return  # the first instance writes for all
         if node.op == "alarm":
             with self.build.branch(self.value(node.args[2], bindings)):
                 flag = self.parameters[node.detail.target]
@@ -208,10 +210,13 @@ class ScalarLowering:
             self.update(node, bindings, None)
         elif across is None:
             self.put(node, bindings, self.value(value, bindings, value.dtype), mask)
-        elif bindings[across].constant == 0:
-            parts = [self.value(value, {**bindings, across: Linear((), n)}, value.dtype) for n in range(across.extent)]
-            joined = self.build.pure("join", value.dtype, across.extent, *parts)
-            self.put(node, {**bindings, across: self.lane_numbers(across.extent)}, joined, mask)
+        else:
+            self.put(node, {**bindings, across: self.lane_numbers(across.extent)}, self.joined(node, bindings), mask)
+
+    def joined(self, effect: Node, bindings: Bindings) -> Instruction:
+        value, across = effect.args[0], effect.detail.across
+        parts = [self.value(value, {**bindings, across: Linear((), n)}, value.dtype) for n in range(across.extent)]
+        return self.build.pure("join", value.dtype, across.extent, *parts)
 
     def put(self, node: Node, bindings: Bindings, value: Instruction, mask: Instruction | None) -> None:
         build, (pointer, step) = self.build, self.pointer(node, bindings)
@@ -225,6 +230,9 @@ class ScalarLowering:
         value, masks = self.value(node.args[0], bindings, dtype), [] if mask is None else [mask]
         pointer, step = self.pointer(node, bindings)
         lanes = self.lowered(node.args[1], bindings).lanes
+        if node.detail.across:
+            build.here("update", pointer, self.joined(node, bindings), lanes=node.detail.across.extent, detail=op)
+            return
         if step and self.device == "cpu":
             before = build.here("load", pointer, *masks, dtype=dtype, lanes=lanes, detail=Access(step))
             return self.put(node, bindings, build.apply(COMBINERS[op], before, value), mask)

@@ -33,6 +33,7 @@ from .graph import (
     volume,
 )
 from .steps import StepList
+from .survey import Survey
 from .tiling import Strip, steps_over
 
 ENOUGH_GPU_OWNERS, SHORT_GPU_LOOP = 2**16, 32
@@ -43,6 +44,13 @@ OWNED_ELEMENTS = 4096  # in one run of the destination that a CPU thread owns
 def with_parts(update: Node, value: Node, offset: Node, mask: Node, target: Buffer, combine: str) -> Node:
     over = update.detail._replace(target=target, combine=combine)
     return binder("update", over, convert(value, target.dtype), offset, mask, update.args[3:])
+
+
+def plan_scatter(steps: StepList, survey: Survey, atomic: bool) -> None:
+    if steps.device == "cuda":
+        plan_gpu_scatter(steps, survey.nest, atomic)
+    else:
+        plan_cpu_scatter(steps, survey.nest, survey.work)
 
 
 def plan_gpu_scatter(steps: StepList, nest: Nest, atomic: bool) -> None:

@@ -20,6 +20,7 @@ from .graph import (
     in_order,
     load_node,
     new_node,
+    rebind,
     row_major,
     store_node,
     substituted,
@@ -103,19 +104,35 @@ class StepList:
         self.add(Nest(name, (axis,), effects if axis.extent else ()))
 
     def materialise(
-        self, name: str, nodes: Sequence[Node], axes: Sequence[Axis] | None = None, beside: Sequence[Node] = ()
+        self,
+        name: str,
+        nodes: Sequence[Node],
+        axes: Sequence[Axis] | None = None,
+        rows: Sequence[Node] = (),
+        beside: Sequence[Node] = (),
     ) -> dict[Node, Node]:
-        """Compute `nodes` into row-major scratch arrays, and give the loads that can stand for them."""
-        axes = in_order(frozenset().union(*(node.free for node in nodes))) if axes is None else axes
-        keys = {node: structure_of(node, axes) for node in nodes}
-        missing = {node: ScratchArray(name, node, axes) for node in nodes if keys[node] not in self.computed}
-        fresh = {axis: axis.twin() for axis in axes}
-        effects = substituted([*(array.store(node) for node, array in missing.items()), *beside], fresh)
-        self.add(Nest(name, tuple(fresh.values()), effects))
-        arrays = {node: missing.get(node) or self.computed[keys[node]] for node in nodes}
-        if not self.gate:
-            self.computed |= {keys[node]: array for node, array in missing.items()}
-        return {node: array.load(axes) for node, array in arrays.items()}
+        """Compute `nodes` into row-major scratch arrays, and give the loads that can stand for them.
+
+        The same nest computes `rows`, which have further axes, and carries out the effects `beside`.
+        """
+        outer = in_order(frozenset().union(*(node.free for node in nodes))) if axes is None else list(axes)
+        loads, added, effects = {}, {}, list(beside)
+        twins: dict[Axis, Axis] = {}
+        for node in (*nodes, *rows):
+            inner = in_order(node.free.difference(outer))
+            key = structure_of(node, [*outer, *inner])
+            if (array := self.computed.get(key)) is None:
+                array, own = (
+                    ScratchArray(name, node, [*outer, *inner]),
+                    {a: twins.setdefault(a, a.twin()) for a in inner},
+                )
+                effects.append(rebind(substituted([array.store(node)], own)[0], own.values()))
+                added[key] = array
+            loads[node] = array.load([*outer, *inner])
+        fresh = {axis: axis.twin() for axis in outer}
+        self.add(Nest(name, tuple(fresh.values()), substituted(effects, fresh)))
+        self.computed |= {} if self.gate else added
+        return loads
 
 
 def structure_of(node: Node, axes: Sequence[Axis]) -> tuple[Any, ...]:

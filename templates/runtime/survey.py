@@ -61,6 +61,7 @@ class Use(NamedTuple):
     strides: dict[Axis, int | None]
     loops: tuple[Axis, ...]  # around it, outermost first
     itemsize: int
+    is_plain: bool  # a load over whole axes, at an offset that needs no reducer
     twins: list[Node]  # loads of the same elements of a short row, which the tile fetches once
 
     @property
@@ -83,8 +84,7 @@ class Use(NamedTuple):
 
     def is_packable(self, tilings: Tilings) -> bool:
         """Whether a copy in tile order is possible, and not much larger than the array."""
-        is_plain = self.is_load and not self.node.volatile and all(axis.exact for axis in self.strides)
-        return is_plain and not self.is_streamed and self.packed_bytes(tilings) <= max(2 * self.footprint, 2**20)
+        return self.is_plain and not self.is_streamed and self.packed_bytes(tilings) <= max(2 * self.footprint, 2**20)
 
 
 class Survey:
@@ -103,8 +103,10 @@ class Survey:
             varying = node.free | set(node.detail.axes) if isinstance(node.detail, Over) else node.free
             costs[varying] = costs.get(varying, 0.0) + operation_cost(node, device)
             if is_access(node):
-                strides = dict.fromkeys(in_order(varying), 0) | strides_of(offset_of(node))
-                self.uses.append(Use(node, strides, self.loops_around(varying), buffer_of(node).itemsize, []))
+                strides = dict.fromkeys(in_order(varying), 0) | strides_of(offset_of(node), roughly=device == "cuda")
+                is_plain = node.op == "load" and not node.volatile and all(axis.exact for axis in varying)
+                is_plain = is_plain and not any(part.is_reducer for part in graph_nodes(node.args))
+                self.uses.append(Use(node, strides, self.loops_around(varying), buffer_of(node).itemsize, is_plain, []))
         self.uses = without_twins(self.uses)
         self.operations = [
             (tuple(in_order(axes)), self.loops_around(axes), cost) for axes, cost in costs.items() if cost
@@ -172,7 +174,7 @@ class Survey:
         first = [node for node in long if not any(inner in long for inner in graph_nodes(node.args))]
         if not first or not all(self.may_reorder(axis) for node in first for axis in node.detail.axes):
             return []
-        if any(axis.extent > 2**40 for node in first for axis in node.detail.axes):
+        if any(axis.is_ragged for node in first for axis in node.detail.axes):
             return []
         longest = max(first, key=lambda node: volume(node.detail.axes))
         wave = [node for node in first if node.detail.axes == longest.detail.axes]
@@ -192,7 +194,9 @@ def without_twins(uses: Sequence[Use]) -> list[Use]:
     for use in sorted(uses, key=lambda use: -volume(use.strides)):
         row = [axis for axis, stride in use.strides.items() if stride == 1 and axis.extent <= SMALL_EXTENT]
         rest = frozenset((axis, stride) for axis, stride in use.strides.items() if axis not in row)
-        key = (buffer_of(use.node), rest) if use.is_load and all(stride is not None for _, stride in rest) else use.node
+        key = (
+            (buffer_of(use.node), rest) if use.is_plain and all(stride is not None for _, stride in rest) else use.node
+        )
         if key in kept and len(kept[key].strides) > len(rest):
             kept[key].twins.append(use.node)
         else:

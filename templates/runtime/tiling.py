@@ -250,7 +250,7 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
     def rule(node: Node) -> Node:
         if node.op != "sum" or node.dtype not in LONGEST_CHAINS:
             return node
-        unbounded = any(axis.extent > 2**40 for axis in node.detail.axes)
+        unbounded = any(axis.is_ragged for axis in node.detail.axes)
         return nested(node, LONGEST_CHAINS[node.dtype][: 2 if unbounded else None])
 
     return transform(roots, rule)

@@ -25,13 +25,16 @@ from .graph import (
     conjoin,
     constant,
     convert,
+    graph_nodes,
     is_known,
     load_node,
     new_node,
     rebind,
     size_node,
     store_node,
+    strides_of,
     update_node,
+    volume,
 )
 from .guards import at_most_one_stray, guarded
 from .values import Value, as_value, where
@@ -139,6 +142,8 @@ class Tracer:
         if longest > INT_HIGH or stop.low - start.high < -INT_HIGH:  # the difference may wrap around
             unwrapped = compute("select", compute("lt", length, 0), constant(INT_HIGH), length)
             length = compute("select", compute("gt", stop, start), unwrapped, NOUGHT)
+        if any(node.op == "load" or node.is_reducer for node in graph_nodes([length])):
+            longest = INT_HIGH
         return Axis(name, max(min(longest, INT_HIGH), 0), kind, exact=False), start, length
 
     @staticmethod
@@ -150,7 +155,7 @@ class Tracer:
         loops = self.open[depth:]
         running = conjoin(*(compute("lt", axis, count) for axis, _, count in loops if not axis.exact))
         value, position, mask = node.args
-        counts = [at_most_one_stray(axis, count, node) if axis.extent > 2**40 else count for axis, _, count in loops]
+        counts = [at_most_one_stray(axis, count, node) if axis.is_ragged else count for axis, _, count in loops]
         node = new_node(node.op, (value, position, conjoin(running, mask)), node.dtype, node.detail)
         return rebind(node, [axis for axis, _, _ in loops], counts)
 
@@ -259,6 +264,8 @@ class Elements:
                 site = (tensor.slot.rpartition(":")[2], axis - len(batch), extent)
                 limit = size_node((tensor, "extent", axis), extent)
                 exists = conjoin(exists, self.tracer.faults.check(site, position, limit))
+            for ragged in (one for one in position.free if one.is_ragged and strides_of(position)[one] == 1):
+                ragged.typical = max(extent // max(volume(position.free - {ragged}), 1), 1)  # rows share the axis out
             stride = tensor.strides[axis] if tensor.buffer else 0
             step = constant(stride) if abs(stride) <= tensor.parts else size_node((tensor, axis), stride)
             offset = compute("add", offset, compute("mul", position, step))

@@ -94,6 +94,8 @@ def operate(op: str, *operands: Any) -> Value:
         return DERIVED_OPERATIONS[op](*values)
     if values[0].re.dtype == "int64" and op in ("floor", "ceil", "round"):
         return values[0]
+    if op == "div" and values[1].re.op == "sqrt" and not values[0].re.free <= values[1].re.free:
+        return values[0] * (1 / values[1])  # the division then leaves the inner loops
     if op == "pow" and equals(values[1].re, 0.5):
         return operate("sqrt", values[0])
     return Value(compute(op, *(value.re for value in values)))

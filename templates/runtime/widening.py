@@ -91,12 +91,17 @@ def with_vector_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
     return transform(effects, with_vector_store, done)
 
 
+def is_widenable(effect: Node) -> bool:
+    is_float_sum = effect.op == "update" and effect.detail.combine == "sum" and effect.args[0].dtype == "float32"
+    return effect.op == "store" or is_float_sum
+
+
 def with_vector_store(node: Node) -> Node:
-    if node.op != "store" or node.volatile or not (across := unit_axis(node)) or across in node.args[2].free:
+    if not is_widenable(node) or node.volatile or not (across := unit_axis(node)) or across in node.args[2].free:
         return node
     buffer, (start,) = buffer_of(node), substituted([offset_of(node)], {across: NOUGHT})
     if across.extent not in (2, 4) or across.extent * buffer.itemsize not in (8, 16):
         return node
     if not buffer.aligned or multiple_of(start) % across.extent:
         return node
-    return binder("store", node.detail._replace(across=across), node.args[0], node.args[1], node.args[2], node.args[3:])
+    return binder(node.op, node.detail._replace(across=across), node.args[0], node.args[1], node.args[2], node.args[3:])

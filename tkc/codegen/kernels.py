@@ -17,6 +17,7 @@ from tkc.ir.nodes import Array, Const, Define, Expr, Kernel, Read, Reduce, Selec
 from tkc.ir.printer import format_expr
 from tkc.ir.types import INT
 from tkc.ir.walk import expressions, fresh_name, inputs_of, nodes
+from tkc.parallel.cuts import Cut, find_cuts
 from tkc.parallel.fuse import LoopNest
 from tkc.parallel.programs import Program, entry_program, main_program, prepared, tangent_program
 
@@ -40,7 +41,7 @@ class Function(NamedTuple):
 def emit_kernel(kernel: Kernel, order: int, taken: set[str]) -> EmittedKernel:
     """Its top-level names avoid `taken`, and are added to it."""
     emitter = _Emitter(taken)
-    name = emitter.definition(kernel, order)
+    name = emitter.definition(kernel, order, find_cuts(kernel))
     source = _template().render(functions=emitter.functions, definitions=emitter.definitions)
     return EmittedKernel(source, name, frozenset(emitter.used))
 
@@ -108,7 +109,7 @@ class _Emitter:
         self.functions.append(Function(self.claim(stem), parameters, returns, doc, lines))
         return self.functions[-1].name
 
-    def definition(self, kernel: Kernel, order: int) -> str:
+    def definition(self, kernel: Kernel, order: int, cuts: Sequence[Cut] = (), is_stage: bool = False) -> str:
         ready = prepared(kernel)
         program = main_program(ready, differentiate=order > 0)
         what = "value and gradients" if program.backward else "value"
@@ -131,9 +132,20 @@ class _Emitter:
         ):
             fields["checked"] = "True"
         if program.backward:
-            fields |= {"backward": main, "needs": self.needs(program)} | self.derivatives(kernel, ready, order)
+            fields |= {"backward": main, "needs": self.needs(program)}
+            if order > 1 or not is_stage:
+                fields |= self.derivatives(kernel, ready, order)
+        if cuts:
+            fields["cuts"] = [self.cut(cut, order) for cut in cuts]
         self.definitions.append((self.claim(f"{kernel.name}_definition"), fields))
         return self.definitions[-1][0]
+
+    def cut(self, cut: Cut, order: int) -> str:
+        self.used.add("SizeCut")
+        axes = ", ".join(f"{_text(name)}: {axis}" for name, axis in cut.axes.items())
+        merges = ", ".join(f"{_text(name)}: {_text(op)}" for name, op in cut.merges.items())
+        stages = [self.definition(stage, order, find_cuts(stage, staged=False), is_stage=True) for stage in cut.stages]
+        return f"SizeCut({_text(cut.size)}, {{{axes}}}, {{{merges}}}{f', {_tuple(stages)}' * bool(stages)})"
 
     def derivatives(self, kernel: Kernel, ready: Kernel, order: int) -> dict[str, str | list[str]]:
         fields: dict[str, str | list[str]] = {}

@@ -44,7 +44,9 @@ _Key = tuple[Expr, tuple[Expr, ...]]  # a reducer up to names, and the bounds of
 class Hoister:
     """Remembers what it has stored, so that later statements read it."""
 
-    def __init__(self, kernel: Kernel, taken: Iterable[str]) -> None:
+    def __init__(self, kernel: Kernel, taken: Iterable[str], only_repeated: bool = False) -> None:
+        """`only_repeated` leaves in place a sum that its statement needs just once."""
+        self.only_repeated = only_repeated
         self.kernel, self.taken = kernel, set(taken)
         self.stored: dict[_Key, list[_Stored]] = {}
         self.statements: list[Statement] = []
@@ -112,6 +114,8 @@ class Hoister:
         if read := self._found(key, node, context):
             return read
         own = tuple(loop for loop in context.loops if loop.index in node.free)
+        if self.only_repeated and node.op == "sum" and len(own) == len(context.loops):
+            return node
         shape = tuple(step_count(loop, self.kernel) for loop in own)
         is_a_term = len(own) > 1 and node.free & context.summed and not node.op.startswith("arg")
         if is_a_term or not is_storable(shape, self.kernel) or (needed := self._needed(node, own, context)) is None:

@@ -134,7 +134,9 @@ def _program(
     apart: bool = True,
 ) -> Program:
     """`apart` keeps the two phases in separate nests, so that they can run at different times."""
-    hoister = Hoister(kernel, {array.name for array in (*slots, *(one.array for one in (*forward, *backward)))})
+    hoister = Hoister(
+        kernel, {array.name for array in (*slots, *(one.array for one in (*forward, *backward)))}, only_repeated=True
+    )
     forward, backward = with_winners_beside_values(hoister.hoisted(forward), hoister.hoisted(backward))
     statements = with_cheap_temporaries_inlined(needed_for(list(slots), [*forward, *backward]), slots)
     statements = needed_for(list(slots), in_place(statements, slots, _fresh_names(hoister.taken)))

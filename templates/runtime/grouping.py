@@ -1,0 +1,36 @@
+"""Finds a winner at nearly the cost of a minimum: first the group of terms that holds it, then its place there."""
+
+from __future__ import annotations
+
+from .graph import ALWAYS, Axis, Nest, Node, compute, reducer, substituted, transform
+from .steps import StepList
+from .survey import Survey
+from .tiling import steps_over, winning_value
+
+# The terms in a group, and the fewest in all that repay the second search, whose reads are gathers.
+WINNER_GROUPS = {"cpu": (8, 1024), "cuda": (8, 512)}
+
+
+def with_winners_found_in_groups(steps: StepList, survey: Survey) -> Nest:
+    size, fewest = WINNER_GROUPS[steps.device] if steps.tuning_floor else (2, 5)
+    streamed = {axis for use in survey.uses if use.is_load and use.is_streamed for axis in use.strides}
+    grouped: dict[Node, Node] = {}
+    for node in survey.top:
+        if not node.op.startswith("arg") or node.args[2] is not ALWAYS or node.volatile or len(node.detail.axes) > 1:
+            continue
+        (axis,), (term, position) = node.detail.axes, node.args[:2]
+        if not axis.exact or axis.extent < fewest or (axis in streamed and steps.tuning_floor):
+            continue
+        group, member = Axis(f"{axis.detail} group", steps_over(axis.extent, size)), Axis(axis.detail, size)
+
+        def first_of(number: Node, axis: Axis = axis) -> Node:
+            """The last group overlaps the one before, which wins any tie with it."""
+            start = compute("mul", number, size)
+            return compute("min", start, compute("sub", axis.count, size)) if axis.extent % size else start
+
+        (each,) = substituted([term], {axis: compute("add", first_of(group), member)})
+        winner = reducer(node.op, [group], reducer(node.op[3:], [member], each), position=group)
+        again = member.twin()
+        rival, place = substituted([term, position], {axis: compute("add", first_of(winner), again)})
+        grouped |= {node: reducer(node.op, [again], rival, position=place), winning_value(node): winning_value(winner)}
+    return survey.nest._replace(effects=transform(survey.nest.effects, given=grouped))
