@@ -15,6 +15,7 @@ from tkc.parallel.canonical import canonical, free_in_order
 from tkc.parallel.hoist import value_of_winner
 
 _MOST_RECOMPUTED = 120  # additions; reading and writing an array costs about as much
+_LARGEST_INLINED = 300  # nodes; without a limit, a chain of n statements takes n * n steps to inline
 
 
 def needed_for(arrays: Sequence[Array], statements: Sequence[Statement]) -> list[Statement]:
@@ -78,6 +79,8 @@ def with_cheap_temporaries_inlined(statements: Sequence[Statement], kept: Contai
             return False
         if len(parts) <= 1 + len(statement.indices) and not checks:
             return True
+        if len(parts) > _LARGEST_INLINED:
+            return False
         once = all(
             set(read.subscripts) == around and not (checks and conditional) for _, read, around, conditional in own
         )
