@@ -3,20 +3,43 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from .graph import Axis, Node, buffer_of, volume
+from .graph import Axis, Node, buffer_of, graph_nodes, volume
 from .survey import Survey, Tilings, Use, copies, distinct_copies, trips
 from .tallies import WARP
 from .tiling import UNTILED, Schedule, steps_over
 from .widening import is_widenable
 
-CUDA_CODE_LIMIT = 3000  # operations in one thread's tile
+CUDA_CODE_LIMIT = 2000  # operations in one thread's tile, which also bounds the time to compile it
 WIDEST_ACCESS = 16  # bytes
-# For one multiprocessor and one cycle.
-WARP_OPERATIONS, CACHE_BYTES, MEMORY_BYTES = 4, 24, 11
-CACHE_LATENCY, MEMORY_LATENCY, LAUNCH_CYCLES = 150, 800, 6000
-RESIDENT_WARPS, WARP_REGISTERS = 64, 2048
+LAUNCH_CYCLES = 6000
+RESIDENT_WARPS, WARP_REGISTERS, WARP_OPERATIONS = 64, 2048, 4  # of one multiprocessor
+
+
+class GpuWeights(NamedTuple):
+    """Fitted to timings of many schedules on an H100. Rates are for one multiprocessor and one cycle."""
+
+    cache_bytes: float = 36.0
+    memory_bytes: float = 15.0
+    cache_latency: float = 300.0
+    memory_latency: float = 700.0
+    line: float = 2.0  # cycles for each cache line of a request
+    written_sector: float = 0.75
+    short_run: float = 0.1  # the loss where a warp streams 32 bytes of a row at a time
+    overlap: float = 0.12  # the share of the lesser limits that still shows
+    prologue: float = 30.0  # operations
+    exchange: float = 3.2
+    registers_a_load: float = 1.3
+    code: float = 0.04  # for 1000 operations
+    reread: float = 0.15  # for each doubling of the part of a row that one thread goes through twice
+    ragged: float = 0.5  # for each doubling of the uneven rows that a thread works on together
+    shared_winner: float = 0.5
+    tail: float = 1.5  # blocks
+
+
+GPU_WEIGHTS = GpuWeights()
 
 
 class Estimate(NamedTuple):
@@ -27,6 +50,7 @@ class Estimate(NamedTuple):
 
 class Traffic(NamedTuple):
     requests: float
+    run: int  # the bytes that a warp takes side by side
     first_level: float  # cycles
     second_level: float
     packing: float = 0.0  # cycles before the launch, if the load had better read a packed copy
@@ -40,62 +64,82 @@ class CudaCosts:
         self.divisible = survey.divisible
         self.divided = set(self.divisible[0].detail.axes) if self.divisible else set()
         self.words = 2 if any(node.dtype == "float64" and node.free for node in survey.nodes) else 1
-        touched = {buffer_of(use.node): use.footprint for use in survey.uses}
-        self.memory_cycles = sum(touched.values()) / MEMORY_BYTES
+        self.touched = sum({buffer_of(use.node): use.footprint for use in survey.uses}.values())
         self.streamed = {axis for use in survey.uses if use.is_load and use.is_streamed for axis in use.strides}
+        passes = [node for node in survey.top if self.streamed.intersection(node.detail.axes)]
+        rereads = any(first in passes for node in passes for first in graph_nodes(node.args))
+        self.reread = [node.detail.axes for node in passes if rereads]
 
-    def estimate(self, schedule: Schedule) -> Estimate:
-        survey, tilings = self.survey, schedule.tilings
+    def estimate(self, schedule: Schedule, choices: Sequence[int] = ()) -> Estimate:
+        """With the best number of chunks, of `choices` if given."""
+        survey, tilings, weights = self.survey, schedule.tilings, GPU_WEIGHTS
         blocks, warps = trips(tilings, survey.nest.outer), steps_over(schedule.threads, WARP)
-        # Each is a pair: what chunks share out, and what each chunk does again.
-        operations, waits = [0.0, blocks * (30.0 + 15 * len(survey.nest.outer))], [0.0, 2.0 * MEMORY_LATENCY]
-        first_level, second_level, packing, packed, loaded = [0.0, 0.0], [0.0, 0.0], 0.0, [], 0.0
-        for axes, loops, cost in survey.operations:
-            operations[self.divided.isdisjoint(loops)] += (
-                self.words * cost * trips(tilings, loops) * copies(tilings, axes)
-            )
-        for node in survey.binders:
-            runs, steps = trips(tilings, survey.loops_around(node.free)), trips(tilings, node.detail.axes)
-            group = math.prod(tilings.get(axis, UNTILED).threads for axis in node.detail.axes) if node.is_reducer else 1
-            operations[1] += runs * copies(tilings, node.free) * (4 * math.log2(group) + 20 * (group > WARP))
-        for axis, steps in self.innermost_loops(tilings).items():
-            operations[self.divided.isdisjoint([axis, *survey.enclosing[axis]])] += steps
-            latency = MEMORY_LATENCY if axis in self.streamed else CACHE_LATENCY
-            waits[self.divided.isdisjoint([axis, *survey.enclosing[axis]])] += steps / blocks * latency / 4
+        operations, waits = self.operations(tilings), self.waits(tilings)
+        first_level, second_level, memory = [0.0, 0.0], [0.0, 0.0], self.touched / weights.memory_bytes
+        packing, packed, fetched, loops = 0.0, [], [0, 0], self.innermost_loops(tilings)
         for use in survey.uses:
             traffic, again = self.traffic(use, schedule), self.divided.isdisjoint(use.loops)
-            operations[again] += traffic.requests * (1 if len(use.node.args[1].free) == 0 else 2)
+            operations[again] += traffic.requests * (2 if use.node.args[1].free else 1)
             first_level[again] += traffic.first_level
             second_level[again] += traffic.second_level
+            memory += use.is_streamed * use.footprint / weights.memory_bytes * weights.short_run * 32 / traffic.run
             packing, packed = packing + traffic.packing, packed + [use.node, *use.twins] * bool(traffic.packing)
-            loaded += use.is_load * distinct_copies(tilings, use)
-        registers = 24 + self.words * (1.5 * survey.accumulators(tilings) + min(1.5 * loaded, 64))
+            is_held = loops and use.is_load and loops.keys().isdisjoint(use.loops)  # in registers, throughout a loop
+            fetched[bool(is_held)] += use.is_load * distinct_copies(tilings, use)
+        live = 1.5 * survey.accumulators(tilings) + min(weights.registers_a_load * fetched[0], 96) + fetched[1]
+        registers = 24 + self.words * live
         resident = min(RESIDENT_WARPS, WARP_REGISTERS // min(registers, 255))
-        size = survey.code_size(tilings)
-        bloat = 1 + size / 30_000 + 4 * max(size / CUDA_CODE_LIMIT - 1, 0) + 2 * max(registers / 220 - 1, 0)
+        penalty = self.penalty(tilings) * (1 + 2 * max(registers / min(200, WARP_REGISTERS / warps) - 1, 0))
 
         def elapsed(chunks: int) -> float:
             work, first, second = (shared + chunks * again for shared, again in (operations, first_level, second_level))
-            limits = (warps * work / WARP_OPERATIONS, first, second, self.memory_cycles)
+            limits = (warps * work / WARP_OPERATIONS, first, second, memory)
             share = blocks * chunks / self.multiprocessors
-            busy = (0.8 * max(limits) + 0.2 * sum(limits)) / self.multiprocessors * (math.ceil(share) + 0.25) / share
-            life = waits[0] / chunks + waits[1] + 2 * work / (blocks * chunks)
+            busy = (max(limits) + weights.overlap * (sum(limits) - max(limits))) / self.multiprocessors
+            life = (waits[0] + 2 * work) / (blocks * chunks) + waits[1] / blocks
             waiting = life * max(share * warps / resident, share / 32, 1)
-            partials = volume(survey.nest.outer) * len(self.divisible) * chunks * 4 * self.words
-            merging = (
-                (2 + chunks / 1024) * self.launch_cycles + 2 * partials / MEMORY_BYTES / self.multiprocessors
-                if chunks > 1
-                else 0
-            )
-            return (busy**3 + waiting**3) ** (1 / 3) * bloat + merging + packing
+            running = ((busy * (math.ceil(share) + weights.tail) / share) ** 3 + waiting**3) ** (1 / 3)
+            partials = volume(survey.nest.outer) * len(self.divisible) * chunks * 8 * self.words
+            merging = (2 + chunks / 4096) * self.launch_cycles + partials / weights.memory_bytes / self.multiprocessors
+            return running * penalty + merging * (chunks > 1) + packing
 
         steps = trips(tilings, self.divided) if self.divisible else 1
-        if survey.has_row_loops and blocks >= self.multiprocessors:
-            steps = 1  # a second launch would read the rows again
-        cycles, chunks = min(
-            (elapsed(1 << shift), 1 << shift) for shift in range(14) if not shift or steps >> shift >= 2
-        )
-        return Estimate(cycles, chunks, packed)
+        if self.reread and blocks >= self.multiprocessors:
+            steps = 1  # a second launch would fetch the rows again
+        choices = choices or [1 << shift for shift in range(14) if not shift or steps >> shift >= 2]
+        return Estimate(*min((elapsed(chunks), chunks) for chunks in choices), packed)
+
+    def operations(self, tilings: Tilings) -> list[float]:
+        """Of one thread in every block: those that chunks share out, and those that each chunk does again."""
+        survey = self.survey
+        counts = [0.0, trips(tilings, survey.nest.outer) * GPU_WEIGHTS.prologue * (1 + len(survey.nest.outer) / 2)]
+        for axes, loops, cost in survey.operations:
+            counts[self.divided.isdisjoint(loops)] += self.words * cost * trips(tilings, loops) * copies(tilings, axes)
+        for node in (node for node in survey.binders if node.is_reducer):
+            group = math.prod(tilings.get(axis, UNTILED).threads for axis in node.detail.axes)
+            runs = trips(tilings, survey.loops_around(node.free)) * copies(tilings, node.free)
+            counts[1] += runs * GPU_WEIGHTS.exchange * (math.log2(group) + 5 * (group > WARP))
+        return counts
+
+    def waits(self, tilings: Tilings) -> list[float]:
+        """The cycles that one thread in every block waits for its loads, split likewise."""
+        cycles = [0.0, 2 * GPU_WEIGHTS.memory_latency * trips(tilings, self.survey.nest.outer)]
+        for axis, steps in self.innermost_loops(tilings).items():
+            latency = GPU_WEIGHTS.memory_latency if axis in self.streamed else GPU_WEIGHTS.cache_latency
+            cycles[self.divided.isdisjoint([axis, *self.survey.enclosing[axis]])] += steps * latency / 4
+        return cycles
+
+    def penalty(self, tilings: Tilings) -> float:
+        survey, weights = self.survey, GPU_WEIGHTS
+        size = survey.code_size(tilings)
+        total = 1 + weights.code * size / 1000 + 4 * max(size / CUDA_CODE_LIMIT - 1, 0)
+        total += weights.reread * max((math.log2(trips(tilings, axes)) for axes in self.reread), default=0)
+        for node in survey.binders:
+            if any(axis.is_ragged for axis in node.detail.axes):
+                total += weights.ragged * math.log2(copies(tilings, node.args[-1].free))
+            if node.op.startswith("arg") and any(tilings.get(axis, UNTILED).threads > 1 for axis in node.detail.axes):
+                total += weights.shared_winner
+        return total
 
     def innermost_loops(self, tilings: Tilings) -> dict[Axis, int]:
         """With their iterations in all blocks."""
@@ -118,18 +162,27 @@ class CudaCosts:
             run, segments = (run + step * (count - 1), segments) if step < 128 else (run, segments * count)
             members *= count
         lines = max(segments * math.ceil(run / 128), width / 2)
-        first_level = requests * warps * lines
-        needed = runs * block_elements(use, tilings) * use.itemsize / CACHE_BYTES
+        first_level = requests * warps * lines * GPU_WEIGHTS.line
+        needed = runs * block_elements(use, tilings) * use.itemsize / GPU_WEIGHTS.cache_bytes
         second_level = needed * max(64 / self.contiguous_bytes(use, tilings), 1)
         if not use.is_load:  # writes go through, sector by sector
             sectors = segments * math.ceil(run / 32) * (4 if use.node.op == "update" else 1)
-            return Traffic(requests, first_level, max(second_level, requests * warps * sectors * 32 / CACHE_BYTES))
+            return Traffic(
+                requests,
+                run,
+                first_level,
+                max(
+                    second_level, requests * warps * sectors * 32 * GPU_WEIGHTS.written_sector / GPU_WEIGHTS.cache_bytes
+                ),
+            )
         if self.may_pack and use.is_packable(tilings):
-            packing = 3 * use.packed_bytes(tilings) / MEMORY_BYTES / self.multiprocessors + 2 * self.launch_cycles
-            ideal = requests * warps * max(members * width * use.itemsize / 128, width / 2, 1)
+            packing = (
+                3 * use.packed_bytes(tilings) / GPU_WEIGHTS.memory_bytes / self.multiprocessors + 2 * self.launch_cycles
+            )
+            ideal = requests * warps * GPU_WEIGHTS.line * max(members * width * use.itemsize / 128, width / 2, 1)
             if (first_level - ideal + second_level - needed) / self.multiprocessors > 2 * packing + 1 and lines >= 4:
-                return Traffic(requests, ideal, needed, packing)
-        return Traffic(requests, first_level, second_level)
+                return Traffic(requests, run, ideal, needed, packing)
+        return Traffic(requests, run, first_level, second_level)
 
     def contiguous_bytes(self, use: Use, tilings: Tilings) -> float:
         """That a block uses side by side, sooner or later."""

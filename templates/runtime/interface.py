@@ -76,6 +76,7 @@ class Definition:
     tangent: Program | None = None  # arguments, tan: of arguments -> results, tan: of results
     adjoint: Definition | None = None  # arguments, then cotangents of real or complex results -> all gradients
     cuts: tuple[SizeCut, ...] = ()
+    masked: Definition | None = None  # also takes, for each result that a cut merges by min or max, the entries to do
 
 
 class Layout(NamedTuple):

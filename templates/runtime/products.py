@@ -83,8 +83,9 @@ def send_product_to_blas(steps: StepList, survey: Survey) -> bool:
             steps.add(replaced(nest, {node: compute("add", *(reducer("sum", axes, part) for part in parts))}))
             return True
         assert products[0]
+        fastest = next((axis for axis in reversed(nest.outer) if axis in node.free), None)
         stores = [e for e in nest.effects if e.op == "store" and e.args[0] is node and e.args[2] is ALWAYS]
-        result, written = plan_gemm(steps, nest.name, products[0], stores[0] if stores else None)
+        result, written = plan_gemm(steps, nest.name, products[0], stores[0] if stores else None, fastest)
         rest = nest._replace(effects=tuple(effect for effect in nest.effects if effect is not written))
         steps.add(replaced(rest, {node: result}))
         return True
@@ -120,7 +121,9 @@ def as_matrix(access: Node, down: Sequence[Axis], across: Sequence[Axis], batch:
     return None
 
 
-def plan_gemm(steps: StepList, name: str, product: Contraction, store: Node | None) -> tuple[Node, Node | None]:
+def plan_gemm(
+    steps: StepList, name: str, product: Contraction, store: Node | None, fastest: Axis | None
+) -> tuple[Node, Node | None]:
     """What stands for the sum afterwards, and the store that was carried out, if it was."""
     left, right, batch, rows, columns, summed = product
     for axes, guide in ((batch, store or left), (rows, store or left), (columns, store or right), (summed, left)):
@@ -130,6 +133,9 @@ def plan_gemm(steps: StepList, name: str, product: Contraction, store: Node | No
     target = store and as_matrix(store, columns, rows, batch)
     if target and target.transposed:
         left, right, rows, columns, target = right, left, columns, rows, target._replace(transposed=False)
+
+    if not target and fastest in rows:
+        left, right, rows, columns = right, left, columns, rows
 
     def operand(factor: Node, down: list[Axis], across: list[Axis]) -> Matrix:
         matrix = as_matrix(factor, down, across, batch)

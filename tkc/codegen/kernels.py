@@ -17,7 +17,7 @@ from tkc.ir.nodes import Array, Const, Define, Expr, Kernel, Read, Reduce, Selec
 from tkc.ir.printer import format_expr
 from tkc.ir.types import INT
 from tkc.ir.walk import expressions, fresh_name, inputs_of, nodes
-from tkc.parallel.cuts import Cut, find_cuts
+from tkc.parallel.cuts import Cut, find_cuts, masked
 from tkc.parallel.fuse import LoopNest
 from tkc.parallel.programs import Program, entry_program, main_program, prepared, tangent_program
 
@@ -133,6 +133,8 @@ class _Emitter:
             fields["checked"] = "True"
         if program.backward:
             fields |= {"backward": main, "needs": self.needs(program)}
+            if losing := masked(kernel, cuts):
+                fields["masked"] = self.definition(losing, 1, is_stage=True)
             if order > 1 or not is_stage:
                 fields |= self.derivatives(kernel, ready, order)
         if cuts:
