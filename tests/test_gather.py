@@ -1,6 +1,7 @@
 """Scatters become gathers with the same values and about the same cost."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -122,8 +123,9 @@ def test_strides_of_any_sign(subscript):
 )
 @pytest.mark.parametrize("extreme", [2**63 - 1, 2**62, -(2**63)])
 def test_extreme_strides_read_nothing_stray(subscript, extreme):
-    """The interpreter asserts that each unchecked read is in range."""
+    """The interpreter asserts that each unchecked read is in range, even if the call is not refused."""
     backward = adjoint(kernel_of(STRIDED + f"y[i] = sum[k](x[{subscript}] * w[k]) where i in 0:N"))
+    backward = replace(backward, requirements=())
     assert all(np.isfinite(one).all() for one in run_kernel(backward, arguments_for(backward, S=extreme, T=extreme)))
 
 

@@ -15,11 +15,14 @@ from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Statement, Update
 from tkc.ir.scopes import Names, axis_stem, reads_data, unshadowed_in
 from tkc.ir.types import BOOL
-from tkc.ir.walk import arrays_in, expressions, substitute
+from tkc.ir.walk import arrays_in, expressions, nodes, substitute
 from tkc.parallel.gather_ranges import Prover, extremes
 from tkc.parallel.gather_shared import with_shared_stored
 from tkc.parallel.gather_solve import Target
 from tkc.parallel.gather_terms import Term, combined, gathered_term, identity
+
+_FOLDS = ("wrap", "mod", "reflect", "clamp")
+_LONGEST_STRIDE = 64
 
 
 def gather(kernel: Kernel, derived: Container[Array] = ()) -> Kernel:
@@ -118,11 +121,20 @@ def _may_gather(update: Update, is_derived: bool, prover: Prover) -> bool:
     """A gather skips a subscript that is out of range, so none may be left to report."""
     if update.array.type == BOOL or any(map(reads_data, update.subscripts)):
         return False
+    if any(_is_hash(one) or prover.may_overflow(one, update.loops) for one in update.subscripts):
+        return False
     if is_derived or not update.checked:
         return True
     facts = tuple(build.conjuncts(update.condition))
     pairs = zip(update.subscripts, update.array.shape, strict=True)
     return all(prover.proves(build.within(subscript, 0, extent), update.loops, facts) for subscript, extent in pairs)
+
+
+def _is_hash(subscript: Expr) -> bool:
+    """Whether it folds long strides back onto the axis. A gather would try every position that they step over."""
+    folds = [node for node in nodes(subscript) if isinstance(node, Apply) and node.op in _FOLDS]
+    products = (node for node in nodes(*folds) if isinstance(node, Apply) and node.op == "mul" and node.free)
+    return any(isinstance(one, Const) and abs(one.value) > _LONGEST_STRIDE for node in products for one in node.args)
 
 
 def _extended_axes(update: Update) -> dict[int, tuple[Expr, Expr]]:

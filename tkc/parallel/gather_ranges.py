@@ -11,7 +11,8 @@ from tkc.ir.affine import simplify_int
 from tkc.ir.build import add, apply, mul, sub
 from tkc.ir.nodes import Apply, Const, Expr, Index, Kernel, Loop, Size
 from tkc.ir.scopes import is_certain, outer_indices, reads_data
-from tkc.syntax.overflow import Magnitudes, Risk
+from tkc.ir.walk import nodes
+from tkc.syntax.overflow import Magnitudes, Risk, is_arithmetic
 
 # Gives the sign of a size-valued expression, or 0 if it is not known to have one.
 SignOf = Callable[[Expr], int]
@@ -26,6 +27,11 @@ class Prover:
     @staticmethod
     def of(kernel: Kernel) -> Prover:
         return Prover({Size(parameter.array.name) for parameter in kernel.parameters if not parameter.array.shape})
+
+    def may_overflow(self, value: Expr, loops: Sequence[Loop]) -> bool:
+        """Even in a call that meets the kernel's requirements."""
+        magnitudes = Magnitudes(loops, self.scalars)
+        return any(is_arithmetic(node) and magnitudes.has_huge_literals(node) for node in nodes(value))
 
     def proves(self, condition: Expr, loops: Sequence[Loop], facts: Sequence[Expr] = ()) -> bool:
         veiled = partial(Magnitudes(loops, self.scalars).veiled, tolerated=Risk.NONE)

@@ -128,6 +128,9 @@ class Finisher:
         for number, (draft, axis) in enumerate(zip(access.subscripts, access.axes, strict=True)):
             value = self.finish(draft, context)
             extent = Extent(access.array.shape[number], f"axis {number} of `{access.label}`", axis.span)
+            if axis.guard:  # it is safe anyway, but a gradient solves it for an index, as if nothing overflowed
+                tests = context.magnitudes.to_test(value)
+                self.sizes.forbid_overflow(tests, "IndexError", f"a subscript on {extent.owner}")
             if axis.guard == "pad":
                 pads.append(build.within(value, 0, extent.value))
             elif axis.guard:

@@ -69,6 +69,9 @@ class Magnitudes:
     def risk(self, node: Expr) -> Risk:
         return self._estimate(node)[1]
 
+    def has_huge_literals(self, node: Expr) -> bool:
+        return self._estimate(node)[0] >= LARGEST
+
     def veiled(self, node: Expr, tolerated: Risk) -> Expr:
         """`node`, with each piece of arithmetic that is riskier than `tolerated` replaced by a name."""
         if (node, tolerated) not in self._veiled:
