@@ -1,4 +1,4 @@
-"""Measures what the table of workloads does not: bandwidth, overheads, memory, and the cost of gradients."""
+"""Measures what the table of workloads does not: bandwidth, overheads, compile times, memory, and gradients' cost."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import tkc
 from benchmarks.worker import WORKLOADS
@@ -29,6 +30,21 @@ bench = Bench(sys.argv[1])
 bench.first_call("maxplus")  # starts Numba, and CuPy
 print(bench.first_call("gauss"))
 """
+
+
+def many_kernels(count: int) -> str:
+    header = "(x: real[N, D], w: real[D]) -> y:"
+    return "".join(f"kernel f{n}{header}\n    y[i] = sum[d](exp({n + 2} * x[i, d]) * w[d])\n" for n in range(count))
+
+
+def long_formula(count: int) -> str:
+    terms = " + ".join(f"sin({n + 2} * x[i]) * w[i]" for n in range(count))
+    return f"kernel f(x: real[N], w: real[N]) -> y:\n    y[i] = {terms}\n"
+
+
+def long_chain(count: int) -> str:
+    lines = "".join(f"    t{n + 1}[i] = sin(t{n}[i]) + w[i]\n" for n in range(count))
+    return f"kernel f(t0: real[N], w: real[N]) -> t{count}:\n{lines}"
 
 
 def peak_bytes(call: Callable[[], Any], device: str) -> int:
@@ -99,6 +115,20 @@ class Bench:
             seconds = seconds_once(partial(run, [*command, "-o", Path(folder, "ops.py")]), self.wait)
             yield "`tkc compile` of the main set", f"{seconds:.2f} s"
 
+    def growth(self) -> Rows:
+        def row(what: str, calls: list[Callable[[], Any]]) -> tuple[str, str]:
+            return what, " and ".join(f"{seconds_once(call, self.wait):.2f} s" for call in calls)
+
+        counts, x = (20, 200), self.xp.ones(100_000, "float32")
+        self.first_call("maxplus")  # starts Numba, and CuPy
+        for words, spec in (("kernels", many_kernels), ("terms", long_formula), ("statements", long_chain)):
+            yield row(f"Compiling 20 and 200 {words}", [partial(tkc.compile_source, spec(n)) for n in counts])
+        for words, spec in (("terms", long_formula), ("statements", long_chain)):
+            kernels = [tkc.load(spec(n)).f for n in counts]
+            with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TKC_CACHE_DIR=folder):
+                yield row(f"First call of 20 and 200 {words}", [partial(f, x, x) for f in kernels])
+                yield row(f"First gradient of 20 and 200 {words}", [partial(f.grad, x, x) for f in kernels])
+
     def memory(self) -> Rows:
         cases = [
             ("gauss", (50_000, 50_000, 3), "N = M = 50,000"),
@@ -138,7 +168,7 @@ def _threaded_copy(target: Any, source: Any) -> None:
 
 def main() -> None:
     # Bandwidth is last, since it starts PyTorch's threads.
-    parts = ["overhead", "startup", "memory", "gradient", "cotangents", "bandwidth"]
+    parts = ["overhead", "startup", "growth", "memory", "gradient", "cotangents", "bandwidth"]
     parser = argparse.ArgumentParser("python -m benchmarks.limits", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

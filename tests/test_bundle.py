@@ -71,6 +71,24 @@ def test_every_variant_passes_ruff_and_holds_only_its_parts(tmp_path):
     ruff(tmp_path)
 
 
+PLANNED_APART = {
+    "complexes": "y[i] = real(x[i] * 2j * x[i])",
+    "ranking": "y = min[i](x[i], rank=1)",
+    "recurrences": "y: real[N]; y[i] = x[i] + y[pad(i - 1)] scan i",
+    "scatters": "y[i] = x[g[i]]",
+}
+
+
+@pytest.mark.parametrize("needed", [None, *PLANNED_APART])
+def test_a_module_plans_only_the_features_that_it_uses(needed, tmp_path):
+    body = PLANNED_APART.get(needed, "y[i] = 2 * x[i]").split("; ")
+    source = tkc.compile_source("\n    ".join(["kernel f(x: real[N], g: int[N]) -> y:", *body]))
+    (tmp_path / "ops.py").write_text(source)
+    held = [name for name in PLANNED_APART if f"# {read_runtime_file(name).doc.splitlines()[0]}" in source]
+    assert held == [needed] * bool(needed)
+    ruff(tmp_path)
+
+
 def test_what_is_left_out_names_its_option():
     x = np.ones(2)
     with pytest.raises(RuntimeError, match="--target all"):

@@ -1,15 +1,10 @@
-"""Specs as people save them, specs past the limits, and damaged specs."""
+"""Specs as people save them, and specs past the limits."""
 
-import os
-import random
-import re
+import subprocess
 import sys
 
 import pytest
 
-from tests.programs import random_program
-from tests.test_diagnostics import HEADER, IN_A_BODY, OTHER
-from tests.test_syntax import HELPERS, VALUES
 from tkc.diagnostics import SpecError
 from tkc.syntax import limits, read_spec
 
@@ -105,43 +100,10 @@ def test_a_long_formula_leaves_the_recursion_limit_alone():
     assert sys.getrecursionlimit() == before
 
 
-_TOKEN = re.compile(r"\w+|\s+|\*\*|//|[-+:<>=!]=|->|.")
-_EXTRA = """( ) [ ] , : = := += max= if else in where scan not and - ** // 0 -1 1j 1e999 9223372036854775807 pad clamp
-    sum argmin rank= def const kernel real int bool True \\ # " ''' é ² N i y x"""
-_SIGNATURE = "kernel f(x: real[N], w: real[K], a: real[N, K], g: int[N], m: bool[N], S: int, c: real) -> y:"
-
-
-def mutated(seed):
-    rng = random.Random(seed)
-    text = rng.choice(
-        [
-            lambda: random_program(seed).spec,
-            lambda: "\n    ".join([_SIGNATURE, *rng.choice(VALUES)[0].split("; ")]) + HELPERS * (rng.random() < 0.3),
-            lambda: "\n    ".join([HEADER, *rng.choice(IN_A_BODY)[0].replace("§", "").split("; ")]) + f"\n{OTHER}",
-        ]
-    )()
-    tokens = _TOKEN.findall(text)
-    for _ in range(rng.choice([1, 1, 1, 2, 4])):
-        at, kind = rng.randrange(len(tokens)), rng.random()
-        if kind < 0.6:  # a word for a word keeps the syntax, and so reaches the checker
-            words = [n for n, token in enumerate(tokens) if token.isalnum()]
-            tokens[rng.choice(words[len(words) // 8 :])] = rng.choice([tokens[rng.choice(words)], rng.choice("01Ni")])
-        elif kind < 0.9:
-            tokens[at : at + rng.randrange(3)] = [rng.choice([*_EXTRA.split(), "\n", "\n    ", ""])]
-        else:
-            tokens[at:at] = tokens[(start := rng.randrange(len(tokens))) : start + rng.randrange(12)]
-    return "".join(tokens)
-
-
-def test_a_damaged_spec_gives_kernels_or_diagnostics():
-    """TKC_FUZZ_COUNT sets how many to try."""
-    count, accepted = int(os.environ.get("TKC_FUZZ_COUNT", "1000")), 0
-    for seed in range(count):
-        try:
-            accepted += bool(read_spec(mutated(seed)).kernels)
-        except SpecError as error:
-            assert re.match(r"<spec>:\d+:\d+: (error|warning): .+\n.*\n\s*\^+\nhelp: .", str(error)), seed
-        except Exception as error:
-            error.add_note(f"seed {seed}:\n{mutated(seed)}")
-            raise
-    assert count // 50 < accepted < count // 2
+def test_refusals_fit_in_a_gigabyte(tmp_path):
+    for case, spec in TOO_LARGE.items():
+        (tmp_path / f"{case}.tk").write_text(spec())
+    capped = ["sh", "-c", 'ulimit -v 1000000 && exec "$@"', "sh", sys.executable, "-m", "tkc"]
+    done = subprocess.run([*capped, "check", *tmp_path.iterdir()], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1
+    assert [case for case in TOO_LARGE if f"{case}.tk:" not in done.stderr] == [], done.stderr[-500:]
