@@ -75,14 +75,14 @@ PLANNED_APART = {
     "complexes": "y[i] = real(x[i] * 2j * x[i])",
     "ranking": "y = min[i](x[i], rank=1)",
     "recurrences": "y: real[N]; y[i] = x[i] + y[pad(i - 1)] scan i",
-    "scatters": "y[i] = x[g[i]]",
+    "scatters": "y: real[N]; y[g[i]] += x[i]",
 }
 
 
 @pytest.mark.parametrize("needed", [None, *PLANNED_APART])
 def test_a_module_plans_only_the_features_that_it_uses(needed, tmp_path):
     body = PLANNED_APART.get(needed, "y[i] = 2 * x[i]").split("; ")
-    source = tkc.compile_source("\n    ".join(["kernel f(x: real[N], g: int[N]) -> y:", *body]))
+    source = tkc.compile_source("\n    ".join(["kernel f(x: real[N], g: int[N]) -> y:", *body]), order=0)
     (tmp_path / "ops.py").write_text(source)
     held = [name for name in PLANNED_APART if f"# {read_runtime_file(name).doc.splitlines()[0]}" in source]
     assert held == [needed] * bool(needed)
