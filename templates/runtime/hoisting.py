@@ -52,22 +52,22 @@ def least_work(node: Node) -> float:
 def repeated_values(steps: StepList, survey: Survey) -> list[Node]:
     """The largest costly expressions inside loops that they do not depend on, and that no tile can span."""
     found: list[Node] = []
-    pending = [(effect, survey.nest.outer) for effect in reversed(survey.nest.effects)]
+    pending = [(effect, survey.nest.outer, False) for effect in reversed(survey.nest.effects)]
     seen = set(pending)
     while pending:
-        node, around = pending.pop()
+        node, around, is_fused = pending.pop()
         # A value is computed outside the loops that follow its last axis.
         depth = max((place + 1 for place, axis in enumerate(around) if axis in node.free), default=0)
         loops = around if node.op in EFFECTS else around[: max(depth, len(survey.nest.outer))]
         repeats = volume(axis for axis in loops if axis not in node.free)
-        is_storable = not (node.volatile or node.op in (*EFFECTS, "load") or node.dtype == "bool")
+        is_storable = not (is_fused or node.volatile or node.op in (*EFFECTS, "load") or node.dtype == "bool")
         if repeats > SMALL_EXTENT and is_storable and not any(axis.is_ragged for axis in node.free):
             work, is_constant = least_work(node), not node.free and not any(n.is_reducer for n in graph_nodes([node]))
             if work >= LEAST_HOISTED_COST * volume(node.free) and steps.is_worthwhile(work * repeats, 8):
                 found += [node] * (not is_constant and node not in found)
             continue
         inside = (*loops, *node.detail.axes) if isinstance(node.detail, Over) else loops
-        for item in ((arg, inside) for arg in reversed(node.args) if arg.args):
+        for item in ((arg, inside, (node.op, arg.op) == ("add", "mul")) for arg in reversed(node.args) if arg.args):
             pending += [item] * (item not in seen)
             seen.add(item)
     return found

@@ -83,6 +83,8 @@ class ScalarLowering:
             return self.read(node, bindings)
         if op == "check":
             return self.check(node, bindings)
+        if op == "rounded":
+            return self.value(args[0], bindings)
         if op == "cast":
             return self.cast(node, self.value(args[0], bindings))
         if op == "binade":  # the power of two at or below a magnitude

@@ -171,7 +171,8 @@ def with_destination_shared_out(nest: Nest, owners: int, tuning_floor: int) -> N
     """Every block goes through all the terms, in order, and takes those that land in its own runs."""
     owner, effects = Axis("owner", owners, "block"), []
     for update in nest.effects:
-        (row,) = substituted([update.args[1]], dict.fromkeys(nest.outer, NOUGHT))
+        linear = [axis for axis, stride in strides_of(update.args[1]).items() if stride and axis in nest.outer]
+        (row,) = substituted([update.args[1]], dict.fromkeys(linear, NOUGHT))
         is_own = compute(
             "eq", compute("remainder", compute("quotient", row, OWNED_ELEMENTS if tuning_floor else 2), owners), owner
         )

@@ -76,7 +76,7 @@ class StepList:
         self.computed: dict[tuple[Any, ...], ScratchArray] = {}
 
     def add(self, nest: Nest) -> None:
-        if nest.effects:
+        if nest.effects and all(axis.extent for axis in nest.outer):
             self.planner(self, nest)
 
     def is_worthwhile(self, operations: float, factor: float = 1) -> bool:
@@ -101,7 +101,7 @@ class StepList:
         axis = Axis("k", buffers[0].last + 1)
         numbers = [constant(value, "float32" if "float" in buffer.dtype else "int64") for buffer in buffers]
         effects = tuple(store_node(buffer, axis, number) for buffer, number in zip(buffers, numbers, strict=True))
-        self.add(Nest(name, (axis,), effects if axis.extent else ()))
+        self.add(Nest(name, (axis,), effects))
 
     def materialise(
         self,

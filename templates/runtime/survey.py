@@ -28,7 +28,7 @@ Tilings = Mapping[Axis, Tiling]
 SMALL_EXTENT = 16  # up to which a size is a constant of the compiled code
 OPERATION_COSTS = {
     **dict.fromkeys(ELEMENTARY, 24.0),
-    **dict.fromkeys(("const", "size", "scalar", "step", "absent", "axis", "load", "neg", "previous"), 0.0),
+    **dict.fromkeys(("const", "size", "scalar", "step", "absent", "axis", "load", "neg", "previous", "rounded"), 0.0),
     **dict.fromkeys(("floor", "ceil", "round", "copysign"), 1.0),
     **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2", "quotient", "remainder", "floordiv", "mod"), 12.0),
     **dict.fromkeys(("mulz", "min", "max", "check"), 2.0),

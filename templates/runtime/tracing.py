@@ -33,6 +33,7 @@ from .graph import (
     size_node,
     store_node,
     strides_of,
+    substituted,
     update_node,
     volume,
 )
@@ -135,9 +136,11 @@ class Tracer:
     @staticmethod
     def new_loop(name: str, start: Node, stop: Node, kind: str) -> tuple[Axis, Node, Node]:
         length = compute("sub", stop, start)
-        if is_known(length):
-            axis = Axis(name, max(stop.low - start.low, 0), kind)
-            return axis, start, axis.count
+        if not any(stride != 0 for stride in strides_of(length).values()):
+            first, last = substituted([start, stop], dict.fromkeys(length.free, NOUGHT))
+            if is_known(first) and is_known(last):
+                axis = Axis(name, max(last.low - first.low, 0), kind)
+                return axis, start, axis.count
         longest = stop.high - start.low
         if longest > INT_HIGH or stop.low - start.high < -INT_HIGH:  # the difference may wrap around
             unwrapped = compute("select", compute("lt", length, 0), constant(INT_HIGH), length)
@@ -207,7 +210,7 @@ class Accumulator:
         if self.op in ("min", "max"):
             position = NOUGHT
             for axis, _, _ in loops:
-                position = compute("add", compute("mul", position, axis.count), axis)
+                position = compute("add", compute("mul", position, 2**31 if axis.is_ragged else axis.count), axis)
             self.winner = reduced("arg" + self.op, term.re, position)
 
     def absolute(self, steps: Node) -> Value:

@@ -155,6 +155,15 @@ wrap, clamp, reflect = functions("wrap clamp reflect")
 (mulz,) = functions("mulz")  # a product that is 0 where either factor is, even if the other is not finite
 
 
+def as_stored(value: Value) -> Value:
+    """With the bits that it has in memory: a product is rounded, and not fused with an addition that follows."""
+    re, im = (
+        part and (compute("rounded", part) if part.op == "mul" and part.dtype != "int64" else part)
+        for part in (value.re, value.im)
+    )
+    return Value(re or value.re, im)
+
+
 def from_parts(re: Any, im: Any) -> Value:
     a, b = in_common_dtype(re, im)
     return Value(a.re, b.re)

@@ -134,7 +134,7 @@ class _Emitter:
         if program.backward:
             fields |= {"backward": main, "needs": self.needs(program)}
             if losing := masked(kernel, cuts):
-                fields["masked"] = self.definition(losing, 1, is_stage=True)
+                fields["masked"] = self.definition(losing, order, is_stage=True)
             if order > 1 or not is_stage:
                 fields |= self.derivatives(kernel, ready, order)
         if cuts:

@@ -37,6 +37,10 @@ def _state_of(node: Reduce) -> Reduce:
     return replace(node, op=node.op.removeprefix("arg"), rank=None)
 
 
+def _may_be_product(value: Expr) -> bool:
+    return value.type.is_float and isinstance(value, Apply) and value.op not in ("add", "sub")
+
+
 class _Writer:
     def __init__(self, nest: LoopNest, storage: Mapping[Array, Array]) -> None:
         self.nest, self.storage, self.names = nest, storage, LocalNames()
@@ -90,7 +94,11 @@ class _Writer:
             value = self.code(statement.value)
             if isinstance(statement, Define) and statement.array in self.forwarded:
                 name = self.names.fresh(f"{statement.array.name}_here")
-                self.line(f"{name} = {symbolic(value, statement.value).text}")
+                text = symbolic(value, statement.value).text
+                if _may_be_product(statement.value):
+                    self.source.runtime_names.add("as_stored")
+                    text = f"as_stored({text})"
+                self.line(f"{name} = {text}")
                 value, self.variables[build.read(statement.array, statement.indices)] = Code(name), name
                 self.variables[build.read(statement.array, statement.indices, checked=True)] = name
             self.line(f"{self.array(statement.array)}[{self.subscripts(statement.indices)}] = {value.text}")
