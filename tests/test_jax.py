@@ -79,6 +79,7 @@ TRANSFORMS = {
     "hessian": lambda f, x, w: jit(hessian(total(f), 1))(x, w),
     "reverse over reverse": lambda f, x, w: jit(jacrev(jacrev(f, 1), 0))(x, w),
     "reverse over forward": lambda f, x, w: jit(jacrev(jacfwd(total(f), 1), 0))(x, w),
+    "forward over forward": lambda f, x, w: jit(jacfwd(jacfwd(f, 1), 0))(x, w),
     "vmap": lambda f, x, w: vmap(f, (None, 1))(x, x.T),
     "vmap of vmap": lambda f, x, w: jit(vmap(vmap(f, (None, 0)), (0, None)))(jnp.stack([x, -x * x]), x),
     "vmap of grad": lambda f, x, w: jit(vmap(grad(total(f), (0, 1)), (None, 0)))(x, x),
@@ -169,7 +170,7 @@ def test_int_scalars_are_static(ops, new):
         (0, jacfwd, "--order 1"),
         (1, hessian, "--order 2"),
         (1, lambda f: jacrev(jacrev(f)), "--order 2"),
-        (2, lambda f: jacfwd(jacfwd(f)), "--order 2 gives no forward mode over forward mode"),
+        (1, lambda f: jacfwd(jacfwd(f)), "--order 2"),
         (2, lambda f: jacrev(jacrev(jacrev(f))), "--order 2"),
     ],
 )

@@ -135,6 +135,7 @@ TRANSFORMS = {
     "hessian": lambda f, x, w: hessian(total(f), 1)(x, w),
     "reverse over reverse": lambda f, x, w: jacrev(jacrev(f, 1), 0)(x, w),
     "reverse over forward": lambda f, x, w: jacrev(jacfwd(total(f), 1), 0)(x, w),
+    "forward over forward": lambda f, x, w: jacfwd(jacfwd(f, 1), 0)(x, w),
     "vmap": lambda f, x, w: vmap(f, (None, 1))(x, x.T),
     "vmap of vmap": lambda f, x, w: vmap(vmap(f, (None, 0)), (0, None))(torch.stack([x, -x * x]), x),
     "vmap of grad": lambda f, x, w: vmap(grad(total(f), (0, 1)), (None, 0))(x, x),
@@ -149,9 +150,9 @@ def test_transforms(ops, new, name):
     assert_close(found, TRANSFORMS[name](lambda x, w: wave(x, w) + soft(x * w), x, w))
 
 
-def test_forward_over_forward_is_an_error(ops, new):
-    with pytest.raises(RuntimeError, match="--order 2 gives no forward mode over forward mode"):
-        jacfwd(jacfwd(ops.soft))(new(2, 3))
+def test_a_third_tangent_is_an_error(ops, new):
+    with pytest.raises(RuntimeError, match="no third derivatives"):
+        jacfwd(jacfwd(jacfwd(ops.soft)))(new(2, 3))
 
 
 def test_vmap_is_one_launch(ops, new, tasks):
@@ -221,6 +222,13 @@ def test_compile_the_kernels_own_derivatives(ops, new):
 
     x, w = new(4, 3), new(3)
     assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x, w), model(x, w))
+
+
+def test_numpy_stays_numpy_in_a_compiled_function(ops):
+    x = np.arange(6.0).reshape(2, 3)
+    value, gradient = torch.compile(lambda x: (ops.soft(x), ops.soft.grad(x).x), fullgraph=True, backend="eager")(x)
+    assert type(value) is type(gradient) is np.ndarray
+    np.testing.assert_allclose(value, np.logaddexp.reduce(x, 1))
 
 
 def test_an_eager_backward_pass_inside_a_compiled_function(ops, new):

@@ -14,7 +14,7 @@ from .torch_compile import GraphNodeKernel
 from .version import MODULE_DIGEST
 
 KERNEL_HELP = """
-Takes NumPy, CuPy, PyTorch or JAX arrays, and returns the same kind on the same device.
+Takes NumPy, CuPy, PyTorch, JAX or Dask arrays, and returns the same kind on the same device.
 
 {out}: where to write the result; a tuple for several.
 {device}: "cpu" or "cuda", to run there wherever the arrays are.
@@ -143,6 +143,12 @@ class CompiledKernel(GraphNodeKernel):
         from .derivatives import gradients_type
 
         return gradients_type(self, wrt)(*gradients)
+
+    def portable_task(self, *fields: Any) -> Any:
+        """What a Dask worker makes of a pickled task."""
+        from .dask_arrays import PortableTask
+
+        return PortableTask(self, *fields)
 
     @property
     def torch_op(self) -> Any:

@@ -33,7 +33,7 @@ class KernelTask(NamedTuple):
 
     declaration: Declaration
     settings: Settings
-    program: str  # forward, backward, tangent or entry:<result>
+    program: str  # forward, backward, tangent, curvature or entry:<result>
     outputs: tuple[str, ...]
     extras: tuple[str, ...] = ()
     of_adjoint: bool = False  # the program is the adjoint kernel's, whose cotangent arguments are extras
@@ -95,6 +95,12 @@ class Declaration:
             theirs = [a.name for a in definition.adjoint.arguments] + [r.name for r in definition.adjoint.results]
             ours = (*self.arguments, *self.float_results, *self.float_arguments)
             self.origins = dict(zip(theirs, ours, strict=True))
+
+        self.stages = {cut.size: tuple(map(Declaration, cut.stages)) for cut in definition.cuts}
+        self.family: dict[str, Declaration] = {self.name: self}
+        self.masked = Declaration(definition.masked) if definition.masked else None
+        for relative in filter(None, (self.masked, *sum(self.stages.values(), ()))):
+            self.family |= relative.family
 
         self.plain_call = KernelTask(self, Settings(), "forward", tuple(self.results))
         self.warm_calls: dict[Any, Any] = {}

@@ -86,7 +86,7 @@ def push_forward(library: Framework, task: KernelTask, inputs: BySlot, tangents:
         adjoint, values, renamed = as_adjoint(task, inputs)
         found = push_forward(library, adjoint, values, {renamed[slot]: value for slot, value in tangents.items()})
         return {slot: found[renamed[slot]] for slot in task.outputs}
-    task.declaration.require_order(1 + task.of_adjoint)
+    task.declaration.require_order(3 if task.program == "curvature" else 1 + task.of_adjoint)
     if task.program == "forward":
         outputs = task.differentiable_outputs
         added = {f"tan:{slot}": value for slot, value in tangents.items()}
@@ -98,10 +98,10 @@ def push_forward(library: Framework, task: KernelTask, inputs: BySlot, tangents:
         derived, values = extend_task(task, inputs, "tangent", outputs, tangents, mapped)
     else:
         task.declaration.require_order(2 + task.of_adjoint)
-        raise RuntimeError(
-            f"{task.declaration.name}: --order 2 gives no forward mode over forward mode;"
-            " take one of the two derivatives in reverse mode"
-        )
+        outputs = task.outputs
+        added = {slot: inputs[slot] for slot in task.extras} | {f"tan:of:{s}": value for s, value in tangents.items()}
+        mapped = [slot for slot in added if slot.removeprefix("tan:of:") in task.mapped]
+        derived, values = extend_task(task, inputs, "curvature", [f"tan:of:{slot}" for slot in outputs], added, mapped)
     return dict(zip(outputs, library.run(derived, list(values.values())) if outputs else (), strict=True))
 
 
@@ -114,7 +114,7 @@ def pull_back(
         cotangents = {renamed[slot]: value for slot, value in cotangents.items()}
         found = pull_back(library, adjoint, values, {}, cotangents, [renamed[slot] for slot in wanted])
         return {slot: found[renamed[slot]] for slot in wanted}
-    task.declaration.require_order(1 + task.of_adjoint)
+    task.declaration.require_order(3 if task.program == "curvature" else 1 + task.of_adjoint)
     added = {**residuals, **{f"cot:{slot.removeprefix('tan:')}": value for slot, value in cotangents.items()}}
     mapped = list(added) if task.mapped else []
 

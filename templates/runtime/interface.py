@@ -45,6 +45,7 @@ cot:y       the cotangent of a result; in an `entry` program, the value of the O
 at:0        the position of the OneHot along that axis, passed by value
 grad:x      the gradient of an argument
 tan:x       the tangent of an argument or a result
+tan:of:s    the tangent of the slot s, along a second direction
 """
 
 
@@ -74,6 +75,7 @@ class Definition:
     needs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # argument: results and saved: for its grad:
     entry: Mapping[str, Program] = field(default_factory=dict)  # result: arguments, cot:, at: -> grad:
     tangent: Program | None = None  # arguments, tan: of arguments -> results, tan: of results
+    curvature: Program | None = None  # as `tangent`, with tan:of: for each input -> tan:of:tan: of results
     adjoint: Definition | None = None  # arguments, then cotangents of real or complex results -> all gradients
     cuts: tuple[SizeCut, ...] = ()
     masked: Definition | None = None  # also takes, for each result that a cut merges by min or max, the entries to do

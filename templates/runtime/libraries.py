@@ -103,6 +103,7 @@ class ArrayLibrary:
     """NumPy, CuPy, PyTorch or JAX. A device is `cpu` or `cuda:<number>`."""
 
     name: str
+    is_distributed = False  # its arrays lie on several devices or machines
 
     def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
         """The task's outputs. In a framework this is a differentiable operation."""

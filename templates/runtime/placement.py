@@ -23,6 +23,14 @@ def library_of(value: Any) -> ArrayLibrary | None:
         return library
     if isinstance(value, np.ndarray):
         library = NUMPY_LIBRARY
+    elif isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        from .torch_sharded import sharded_library
+
+        library = sharded_library()
+    elif isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ())):
+        from .dask_arrays import dask_library
+
+        library = dask_library()
     elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         from .torch_arrays import torch_library
 
@@ -55,7 +63,8 @@ def as_operand(value: Any, what: str, dtype_if_empty: str = "float64") -> Any:
         return np.asarray(value) if value.ndim else value[()]
     if isinstance(value, NUMBER_TYPES) or library_of(value):
         return value
-    raise TypeError(f"{what} must be a number or a NumPy, CuPy, PyTorch or JAX array, but is {type(value).__name__}")
+    kinds = "a NumPy, CuPy, PyTorch, JAX or Dask array"
+    raise TypeError(f"{what} must be a number or {kinds}, but is {type(value).__name__}")
 
 
 def resolve_device(device: Any, library: ArrayLibrary, present: Sequence[str | None]) -> str:
@@ -114,6 +123,10 @@ def place_values(
     placed = [
         library.adopt(value) if owner is NUMPY_LIBRARY else value for value, owner in zip(placed, owners, strict=True)
     ]
+    if library.is_distributed:
+        if device is not None:
+            raise TypeError(f"{kernel}: {library.name} arrays are computed where their pieces lie; drop device")
+        return library, placed
     homes = [library_of(value) for value in placed]
     places = [home.device_of(value) if home else None for value, home in zip(placed, homes, strict=True)]
     if device is None:

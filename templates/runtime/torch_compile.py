@@ -33,9 +33,14 @@ class GraphNodeKernel:
         self._allow_node()
         if method == "vjp":  # the pullback runs what it needs of the forward pass again
             plain = {key: value for key, value in kwargs.items() if key != self.declaration.option_names["wrt"]}
-            results = self._node(self.__name__, "__call__", args, plain)
+            results = self._as_graph_node("__call__", args, plain)
             return results, lambda *cotangents: self._as_graph_node("pullback", (args, cotangents), kwargs)
         outputs = self._node(self.__name__, method, args, kwargs)
+        torch = self._modules["torch"]
+        trees = torch.utils._pytree
+        if not any(isinstance(leaf, torch.Tensor) for leaf in trees.tree_leaves((args, kwargs))):
+            # TorchDynamo hands NumPy arrays to the node as tensors.
+            outputs = trees.tree_map(lambda one: one.numpy() if isinstance(one, torch.Tensor) else one, outputs)
         if method in ("__call__", "jvp"):
             return outputs
         wrt = kwargs.get(self.declaration.option_names["wrt"])

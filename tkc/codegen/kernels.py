@@ -17,6 +17,7 @@ from tkc.ir.nodes import Array, Const, Define, Expr, Kernel, Read, Reduce, Selec
 from tkc.ir.printer import format_expr
 from tkc.ir.types import INT
 from tkc.ir.walk import expressions, fresh_name, inputs_of, nodes
+from tkc.parallel.curvature import curvature_program
 from tkc.parallel.cuts import Cut, find_cuts, masked
 from tkc.parallel.fuse import LoopNest
 from tkc.parallel.programs import Program, entry_program, main_program, prepared, tangent_program
@@ -137,6 +138,9 @@ class _Emitter:
                 fields["masked"] = self.definition(losing, order, is_stage=True)
             if order > 1 or not is_stage:
                 fields |= self.derivatives(kernel, ready, order)
+            if order > 1 and not is_stage and (second := curvature_program(ready)):
+                doc = "The steps of the tangent's own tangent."
+                fields["curvature"] = self.program(f"{kernel.name}_jvp2", "steps", second, doc)
         if cuts:
             fields["cuts"] = [self.cut(cut, order) for cut in cuts]
         self.definitions.append((self.claim(f"{kernel.name}_definition"), fields))

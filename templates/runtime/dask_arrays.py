@@ -1,0 +1,172 @@
+"""Dask arrays: a call becomes a lazy graph, with a task for each combination of chunks."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .binding import Operand, dense_operand
+from .cutting import CutCall, DistributedLibrary, ordered_merge, run_piece
+from .declaration import KERNELS_BY_NAME, KernelTask, Settings
+from .interface import Shape, SizeCut
+from .libraries import NUMBER_TYPES, made_once, numpy_dtype
+
+
+class PortableTask:
+    """A task that pickles as its kernel, which carries the module's source, and built-in values."""
+
+    def __init__(self, kernel: Any, name: str, settings: Sequence[Any], *fields: Any) -> None:
+        self.kernel, self.fields = kernel, (name, tuple(settings), *fields)
+        self.task = KernelTask(kernel.declaration.family[name], Settings(*settings), *fields)
+
+    def __call__(self, *chunks: Any) -> Sequence[Any]:
+        values = list(chunks)
+        while any(isinstance(value, list) for value in values):  # Dask adds a list for each axis that is not cut
+            values = [value[0] if isinstance(value, list) else value for value in values]
+        return tuple(run_piece(self.task, values))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.methodcaller("portable_task", *self.fields), (self.kernel,)
+
+
+class DaskLibrary(DistributedLibrary):
+    name = "Dask"
+    ordered_programs = ("forward", "backward")
+
+    def __init__(self, dask: Any) -> None:
+        self.dask, self.namespace = dask, dask.array
+
+    def describe_array(self, array: Any) -> Operand:
+        if any(map(math.isnan, array.shape)):
+            raise ValueError(f"a Dask array has the unknown shape {array.shape}; call its compute_chunk_sizes()")
+        return dense_operand(array.dtype.name, tuple(map(int, array.shape)), "cpu")
+
+    def adopt(self, array: np.ndarray) -> Any:
+        return self.namespace.from_array(array, chunks=-1, name=False)
+
+    def release(self, array: Any) -> Any:
+        return array  # the gradient of a NumPy argument is lazy too
+
+    def move(self, array: Any, device: str) -> Any:
+        if device != "cpu":
+            raise TypeError("kernels run Dask arrays on the cpu; call .compute() before moving one to a GPU")
+        return array
+
+    def filled(self, shape: Shape, dtype: str, device: str | None, index: Any, value: Any) -> Any:
+        array = self.namespace.zeros(shape, dtype=numpy_dtype(dtype))
+        if not shape:
+            return (array + value).astype(array.dtype)
+        array[index] = value
+        return array
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return array.astype(numpy_dtype(dtype))
+
+    def spread(self, array: Any, shape: Sequence[int]) -> Any:
+        return self.namespace.broadcast_to(array, shape)
+
+    def _chunks(self, call: CutCall, cut: SizeCut) -> tuple[int, ...]:
+        """The finest chunks among the axes of that size."""
+        found = [
+            tuple(filter(None, value.chunks[axis]))
+            for slot, value in call.inputs.items()
+            if (axis := call.axis(cut, slot)) is not None and not isinstance(value, NUMBER_TYPES)
+        ]
+        return max(found, key=len, default=())
+
+    def choose(self, call: CutCall, cuts: Sequence[SizeCut]) -> list[SizeCut]:
+        return [cut for cut in cuts if len(self._chunks(call, cut)) > 1]
+
+    def run_pieces(self, call: CutCall, cuts: Sequence[SizeCut]) -> list[Any]:
+        task, inputs = self._share(call, cuts) if call.task.program == "backward" else (call.task, call.inputs)
+        outputs = []
+        for slot, parts in zip(task.outputs, self._pieces(call, task, inputs, cuts), strict=True):
+            axes = tuple(range(sum(call.axis(cut, slot) is None for cut in cuts)))
+            cut = ordered_merge(cuts, slot)
+            op = cut.merges[slot] if cut else "sum"
+            if op == "logsumexp":
+                parts = self.namespace.reduction(parts, np.logaddexp.reduce, np.logaddexp.reduce, 0, dtype=parts.dtype)
+            elif axes:
+                parts = getattr(parts, op)(axes)
+            outputs.append(parts)
+        return outputs
+
+    def _share(self, call: CutCall, cuts: Sequence[SizeCut]) -> tuple[KernelTask, dict[str, Any]]:
+        """A backward task whose chunks get their share of the gradient of a min, max or logsumexp."""
+        da, task, inputs, won = self.namespace, call.task, dict(call.inputs), {}
+        for slot in task.extras:
+            result = call.origin(slot)
+            if cut := ordered_merge(cuts, result):
+                forward = task._replace(program="forward", outputs=(result,), extras=())
+                (parts,) = self._pieces(call, forward, inputs, cuts)
+                best = parts.min(0) if cut.merges[result] == "min" else parts.max(0)
+                if cut.merges[result] == "logsumexp":
+                    weights = da.exp(parts - da.where(best == -np.inf, 0, best))
+                    inputs[slot] = weights / da.maximum(weights.sum(0), 1) * inputs[slot]
+                else:  # the first chunk that attains the result, or is NaN, takes the whole
+                    numbers = np.arange(len(parts)).reshape(-1, *[1] * best.ndim)
+                    won[result] = da.where((parts == best) | da.isnan(parts), numbers, len(parts)).min(0) == numbers
+        if not (won and task.declaration.masked):
+            return task, inputs
+        for mask, result in call.masks.items():
+            inputs[mask] = won[result] if result in won else da.ones(call.bound.binding.shapes[result], dtype=bool)
+        return task._replace(declaration=task.declaration.masked), inputs
+
+    def _pieces(self, call: CutCall, task: KernelTask, inputs: Mapping[str, Any], cuts: Sequence[SizeCut]) -> list[Any]:
+        """Each output, with a leading axis of chunks for every cut that it lacks. An input may have one too."""
+        da, chunks = self.namespace, {cut.size: self._chunks(call, cut) for cut in cuts}
+
+        def label(slot: str, rank: int) -> tuple[list[str], list[str]]:
+            """The sizes of the cuts that the slot lacks, and a name for each of its axes."""
+            sizes = {call.axis(cut, slot): cut.size for cut in cuts}
+            lacking = [cut.size for cut in cuts if call.axis(cut, slot) is None]
+            return lacking, [sizes.get(axis, f"{slot} {axis}") for axis in range(rank)]
+
+        arguments: list[Any] = []
+        for slot in task.inputs:
+            value = inputs[slot]
+            if isinstance(value, NUMBER_TYPES):
+                arguments += value, None
+                continue
+            rank = len(call.bound.binding.shapes[call.origin(slot)])
+            lacking, axes = label(slot, rank)
+            lacking = lacking[: value.ndim - rank]
+            value = value.rechunk((*[1] * len(lacking), *(chunks.get(axis, -1) for axis in axes)))
+            if lacking:
+                value = da.blockwise(operator.itemgetter(0), lacking + axes, value, lacking + axes, meta=value._meta)
+            arguments += value, (*lacking, *axes)
+
+        kernel = next(one for one in KERNELS_BY_NAME.values() if task.declaration in one.declaration.family.values())
+        portable = PortableTask(kernel, task.declaration.name, *task[1:])
+        name = f"{task.declaration.name}-{self.dask.base.tokenize(kernel.digest, portable.fields)}"
+        shared = self.dask.delayed(portable, name=name, traverse=False)  # one node, so a worker gets the source once
+        options = {"align_arrays": False, "token": f"{task.declaration.name}_{task.program}"}
+        meta = np.empty((0,) * len(chunks), object)
+        grid = da.blockwise(operator.call, (*chunks,), shared, None, *arguments, meta=meta, **options)
+
+        formats = filter(None, map(call.bound.format_of, task.outputs))
+        outputs = []
+        for position, (slot, (shape, dtype)) in enumerate(zip(task.outputs, formats, strict=True)):
+            lacking, axes = label(slot, len(shape))
+            dtype = call.widened(dtype) if dtype.endswith("float16") else dtype
+            indices = (*lacking, *axes)
+            layout = {
+                "new_axes": {axis: extent for axis, extent in zip(axes, shape, strict=True) if axis not in chunks},
+                "adjust_chunks": chunks | dict.fromkeys(lacking, 1),
+                "meta": np.empty((0,) * len(indices), numpy_dtype(dtype)),
+            }
+            one = da.blockwise(operator.itemgetter(position), indices, grid, (*chunks,), **layout)
+            pick = operator.itemgetter((*[None] * len(lacking), ...))
+            outputs.append(da.blockwise(pick, indices, one, indices, meta=layout["meta"]) if lacking else one)
+        return outputs
+
+
+@made_once
+def dask_library() -> DaskLibrary:
+    import dask.array
+
+    return DaskLibrary(dask)

@@ -1,0 +1,98 @@
+"""Kernels that can be cut in every way, and data with ties, NaN and infinities on both sides of a cut."""
+
+import numpy as np
+
+SPEC = """
+kernel affine(W: real[M, I], x: real[I, N], b: real[M]) -> y:
+    y[m, n] = tanh(sum[i](W[m, i] * x[i, n]) + b[m])
+
+kernel gauss(x: real[N, D], y: real[M, D], v: real[M], width: real = 2.0) -> s:
+    s[i] = sum[j](exp(-sum[d]((x[i, d] - y[j, d])**2) / width) * v[j])
+
+kernel least(a: real[N, M], w: real[M]) -> r:
+    r[i] = min[j](a[i, j] * w[j])
+
+kernel most(a: real[N, M]) -> r:
+    r = max[i, j](a[i, j])
+
+kernel chamfer(a: real[N, M]) -> rows, columns:
+    rows[i] = min[j](a[i, j])
+    columns[j] = max[i](a[i, j])
+
+kernel softmin(a: real[N, M]) -> f:
+    f[i] = -logsumexp[j](-a[i, j])
+
+kernel softmax(a: real[N, M]) -> p, total:
+    total[i] = logsumexp[j](a[i, j])
+    p[i, j] = exp(a[i, j] - total[i])
+
+kernel centre(a: real[N, M]) -> y:
+    y[i] = mean[j](a[i, j]) * N
+
+kernel ramp(a: real[N, M]) -> y, at:
+    y[i] = sum[j](j * a[i, j])
+    at[i] = argmin[j](a[i, j])
+
+kernel message(h: real[N, D], w: real[E], src: int[E], dst: int[E]) -> y:
+    y: real[N, D]
+    y[dst[e], d] += w[e] * h[src[e], d]
+
+kernel peak(w: real[E], dst: int[E], N: int) -> y:
+    y: real[N] = 1
+    y[dst[e]] max= w[e]
+
+kernel waves(t: real[N], c: complex[M], k: real[M]) -> f:
+    f[i] = sum[j](cis(t[i] * k[j]) * c[j])**2
+"""
+
+RNG = np.random.default_rng(0)
+INF, NAN = np.inf, np.nan
+EDGES = np.array(
+    [
+        [3, 1, 2, 1, 1],
+        [2, 2, 2, 0, 0],
+        [0, NAN, 1, NAN, 2],
+        [0, 1, 1, 2, NAN],
+        [INF, INF, INF, INF, INF],
+        [INF, INF, INF, 1, 2],
+        [1000, 1001, 1002, 1000, 999],
+    ]
+)
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape)
+
+
+CASES = {
+    "affine": [normal(4, 5), normal(5, 6), normal(4)],
+    "gauss": [normal(5, 4), normal(7, 4), normal(7)],
+    "least": [EDGES, np.ones(5)],
+    "most": [np.array([[0.0, 1, 2, 3, 7], [7, 0, 0, 0, 0], [0, 0, 0, 0, 0], [7, 7, 7, 7, 7]])],
+    "chamfer": [EDGES],
+    "softmin": [EDGES],
+    "softmax": [normal(4, 5)],
+    "centre": [normal(4, 5)],
+    "ramp": [normal(4, 5)],
+    "message": [normal(4, 5), normal(9), RNG.integers(0, 4, 9), RNG.integers(0, 4, 9)],
+    "peak": [np.array([1.0, 2, 0, 2, 1, 2, 3]), np.array([0, 1, 2, 1, 0, 1, 3]), 5],
+    "waves": [normal(4), normal(5) + 1j * normal(5), normal(5)],
+}
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def uncut(kernel, arguments):
+    """The results, cotangents for them, and the gradients, from one call on whole NumPy arrays."""
+    results, pullback = kernel.vjp(*arguments)
+    rng = np.random.default_rng(1)
+    results = as_tuple(results)
+    cotangents = [rng.standard_normal(r.shape).astype(r.dtype) if r.dtype.kind in "fc" else None for r in results]
+    return results, cotangents, pullback(*cotangents)
+
+
+def assert_same(found, expected, name=""):
+    for one, other in zip(found, expected, strict=True):
+        np.testing.assert_allclose(one, other, rtol=1e-11, atol=1e-13, strict=True, err_msg=name)

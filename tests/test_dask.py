@@ -1,0 +1,109 @@
+"""Dask arrays against the same call on whole NumPy arrays, here and on a cluster."""
+
+import importlib
+import sys
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from dask.distributed import Client, LocalCluster
+
+import tkc
+from tests.cut_cases import CASES, SPEC, as_tuple, assert_same, uncut
+
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
+
+
+@pytest.fixture(scope="module")
+def ops():
+    return tkc.load(SPEC, order=2)
+
+
+def chunked(arguments, chunks=3):
+    return [da.from_array(one, chunks) if isinstance(one, np.ndarray) else one for one in arguments]
+
+
+def check(kernel, arguments, lazy):
+    expected, cotangents, gradients = uncut(kernel, arguments)
+    results, pullback = kernel.vjp(*lazy)
+    found = [*as_tuple(results), *pullback(*cotangents)]
+    assert all(isinstance(one, da.Array) for one in found)
+    assert [(one.shape, one.dtype) for one in found] == [(one.shape, one.dtype) for one in (*expected, *gradients)]
+    assert_same(dask.compute(*found), [*expected, *gradients])
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("chunks", [3, -1])
+def test_values_and_gradients(ops, name, chunks):
+    check(getattr(ops, name), CASES[name], chunked(CASES[name], chunks))
+
+
+def test_unequal_and_empty_chunks_beside_numpy(ops):
+    x, y, v = CASES["gauss"]
+    check(ops.gauss, [x, y, v], [x, da.from_array(y, ((0, 2, 5), (1, 3))), da.from_array(v, 4)])
+
+
+@pytest.mark.parametrize(("name", "pieces"), [("gauss", 2 * 3), ("affine", 2 * 2 * 2 + 2 * 2), ("ramp", 2)])
+def test_there_is_a_task_for_each_combination_of_chunks(ops, name, pieces):
+    graph = as_tuple(getattr(ops, name)(*chunked(CASES[name])))[0].dask
+    assert sum(len(layer) for key, layer in graph.layers.items() if "_forward-" in key) == pieces
+
+
+def test_other_derivatives(ops):
+    arguments, lazy = CASES["gauss"], chunked(CASES["gauss"])
+    assert_same(
+        dask.compute(*ops.gauss.grad(*lazy, wrt=("y", "width"))), ops.gauss.grad(*arguments, wrt=("y", "width"))
+    )
+    for method in (ops.gauss.jvp, ops.gauss.hvp):
+        assert_same(dask.compute(*method(lazy, lazy)), method(arguments, arguments))
+    arguments, lazy = CASES["affine"], chunked(CASES["affine"])
+    assert_same(dask.compute(*ops.affine.jvp(lazy, lazy)), ops.affine.jvp(arguments, arguments))
+    for cotangent in (ops.OneHot((3, 1), 2.0), np.arange(6.0), 2.0, None):
+        assert_same(dask.compute(*ops.affine.vjp(*lazy)[1](cotangent)), ops.affine.vjp(*arguments)[1](cotangent))
+
+
+def test_halves_are_merged_in_single_precision(ops):
+    mean = ops.centre(da.full((1, 6), 60000, dtype=np.float16, chunks=3)).compute()
+    assert mean.dtype == np.float16 and mean.tolist() == [60000]
+
+
+def test_a_bad_subscript_is_found_when_computed(ops):
+    h, w, src, dst = chunked(CASES["message"])
+    for lazy in (ops.message(h, w, src + 1, dst), ops.message.grad(h, w, src + 1, dst).h):
+        with pytest.raises(IndexError):
+            lazy.compute()
+    assert np.isnan(ops.message(h, w, src + 1, dst, check=False).compute()).all()
+
+
+def test_refusals(ops):
+    x, y, v = chunked(CASES["gauss"])
+    with pytest.raises(ValueError, match="needs"):
+        ops.gauss(x, y, v[1:])
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        ops.gauss(x, y, v[v > 0])
+    with pytest.raises(TypeError, match="no out"):
+        ops.gauss(x, y, v, out=da.zeros(5))
+    with pytest.raises(TypeError, match="drop device"):
+        ops.gauss(x, y, v, device="cuda")
+
+
+def test_workers_do_not_need_the_file(tmp_path):
+    path = tmp_path / "far_away.py"
+    path.write_text(tkc.compile_source(SPEC), encoding="utf-8")
+    sys.path.insert(0, str(tmp_path))
+    try:
+        module = importlib.import_module("far_away")
+    finally:
+        sys.path.remove(str(tmp_path))
+    path.unlink()
+    local = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
+    scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}  # of its health checks
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, processes=True, scheduler_kwargs=scheduler, **local) as cluster,
+        Client(cluster) as client,
+    ):
+        assert set(client.run(importlib.util.find_spec, "far_away").values()) == {None}
+        for name in ("affine", "least", "softmin"):
+            check(getattr(module, name), CASES[name], chunked(CASES[name]))
+    del sys.modules["far_away"]

@@ -1,0 +1,247 @@
+"""Finds the sizes along which a call can be cut into smaller calls, and how their results merge."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from tkc.ir import build
+from tkc.ir.nodes import (
+    Apply,
+    Array,
+    Const,
+    Define,
+    Expr,
+    Index,
+    Kernel,
+    Loop,
+    Parameter,
+    Read,
+    Reduce,
+    Size,
+    SizeSource,
+    Statement,
+    Update,
+)
+from tkc.ir.types import BOOL, COMPLEX, INT, REAL
+from tkc.ir.walk import arrays_in, expressions, fresh_name, inputs_of, loops_of, nodes, rewrite, without_dead_statements
+
+_MERGEABLE = ("sum", "min", "max", "logsumexp")
+
+
+@dataclass(frozen=True)
+class Cut:
+    """`axes` has the arguments and results that are cut. The other results merge, by the reducer in `merges`.
+
+    Where work follows the reducers, `stages` has a kernel for their states and one for that work.
+    """
+
+    size: str
+    axes: Mapping[str, int]
+    merges: Mapping[str, str]
+    stages: tuple[Kernel, ...] = ()
+
+
+def find_cuts(kernel: Kernel, staged: bool = True) -> list[Cut]:
+    required = _sizes_in(requirement.condition for requirement in kernel.requirements)
+    sizes = [size for size in dict.fromkeys(Size(source.name) for source in kernel.sizes) if size not in required]
+    found = (_direct_cut(kernel, size) or (_staged_cut(kernel, size) if staged else None) for size in sizes)
+    return [cut for cut in found if cut]
+
+
+def masked(kernel: Kernel, cuts: Iterable[Cut]) -> Kernel | None:
+    """The kernel with a further argument for each result that merges by min or max: the entries that a chunk has won.
+
+    A cotangent of zero would not do for the others, since a losing term adds nothing even where it is infinite.
+    """
+    contested = {name for cut in cuts for name, op in cut.merges.items() if op in ("min", "max")}
+    taken = _names_in(kernel)
+    masks = {}
+    for result in (result for result in kernel.results if result.name in contested):
+        masks[result] = Array(fresh_name("won", taken), BOOL, result.shape)
+        taken.add(masks[result].name)
+
+    def mask(statement: Statement) -> Statement:
+        if statement.array not in masks:
+            return statement
+        if isinstance(statement, Update):
+            won = Read(masks[statement.array], statement.subscripts, statement.checked)
+            return replace(statement, condition=build.all_of([statement.condition, won]))
+        assert isinstance(root := statement.value, Reduce)
+        won = Read(masks[statement.array], statement.indices)
+        return replace(statement, value=replace(root, condition=build.all_of([won, root.condition])))
+
+    parameters = (*kernel.parameters, *map(Parameter, masks.values()))
+    statements = tuple(map(mask, kernel.statements))
+    return (
+        replace(kernel, name=f"{kernel.name}_won", doc="", parameters=parameters, statements=statements)
+        if masks
+        else None
+    )
+
+
+def _names_in(kernel: Kernel) -> set[str]:
+    arrays = [*(one.array for one in kernel.parameters), *(one.array for one in kernel.statements)]
+    return {array.name for array in arrays} | {source.name for source in kernel.sizes}
+
+
+def _sizes_in(values: Iterable[Expr]) -> list[Size]:
+    return [node for node in nodes(*values) if isinstance(node, Size)]
+
+
+def _axes(arrays: Iterable[Array], size: Size) -> dict[str, int]:
+    return {array.name: array.shape.index(size) for array in arrays if size in array.shape}
+
+
+def _spans(loop: Loop, size: Size) -> bool:
+    return loop.start is build.ZERO and loop.stop is size
+
+
+def _is_local(values: Iterable[Expr], size: Size, index: Index | None) -> bool:
+    """Whether `index` is the subscript of every axis of that size, and neither is used in any other way."""
+    pending, seen = list(values), set()
+    while pending:
+        node = pending.pop()
+        if node is size or node is index:
+            return False
+        if node not in seen:
+            seen.add(node)
+            children = list(node.children)
+            shape = node.array.shape if isinstance(node, Read) else ()
+            if size in shape and children.pop(shape.index(size)) is not index:
+                return False
+            pending += children
+    return True
+
+
+def _is_local_under(loops: Iterable[Loop], values: Iterable[Expr], size: Size) -> bool:
+    """As `_is_local`, for the one of `loops` that spans the size."""
+    loops = list(loops)
+    own = next((loop for loop in loops if _spans(loop, size)), None)
+    bounds = (bound for loop in loops if loop is not own for bound in (loop.start, loop.stop))
+    return _is_local([*values, *bounds], size, own.index if own else None)
+
+
+def _merges(op: str, loops: tuple[Loop, ...], size: Size) -> bool:
+    """Ties go to the first term in row-major order, which is in the first chunk only for the outermost loop."""
+    return op in _MERGEABLE and any(_spans(loop, size) for loop in (loops if op == "sum" else loops[:1]))
+
+
+def _direct_cut(kernel: Kernel, size: Size) -> Cut | None:
+    """A cut whose chunks are calls of the kernel itself: no statement reads what needs a merge."""
+    arguments = [parameter.array for parameter in kernel.parameters]
+    for array in (*arguments, *(statement.array for statement in kernel.statements)):
+        if array.shape.count(size) > 1 or size in _sizes_in(extent for extent in array.shape if extent is not size):
+            return None
+    fills = {one.array: one.value for one in kernel.statements if isinstance(one, Define)}
+    merges: dict[str, str] = {}
+    for statement in kernel.statements:
+        if any(array.name in merges for array in inputs_of(statement)):
+            return None
+        loops, op = loops_of(statement), None
+        if isinstance(statement, Update):
+            values = [statement.value, statement.condition, Read(statement.array, statement.subscripts)]
+            if size not in statement.array.shape and _merges(statement.op, loops, size):
+                op, fill = statement.op, fills.get(statement.previous)
+                if not isinstance(fill, Const) or (op == "sum" and fill.value != 0):  # every chunk starts from it
+                    return None
+        else:
+            values = [root := statement.value]
+            if isinstance(statement, Define) and isinstance(root, Reduce) and _merges(root.op, root.loops, size):
+                if root.rank is not None:
+                    return None
+                op, loops, values = root.op, (*root.loops, *loops), [root.body, root.condition]
+        spanning = sum(_spans(loop, size) for loop in loops)
+        if spanning != (op is not None) + (size in statement.array.shape) or spanning > 1:
+            return None
+        if not _is_local_under(loops, values, size):
+            return None
+        if op:
+            merges[statement.array.name] = op
+    if any(size not in result.shape and result.name not in merges for result in kernel.results):
+        return None
+    merges = {result.name: merges[result.name] for result in kernel.results if result.name in merges}
+    return Cut(size.name, _axes([*arguments, *kernel.results], size), merges)
+
+
+def _exposed_reducers(value: Expr) -> Iterator[Reduce]:
+    """Those that no condition and no other reducer encloses."""
+    pending, seen = [value], set()
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            if isinstance(node, Reduce):
+                yield node
+            pending += reversed(node.args) if isinstance(node, Apply) else ()
+
+
+def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
+    """Moves the first reducers over the size into a kernel of their own, whose results the rest takes as arguments."""
+    arguments = [parameter.array for parameter in kernel.parameters]
+    taken = _names_in(kernel)
+    states: list[Define] = []
+    rest: list[Statement] = []
+    after: set[Array] = set()  # what follows a merge
+    for statement in kernel.statements:
+        reads: dict[Expr, Expr] = {}
+        for node in _exposed_reducers(statement.value) if isinstance(statement, Define) else ():
+            is_mean = node.op == "mean" and len(node.loops) == 1 and node.condition is build.TRUE
+            partial = replace(node, op="sum") if is_mean else node
+            free = [loop for loop in loops_of(statement) if loop.index in node.free]
+            state = Array(fresh_name("partial", taken), node.type, tuple(loop.stop for loop in free))
+            if (
+                _merges(partial.op, node.loops, size)
+                and node.type in (REAL, COMPLEX)
+                and after.isdisjoint(arrays_in(node))
+                and any(_fits_in(state, array) for array in (*arguments, *kernel.results))
+            ):
+                taken.add(state.name)
+                states.append(Define(state, tuple(loop.index for loop in free), partial))
+                read = Read(state, states[-1].indices)
+                reads[node] = build.apply("div", read, size) if is_mean else read
+        if reads and isinstance(statement, Define):
+            statement = replace(statement, value=_replaced(statement.value, reads))
+        if reads or not after.isdisjoint(inputs_of(statement)):
+            after.add(statement.array)
+        rest.append(statement)
+    if not states:
+        return None
+    results = tuple(state.array for state in states)
+    before = _stage(f"{kernel.name}_over_{size.name}", arguments, [*kernel.statements, *states], results)
+    later = _stage(f"{kernel.name}_after_{size.name}", [*arguments, *results], rest, kernel.results)
+    used = {parameter.array for parameter in (*before.parameters, *later.parameters)}
+    if any(array.type.is_float and array not in used for array in arguments):  # no stage would give its gradient
+        return None
+    arrays = [*(one.array for one in later.parameters), *(one.array for one in later.statements)]
+    still_cut = size in _sizes_in(extent for array in arrays for extent in array.shape)
+    for stage in (before, later)[: 1 + still_cut]:
+        if size.name not in (source.name for source in stage.sizes) or not _direct_cut(stage, size):
+            return None
+    return Cut(size.name, _axes(arguments, size), {}, (before, later))
+
+
+def _replaced(value: Expr, reads: Mapping[Expr, Expr]) -> Expr:
+    return rewrite(value, lambda node: reads.get(node, node))
+
+
+def _fits_in(state: Array, array: Array) -> bool:
+    """A state is stored, so it must be no larger than something that the caller holds."""
+    return all(state.shape.count(extent) <= array.shape.count(extent) for extent in state.shape)
+
+
+def _stage(name: str, arguments: list[Array], statements: list[Statement], results: tuple[Array, ...]) -> Kernel:
+    """A kernel of what `results` need. The sizes that none of its axes gives become `int` arguments."""
+    kernel = without_dead_statements(Kernel(name, "", (), (), (), tuple(statements), results))
+    read = {array for statement in kernel.statements for array in inputs_of(statement)}
+    arguments = [array for array in arguments if array in read]
+    sources = {
+        extent: SizeSource(extent.name, array.name, axis)
+        for array in reversed(arguments)
+        for axis, extent in enumerate(array.shape)
+        if isinstance(extent, Size)
+    }
+    values = [extent for array in arguments for extent in array.shape]
+    values += (value for one in kernel.statements for value in (*one.array.shape, *expressions(one)))
+    arguments += [Array(size.name, INT, ()) for size in _sizes_in(values) if size not in sources]
+    return replace(kernel, parameters=tuple(map(Parameter, arguments)), sizes=tuple(sources.values()))
