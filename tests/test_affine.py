@@ -53,7 +53,8 @@ def test_equal_integers_are_one_node(a, b):
 def test_affine_form():
     form = as_affine(sub(add(mul(S, i), j), apply("floordiv", K, 2)))
     assert form.terms == {i: S, j: build.ONE}
-    assert value(form.to_expr(), {S: 3, i: 5, j: 2, K: 9}) == 13
+    at = {S: 3, i: 5, j: 2, K: 9}
+    assert value(form.constant, at) + sum(at[index] * value(one, at) for index, one in form.terms.items()) == 13
     for other in (mul(i, j), apply("floordiv", i, 2), build.read(Array("a", INT, ()))):
         assert as_affine(other) is None
 

@@ -27,7 +27,6 @@ def _imaginary(value: Expr) -> Expr:
 
 _NEGATE = Map(partial(apply, "neg"), partial(apply, "neg"))
 _CONJUGATE = Map(partial(apply, "conj"), partial(apply, "conj"))
-_REAL_PART = Map(partial(apply, "real"), partial(apply, "real"))
 _IMAGINARY_PART = Map(partial(apply, "imag"), _imaginary)
 _TIMES_I = Map(_imaginary, partial(apply, "imag"))
 

@@ -33,10 +33,6 @@ class Affine:
     terms: dict[Index, Expr]
     constant: Expr
 
-    def to_expr(self) -> Expr:
-        products = (build.mul(coefficient, index) for index, coefficient in self.terms.items())
-        return simplify_int(reduce(build.add, products, self.constant))
-
 
 def as_affine(expr: Expr) -> Affine | None:
     """The canonical form, with the indices in order of name and no zero coefficient, if `expr` has one."""
