@@ -2,7 +2,7 @@ TKC ?= tkc
 PYTHON ?= python
 MODULES := $(patsubst %.tk,%.py,$(wildcard *.tk))
 
-.PHONY: all first fit_forces clean
+.PHONY: all first fit_forces sinkhorn gaussian_process graph_network clean
 all: $(MODULES)
 
 %.py: %.tk
@@ -15,6 +15,15 @@ first: gauss.py
 
 fit_forces: lennard_jones.py
 	$(PYTHON) fit_forces.py
+
+sinkhorn: transport.py
+	$(PYTHON) sinkhorn.py
+
+gaussian_process: covariance.py
+	$(PYTHON) gaussian_process.py
+
+graph_network: neighbours.py
+	$(PYTHON) graph_network.py
 
 clean:
 	rm -f $(MODULES)
