@@ -15,6 +15,7 @@ from .widening import is_widenable
 CUDA_CODE_LIMIT = 2000  # operations in one thread's tile, which also bounds the time to compile it
 WIDEST_ACCESS = 16  # bytes
 LAUNCH_CYCLES = 6000
+SHARED_CACHE_BYTES = 24 * 2**20  # that stay in the second-level cache
 RESIDENT_WARPS, WARP_REGISTERS, WARP_OPERATIONS = 64, 2048, 4  # of one multiprocessor
 
 
@@ -23,19 +24,20 @@ class GpuWeights(NamedTuple):
 
     cache_bytes: float = 36.0
     memory_bytes: float = 15.0
-    cache_latency: float = 300.0
+    cache_latency: float = 250.0
     memory_latency: float = 700.0
-    line: float = 2.0  # cycles for each cache line of a request
-    written_sector: float = 0.75
+    request: float = 1.5  # operations
+    line: float = 2.4  # cycles for each cache line of a request
+    written_sector: float = 0.65
     short_run: float = 0.1  # the loss where a warp streams 32 bytes of a row at a time
-    overlap: float = 0.12  # the share of the lesser limits that still shows
+    overlap: float = 0.1  # the share of the lesser limits that still shows
     prologue: float = 30.0  # operations
-    exchange: float = 3.2
+    exchange: float = 4.0
     registers_a_load: float = 1.3
-    code: float = 0.04  # for 1000 operations
+    code: float = 0.05  # for 1000 operations
     reread: float = 0.15  # for each doubling of the part of a row that one thread goes through twice
     ragged: float = 0.5  # for each doubling of the uneven rows that a thread works on together
-    shared_winner: float = 0.5
+    partial: float = 2.0  # times the memory traffic of the chunks' results
     tail: float = 1.5  # blocks
 
 
@@ -66,6 +68,9 @@ class CudaCosts:
         self.words = 2 if any(node.dtype == "float64" and node.free for node in survey.nodes) else 1
         self.touched = sum({buffer_of(use.node): use.footprint for use in survey.uses}.values())
         self.streamed = {axis for use in survey.uses if use.is_load and use.is_streamed for axis in use.strides}
+        self.scattered = [use for use in survey.uses if None in use.strides.values()]
+        rows = [axis for axis in survey.nest.outer if all(use.strides.get(axis) in (1, 2) for use in self.scattered)]
+        self.sliced = rows[:1] if sum(use.footprint for use in self.scattered) > SHARED_CACHE_BYTES else []
         passes = [node for node in survey.top if self.streamed.intersection(node.detail.axes)]
         rereads = any(first in passes for node in passes for first in graph_nodes(node.args))
         self.reread = [node.detail.axes for node in passes if rereads]
@@ -75,11 +80,15 @@ class CudaCosts:
         survey, tilings, weights = self.survey, schedule.tilings, GPU_WEIGHTS
         blocks, warps = trips(tilings, survey.nest.outer), steps_over(schedule.threads, WARP)
         operations, waits = self.operations(tilings), self.waits(tilings)
-        first_level, second_level, memory = [0.0, 0.0], [0.0, 0.0], self.touched / weights.memory_bytes
+        first_level, second_level, memory = (
+            [0.0, 0.0],
+            [0.0, 0.0],
+            (self.touched + self.misses(tilings)) / weights.memory_bytes,
+        )
         packing, packed, fetched, loops = 0.0, [], [0, 0], self.innermost_loops(tilings)
         for use in survey.uses:
             traffic, again = self.traffic(use, schedule), self.divided.isdisjoint(use.loops)
-            operations[again] += traffic.requests * (2 if use.node.args[1].free else 1)
+            operations[again] += traffic.requests * weights.request * (2 if use.node.args[1].free else 1)
             first_level[again] += traffic.first_level
             second_level[again] += traffic.second_level
             memory += use.is_streamed * use.footprint / weights.memory_bytes * weights.short_run * 32 / traffic.run
@@ -99,7 +108,7 @@ class CudaCosts:
             life = (waits[0] + 2 * work) / (blocks * chunks) + waits[1] / blocks
             waiting = life * max(share * warps / resident, share / 32, 1)
             running = ((busy * (math.ceil(share) + weights.tail) / share) ** 3 + waiting**3) ** (1 / 3)
-            partials = volume(survey.nest.outer) * len(self.divisible) * chunks * 8 * self.words
+            partials = volume(survey.nest.outer) * len(self.divisible) * chunks * 8 * self.words * weights.partial
             merging = (2 + chunks / 4096) * self.launch_cycles + partials / weights.memory_bytes / self.multiprocessors
             return running * penalty + merging * (chunks > 1) + packing
 
@@ -108,6 +117,16 @@ class CudaCosts:
             steps = 1  # a second launch would fetch the rows again
         choices = choices or [1 << shift for shift in range(14) if not shift or steps >> shift >= 2]
         return Estimate(*min((elapsed(chunks), chunks) for chunks in choices), packed)
+
+    def misses(self, tilings: Tilings) -> float:
+        """The bytes fetched again for rows met at random. Slices of the rows, taken in turn, may stay in the cache."""
+        if not self.scattered:
+            return 0.0
+        slices = trips(tilings, self.sliced)
+        working = sum(use.footprint for use in self.scattered) / slices
+        met = sum(volume(use.loops) * use.itemsize * (1 if use.is_load else 2) for use in self.scattered)
+        whole = sum(use.footprint for use in self.survey.uses if not any(use.strides.get(a) for a in self.sliced))
+        return met * max(1 - SHARED_CACHE_BYTES / max(working, 1), 0) + whole * (slices - 1)
 
     def operations(self, tilings: Tilings) -> list[float]:
         """Of one thread in every block: those that chunks share out, and those that each chunk does again."""
@@ -137,8 +156,6 @@ class CudaCosts:
         for node in survey.binders:
             if any(axis.is_ragged for axis in node.detail.axes):
                 total += weights.ragged * math.log2(copies(tilings, node.args[-1].free))
-            if node.op.startswith("arg") and any(tilings.get(axis, UNTILED).threads > 1 for axis in node.detail.axes):
-                total += weights.shared_winner
         return total
 
     def innermost_loops(self, tilings: Tilings) -> dict[Axis, int]:
@@ -180,7 +197,7 @@ class CudaCosts:
                 3 * use.packed_bytes(tilings) / GPU_WEIGHTS.memory_bytes / self.multiprocessors + 2 * self.launch_cycles
             )
             ideal = requests * warps * GPU_WEIGHTS.line * max(members * width * use.itemsize / 128, width / 2, 1)
-            if (first_level - ideal + second_level - needed) / self.multiprocessors > 2 * packing + 1 and lines >= 4:
+            if (first_level - ideal + second_level - needed) / self.multiprocessors > 4 * packing + 1 and lines >= 4:
                 return Traffic(requests, run, ideal, needed, packing)
         return Traffic(requests, run, first_level, second_level)
 

@@ -77,7 +77,10 @@ class CudaScheduler:
         outer = sorted(survey.nest.outer, key=lambda axis: -self.closeness(axis))
         for axis in outer[:4]:
             others = [other for other in outer if other is not axis]
-            yield from (Arrangement((), [axis, *others], first) for first in ((256, 32, 16, 8) if others else (256,)))
+            yield from (
+                Arrangement((), [axis, *others], first)
+                for first in ((256, 32, 16, 8, 4, 2)[: 6 if self.costs.sliced else 4] if others else (256,))
+            )
             if len(others) > 1:
                 yield Arrangement((), [axis, others[1], others[0], *others[2:]], 8)
         if not outer:
@@ -118,7 +121,8 @@ class CudaScheduler:
                 width = self.widest(axis, size) if threads < WARP else size
                 tilings[axis], spacings[axis] = Tiling(size // width, count, width), threads
             threads *= count
-        return Schedule(tilings, arrangement.outer[::-1], spacings, threads)
+        order = sorted(arrangement.outer[::-1], key=lambda axis: axis not in self.costs.sliced)
+        return Schedule(tilings, order, spacings, threads)
 
     def widest(self, axis: Axis, size: int) -> int:
         """How many of a thread's elements are neighbours: those of one access, so that the warp's are contiguous."""

@@ -25,12 +25,21 @@ def only_where(node: Node, condition: Node) -> Node:
     """A load that could stray, or a bounds check, that does nothing unless `condition` holds."""
     if node.op != "check" and (node.op != "load" or is_safe_load(node)):
         return node
-    if node.op == "load" and not node.volatile and not condition.free <= node.free:
-        # Staying inside the array will do, and spares the load the other axes of the condition.
+    if (
+        node.op == "load"
+        and not node.volatile
+        and (not condition.free <= node.free or waits_needlessly(node, condition))
+    ):
+        # Staying inside the array will do, and spares the load the condition's other axes and reads.
         offset, buffer = node.args[0], node.detail.buffer
         first, last = (size_node((buffer, end), getattr(buffer, end)) for end in ("first", "last"))
         condition = conjoin(compute("ge", offset, first), compute("le", offset, last))
     return with_args(node, [*node.args[:-1], conjoin(condition, node.args[-1])])
+
+
+def waits_needlessly(load: Node, condition: Node) -> bool:
+    reads = [any(part.op == "load" for part in graph_nodes([node])) for node in (load.args[0], condition)]
+    return reads == [False, True]
 
 
 def guarded(effects: Sequence[Node]) -> tuple[Node, ...]:

@@ -67,6 +67,9 @@ class NestLowering:
         self.nest, self.build = nest, Builder()
         self.scalars = ScalarLowering(self.build, parameters, nest.device)
         self.nodes = set(graph_nodes(nest.effects))
+        # A minimum whose winner is wanted too comes from the same loop.
+        winners = [node for node in graph_nodes(nest.effects) if node.op.startswith("arg")]
+        self.winners = {value: node for node in winners if (value := sibling(node, 0)).free == node.free}
         self.reducers_below: dict[Node, list[Node]] = {}
 
     def routine(self) -> Routine:
@@ -161,7 +164,7 @@ class NestLowering:
         key, ready = self.scalars.key, {}
         for task in tasks:
             for node in self.ready_in(task.node, task.bindings, frozenset(task.node.detail.axes[task.bound :])):
-                whole = sibling(node, 0) if node.op in ("cprod", "ranks") else node
+                whole = sibling(node, 0) if node.op in ("cprod", "ranks") else self.winners.get(node, node)
                 if key(whole, task.bindings) not in self.build.known:
                     needed = {
                         axis: value
@@ -171,9 +174,6 @@ class NestLowering:
                     ready[key(whole, task.bindings)] = Task(whole, needed)
         if not ready:
             return
-        for task in list(ready.values()):
-            if task.node.op.startswith("arg"):
-                ready.pop(key(sibling(task.node, 0), task.bindings), None)
         self.reduce_ready(list(ready.values()))
         started = [self.start(task) for found, task in ready.items() if found not in self.build.known]
         self.sweep(started)

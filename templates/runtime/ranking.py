@@ -23,7 +23,7 @@ from .graph import (
     volume,
 )
 from .steps import ScratchArray, StepList, replaced
-from .tiling import Strip, steps_over
+from .tiling import Strip, steps_over, winning_value
 
 KEPT_RANKS = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)
 ENOUGH_RANKINGS = {"cpu": 256, "cuda": 2**16}
@@ -83,7 +83,7 @@ def sorted_best(steps: StepList, name: str, winner: Node, count: int) -> tuple[S
     if passes == 1:
         winner = among_finalists(steps, name, winner, kept)
     axes = [Axis("rank", passes * kept), *free]
-    values, positions = ScratchArray(name, winner.args[0], axes), ScratchArray(name, winner, axes)
+    values, positions = ScratchArray(name, winning_value(winner), axes), ScratchArray(name, winner, axes)
 
     def plan_pass(first: Node, remaining: Node) -> None:
         effects = []

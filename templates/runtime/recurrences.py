@@ -7,6 +7,7 @@ from .graph import (
     Nest,
     Node,
     compute,
+    conjoin,
     constant,
     is_known,
     load_node,
@@ -57,7 +58,14 @@ def with_latest_value_carried(nest: Nest) -> Nest:
     def rule(node: Node) -> Node:
         for store, offset in before.items():
             if node.op == "load" and node.detail.buffer is store.detail.target and is_same_place(node.args[0], offset):
-                return compute("select", node.args[1], previous_step(store), constant(0, node.dtype))
+                carried = compute("select", node.args[1], previous_step(store), constant(0, node.dtype))
+                if len(store.detail.axes) == 1:
+                    return carried
+                # The place before the start of a row may be another row's, and in bounds.
+                starts = compute("eq", last, 0)
+                return compute(
+                    "select", starts, load_node(node.detail, node.args[0], conjoin(starts, node.args[1])), carried
+                )
         return node
 
     return nest._replace(effects=transform(nest.effects, rule))

@@ -67,7 +67,7 @@ class Tensor:
     given: bool = False  # an input: what would write it is left out
     is_complex: bool = False  # in the spec, whatever the data
     updated: bool = False
-    narrow: bool = False  # holds winners, which are kept in 32 bits where they fit
+    narrow: bool = False  # holds winners, which are kept in fewer bits where they fit
     export: Tensor | None = None  # the output, where that has another dtype
 
 
@@ -297,8 +297,8 @@ class Elements:
 
     def __setitem__(self, subscripts: Any, value: Any) -> None:
         tensor = self.tensor
-        if tensor.narrow and tensor.buffer and not tensor.given and -1 <= value.re.low and value.re.high < 2**31:
-            tensor.buffer.dtype = "int32"
+        if tensor.narrow and tensor.buffer and value.re.low >= -(2**31) and value.re.high < 2**31:
+            tensor.buffer.dtype = "int8" if value.re.magnitude < 2**7 else "int32"
         self.write(subscripts, value, ALWAYS, store_node)
         if tensor.export:
             Elements(self.tracer, tensor.export)[subscripts] = value

@@ -46,7 +46,9 @@ def with_transposing_loads(effects: Sequence[Node]) -> tuple[Node, ...]:
         lanes = next((axis for axis in node.args[0].free if axis.kind == "lanes"), None)
         step = strides_of(node.args[0])[lanes] if lanes else 0
         is_gather = lanes and lanes.extent == across.extent and (step is None or abs(step) > LONGEST_STEP)
-        return load_node(node.detail._replace(across=across), *node.args) if is_gather else node
+        if not is_gather or any(part.is_reducer for part in graph_nodes(node.args)):
+            return node
+        return load_node(node.detail._replace(across=across), *node.args)
 
     return transform(effects, rule)
 

@@ -57,9 +57,11 @@ def _text(value: str) -> str:
     return f'"{spelled[1:-1]}"' if '"' not in value and spelled[0] == "'" else spelled
 
 
-def _is_winner(value: Expr) -> bool:
+def _is_winner(value: Expr, winners: set[Array]) -> bool:
+    if isinstance(value, Read):
+        return value.array in winners
     if isinstance(value, Select):
-        return isinstance(value.otherwise, Const) and _is_winner(value.then)
+        return isinstance(value.otherwise, Const) and _is_winner(value.then, winners)
     return isinstance(value, Reduce) and value.op.startswith("arg")
 
 
@@ -207,7 +209,14 @@ class _Emitter:
 
     def program(self, kernel: str, suffix: str, program: Program, doc: str) -> str:
         statements, storage = program.statements, program.storage
-        winners = {one.array for one in statements if isinstance(one, Define) and _is_winner(one.value)}
+        winners: set[Array] = set()
+        for statement in statements:
+            if (
+                isinstance(statement, Define)
+                and statement.array not in storage
+                and _is_winner(statement.value, winners)
+            ):
+                winners.add(statement.array)
         calls = [self.nest(kernel, nest, program) for nest in (*program.forward, *program.backward)]
         names = LocalNames(name for name, _, _ in calls)
         sizes, lines = _SizeReader(names), []
