@@ -13,6 +13,7 @@ import numpy as np
 from scipy import special
 
 from templates.runtime.loops import Access
+from tests.references import digamma, lgamma
 
 THREADS_AT_ONCE = 1 << 15
 SHARED_BASE = 1 << 60  # shared memory has addresses that the host lacks
@@ -32,8 +33,8 @@ FUNCTIONS = {
     "softplus": lambda x: np.logaddexp(x, 0),
     "erf": special.erf,
     "erfc": special.erfc,
-    "lgamma": special.gammaln,
-    "digamma": special.digamma,
+    "lgamma": lgamma,
+    "digamma": digamma,
     "polygamma": lambda order, x: special.polygamma(order.astype(int), x),
 }
 OPERATIONS = {

@@ -6,19 +6,7 @@ import torch
 from scipy import special
 
 from tests.devices import assert_close
-
-
-def digamma(x):
-    """By reflection, since SciPy's loses digits near the poles."""
-    offset = x - np.round(x)
-    reflected = np.where(offset == 0, np.nan, special.digamma(1 - x) - np.pi / np.tan(np.pi * offset))
-    return np.where(x < 0, reflected, special.digamma(x))
-
-
-def lgamma(x):
-    """SciPy's overflows on subnormals, and is negative at -inf."""
-    return np.where(abs(x) < 1e-300, -np.log(abs(x)), special.gammaln(np.where(np.isinf(x), np.inf, x)))
-
+from tests.references import digamma, lgamma
 
 NUMPY = "exp exp2 log log2 log10 sqrt sin cos tan sinc asin acos atan sinh cosh tanh asinh acosh atanh abs sign"
 EITHER = {name: getattr(np, name) for name in NUMPY.split()} | {
