@@ -33,7 +33,7 @@ def python(script, folder, **environment):
 
 
 def ruff(folder):
-    rules = ["--isolated", "--no-cache", "--select", "E4,E7,E9,F,B,W", "--output-format", "concise"]
+    rules = ["--isolated", "--no-cache", "--extend-select", "E4,E7,E9,F,B,W", "--output-format", "concise"]
     done = subprocess.run([sys.executable, "-m", "ruff", "check", *rules, folder], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
