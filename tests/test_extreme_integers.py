@@ -65,7 +65,9 @@ def test_a_read_and_the_write_of_its_gradient(device, guard, source):
 
 
 @pytest.mark.parametrize("guard", ["pad", "wrap", "clamp", "reflect"])
-@pytest.mark.parametrize("subscript", ["2654435761 * i", "i + 9223372036854775807", "i * 2**62 * 2", "i * 6364136223846793005 + 1"])
+@pytest.mark.parametrize(
+    "subscript", ["2654435761 * i", "i + 9223372036854775807", "i * 2**62 * 2", "i * 6364136223846793005 + 1"]
+)
 def test_hashes_and_literals_that_overflow(cpu, guard, subscript):
     spec = f"kernel f(x: real[N]) -> y:\n    y[i] = x[{guard}({subscript})] where i in 0:3\n"
     matrix, cotangent = selection(guard, subscript, 0), np.array([1.0, 2, 4])
