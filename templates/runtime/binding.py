@@ -199,9 +199,10 @@ class BoundTask:
     def number_type(self, slot: str) -> Any:
         """The Python type in which a number for this slot is passed."""
         dtype = self.operands[slot].dtype
-        if slot.startswith("at:") or (slot.startswith("saved:") and "int" in dtype):
+        is_residual = slot.startswith("saved:") or slot in self.task.declaration.results
+        if slot.startswith("at:") or (is_residual and "int" in dtype):
             return int
-        if slot.startswith("saved:") and dtype == "bool":
+        if is_residual and dtype == "bool":
             return bool
         if slot in self.task.declaration.arguments and self.task.declaration.arguments[slot].type == "bool":
             return bool

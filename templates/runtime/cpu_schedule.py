@@ -84,7 +84,7 @@ class CpuScheduler:
         survey, options = self.survey, {}
         for axis in (*survey.nest.outer, *survey.inner):
             if axis in vectors:
-                options[axis] = [size for size in (2, 3, 4, 8) if (size - 1) * self.lanes < axis.typical]
+                options[axis] = [size for size in (2, 3, 4, 8) if (size - 1) * self.lanes < axis.nominal]
             elif axis.kind == "block":
                 continue
             elif axis in survey.nest.outer:
@@ -162,12 +162,14 @@ class CpuScheduler:
         """The innermost loop, if each of its steps jumps to new cache lines far away."""
         inner = use.loops[len(self.survey.nest.outer) :]
         axis = next((axis for axis in reversed(inner) if trips(tilings, [axis]) > 1), None)
-        jump = abs(use.strides.get(axis) or 0) * use.itemsize if axis else 0
+        if axis is None:
+            return None
+        jump = abs(use.strides.get(axis) or 0) * use.itemsize
         whole = max(
             (tilings[unit].span for unit, step in use.strides.items() if step == 1 and unit in tilings), default=1
         )
         is_far = jump > max(128, whole * use.itemsize)
-        return axis if axis and is_far and jump * axis.typical > FIRST_LEVEL_BYTES else None
+        return axis if is_far and jump * axis.nominal > FIRST_LEVEL_BYTES else None
 
     def fresh_lines(self, axis: Axis, tilings: Tilings) -> float:
         """The memory that one step along an outer axis brings in; less where it continues the step before."""
@@ -175,7 +177,7 @@ class CpuScheduler:
         for use in self.survey.uses:
             if axis in use.strides:
                 spans = {
-                    a: tilings.get(a, UNTILED).span if a in self.survey.nest.outer else a.typical for a in use.strides
+                    a: tilings.get(a, UNTILED).span if a in self.survey.nest.outer else a.nominal for a in use.strides
                 }
                 run = max(
                     (spans[a] for a, step in use.strides.items() if step and abs(step) <= LONGEST_STEP), default=1
@@ -193,6 +195,6 @@ class CpuScheduler:
         wanted = min(8 * self.cores, cycles / self.launch_cycles) / trips(tilings, self.survey.nest.outer)
         for use in streamed:
             is_large = volume(use.strides) * use.itemsize > 2 * SECOND_LEVEL_BYTES
-            if is_large and self.walked_axis(use, tilings) is axes[0] and set(use.loops) <= set(use.strides):
-                wanted = max(wanted, axes[0].typical / ROWS_A_CHUNK)
+            if is_large and self.walked_axis(use, tilings) in axes[:1] and set(use.loops) <= set(use.strides):
+                wanted = max(wanted, axes[0].nominal / ROWS_A_CHUNK)
         return max(min(int(wanted), trips(tilings, axes) // 8), 1)

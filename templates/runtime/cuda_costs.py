@@ -85,7 +85,8 @@ class CudaCosts:
             [0.0, 0.0],
             (self.touched + self.misses(tilings)) / weights.memory_bytes,
         )
-        packing, packed, fetched, loops = 0.0, [], [0, 0], self.innermost_loops(tilings)
+        packing, fetched, loops = 0.0, [0, 0], self.innermost_loops(tilings)
+        packed: list[Node] = []
         for use in survey.uses:
             traffic, again = self.traffic(use, schedule), self.divided.isdisjoint(use.loops)
             operations[again] += traffic.requests * weights.request * (2 if use.node.args[1].free else 1)
@@ -207,7 +208,7 @@ class CudaCosts:
         for stride, axis in sorted(((abs(s), axis) for axis, s in use.strides.items() if s), key=lambda pair: pair[0]):
             if stride <= max(run, 2):
                 is_swept = use.is_load and axis not in self.survey.nest.outer
-                run += stride * ((axis.typical if is_swept else tilings.get(axis, UNTILED).span) - 1)
+                run += stride * ((axis.nominal if is_swept else tilings.get(axis, UNTILED).span) - 1)
         return run * use.itemsize
 
 
@@ -230,5 +231,5 @@ def block_elements(use: Use, tilings: Tilings) -> int:
     reach: dict[object, int] = {}
     for axis, stride in use.strides.items():
         key = abs(stride) if stride else axis
-        reach[key] = reach.get(key, 1) + (min(tilings.get(axis, UNTILED).span, axis.typical) - 1) * (stride != 0)
+        reach[key] = reach.get(key, 1) + (min(tilings.get(axis, UNTILED).span, axis.nominal) - 1) * (stride != 0)
     return math.prod(reach.values())

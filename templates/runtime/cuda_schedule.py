@@ -99,7 +99,7 @@ class CudaScheduler:
 
     def schedule(self, arrangement: Arrangement, sizes: dict[Axis, int]) -> Schedule:
         levels = [*arrangement.shared, *([axis] for axis in arrangement.outer)]
-        needs = [max(steps_over(axis.typical, sizes.get(axis, 1)) for axis in level) for level in levels]
+        needs = [max(steps_over(axis.nominal, sizes.get(axis, 1)) for axis in level) for level in levels]
         counts: list[int] = []
         for needed in needs:
             room = max(BLOCK_THREADS // math.prod(counts), 1) if counts else arrangement.first
@@ -121,7 +121,7 @@ class CudaScheduler:
                 width = self.widest(axis, size) if threads < WARP else size
                 tilings[axis], spacings[axis] = Tiling(size // width, count, width), threads
             threads *= count
-        order = sorted(arrangement.outer[::-1], key=lambda axis: axis not in self.costs.sliced)
+        order = sorted(arrangement.outer, key=lambda axis: axis in self.costs.sliced)[::-1]
         return Schedule(tilings, order, spacings, threads)
 
     def widest(self, axis: Axis, size: int) -> int:

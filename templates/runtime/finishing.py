@@ -41,6 +41,7 @@ from .widening import with_transposing_loads, with_vector_accesses
 
 CYCLES_A_BLOCK = 10_000
 CYCLES_TO_GO_PARALLEL = 40_000
+CYCLES_TO_SPECIALISE = {"cpu": 500_000, "cuda": 20_000}  # on whether tiles divide their axes
 
 Pieces = Mapping[Axis, tuple[Axis, int]]  # for an axis that is cut: the number of the piece, and its steps
 
@@ -74,8 +75,9 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces) 
         for axis, spacing in schedule.spacings.items()
     }
     may_overlap = not any(effect.volatile for effect in nest.effects)
+    exact = schedule.cycles > CYCLES_TO_SPECIALISE[steps.device] * bool(steps.tuning_floor)
     splits = {
-        axis: Split(axis, tiling, threads.get(schedule.spacings.get(axis, 0)), may_overlap)
+        axis: Split(axis, tiling, threads.get(schedule.spacings.get(axis, 0)), may_overlap, exact)
         for axis, tiling in schedule.tilings.items()
         if tiling.span > 1
     }
@@ -150,11 +152,11 @@ def in_cpu_blocks(grid: list[Axis], effects: Sequence[Node], cycles: float) -> t
     tiles = math.prod(axis.extent for axis in grid)
     wanted = math.ceil(CYCLES_A_BLOCK * tiles / cycles) if cycles else tiles
     loops: list[Axis] = []
-    while grid and grid[-1].extent <= wanted:
+    while len(grid) > 1 and grid[-1].extent <= wanted:
         wanted //= max(grid[-1].extent, 1)
         loops.insert(0, grid.pop())
-    if not grid or wanted < 2:
-        return grid, tuple(under(loops, [axis.count for axis in loops], effect) for effect in effects)
+    if not grid:
+        return grid, tuple(effects)
     loops.insert(0, grid.pop())
     piece = Axis("block", steps_over(loops[0].extent, wanted), "block")
     strip = Strip(loops[0], piece, size_node(("length", piece), wanted), may_be_even=False)

@@ -121,6 +121,13 @@ class Axis(Node):
         """Whether its length comes from data, and has no useful bound."""
         return not self.exact and self.extent > 2**40
 
+    @property
+    def nominal(self) -> int:
+        """The length that schedules are chosen for: rounded, so that similar sizes share their compiled code."""
+        if self.typical > 128:
+            return 3 << self.typical.bit_length() - 2
+        return self.typical if self.typical <= 16 else self.typical + -self.typical % (4 if self.typical <= 32 else 8)
+
     def twin(self, kind: str = "loop") -> Axis:
         """A new axis over the whole extent."""
         return Axis(self.detail, self.extent, kind)
@@ -144,7 +151,7 @@ interned_nodes: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 
 
 def new_node(op: str, args: tuple[Node, ...], dtype: str, detail: Any = None, span: Sequence[int] = ()) -> Node:
-    low, high = span if span and INT_LOW <= span[0] and span[1] <= INT_HIGH else (INT_LOW, INT_HIGH)
+    low, high = span if span and span[0] >= INT_LOW and span[1] <= INT_HIGH else (INT_LOW, INT_HIGH)
     key = (op, args, dtype, repr(detail) if op == "const" else detail, low, high)
     node = interned_nodes.get(key)
     if node is None:
@@ -230,6 +237,11 @@ def rebind(node: Node, axes: Iterable[Axis], counts: Sequence[Node] | None = Non
     """The same reducer or effect over other axes, and only where `mask` holds too."""
     value, position, own = node.args[:3]
     return binder(node.op, node.detail._replace(axes=tuple(axes)), value, position, conjoin(own, mask), counts)
+
+
+def with_detail(node: Node, **changes: Any) -> Node:
+    """A load, a reducer or an effect with other fields of its detail."""
+    return new_node(node.op, node.args, node.dtype, node.detail._replace(**changes), (node.low, node.high))
 
 
 def convert(node: Node, dtype: str) -> Node:

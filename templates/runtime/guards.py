@@ -96,7 +96,7 @@ def with_tail_guard(roots: Sequence[Node], axis: Axis, inside: Node, everywhere:
 
 
 def at_most_one_stray(axis: Axis, count: Node, body: Node) -> Node:
-    """End a loop whose bounds come from data once it is sure to have met a bad subscript, however long they say it is."""
+    """End a loop whose bounds come from data once it is sure to have met a bad subscript."""
     is_filtered = any(condition.op != "check" for condition in conditions_of(body.args[2]))
     pending, seen = list(body.args[2 if is_filtered else 0 :]), set()
     while pending:

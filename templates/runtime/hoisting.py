@@ -84,8 +84,8 @@ def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
         is_repeatable = all(effect.op != "update" and not effect.volatile for effect in nest.effects)
         if axis and is_repeatable and least <= budget and all(axis in other.free for other in small):
             together = sum(stored_bytes(other) for other in values if other.free == node.free)
-            rows = max(budget * axis.extent // max(stored_bytes(node), together // 2), 1)
-            plan_in_panels(steps, nest, axis, rows)
+            most = max(budget * axis.extent // max(stored_bytes(node), together // 2), 1)
+            plan_in_panels(steps, nest, axis, most)
             return True
     if not small:
         return False

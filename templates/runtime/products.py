@@ -48,8 +48,10 @@ def as_contraction(term: Node, axes: Sequence[Axis]) -> Contraction | None:
     if term.op != "mul" or not all(factor.free.issuperset(axes) for factor in term.args):
         return None
     left, right = term.args
-    groups = (left.free & right.free) - set(axes), left.free - right.free, right.free - left.free
-    return Contraction(left, right, *map(in_order, groups), list(axes))
+    batch = in_order((left.free & right.free) - set(axes))
+    return Contraction(
+        left, right, batch, in_order(left.free - right.free), in_order(right.free - left.free), list(axes)
+    )
 
 
 def is_blas_sized(steps: StepList, product: Contraction, budget: int) -> bool:

@@ -17,6 +17,7 @@ from .graph import (
     substituted,
     transform,
     volume,
+    with_detail,
 )
 from .steps import StepList
 from .survey import Survey
@@ -41,7 +42,7 @@ def plan_step_by_step(steps: StepList, nest: Nest) -> None:
     if axis.kind != "scan":
 
         def settled(node: Node) -> Node:
-            return load_node(node.detail._replace(volatile=False), *node.args) if node.op == "load" else node
+            return with_detail(node, volatile=False) if node.op == "load" else node
 
         fresh = {axis: axis.twin() for axis in (axis, *rest)}
         effects = substituted([rebind(effect, ()) for effect in nest.effects], fresh)

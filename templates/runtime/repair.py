@@ -28,7 +28,13 @@ from .survey import Survey
 
 LEAST_WORK_AN_OUTPUT = 64
 # Which arguments pass a NaN on, or drop it rightly.
-NAN_CARRIERS = {"add": (0, 1), "sub": (0, 1), "mul": (0, 1), "mulz": (0, 1), "select": (1, 2)}
+NAN_CARRIERS: dict[str, tuple[int, ...]] = {
+    "add": (0, 1),
+    "sub": (0, 1),
+    "mul": (0, 1),
+    "mulz": (0, 1),
+    "select": (1, 2),
+}
 NAN_CARRIERS |= dict.fromkeys(("neg", "rounded", "cast", "div", "sum", "store"), (0,))
 SINGULAR_OPERATIONS = ("div", "rsqrt", "log", "pow")
 

@@ -31,6 +31,7 @@ from .graph import (
     strides_of,
     substituted,
     volume,
+    with_detail,
 )
 from .steps import StepList
 from .survey import Survey
@@ -69,8 +70,7 @@ def plan_gpu_scatter(steps: StepList, nest: Nest, atomic: bool) -> None:
         else:
             steps.add(with_loops_parallel(nest))
     elif volume(nest.outer) >= ENOUGH_GPU_OWNERS or volume(over.axes) <= (SHORT_GPU_LOOP if steps.tuning_floor else 2):
-        in_order = [binder(e.op, e.detail._replace(ordered=True), *e.args[:3], e.args[3:]) for e in nest.effects]  # type: ignore[call-arg]
-        steps.add(nest._replace(effects=tuple(in_order)))
+        steps.add(nest._replace(effects=tuple(with_detail(effect, ordered=True) for effect in nest.effects)))
     else:
         add_in_fixed_point(steps, nest)
 

@@ -142,7 +142,7 @@ def structure_of(node: Node, axes: Sequence[Axis]) -> tuple[Any, ...]:
     for part in graph_nodes([node]):
         detail = part.detail
         if isinstance(detail, Over):
-            detail = detail._replace(axes=tuple(numbers.setdefault(axis, len(numbers)) for axis in detail.axes))
+            detail = tuple(numbers.setdefault(axis, len(numbers)) for axis in detail.axes), *detail[1:]
         elif part.op in ("axis", "size", "const"):
             detail = repr(detail) if part.op == "const" else part.high
         rows.append(

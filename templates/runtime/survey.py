@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .graph import (
-    EFFECTS,
     Axis,
     Nest,
     Node,
@@ -184,10 +183,6 @@ class Survey:
         )
         return [] if rebound else wave
 
-    @property
-    def has_row_loops(self) -> bool:
-        return any(node.op in EFFECTS and volume(node.detail.axes) > SMALL_EXTENT for node in self.binders)
-
 
 def without_twins(uses: Sequence[Use]) -> list[Use]:
     kept: dict[object, Use] = {}
@@ -207,7 +202,7 @@ def without_twins(uses: Sequence[Use]) -> list[Use]:
 def trips(tilings: Tilings, axes: Iterable[Axis]) -> int:
     total = 1
     for axis in axes:
-        total *= steps_over(axis.typical, tilings[axis].span) if axis in tilings else axis.typical
+        total *= steps_over(axis.nominal, tilings[axis].span) if axis in tilings else axis.nominal
     return total
 
 
@@ -233,7 +228,7 @@ def distinct_copies(tilings: Tilings, use: Use) -> int:
 def first_tiles(options: Mapping[Axis, Sequence[int]]) -> list[dict[Axis, int]]:
     """Where a search starts: no tile, the short axes whole, and with them a few elements of the longest."""
     whole = {axis: axis.extent for axis, sizes in options.items() if axis.extent > 1 and axis.extent in sizes}
-    longest = sorted((axis for axis in options if axis not in whole and 4 in options[axis]), key=lambda a: -a.typical)
+    longest = sorted((axis for axis in options if axis not in whole and 4 in options[axis]), key=lambda a: -a.nominal)
     tiles = [{}, whole, *(whole | dict.fromkeys(longest[:count], 4) for count in (1, 2, 3))]
     return [tile for place, tile in enumerate(tiles) if tile not in tiles[:place]]
 

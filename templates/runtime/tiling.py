@@ -91,7 +91,8 @@ class Split:
     `fresh` then says which of its elements are its own. Where that cannot be, it sticks out, masked.
     """
 
-    def __init__(self, axis: Axis, tiling: Tiling, thread: Axis | None, may_overlap: bool) -> None:
+    def __init__(self, axis: Axis, tiling: Tiling, thread: Axis | None, may_overlap: bool, exact: bool) -> None:
+        """Unless `exact`, an axis that the tile divides is treated like any other, to share their code."""
         name, span, self.axis, self.tiling = axis.detail, tiling.span, axis, tiling
         steps = steps_over(axis.extent, span)
         self.steps = Axis(name, steps, exact=axis.exact) if steps > 1 else None
@@ -99,14 +100,15 @@ class Split:
         self.inner = Axis(name, tiling.width, "lanes" if tiling.vector else "unrolled") if tiling.width > 1 else None
         self.thread = thread
         ragged = axis.extent % span != 0 and axis.extent < INT_HIGH
-        self.sticks_out = ragged and not (may_overlap and axis.exact and axis.extent > span)
+        can_move_back = may_overlap and axis.exact and axis.extent > span
+        self.sticks_out, ragged = ragged and not can_move_back, ragged or (can_move_back and not exact)
         start = own_start = compute("mul", self.steps or NOUGHT, span)
         if ragged and not self.sticks_out:
             start = compute("min", start, compute("sub", axis.count, span))
         within = compute("add", compute("mul", self.unrolled or NOUGHT, tiling.threads), thread or NOUGHT)
         first = compute("add", start, compute("mul", within, tiling.width))
         self.index = compute("add", first, self.inner or NOUGHT)
-        tested = first if axis.extent % tiling.width == 0 else self.index
+        tested = first if axis.extent % tiling.width == 0 and (exact or not tiling.vector) else self.index
         inside = compute("lt", tested, axis.count) if self.sticks_out else compute("ge", tested, own_start)
         self.fresh = inside if ragged else ALWAYS
 

@@ -121,22 +121,6 @@ def reflected(position: Value, extent: Value) -> Value:
     return where(extent > 0, last - abs(last - distance), 0)
 
 
-DERIVED_OPERATIONS: dict[str, Callable[..., Value]] = {
-    "abs2": lambda x: x * x,
-    "angle": lambda x: atan2(0, x),
-    "clamp": lambda position, extent: maximum(minimum(position, extent - 1), 0),
-    "clip": lambda x, low, high: minimum(maximum(x, low), high),
-    "conj": lambda x: x,
-    "isfinite": lambda x: abs(x) < inf,
-    "isnan": lambda x: x != x,
-    "reflect": reflected,
-    "relu": lambda x: maximum(x, 0),
-    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, x)),
-    "wrap": wrapped,
-    "xlogy": lambda x, y: where((x == 0) & (y == y), 0, x * log(y)),
-}
-
-
 def functions(names: str) -> list[Callable[..., Value]]:
     def named(op: str) -> Callable[..., Value]:
         return lambda *operands: operate(op, *operands)
@@ -153,6 +137,21 @@ sign, floor, ceil, rint, minimum, maximum, clip = functions("sign floor ceil rou
 relu, sigmoid, softplus, xlogy, isnan, isfinite = functions("relu sigmoid softplus xlogy isnan isfinite")
 wrap, clamp, reflect = functions("wrap clamp reflect")
 (mulz,) = functions("mulz")  # a product that is 0 where either factor is, even if the other is not finite
+
+DERIVED_OPERATIONS: dict[str, Callable[..., Value]] = {
+    "abs2": lambda x: x * x,
+    "angle": lambda x: atan2(0, x),
+    "clamp": lambda position, extent: maximum(minimum(position, extent - 1), 0),
+    "clip": lambda x, low, high: minimum(maximum(x, low), high),
+    "conj": lambda x: x,
+    "isfinite": lambda x: abs(x) < inf,
+    "isnan": lambda x: x != x,
+    "reflect": reflected,
+    "relu": lambda x: maximum(x, 0),
+    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, x)),
+    "wrap": wrapped,
+    "xlogy": lambda x, y: where((x == 0) & (y == y), 0, x * log(y)),
+}
 
 
 def as_stored(value: Value) -> Value:

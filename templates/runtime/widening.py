@@ -9,7 +9,6 @@ from .graph import (
     NOUGHT,
     Axis,
     Node,
-    binder,
     buffer_of,
     graph_nodes,
     is_known,
@@ -18,6 +17,7 @@ from .graph import (
     strides_of,
     substituted,
     transform,
+    with_detail,
 )
 from .scalars import LONGEST_STEP
 
@@ -48,7 +48,7 @@ def with_transposing_loads(effects: Sequence[Node]) -> tuple[Node, ...]:
         is_gather = lanes and lanes.extent == across.extent and (step is None or abs(step) > LONGEST_STEP)
         if not is_gather or any(part.is_reducer for part in graph_nodes(node.args)):
             return node
-        return load_node(node.detail._replace(across=across), *node.args)
+        return with_detail(node, across=across)
 
     return transform(effects, rule)
 
@@ -106,4 +106,4 @@ def with_vector_store(node: Node) -> Node:
         return node
     if not buffer.aligned or multiple_of(start) % across.extent:
         return node
-    return binder(node.op, node.detail._replace(across=across), node.args[0], node.args[1], node.args[2], node.args[3:])
+    return with_detail(node, across=across)

@@ -105,13 +105,9 @@ def _shares_work(statement: Define, members: Sequence[Define], values: Sequence[
     same_loops = all(set(member.indices) == set(statement.indices) for member in members)
     theirs = set(map(_work_of, nodes(*values)))
     for node in map(_work_of, nodes(statement.value)):
-        if (
-            node in theirs
-            and common <= node.free
-            and (isinstance(node, Reduce) or (isinstance(node, Read) and node.free))
-        ):
-            if isinstance(node, Reduce) or same_loops:
-                return True
+        is_costly = isinstance(node, Reduce) or (same_loops and isinstance(node, Read) and bool(node.free))
+        if is_costly and node in theirs and common <= node.free:
+            return True
     return False
 
 

@@ -1,8 +1,8 @@
-"""Decides what is stored: cheap temporaries are recomputed by their readers, and winners are found with their values."""
+"""Decides what is stored: cheap temporaries are recomputed where read, and winners are found with their values."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -160,10 +160,7 @@ def _extents(statement: Define, value: Expr) -> tuple[Expr, ...]:
 
 def in_place(statements: Sequence[Statement], kept: Container[Array], fresh: Iterator[str]) -> list[Statement]:
     """Afterwards each update continues an array that nothing else needs, and may overwrite it."""
-    readers = defaultdict(int)
-    for statement in statements:
-        for array in inputs_of(statement):
-            readers[array] += 1
+    readers = Counter(array for statement in statements for array in inputs_of(statement))
     written = {statement.array: statement for statement in statements}
     result: list[Statement] = []
     for statement in statements:

@@ -1,0 +1,239 @@
+"""Each rewrite of the planner, at sizes that bring it about, against NumPy."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import opt_einsum
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tkc
+from tests.test_random_programs import check_program
+
+SPEC = """
+kernel chain(a: real[I, J], b: real[J, K], c: real[K, L]) -> y:
+    y[i, l] := a[i, j] * b[j, k] * c[k, l]
+
+kernel outer_sum(x: real[N]) -> y:
+    y[i] := x[i] * x[j]
+
+kernel product(w: real[M, J], x: real[J, K]) -> y:
+    y[i, k] := w[i, j] * x[j, k]
+
+kernel layer(w: real[M, I], x: real[I, N, B], b: real[M]) -> y:
+    y[m, n, batch] := w[m, i] * x[i, n, batch] + b[m]
+
+kernel roots(w: real[M, J], x: real[J, K]) -> y:
+    y[i, k] = sqrt(sum[j](w[i, j] * x[j, k]))
+
+kernel rowwise(w: real[N, E], at: int[N, E], M: int) -> y:
+    y: real[N, M]
+    y[i, at[i, e]] += w[i, e]
+
+kernel bins(w: real[E], at: int[E], M: int) -> y:
+    y: real[M]
+    y[at[e]] += w[e]
+
+kernel closest(x: real[N], y: real[M]) -> at:
+    at[i] = argmin[j](abs(x[i] - y[j]))
+
+kernel best(x: real[B, N], K: int) -> values, places:
+    values[b, k] = max[n](x[b, n], rank=k) where k in 0:K
+    places[b, k] = argmax[n](x[b, n], rank=k) where k in 0:K
+
+kernel best_integers(x: int[N], K: int) -> y:
+    y[k] = max[n if x[n] > 0](n, rank=k) where k in 0:K
+
+kernel knight(u: real[N, M]) -> h:
+    h: real[N, M]
+    h[i, j] = u[i, j] + h[pad(i - 1), pad(j + 1)] scan i, j
+
+kernel network(w: real[H, H], u: real[T, B, H]) -> h:
+    h: real[T, B, H]
+    h[t, b, i] = tanh(sum[j](w[i, j] * h[pad(t - 1), b, j]) + u[t, b, i]) scan t
+
+kernel upsampled(x: real[N]) -> y:
+    y[i] = x[i // 3] * (i % 3) where i in 0:3 * N - 1
+
+kernel band(x: real[N]) -> y:
+    y[i] = sum[j in i - 2:i + 3](x[pad(j)]) where i in 0:N
+
+kernel nearest_count(x: real[N], y: real[M], s: real[N]) -> count:
+    t[i] = x[i] * s[i]
+    r[i, j] = t[i] + y[j] * y[j]
+    least[i] = min[j](r[i, j])
+    count[i] = sum[j](r[i, j] == least[i])
+"""
+
+
+def normal(*shape, dtype=np.float64):
+    return np.random.default_rng(len(shape) + sum(shape)).standard_normal(shape).astype(dtype)
+
+
+@pytest.fixture
+def planned(device, monkeypatch):
+    """A fresh module, and the launches of the plans that it makes."""
+    ops, launches = device.prepare(tkc.load(SPEC)), []
+    make_launcher = ops.Launcher
+
+    def record(request, steps, *rest):
+        launches.extend(steps)
+        return make_launcher(request, steps, *rest)
+
+    monkeypatch.setattr(ops, "Launcher", record)
+    return ops, launches
+
+
+def multiply_adds(ops, spec_sizes, inputs, kernel, result="y"):
+    """Of the nests that the planner ends up scheduling on the CPU, without running them."""
+    counted, choose = [], ops.choose_schedule
+
+    def count(steps, survey, tune):
+        sums = [node for node in survey.binders if node.op == "sum" and node.args[0].op == "mul"]
+        counted.extend(ops.volume([*survey.loops_around(node.free), *node.detail.axes]) for node in sums)
+        return choose(steps, survey, tune)
+
+    ops.choose_schedule = count
+    layouts = tuple((slot, ops.Layout("float32", shape, strides)) for slot, shape, strides in inputs)
+    program = getattr(ops, kernel).declaration.definition.forward
+    ops.make_plan(ops.Request(program, kernel, "cpu", "float32", tuple(spec_sizes.items()), layouts, ((result, None),)))
+    return sum(counted)
+
+
+@pytest.mark.parametrize("sizes", [(400, 300, 200, 20), (20, 300, 200, 400), (300, 20, 400, 300), (300, 400, 20, 300)])
+def test_contraction_order_is_opt_einsums(sizes):
+    i, j, k, last = sizes
+    shapes = {"a": (i, j), "b": (j, k), "c": (k, last)}
+    path = opt_einsum.contract_path("ij,jk,kl->il", *shapes.values(), shapes=True, optimize="optimal")[1]
+    inputs = [(name, shape, (shape[1], 1)) for name, shape in shapes.items()]
+    assert 2 * multiply_adds(tkc.load(SPEC), dict(zip("IJKL", sizes, strict=True)), inputs, "chain") == path.opt_cost
+
+
+def test_scalar_cotangent_needs_no_matrix_product():
+    inputs = [("w", (500, 400), (400, 1)), ("x", (400, 300), (300, 1)), ("cot:y", (500, 300), (0, 0))]
+    for gradient in ("grad:w", "grad:x"):
+        assert multiply_adds(tkc.load(SPEC), {"M": 500, "J": 400, "K": 300}, inputs, "product", gradient) == 0
+
+
+@pytest.mark.heavy
+def test_invariant_factor_leaves_the_sum(device):
+    x = np.ones(3_000_000)  # as written, 9e12 terms
+    assert_array_equal(device.call(device.load(SPEC).outer_sum, x)[0], 3e6)
+
+
+def test_gradients_with_no_index_in_common_need_no_updates(device, planned):
+    ops, launches = planned
+    device.pull(ops.layer, [normal(10, 3), normal(3, 5, 6), normal(10)], [np.ones((10, 5, 6))])
+    assert launches and all(effect.op == "store" for launch in launches for effect in launch.nest.effects)
+
+
+def test_zero_times_infinity_is_repaired_after_a_plain_product(backend):
+    w, x = abs(normal(70, 90)) + 1, abs(normal(90, 80)) + 1
+    w[3] = 0
+    cotangent = np.ones((70, 80))
+    gradients = backend.pull(backend.load(SPEC).roots, [w, x], [cotangent])[1]
+    kept = np.arange(70) != 3
+    assert_allclose(gradients["x"], w[kept].T @ (0.5 / np.sqrt(w[kept] @ x)))
+    assert np.isposinf(gradients["w"][3]).all()
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_scatter_within_few_rows(backend, rows):
+    w, at = normal(rows, 5000), np.random.default_rng(0).integers(0, 9000, (rows, 5000))
+    expected = np.stack([np.bincount(places, terms, 9000) for places, terms in zip(at, w, strict=True)])
+    assert_allclose(backend.call(backend.load(SPEC).rowwise, w, at, 9000)[0], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_repeatable_scatter_keeps_each_bins_scale(backend, dtype):
+    at = np.arange(6000) % 6
+    w = (normal(6000) * np.array([1e-30, 1, 1e30, 1, 1, 0])[at]).astype(dtype)
+    w[3], w[4], w[10] = np.inf, np.inf, -np.inf
+    (found,) = backend.call(backend.load(SPEC).bins, w, at, 7, deterministic=True)
+    expected = np.bincount(at, w.astype(float), 7)
+    assert_allclose(found, expected, rtol=1e-4 if dtype == np.float32 else 1e-12)
+
+
+@pytest.mark.parametrize("count", [1027, 2048])
+def test_first_winner_among_groups(backend, count):
+    y, x = np.round(normal(count) * 3), np.round(normal(37) * 3)
+    for values in (y, np.where(np.arange(count) % 500 == 499, np.nan, y), np.full(count, np.inf)):
+        assert_array_equal(backend.call(backend.load(SPEC).closest, x, values)[0], abs(x[:, None] - values).argmin(1))
+
+
+@pytest.mark.parametrize(("rows", "terms", "ranks"), [(1, 3000, 5), (19, 70, 45)])
+def test_ranks_in_pieces_and_in_passes(device, rows, terms, ranks):
+    x = np.round(normal(rows, terms) * 20)
+    values, places = device.call(device.load(SPEC).best, x, ranks)
+    assert_array_equal(places, np.argsort(-x, kind="stable")[:, :ranks])
+    assert_array_equal(values, -np.sort(-x)[:, :ranks])
+
+
+def test_ranks_of_small_integers_past_the_end(backend):
+    lowest = np.iinfo(np.int64).min
+    assert_array_equal(backend.call(backend.load(SPEC).best_integers, np.array([1, 0, 1]), 3)[0], [2, 0, lowest])
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_scan_reads_the_row_before_where_it_adjoins_in_memory(backend, width):
+    u = normal(5, width)
+    expected = u.copy()
+    for row in range(1, 5):
+        expected[row, :-1] += expected[row - 1, 1:]
+    assert_allclose(backend.call(backend.load(SPEC).knight, u)[0], expected)
+
+
+@pytest.mark.parametrize(("steps", "batch", "width"), [(6, 3, 5), (5, 8, 200)])
+def test_scan_whose_steps_mix_their_elements(backend, steps, batch, width):
+    w, u = normal(width, width) / width, normal(steps, batch, width)
+    expected = [np.zeros((batch, width))]
+    for term in u:
+        expected.append(np.tanh(expected[-1] @ w.T + term))
+    assert_allclose(backend.call(backend.load(SPEC).network, w, u)[0], expected[1:], atol=1e-12)
+
+
+def test_phases_of_a_divided_index(backend):
+    x = normal(1500)
+    (y,), gradients = backend.pull(backend.load(SPEC).upsampled, [x], [1.0])
+    assert_allclose(y, np.outer(x, [0, 1, 2]).ravel()[:-1])
+    assert_array_equal(gradients["x"], [3] * 1499 + [1])
+
+
+def test_band_of_fixed_width(backend):
+    x = normal(1000)
+    assert_allclose(backend.call(backend.load(SPEC).band, x)[0], np.convolve(x, np.ones(5), "same"))
+
+
+def test_recomputed_temporary_equals_its_own_minimum(backend):
+    x, y, s = (normal(size, dtype=np.float32) for size in (301, 203, 301))
+    assert (backend.call(backend.load(SPEC).nearest_count, x, y, s + 3)[0] >= 1).all()
+
+
+def test_new_sizes_reuse_routines():
+    ops = tkc.load(SPEC)
+    for size in range(100, 400, 7):
+        w, x = normal(size, 40), normal(40, size + 1)
+        assert_allclose(ops.product(w, x), w @ x, atol=1e-12)
+    assert len(ops.CPU_ROUTINES) <= 24
+
+
+@pytest.mark.parametrize("seed", [6, 99, 294, 348, 610, 675, 763, 797])
+def test_programs_that_reach_rare_paths(device, seed):
+    check_program(seed, device.name)
+
+
+@pytest.mark.skipif("avx2" not in Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else True, reason="x86")
+def test_narrower_vectors():
+    environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    script = (
+        "import numpy as np, tkc, tests.test_schedules as t; from tkc.explain import explain; import tkc.syntax as s\n"
+        "w, x = t.normal(70, 90, dtype='f'), t.normal(90, 83, dtype='f')\n"
+        "assert np.allclose(tkc.load(t.SPEC).product(w, x), w @ x, atol=1e-4)\n"
+        "print(explain(s.read_spec(t.SPEC), 'product', dict(M=200, J=100, K=300)))"
+    )
+    output = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    assert set(re.findall(r"(\d+) lanes", output.stdout)) == {"8"}
