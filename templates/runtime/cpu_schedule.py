@@ -6,13 +6,15 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 
-from .graph import Axis, Node, volume
+from .graph import ALWAYS, Axis, Node, buffer_of, volume
 from .scalars import LONGEST_STEP
 from .survey import SMALL_EXTENT, Survey, Tilings, Use, climbed, copies, distinct_copies, first_tiles, trips
 from .tiling import UNTILED, Schedule, Tiling
 
 CPU_CODE_LIMIT = 2500  # operations in one tile
 CYCLES_AN_OPERATION = 0.35
+BYTES_A_CYCLE = 10  # from memory, for one core
+THOROUGH_WORK = 2**25  # operations, beyond which the search starts twice
 CYCLES_A_CHUNK = 20_000  # the least work worth a block of its own
 FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 2**15, 2**20
 ROWS_A_CHUNK = 64  # of a walk down the columns of a large array
@@ -28,6 +30,10 @@ class CpuScheduler:
         self.cores = os.cpu_count() or 1  # not the thread count, on which no bit of a result may depend
         self.short = survey.unrolled(CPU_CODE_LIMIT // 8)
         self.divisible = survey.divisible
+        self.large = list(
+            {buffer_of(u.node): u for u in survey.uses if u.is_streamed and u.footprint > SECOND_LEVEL_BYTES}.values()
+        )
+        self.large_bytes = sum(math.prod(axis.nominal for axis in use.loops) * use.itemsize for use in self.large)
 
     def choose(self) -> Schedule:
         candidates = [(*self.best_tile(vectors), vectors) for vectors in self.vector_choices()]
@@ -56,10 +62,15 @@ class CpuScheduler:
         survey = self.survey
         yield from ([axis] for axis in survey.nest.outer if self.may_vectorise([axis]))
         chosen: list[Axis] = []
-        best = self.cycles(self.tilings(chosen, {}))
+        short = {axis: axis.extent for axis in self.short}
+        best = self.cycles(self.tilings(chosen, short))
         while True:
             trials = [[*chosen, axis] for axis in survey.inner if axis not in chosen and survey.may_reorder(axis)]
-            scored = [(self.cycles(self.tilings(trial, {})), trial) for trial in trials if self.may_vectorise(trial)]
+            scored = [
+                (self.cycles(self.tilings(trial, {a: n for a, n in short.items() if a not in trial})), trial)
+                for trial in trials
+                if self.may_vectorise(trial)
+            ]
             if not chosen:  # a tile can redeem an axis that is slow alone, as in a transpose
                 yield from (trial for _, trial in scored if len(survey.top) == 1)
             if not scored or min(cost for cost, _ in scored) >= best:
@@ -76,7 +87,7 @@ class CpuScheduler:
         )
 
     def tilings(self, vectors: Sequence[Axis], sizes: dict[Axis, int]) -> dict[Axis, Tiling]:
-        tilings = self.short | {axis: Tiling(width=size) for axis, size in sizes.items() if size > 1}
+        tilings = {axis: Tiling(width=size) for axis, size in sizes.items() if size > 1}
         lanes = {axis: min(self.lanes, 1 << (axis.extent - 1).bit_length()) for axis in vectors}
         return tilings | {axis: Tiling(sizes.get(axis, 1), 1, lanes[axis], vector=True) for axis in vectors}
 
@@ -84,48 +95,63 @@ class CpuScheduler:
         survey, options = self.survey, {}
         for axis in (*survey.nest.outer, *survey.inner):
             if axis in vectors:
-                options[axis] = [size for size in (2, 3, 4, 8) if (size - 1) * self.lanes < axis.nominal]
-            elif axis.kind == "block":
-                continue
-            elif axis in survey.nest.outer:
-                sizes = {2, 4, 6, 8, 12, self.lanes} | ({axis.extent} if axis.extent <= SMALL_EXTENT else set())
+                options[axis] = [size for size in (1, 2, 3, 4, 8) if (size - 1) * self.lanes < axis.nominal]
+            elif axis in self.short:
+                options[axis] = [1, axis.extent]
+            elif axis in survey.nest.outer and axis.kind == "loop":
+                sizes = {1, 2, 4, 6, 8, 12, self.lanes} | ({axis.extent} if axis.extent <= SMALL_EXTENT else set())
                 options[axis] = sorted(size for size in sizes if size <= axis.extent)
-            elif axis not in self.short and axis.exact and survey.may_reorder(axis):
-                options[axis] = [size for size in (2, 4, 8, self.lanes) if size <= axis.extent]
-        return {axis: [1, *sizes] for axis, sizes in options.items()}
+            elif axis in survey.inner and axis.exact and survey.may_reorder(axis):
+                options[axis] = [size for size in (1, 2, 4, 8, self.lanes) if size <= axis.extent]
+        return options
 
     def best_tile(self, vectors: Sequence[Axis]) -> tuple[float, dict[Axis, int]]:
         def cost(sizes: dict[Axis, int]) -> float:
             return self.cycles(self.tilings(vectors, sizes))
 
         options = self.options(vectors)
-        whole = {axis: sizes for axis, sizes in options.items() if axis not in vectors}
-        return climbed(min(first_tiles(whole), key=cost), options, cost)
+        short = {axis: axis.extent for axis in self.short if axis not in vectors}
+        starts = first_tiles({axis: sizes for axis, sizes in options.items() if axis not in vectors})
+        likeliest = min((short | start for start in starts), key=cost)
+        is_worth_more = self.survey.work > THOROUGH_WORK and likeliest != short
+        results = [climbed(start, options, cost) for start in [likeliest] + [short] * is_worth_more]
+        return min(results, key=lambda result: result[0])
 
     def cycles(self, tilings: Tilings) -> float:
-        survey = self.survey
-        size = survey.code_size(tilings)
-        arithmetic = sum(
+        survey, tiles = self.survey, trips(tilings, self.survey.nest.outer)
+        operations = sum(
             cost * trips(tilings, loops) * copies(tilings, axes) for axes, loops, cost in survey.operations
         )
-        memory = sum(self.access_cycles(use, tilings)[0] for use in survey.uses)
-        total, waiting = CYCLES_AN_OPERATION * arithmetic + memory + 2 * trips(tilings, survey.nest.outer), 0.0
+        arithmetic = CYCLES_AN_OPERATION * operations
+        accesses = sum(self.access_cycles(use, tilings)[0] for use in survey.uses)
+        total, waiting = max(arithmetic, accesses) + 0.2 * min(arithmetic, accesses) + 2 * tiles, 0.0
         for node in survey.binders:
             runs = trips(tilings, survey.loops_around(node.free))
             steps = trips(tilings, node.detail.axes)
             if node.is_reducer and any(tilings.get(axis, UNTILED).vector for axis in node.detail.axes):
                 total += 8 * runs * copies(tilings, node.free)
             if steps > 1:
-                total += runs * (0.5 * steps + 2)
+                total += runs * (0.25 * steps + 4)
                 waiting = max(waiting, runs * steps * self.latency(node, tilings) * min(steps / 32, 1))
-        spills = max(survey.accumulators(tilings) / (self.registers * 0.75), 1)
-        idle = (
-            1
-            if self.divisible
-            else max(min(self.cores, total / self.launch_cycles) / trips(tilings, survey.nest.outer), 1)
-        )
-        bloat = 1 + size / 20_000 + max(size / CPU_CODE_LIMIT - 1, 0) * 4
-        return max(total, waiting) * spills**2 * idle * bloat
+        total = math.hypot(max(total, waiting), self.memory_cycles(tilings))
+        spills = max(self.live_vectors(tilings) / (self.registers * 0.75), 1)
+        idle = 1 if self.divisible else max(min(self.cores, total / self.launch_cycles) / tiles, 1)
+        size = survey.code_size(tilings)
+        return total * spills**2 * idle * (1 + size / 6000 + 4 * max(size / CPU_CODE_LIMIT - 1, 0))
+
+    def live_vectors(self, tilings: Tilings) -> int:
+        """The accumulators, and the window that a stencil slides along its tile."""
+        survey = self.survey
+        sliding = [use for use in survey.uses if distinct_copies(tilings, use) < copies(tilings, use.strides)]
+        window = max((copies(tilings, set(use.strides).intersection(survey.nest.outer)) for use in sliding), default=0)
+        return max(survey.accumulators(tilings), window) + window
+
+    def memory_cycles(self, tilings: Tilings) -> float:
+        """A core fetches a few rows side by side faster than one, but loses track of many."""
+        if not self.large:
+            return 0.0
+        rows = sum(copies(tilings, [a for a, s in use.strides.items() if s and abs(s) > 256]) for use in self.large)
+        return self.large_bytes / BYTES_A_CYCLE * (1 + 0.2 / rows + rows / 100)
 
     @staticmethod
     def latency(node: Node, tilings: Tilings) -> float:
@@ -149,12 +175,15 @@ class CpuScheduler:
         else:
             each = lanes * (1.5 if use.is_load else 3)
         runs = trips(tilings, use.loops) * distinct_copies(tilings, use)
+        if lane and use.is_load and use.node.args[1] is not ALWAYS:
+            each += 0.7
         if self.walked_axis(use, tilings):
             run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
-            each += 8 * min(lanes * use.itemsize / run, 1)
-        if self.may_pack and use.is_packable(tilings):
-            packing = use.packed_bytes(tilings) / (14 if stride == 1 else 7) + self.launch_cycles / 2
-            if (packed := runs * (0.7 if lane else 0.5) + packing) < 0.8 * runs * each:
+            each += (6 if lane else 2) * min(lanes * use.itemsize / run, 1)
+        if self.may_pack and lane and use.is_packable(tilings):
+            elements = trips(tilings, use.strides) * math.prod(tilings.get(axis, UNTILED).span for axis in use.strides)
+            packing = elements * use.itemsize / (8 if stride == 1 else 4) + self.launch_cycles / 2
+            if (packed := runs * 0.7 + packing) < 0.8 * runs * each:
                 return packed, True
         return runs * each, False
 

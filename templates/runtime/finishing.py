@@ -37,7 +37,7 @@ from .tiling import (
     winning_value,
     with_short_chains,
 )
-from .widening import with_transposing_loads, with_vector_accesses
+from .widening import with_prefetches, with_transposing_loads, with_vector_accesses
 
 CYCLES_A_BLOCK = 10_000
 CYCLES_TO_GO_PARALLEL = 40_000
@@ -102,7 +102,10 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces) 
     grid = [*(strip.piece for strip in strips), *loops]
     if steps.device == "cpu":
         grid, effects = in_cpu_blocks(grid, effects, schedule.cycles)
-    effects = with_transposing_loads(effects) if steps.device == "cpu" else with_vector_accesses(effects)
+        if schedule.cycles:
+            effects = with_prefetches(Nest(nest.name, tuple(grid), with_transposing_loads(effects)))
+    else:
+        effects = with_vector_accesses(effects)
     gate = ALWAYS
     if steps.gate and steps.device == "cuda":
         gate = compute("ne", load_node(Reach(steps.gate), NOUGHT), 0)

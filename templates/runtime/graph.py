@@ -46,6 +46,8 @@ class Reach(NamedTuple):
     buffer: Buffer
     volatile: bool = False  # the nest itself writes this memory
     across: Axis | None = None  # an unrolled axis along which rows are fetched, to be turned into lanes
+    ahead: Axis | None = None  # a loop, for whose later steps memory is prefetched
+    distance: int = 0  # in steps
     width: int = 1  # the aligned vector of so many elements that holds this one is fetched
 
 
@@ -125,7 +127,7 @@ class Axis(Node):
     def nominal(self) -> int:
         """The length that schedules are chosen for: rounded, so that similar sizes share their compiled code."""
         if self.typical > 128:
-            return 3 << self.typical.bit_length() - 2
+            return 1 << (self.typical * 5 // 4).bit_length() - 1
         return self.typical if self.typical <= 16 else self.typical + -self.typical % (4 if self.typical <= 32 else 8)
 
     def twin(self, kind: str = "loop") -> Axis:

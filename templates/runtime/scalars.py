@@ -156,7 +156,7 @@ class ScalarLowering:
         return self.build.pure("offset", "pointer", spread.lanes, first, spread, detail=buffer.dtype), None
 
     def read(self, node: Node, bindings: Bindings) -> Instruction:
-        build, (_, _, across, width) = self.build, node.detail
+        build, across, width = self.build, node.detail.across, node.detail.width
         if width > 1:
             place = self.lowered(node.args[0], bindings).constant % width
             return build.lane(self.fetch(node, bindings), place)
@@ -172,6 +172,9 @@ class ScalarLowering:
         pointer, step = self.pointer(node, bindings, width)
         lanes = max(self.lowered(node.args[0], bindings).lanes, width)
         access = Access(step or 1, width > 1, not node.detail.volatile)
+        if (axis := node.detail.ahead) and step is not None:
+            later, _ = self.pointer(node, {**bindings, axis: bindings[axis].plus(Linear((), node.detail.distance))})
+            build.pure("prefetch", "void", 1, later)
         if mask is None:
             return build.pure("load", node.dtype, lanes, pointer, detail=access)
         if lanes >= mask.lanes:

@@ -61,25 +61,16 @@ class Use(NamedTuple):
     loops: tuple[Axis, ...]  # around it, outermost first
     itemsize: int
     is_plain: bool  # a load over whole axes, at an offset that needs no reducer
+    footprint: int  # the bytes that it touches
+    is_streamed: bool  # it meets most of its elements only a few times
     twins: list[Node]  # loads of the same elements of a short row, which the tile fetches once
 
     @property
     def is_load(self) -> bool:
         return self.node.op == "load"
 
-    @property
-    def footprint(self) -> int:
-        """The bytes that it touches."""
-        moving = (axis for axis, stride in self.strides.items() if stride != 0)
-        return min(buffer_of(self.node).nbytes, volume(moving) * self.itemsize)
-
-    @property
-    def is_streamed(self) -> bool:
-        """Whether it meets most of its elements only once or twice."""
-        return volume(self.loops) * self.itemsize <= 8 * self.footprint
-
     def packed_bytes(self, tilings: Tilings) -> int:
-        return self.itemsize * math.prod(trips(tilings, [a]) * tilings.get(a, UNTILED).span for a in self.strides)
+        return self.itemsize * math.prod(a.extent + -a.extent % tilings.get(a, UNTILED).span for a in self.strides)
 
     def is_packable(self, tilings: Tilings) -> bool:
         """Whether a copy in tile order is possible, and not much larger than the array."""
@@ -98,14 +89,15 @@ class Survey:
         self.inner = list(self.enclosing)
         costs: dict[frozenset[Axis], float] = {}
         self.uses: list[Use] = []
+        # Tests of a read's place are mostly shared within a tile, and are counted with the read.
+        computed = {node for node in self.nodes if node.dtype != "bool"}
+        computed.update(graph_nodes(nest.effects, lambda node: node.op != "load"))
         for node in self.nodes:
             varying = node.free | set(node.detail.axes) if isinstance(node.detail, Over) else node.free
-            costs[varying] = costs.get(varying, 0.0) + operation_cost(node, device)
+            costs[varying] = costs.get(varying, 0.0) + operation_cost(node, device) * (node in computed)
             if is_access(node):
-                strides = dict.fromkeys(in_order(varying), 0) | strides_of(offset_of(node), roughly=device == "cuda")
-                is_plain = node.op == "load" and not node.volatile and all(axis.exact for axis in varying)
-                is_plain = is_plain and not any(part.is_reducer for part in graph_nodes(node.args))
-                self.uses.append(Use(node, strides, self.loops_around(varying), buffer_of(node).itemsize, is_plain, []))
+                strides = dict.fromkeys(in_order(varying), 0) | strides_of(offset_of(node), roughly=device != "cpu")
+                self.uses.append(use_of(node, strides, self.loops_around(varying)))
         self.uses = without_twins(self.uses)
         self.operations = [
             (tuple(in_order(axes)), self.loops_around(axes), cost) for axes, cost in costs.items() if cost
@@ -182,6 +174,15 @@ class Survey:
             isinstance(node.detail, Over) and set(node.detail.axes) & set(longest.detail.axes) for node in below
         )
         return [] if rebound else wave
+
+
+def use_of(node: Node, strides: dict[Axis, int | None], loops: tuple[Axis, ...]) -> Use:
+    buffer = buffer_of(node)
+    is_plain = node.op == "load" and not node.volatile and all(axis.exact for axis in strides)
+    is_plain = is_plain and not any(part.is_reducer for part in graph_nodes(node.args))
+    footprint = min(buffer.nbytes, volume(axis for axis, stride in strides.items() if stride != 0) * buffer.itemsize)
+    is_streamed = volume(loops) * buffer.itemsize <= 8 * footprint
+    return Use(node, strides, loops, buffer.itemsize, is_plain, footprint, is_streamed, [])
 
 
 def without_twins(uses: Sequence[Use]) -> list[Use]:

@@ -166,8 +166,10 @@ def retiled(node: Node, splits: Mapping[Axis, Split]) -> Node:
             else:
                 own.append((part, part.count))
         mask = conjoin(mask, split.fresh)
-    if not over.ordered and all(axis.exact and axis.kind != "scan" for axis in over.axes):
-        own.sort(key=lambda pair: pair[0].kind != "loop")
+    if node.op in ("sum", "prod", "min", "max") and not over.ordered and all(axis.exact for axis in over.axes):
+        # A stencil's loads are then shared by neighbouring instances while they are still in registers.
+        own = [pair for pair in own if pair[0].kind == "loop"] + [pair for pair in own[::-1] if pair[0].kind != "loop"]
+        own.sort(key=lambda pair: pair[0].kind == "lanes")
     if node.op.startswith("arg") and apart and not own:
         own.append((once := Axis("once", 1, "unrolled"), once.count))
     inner = rebind(node, [axis for axis, _ in own], [count for _, count in own], mask)

@@ -148,7 +148,7 @@ DERIVED_OPERATIONS: dict[str, Callable[..., Value]] = {
     "isnan": lambda x: x != x,
     "reflect": reflected,
     "relu": lambda x: maximum(x, 0),
-    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, x)),
+    "sign": lambda x: clip(x, -1, 1) if x.re.dtype == "int64" else where(abs(x) > 0, copysign(1, x), x),
     "wrap": wrapped,
     "xlogy": lambda x, y: where((x == 0) & (y == y), 0, x * log(y)),
 }

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from .graph import (
     NOUGHT,
     Axis,
+    Nest,
     Node,
     buffer_of,
     graph_nodes,
@@ -20,6 +21,9 @@ from .graph import (
     with_detail,
 )
 from .scalars import LONGEST_STEP
+from .survey import Survey
+
+PREFETCHED_BYTES, LINES_AHEAD = 2**21, 32
 
 
 def multiple_of(node: Node) -> int:
@@ -51,6 +55,25 @@ def with_transposing_loads(effects: Sequence[Node]) -> tuple[Node, ...]:
         return with_detail(node, across=across)
 
     return transform(effects, rule)
+
+
+def with_prefetches(nest: Nest) -> tuple[Node, ...]:
+    """On the CPU, ask early for the rows of a large array that a loop jumps across, which the hardware won't foresee."""
+    marked = {}
+    for use in Survey(nest, "tiled").uses:
+        loops = [axis for axis in use.loops[len(nest.outer) :] if axis.kind == "loop" and axis.extent > 1]
+        if (
+            not loops
+            or not use.is_load
+            or any(n.op == "load" or n.is_reducer for n in graph_nodes(use.node.args[:1]))
+            or not use.is_streamed
+            or use.footprint < PREFETCHED_BYTES
+        ):
+            continue
+        rows = math.prod(axis.extent for axis in use.strides if axis.kind == "unrolled")
+        if abs(use.strides.get(loops[-1]) or 0) * use.itemsize >= 2048:
+            marked[use.node] = with_detail(use.node, ahead=loops[-1], distance=max(LINES_AHEAD // rows, 1))
+    return transform(nest.effects, given=marked)
 
 
 def spread_of(offset: Node, width: int, scale: int = 1) -> tuple[set[int], tuple[object, ...]] | None:
