@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -121,8 +121,8 @@ class Builder:
         return self.pure(op, dtype, lanes, *(self.widen(arg, lanes) for arg in args), detail=detail)
 
     def select(self, mask: Instruction | None, then: Instruction, otherwise: Instruction) -> Instruction:
-        if mask is None:
-            return then
+        if mask is None or mask.op == "const":
+            return then if mask is None or mask.detail else otherwise
         lanes = max(mask.lanes, then.lanes, otherwise.lanes)
         return self.pure("select", then.dtype, lanes, mask, self.widen(then, lanes), self.widen(otherwise, lanes))
 
@@ -166,6 +166,17 @@ class Builder:
 
     def lane(self, vector: Instruction, number: int) -> Instruction:
         return self.pure("extract", vector.dtype, 1, vector, detail=number)
+
+    def picked(self, vectors: Sequence[Instruction], places: Sequence[int]) -> Instruction:
+        """One vector from the lanes of several, laid end to end."""
+        lanes, result = vectors[0].lanes, None
+        for number in dict.fromkeys(place // lanes for place in places):
+            own = [lanes + place % lanes if place // lanes == number else lane for lane, place in enumerate(places)]
+            result = self.pure(
+                "permute", vectors[0].dtype, lanes, result or vectors[number], vectors[number], detail=tuple(own)
+            )
+        assert result is not None
+        return result
 
     def transposed(self, rows: list[Instruction]) -> list[Instruction]:
         """Of a square of vectors, by swapping blocks of 1, 2, 4, ... lanes."""

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 
+from .cpu_accesses import WIDEST_RECORD
 from .graph import ALWAYS, Axis, Node, buffer_of, volume
 from .scalars import LONGEST_STEP
 from .survey import SMALL_EXTENT, Survey, Tilings, Use, climbed, copies, distinct_copies, first_tiles, trips
@@ -151,7 +152,7 @@ class CpuScheduler:
         if not self.large:
             return 0.0
         rows = sum(copies(tilings, [a for a, s in use.strides.items() if s and abs(s) > 256]) for use in self.large)
-        return self.large_bytes / BYTES_A_CYCLE * (1 + 0.2 / rows + rows / 100)
+        return self.large_bytes / BYTES_A_CYCLE * (1 + 0.3 / rows + rows / 200)
 
     @staticmethod
     def latency(node: Node, tilings: Tilings) -> float:
@@ -168,6 +169,8 @@ class CpuScheduler:
         units = [axis for axis, step in use.strides.items() if step == 1 and axis in tilings]
         if stride == 0 and use.node.op != "update" or lane is None:
             each = 0.5
+        elif stride and 2 <= stride <= WIDEST_RECORD and use.node.op != "update":
+            each = 0.5 + 0.5 * stride
         elif stride and abs(stride) <= LONGEST_STEP:
             each = 0.7 if stride == 1 else 1.5 * abs(stride) + (0 if use.is_load else 4)
         elif use.is_load and any(tilings[axis].width == lanes for axis in units):

@@ -37,7 +37,7 @@ from .tiling import (
     winning_value,
     with_short_chains,
 )
-from .widening import with_prefetches, with_transposing_loads, with_vector_accesses
+from .widening import with_vector_accesses
 
 CYCLES_A_BLOCK = 10_000
 CYCLES_TO_GO_PARALLEL = 40_000
@@ -103,7 +103,9 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces) 
     if steps.device == "cpu":
         grid, effects = in_cpu_blocks(grid, effects, schedule.cycles)
         if schedule.cycles:
-            effects = with_prefetches(Nest(nest.name, tuple(grid), with_transposing_loads(effects)))
+            from .cpu_accesses import with_cpu_accesses
+
+            effects = with_cpu_accesses(Nest(nest.name, tuple(grid), effects))
     else:
         effects = with_vector_accesses(effects)
     gate = ALWAYS

@@ -48,7 +48,7 @@ class Reach(NamedTuple):
     across: Axis | None = None  # an unrolled axis along which rows are fetched, to be turned into lanes
     ahead: Axis | None = None  # a loop, for whose later steps memory is prefetched
     distance: int = 0  # in steps
-    width: int = 1  # the aligned vector of so many elements that holds this one is fetched
+    width: int = 1  # the whole record of so many elements that holds this one is fetched
 
 
 class Over(NamedTuple):
@@ -64,7 +64,7 @@ class Over(NamedTuple):
     combine: str = ""  # how an update does
     part: int = 0
     ordered: bool = False  # the terms are taken in the order written
-    across: Axis | None = None  # an unrolled axis whose elements are stored as one aligned vector
+    across: Axis | None = None  # an unrolled axis whose elements are stored together
 
 
 class Node:

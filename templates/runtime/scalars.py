@@ -139,10 +139,14 @@ class ScalarLowering:
         return product
 
     def pointer(self, access: Node, bindings: Bindings, width: int = 1) -> tuple[Instruction, int | None]:
-        """The address of the first lane and the step to the next (0 for a scalar); or every lane's, and None."""
+        """The address of the first lane and the step to the next (0 for a scalar); or every lane's, and None.
+
+        Where lanes are records of `width` elements, a load starts at its record's first.
+        """
         node, buffer = offset_of(access), buffer_of(access)
         offset: Linear = self.lowered(node, bindings)
-        offset = offset._replace(constant=offset.constant - offset.constant % width)
+        if access.op == "load":
+            offset = offset._replace(constant=offset.constant - offset.constant % width)
         vectors = tuple(term for term in offset.terms if term[0].lanes > 1)
         scalars = Linear(tuple(term for term in offset.terms if term[0].lanes == 1), offset.constant)
         narrow = fits_32_bits(node)
@@ -150,7 +154,7 @@ class ScalarLowering:
         first = self.build.address(self.parameters[buffer], scalars, buffer.dtype, dtype)
         if not vectors:
             return first, 0
-        if len(vectors) == 1 and vectors[0][0].op == "iota" and abs(vectors[0][1]) <= LONGEST_STEP:
+        if len(vectors) == 1 and vectors[0][0].op == "iota" and abs(vectors[0][1]) <= max(LONGEST_STEP, width):
             return first, vectors[0][1]
         spread = self.build.integer(Linear(vectors), "int32" if narrow else "int64")
         return self.build.pure("offset", "pointer", spread.lanes, first, spread, detail=buffer.dtype), None
@@ -159,7 +163,10 @@ class ScalarLowering:
         build, across, width = self.build, node.detail.across, node.detail.width
         if width > 1:
             place = self.lowered(node.args[0], bindings).constant % width
-            return build.lane(self.fetch(node, bindings), place)
+            if self.device == "cuda":
+                return build.lane(self.fetch(node, bindings), place)
+            lanes = self.lowered(node.args[0], bindings).lanes
+            return build.picked(self.records(node, bindings, lanes), range(place, lanes * width, width))
         if across is None:
             return self.fetch(node, bindings)
         along = {**bindings, across: self.lane_numbers(across.extent)}
@@ -167,14 +174,31 @@ class ScalarLowering:
         rows = [self.fetch(node, {**along, lanes: Linear((), lane)}) for lane in range(lanes.extent)]
         return build.transposed(rows)[bindings[across].constant]
 
+    def records(self, node: Node, bindings: Bindings, lanes: int) -> list[Instruction]:
+        """The vectors that hold the lanes' records, end to end."""
+        first, _ = self.pointer(node, bindings, node.detail.width)
+        self.prefetch(node, bindings)
+        starts = [
+            self.build.address(first, Linear((), n * lanes), node.dtype, "int64") for n in range(node.detail.width)
+        ]
+        return [self.build.pure("load", node.dtype, lanes, start, detail=Access(constant=True)) for start in starts]
+
+    def prefetch(self, node: Node, bindings: Bindings) -> None:
+        if axis := node.detail.ahead:
+            later, step = self.pointer(
+                node, {**bindings, axis: bindings[axis].plus(Linear((), node.detail.distance))}, node.detail.width
+            )
+            for line in range(0 if step is None else node.detail.width):
+                self.build.pure(
+                    "prefetch", "void", 1, self.build.address(later, Linear((), 64 * line), "int8", "int64")
+                )
+
     def fetch(self, node: Node, bindings: Bindings) -> Instruction:
         build, mask, width = self.build, self.mask(node.args[1], bindings), node.detail.width
         pointer, step = self.pointer(node, bindings, width)
         lanes = max(self.lowered(node.args[0], bindings).lanes, width)
         access = Access(step or 1, width > 1, not node.detail.volatile)
-        if (axis := node.detail.ahead) and step is not None:
-            later, _ = self.pointer(node, {**bindings, axis: bindings[axis].plus(Linear((), node.detail.distance))})
-            build.pure("prefetch", "void", 1, later)
+        self.prefetch(node, bindings)
         if mask is None:
             return build.pure("load", node.dtype, lanes, pointer, detail=access)
         if lanes >= mask.lanes:
@@ -215,8 +239,23 @@ class ScalarLowering:
             self.update(node, bindings, None)
         elif across is None:
             self.put(node, bindings, self.value(value, bindings, value.dtype), mask)
+        elif self.device == "cpu":
+            self.put_records(node, bindings, mask)
         else:
             self.put(node, {**bindings, across: self.lane_numbers(across.extent)}, self.joined(node, bindings), mask)
+
+    def put_records(self, node: Node, bindings: Bindings, mask: Instruction | None) -> None:
+        build, value, size = self.build, node.args[0], node.detail.across.extent
+        (first, _), lanes = self.pointer(node, bindings, size), self.lowered(node.args[1], bindings).lanes
+        fields = [self.value(value, {**bindings, node.detail.across: Linear((), n)}, value.dtype) for n in range(size)]
+        for start in range(0, size * lanes, lanes):
+            places = range(start, start + lanes)
+            vector = build.picked(
+                [build.widen(field, lanes) for field in fields], [n % size * lanes + n // size for n in places]
+            )
+            masks = [] if mask is None else [build.picked([build.widen(mask, lanes)], [n // size for n in places])]
+            pointer = build.address(first, Linear((), start), value.dtype, "int64")
+            build.here("store", pointer, vector, *masks, lanes=lanes, detail=Access())
 
     def joined(self, effect: Node, bindings: Bindings) -> Instruction:
         value, across = effect.args[0], effect.detail.across

@@ -176,5 +176,5 @@ def with_destination_shared_out(nest: Nest, owners: int, tuning_floor: int) -> N
         is_own = compute(
             "eq", compute("remainder", compute("quotient", row, OWNED_ELEMENTS if tuning_floor else 2), owners), owner
         )
-        effects.append(rebind(update, update.detail.axes, update.args[3:], is_own))
+        effects.append(with_detail(rebind(update, update.detail.axes, update.args[3:], is_own), ordered=True))
     return Nest(nest.name, (owner, *nest.outer), tuple(effects))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from .graph import (
     NOUGHT,
     Axis,
-    Nest,
     Node,
     buffer_of,
     graph_nodes,
@@ -20,10 +19,6 @@ from .graph import (
     transform,
     with_detail,
 )
-from .scalars import LONGEST_STEP
-from .survey import Survey
-
-PREFETCHED_BYTES, LINES_AHEAD = 2**21, 32
 
 
 def multiple_of(node: Node) -> int:
@@ -39,41 +34,6 @@ def multiple_of(node: Node) -> int:
 def unit_axis(access: Node) -> Axis | None:
     strides = strides_of(offset_of(access))
     return next((axis for axis, stride in strides.items() if stride == 1 and axis.kind == "unrolled"), None)
-
-
-def with_transposing_loads(effects: Sequence[Node]) -> tuple[Node, ...]:
-    """On the CPU, fetch a square of rows and turn it, where the lanes would be gathered."""
-
-    def rule(node: Node) -> Node:
-        if node.op != "load" or node.volatile or not (across := unit_axis(node)):
-            return node
-        lanes = next((axis for axis in node.args[0].free if axis.kind == "lanes"), None)
-        step = strides_of(node.args[0])[lanes] if lanes else 0
-        is_gather = lanes and lanes.extent == across.extent and (step is None or abs(step) > LONGEST_STEP)
-        if not is_gather or any(part.is_reducer for part in graph_nodes(node.args)):
-            return node
-        return with_detail(node, across=across)
-
-    return transform(effects, rule)
-
-
-def with_prefetches(nest: Nest) -> tuple[Node, ...]:
-    """On the CPU, ask early for the rows of a large array that a loop jumps across, which the hardware won't foresee."""
-    marked = {}
-    for use in Survey(nest, "tiled").uses:
-        loops = [axis for axis in use.loops[len(nest.outer) :] if axis.kind == "loop" and axis.extent > 1]
-        if (
-            not loops
-            or not use.is_load
-            or any(n.op == "load" or n.is_reducer for n in graph_nodes(use.node.args[:1]))
-            or not use.is_streamed
-            or use.footprint < PREFETCHED_BYTES
-        ):
-            continue
-        rows = math.prod(axis.extent for axis in use.strides if axis.kind == "unrolled")
-        if abs(use.strides.get(loops[-1]) or 0) * use.itemsize >= 2048:
-            marked[use.node] = with_detail(use.node, ahead=loops[-1], distance=max(LINES_AHEAD // rows, 1))
-    return transform(nest.effects, given=marked)
 
 
 def spread_of(offset: Node, width: int, scale: int = 1) -> tuple[set[int], tuple[object, ...]] | None:

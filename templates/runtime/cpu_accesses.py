@@ -1,0 +1,113 @@
+"""Marks the loads and stores of a tiled nest that a CPU has a better way to make than lane by lane."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from .graph import (
+    ALWAYS,
+    Axis,
+    Nest,
+    Node,
+    binder,
+    compute,
+    graph_nodes,
+    offset_of,
+    strides_of,
+    transform,
+    with_detail,
+)
+from .scalars import LONGEST_STEP
+from .survey import Survey, Use
+from .widening import spread_of, unit_axis
+
+WIDEST_RECORD = 8  # elements that are interleaved by shuffles
+PREFETCHED_BYTES = 2**21  # in an array that is taken to come from memory
+BYTES_AHEAD = 2048
+SHORT_ROW = 2**15  # bytes; the next such row is fetched while this one is worked on
+
+
+def with_cpu_accesses(nest: Nest) -> tuple[Node, ...]:
+    effects = transform(with_records_stored_together(nest.effects), shuffled)
+    return with_prefetches(nest._replace(effects=effects))
+
+
+def lane_step(access: Node) -> tuple[Axis | None, int | None]:
+    lanes = next((axis for axis in offset_of(access).free if axis.kind == "lanes"), None)
+    return lanes, strides_of(offset_of(access))[lanes] if lanes else 0
+
+
+def shuffled(node: Node) -> Node:
+    """Where lanes are records of a few elements, move whole records. Where they are rows, turn a square of them."""
+    if node.op not in ("load", "store") or node.volatile:
+        return node
+    (lanes, step), across = lane_step(node), unit_axis(node)
+    if lanes is None or step in (0, 1, -1):
+        return node
+    is_record = step is not None and 2 <= step <= WIDEST_RECORD
+    if node.op == "store":
+        is_whole = is_record and across and across.extent == step and across not in node.args[2].free
+        return with_detail(node, across=across) if is_whole else node
+    buffer = node.detail.buffer
+    if is_record and step and node.args[1] is ALWAYS and spread_of(node.args[0], step):
+        inside = (
+            buffer.first <= node.args[0].low // step * step
+            and (node.args[0].high // step + 1) * step <= buffer.last + 1
+        )
+        if inside:
+            return with_detail(node, width=step)
+    is_gather = step is None or abs(step) > LONGEST_STEP
+    if is_gather and across and across.extent == lanes.extent and not any(n.is_reducer for n in graph_nodes(node.args)):
+        return with_detail(node, across=across)
+    return node
+
+
+def with_records_stored_together(effects: Sequence[Node]) -> list[Node]:
+    """The stores of each element of a record, such as the parts of a complex number, as one over a new axis."""
+    records: dict[object, dict[int, Node]] = {}
+    for effect in effects:
+        step = lane_step(effect)[1] if effect.op == "store" and not effect.volatile else None
+        spread = step and 2 <= step <= WIDEST_RECORD and spread_of(effect.args[1], step)
+        if step and spread:
+            first = min(spread[0])
+            shape = frozenset(number - first for number in spread[0])
+            records.setdefault((effect.detail, effect.args[2:], spread[1], shape, first // step, step), {})[
+                first % step
+            ] = effect
+    merged: dict[Node, Node | None] = {}
+    for record in records.values():
+        if 0 in record and len(record) == lane_step(record[0])[1]:
+            element, (value, offset, mask, *counts) = Axis("element", len(record), "unrolled"), record[0].args
+            for place in range(1, len(record)):
+                value = compute("select", compute("eq", element, place), record[place].args[0], value)
+            over = record[0].detail._replace(axes=(*record[0].detail.axes, element))
+            merged |= dict.fromkeys(record.values())
+            merged[record[0]] = binder(
+                "store", over, value, compute("add", offset, element), mask, [*counts, element.count]
+            )
+    return [kept for effect in effects if (kept := merged.get(effect, effect))]
+
+
+def with_prefetches(nest: Nest) -> tuple[Node, ...]:
+    """Ask early for the memory of large arrays, which keeps more of it in flight than the hardware would."""
+    survey = Survey(nest, "tiled")
+    marked = {}
+    for use in survey.uses:
+        is_direct = use.is_load and not any(n.op == "load" or n.is_reducer for n in graph_nodes(use.node.args[:1]))
+        if is_direct and use.is_streamed and use.footprint >= PREFETCHED_BYTES and (ahead := step_ahead(use)):
+            marked[use.node] = with_detail(use.node, ahead=ahead[0], distance=ahead[1])
+    return transform(nest.effects, given=marked)
+
+
+def step_ahead(use: Use) -> tuple[Axis, int] | None:
+    loops = [axis for axis in use.loops if axis.kind == "loop" and axis.extent > 1 and use.strides.get(axis)]
+    if not loops:
+        return None
+    jump = abs(use.strides[loops[-1]] or 0) * use.itemsize
+    if jump < 64:
+        return None
+    if jump * loops[-1].extent <= SHORT_ROW and loops[1:]:
+        return loops[-2], 1
+    copies = math.prod(axis.extent for axis in use.strides if axis.kind == "unrolled")
+    return loops[-1], max(BYTES_AHEAD // (64 * copies), 1)
