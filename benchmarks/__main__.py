@@ -88,11 +88,11 @@ def measure_all(options: argparse.Namespace) -> Results:
         names = options.names
         if job == "tkc":
             names = [name for name in names if "failed" not in results[name].get("check", {})]
-        elif (job, options.device) == ("xla", "cuda"):
-            for name in (name for name in names if WORKLOADS[name].stalls_xla):
-                results[name][job] = {"failed": "not run, since XLA compiles this formula for minutes"}
-            names = [name for name in names if not WORKLOADS[name].stalls_xla]
-        elif job == "inductor" and options.warm:
+        elif options.device == "cuda":
+            for name in (name for name in names if job in WORKLOADS[name].stalls):
+                results[name][job] = {"failed": "not run, since it compiles this formula for minutes"}
+            names = [name for name in names if job not in WORKLOADS[name].stalls]
+        if job == "inductor" and options.warm:
             shares = [names[start :: options.warm] for start in range(options.warm)]
             with ThreadPoolExecutor(options.warm) as pool:
                 list(pool.map(list, (run_job("warm", options.device, share, options.limit) for share in shares)))

@@ -54,7 +54,7 @@ class Workload:
     cpu: tuple[int, ...]
     cuda: tuple[int, ...]
     dtype: str = "float32"
-    stalls_xla: bool = False  # on the GPU, XLA compiles this formula for minutes
+    stalls: tuple[str, ...] = ()  # the peers that compile this formula for minutes on the GPU
 
     @property
     def kernel(self) -> str:
