@@ -3,14 +3,13 @@
 import importlib
 import sys
 
-import dask
-import dask.array as da
 import numpy as np
 import pytest
-from dask.distributed import Client, LocalCluster
 
 import tkc
 from tests.cut_cases import CASES, SPEC, as_tuple, assert_same, uncut
+
+dask, da, distributed = map(pytest.importorskip, ("dask", "dask.array", "dask.distributed"))
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 
@@ -100,8 +99,10 @@ def test_workers_do_not_need_the_file(tmp_path):
     local = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
     scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}  # of its health checks
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, processes=True, scheduler_kwargs=scheduler, **local) as cluster,
-        Client(cluster) as client,
+        distributed.LocalCluster(
+            n_workers=2, threads_per_worker=1, processes=True, scheduler_kwargs=scheduler, **local
+        ) as cluster,
+        distributed.Client(cluster) as client,
     ):
         assert set(client.run(importlib.util.find_spec, "far_away").values()) == {None}
         for name in ("affine", "least", "softmin"):

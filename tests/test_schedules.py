@@ -221,7 +221,7 @@ def test_new_sizes_reuse_routines():
     assert len(ops.CPU_ROUTINES) <= 24
 
 
-@pytest.mark.parametrize("seed", [6, 99, 294, 348, 610, 675, 763, 797])
+@pytest.mark.parametrize("seed", [6, 99, 294, 348, 610, 675, 763, 797, 1573])
 def test_programs_that_reach_rare_paths(device, seed):
     check_program(seed, device.name)
 

@@ -10,6 +10,7 @@ from itertools import combinations, permutations
 from .graph import (
     ALWAYS,
     NOUGHT,
+    SMALL_EXTENT,
     Axis,
     Nest,
     Node,
@@ -28,7 +29,6 @@ from .graph import (
     transform,
     volume,
 )
-from .survey import SMALL_EXTENT
 
 MOST_FACTORS = 12  # beyond which a product is left as written
 MOST_SEARCHED = 10  # axes, whose best order is searched for in full

@@ -33,9 +33,17 @@ def with_cpu_accesses(nest: Nest) -> tuple[Node, ...]:
     return with_prefetches(nest._replace(effects=effects))
 
 
+def is_fixed_in(access: Node, axis: Axis) -> bool:
+    """A stride that is a parameter of the routine may be another in its next use."""
+    scaled = (node for node in graph_nodes([offset_of(access)]) if node.op == "mul" and axis in node.free)
+    return not any(arg.op == "size" for node in scaled for arg in node.args)
+
+
 def lane_step(access: Node) -> tuple[Axis | None, int | None]:
     lanes = next((axis for axis in offset_of(access).free if axis.kind == "lanes"), None)
-    return lanes, strides_of(offset_of(access))[lanes] if lanes else 0
+    if lanes is None:
+        return None, 0
+    return lanes, strides_of(offset_of(access))[lanes] if is_fixed_in(access, lanes) else None
 
 
 def shuffled(node: Node) -> Node:
@@ -47,7 +55,13 @@ def shuffled(node: Node) -> Node:
         return node
     is_record = step is not None and 2 <= step <= WIDEST_RECORD
     if node.op == "store":
-        is_whole = is_record and across and across.extent == step and across not in node.args[2].free
+        is_whole = (
+            is_record
+            and across
+            and is_fixed_in(node, across)
+            and across.extent == step
+            and across not in node.args[2].free
+        )
         return with_detail(node, across=across) if is_whole else node
     buffer = node.detail.buffer
     if is_record and step and node.args[1] is ALWAYS and spread_of(node.args[0], step):

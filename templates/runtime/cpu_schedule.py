@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator, Sequence
 
 from .cpu_accesses import WIDEST_RECORD
-from .graph import ALWAYS, Axis, Node, buffer_of, volume
+from .graph import ALWAYS, SMALL_EXTENT, Axis, Node, buffer_of, volume
 from .scalars import LONGEST_STEP
-from .survey import SMALL_EXTENT, Survey, Tilings, Use, climbed, copies, distinct_copies, first_tiles, trips
+from .survey import Survey, Tilings, Use, climbed, copies, distinct_copies, first_tiles, trips
 from .tiling import UNTILED, Schedule, Tiling
 
 CPU_CODE_LIMIT = 2500  # operations in one tile

@@ -12,7 +12,7 @@ from .tallies import WARP
 from .tiling import UNTILED, Schedule, steps_over
 from .widening import is_widenable
 
-CUDA_CODE_LIMIT = 2000  # operations in one thread's tile, which also bounds the time to compile it
+CUDA_CODE_LIMIT = 2400  # operations in one thread's tile, which also bounds the time to compile it
 WIDEST_ACCESS = 16  # bytes
 LAUNCH_CYCLES = 6000
 SHARED_CACHE_BYTES = 24 * 2**20  # that stay in the second-level cache
@@ -37,7 +37,7 @@ class GpuWeights(NamedTuple):
     code: float = 0.05  # for 1000 operations
     reread: float = 0.15  # for each doubling of the part of a row that one thread goes through twice
     ragged: float = 0.5  # for each doubling of the uneven rows that a thread works on together
-    partial: float = 2.0  # times the memory traffic of the chunks' results
+    partial: float = 3.0  # times the memory traffic of the chunks' results
     tail: float = 1.5  # blocks
 
 

@@ -8,8 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from .cuda_costs import WIDEST_ACCESS, CudaCosts
-from .graph import Axis, volume
-from .survey import SMALL_EXTENT, Survey, climbed, first_tiles
+from .graph import SMALL_EXTENT, Axis, volume
+from .survey import Survey, climbed, first_tiles
 from .tallies import WARP
 from .tiling import UNTILED, Schedule, Tiling, steps_over
 from .widening import is_widenable

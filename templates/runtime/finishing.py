@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from .graph import (
     ALWAYS,
     NOUGHT,
+    SMALL_EXTENT,
     Axis,
     Nest,
     Node,
@@ -19,6 +20,7 @@ from .graph import (
     load_node,
     size_node,
     transform,
+    volume,
 )
 from .steps import Launch, ScratchArray, StepList, replaced
 from .survey import Survey, describe_tilings
@@ -65,8 +67,12 @@ def plan_scheduled(steps: StepList, survey: Survey, schedule: Schedule) -> None:
     )
     again = [piece.twin() for piece in numbers]
     partials = {node: array.load([*again, *nest.outer]) for node, array in arrays.items()}
-    rest = replaced(nest, {node: merged(node, again, partials) for node in states})
-    steps.add(rest._replace(name=f"{nest.name}_merge"))
+    results, name = {node: merged(node, again, partials) for node in states}, f"{nest.name}_merge"
+    if any(node not in states and volume(node.detail.axes) > SMALL_EXTENT for node in survey.top):
+        # A second long loop follows, whose every chunk would merge the first one's again.
+        stored = steps.materialise(name, list(results.values()), nest.outer)
+        results, name = {node: stored[result] for node, result in results.items()}, nest.name
+    steps.add(replaced(nest, results)._replace(name=name))
 
 
 def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces) -> None:

@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 INT_LOW, INT_HIGH = -(2**63), 2**63 - 1
+SMALL_EXTENT = 16  # up to which a size is a constant of the compiled code
 EFFECTS = ("store", "update", "alarm")  # an alarm sets a flag
 COMPARE = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 
@@ -480,7 +481,7 @@ def row_major(positions: Sequence[Node], axes: Sequence[Axis]) -> Node:
     offset, stride = NOUGHT, constant(1)
     for position, axis in zip(reversed(positions), reversed(axes), strict=True):
         offset = compute("add", compute("mul", position, stride), offset)
-        stride = compute("mul", stride, axis.count)
+        stride = compute("mul", stride, axis.extent if axis.extent <= SMALL_EXTENT else axis.count)
     return offset
 
 

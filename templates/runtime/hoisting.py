@@ -6,6 +6,7 @@ import math
 
 from .graph import (
     EFFECTS,
+    SMALL_EXTENT,
     Axis,
     Nest,
     Node,
@@ -19,10 +20,10 @@ from .graph import (
     volume,
 )
 from .steps import StepList, replaced
-from .survey import SMALL_EXTENT, Survey, operation_cost
+from .survey import Survey, operation_cost
 from .tiling import steps_over
 
-PANEL_BYTES = {"cpu": 2**23, "cuda": 2**25}
+PANEL_BYTES = {"cpu": 2**23, "cuda": 24 * 2**20}
 LEAST_HOISTED_COST = 10  # in additions; a cheaper value is as quickly computed as loaded
 FEWEST_ROWS = {"cpu": 32, "cuda": 256}  # for each to stay with one core or block
 

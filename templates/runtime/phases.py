@@ -8,6 +8,7 @@ from __future__ import annotations
 from .graph import (
     ALWAYS,
     NOUGHT,
+    SMALL_EXTENT,
     Axis,
     Nest,
     Node,
@@ -21,7 +22,6 @@ from .graph import (
     transform,
 )
 from .guards import with_tail_guard
-from .survey import SMALL_EXTENT
 from .tiling import steps_over
 
 DIVISIONS = ("floordiv", "quotient", "mod", "remainder")

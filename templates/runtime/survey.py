@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .graph import (
+    SMALL_EXTENT,
     Axis,
     Nest,
     Node,
@@ -24,7 +25,6 @@ from .tiling import UNTILED, Tiling, steps_over
 
 Tilings = Mapping[Axis, Tiling]
 
-SMALL_EXTENT = 16  # up to which a size is a constant of the compiled code
 OPERATION_COSTS = {
     **dict.fromkeys(ELEMENTARY, 24.0),
     **dict.fromkeys(("const", "size", "scalar", "step", "absent", "axis", "load", "neg", "previous", "rounded"), 0.0),
