@@ -178,8 +178,8 @@ class CpuScheduler:
         else:
             each = lanes * (1.5 if use.is_load else 3)
         runs = trips(tilings, use.loops) * distinct_copies(tilings, use)
-        if lane and use.is_load and use.node.args[1] is not ALWAYS:
-            each += 0.7
+        if use.is_load and use.node.args[1] is not ALWAYS:
+            each += 0.7 if lane else 1.5
         if self.walked_axis(use, tilings):
             run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
             each += (6 if lane else 2) * min(lanes * use.itemsize / run, 1)

@@ -60,7 +60,7 @@ class Use(NamedTuple):
     strides: dict[Axis, int | None]
     loops: tuple[Axis, ...]  # around it, outermost first
     itemsize: int
-    is_plain: bool  # a load over whole axes, at an offset that needs no reducer
+    is_plain: bool  # a load over bounded axes, at an offset that needs no reducer
     footprint: int  # the bytes that it touches
     is_streamed: bool  # it meets most of its elements only a few times
     twins: list[Node]  # loads of the same elements of a short row, which the tile fetches once
@@ -178,7 +178,7 @@ class Survey:
 
 def use_of(node: Node, strides: dict[Axis, int | None], loops: tuple[Axis, ...]) -> Use:
     buffer = buffer_of(node)
-    is_plain = node.op == "load" and not node.volatile and all(axis.exact for axis in strides)
+    is_plain = node.op == "load" and not node.volatile and not any(axis.is_ragged for axis in strides)
     is_plain = is_plain and not any(part.is_reducer for part in graph_nodes(node.args))
     footprint = min(buffer.nbytes, volume(axis for axis, stride in strides.items() if stride != 0) * buffer.itemsize)
     is_streamed = volume(loops) * buffer.itemsize <= 8 * footprint

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tkc.ir import build
+from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Array, Define, Expr, Index, Loop, Read, Reduce, Scan, Statement, Update
-from tkc.ir.scopes import is_rectangular, outer_indices
-from tkc.ir.walk import expressions, fresh_name, inputs_of, loops_of, map_expressions, nodes
+from tkc.ir.scopes import bounds_read_data, is_rectangular, length, outer_indices
+from tkc.ir.walk import expressions, fresh_name, inputs_of, loops_of, map_expressions, nodes, rewrite, substitute
 from tkc.parallel.canonical import LoopNames
 from tkc.parallel.hoist import value_of_winner
 
@@ -127,7 +128,24 @@ def _nest(group: Sequence[Statement]) -> LoopNest:
         common = _common_indices([member for member in group if isinstance(member, Define)])
         parallel = [loop for loop in loops_of(first) if loop.index in common]
     names = LoopNames(loop.index for statement in group for loop in loops_of(statement))
-    return LoopNest(tuple(parallel), tuple(map_expressions(one, lambda root: names.renamed(root, {})) for one in group))
+    return LoopNest(
+        tuple(parallel),
+        tuple(
+            map_expressions(one, lambda root: names.renamed(rewrite(root, _counted_from_the_end), {})) for one in group
+        ),
+    )
+
+
+def _counted_from_the_end(node: Expr) -> Expr:
+    """A sum over `j:N` runs backwards from N, so that all rows meet the same terms at the same step."""
+    if not isinstance(node, Reduce) or node.op != "sum" or node.ordered or len(node.loops) > 1:
+        return node
+    (loop,) = node.loops
+    if not loop.start.free or loop.stop.free or bounds_read_data(loop):
+        return node
+    index = {loop.index: simplify_int(build.sub(build.sub(loop.stop, 1), loop.index))}
+    body, condition = substitute(node.body, index), substitute(node.condition, index)
+    return build.reduce("sum", [Loop(loop.index, build.ZERO, length(loop))], body, condition)
 
 
 def _independent_indices(scan: Scan) -> Iterator[Index]:
