@@ -137,7 +137,9 @@ def factored_sum(node: Node) -> Node:
     used = [axis for axis in axes if axis in varying_in(inside)]
     outside += [convert(axis.count, node.dtype) for axis in axes if axis not in used]
     cost, order = elimination_order([factor.free for factor in inside], used)
-    if 2 * cost > volume(varying_in(inside)):
+    first = [factor.free for factor in inside if order and order[0] in factor.free]
+    is_matrix_product = len(first) == 2 < len(inside) and not (first[0] <= first[1] or first[1] <= first[0])
+    if 2 * cost > volume(varying_in(inside)) and not is_matrix_product:
         inside = [reducer("sum", used, product.of(inside))]
     else:
         for axis in order:

@@ -22,22 +22,24 @@ RESIDENT_WARPS, WARP_REGISTERS, WARP_OPERATIONS = 64, 2048, 4  # of one multipro
 class GpuWeights(NamedTuple):
     """Fitted to timings of many schedules on an H100. Rates are for one multiprocessor and one cycle."""
 
-    cache_bytes: float = 36.0
+    cache_bytes: float = 44.0
     memory_bytes: float = 15.0
     cache_latency: float = 250.0
     memory_latency: float = 700.0
     request: float = 1.5  # operations
     line: float = 2.4  # cycles for each cache line of a request
-    written_sector: float = 0.65
+    written_sector: float = 0.6
     short_run: float = 0.1  # the loss where a warp streams 32 bytes of a row at a time
     overlap: float = 0.1  # the share of the lesser limits that still shows
     prologue: float = 30.0  # operations
-    exchange: float = 4.0
+    exchange: float = 6.0
     registers_a_load: float = 1.3
-    code: float = 0.05  # for 1000 operations
-    reread: float = 0.15  # for each doubling of the part of a row that one thread goes through twice
+    code: float = 0.07  # for 1000 operations
+    reread: float = 0.25  # for each doubling of the part of a row that one thread goes through twice
+    idle_tile: float = 0.08  # for each doubling of a tile along which no load is shared
+    narrow: float = 0.1  # the loss where a large array moves 4 bytes to a thread, not 16
     ragged: float = 0.5  # for each doubling of the uneven rows that a thread works on together
-    partial: float = 3.0  # times the memory traffic of the chunks' results
+    partial: float = 4.0  # times the memory traffic of the chunks' results
     tail: float = 1.5  # blocks
 
 
@@ -68,6 +70,11 @@ class CudaCosts:
         self.words = 2 if any(node.dtype == "float64" and node.free for node in survey.nodes) else 1
         self.touched = sum({buffer_of(use.node): use.footprint for use in survey.uses}.values())
         self.streamed = {axis for use in survey.uses if use.is_load and use.is_streamed for axis in use.strides}
+        looped = [use for use in survey.uses if use.is_load and len(use.loops) > len(survey.nest.outer)]
+        self.unshared = [axis for axis in survey.nest.outer if looped and all(axis in use.strides for use in looped)]
+        self.unshared = [
+            axis for axis in self.unshared if not any(use.strides[axis] == 1 and use.is_streamed for use in looped)
+        ]
         self.scattered = [use for use in survey.uses if None in use.strides.values()]
         rows = [axis for axis in survey.nest.outer if all(use.strides.get(axis) in (1, 2) for use in self.scattered)]
         self.sliced = rows[:1] if sum(use.footprint for use in self.scattered) > SHARED_CACHE_BYTES else []
@@ -93,6 +100,12 @@ class CudaCosts:
             first_level[again] += traffic.first_level
             second_level[again] += traffic.second_level
             memory += use.is_streamed * use.footprint / weights.memory_bytes * weights.short_run * 32 / traffic.run
+            memory += (
+                use.footprint
+                / weights.memory_bytes
+                * weights.narrow
+                * (4 / (access_width(use, tilings) * use.itemsize))
+            )
             packing, packed = packing + traffic.packing, packed + [use.node, *use.twins] * bool(traffic.packing)
             is_held = loops and use.is_load and loops.keys().isdisjoint(use.loops)  # in registers, throughout a loop
             fetched[bool(is_held)] += use.is_load * distinct_copies(tilings, use)
@@ -153,6 +166,7 @@ class CudaCosts:
         survey, weights = self.survey, GPU_WEIGHTS
         size = survey.code_size(tilings)
         total = 1 + weights.code * size / 1000 + 4 * max(size / CUDA_CODE_LIMIT - 1, 0)
+        total += weights.idle_tile * math.log2(copies(tilings, self.unshared))
         total += weights.reread * max((math.log2(trips(tilings, axes)) for axes in self.reread), default=0)
         for node in survey.binders:
             if any(axis.is_ragged for axis in node.detail.axes):
@@ -193,7 +207,8 @@ class CudaCosts:
                     second_level, requests * warps * sectors * 32 * GPU_WEIGHTS.written_sector / GPU_WEIGHTS.cache_bytes
                 ),
             )
-        if self.may_pack and use.is_packable(tilings):
+        is_reused = use.footprint <= SHARED_CACHE_BYTES or volume(use.loops) * use.itemsize >= 128 * use.footprint
+        if self.may_pack and is_reused and use.is_packable(tilings):
             packing = (
                 3 * use.packed_bytes(tilings) / GPU_WEIGHTS.memory_bytes / self.multiprocessors + 2 * self.launch_cycles
             )

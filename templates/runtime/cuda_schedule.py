@@ -47,9 +47,15 @@ class CudaScheduler:
         for axis in (*survey.nest.outer, *survey.inner):
             if axis in survey.nest.outer:
                 sizes = {1, 2, 4, 8} | ({axis.extent} if axis.extent <= SMALL_EXTENT else set())
+                if axis.extent % 4 == 0 and any(
+                    not u.is_load and u.strides.get(axis) == 1 and u.itemsize == 4 for u in survey.uses
+                ):
+                    sizes.discard(2)  # half a store's width
                 self.options[axis] = sorted(size for size in sizes if size <= axis.extent)
             elif axis not in self.short and axis.exact and survey.may_reorder(axis):
-                self.options[axis] = [size for size in (1, 2, 4, 8) if size <= axis.extent]
+                self.options[axis] = [
+                    size for size in (1, 2, 4, 8) if axis.extent % size == 0 or axis.extent > 16 * size
+                ]
 
     def choose(self) -> Schedule:
         starts = [(arrangement, sizes) for arrangement in self.arrangements() for sizes in first_tiles(self.options)]
@@ -101,15 +107,20 @@ class CudaScheduler:
         levels = [*arrangement.shared, *([axis] for axis in arrangement.outer)]
         needs = [max(steps_over(axis.nominal, sizes.get(axis, 1)) for axis in level) for level in levels]
         counts: list[int] = []
+        # Few long threads are spread over all the multiprocessors.
+        most = BLOCK_THREADS
+        if not arrangement.shared and self.survey.inner and not self.costs.divisible:
+            most = min(max(next_power_of_two(steps_over(math.prod(needs), self.costs.multiprocessors)), WARP), most)
         for needed in needs:
-            room = max(BLOCK_THREADS // math.prod(counts), 1) if counts else arrangement.first
+            room = max(most // math.prod(counts), 1) if counts else arrangement.first
+            room = room if arrangement.shared else min(room, most)
             if arrangement.shared:
                 counts.append(min(next_power_of_two(needed), room))
             elif needed <= 2 * WARP:  # as many as cover the axis evenly
                 counts.append(steps_over(needed, steps_over(needed, room)))
             else:
                 counts.append(room)
-        while counts and counts[0] < needs[0] and 2 * math.prod(counts) <= BLOCK_THREADS:
+        while counts and counts[0] < needs[0] and 2 * math.prod(counts) <= most:
             counts[0] *= 2
         if arrangement.shared and math.prod(counts) < WARP:  # whole warps must take part in an exchange
             counts[0] *= WARP // math.prod(counts)

@@ -27,6 +27,7 @@ from .graph import (
 from .hoisting import scratch_budget, stored_bytes
 from .steps import Gemm, Matrix, ScratchArray, StepList, replaced
 from .survey import Survey
+from .tiling import steps_over
 
 # Below these a tiled nest wins: it fuses what follows, and on the CPU it wakes no second pool of threads.
 BLAS_LEAST_SIDE = {"cpu": 512, "cuda": 48}
@@ -151,6 +152,8 @@ def plan_gemm(
     a, b = operand(right, columns, summed), operand(left, summed, rows)
     m, n, k, count = map(volume, (columns, rows, summed, batch))
     longest = BLAS_LONGEST_SUM[left.dtype] if steps.tuning_floor else 8
+    if k > longest >= 32:  # even pieces, each a multiple of 32
+        longest = 32 * steps_over(steps_over(k, steps_over(k, longest)), 32)
     a_step, b_step = (1 if a.transposed else a.leading), (b.leading if b.transposed else 1)
 
     def call(first: int, length: int, c: Matrix, pieces: int = 0, accumulates: bool = False) -> None:
