@@ -132,6 +132,11 @@ class CudaCosts:
         choices = choices or [1 << shift for shift in range(14) if not shift or steps >> shift >= 2]
         return Estimate(*min((elapsed(chunks), chunks) for chunks in choices), packed)
 
+    def urgency(self, axis: Axis) -> float:
+        """Blocks along the most urgent axis run together: they share the arrays that are too large for the cache."""
+        large = (use for use in self.survey.uses if use.footprint > SHARED_CACHE_BYTES)
+        return -1 if axis in self.sliced else sum(use.footprint for use in large if axis not in use.strides)
+
     def misses(self, tilings: Tilings) -> float:
         """The bytes fetched again for rows met at random. Slices of the rows, taken in turn, may stay in the cache."""
         if not self.scattered:
@@ -196,7 +201,7 @@ class CudaCosts:
         lines = max(segments * math.ceil(run / 128), width / 2)
         first_level = requests * warps * lines * GPU_WEIGHTS.line
         needed = runs * block_elements(use, tilings) * use.itemsize / GPU_WEIGHTS.cache_bytes
-        second_level = needed * max(64 / self.contiguous_bytes(use, tilings), 1)
+        second_level = needed * max((256 if use in self.scattered else 64) / self.contiguous_bytes(use, tilings), 1)
         if not use.is_load:  # writes go through, sector by sector
             sectors = segments * math.ceil(run / 32) * (4 if use.node.op == "update" else 1)
             return Traffic(

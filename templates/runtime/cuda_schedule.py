@@ -132,7 +132,7 @@ class CudaScheduler:
                 width = self.widest(axis, size) if threads < WARP else size
                 tilings[axis], spacings[axis] = Tiling(size // width, count, width), threads
             threads *= count
-        order = sorted(arrangement.outer, key=lambda axis: axis in self.costs.sliced)[::-1]
+        order = sorted(arrangement.outer, key=lambda axis: -self.costs.urgency(axis))[::-1]
         return Schedule(tilings, order, spacings, threads)
 
     def widest(self, axis: Axis, size: int) -> int:
