@@ -106,6 +106,8 @@ def with_records_stored_together(effects: Sequence[Node]) -> list[Node]:
 def with_prefetches(nest: Nest) -> tuple[Node, ...]:
     """Ask early for the memory of large arrays, which keeps more of it in flight than the hardware would."""
     survey = Survey(nest, "tiled")
+    if any(use.is_load and use.node.detail.across for use in survey.uses):
+        return nest.effects  # so many rows at once evict each other's early lines
     marked = {}
     for use in survey.uses:
         is_direct = use.is_load and not any(n.op == "load" or n.is_reducer for n in graph_nodes(use.node.args[:1]))

@@ -16,6 +16,7 @@ CPU_CODE_LIMIT = 2500  # operations in one tile
 CYCLES_AN_OPERATION = 0.35
 BYTES_A_CYCLE = 10  # from memory, for one core
 THOROUGH_WORK = 2**25  # operations, beyond which the search starts twice
+CYCLES_A_ROW_MASK = 8  # where the rows of a tile need different masks, which the scalar unit makes
 CYCLES_A_CHUNK = 20_000  # the least work worth a block of its own
 FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 2**15, 2**20
 ROWS_A_CHUNK = 64  # of a walk down the columns of a large array
@@ -183,6 +184,10 @@ class CpuScheduler:
         if self.walked_axis(use, tilings):
             run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
             each += (6 if lane else 2) * min(lanes * use.itemsize / run, 1)
+        outer = self.survey.nest.outer
+        tested = use.node.args[1].free.intersection(outer) if use.is_load and use.loops != outer else frozenset()
+        if lane in tested and copies(tilings, tested - {lane}) > 1:
+            each += CYCLES_A_ROW_MASK
         if self.may_pack and lane and use.is_packable(tilings):
             elements = trips(tilings, use.strides) * math.prod(tilings.get(axis, UNTILED).span for axis in use.strides)
             packing = elements * use.itemsize / (8 if stride == 1 else 4) + self.launch_cycles / 2
