@@ -97,7 +97,9 @@ class CpuScheduler:
         survey, options = self.survey, {}
         for axis in (*survey.nest.outer, *survey.inner):
             if axis in vectors:
-                options[axis] = [size for size in (1, 2, 3, 4, 8) if (size - 1) * self.lanes < axis.nominal]
+                is_long = axis in survey.inner and axis.nominal > 8 * self.lanes  # three vectors seldom divide it
+                counts = (1, 2, 4, 8) if is_long else (1, 2, 3, 4, 8)
+                options[axis] = [count for count in counts if (count - 1) * self.lanes < axis.nominal]
             elif axis in self.short:
                 options[axis] = [1, axis.extent]
             elif axis in survey.nest.outer and axis.kind == "loop":
