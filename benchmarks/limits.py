@@ -15,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 import tkc
-from benchmarks.worker import WORKLOADS
+from benchmarks.worker import WORKLOADS, value_and_gradients
 from benchmarks.workload import HERE, array_module, random_like, real, specification
 from tkc.verify.timing import median_seconds, seconds_once, waiter
 
@@ -61,11 +61,6 @@ def peak_bytes(call: Callable[[], Any], device: str) -> int:
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-
-
-def value_and_gradients(kernel: Any, arrays: list[Any], cotangent: Any) -> Any:
-    value, pullback = kernel.vjp(*arrays)
-    return value, pullback(cotangent)
 
 
 class Bench:

@@ -20,6 +20,11 @@ MARK = "result: "  # sets the rows apart from what libraries print
 Row = dict[str, Any]
 
 
+def value_and_gradients(kernel: Any, arrays: list[Any], cotangent: Any) -> Any:
+    value, pullback = kernel.vjp(*arrays)
+    return value, pullback(cotangent)
+
+
 class Tkc:
     def __init__(self, device: str) -> None:
         import tkc
@@ -32,12 +37,7 @@ class Tkc:
         kernel = getattr(self.ops, workload.kernel)
         self.first_call = seconds_once(lambda: kernel(*arrays), self.wait)
         cotangent = self.cotangent = random_like(self.xp, kernel(*arrays))
-
-        def both() -> Any:
-            value, pullback = kernel.vjp(*arrays)
-            return value, pullback(cotangent)
-
-        return lambda: kernel(*arrays), both
+        return lambda: kernel(*arrays), lambda: value_and_gradients(kernel, arrays, cotangent)
 
 
 def check(ours: Tkc, peer: Torch, workload: Workload, arrays: list[Array]) -> None:

@@ -1,6 +1,10 @@
 """The kernels that the tests of the calling layer share, with the same formulas in any array library."""
 
+from functools import cache
+
 import numpy as np
+
+import tkc
 
 SPEC = '''
 kernel wave(x: real[N, D], w: real[D], scale: real = 2.0) -> y:
@@ -68,6 +72,11 @@ def wave_gradients(x, w, cotangent=1.0, scale=2.0):
     weight = np.broadcast_to(cotangent, len(x))[:, None]
     slope = scale * weight * np.cos(x * w)
     return slope * w, (slope * x).sum(0), (weight * np.sin(x * w)).sum()
+
+
+@cache
+def module(order):
+    return tkc.load(SPEC, order=order)
 
 
 def normal(*shape, dtype=np.float64):

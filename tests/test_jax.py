@@ -1,6 +1,6 @@
 """Kernels as JAX functions, against the same formulas in JAX."""
 
-from functools import cache, partial
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,10 @@ from jax import grad, hessian, jacfwd, jacrev, jit, jvp, vjp, vmap
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
-import tkc
 from tests import api_kernels
-from tests.api_kernels import SPEC, normal
+from tests.api_kernels import SPEC, module, normal
 
 wave, soft, spin = (partial(getattr(api_kernels, name), jnp) for name in ("wave", "soft", "spin"))
-
-
-@cache
-def module(order):
-    return tkc.load(SPEC, order=order)
 
 
 @pytest.fixture

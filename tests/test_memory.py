@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from benchmarks.limits import peak_bytes, value_and_gradients
-from benchmarks.worker import WORKLOADS
+from benchmarks.limits import peak_bytes
+from benchmarks.worker import WORKLOADS, value_and_gradients
 from benchmarks.workload import random_like, specification
 
 

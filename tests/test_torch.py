@@ -1,7 +1,7 @@
 """Kernels as PyTorch functions, against the same formulas in PyTorch."""
 
 import sys
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,15 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tkc
 from tests import api_kernels
-from tests.api_kernels import SPEC, normal
+from tests.api_kernels import SPEC, module, normal
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 wave, soft, spin = (partial(getattr(api_kernels, name), torch) for name in ("wave", "soft", "spin"))
-
-
-@cache
-def module(order):
-    return tkc.load(SPEC, order=order)
 
 
 @pytest.fixture
