@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from .loops import Instruction
+from .loops import Access, Instruction
 
 PREDICATES = ("lt", "le", "gt", "ge", "eq", "ne", "below")
 
@@ -67,6 +67,14 @@ class Builder:
         while depth + 1 < len(self.scopes) and self.scopes[depth + 1].is_branch:
             depth += 1
         return self.remember(key, self.place(Instruction(op, dtype, lanes, args, detail), depth), depth)
+
+    def load_after(self, barrier: Instruction, pointer: Instruction, dtype: str, lanes: int) -> Instruction:
+        """Of shared memory, which stays as it is for the rest of the barrier's scope."""
+        key, depth = (barrier, pointer, lanes), max(barrier.depth, pointer.depth)
+        if key not in self.known:
+            load = Instruction("load", dtype, lanes, (pointer,), Access(aligned=lanes > 1))
+            self.remember(key, self.place(load, depth), depth)
+        return self.known[key]
 
     def here(self, op: str, *args: Instruction, dtype: str = "void", lanes: int = 1, detail: Any = None) -> Instruction:
         """An instruction that has an effect or depends on one."""

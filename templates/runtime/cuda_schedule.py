@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .cuda_costs import WIDEST_ACCESS, CudaCosts
+from .cuda_tiles import staged_product, staged_transpose
 from .graph import SMALL_EXTENT, Axis, volume
 from .survey import Survey, climbed, first_tiles
 from .tallies import WARP
@@ -37,6 +38,18 @@ def plain_cuda_schedule(survey: Survey) -> Schedule:
     for axis, count in zip(survey.nest.outer[::-1], (WARP, BLOCK_THREADS // WARP), strict=False):
         tilings[axis], spacings[axis], threads = Tiling(threads=count), threads, threads * count
     return Schedule(tilings, survey.nest.outer, spacings, threads)
+
+
+def best_cuda_schedule(survey: Survey, multiprocessors: int, may_pack: bool, eager: bool) -> Schedule:
+    """`eager` takes a launch to cost nothing, and stages tiles in every other nest that can have them."""
+    is_allowed = may_pack and (not eager or volume(survey.nest.outer) % 2 == 0)
+    if is_allowed and (staged := staged_transpose(survey, eager)):
+        return staged
+    staged = staged_product(survey, multiprocessors, eager) if is_allowed else None
+    if staged and eager:
+        return staged
+    direct = CudaScheduler(survey, CudaCosts(survey, multiprocessors, may_pack, eager)).choose()
+    return staged if staged and staged.cycles < direct.cycles else direct
 
 
 class CudaScheduler:

@@ -89,6 +89,11 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces) 
     }
     outer = [splits[axis] for axis in schedule.order if axis in splits]
     loops = [loop for axis in schedule.order if (loop := splits[axis].steps if axis in splits else axis)]
+    fillers: list[Axis] = []
+    if schedule.staged:
+        from .cuda_staging import with_operands_staged
+
+        nest, fillers = with_operands_staged(nest, schedule, splits)
     effects = split_inner_axes(with_operands_packed(steps, nest, schedule, splits), splits)
     own_threads = [split.thread for split in outer]
     group = [thread for thread in threads.values() if thread not in own_threads]
@@ -118,12 +123,14 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces) 
     if steps.gate and steps.device == "cuda":
         gate = compute("ne", load_node(Reach(steps.gate), NOUGHT), 0)
     hints = unroll_hints(effects) if schedule.cycles and steps.device == "cuda" else {}
+    thread_axes = (*threads.values(), *fillers)
     tiled = TiledNest(
-        nest.name, steps.device, tuple(grid), tuple(threads.values()), schedule.threads, effects, hints, gate
+        nest.name, steps.device, tuple(grid), thread_axes, schedule.threads, effects, hints, gate, schedule.resident
     )
     blocks = math.prod(axis.extent for axis in grid)
     parallel = blocks > 1 and (schedule.cycles > CYCLES_TO_GO_PARALLEL or not steps.tuning_floor)
     cut = "".join(f", {axis.detail} in {piece.extent} chunks" for axis, (piece, _) in pieces.items())
+    cut += f", {len(schedule.staged)} staged" * bool(schedule.staged)
     note = f"{describe_tilings(schedule.tilings)}{cut}; {blocks} block{'s' * (blocks > 1)} ({schedule.reason})"
     steps.steps.append(Launch(tiled, blocks, parallel, note, steps.gate))
 
@@ -179,8 +186,10 @@ def unroll_hints(effects: Sequence[Node]) -> dict[Axis, int]:
     binders = [node for node in graph_nodes(effects) if isinstance(node.detail, Over)]
     loops = {node: [axis for axis in node.detail.axes if axis.kind in ("loop", "scan")] for node in binders}
     enclosing = {axis for node, axes in loops.items() if axes for axis in (*node.free, *axes[:-1])}
-    hints = {}
+    hints, is_staged = {}, any(node.op == "stage" for node in graph_nodes(effects))
     for axis in dict.fromkeys(axes[-1] for axes in loops.values() if axes and axes[-1] not in enclosing):
-        size = instruction_count([node for node in graph_nodes(effects) if axis in node.free and node.dtype != "int64"])
+        body = [node for node in graph_nodes(effects) if axis in node.free and node.dtype != "int64"]
+        size: float = instruction_count(body)
+        size /= 4 if is_staged else 1  # reads from shared memory hold their registers only briefly
         hints[axis] = 8 if size <= 32 else 4 if size <= 160 else 2 if size <= 400 else 1
     return {axis: hint for axis, hint in hints.items() if hint > 1}

@@ -24,13 +24,14 @@ COMPARE = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "e
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory that a nest reads or writes: an input, an output, or a part of the workspace."""
+    """Memory that a nest reads or writes: an input, an output, a part of the workspace, or a GPU block's own."""
 
     name: str
     dtype: str
     first: int  # the lowest and highest offsets of its elements
     last: int
     aligned: bool = True
+    shared: bool = False  # by the threads of a block; a load's mask is then the `stage` node that fills it
 
     @property
     def itemsize(self) -> int:
@@ -376,7 +377,7 @@ def with_args(node: Node, args: Sequence[Node]) -> Node:
         return load_node(node.detail, *args)
     if node.op == "cast":
         return convert(args[0], node.dtype)
-    if node.op in ("check", "ranked", "previous"):
+    if node.op in ("check", "ranked", "previous", "stage", "exchange"):
         return new_node(node.op, tuple(args), node.dtype, node.detail, (node.low, node.high))
     return compute(node.op, *args)
 

@@ -27,12 +27,15 @@ SCRATCH_ALIGNMENT = 256
 def fingerprint(nest: TiledNest) -> tuple[str, list[Buffer | Node]]:
     """A digest of all that the routine's code depends on, and its parameters: the rest."""
     parameters: dict[Buffer | Node, int] = {}
+    shared: dict[Buffer, int] = {}
     numbers: dict[Node, int] = {}
 
     def number(node: Node) -> int:
         return numbers.setdefault(node, len(numbers))
 
     def plain(detail: Any) -> Any:
+        if isinstance(detail, Buffer) and detail.shared:
+            return shared.setdefault(detail, len(shared)), detail.dtype, detail.nbytes
         if isinstance(detail, Buffer):
             return parameters.setdefault(detail, len(parameters)), detail.dtype
         if isinstance(detail, Axis):
@@ -48,7 +51,7 @@ def fingerprint(nest: TiledNest) -> tuple[str, list[Buffer | Node]]:
         return tuple(map(plain, detail)) if isinstance(detail, tuple) else detail
 
     roots = [nest.gate, *(axis.count for axis in nest.grid[1:]), *nest.effects]
-    rows: list[Any] = [RUNTIME_DIGEST, nest.device, nest.threads, plain(nest.grid), plain(nest.thread_axes)]
+    rows: list[Any] = [RUNTIME_DIGEST, nest.device, nest.threads, nest.resident, plain((nest.grid, nest.thread_axes))]
     for node in graph_nodes(roots):
         if node.op in ("size", "scalar", "step"):
             detail = parameters.setdefault(node, len(parameters))
@@ -69,7 +72,7 @@ def buffers_of(step: Step) -> Iterator[Buffer]:
         yield from [step.gate] if step.gate else []
         for node in graph_nodes(step.nest.effects):
             details = node.detail if isinstance(node.detail, Over | Reach) or node.op == "check" else ()
-            yield from (detail for detail in details if isinstance(detail, Buffer))
+            yield from (detail for detail in details if isinstance(detail, Buffer) and not detail.shared)
 
 
 def lifetimes(steps: Sequence[Step], start: int = 0) -> tuple[dict[Buffer, tuple[int, int]], int]:

@@ -79,3 +79,4 @@ class Routine:
     parameters: tuple[str, ...]  # their dtypes: pointer, int64 or float64
     body: list[Instruction]
     threads: int = 1  # in a CUDA block
+    resident: int = 0  # blocks that a multiprocessor must have registers for, if that matters

@@ -60,6 +60,11 @@ def sibling(node: Node, part: int) -> Node:
     return binder(node.op, node.detail._replace(part=part), value, position, mask, counts)
 
 
+def runs_ahead(node: Node) -> bool:
+    """A reducer or a stage, which is done as soon as its axes are bound, and not where its value is used."""
+    return node.is_reducer or node.op == "stage"
+
+
 class NestLowering:
     """Instances that run over the same loop share it: that is what makes unrolled axes a register tile."""
 
@@ -78,7 +83,8 @@ class NestLowering:
         else:
             with self.build.branch(self.scalars.value(self.nest.gate, {})):
                 self.run_block()
-        return Routine(self.nest.name, self.scalars.parameter_dtypes, self.build.scopes[0].body, self.nest.threads)
+        body = self.build.scopes[0].body
+        return Routine(self.nest.name, self.scalars.parameter_dtypes, body, self.nest.threads, self.nest.resident)
 
     def run_block(self) -> None:
         build, bindings = self.build, {}
@@ -148,15 +154,15 @@ class NestLowering:
 
     def nested_reducers(self, node: Node) -> list[Node]:
         if node not in self.reducers_below:
-            below = graph_nodes(node.args, lambda inner: not inner.is_reducer)
-            self.reducers_below[node] = [inner for inner in below if inner.is_reducer]
+            below = graph_nodes(node.args, lambda inner: not runs_ahead(inner))
+            self.reducers_below[node] = list(filter(runs_ahead, below))
         return self.reducers_below[node]
 
     def ready_in(self, node: Node, bindings: Bindings, closed: frozenset[Axis]) -> Iterator[Node]:
         for inner in self.nested_reducers(node):
             if inner.free <= bindings.keys() and not inner.free & closed:
                 yield inner
-            else:
+            elif inner.is_reducer:
                 yield from self.ready_in(inner, bindings, closed | set(inner.detail.axes))
 
     def reduce_ready(self, tasks: Sequence[Task]) -> None:
@@ -174,11 +180,24 @@ class NestLowering:
                     ready[key(whole, task.bindings)] = Task(whole, needed)
         if not ready:
             return
-        self.reduce_ready(list(ready.values()))
+        for stage in (task for task in ready.values() if task.node.op == "stage"):
+            self.fill(stage)
+        self.reduce_ready([task for task in ready.values() if task.node.is_reducer])
         started = [self.start(task) for found, task in ready.items() if found not in self.build.known]
         self.sweep(started)
         for task in started:
             self.conclude(task)
+
+    def fill(self, stage: Task) -> None:
+        """The values are on their way while the block waits for the last readers of its shared memory."""
+        stores = list(self.expand([Task(store, stage.bindings) for store in stage.node.args]))
+        self.reduce_ready(stores)
+        for store in stores:
+            self.scalars.value(store.node.args[0], store.bindings)
+        if len(self.build.scopes) > 1:
+            self.build.here("barrier")
+        self.sweep(stores)
+        self.scalars.define(stage.node, stage.bindings, self.build.here("barrier"))
 
     def start(self, task: Task) -> Task:
         node, axes = task.node, task.node.detail.axes

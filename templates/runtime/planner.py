@@ -193,13 +193,12 @@ def plan_nest(steps: StepList, nest: Nest) -> None:
 def choose_schedule(steps: StepList, survey: Survey, tune: bool) -> Schedule:
     may_pack, eager = steps.may_pack and not steps.gate, not steps.tuning_floor
     if steps.device == "cuda":
-        from .cuda_costs import CudaCosts
         from .cuda_routines import cuda_properties
-        from .cuda_schedule import CudaScheduler, plain_cuda_schedule
+        from .cuda_schedule import best_cuda_schedule, plain_cuda_schedule
 
         if not tune:
             return plain_cuda_schedule(survey)
-        return CudaScheduler(survey, CudaCosts(survey, cuda_properties()[0], may_pack, eager)).choose()
+        return best_cuda_schedule(survey, cuda_properties()[0], may_pack, eager)
     if not tune:
         return Schedule(order=survey.nest.outer)
     from .cpu_schedule import CpuScheduler

@@ -33,8 +33,19 @@ def plan_scan(steps: StepList, survey: Survey) -> None:
     is_large = step >= LARGE_STEP[steps.device] and volume(nest.outer) < ENOUGH_SEQUENCES[steps.device]
     if coupled and (is_large if steps.tuning_floor else volume(scanned) % 2):
         plan_step_by_step(steps, nest)
+    elif coupled:
+        steps.add(nest)
     else:
-        steps.add(nest if coupled else with_latest_value_carried(nest))
+        plan_sequences(steps, with_latest_value_carried(nest))
+
+
+def plan_sequences(steps: StepList, nest: Nest) -> None:
+    if steps.device == "cuda":
+        from .cuda_prefixes import plan_linear_scan
+
+        if plan_linear_scan(steps, nest):
+            return
+    steps.add(nest)
 
 
 def plan_step_by_step(steps: StepList, nest: Nest) -> None:

@@ -83,6 +83,8 @@ class ScalarLowering:
             return self.read(node, bindings)
         if op == "check":
             return self.check(node, bindings)
+        if op == "exchange":
+            return build.here(op, self.value(args[0], bindings, node.dtype), dtype=node.dtype, detail=node.detail)
         if op == "rounded":
             return self.value(args[0], bindings)
         if op == "cast":
@@ -138,6 +140,11 @@ class ScalarLowering:
             product = product.plus(linear_of(term), coefficient)
         return product
 
+    def base_of(self, buffer: Buffer) -> Instruction:
+        if buffer not in self.parameters:
+            self.parameters[buffer] = self.build.place(Instruction("scratch", "pointer", detail=buffer.nbytes), 0)
+        return self.parameters[buffer]
+
     def pointer(self, access: Node, bindings: Bindings, width: int = 1) -> tuple[Instruction, int | None]:
         """The address of the first lane and the step to the next (0 for a scalar); or every lane's, and None.
 
@@ -151,7 +158,7 @@ class ScalarLowering:
         scalars = Linear(tuple(term for term in offset.terms if term[0].lanes == 1), offset.constant)
         narrow = fits_32_bits(node)
         dtype = "int32" if narrow and self.device == "cuda" else "int64"
-        first = self.build.address(self.parameters[buffer], scalars, buffer.dtype, dtype)
+        first = self.build.address(self.base_of(buffer), scalars, buffer.dtype, dtype)
         if not vectors:
             return first, 0
         if len(vectors) == 1 and vectors[0][0].op == "iota" and abs(vectors[0][1]) <= max(LONGEST_STEP, width):
@@ -199,6 +206,8 @@ class ScalarLowering:
         lanes = max(self.lowered(node.args[0], bindings).lanes, width)
         access = Access(step or 1, width > 1, not node.detail.volatile)
         self.prefetch(node, bindings)
+        if mask is not None and node.detail.buffer.shared:
+            return build.load_after(mask, pointer, node.dtype, lanes)
         if mask is None:
             return build.pure("load", node.dtype, lanes, pointer, detail=access)
         if lanes >= mask.lanes:

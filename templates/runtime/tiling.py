@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Tiling(NamedTuple):
     threads: int = 1
     width: int = 1
     vector: bool = False  # `w` is a SIMD lane; otherwise it is unrolled too
+    rolled: bool = False  # `u` is a loop, which is shorter in the last step
 
     @property
     def span(self) -> int:
@@ -46,7 +48,7 @@ class Tiling(NamedTuple):
     @property
     def copies(self) -> int:
         """Of the instructions that depend on the index."""
-        return self.unroll if self.vector else self.unroll * self.width
+        return (1 if self.rolled else self.unroll) * (1 if self.vector else self.width)
 
 
 UNTILED = Tiling()
@@ -59,6 +61,8 @@ class Schedule:
     spacings: dict[Axis, int] = field(default_factory=dict)  # of each axis's threads
     threads: int = 1
     packed: Sequence[Node] = ()  # loads to read from a copy in tile order
+    staged: Sequence[Node] = ()  # values that a GPU block computes together, into its shared memory
+    resident: int = 0  # blocks that a multiprocessor must have registers for
     chunks: int = 1  # to cut the outermost reducers into
     cycles: float = 0.0
     reason: str = "too small to tune"
@@ -73,6 +77,7 @@ class TiledNest(NamedTuple):
     effects: tuple[Node, ...]
     unroll: Mapping[Axis, int]
     gate: Node = ALWAYS
+    resident: int = 0
 
 
 def steps_over(extent: int, span: int) -> int:
@@ -93,31 +98,48 @@ class Split:
 
     def __init__(self, axis: Axis, tiling: Tiling, thread: Axis | None, may_overlap: bool, exact: bool) -> None:
         """Unless `exact`, an axis that the tile divides is treated like any other, to share their code."""
-        name, span, self.axis, self.tiling = axis.detail, tiling.span, axis, tiling
-        steps = steps_over(axis.extent, span)
-        self.steps = Axis(name, steps, exact=axis.exact) if steps > 1 else None
-        self.unrolled = Axis(name, tiling.unroll, "unrolled") if tiling.unroll > 1 else None
+        span, steps = tiling.span, steps_over(axis.extent, tiling.span)
+        self.axis, self.exact = axis, exact
+        self.steps = Axis(axis.detail, steps, exact=axis.exact) if steps > 1 else None
+        uneven = axis.extent % span != 0 and axis.extent < INT_HIGH
+        can_move_back = may_overlap and axis.exact and axis.extent > span and not tiling.rolled
+        self.sticks_out, self.uneven = uneven and not can_move_back, uneven or (can_move_back and not exact)
+        self.start = self.own_start = compute("mul", self.steps or NOUGHT, span)
+        if self.uneven and not self.sticks_out:
+            self.start = compute("min", self.start, compute("sub", axis.count, span))
+        self.deal_out(tiling, thread)
+
+    def deal_out(self, tiling: Tiling, thread: Axis | None) -> None:
+        axis, name, self.tiling, self.thread = self.axis, self.axis.detail, tiling, thread
+        kind = "loop" if tiling.rolled else "unrolled"
+        self.unrolled = Axis(name, tiling.unroll, kind) if tiling.unroll > 1 else None
         self.inner = Axis(name, tiling.width, "lanes" if tiling.vector else "unrolled") if tiling.width > 1 else None
-        self.thread = thread
-        ragged = axis.extent % span != 0 and axis.extent < INT_HIGH
-        can_move_back = may_overlap and axis.exact and axis.extent > span
-        self.sticks_out, ragged = ragged and not can_move_back, ragged or (can_move_back and not exact)
-        start = own_start = compute("mul", self.steps or NOUGHT, span)
-        if ragged and not self.sticks_out:
-            start = compute("min", start, compute("sub", axis.count, span))
-        within = compute("add", compute("mul", self.unrolled or NOUGHT, tiling.threads), thread or NOUGHT)
-        first = compute("add", start, compute("mul", within, tiling.width))
+        group = compute("add", compute("mul", self.unrolled or NOUGHT, tiling.threads), thread or NOUGHT)
+        self.within = compute("add", compute("mul", group, tiling.width), self.inner or NOUGHT)
+        first = compute("add", self.start, compute("mul", group, tiling.width))
         self.index = compute("add", first, self.inner or NOUGHT)
-        tested = first if axis.extent % tiling.width == 0 and (exact or not tiling.vector) else self.index
-        inside = compute("lt", tested, axis.count) if self.sticks_out else compute("ge", tested, own_start)
-        self.fresh = inside if ragged else ALWAYS
+        tested = first if axis.extent % tiling.width == 0 and (self.exact or not tiling.vector) else self.index
+        inside = compute("lt", tested, axis.count) if self.sticks_out else compute("ge", tested, self.own_start)
+        self.fresh = inside if self.uneven and not tiling.rolled else ALWAYS
+
+    def regrouped(self, tiling: Tiling, thread: Axis | None) -> Split:
+        """The same tiles, whose elements go to the threads in another way."""
+        other = copy(self)
+        other.deal_out(tiling, thread)
+        return other
+
+    def count_of(self, part: Axis) -> Node:
+        if part.kind != "loop" or not self.sticks_out:
+            return constant(part.extent)
+        return compute("min", compute("sub", self.axis.count, self.start), part.extent)
 
     @property
     def parts(self) -> list[Axis]:
         return [part for part in (self.unrolled, self.thread, self.inner) if part]
 
     def applied_to(self, roots: Sequence[Node]) -> tuple[Node, ...]:
-        roots = with_tail_guard(roots, self.axis, self.fresh, everywhere=True) if self.sticks_out else roots
+        if self.sticks_out and not self.tiling.rolled:
+            roots = with_tail_guard(roots, self.axis, self.fresh, everywhere=True)
         return transform(roots, given={self.axis: self.index})
 
 
@@ -150,6 +172,7 @@ def retiled(node: Node, splits: Mapping[Axis, Split]) -> Node:
     """A reducer or an effect over the parts of its axes."""
     over: Over = node.detail
     own: list[tuple[Axis, Node]] = []
+    rolled: list[tuple[Axis, Node]] = []  # these follow all the other loops
     apart: list[Axis] = []  # each element of these has its own accumulator
     mask = ALWAYS
     for axis, count in zip(over.axes, node.args[3:], strict=True):
@@ -164,8 +187,9 @@ def retiled(node: Node, splits: Mapping[Axis, Split]) -> Node:
             if node.is_reducer and (split.tiling.vector or part is split.thread):
                 apart.append(part)
             else:
-                own.append((part, part.count))
+                (rolled if part.kind == "loop" else own).append((part, split.count_of(part)))
         mask = conjoin(mask, split.fresh)
+    own += rolled
     if node.op in ("sum", "prod", "min", "max") and not over.ordered and all(axis.exact for axis in over.axes):
         # A stencil's loads are then shared by neighbouring instances while they are still in registers.
         own = [pair for pair in own if pair[0].kind == "loop"] + [pair for pair in own[::-1] if pair[0].kind != "loop"]
@@ -226,6 +250,11 @@ def in_pieces(roots: Sequence[Node], strips: Sequence[Strip]) -> tuple[Node, ...
     return tuple(roots)
 
 
+def longest_chain(dtype: str) -> float:
+    """Of a sum with one level, which takes some of the error that further levels would have."""
+    return 1.5 * LONGEST_CHAINS[dtype][0] if dtype in LONGEST_CHAINS else math.inf
+
+
 def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
     """Nest each long sum, so that rounding errors grow with the length of a level and not of the whole."""
     strips: dict[tuple[Axis, int], Strip] = {}
@@ -253,6 +282,8 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
 
     def rule(node: Node) -> Node:
         if node.op != "sum" or node.dtype not in LONGEST_CHAINS:
+            return node
+        if math.prod(axis.extent for axis in node.detail.axes) <= longest_chain(node.dtype):
             return node
         unbounded = any(axis.is_ragged for axis in node.detail.axes)
         return nested(node, LONGEST_CHAINS[node.dtype][: 2 if unbounded else None])

@@ -1,0 +1,221 @@
+"""Runs a linear scan in parallel along its own axis on a GPU: across the threads of a warp, and in segments.
+
+Composed steps may overflow where single ones do not. So a result that is not finite raises a flag, and the scan
+then runs again in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import NamedTuple
+
+from .finishing import plan_scheduled
+from .graph import (
+    ALWAYS,
+    NEVER,
+    NOUGHT,
+    Axis,
+    Buffer,
+    Nest,
+    Node,
+    Over,
+    binder,
+    compute,
+    conjoin,
+    constant,
+    graph_nodes,
+    new_node,
+    previous_step,
+    rebind,
+    size_node,
+    strides_of,
+    substituted,
+    transform,
+    volume,
+)
+from .guards import with_tail_guard
+from .linear_steps import NotLinear, Row, Semiring, entrywise
+from .steps import ScratchArray, StepList
+from .survey import Survey
+from .tallies import WARP
+from .tiling import Schedule, Tiling, steps_over
+
+BUSY_THREADS = 2**17
+WARPS_A_BLOCK = 4
+STRETCHES = 4  # of a warp's width in one iteration, whose reads are in flight together
+SHORTEST_SEGMENT = 512  # steps, for a warp; a thread takes a sixteenth
+
+
+class LinearScan(NamedTuple):
+    nest: Nest
+    axis: Axis
+    ring: Semiring
+    state: list[Node]  # what the step before left
+    step: list[Row]
+
+    @property
+    def only_adds(self) -> bool:
+        return [row[:-1] for row in self.step] == [row[:-1] for row in self.ring.identity(len(self.step))]
+
+
+def as_linear_scan(nest: Nest) -> LinearScan | None:
+    nodes, axes = set(graph_nodes(nest.effects)), nest.effects[0].detail.axes
+    carried = [effect for effect in nest.effects if previous_step(effect) in nodes]
+    if len(axes) > 1 or len(carried) not in (1, 2) or any(effect.args[2] is not ALWAYS for effect in nest.effects):
+        return None
+    values, state = [effect.args[0] for effect in carried], list(map(previous_step, carried))
+    if any(node.op == "load" and node.volatile for node in nodes) or values[0].dtype not in ("float32", "float64", "int64"):
+        return None
+    later = substituted(values + state, {axes[0]: compute("add", Axis("later", axes[0].extent - 1), 1)})
+    for ring in (Semiring(op, values[0].dtype) for op in ("sum", "max", "min")):
+        try:
+            scan = LinearScan(nest, axes[0], ring, state, ring.step_of(values, state))
+            # The first step has nothing before it, so its coefficients do not count.
+            usual = ring.step_of(later[: len(state)], later[len(state) :])
+        except NotLinear:
+            continue
+        if scan._replace(step=usual).only_adds:
+            return scan._replace(step=[(*row[:-1], own[-1]) for row, own in zip(usual, scan.step, strict=True)])
+        return scan if ring.dtype != "int64" or ring.op == "sum" else None
+    return None
+
+
+def plan_linear_scan(steps: StepList, nest: Nest) -> bool:
+    """Unless the scan is not linear, or a thread for each sequence does as well."""
+    axis = nest.effects[0].detail.axes[-1]
+    is_contiguous = strides_of(nest.effects[0].args[1]).get(axis) in (1, -1, 2, -2)
+    lanes = WARP if is_contiguous and axis.extent >= (WARP if steps.tuning_floor else 4) else 1
+    scan = as_linear_scan(nest) if lanes > 1 or segment_length(steps, nest, axis, lanes) < axis.extent else None
+    if not scan:
+        return False
+    if scan.only_adds or scan.ring.dtype == "int64":
+        plan_segments(steps, scan, lanes, None)
+        return True
+    flag = Buffer(f"{nest.name}_needs_repair", "int64", 0, 0)
+    steps.fill(f"{nest.name}_clear", [flag], 0)
+    plan_segments(steps, scan, lanes, flag)
+    with steps.only_if(flag):
+        steps.add(nest._replace(name=f"{nest.name}_repair"))
+    return True
+
+
+def segment_length(steps: StepList, nest: Nest, axis: Axis, lanes: int) -> int:
+    """Segments are read twice, which pays only where whole sequences would leave most of the GPU idle."""
+    if not steps.tuning_floor:
+        return 3 if lanes == 1 else lanes * STRETCHES
+    wanted = min(BUSY_THREADS // (lanes * volume(nest.outer)), axis.extent * (16 if lanes == 1 else 1) // SHORTEST_SEGMENT)
+    length = steps_over(axis.extent, wanted if wanted >= 8 else 1)
+    return length + -length % (lanes * STRETCHES)
+
+
+def plan_segments(steps: StepList, scan: LinearScan, lanes: int, flag: Buffer | None) -> None:
+    """Sums up each segment as one step, scans those, and then scans each segment from the state before it."""
+    nest, ring, size = scan.nest, scan.ring, len(scan.state)
+    length = segment_length(steps, nest, scan.axis, lanes)
+    segment = Axis(f"{scan.axis.detail} segment", steps_over(scan.axis.extent, length))
+    start = [ring.zero] * size
+    if segment.extent > 1:
+        summary = Sweep(scan, segment, length, lanes).summarise(steps)
+        turn = Axis(segment.detail, segment.extent, "scan")
+        ends = [ScratchArray(f"{nest.name}_ends", node, [*nest.outer, segment]) for node in scan.state]
+        state = [previous_step(end.store(node, [*nest.outer, turn])) for end, node in zip(ends, scan.state, strict=True)]
+        step = entrywise(lambda entry: substituted([entry], {segment: turn})[0], summary)
+        values = ring.applied(step, state)
+        stores = [rebind(end.store(v, [*nest.outer, turn]), [turn]) for end, v in zip(ends, values, strict=True)]
+        outline = LinearScan(Nest(f"{nest.name}_ends", nest.outer, tuple(stores)), turn, ring, state, step)
+        Sweep(outline, Axis("whole", 1), turn.extent, WARP).write(steps, start, None)
+        before = [*nest.outer, compute("max", compute("sub", segment, 1), 0)]
+        start = [compute("select", compute("gt", segment, 0), end.load(before), ring.zero) for end in ends]
+    Sweep(scan, segment, length, lanes).write(steps, start, flag)
+
+
+class Sweep:
+    """One pass of `lanes` threads along each segment."""
+
+    def __init__(self, scan: LinearScan, segment: Axis, length: int, lanes: int) -> None:
+        self.scan, self.segment, self.lane = scan, segment, Axis("lane", lanes)
+        stretches = STRETCHES if lanes > 1 else 1
+        self.turn = Axis(scan.axis.detail, steps_over(length, lanes * stretches), "scan")
+        first = compute("mul", segment, size_node(("length", segment), length))
+        first = compute("add", first, compute("add", compute("mul", self.turn, lanes * stretches), self.lane))
+        self.positions = [compute("add", first, number * lanes) for number in range(stretches)]
+
+    def at(self, position: Node, roots: Sequence[Node]) -> tuple[Node, ...]:
+        axis = self.scan.axis
+        return substituted(with_tail_guard(roots, axis, compute("lt", position, axis.count)), {axis: position})
+
+    def across_lanes(self, position: Node) -> tuple[list[Row], list[Row]]:
+        """The steps of the threads before each one composed, and those of the whole warp."""
+        ring = self.scan.ring
+        total, before = [self.at(position, row) for row in self.scan.step], ring.identity(len(self.scan.state))
+        for distance in (1 << shift for shift in range(self.lane.extent.bit_length() - 1)):
+            is_upper = compute("ge", compute("remainder", self.lane, 2 * distance), distance)
+            choose = partial(compute, "select", is_upper)
+            other = entrywise(partial(exchanged, lane=self.lane, distance=distance), total)
+            before = entrywise(choose, ring.composed(other, before), before)
+            if self.scan.only_adds:
+                total = ring.composed(total, other)
+            else:
+                total = ring.composed(entrywise(choose, other, total), entrywise(choose, total, other))
+        return before, total
+
+    def carried(self, array: ScratchArray, first: Node) -> Node:
+        """What the turn before stored in the array."""
+        return compute("select", compute("gt", self.turn, 0), previous_step(array.store(first)), first)
+
+    def summarise(self, steps: StepList) -> list[Row]:
+        scan = self.scan
+        identity, name = scan.ring.identity(len(scan.state)), f"{scan.nest.name}_summary"
+        varying = [(m, n) for m, row in enumerate(identity) for n in range(len(row)) if row[n + 1 :] == () or not scan.only_adds]
+        arrays = {place: ScratchArray(name, scan.state[0], [*scan.nest.outer, self.segment]) for place in varying}
+        total = [
+            tuple(self.carried(arrays[m, n], entry) if (m, n) in arrays else entry for n, entry in enumerate(row))
+            for m, row in enumerate(identity)
+        ]
+        for position in self.positions:
+            total = scan.ring.composed(total, self.across_lanes(position)[1])
+        is_last = conjoin(compute("eq", self.lane, 0), compute("eq", self.turn, compute("sub", self.turn.count, 1)))
+        self.launch(steps, name, [rebind(array.store(total[m][n]), (), mask=is_last) for (m, n), array in arrays.items()])
+        return [
+            tuple(arrays[m, n].load() if (m, n) in arrays else entry for n, entry in enumerate(row))
+            for m, row in enumerate(identity)
+        ]
+
+    def write(self, steps: StepList, start: Sequence[Node], flag: Buffer | None) -> None:
+        scan, ring = self.scan, self.scan.ring
+        registers = [ScratchArray(f"{scan.nest.name}_state", node, [*scan.nest.outer, self.segment]) for node in scan.state]
+        state, effects, doubts = list(map(self.carried, registers, start)), [], []
+        for position in self.positions:
+            (before, total), inside = self.across_lanes(position), compute("lt", position, scan.axis.count)
+            placed = self.at(position, [*scan.state, *(rebind(effect, ()) for effect in scan.nest.effects)])
+            stores = transform(placed[len(state) :], given=dict(zip(placed, ring.applied(before, state), strict=False)))
+            effects += [rebind(store, (), mask=inside) for store in stores]
+            values = [store.args[0] for store in stores if store.args[0].dtype == ring.dtype and flag]
+            doubts += [conjoin(inside, is_doubtful(ring, value)) for value in values]
+            state = ring.applied(total, state)
+        kept = [rebind(array.store(value), (), mask=NEVER) for array, value in zip(registers, state, strict=True)]
+        if flag:
+            effects.append(binder("alarm", Over((), flag), constant(1), NOUGHT, reduce(partial(compute, "or"), doubts)))
+        self.launch(steps, scan.nest.name, kept + effects)
+
+    def launch(self, steps: StepList, name: str, effects: Sequence[Node]) -> None:
+        outer = (*self.scan.nest.outer, self.segment)
+        nest = Nest(name, (self.segment, *outer[:-1]), tuple(rebind(effect, [self.turn]) for effect in effects))
+        if self.lane.extent == 1:
+            return steps.add(nest._replace(effects=substituted(nest.effects, {self.lane: NOUGHT})))
+        longest = max(outer, key=lambda axis: axis.extent)
+        tilings = {self.lane: Tiling(threads=WARP), longest: Tiling(threads=WARPS_A_BLOCK)}
+        schedule = Schedule(tilings, (*outer, self.lane), {self.lane: 1, longest: WARP}, WARP * WARPS_A_BLOCK)
+        schedule.reason = "the steps of a linear scan compose"
+        plan_scheduled(steps, Survey(nest._replace(outer=(*outer, self.lane)), "cuda"), schedule)
+
+
+def exchanged(value: Node, lane: Axis, distance: int) -> Node:
+    return new_node("exchange", (value, lane), value.dtype, distance) if lane in value.free else value
+
+
+def is_doubtful(ring: Semiring, value: Node) -> Node:
+    """Not finite, except as the start of a minimum or maximum."""
+    size = compute("abs", value) if ring.op == "sum" else value if ring.op == "max" else compute("neg", value)
+    return compute("not", compute("lt", size, constant(float("inf"), ring.dtype)))

@@ -1,0 +1,222 @@
+"""Chooses block tiles whose operands pass through shared memory: for nests shaped like a matrix product, such as
+convolutions and distances, and for transposes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
+
+from .cuda_tile_costs import TileCosts
+from .cuda_staging import SHARED_BYTES, TileSource, element_bytes
+from .graph import SMALL_EXTENT, Axis, Node, graph_nodes, in_order, volume
+from .survey import Survey, Use, copies
+from .tallies import WARP
+from .tiling import Schedule, Tiling, steps_over
+
+BLOCK_SIZES = range(64, 257, WARP)
+LEAST_DEPTH = 8  # terms in a sum, and elements on each side
+WHOLE_WINDOW = 32  # terms of a sum's short axes, which a stage holds together
+MOST_ACCUMULATORS = 96
+TRANSPOSED_SIDE = 64
+
+
+class Side(NamedTuple):
+    """The tile along the rows, or along the columns. The first axis has the neighbouring threads."""
+
+    tilings: dict[Axis, Tiling]
+    threads: int
+    copies: int
+
+
+class ProductShape(NamedTuple):
+    reducers: list[Node]
+    rows: list[Axis]
+    columns: list[Axis]
+
+
+def product_shape(survey: Survey, least: int) -> ProductShape | None:
+    """The reducers that do most of the work, if each of their operands is shared along one of two sets of axes."""
+    if not all(axis.exact and axis.kind == "loop" for axis in (*survey.nest.outer, *survey.inner)):
+        return None
+    work = {node: volume([*survey.loops_around(node.free), *node.detail.axes]) for node in survey.binders}
+    heaviest = max(work, key=work.__getitem__, default=None)
+    if not heaviest or not heaviest.is_reducer or volume(heaviest.detail.axes) < least:
+        return None
+    free = heaviest.free
+    reducers = [node for node in work if node.is_reducer and node.free == free and 8 * work[node] >= work[heaviest]]
+    if any(node.op in ("ranks", "cprod") or (node.op.startswith("arg") and node.detail.axes[1:]) for node in reducers):
+        return None
+    summed = {axis for node in reducers for axis in node.detail.axes}
+    operands = [use.node.free & free for use in survey.uses if not summed.isdisjoint(use.strides)]
+    operands = [axes for axes in operands if axes != free]
+    first = max(operands, key=volume, default=frozenset())
+    columns = free - first
+    rows = first.difference(*(axes for axes in operands if axes & columns))
+    looped = [axis for axis in in_order(free) if axis not in survey.nest.outer]
+    if min(volume(rows), volume(columns)) < least or any(node.detail.ordered for node in reducers) or looped[1:]:
+        return None
+    if looped and not (survey.may_reorder(looped[0]) and survey.is_outermost(looped[0])):
+        return None
+    return ProductShape(reducers, in_order(rows), in_order(columns))
+
+
+def shared_operands(reducers: Sequence[Node], threaded: frozenset[Axis], tiled: Container[Axis]) -> list[Node]:
+    """The largest parts of the terms that several threads need. A product stays with the addition it is fused with."""
+    summed = {axis for node in reducers for axis in node.detail.axes}
+    found: dict[Node, None] = {}
+    seen: set[Node] = set()
+
+    def visit(node: Node, parent: Node) -> None:
+        if summed.isdisjoint(node.free) or node.dtype in ("int64", "bool"):
+            return
+        parts = list(graph_nodes([node]))
+        is_fused = node.op == "mul" and parent.op in ("add", "sum")
+        is_plain = node.dtype in ("float32", "float64") and not is_fused and not any(part.is_reducer for part in parts)
+        if is_plain and not threaded <= node.free and any(part.op == "load" for part in parts):
+            found.update(dict.fromkeys([node] * any(axis in tiled for axis in node.free & threaded)))
+        elif node not in seen and not node.is_reducer:
+            seen.add(node)
+            for arg in node.args:
+                visit(arg, node)
+
+    for node in reducers:
+        visit(node.args[0], node)
+    return list(found)
+
+
+def thread_shares(axes: Sequence[Axis], widths: dict[Axis, int], most: int) -> Iterator[tuple[int, ...]]:
+    """Counts of threads along each axis: powers of two, or all that a short axis needs."""
+    if not axes:
+        yield ()
+        return
+    needed = steps_over(axes[0].nominal, widths.get(axes[0], 1))
+    counts = {1 << shift for shift in range(6) if 1 << shift < 2 * needed} | {needed, steps_over(needed, 2)}
+    for count in sorted(count for count in counts if count <= most):
+        yield from ((count, *rest) for rest in thread_shares(axes[1:], widths, most // count))
+
+
+def side_options(axes: Sequence[Axis], uses: Sequence[Use], widest: int) -> list[Side]:
+    """For each number of threads and of elements a thread, the tile that wastes least and reads the longest runs."""
+
+    def nearness(axis: Axis) -> float:
+        return sum(use.footprint / abs(use.strides[axis] or 2**40) for use in uses if axis in use.strides)
+
+    def loss(tilings: dict[Axis, Tiling]) -> float:
+        covered = math.prod(1 + -axis.nominal % tiling.span / axis.nominal for axis, tiling in tilings.items())
+        run = tilings[long[0]].span if long and long[0] in tilings else 1
+        return covered * (1 + 0.6 / run) * (1 + 0.001 * len(tilings))
+
+    short = [axis for axis in axes if axis.extent <= SMALL_EXTENT // 2]
+    long = sorted((axis for axis in axes if axis not in short), key=lambda axis: -nearness(axis))[:3]
+    wholes = [dict.fromkeys(chosen, 1) for count in range(3) for chosen in itertools.combinations(short, count)]
+    best: dict[tuple[int, int, bool], dict[Axis, Tiling]] = {}
+    for whole, (wide, size) in itertools.product(wholes, [(None, 1), *itertools.product(long[:2], (2, 4, 8))]):
+        widths = {axis: axis.extent for axis in whole} | ({wide: size} if wide else {})
+        if not 2 <= math.prod(widths.values()) <= 12:
+            continue
+        for counts in thread_shares(long, widths, WARP):
+            tilings = {axis: Tiling(width=width) for axis, width in widths.items()}
+            for axis, count in zip(long, counts, strict=True):
+                own = widths.get(axis, 1)
+                if own * count > 1:
+                    tilings[axis] = Tiling(steps_over(own, widest), count, min(own, widest))
+            key = math.prod(counts), math.prod(widths.values()), wide is None
+            if key not in best or loss(tilings) < loss(best[key]):
+                best[key] = {axis: tilings[axis] for axis in (*long, *short) if axis in tilings}
+    least = min(map(loss, best.values()), default=0)
+    return [Side(tilings, *key[:2]) for key, tilings in best.items() if loss(tilings) <= 1.3 * least]
+
+
+def stage_depths(reducers: Sequence[Node], uses: Sequence[Use], terms: int) -> dict[Axis, Tiling]:
+    """The part of the sums that one stage holds: their short axes, and a stretch of the nearest long one."""
+    tilings: dict[Axis, Tiling] = {}
+    for axes in dict.fromkeys(node.detail.axes for node in reducers):
+        window = 1
+        for axis in sorted(axes, key=lambda axis: axis.extent):
+            if axis.extent < LEAST_DEPTH and window * axis.extent <= WHOLE_WINDOW:
+                tilings[axis], window = Tiling(width=axis.extent), window * axis.extent
+        rest = [axis for axis in axes if axis not in tilings]
+        if rest and not any(tilings[axis].rolled for axis in axes if axis in tilings):
+            axis = max(rest, key=lambda a: sum(use.footprint / abs(use.strides.get(a) or 2**40) for use in uses))
+            length = 1 << steps_over(terms, window + window // 4).bit_length() - 1 if window > 1 else terms
+            length = axis.nominal if axis.nominal <= 1.5 * length else length
+            tilings |= {axis: Tiling(length, rolled=True)} if length > 1 else {}
+    return tilings
+
+
+def product_schedules(survey: Survey, shape: ProductShape, eager: bool) -> Iterator[Schedule]:
+    reducers, *sides = shape
+    stores = [use for use in survey.uses if not use.is_load]
+
+    def urgency(axes: list[Axis]) -> float:
+        """Neighbouring threads finish a reducer together, or else write side by side."""
+        written = sum(use.footprint for use in stores for axis in axes if use.strides.get(axis) in (1, 2))
+        return written if set(axes) <= set(survey.nest.outer) else math.inf
+
+    sides.sort(key=urgency, reverse=True)
+    is_grouped = urgency(sides[0]) == math.inf
+    if is_grouped and len(sides[0]) > 1:
+        return
+    words = max(map(element_bytes, reducers)) // 4
+    options = [side_options(axes, survey.uses, 4 // words) for axes in sides]
+    depths = [stage_depths(reducers, survey.uses, terms) for terms in ((3,) if eager else (8, 16, 32))]
+    order = sorted(survey.nest.outer, key=lambda a: sum(use.footprint for use in survey.uses if a not in use.strides))
+    operands: dict[frozenset[Axis], list[Node]] = {}
+    for near, far in itertools.product(*options):
+        threads, accumulators = near.threads * far.threads, near.copies * far.copies * words * len(reducers)
+        is_sound = threads in BLOCK_SIZES and 16 <= accumulators <= MOST_ACCUMULATORS and far.threads > 1
+        if not (is_sound or (eager and accumulators <= 16 and threads > 1)):
+            continue
+        if is_grouped and (near.threads & near.threads - 1 or threads % WARP):
+            continue
+        tile = near.tilings | far.tilings
+        threaded = [axis for axis, tiling in tile.items() if tiling.threads > 1]
+        spacings = {axis: math.prod(tile[a].threads for a in threaded[:n]) for n, axis in enumerate(threaded)}
+        if (key := frozenset(threaded)) not in operands:
+            operands[key] = shared_operands(reducers, key, tile)
+        for depth in (depth for place, depth in enumerate(depths) if depth not in depths[:place]):
+            tilings = depth | tile
+            sizes = [math.prod(tilings[a].span for a in node.free if a in tilings) for node in operands[key]]
+            if sizes and 5 * words * sum(sizes) <= SHARED_BYTES:
+                yield Schedule(tilings, order, spacings, threads, staged=operands[key])
+
+
+def staged_product(survey: Survey, multiprocessors: int, eager: bool) -> Schedule | None:
+    is_plain = all(effect.op != "update" and not effect.volatile for effect in survey.nest.effects)
+    shape = is_plain and product_shape(survey, 2 if eager else LEAST_DEPTH)
+    if not shape:
+        return None
+    costs = TileCosts(survey, shape.reducers, multiprocessors, eager)
+    return min(map(costs.completed, product_schedules(survey, shape, eager)), key=lambda s: s.cycles, default=None)
+
+
+def staged_transpose(survey: Survey, eager: bool) -> Schedule | None:
+    """For a nest without loops whose large reads lie across its writes, unless 16 bytes can move at a time."""
+    if survey.inner or any(effect.op != "store" or effect.volatile for effect in survey.nest.effects):
+        return None
+    side = 8 if eager else TRANSPOSED_SIDE
+
+    def unit_of(use: Use) -> Axis | None:
+        return next((axis for axis, step in use.strides.items() if step in (1, 2) and 2 * axis.extent >= side), None)
+
+    written = max((use for use in survey.uses if not use.is_load), key=lambda use: use.footprint)
+    along = unit_of(written)
+    crossing = [use for use in survey.uses if use.is_plain and use.is_streamed and unit_of(use) not in (None, along)]
+    crossing = [use for use in crossing if along in use.strides and use.node.dtype in ("float32", "float64")]
+    across = crossing and unit_of(crossing[0])
+    if not along or not across:
+        return None
+    staged = [use.node for use in crossing if unit_of(use) is across]
+    if along.extent % 4 == 0 and all(TileSource(node).width == 4 for node in staged) and not eager:
+        return None
+    width, rows = side // 2, side // 8
+    tilings = {along: Tiling(2, width), across: Tiling(8, rows)}
+    while sum(map(element_bytes, staged)) * copies(tilings, tilings) * width * rows * 1.25 > SHARED_BYTES / 2:
+        if tilings[across].unroll == 2:
+            return None
+        tilings = {along: Tiling(1, width), across: Tiling(4 if tilings[along].unroll > 1 else 2, rows)}
+    order = [axis for axis in survey.nest.outer if axis is not along] + [along]
+    cycles, reason = sum(use.footprint for use in survey.uses) / 2000, "reads lie across the writes"
+    return Schedule(tilings, order, {along: 1, across: width}, width * rows, staged=staged, cycles=cycles, reason=reason)
