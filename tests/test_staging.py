@@ -30,7 +30,7 @@ CASES = {
     "kernel_sum": (
         "a: real[M, D], z: real[N, D]",
         "y[i] = sum[j](exp(-sum[d]((a[i, d] - z[j, d])**2) / D))",
-        [(22, 40), (75, 40)],
+        [(21, 40), (75, 40)],
         lambda a, z: (-((a[:, None] - z) ** 2).mean(2)).exp().sum(1),
     ),
     "winners": (
@@ -48,7 +48,7 @@ CASES = {
     "transpose": (
         "a: real[B, M, N], z: real[N]",
         "y[n, b, m] = a[b, m, n] * z[n]",
-        [(2, 35, 67), (67,)],
+        [(3, 35, 67), (67,)],
         lambda a, z: (a * z).permute(2, 0, 1),
     ),
 }
@@ -58,9 +58,12 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_staged_nests(tuned_gpu, monkeypatch, name, dtype):
     signature, statement, shapes, formula = CASES[name]
-    ops = tuned_gpu.prepare(tkc.load(f"kernel f({signature}) -> y:\n    {statement}\n", order=1), ptx=dtype == "float32")
+    ops = tuned_gpu.prepare(
+        tkc.load(f"kernel f({signature}) -> y:\n    {statement}\n", order=1), ptx=dtype == "float32"
+    )
     staged, stage = [], ops.with_operands_staged
     monkeypatch.setattr(ops, "with_operands_staged", lambda nest, *rest: staged.append(nest) or stage(nest, *rest))
+    monkeypatch.setattr(ops, "send_product_to_blas", lambda *_: False)
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape).astype(dtype) for shape in shapes]
     leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]

@@ -65,7 +65,11 @@ def as_linear_scan(nest: Nest) -> LinearScan | None:
     if len(axes) > 1 or len(carried) not in (1, 2) or any(effect.args[2] is not ALWAYS for effect in nest.effects):
         return None
     values, state = [effect.args[0] for effect in carried], list(map(previous_step, carried))
-    if any(node.op == "load" and node.volatile for node in nodes) or values[0].dtype not in ("float32", "float64", "int64"):
+    if any(node.op == "load" and node.volatile for node in nodes) or values[0].dtype not in (
+        "float32",
+        "float64",
+        "int64",
+    ):
         return None
     later = substituted(values + state, {axes[0]: compute("add", Axis("later", axes[0].extent - 1), 1)})
     for ring in (Semiring(op, values[0].dtype) for op in ("sum", "max", "min")):
@@ -104,7 +108,9 @@ def segment_length(steps: StepList, nest: Nest, axis: Axis, lanes: int) -> int:
     """Segments are read twice, which pays only where whole sequences would leave most of the GPU idle."""
     if not steps.tuning_floor:
         return 3 if lanes == 1 else lanes * STRETCHES
-    wanted = min(BUSY_THREADS // (lanes * volume(nest.outer)), axis.extent * (16 if lanes == 1 else 1) // SHORTEST_SEGMENT)
+    wanted = min(
+        BUSY_THREADS // (lanes * volume(nest.outer)), axis.extent * (16 if lanes == 1 else 1) // SHORTEST_SEGMENT
+    )
     length = steps_over(axis.extent, wanted if wanted >= 8 else 1)
     return length + -length % (lanes * STRETCHES)
 
@@ -119,7 +125,9 @@ def plan_segments(steps: StepList, scan: LinearScan, lanes: int, flag: Buffer | 
         summary = Sweep(scan, segment, length, lanes).summarise(steps)
         turn = Axis(segment.detail, segment.extent, "scan")
         ends = [ScratchArray(f"{nest.name}_ends", node, [*nest.outer, segment]) for node in scan.state]
-        state = [previous_step(end.store(node, [*nest.outer, turn])) for end, node in zip(ends, scan.state, strict=True)]
+        state = [
+            previous_step(end.store(node, [*nest.outer, turn])) for end, node in zip(ends, scan.state, strict=True)
+        ]
         step = entrywise(lambda entry: substituted([entry], {segment: turn})[0], summary)
         values = ring.applied(step, state)
         stores = [rebind(end.store(v, [*nest.outer, turn]), [turn]) for end, v in zip(ends, values, strict=True)]
@@ -167,7 +175,12 @@ class Sweep:
     def summarise(self, steps: StepList) -> list[Row]:
         scan = self.scan
         identity, name = scan.ring.identity(len(scan.state)), f"{scan.nest.name}_summary"
-        varying = [(m, n) for m, row in enumerate(identity) for n in range(len(row)) if row[n + 1 :] == () or not scan.only_adds]
+        varying = [
+            (m, n)
+            for m, row in enumerate(identity)
+            for n in range(len(row))
+            if row[n + 1 :] == () or not scan.only_adds
+        ]
         arrays = {place: ScratchArray(name, scan.state[0], [*scan.nest.outer, self.segment]) for place in varying}
         total = [
             tuple(self.carried(arrays[m, n], entry) if (m, n) in arrays else entry for n, entry in enumerate(row))
@@ -176,7 +189,9 @@ class Sweep:
         for position in self.positions:
             total = scan.ring.composed(total, self.across_lanes(position)[1])
         is_last = conjoin(compute("eq", self.lane, 0), compute("eq", self.turn, compute("sub", self.turn.count, 1)))
-        self.launch(steps, name, [rebind(array.store(total[m][n]), (), mask=is_last) for (m, n), array in arrays.items()])
+        self.launch(
+            steps, name, [rebind(array.store(total[m][n]), (), mask=is_last) for (m, n), array in arrays.items()]
+        )
         return [
             tuple(arrays[m, n].load() if (m, n) in arrays else entry for n, entry in enumerate(row))
             for m, row in enumerate(identity)
@@ -184,7 +199,9 @@ class Sweep:
 
     def write(self, steps: StepList, start: Sequence[Node], flag: Buffer | None) -> None:
         scan, ring = self.scan, self.scan.ring
-        registers = [ScratchArray(f"{scan.nest.name}_state", node, [*scan.nest.outer, self.segment]) for node in scan.state]
+        registers = [
+            ScratchArray(f"{scan.nest.name}_state", node, [*scan.nest.outer, self.segment]) for node in scan.state
+        ]
         state, effects, doubts = list(map(self.carried, registers, start)), [], []
         for position in self.positions:
             (before, total), inside = self.across_lanes(position), compute("lt", position, scan.axis.count)

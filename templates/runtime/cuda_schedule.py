@@ -41,8 +41,8 @@ def plain_cuda_schedule(survey: Survey) -> Schedule:
 
 
 def best_cuda_schedule(survey: Survey, multiprocessors: int, may_pack: bool, eager: bool) -> Schedule:
-    """`eager` takes a launch to cost nothing, and stages tiles in every other nest that can have them."""
-    is_allowed = may_pack and (not eager or volume(survey.nest.outer) % 2 == 0)
+    """`eager` takes a launch to cost nothing, and stages tiles in a third of the nests that can have them."""
+    is_allowed = may_pack and (not eager or volume(survey.nest.outer) % 3 == 0)
     if is_allowed and (staged := staged_transpose(survey, eager)):
         return staged
     staged = staged_product(survey, multiprocessors, eager) if is_allowed else None

@@ -117,7 +117,9 @@ def with_operands_staged(nest: Nest, schedule: Schedule, splits: Mapping[Axis, S
             (filled,) = split.applied_to([filled])
         tile = Buffer("tile", value.dtype, 0, size - 1, shared=True)
         store = store_node(tile, place_in_tile(strides, own), filled, compute("eq", spare, 0) if spare else ALWAYS)
-        store = rebind(store, [part for split in reversed(own.values()) for part in split.parts if part.kind != "threads"])
+        store = rebind(
+            store, [part for split in reversed(own.values()) for part in split.parts if part.kind != "threads"]
+        )
         loops = frozenset(axis for axis in value.free - set(nest.outer) if axis not in splits or splits[axis].steps)
         stages.setdefault(loops, []).append((value, store, place_in_tile(strides, splits)))
     loads = {}

@@ -130,7 +130,9 @@ class TileCosts:
             self.touched / GPU_WEIGHTS.memory_bytes,
         )
         share = blocks / self.multiprocessors
-        busy = (max(limits) + weights.overlap * (sum(limits) - max(limits))) / blocks * (math.ceil(share) + weights.tail)
+        busy = (
+            (max(limits) + weights.overlap * (sum(limits) - max(limits))) / blocks * (math.ceil(share) + weights.tail)
+        )
         life = (issued * weights.alone + (demand.stages + blocks) * weights.latency) / blocks
         running = (busy**3 + (life * max(share / resident, 1)) ** 3) ** (1 / 3) * max(registers / 255, 1) ** 2
         partials = volume(outer) * len(self.divisible) * chunks * 8 * self.words * GPU_WEIGHTS.partial

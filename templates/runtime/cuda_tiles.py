@@ -8,8 +8,8 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from .cuda_tile_costs import TileCosts
 from .cuda_staging import SHARED_BYTES, TileSource, element_bytes
+from .cuda_tile_costs import TileCosts
 from .graph import SMALL_EXTENT, Axis, Node, graph_nodes, in_order, volume
 from .survey import Survey, Use, copies
 from .tallies import WARP
@@ -219,4 +219,6 @@ def staged_transpose(survey: Survey, eager: bool) -> Schedule | None:
         tilings = {along: Tiling(1, width), across: Tiling(4 if tilings[along].unroll > 1 else 2, rows)}
     order = [axis for axis in survey.nest.outer if axis is not along] + [along]
     cycles, reason = sum(use.footprint for use in survey.uses) / 2000, "reads lie across the writes"
-    return Schedule(tilings, order, {along: 1, across: width}, width * rows, staged=staged, cycles=cycles, reason=reason)
+    return Schedule(
+        tilings, order, {along: 1, across: width}, width * rows, staged=staged, cycles=cycles, reason=reason
+    )

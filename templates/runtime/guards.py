@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from .graph import (
     ALWAYS,
@@ -75,13 +75,17 @@ def guarded(effects: Sequence[Node]) -> tuple[Node, ...]:
     return tuple(visit(effect, ALWAYS) for effect in effects)
 
 
-def with_tail_guard(roots: Sequence[Node], axis: Axis, inside: Node, everywhere: bool = False) -> tuple[Node, ...]:
+def with_tail_guard(
+    roots: Sequence[Node], axis: Axis, inside: Node, everywhere: bool = False, safe: Container[Node] = ()
+) -> tuple[Node, ...]:
     """Guard what depends on `axis`, which is about to run past its extent except where `inside` holds.
 
-    `everywhere` includes the reducers that bind it.
+    `everywhere` includes the reducers that bind it. What is `safe` stays as it is.
     """
 
     def guard(node: Node) -> Node:
+        if node in safe:
+            return node
         if axis in node.free and node.op in ("load", "check"):
             return with_args(node, [*node.args[:-1], conjoin(inside, node.args[-1])])
         if isinstance(node.detail, Over) and any(axis in count.free for count in node.args[3:]):

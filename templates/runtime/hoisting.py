@@ -26,6 +26,7 @@ from .tiling import steps_over
 PANEL_BYTES = {"cpu": 2**23, "cuda": 24 * 2**20}
 LEAST_HOISTED_COST = 10  # in additions; a cheaper value is as quickly computed as loaded
 FEWEST_ROWS = {"cpu": 32, "cuda": 256}  # for each to stay with one core or block
+BUSY_ITERATIONS = {"cpu": 128, "cuda": 2**14}
 
 
 def is_long_reducer(node: Node) -> bool:
@@ -76,7 +77,7 @@ def repeated_values(steps: StepList, survey: Survey) -> list[Node]:
 
 def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
     """Plan the nest with some of those values computed first, if there are any."""
-    nest, budget = survey.nest, scratch_budget(steps, survey)
+    nest, budget = survey.nest, steps.budget
     values = repeated_values(steps, survey)
     small = [node for node in values if stored_bytes(node) <= budget]
     for node in (node for node in values if node not in small):
@@ -107,6 +108,27 @@ def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
         nodes, rows = rowwise, group
     axes = [axis for axis in dict.fromkeys([*nest.outer, *in_order(nodes[0].free)]) if axis in nodes[0].free]
     steps.add(replaced(nest, steps.materialise(f"{nest.name}_shared", nodes, axes, rows)))
+    return True
+
+
+def hoist_buried_reducers(steps: StepList, survey: Survey) -> bool:
+    """Plan first a long reducer inside loops that are too short, or too ordered, to keep the device busy."""
+    wave = survey.divisible
+    busy = volume(survey.nest.outer) * (volume(wave[0].detail.axes) if wave else 1)
+    if busy >= (BUSY_ITERATIONS[steps.device] if steps.tuning_floor else 8):
+        return False
+    buried = [
+        node
+        for node in survey.binders
+        if is_long_reducer(node) and node not in survey.top and not node.volatile
+        if all(axis.exact for axis in node.free) and stored_bytes(node) <= steps.budget
+    ]
+    work = {node: volume([*survey.loops_around(node.free), *node.detail.axes]) for node in buried}
+    heaviest = max(work, key=work.__getitem__, default=None)
+    if not heaviest or not steps.is_worthwhile(work[heaviest] * (256 if steps.device == "cuda" else 1) / busy):
+        return False
+    group = [node for node in buried if node.free == heaviest.free]
+    steps.add(replaced(survey.nest, steps.materialise(f"{survey.nest.name}_inner", group)))
     return True
 
 

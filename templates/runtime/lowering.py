@@ -21,7 +21,7 @@ from .tallies import (
     insert_candidate,
     start_tally,
 )
-from .tiling import TiledNest
+from .tiling import TiledNest, addends_of
 
 
 class Task(NamedTuple):
@@ -218,7 +218,7 @@ class NestLowering:
         value, position, condition = node.args[:3]
         mask = self.scalars.mask(condition, bindings)
         if node.op == "sum":
-            return fold_terms(tally, "sum", self.addends(value, bindings), mask)
+            return fold_terms(tally, "sum", [self.addend(part, bindings) for part in addends_of(value)], mask)
         term = self.scalars.value(value, bindings, value.dtype)
         if node.op in COMBINERS:
             return fold_terms(tally, node.op, [term], mask)
@@ -229,12 +229,10 @@ class NestLowering:
             return insert_candidate(tally, node.detail.combine, term, second, mask)
         return fold_candidate(tally, node.op, term, second, mask)
 
-    def addends(self, term: Node, bindings: Bindings) -> list[Term]:
-        if term.dtype != "int64" and term.op == "add" and all(arg.op == "mul" for arg in term.args):
-            return [addend for arg in term.args for addend in self.addends(arg, bindings)]
+    def addend(self, term: Node, bindings: Bindings) -> Term:
         if term.dtype != "int64" and term.op == "mul":
-            return [(self.scalars.value(term.args[0], bindings), self.scalars.value(term.args[1], bindings))]
-        return [self.scalars.value(term, bindings, term.dtype)]
+            return self.scalars.value(term.args[0], bindings), self.scalars.value(term.args[1], bindings)
+        return self.scalars.value(term, bindings, term.dtype)
 
     def conclude(self, task: Task) -> None:
         node, bindings, tally, _ = task

@@ -5,31 +5,45 @@ With `h = 2 * a + 1`, `h // 2` is `a` and `h % 2` is 1: gathers become plain rea
 
 from __future__ import annotations
 
+import itertools
+from functools import partial, reduce
+
+from .algebra import is_rectangular
 from .graph import (
     ALWAYS,
+    NEVER,
     NOUGHT,
     SMALL_EXTENT,
     Axis,
     Nest,
     Node,
     compute,
+    conditions_of,
     constant,
     graph_nodes,
     is_known,
     rebind,
+    reducer,
     strides_of,
     substituted,
     transform,
+    volume,
 )
 from .guards import with_tail_guard
 from .tiling import steps_over
 
 DIVISIONS = ("floordiv", "quotient", "mod", "remainder")
+LONGEST_PERIOD = 4
 MOST_PHASES = 16  # stores in the unrolled nest
 
 
 def is_small_division(node: Node) -> bool:
-    return node.op in DIVISIONS and node.dtype == "int64" and node.args[1].op == "const" and 2 <= node.args[1].low <= 4
+    return (
+        node.op in DIVISIONS
+        and node.dtype == "int64"
+        and node.args[1].op == "const"
+        and 2 <= node.args[1].low <= LONGEST_PERIOD
+    )
 
 
 def with_phases_unrolled(nest: Nest) -> Nest:
@@ -46,13 +60,34 @@ def with_phases_unrolled(nest: Nest) -> Nest:
 
 def in_phases(nest: Nest, axis: Axis, period: int) -> Nest:
     cycle, effects = Axis(axis.detail, steps_over(axis.extent, period)), []
+    whole: set[Node] = set()  # what the phases that never pass the end evaluate, which needs no guard in the others
     for phase in range(period):
         index = compute("add", compute("mul", cycle, period), phase)
         inside = compute("lt", index, axis.count)
-        guarded = nest.effects if inside is ALWAYS else with_tail_guard(nest.effects, axis, inside)
-        effects += [rebind(effect, (), mask=inside) for effect in substituted(guarded, {axis: index})]
-    outer = tuple(cycle if other is axis else other for other in nest.outer)
-    return Nest(nest.name, outer, transform(effects, without_division))
+        own = transform(transform(substituted(nest.effects, {axis: index}), without_division), without_dead_terms)
+        if inside is ALWAYS:
+            whole.update(graph_nodes(own))
+        else:
+            own = with_tail_guard(own, cycle, inside, safe=whole)
+        effects += [rebind(effect, (), mask=inside) for effect in own]
+    return Nest(nest.name, tuple(cycle if other is axis else other for other in nest.outer), tuple(effects))
+
+
+def without_dead_terms(node: Node) -> Node:
+    """Writes out the short axes of a filtered sum: in one phase, the filter rules some of their terms out."""
+    if node.op != "sum" or not is_rectangular(node):
+        return node
+    term, _, mask = node.args[:3]
+    tests = [test.free for test in conditions_of(mask)]
+    short = [axis for axis in node.detail.axes if axis.extent <= LONGEST_PERIOD and any(axis in t for t in tests)]
+    if not short or volume(short) > MOST_PHASES or any(map(is_small_division, graph_nodes([mask]))):
+        return node
+    terms = []
+    for point in itertools.product(*(range(axis.extent) for axis in short)):
+        value, holds = substituted([term, mask], dict(zip(short, map(constant, point), strict=True)))
+        terms += [compute("select", holds, value, constant(0, node.dtype))] * (holds is not NEVER)
+    total = reduce(partial(compute, "add"), terms) if terms else constant(0, node.dtype)
+    return reducer("sum", [axis for axis in node.detail.axes if axis not in short], total)
 
 
 def without_division(node: Node) -> Node:

@@ -13,7 +13,7 @@ from .algebra import with_axes_tidied, with_short_rows_unrolled, with_small_size
 from .finishing import plan_scheduled
 from .graph import Buffer, Nest, graph_nodes, volume
 from .grouping import with_winners_found_in_groups
-from .hoisting import hoist_repeated_values, split_rows
+from .hoisting import hoist_buried_reducers, hoist_repeated_values, scratch_budget, split_rows
 from .interface import Layout, Plan, Request
 from .launching import Launcher
 from .phases import with_phases_unrolled
@@ -160,6 +160,7 @@ def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool) -> None:
 
         nest = with_ranks_resolved(steps, nest)
     survey, effect = Survey(nest, steps.device), nest.effects[0]
+    steps.budget = scratch_budget(steps, survey)
     if survey.work >= steps.tuning_floor:
         survey = Survey(nest := with_sums_factored(with_small_sizes_fixed(nest)), steps.device)
     if effect.op == "update":
@@ -182,7 +183,7 @@ def plan_nest(steps: StepList, nest: Nest) -> None:
     if tune:
         nest = with_phases_unrolled(with_small_sizes_fixed(nest))
         survey = Survey(with_short_rows_unrolled(with_axes_tidied(nest)), steps.device)
-        rewrites = (hoist_repeated_values, split_rows, plan_with_repair, send_product_to_blas)
+        rewrites = (hoist_repeated_values, split_rows, hoist_buried_reducers, plan_with_repair, send_product_to_blas)
         if any(rewrite(steps, survey) for rewrite in rewrites):
             return
         if any(node.op.startswith("arg") for node in survey.top):

@@ -11,6 +11,7 @@ from .graph import (
     ALWAYS,
     NOUGHT,
     Axis,
+    Nest,
     Node,
     Reach,
     buffer_of,
@@ -24,7 +25,7 @@ from .graph import (
     substituted,
     volume,
 )
-from .hoisting import scratch_budget, stored_bytes
+from .hoisting import plan_in_panels, stored_bytes
 from .steps import Gemm, Matrix, ScratchArray, StepList, replaced
 from .survey import Survey
 from .tiling import steps_over
@@ -33,6 +34,7 @@ from .tiling import steps_over
 BLAS_LEAST_SIDE = {"cpu": 512, "cuda": 48}
 BLAS_LEAST_TERMS = {"cpu": 2**33, "cuda": 2**24}
 BLAS_LONGEST_SUM = {"float32": 512, "float64": 8192}  # that one call may take, for the promised accuracy
+BLAS_PANELED_SUM = 256  # terms, from which a product that is too large to store goes to BLAS in panels
 BLAS_BUSY_OUTPUTS = 2**21  # fewer leave a GPU idle unless the sum is cut too
 
 
@@ -66,21 +68,20 @@ def is_blas_sized(steps: StepList, product: Contraction, budget: int) -> bool:
 
 def send_product_to_blas(steps: StepList, survey: Survey) -> bool:
     """Plan the nest with one of its sums of products done first, if one is worth it."""
-    nest, budget = survey.nest, scratch_budget(steps, survey)
+    nest, budget = survey.nest, steps.budget
     for node in survey.nodes:
         if node.op != "sum" or node.dtype not in BLAS_LONGEST_SUM or node.args[2] is not ALWAYS or steps.gate:
             continue
-        if (
-            not is_rectangular(node)
-            or node.volatile
-            or stored_bytes(node) > budget
-            or not all(a.exact for a in node.free)
-        ):
+        if not is_rectangular(node) or node.volatile or not all(axis.exact for axis in node.free):
             continue
         term, axes = node.args[0], node.detail.axes
         parts = term.args if term.op == "add" else (term,)  # the halves of a complex product
         products = [as_contraction(part, axes) for part in parts]
         if not all(product and is_blas_sized(steps, product, budget) for product in products):
+            continue
+        if stored_bytes(node) > budget:
+            if volume(axes) >= BLAS_PANELED_SUM and plan_in_wide_panels(steps, nest, node):
+                return True
             continue
         if len(parts) > 1:
             steps.add(replaced(nest, {node: compute("add", *(reducer("sum", axes, part) for part in parts))}))
@@ -93,6 +94,15 @@ def send_product_to_blas(steps: StepList, survey: Survey) -> bool:
         steps.add(replaced(rest, {node: result}))
         return True
     return False
+
+
+def plan_in_wide_panels(steps: StepList, nest: Nest, product: Node) -> bool:
+    axis = max((axis for axis in nest.outer if axis in product.free), key=lambda axis: axis.extent, default=None)
+    rows = steps.budget * axis.extent // stored_bytes(product) if axis else 0
+    if not axis or rows < BLAS_PANELED_SUM or any(e.op == "update" or e.volatile for e in nest.effects):
+        return False
+    plan_in_panels(steps, nest, axis, rows)
+    return True
 
 
 def joint_stride(strides: dict[Axis, int | None], axes: Sequence[Axis]) -> int | None:

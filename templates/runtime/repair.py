@@ -18,7 +18,9 @@ from .graph import (
     binder,
     compute,
     conditions_of,
+    conjoin,
     constant,
+    equals,
     graph_nodes,
     volume,
     with_args,
@@ -54,7 +56,11 @@ def plan_with_repair(steps: StepList, survey: Survey) -> bool:
             carriers = NAN_CARRIERS.get(node.op, ()) if node.dtype not in ("int64", "bool") else ()
             args = [without_tests(arg) if place in carriers else arg for place, arg in enumerate(node.args)]
             plain[node] = compute("mul", *args) if node.op == "mulz" else with_args(node, args)
-            if carriers and (unmasked := with_mask_on_factor(plain[node])):
+            if (
+                carriers
+                and (node.is_reducer or not node.free <= outer)
+                and (unmasked := with_mask_on_factors(plain[node]))
+            ):
                 plain[node] = unmasked
                 spared.append(node)
             spared.extend([node] * (node.op == "mulz" and not node.free <= outer))
@@ -75,20 +81,28 @@ def plan_with_repair(steps: StepList, survey: Survey) -> bool:
     return True
 
 
-def with_mask_on_factor(node: Node) -> Node | None:
-    """A filtered sum of products as a plain one, where a factor's read is switched off by the same filter."""
-    if (
-        node.op != "sum"
-        or node.args[0].op != "mul"
-        or node.args[2] is ALWAYS
-        or not all(a.exact for a in node.detail.axes)
-    ):
+def with_mask_on_factors(node: Node) -> Node | None:
+    """A filtered product, or sum of products, as a plain one whose factors are 0 where the filter fails."""
+    if node.op == "select" and equals(node.args[2], 0):
+        return masked_product(node.args[1], node.args[0])
+    if node.op != "sum" or node.args[2] is ALWAYS or not all(axis.exact for axis in node.detail.axes):
         return None
     term, position, mask, *counts = node.args
-    for factor in term.args:
-        if factor.op == "load" and set(conditions_of(mask)) <= set(conditions_of(factor.args[1])):
-            return binder("sum", node.detail, term, position, ALWAYS, counts)
-    return None
+    product = masked_product(term, mask)
+    return product and binder("sum", node.detail, product, position, ALWAYS, counts)
+
+
+def masked_product(product: Node, mask: Node) -> Node | None:
+    """Only if each test is made less often than the product: by a read that has it already, or for a shared factor."""
+    if product.op != "mul":
+        return None
+    factors, tests, left = [], conditions_of(mask), set(conditions_of(mask))
+    for factor in product.args:
+        made = conditions_of(factor.args[1]) if factor.op == "load" else []
+        new = [test for test in tests if test not in made and test.free <= factor.free < product.free]
+        factors.append(compute("select", conjoin(*new), factor, constant(0, factor.dtype)))
+        left.difference_update(made, new)
+    return None if left else compute("mul", *factors)
 
 
 def nan_alarms(stores: list[Node], flag: Buffer) -> tuple[Node, ...]:

@@ -73,6 +73,7 @@ class StepList:
         self.steps: list[Step] = []
         self.gate: Buffer | None = None
         self.may_pack = True
+        self.budget = 0  # in bytes, for any one scratch array of the nest that is being planned
         self.computed: dict[tuple[Any, ...], ScratchArray] = {}
 
     def add(self, nest: Nest) -> None:

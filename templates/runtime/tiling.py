@@ -30,6 +30,7 @@ from .guards import with_tail_guard
 
 # How many terms one accumulator may take, at each level, for the promised accuracy.
 LONGEST_CHAINS = {"float32": (256, 128, 128), "float64": (4096, 4096)}
+MOST_ADDENDS = 16
 
 
 class Tiling(NamedTuple):
@@ -250,6 +251,18 @@ def in_pieces(roots: Sequence[Node], strips: Sequence[Strip]) -> tuple[Node, ...
     return tuple(roots)
 
 
+def addends_of(term: Node) -> list[Node]:
+    """A sum of products goes into its accumulator one product at a time, each in one instruction."""
+    parts, pending = [], [term]
+    while pending and len(parts) + len(pending) <= MOST_ADDENDS and pending[-1].op in ("add", "mul"):
+        node = pending.pop()
+        if node.op == "mul":
+            parts.append(node)
+        else:
+            pending += node.args[::-1]
+    return [term] if pending or term.dtype == "int64" else parts
+
+
 def longest_chain(dtype: str) -> float:
     """Of a sum with one level, which takes some of the error that further levels would have."""
     return 1.5 * LONGEST_CHAINS[dtype][0] if dtype in LONGEST_CHAINS else math.inf
@@ -260,7 +273,7 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
     strips: dict[tuple[Axis, int], Strip] = {}
 
     def nested(node: Node, limits: Sequence[int]) -> Node:
-        axes, chain = node.detail.axes, 1
+        axes, chain = node.detail.axes, len(addends_of(node.args[0]))
         for place in reversed(range(len(axes))):
             axis = axes[place]
             if limits and chain * axis.extent > limits[0] and axis.kind == "loop":
@@ -283,7 +296,9 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
     def rule(node: Node) -> Node:
         if node.op != "sum" or node.dtype not in LONGEST_CHAINS:
             return node
-        if math.prod(axis.extent for axis in node.detail.axes) <= longest_chain(node.dtype):
+        if len(addends_of(node.args[0])) * math.prod(axis.extent for axis in node.detail.axes) <= longest_chain(
+            node.dtype
+        ):
             return node
         unbounded = any(axis.is_ragged for axis in node.detail.axes)
         return nested(node, LONGEST_CHAINS[node.dtype][: 2 if unbounded else None])
