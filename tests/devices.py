@@ -109,3 +109,19 @@ def assert_close(found, expected, rtol=0.0, atol=0.0, scaled=0.0, what="", input
         f"{what or 'the result'} differs in {(~same).sum()} of {same.size}, at {np.argwhere(~same)[:5].tolist()}: "
         f"{found[~same][:5]}, not {expected[~same][:5]}" + "".join(f"; from {x[~same][:5]}" for x in inputs)
     )
+
+
+def check_against_torch(device, kernel, formula, shapes, dtype="float64"):
+    """The value and every gradient, on normal data."""
+    import torch
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+    leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
+    expected = formula(*leaves)
+    cotangent = rng.standard_normal(expected.shape).astype(dtype)
+    wanted = torch.autograd.grad(expected, leaves, torch.tensor(cotangent).double())
+    (value,), gradients = device.pull(kernel, arrays, [cotangent])
+    tolerance = 1e-5 if dtype == "float32" else 1e-12
+    for found, right in zip((value, *gradients.values()), (expected.detach(), *wanted), strict=True):
+        np.testing.assert_allclose(found, right, rtol=0, atol=tolerance * float(right.abs().max()))

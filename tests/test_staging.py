@@ -1,12 +1,10 @@
 """Nests whose operands pass through a GPU block's shared memory, against PyTorch."""
 
-import numpy as np
 import pytest
-import torch
 from torch.nn.functional import conv1d, conv2d
 
 import tkc
-from tests.devices import assert_close
+from tests.devices import check_against_torch
 
 CASES = {
     "convolution": (
@@ -64,13 +62,5 @@ def test_staged_nests(tuned_gpu, monkeypatch, name, dtype):
     staged, stage = [], ops.with_operands_staged
     monkeypatch.setattr(ops, "with_operands_staged", lambda nest, *rest: staged.append(nest) or stage(nest, *rest))
     monkeypatch.setattr(ops, "send_product_to_blas", lambda *_: False)
-    rng = np.random.default_rng(0)
-    arrays = [rng.standard_normal(shape).astype(dtype) for shape in shapes]
-    leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
-    expected = formula(*leaves)
-    cotangent = rng.standard_normal(expected.shape).astype(dtype)
-    wanted = torch.autograd.grad(expected, leaves, torch.tensor(cotangent).double())
-    (y,), gradients = tuned_gpu.pull(ops.f, arrays, [cotangent])
-    for found, right in zip((y, *gradients.values()), (expected.detach(), *wanted), strict=True):
-        assert_close(found, right.numpy(), scaled=1e-5 if dtype == "float32" else 1e-12)
+    check_against_torch(tuned_gpu, ops.f, formula, shapes, dtype)
     assert staged

@@ -42,8 +42,9 @@ from .tallies import WARP
 from .tiling import Schedule, Tiling, steps_over
 
 BUSY_THREADS = 2**17
+MOST_SEGMENTS = 1024  # whose ends one warp scans
 WARPS_A_BLOCK = 4
-STRETCHES = 4  # of a warp's width in one iteration, whose reads are in flight together
+STRETCHES = 8  # of a warp's width in one iteration, whose reads are in flight together
 SHORTEST_SEGMENT = 512  # steps, for a warp; a thread takes a sixteenth
 
 
@@ -107,9 +108,11 @@ def plan_linear_scan(steps: StepList, nest: Nest) -> bool:
 def segment_length(steps: StepList, nest: Nest, axis: Axis, lanes: int) -> int:
     """Segments are read twice, which pays only where whole sequences would leave most of the GPU idle."""
     if not steps.tuning_floor:
-        return 3 if lanes == 1 else lanes * STRETCHES
+        return 3 if lanes == 1 else lanes * STRETCHES // 2
     wanted = min(
-        BUSY_THREADS // (lanes * volume(nest.outer)), axis.extent * (16 if lanes == 1 else 1) // SHORTEST_SEGMENT
+        MOST_SEGMENTS,
+        BUSY_THREADS // (lanes * volume(nest.outer)),
+        axis.extent * (16 if lanes == 1 else 1) // SHORTEST_SEGMENT,
     )
     length = steps_over(axis.extent, wanted if wanted >= 8 else 1)
     return length + -length % (lanes * STRETCHES)

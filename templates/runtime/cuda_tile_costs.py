@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .cuda_costs import GPU_WEIGHTS, LAUNCH_CYCLES, WARP_OPERATIONS
+from .cuda_costs import GPU_WEIGHTS, LAUNCH_CYCLES, WARP_OPERATIONS, CudaCosts
 from .cuda_staging import TileSource, element_bytes
-from .graph import Axis, Node, buffer_of, graph_nodes, volume
+from .graph import Axis, Node, graph_nodes, volume
 from .survey import Survey, Tilings, copies, operation_cost, trips
 from .tallies import WARP
 from .tiling import UNTILED, Schedule, longest_chain, steps_over
@@ -19,19 +19,24 @@ PROCESSOR_REGISTERS, PROCESSOR_SHARED_BYTES, PROCESSOR_THREADS = 2**16, 200 * 10
 class TileWeights(NamedTuple):
     """Fitted to timings of many schedules on an H100."""
 
-    arithmetic: float = 0.9  # issue slots for each operation of the survey
-    read: float = 1.5  # likewise for a read of shared memory
-    fetch: float = 4.0  # and for a request to global memory
-    stage: float = 30.0
-    prologue: float = 100.0
-    wide_read: float = 2.0  # cycles of the memory pipeline
-    line: float = 1.0
-    latency: float = 700.0  # of a stage
-    alone: float = 1.3  # cycles between the instructions of a warp
-    overlap: float = 0.2  # the share of the lesser limits that still shows
-    cache_bytes: float = 30.0
+    arithmetic: float = 0.67  # issue slots for each operation of the survey
+    read: float = 0.5  # likewise for a read of shared memory
+    fetch: float = 5.5  # and for a request to global memory
+    put: float = 3.1  # for a write to shared memory
+    stage: float = 19.0
+    prologue: float = 59.0
+    wide_read: float = 2.1  # cycles of the memory pipeline
+    line: float = 0.46
+    latency: float = 400.0  # of a stage
+    alone: float = 2.1  # cycles between the instructions of a warp
+    overlap: float = 0.41  # the share of the lesser limits that still shows
+    cache_bytes: float = 50.0
     spare_registers: float = 30.0
-    tail: float = 0.5  # blocks
+    held: float = 0.85  # registers for each request of a stage
+    spill: float = 0.71
+    unstaged: float = 0.15
+    last_wave: float = 0.36
+    tail: float = 0.69  # blocks
 
 
 TILE_WEIGHTS = TileWeights()
@@ -42,6 +47,7 @@ class Demand(NamedTuple):
 
     issued: float
     pipeline: float  # cycles, for its warp
+    written: float  # cycles, for its block's accesses that are not staged
     stages: float
     fetched: float  # bytes from the second-level cache, for its block
     registers: float
@@ -56,8 +62,8 @@ class TileCosts:
     def __init__(self, survey: Survey, reducers: Sequence[Node], multiprocessors: int, eager: bool) -> None:
         self.survey, self.reducers, self.multiprocessors = survey, reducers, multiprocessors
         self.launch_cycles = 0 if eager else LAUNCH_CYCLES
-        self.divisible = survey.divisible
-        self.touched = sum({buffer_of(use.node): use.footprint for use in survey.uses}.values())
+        self.direct = CudaCosts(survey, multiprocessors, may_pack=False, eager=eager)
+        self.divisible, self.touched = self.direct.divisible, self.direct.touched
         self.words = max(map(element_bytes, reducers)) // 4
         self.sources: dict[Node, tuple[TileSource, list[Node], tuple[Axis, ...]]] = {}
 
@@ -76,7 +82,7 @@ class TileCosts:
             for axes, loops, cost in survey.operations
             if not any(free.issuperset(axes) for free in staged)
         )
-        pipeline, fetched, shared_bytes, held, done = 0.0, 0.0, 0, 0.0, set()
+        pipeline, written, fetched, shared_bytes, held, done = 0.0, 0.0, 0.0, 0, 0.0, set()
         stages: dict[frozenset[Axis], int] = {}
         for value in schedule.staged:
             source, parts, loops = self.source_of(value)
@@ -89,62 +95,76 @@ class TileCosts:
             requests = share / first.width * sum(node.op == "load" for node in parts)
             run, lines = source.run_bytes(fills)
             work = sum(operation_cost(node, "cuda") for node in parts if node.free == value.free)
-            issued += reads * weights.read + count * (requests * weights.fetch + share * (1 + work))
+            issued += reads * weights.read + count * (requests * weights.fetch + share * (weights.put + work))
             pipeline += reads * (weights.wide_read if width * self.words > 2 else 1)
             pipeline += count * (requests * lines * weights.line + share)
             size = math.prod(tiling.span for tiling in tiled) * element_bytes(value)
             fetched += count * size * (1 + 16 / run)
             shared_bytes += size
-            held += requests + 1.5 * copies(tilings, value.free - set(self.reducers[0].detail.axes))
+            held += weights.held * requests + 1.5 * copies(tilings, value.free - set(self.reducers[0].detail.axes))
             stages[frozenset(loops)] = count
         for use in (use for use in survey.uses if use.node not in done):
-            requests = iterations(tilings, use.loops) * copies(tilings, use.strides)
-            issued, pipeline = issued + requests * weights.read, pipeline + requests * 2 * weights.line
-        issued += sum(stages.values()) * weights.stage + trips(tilings, survey.nest.outer) * weights.prologue
-        return Demand(issued, pipeline, sum(stages.values()), fetched, held, shared_bytes)
+            traffic = self.direct.traffic(use, schedule)
+            repeats = iterations(tilings, use.loops) / trips(tilings, use.loops)
+            issued += repeats * traffic.requests * weights.fetch
+            written += repeats * max(traffic.first_level, traffic.second_level) * weights.unstaged
+        issued += sum(stages.values()) * weights.stage
+        return Demand(issued, pipeline, written, sum(stages.values()), fetched, held, shared_bytes)
 
-    def accumulators(self, tilings: Tilings, chunks: int) -> int:
-        """A long sum has two levels."""
-        total = 0
+    def registers(self, tilings: Tilings, demand: Demand, chunks: int) -> tuple[float, float]:
+        """That the innermost loops need, and with the outer level of each long sum, which is seldom touched."""
+        inner, outer = 0, 0
         for node in (node for node in self.survey.binders if node.is_reducer):
             terms = iterations(tilings, node.detail.axes) * copies(tilings, node.detail.axes)
             terms //= chunks if node in self.divisible else 1
-            is_double = node.op.startswith("arg") or (node.op == "sum" and terms > longest_chain(node.dtype))
-            total += (1 + is_double) * copies(tilings, node.free)
-        return self.words * total
+            inner += copies(tilings, node.free) * (1 + node.op.startswith("arg"))
+            outer += copies(tilings, node.free) * (node.op == "sum" and terms > longest_chain(node.dtype))
+        needed = TILE_WEIGHTS.spare_registers + demand.registers + self.words * inner
+        return needed, needed + self.words * outer
 
-    def cycles(self, schedule: Schedule, demand: Demand, chunks: int) -> float:
-        weights, tilings, outer = TILE_WEIGHTS, schedule.tilings, self.survey.nest.outer
-        warps, blocks = steps_over(schedule.threads, WARP), trips(tilings, outer) * chunks
-        registers = weights.spare_registers + demand.registers + self.accumulators(tilings, chunks)
+    def running(self, schedule: Schedule, demand: Demand, chunks: int, allowed: int | None = None) -> float:
+        """With at most `allowed` registers to a thread."""
+        weights, tiles = TILE_WEIGHTS, trips(schedule.tilings, self.survey.nest.outer)
+        warps, blocks = steps_over(schedule.threads, WARP), tiles * chunks
+        needed, wanted = self.registers(schedule.tilings, demand, chunks)
+        registers = min(wanted, allowed or register_limit(needed))
         resident = min(
-            PROCESSOR_REGISTERS // (WARP * warps * min(registers, 255)),
+            PROCESSOR_REGISTERS // (WARP * warps * registers),
             PROCESSOR_SHARED_BYTES // demand.shared_bytes,
             PROCESSOR_THREADS // (WARP * warps),
         )
-        issued = demand.issued + trips(tilings, outer) * (chunks - 1) * weights.prologue
+        issued = (demand.issued + blocks * weights.prologue) * (1 + weights.spill * max(needed / registers - 1, 0))
         limits = (
             warps * issued / WARP_OPERATIONS,
-            warps * demand.pipeline,
+            warps * demand.pipeline + chunks * demand.written,
             demand.fetched / weights.cache_bytes,
             self.touched / GPU_WEIGHTS.memory_bytes,
         )
         share = blocks / self.multiprocessors
-        busy = (
-            (max(limits) + weights.overlap * (sum(limits) - max(limits))) / blocks * (math.ceil(share) + weights.tail)
-        )
+        busy = (max(limits) + weights.overlap * (sum(limits) - max(limits))) / blocks
         life = (issued * weights.alone + (demand.stages + blocks) * weights.latency) / blocks
-        running = (busy**3 + (life * max(share / resident, 1)) ** 3) ** (1 / 3) * max(registers / 255, 1) ** 2
-        partials = volume(outer) * len(self.divisible) * chunks * 8 * self.words * GPU_WEIGHTS.partial
-        merging = 2 * self.launch_cycles + partials / GPU_WEIGHTS.memory_bytes / self.multiprocessors
-        return running + merging * (chunks > 1)
+        waiting = life * max(share / max(resident, 1) + weights.last_wave, 1)
+        return ((busy * (math.ceil(share) + weights.tail)) ** 3 + waiting**3) ** (1 / 3)
+
+    def merging(self, chunks: int) -> float:
+        partials = volume(self.survey.nest.outer) * len(self.divisible) * chunks * 8 * self.words
+        return (self.launch_cycles + partials / GPU_WEIGHTS.memory_bytes / self.multiprocessors) * (chunks > 1)
 
     def completed(self, schedule: Schedule) -> Schedule:
-        """With its chunks and its time."""
+        """With its chunks, its limit on registers and its time."""
         demand, tiles = self.demand(schedule), trips(schedule.tilings, self.survey.nest.outer)
         steps = trips(schedule.tilings, self.divisible[0].detail.axes) if self.divisible else 1
         choices = [1 << shift for shift in range(1, 12) if steps >> shift >= 2]
         choices = [1, *(n for n in choices if 0.5 <= n * tiles / self.multiprocessors <= 24)]
-        schedule.cycles, schedule.chunks = min((self.cycles(schedule, demand, chunks), chunks) for chunks in choices)
+        schedule.cycles, schedule.chunks = min(
+            (self.running(schedule, demand, n) + self.merging(n), n) for n in choices
+        )
+        limit = register_limit(self.registers(schedule.tilings, demand, schedule.chunks)[0])
+        schedule.resident = PROCESSOR_REGISTERS // (WARP * steps_over(schedule.threads, WARP) * limit)
         schedule.reason = "tiles in shared memory cost least"
         return schedule
+
+
+def register_limit(needed: float) -> int:
+    """Left alone, the assembler would keep the outer levels in registers too, and fewer blocks would be resident."""
+    return next((limit for limit in (128, 168) if needed <= limit), 255)

@@ -11,13 +11,14 @@ from typing import NamedTuple
 from .cuda_staging import SHARED_BYTES, TileSource, element_bytes
 from .cuda_tile_costs import TileCosts
 from .graph import SMALL_EXTENT, Axis, Node, graph_nodes, in_order, volume
-from .survey import Survey, Use, copies
+from .survey import Survey, Use
 from .tallies import WARP
 from .tiling import Schedule, Tiling, steps_over
 
-BLOCK_SIZES = range(64, 257, WARP)
+BLOCK_SIZES = (range(96, 257), range(48, 96))  # the second only if the first has no tile
 LEAST_DEPTH = 8  # terms in a sum, and elements on each side
 WHOLE_WINDOW = 32  # terms of a sum's short axes, which a stage holds together
+SHORT_SUM = 128
 MOST_ACCUMULATORS = 96
 TRANSPOSED_SIDE = 64
 
@@ -146,7 +147,13 @@ def stage_depths(reducers: Sequence[Node], uses: Sequence[Use], terms: int) -> d
     return tilings
 
 
-def product_schedules(survey: Survey, shape: ProductShape, eager: bool) -> Iterator[Schedule]:
+def tile_bytes(values: Sequence[Node], tilings: dict[Axis, Tiling]) -> float:
+    """With room for the gaps between their rows."""
+    sizes = [element_bytes(node) * math.prod(tilings[a].span for a in node.free if a in tilings) for node in values]
+    return 1.25 * sum(sizes)
+
+
+def product_schedules(survey: Survey, shape: ProductShape, eager: bool, block_sizes: range) -> Iterator[Schedule]:
     reducers, *sides = shape
     stores = [use for use in survey.uses if not use.is_load]
 
@@ -160,13 +167,22 @@ def product_schedules(survey: Survey, shape: ProductShape, eager: bool) -> Itera
     if is_grouped and len(sides[0]) > 1:
         return
     words = max(map(element_bytes, reducers)) // 4
-    options = [side_options(axes, survey.uses, 4 // words) for axes in sides]
-    depths = [stage_depths(reducers, survey.uses, terms) for terms in ((3,) if eager else (8, 16, 32))]
+    # After a short sum the writes matter, and neighbouring threads must make them side by side.
+    is_short = volume(reducers[0].detail.axes) <= SHORT_SUM and not is_grouped
+    is_misaligned = is_short and any(
+        stride and stride > 1 and stride % 4 for use in stores for stride in use.strides.values()
+    )
+    options = [
+        side_options(sides[0], survey.uses, 1 if is_misaligned else 4 // words),
+        side_options(sides[1], survey.uses, 4 // words),
+    ]
+    depths = [stage_depths(reducers, survey.uses, terms) for terms in ((3,) if eager else (32, 16, 8))]
+    depths = [depth for place, depth in enumerate(depths) if depth not in depths[:place]]
     order = sorted(survey.nest.outer, key=lambda a: sum(use.footprint for use in survey.uses if a not in use.strides))
     operands: dict[frozenset[Axis], list[Node]] = {}
     for near, far in itertools.product(*options):
         threads, accumulators = near.threads * far.threads, near.copies * far.copies * words * len(reducers)
-        is_sound = threads in BLOCK_SIZES and 16 <= accumulators <= MOST_ACCUMULATORS and far.threads > 1
+        is_sound = threads in block_sizes and 16 <= accumulators <= MOST_ACCUMULATORS and far.threads > 1
         if not (is_sound or (eager and accumulators <= 16 and threads > 1)):
             continue
         if is_grouped and (near.threads & near.threads - 1 or threads % WARP):
@@ -176,11 +192,8 @@ def product_schedules(survey: Survey, shape: ProductShape, eager: bool) -> Itera
         spacings = {axis: math.prod(tile[a].threads for a in threaded[:n]) for n, axis in enumerate(threaded)}
         if (key := frozenset(threaded)) not in operands:
             operands[key] = shared_operands(reducers, key, tile)
-        for depth in (depth for place, depth in enumerate(depths) if depth not in depths[:place]):
-            tilings = depth | tile
-            sizes = [math.prod(tilings[a].span for a in node.free if a in tilings) for node in operands[key]]
-            if sizes and 5 * words * sum(sizes) <= SHARED_BYTES:
-                yield Schedule(tilings, order, spacings, threads, staged=operands[key])
+        fitting = [depth | tile for depth in depths if 0 < tile_bytes(operands[key], depth | tile) <= SHARED_BYTES]
+        yield from (Schedule(tilings, order, spacings, threads, staged=operands[key]) for tilings in fitting[:2])
 
 
 def staged_product(survey: Survey, multiprocessors: int, eager: bool) -> Schedule | None:
@@ -189,7 +202,8 @@ def staged_product(survey: Survey, multiprocessors: int, eager: bool) -> Schedul
     if not shape:
         return None
     costs = TileCosts(survey, shape.reducers, multiprocessors, eager)
-    return min(map(costs.completed, product_schedules(survey, shape, eager)), key=lambda s: s.cycles, default=None)
+    schedules = next(filter(None, (list(product_schedules(survey, shape, eager, sizes)) for sizes in BLOCK_SIZES)), [])
+    return min(map(costs.completed, schedules), key=lambda schedule: schedule.cycles, default=None)
 
 
 def staged_transpose(survey: Survey, eager: bool) -> Schedule | None:
@@ -213,7 +227,7 @@ def staged_transpose(survey: Survey, eager: bool) -> Schedule | None:
         return None
     width, rows = side // 2, side // 8
     tilings = {along: Tiling(2, width), across: Tiling(8, rows)}
-    while sum(map(element_bytes, staged)) * copies(tilings, tilings) * width * rows * 1.25 > SHARED_BYTES / 2:
+    while tile_bytes(staged, tilings) > SHARED_BYTES / 2:
         if tilings[across].unroll == 2:
             return None
         tilings = {along: Tiling(1, width), across: Tiling(4 if tilings[along].unroll > 1 else 2, rows)}

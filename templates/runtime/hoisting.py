@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from .graph import (
     EFFECTS,
     SMALL_EXTENT,
-    Axis,
     Nest,
     Node,
     Over,
-    compute,
     graph_nodes,
     in_order,
     rebind,
-    size_node,
     substituted,
     volume,
 )
+from .panels import plan_in_panels
 from .steps import StepList, replaced
 from .survey import Survey, operation_cost
-from .tiling import steps_over
 
-PANEL_BYTES = {"cpu": 2**23, "cuda": 24 * 2**20}
+PANEL_BYTES = {"cpu": 2**23, "cuda": 36 * 2**20}
 LEAST_HOISTED_COST = 10  # in additions; a cheaper value is as quickly computed as loaded
 FEWEST_ROWS = {"cpu": 32, "cuda": 256}  # for each to stay with one core or block
+WIDEST_STAGED, MOST_STAGED_COST = 80, 32
 BUSY_ITERATIONS = {"cpu": 128, "cuda": 2**14}
 
 
@@ -51,11 +50,27 @@ def least_work(node: Node) -> float:
     )
 
 
+def staged_parts(steps: StepList, survey: Survey) -> set[Node]:
+    """Of the operands of narrow products, which a GPU block computes just once, on their way to shared memory."""
+    found: set[Node] = set()
+    for node in survey.binders if steps.device == "cuda" else ():
+        factors = node.args[0].args if node.op == "sum" and node.args[0].op in ("mul", "mulz") else ()
+        for factor, other in itertools.permutations(factors, 2):
+            is_narrow = volume(other.free - factor.free) <= WIDEST_STAGED and factor.free - other.free
+            parts = [
+                part for part in graph_nodes([factor], lambda n: n.free == factor.free) if part.free == factor.free
+            ]  # noqa: B023
+            cost = sum(math.inf if part.is_reducer else operation_cost(part, "cuda") for part in parts)
+            if is_narrow and cost <= MOST_STAGED_COST and node.dtype == "float32":
+                found.update(parts)
+    return found
+
+
 def repeated_values(steps: StepList, survey: Survey) -> list[Node]:
     """The largest costly expressions inside loops that they do not depend on, and that no tile can span."""
     found: list[Node] = []
     pending = [(effect, survey.nest.outer, False) for effect in reversed(survey.nest.effects)]
-    seen = set(pending)
+    seen, staged = set(pending), staged_parts(steps, survey)
     while pending:
         node, around, is_fused = pending.pop()
         # A value is computed outside the loops that follow its last axis.
@@ -63,7 +78,12 @@ def repeated_values(steps: StepList, survey: Survey) -> list[Node]:
         loops = around if node.op in EFFECTS else around[: max(depth, len(survey.nest.outer))]
         repeats = volume(axis for axis in loops if axis not in node.free)
         is_storable = not (is_fused or node.volatile or node.op in (*EFFECTS, "load") or node.dtype == "bool")
-        if repeats > SMALL_EXTENT and is_storable and not any(axis.is_ragged for axis in node.free):
+        if (
+            repeats > SMALL_EXTENT
+            and is_storable
+            and node not in staged
+            and not any(axis.is_ragged for axis in node.free)
+        ):
             work, is_constant = least_work(node), not node.free and not any(n.is_reducer for n in graph_nodes([node]))
             if work >= LEAST_HOISTED_COST * volume(node.free) and steps.is_worthwhile(work * repeats, 8):
                 found += [node] * (not is_constant and node not in found)
@@ -130,20 +150,6 @@ def hoist_buried_reducers(steps: StepList, survey: Survey) -> bool:
     group = [node for node in buried if node.free == heaviest.free]
     steps.add(replaced(survey.nest, steps.materialise(f"{survey.nest.name}_inner", group)))
     return True
-
-
-def plan_in_panels(steps: StepList, nest: Nest, axis: Axis, most: int) -> None:
-    """The last panel overlaps the one before, so that all have one shape."""
-    count = steps_over(axis.extent, most)
-    rows = steps_over(axis.extent, count)
-    rows = min(rows + -rows % 8 * (rows > 32), axis.extent - 1)
-    row, length = Axis(axis.detail, rows), size_node(("rows", axis), rows)
-    with steps.repeated(steps_over(axis.extent, rows), f"panels of {rows} along {axis.detail}") as panel:
-        start = compute("mul", panel, length)
-        if axis.extent % rows:
-            start = compute("min", start, compute("sub", axis.count, length))
-        outer = tuple(row if other is axis else other for other in nest.outer)
-        steps.add(Nest(nest.name, outer, substituted(nest.effects, {axis: compute("add", start, row)})))
 
 
 def split_rows(steps: StepList, survey: Survey) -> bool:

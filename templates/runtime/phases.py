@@ -6,6 +6,7 @@ With `h = 2 * a + 1`, `h // 2` is `a` and `h % 2` is 1: gathers become plain rea
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from functools import partial, reduce
 
 from .algebra import is_rectangular
@@ -19,9 +20,12 @@ from .graph import (
     Node,
     compute,
     conditions_of,
+    conjoin,
     constant,
     graph_nodes,
     is_known,
+    is_safe_load,
+    load_node,
     rebind,
     reducer,
     strides_of,
@@ -85,9 +89,17 @@ def without_dead_terms(node: Node) -> Node:
     terms = []
     for point in itertools.product(*(range(axis.extent) for axis in short)):
         value, holds = substituted([term, mask], dict(zip(short, map(constant, point), strict=True)))
+        (value,) = transform([value], partial(unguarded, tests=conditions_of(holds)))
         terms += [compute("select", holds, value, constant(0, node.dtype))] * (holds is not NEVER)
     total = reduce(partial(compute, "add"), terms) if terms else constant(0, node.dtype)
     return reducer("sum", [axis for axis in node.detail.axes if axis not in short], total)
+
+
+def unguarded(node: Node, tests: Sequence[Node]) -> Node:
+    """A read that can no longer stray, without the tests that its term is under anyway."""
+    if node.op != "load" or not is_safe_load(node):
+        return node
+    return load_node(node.detail, node.args[0], conjoin(*(t for t in conditions_of(node.args[1]) if t not in tests)))
 
 
 def without_division(node: Node) -> Node:

@@ -19,6 +19,7 @@ from .launching import Launcher
 from .phases import with_phases_unrolled
 from .products import send_product_to_blas
 from .repair import plan_with_repair
+from .sharing import plan_together, sharers
 from .steps import StepList
 from .survey import Survey
 from .tiling import Schedule
@@ -107,8 +108,9 @@ class Planner:
         checks = any(node.op == "check" for nest, _ in nests for node in graph_nodes(nest.effects))
         if checks:
             steps.fill("clear_faults", [self.faults.buffer], 0)
-        for nest, atomic in nests:
-            plan_traced_nest(steps, nest, atomic)
+        done = 0
+        while done < len(nests):
+            done += plan_traced_nest(steps, *nests[done], later=[nest for nest, _ in nests[done + 1 : done + 4]])
         if checks and self.request.poison:
             with steps.only_if(self.faults.buffer):
                 for buffer in buffers:
@@ -154,7 +156,8 @@ def described_output(tensor: Tensor) -> tuple[tuple[int, ...], str]:
     return tensor.shape, whole[tensor.buffer.dtype] if tensor.parts == 2 else tensor.buffer.dtype
 
 
-def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool) -> None:
+def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool, later: list[Nest]) -> int:
+    """Gives the number of nests that it has planned, which includes the later ones that share its work."""
     if any(node.op == "ranked" for node in graph_nodes(nest.effects)):
         from .ranking import with_ranks_resolved
 
@@ -162,7 +165,7 @@ def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool) -> None:
     survey, effect = Survey(nest, steps.device), nest.effects[0]
     steps.budget = scratch_budget(steps, survey)
     if survey.work >= steps.tuning_floor:
-        survey = Survey(nest := with_sums_factored(with_small_sizes_fixed(nest)), steps.device)
+        survey = Survey(nest := simplified(nest), steps.device)
     if effect.op == "update":
         from .scatters import plan_scatter
 
@@ -171,8 +174,16 @@ def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool) -> None:
         from .recurrences import plan_scan
 
         plan_scan(steps, survey)
+    elif later and survey.work >= steps.tuning_floor and (group := sharers(steps, survey, map(simplified, later))):
+        plan_together(steps, group)
+        return len(group)
     else:
         steps.add(nest)
+    return 1
+
+
+def simplified(nest: Nest) -> Nest:
+    return with_sums_factored(with_small_sizes_fixed(nest))
 
 
 def plan_nest(steps: StepList, nest: Nest) -> None:

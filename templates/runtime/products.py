@@ -25,7 +25,8 @@ from .graph import (
     substituted,
     volume,
 )
-from .hoisting import plan_in_panels, stored_bytes
+from .hoisting import WIDEST_STAGED, stored_bytes
+from .panels import plan_in_panels
 from .steps import Gemm, Matrix, ScratchArray, StepList, replaced
 from .survey import Survey
 from .tiling import steps_over
@@ -63,6 +64,8 @@ def is_blas_sized(steps: StepList, product: Contraction, budget: int) -> bool:
     if not steps.tuning_floor:
         return min(sides) > 1 and terms % 2 == 0  # so that small tests meet both paths
     fits = all(stored_bytes(factor) <= budget for factor in product[:2]) and max(sides) < 2**31
+    if steps.device == "cuda" and product.left.dtype == "float32" and min(sides) <= WIDEST_STAGED:
+        return False
     return fits and min(sides) >= BLAS_LEAST_SIDE[steps.device] and terms >= BLAS_LEAST_TERMS[steps.device]
 
 

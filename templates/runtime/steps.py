@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from typing import Any, NamedTuple
 
 from .graph import (
@@ -160,6 +161,11 @@ class ScratchArray:
         is_narrow = like.dtype == "int64" and like.magnitude < 2**31
         size = math.prod(axis.extent for axis in axes)
         self.buffer = Buffer(name, "int32" if is_narrow else like.dtype, 0, size - 1)
+
+    def flattened(self, element: Axis) -> ScratchArray:
+        flat = copy(self)
+        flat.axes = [element]
+        return flat
 
     def offset(self, positions: Sequence[Node] | None = None) -> Node:
         return row_major(positions or self.axes, self.axes)

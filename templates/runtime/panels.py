@@ -1,0 +1,48 @@
+"""Cuts an axis into panels, for each of which the same steps are repeated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .graph import Axis, Nest, Node, compute, size_node, substituted
+from .steps import StepList
+from .tiling import steps_over
+
+
+class Panel(NamedTuple):
+    row: Axis
+    start: Node
+
+
+def panel_rows(axis: Axis, most: int) -> int:
+    """As even as can be, and a whole number of tiles."""
+    tile = 64 if most >= 512 else 8 if most >= 32 else 1
+    rows = steps_over(axis.extent, steps_over(axis.extent, most - most % tile))
+    return min(rows + -rows % tile, axis.extent - 1)
+
+
+def overlapping_panels(steps: StepList, axis: Axis, most: int) -> Iterator[Panel]:
+    """One panel that stands for all: the last overlaps the one before."""
+    rows = panel_rows(axis, most)
+    length = size_node(("rows", axis), rows)
+    with steps.repeated(steps_over(axis.extent, rows), f"panels of {rows} along {axis.detail}") as number:
+        start = compute("mul", number, length)
+        start = compute("min", start, compute("sub", axis.count, length)) if axis.extent % rows else start
+        yield Panel(Axis(axis.detail, rows), start)
+
+
+def disjoint_panels(steps: StepList, axis: Axis, most: int) -> Iterator[Panel]:
+    """One that stands for all the whole panels, then the rest."""
+    rows = panel_rows(axis, most)
+    count, rest = divmod(axis.extent, rows)
+    with steps.repeated(count, f"panels of {rows} along {axis.detail}") as number:
+        yield Panel(Axis(axis.detail, rows), compute("mul", number, size_node(("rows", axis), rows)))
+    if rest:
+        yield Panel(Axis(axis.detail, rest), size_node(("whole rows", axis), count * rows))
+
+
+def plan_in_panels(steps: StepList, nest: Nest, axis: Axis, most: int) -> None:
+    for row, start in overlapping_panels(steps, axis, most):
+        outer = tuple(row if other is axis else other for other in nest.outer)
+        steps.add(Nest(nest.name, outer, substituted(nest.effects, {axis: compute("add", start, row)})))
