@@ -189,6 +189,9 @@ class Simulation:
     def run_offset(self, instruction, pointer, count):
         return pointer + count.astype(np.int64) * storage(instruction.detail).itemsize
 
+    def run_leap(self, instruction, pointer, count):
+        return pointer + count.astype(np.int64) * instruction.detail
+
     def run_prefetch(self, instruction, pointer):
         pass
 

@@ -71,6 +71,11 @@ class CudaEmitter(Emitter):
     def emit_prefetch(self, instruction: Instruction, pointer: Parts) -> Parts:
         return []
 
+    def emit_leap(self, instruction: Instruction, pointer: Parts, count: Parts) -> Parts:
+        text = f'"mad.wide.s32 $0, $2, {instruction.detail}, $1;", "=l,l,r"({pointer[0]}, {count[0]})'
+        address = self.code.assign(f"call i8 addrspace(1)* asm {text} nounwind readnone")
+        return [self.code.value("pointer", 1, f"addrspacecast i8 addrspace(1)* {address} to i8*")]
+
     def emit_scratch(self, instruction: Instruction) -> Parts:
         name, kind = f"shared{self.code.fresh()}", f"[{instruction.detail} x i8]"
         self.code.globals[name] = f"@{name} = internal addrspace(3) global {kind} undef, align 64"

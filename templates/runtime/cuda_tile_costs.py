@@ -107,7 +107,7 @@ class TileCosts:
             traffic = self.direct.traffic(use, schedule)
             repeats = iterations(tilings, use.loops) / trips(tilings, use.loops)
             issued += repeats * traffic.requests * weights.fetch
-            written += repeats * max(traffic.first_level, traffic.second_level) * weights.unstaged
+            written += repeats * max(traffic.first_level * weights.unstaged, traffic.second_level)
         issued += sum(stages.values()) * weights.stage
         return Demand(issued, pipeline, written, sum(stages.values()), fetched, held, shared_bytes)
 
@@ -127,7 +127,7 @@ class TileCosts:
         weights, tiles = TILE_WEIGHTS, trips(schedule.tilings, self.survey.nest.outer)
         warps, blocks = steps_over(schedule.threads, WARP), tiles * chunks
         needed, wanted = self.registers(schedule.tilings, demand, chunks)
-        registers = min(wanted, allowed or register_limit(needed))
+        registers = min(wanted, allowed or register_limit(needed, warps))
         resident = min(
             PROCESSOR_REGISTERS // (WARP * warps * registers),
             PROCESSOR_SHARED_BYTES // demand.shared_bytes,
@@ -135,7 +135,7 @@ class TileCosts:
         )
         issued = (demand.issued + blocks * weights.prologue) * (1 + weights.spill * max(needed / registers - 1, 0))
         limits = (
-            warps * issued / WARP_OPERATIONS,
+            steps_over(warps * int(max(resident, 1)), WARP_OPERATIONS) * issued / max(resident, 1),  # the busiest quarter
             warps * demand.pipeline + chunks * demand.written,
             demand.fetched / weights.cache_bytes,
             self.touched / GPU_WEIGHTS.memory_bytes,
@@ -159,12 +159,13 @@ class TileCosts:
         schedule.cycles, schedule.chunks = min(
             (self.running(schedule, demand, n) + self.merging(n), n) for n in choices
         )
-        limit = register_limit(self.registers(schedule.tilings, demand, schedule.chunks)[0])
-        schedule.resident = PROCESSOR_REGISTERS // (WARP * steps_over(schedule.threads, WARP) * limit)
+        warps = steps_over(schedule.threads, WARP)
+        limit = register_limit(self.registers(schedule.tilings, demand, schedule.chunks)[0], warps)
+        schedule.resident = PROCESSOR_REGISTERS // (WARP * warps * limit)
         schedule.reason = "tiles in shared memory cost least"
         return schedule
 
 
-def register_limit(needed: float) -> int:
+def register_limit(needed: float, warps: int) -> int:
     """Left alone, the assembler would keep the outer levels in registers too, and fewer blocks would be resident."""
-    return next((limit for limit in (128, 168) if needed <= limit), 255)
+    return 128 if needed <= 144 else 168 if needed <= 176 and warps <= 6 else 255

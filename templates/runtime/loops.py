@@ -26,6 +26,7 @@ op (args; detail)
     splat (a)    extract (a; lane)    join (one scalar a lane)    permute (a, b; lanes of a then b)
     any (mask)                  a scalar: whether some lane is set
     offset (pointer, n; dtype)  the pointer n elements on; a vector of n gives a vector of pointers
+    leap (pointer, n; bytes)    on a GPU, the pointer an int32 `n` times so many bytes on, computed where it stands
     load (pointer[, mask]; Access)            lanes that are masked off read 0 and touch no memory
     store (pointer, value[, mask]; Access)    the mask has one lane or the value's
     update (pointer, value[, mask]; sum, min or max)

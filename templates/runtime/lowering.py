@@ -192,8 +192,10 @@ class NestLowering:
         """The values are on their way while the block waits for the last readers of its shared memory."""
         stores = list(self.expand([Task(store, stage.bindings) for store in stage.node.args]))
         self.reduce_ready(stores)
+        self.scalars.is_filling = True
         for store in stores:
             self.scalars.value(store.node.args[0], store.bindings)
+        self.scalars.is_filling = False
         if len(self.build.scopes) > 1:
             self.build.here("barrier")
         self.sweep(stores)

@@ -26,6 +26,7 @@ def parameter_dtype(parameter: Buffer | Node) -> str:
 class ScalarLowering:
     def __init__(self, build: Builder, parameters: Sequence[Buffer | Node], device: str) -> None:
         self.build, self.device = build, device
+        self.is_filling = False  # a stage, whose many reads are made once for much arithmetic
         self.parameter_dtypes = tuple(map(parameter_dtype, parameters))
         self.parameters = {
             parameter: build.pure("parameter", parameter_dtype(parameter), 1, detail=position)
@@ -158,7 +159,10 @@ class ScalarLowering:
         scalars = Linear(tuple(term for term in offset.terms if term[0].lanes == 1), offset.constant)
         narrow = fits_32_bits(node)
         dtype = "int32" if narrow and self.device == "cuda" else "int64"
-        first = self.build.address(self.base_of(buffer), scalars, buffer.dtype, dtype)
+        if self.is_filling and narrow and all(atom.dtype == "int32" and abs(n) < 2**20 for atom, n in scalars.terms):
+            first = self.build.lean_address(self.base_of(buffer), scalars, buffer.dtype, buffer.itemsize)
+        else:
+            first = self.build.address(self.base_of(buffer), scalars, buffer.dtype, dtype)
         if not vectors:
             return first, 0
         if len(vectors) == 1 and vectors[0][0].op == "iota" and abs(vectors[0][1]) <= max(LONGEST_STEP, width):

@@ -20,6 +20,7 @@ from .graph import (
     compute,
     conjoin,
     constant,
+    graph_nodes,
     rebind,
     reducer,
     size_node,
@@ -272,8 +273,12 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
     """Nest each long sum, so that rounding errors grow with the length of a level and not of the whole."""
     strips: dict[tuple[Axis, int], Strip] = {}
 
-    def nested(node: Node, limits: Sequence[int]) -> Node:
-        axes, chain = node.detail.axes, len(addends_of(node.args[0]))
+    addends: dict[tuple[Axis, ...], int] = {}  # sums that share their loops must be nested alike
+    for node in (node for node in graph_nodes(roots) if node.op == "sum"):
+        addends[node.detail.axes] = max(addends.get(node.detail.axes, 1), len(addends_of(node.args[0])))
+
+    def nested(node: Node, limits: Sequence[int], chain: int = 1) -> Node:
+        axes = node.detail.axes
         for place in reversed(range(len(axes))):
             axis = axes[place]
             if limits and chain * axis.extent > limits[0] and axis.kind == "loop":
@@ -296,12 +301,11 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
     def rule(node: Node) -> Node:
         if node.op != "sum" or node.dtype not in LONGEST_CHAINS:
             return node
-        if len(addends_of(node.args[0])) * math.prod(axis.extent for axis in node.detail.axes) <= longest_chain(
-            node.dtype
-        ):
+        each = addends[node.detail.axes]
+        if each * math.prod(axis.extent for axis in node.detail.axes) <= longest_chain(node.dtype):
             return node
         unbounded = any(axis.is_ragged for axis in node.detail.axes)
-        return nested(node, LONGEST_CHAINS[node.dtype][: 2 if unbounded else None])
+        return nested(node, LONGEST_CHAINS[node.dtype][: 2 if unbounded else None], each)
 
     return transform(roots, rule)
 
