@@ -65,6 +65,8 @@ class TileCosts:
         self.direct = CudaCosts(survey, multiprocessors, may_pack=False, eager=eager)
         self.divisible, self.touched = self.direct.divisible, self.direct.touched
         self.words = max(map(element_bytes, reducers)) // 4
+        summed = {axis for node in reducers for axis in node.detail.axes}
+        self.invariants = {node for node in graph_nodes(reducers) if summed.isdisjoint(node.free)}  # kept in registers
         self.sources: dict[Node, tuple[TileSource, list[Node], tuple[Axis, ...]]] = {}
 
     def source_of(self, value: Node) -> tuple[TileSource, list[Node], tuple[Axis, ...]]:
@@ -108,6 +110,7 @@ class TileCosts:
             repeats = iterations(tilings, use.loops) / trips(tilings, use.loops)
             issued += repeats * traffic.requests * weights.fetch
             written += repeats * max(traffic.first_level * weights.unstaged, traffic.second_level)
+            held += self.words * copies(tilings, use.strides) * (use.node in self.invariants)
         issued += sum(stages.values()) * weights.stage
         return Demand(issued, pipeline, written, sum(stages.values()), fetched, held, shared_bytes)
 
