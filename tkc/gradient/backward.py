@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 from tkc.gradient.flows import Flow, contracted, merged
 from tkc.gradient.linear import Scale
@@ -14,7 +13,8 @@ from tkc.gradient.winners import Pinned, pinned_loops
 from tkc.ir import build
 from tkc.ir.affine import as_affine
 from tkc.ir.nodes import Apply, Array, Expr, Index, Loop, Read, Reduce, Select, Update
-from tkc.ir.scopes import bounds_read_data, outer_indices, reads_data
+from tkc.ir.scopes import bounds_read_data, outer_indices
+from tkc.ir.walk import per_node, reads_data
 
 _MANY_READS = 6
 
@@ -61,15 +61,9 @@ def contributions(
     return [one for one in reversed(found) if build.FALSE not in one.flow.conditions]
 
 
-_READS: WeakKeyDictionary[Expr, frozenset[Read]] = WeakKeyDictionary()
-
-
+@per_node
 def _reads(node: Expr) -> frozenset[Read]:
-    if isinstance(node, Read):
-        return frozenset([node])
-    if node not in _READS:
-        _READS[node] = frozenset().union(*map(_reads, node.children))
-    return _READS[node]
+    return frozenset([node]) if isinstance(node, Read) else frozenset().union(*map(_reads, node.children))
 
 
 def _is_worth_storing(flow: Flow, node: Expr, varying: Container[Array]) -> bool:

@@ -11,8 +11,8 @@ from tkc.gradient.winners import Pinned, has_terms
 from tkc.ir import build
 from tkc.ir.nodes import Expr, Index, Loop
 from tkc.ir.safety import is_safe
-from tkc.ir.scopes import bounds_read_data, guarded, is_rectangular, outer_indices, reads_data
-from tkc.ir.walk import substitute
+from tkc.ir.scopes import bounds_read_data, guarded, is_rectangular, outer_indices
+from tkc.ir.walk import reads_data, substitute
 
 
 @dataclass(frozen=True)

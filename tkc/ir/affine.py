@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from hashlib import blake2b
-from weakref import WeakKeyDictionary
 
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Read, Reduce, Select, Size
 from tkc.ir.types import BOOL, INT
+from tkc.ir.walk import per_node
 
 # A product of atoms, in order, and a sum of such products with non-zero coefficients. An atom is any
 # expression that is not a sum or a product. Polynomials are shared, and never changed in place.
@@ -85,40 +85,21 @@ def exact_quotient(dividend: Expr, divisor: Expr) -> Expr | None:
     return _expression({monomial: coefficient // factor for monomial, coefficient in quotient.items()})
 
 
-_READS_DATA: WeakKeyDictionary[Expr, bool] = WeakKeyDictionary()
-
-
-def reads_data(expr: Expr) -> bool:
-    """Whether the value needs an array or a reducer."""
-    if expr not in _READS_DATA:
-        _READS_DATA[expr] = isinstance(expr, Read | Reduce) or any(map(reads_data, expr.children))
-    return _READS_DATA[expr]
-
-
-_IS_STATIC: WeakKeyDictionary[Expr, bool] = WeakKeyDictionary()
-
-
+@per_node
 def is_static(expr: Expr) -> bool:
     """Whether the value follows from sizes and indices alone, with no array, reducer or floating point."""
-    if expr not in _IS_STATIC:
-        plain = not isinstance(expr, Read | Reduce) and not expr.type.is_float
-        _IS_STATIC[expr] = plain and all(map(is_static, expr.children))
-    return _IS_STATIC[expr]
+    return not isinstance(expr, Read | Reduce) and not expr.type.is_float and all(map(is_static, expr.children))
 
 
-_ORDER: WeakKeyDictionary[Expr, tuple[int, str]] = WeakKeyDictionary()
-
-
+@per_node
 def _order(node: Expr) -> tuple[int, str]:
     """A sort key that is the same in every run: indices, sizes, then the rest by height."""
     if isinstance(node, Index | Size):
         return int(isinstance(node, Size)), node.name
-    if node not in _ORDER:
-        below = [_order(child) for child in node.children]
-        label = node.array.name if isinstance(node, Read) else getattr(node, "op", getattr(node, "value", ""))
-        digest = blake2b(repr((label, below)).encode(), digest_size=8).hexdigest()
-        _ORDER[node] = max((height for height, _ in below), default=1) + 1, digest
-    return _ORDER[node]
+    below = [_order(child) for child in node.children]
+    label = node.array.name if isinstance(node, Read) else getattr(node, "op", getattr(node, "value", ""))
+    digest = blake2b(repr((label, below)).encode(), digest_size=8).hexdigest()
+    return max((height for height, _ in below), default=1) + 1, digest
 
 
 def _constant(value: int) -> _Polynomial:

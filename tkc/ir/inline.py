@@ -27,7 +27,7 @@ from tkc.ir.nodes import (
 )
 from tkc.ir.primitives import COMPARISONS
 from tkc.ir.scopes import Names, is_rectangular, step_count, unshadowed, unshadowed_in
-from tkc.ir.walk import arrays_in, expressions, map_expressions, nodes, rewrite, substitute
+from tkc.ir.walk import arrays_in, expressions, map_expressions, nodes, reachable, rewrite, substitute
 
 Monomial = tuple[str, ...]  # a product of sizes
 
@@ -182,12 +182,11 @@ def _checked(node: Expr) -> Expr:
 
 def _always_checks(value: Expr, index: Index, extent: Expr) -> bool:
     """Whether every evaluation reads an axis of this extent at `index`."""
-    pending, seen = [value], {value}
-    while pending:
-        node = pending.pop()
-        if isinstance(node, Read) and (index, extent) in zip(node.subscripts, node.array.shape, strict=True):
-            return True
-        certain = () if isinstance(node, Reduce) else (node.condition,) if isinstance(node, Select) else node.children
-        pending += [child for child in certain if child not in seen]
-        seen.update(certain)
-    return False
+    reads = (node for node in reachable([value], _always_evaluated) if isinstance(node, Read))
+    return any((index, extent) in zip(read.subscripts, read.array.shape, strict=True) for read in reads)
+
+
+def _always_evaluated(node: Expr) -> tuple[Expr, ...]:
+    if isinstance(node, Select):
+        return (node.condition,)
+    return () if isinstance(node, Reduce) else node.children

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Expr, Index, Loop, Read, Reduce, Select
-from tkc.ir.scopes import is_certain, outer_indices, reads_data
+from tkc.ir.scopes import is_certain, outer_indices
+from tkc.ir.walk import reads_data
 
 
 def is_safe(root: Expr, enclosing: tuple[Loop, ...]) -> bool:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from weakref import WeakKeyDictionary
 
 from tkc.ir import build
 from tkc.ir.affine import is_nonnegative, simplify_int
-from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Kernel, Loop, Read, Reduce, Statement
+from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Kernel, Loop, Statement
 from tkc.ir.types import INT, Type
-from tkc.ir.walk import expressions, fresh_name, index_names, loops_of, map_expressions, substitute
+from tkc.ir.walk import expressions, fresh_name, index_names, loops_of, map_expressions, reads_data, substitute
 
 
 class Names:
@@ -55,16 +54,6 @@ def unshadowed(statement: Statement) -> Statement:
 
 def unshadowed_in(root: Expr, loops: Sequence[Loop]) -> Expr:
     return substitute(root, {}, frozenset(loop.index for loop in loops)) if reads_data(root) else root
-
-
-_READS_DATA: WeakKeyDictionary[Expr, bool] = WeakKeyDictionary()
-
-
-def reads_data(value: Expr) -> bool:
-    """Whether the value needs an array or a reducer. If not, it is safe and cheap to compute anywhere."""
-    if value not in _READS_DATA:
-        _READS_DATA[value] = isinstance(value, Read | Reduce) or any(map(reads_data, value.children))
-    return _READS_DATA[value]
 
 
 def bounds_read_data(loop: Loop) -> bool:

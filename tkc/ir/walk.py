@@ -2,12 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import wraps
 from itertools import count
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Array, Expr, Index, Kernel, Loop, Read, Reduce, Select, Statement, Update
+
+_Item = TypeVar("_Item", bound=Hashable)
+_Fact = TypeVar("_Fact")
+
+
+def per_node(function: Callable[[Expr], _Fact]) -> Callable[[Expr], _Fact]:
+    """Remembers a fact about each node for as long as the node lives."""
+    facts: WeakKeyDictionary[Expr, _Fact] = WeakKeyDictionary()
+
+    @wraps(function)
+    def remembered(node: Expr) -> _Fact:
+        if node not in facts:
+            facts[node] = function(node)
+        return facts[node]
+
+    return remembered
+
+
+@per_node
+def reads_data(value: Expr) -> bool:
+    """Whether the value needs an array or a reducer. If not, it is safe and cheap to compute anywhere."""
+    return isinstance(value, Read | Reduce) or any(map(reads_data, value.children))
+
+
+@per_node
+def holds_reducer(value: Expr) -> bool:
+    return isinstance(value, Reduce) or any(map(holds_reducer, value.children))
+
+
+def reachable(roots: Iterable[_Item], below: Callable[[_Item], Iterable[_Item]]) -> Iterator[_Item]:
+    """Each distinct item once, parents first and from left to right, going only where `below` leads."""
+    pending, seen = list(roots)[::-1], set()
+    while pending:
+        if (item := pending.pop()) not in seen:
+            seen.add(item)
+            yield item
+            pending += list(below(item))[::-1]
 
 
 def nodes(*roots: Expr) -> Iterator[Expr]:
@@ -55,6 +95,11 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     for node in nodes(root):
         done[node] = rule(with_children(node, [done[child] for child in node.children]))
     return done[root]
+
+
+def replaced(root: Expr, new: Mapping[Expr, Expr]) -> Expr:
+    """With other values for whole nodes. Unlike `substitute`, it renames no reducer's index."""
+    return rewrite(root, lambda node: new.get(node, node))
 
 
 def fresh_name(stem: str, taken: Container[str]) -> str:
@@ -129,10 +174,14 @@ def inputs_of(statement: Statement) -> list[Array]:
     return [array for array in dict.fromkeys(found + arrays_in(*expressions(statement))) if array != statement.array]
 
 
-def without_dead_statements(kernel: Kernel) -> Kernel:
-    live, kept = set(kernel.results), []
-    for statement in reversed(kernel.statements):
+def needed_for(arrays: Iterable[Array], statements: Sequence[Statement]) -> list[Statement]:
+    live, kept = set(arrays), []
+    for statement in reversed(statements):
         if statement.array in live:
             live.update(inputs_of(statement))
             kept.append(statement)
-    return replace(kernel, statements=tuple(reversed(kept)))
+    return kept[::-1]
+
+
+def without_dead_statements(kernel: Kernel) -> Kernel:
+    return replace(kernel, statements=tuple(needed_for(kernel.results, kernel.statements)))

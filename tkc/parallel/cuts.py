@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tkc.ir import build
@@ -24,7 +24,17 @@ from tkc.ir.nodes import (
     Update,
 )
 from tkc.ir.types import BOOL, COMPLEX, INT, REAL
-from tkc.ir.walk import arrays_in, expressions, fresh_name, inputs_of, loops_of, nodes, rewrite, without_dead_statements
+from tkc.ir.walk import (
+    arrays_in,
+    expressions,
+    fresh_name,
+    inputs_of,
+    loops_of,
+    nodes,
+    reachable,
+    replaced,
+    without_dead_statements,
+)
 
 _MERGEABLE = ("sum", "min", "max", "logsumexp")
 
@@ -99,19 +109,15 @@ def _spans(loop: Loop, size: Size) -> bool:
 
 def _is_local(values: Iterable[Expr], size: Size, index: Index | None) -> bool:
     """Whether `index` is the subscript of every axis of that size, and neither is used in any other way."""
-    pending, seen = list(values), set()
-    while pending:
-        node = pending.pop()
-        if node is size or node is index:
-            return False
-        if node not in seen:
-            seen.add(node)
-            children = list(node.children)
-            shape = node.array.shape if isinstance(node, Read) else ()
-            if size in shape and children.pop(shape.index(size)) is not index:
-                return False
-            pending += children
-    return True
+
+    def other_uses(node: Expr) -> Sequence[Expr]:
+        if not isinstance(node, Read) or size not in node.array.shape:
+            return node.children
+        axis = node.array.shape.index(size)
+        # Another subscript on that axis is as bad as a use of the size itself.
+        return (*node.subscripts[:axis], *node.subscripts[axis + 1 :]) if node.subscripts[axis] is index else (size,)
+
+    return not any(node is size or node is index for node in reachable(values, other_uses))
 
 
 def _is_local_under(loops: Iterable[Loop], values: Iterable[Expr], size: Size) -> bool:
@@ -166,14 +172,8 @@ def _direct_cut(kernel: Kernel, size: Size) -> Cut | None:
 
 def _exposed_reducers(value: Expr) -> Iterator[Reduce]:
     """Those that no condition and no other reducer encloses."""
-    pending, seen = [value], set()
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            if isinstance(node, Reduce):
-                yield node
-            pending += reversed(node.args) if isinstance(node, Apply) else ()
+    parts = reachable([value], lambda node: node.args if isinstance(node, Apply) else ())
+    return (node for node in parts if isinstance(node, Reduce))
 
 
 def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
@@ -201,7 +201,7 @@ def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
                 read = Read(state, states[-1].indices)
                 reads[node] = build.apply("div", read, size) if is_mean else read
         if reads and isinstance(statement, Define):
-            statement = replace(statement, value=_replaced(statement.value, reads))
+            statement = replace(statement, value=replaced(statement.value, reads))
         if reads or not after.isdisjoint(inputs_of(statement)):
             after.add(statement.array)
         rest.append(statement)
@@ -219,10 +219,6 @@ def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
         if size.name not in (source.name for source in stage.sizes) or not _direct_cut(stage, size):
             return None
     return Cut(size.name, _axes(arguments, size), {}, (before, later))
-
-
-def _replaced(value: Expr, reads: Mapping[Expr, Expr]) -> Expr:
-    return rewrite(value, lambda node: reads.get(node, node))
 
 
 def _fits_in(state: Array, array: Array) -> bool:

@@ -13,9 +13,9 @@ from dataclasses import replace
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Statement, Update
-from tkc.ir.scopes import Names, axis_stem, reads_data, unshadowed_in
+from tkc.ir.scopes import Names, axis_stem, unshadowed_in
 from tkc.ir.types import BOOL
-from tkc.ir.walk import arrays_in, expressions, nodes, substitute
+from tkc.ir.walk import arrays_in, expressions, nodes, reads_data, substitute
 from tkc.parallel.gather_ranges import Prover, extremes
 from tkc.parallel.gather_shared import with_shared_stored
 from tkc.parallel.gather_solve import Target

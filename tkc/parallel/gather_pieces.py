@@ -8,8 +8,9 @@ from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.build import add, apply, mul, sub
 from tkc.ir.nodes import Apply, Expr, Select, Update
-from tkc.ir.scopes import margin, reads_data
-from tkc.ir.walk import nodes, rewrite
+from tkc.ir.scopes import margin
+from tkc.ir.types import INT
+from tkc.ir.walk import nodes, reads_data, replaced
 from tkc.parallel.gather_ranges import Prover, literal_sign, narrowed
 
 _MOST_PIECES = 128
@@ -35,7 +36,7 @@ def pieces(update: Update, prover: Prover) -> list[Update]:
 
 def _cases(node: Expr) -> list[tuple[Expr, list[Expr]]]:
     """The values of a piecewise operation, each with the conditions under which it is taken."""
-    if not node.free or reads_data(node) or node.type != build.ZERO.type:
+    if not node.free or reads_data(node) or node.type != INT:
         return []
     match node:
         case Select():
@@ -86,12 +87,9 @@ def _restricted(update: Update, node: Expr, value: Expr, conditions: list[Expr],
         else:
             tests.append(condition)
 
-    def known(root: Expr) -> Expr:
-        return rewrite(root, lambda other: value if other is node else other)
-
     return replace(
         update,
         loops=tuple(loops),
-        subscripts=tuple(simplify_int(known(subscript)) for subscript in update.subscripts),
+        subscripts=tuple(simplify_int(replaced(subscript, {node: value})) for subscript in update.subscripts),
         condition=build.all_of([*tests, update.condition]),
     )

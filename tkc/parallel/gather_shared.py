@@ -13,7 +13,7 @@ from tkc.ir.inline import tabulated
 from tkc.ir.nodes import Define, Expr, Kernel, Reduce, Update
 from tkc.ir.safety import is_safe
 from tkc.ir.scopes import Names
-from tkc.ir.walk import nodes, with_children
+from tkc.ir.walk import holds_reducer, with_children
 
 
 def with_shared_stored(update: Update, kernel: Kernel, names: Names) -> tuple[list[Define], Update]:
@@ -37,13 +37,9 @@ class _Store:
 
     def reading(self, root: Expr, conditions: list[Expr]) -> Expr:
         """`root`, computed where `conditions` hold, with its largest shared parts read from arrays."""
-        costly: set[Expr] = set()
-        for node in nodes(root):
-            if isinstance(node, Reduce) or any(child in costly for child in node.children):
-                costly.add(node)
 
         def visit(node: Expr) -> Expr:
-            if node in costly and node not in self.done:
+            if holds_reducer(node) and node not in self.done:
                 if stored := self.stored(node, conditions):
                     self.done[node] = stored
                 elif not isinstance(node, Reduce):

@@ -9,13 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from tkc.ir import build
 from tkc.ir.inline import is_storable
 from tkc.ir.nodes import Array, Define, Expr, Index, Kernel, Loop, Read, Reduce, Scan, Select, Statement, Update
-from tkc.ir.scopes import is_certain, is_rectangular, reads_data, step_count
-from tkc.ir.walk import arrays_in, fresh_name, loops_of, substitute, with_children
+from tkc.ir.scopes import is_certain, is_rectangular, step_count
+from tkc.ir.walk import arrays_in, fresh_name, holds_reducer, loops_of, reads_data, substitute, with_children
 from tkc.parallel.canonical import canonical, free_in_order
 
 
@@ -81,7 +80,7 @@ class Hoister:
         return replace(statement, value=value)
 
     def _visit(self, node: Expr, context: _Context) -> Expr:
-        if not _holds_reducer(node):
+        if not holds_reducer(node):
             return node
         if (node, context) not in self.done:
             result = self._below(node, context)
@@ -145,15 +144,6 @@ class Hoister:
         # Shapes are checked only for the loops that run.
         entered = [] if _reads_in_bounds(node, own, (), set(), data_too=False) else map(_is_entered, others)
         return [*entered, *context.conditions]
-
-
-_HOLDS_REDUCER: WeakKeyDictionary[Expr, bool] = WeakKeyDictionary()
-
-
-def _holds_reducer(node: Expr) -> bool:
-    if node not in _HOLDS_REDUCER:
-        _HOLDS_REDUCER[node] = isinstance(node, Reduce) or any(map(_holds_reducer, node.children))
-    return _HOLDS_REDUCER[node]
 
 
 def _is_entered(loop: Loop) -> Expr:

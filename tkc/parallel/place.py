@@ -5,26 +5,29 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Read, Reduce, Select, Statement, Update
 from tkc.ir.primitives import PRIMITIVES
 from tkc.ir.scopes import unshadowed
-from tkc.ir.walk import expressions, inputs_of, loops_of, map_expressions, nodes, rewrite, substitute
+from tkc.ir.walk import (
+    arrays_in,
+    expressions,
+    holds_reducer,
+    inputs_of,
+    loops_of,
+    map_expressions,
+    nodes,
+    reachable,
+    rewrite,
+    substitute,
+)
 from tkc.parallel.canonical import canonical, free_in_order
 from tkc.parallel.hoist import value_of_winner
 
 _MOST_RECOMPUTED = 120  # additions; reading and writing an array costs about as much
 _LARGEST_INLINED = 300  # nodes; without a limit, a chain of n statements takes n * n steps to inline
-
-
-def needed_for(arrays: Sequence[Array], statements: Sequence[Statement]) -> list[Statement]:
-    live, kept = set(arrays), []
-    for statement in reversed(statements):
-        if statement.array in live:
-            live.update(inputs_of(statement))
-            kept.append(statement)
-    return kept[::-1]
 
 
 def with_arrays_renamed(statement: Statement, new: Mapping[Array, Array]) -> Statement:
@@ -41,52 +44,61 @@ def cost_of(value: Expr) -> int:
     return sum(PRIMITIVES[node.op].cost for node in nodes(value) if isinstance(node, Apply) and node.op in PRIMITIVES)
 
 
-def _reads(statement: Statement) -> Iterator[tuple[Read, frozenset[Index], bool]]:
-    """Each read, with the indices of the loops around it and whether it is under a condition."""
+class _Place(NamedTuple):
+    """A node, the indices of the loops around it, and whether it is under a condition."""
+
+    node: Expr
+    around: frozenset[Index]
+    conditional: bool
+
+
+def _places_below(place: _Place) -> Iterator[_Place]:
+    node, around, conditional = place
+    if isinstance(node, Reduce):
+        around |= {loop.index for loop in node.loops}
+        conditional |= node.condition is not build.TRUE
+    for number, child in enumerate(node.children):
+        yield _Place(child, around, conditional or (isinstance(node, Select) and number > 0))
+
+
+class _Use(NamedTuple):
+    reader: Array
+    read: Read
+    around: frozenset[Index]
+    conditional: bool
+
+
+def _uses_in(statement: Statement) -> Iterator[_Use]:
     outer = frozenset(loop.index for loop in loops_of(statement))
     filtered = isinstance(statement, Update) and statement.condition is not build.TRUE
-    pending = list(dict.fromkeys((root, outer, filtered) for root in expressions(statement)))
-    seen = set(pending)
-    while pending:
-        node, around, conditional = pending.pop()
+    roots = (_Place(root, outer, filtered) for root in expressions(statement))
+    for node, around, conditional in reachable(roots, _places_below):
         if isinstance(node, Read):
-            yield node, around, conditional
-        if isinstance(node, Reduce):
-            around, conditional = (
-                around | {loop.index for loop in node.loops},
-                conditional or node.condition is not build.TRUE,
-            )
-        for place, child in enumerate(node.children):
-            item = (child, around, conditional or (isinstance(node, Select) and place > 0))
-            if item not in seen:
-                seen.add(item)
-                pending.append(item)
+            yield _Use(statement.array, node, around, conditional)
+
+
+def _is_worth_inlining(statement: Define, uses: Sequence[_Use]) -> bool:
+    if holds_reducer(statement.value) or any(use.read.checked for use in uses):
+        return False
+    parts = list(nodes(statement.value))
+    checks = any(isinstance(part, Read) and part.checked for part in parts)
+    if len(parts) <= 1 + len(statement.indices) and not checks:
+        return True
+    if len(parts) > _LARGEST_INLINED or (checks and any(use.conditional for use in uses)):
+        return False
+    if any(set(use.read.subscripts) != use.around for use in uses):  # an entry would be computed many times
+        return False
+    return len({(use.reader, use.read) for use in uses}) == 1 or cost_of(statement.value) <= _MOST_RECOMPUTED
 
 
 def with_cheap_temporaries_inlined(statements: Sequence[Statement], kept: Container[Array]) -> list[Statement]:
     """A temporary without a reducer goes into its readers, unless one of them would compute an entry many times."""
-    uses = defaultdict(list)
+    uses: dict[Array, list[_Use]] = defaultdict(list)
     for statement in statements:
-        for read, around, conditional in _reads(statement):
-            uses[read.array].append((statement.array, read, around, conditional))
+        for use in _uses_in(statement):
+            uses[use.read.array].append(use)
     updated = {statement.previous for statement in statements if isinstance(statement, Update)}
     inlined: dict[Array, Define] = {}
-
-    def is_worth_inlining(statement: Define) -> bool:
-        parts, own = list(nodes(statement.value)), uses[statement.array]
-        checks = any(isinstance(part, Read) and part.checked for part in parts)
-        if any(isinstance(part, Reduce) for part in parts) or any(read.checked for _, read, _, _ in own):
-            return False
-        if len(parts) <= 1 + len(statement.indices) and not checks:
-            return True
-        if len(parts) > _LARGEST_INLINED:
-            return False
-        once = all(
-            set(read.subscripts) == around and not (checks and conditional) for _, read, around, conditional in own
-        )
-        return once and (
-            len({(reader, read) for reader, read, _, _ in own}) == 1 or cost_of(statement.value) <= _MOST_RECOMPUTED
-        )
 
     def rule(node: Expr) -> Expr:
         if not isinstance(node, Read) or not (source := inlined.get(node.array)):
@@ -97,7 +109,7 @@ def with_cheap_temporaries_inlined(statements: Sequence[Statement], kept: Contai
     for statement in statements:
         statement = map_expressions(statement, lambda root: rewrite(root, rule))
         is_free = statement.array not in kept and statement.array not in updated
-        if isinstance(statement, Define) and is_free and is_worth_inlining(statement):
+        if isinstance(statement, Define) and is_free and _is_worth_inlining(statement, uses[statement.array]):
             inlined[statement.array] = statement
         else:
             result.append(statement)
@@ -166,7 +178,7 @@ def in_place(statements: Sequence[Statement], kept: Container[Array], fresh: Ite
     for statement in statements:
         if isinstance(statement, Update):
             previous, source = statement.previous, written.get(statement.previous)
-            reads_it = any(read.array == previous for read, _, _ in _reads(statement))
+            reads_it = previous in arrays_in(*expressions(statement))
             if previous in kept or not source or readers[previous] > 1 or reads_it:
                 indices = tuple(Index(f"i{axis}") for axis in range(len(previous.shape)))
                 is_fill = isinstance(source, Define) and not source.value.children and not source.value.free

@@ -10,13 +10,12 @@ from tkc.gradient import adjoint, entry_adjoint, tangent
 from tkc.ir.desugar import desugar
 from tkc.ir.inline import inline_large
 from tkc.ir.nodes import Array, Kernel, Statement, Update
-from tkc.ir.walk import fresh_name, inputs_of
+from tkc.ir.walk import fresh_name, inputs_of, needed_for
 from tkc.parallel.fuse import LoopNest, fuse
 from tkc.parallel.gather import gather
 from tkc.parallel.hoist import Hoister
 from tkc.parallel.place import (
     in_place,
-    needed_for,
     with_arrays_renamed,
     with_cheap_temporaries_inlined,
     with_winners_beside_values,
@@ -138,8 +137,8 @@ def _program(
         kernel, {array.name for array in (*slots, *(one.array for one in (*forward, *backward)))}, only_repeated=True
     )
     forward, backward = with_winners_beside_values(hoister.hoisted(forward), hoister.hoisted(backward))
-    statements = with_cheap_temporaries_inlined(needed_for(list(slots), [*forward, *backward]), slots)
-    statements = needed_for(list(slots), in_place(statements, slots, _fresh_names(hoister.taken)))
+    statements = with_cheap_temporaries_inlined(needed_for(slots, [*forward, *backward]), slots)
+    statements = needed_for(slots, in_place(statements, slots, _fresh_names(hoister.taken)))
     if not apart:
         return Program(slots, fuse(statements))
     ahead = {one.array for one in forward}

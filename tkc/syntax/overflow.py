@@ -85,16 +85,14 @@ class Magnitudes:
 
     def to_test(self, *roots: Expr) -> list[Expr]:
         """Expressions of sizes: while they stay below LARGEST, no testable arithmetic in `roots` overflows."""
-        found, pending, seen = [], list(roots), set()
-        while pending:
-            if (node := pending.pop()) in seen:
-                continue
-            seen.add(node)
-            if is_arithmetic(node) and self.risk(node) is Risk.TESTABLE:
-                found.append(self._limit(node))
-            elif isinstance(node, Apply | Select):
-                pending += node.children
-        return found
+
+        def is_testable(node: Expr) -> bool:
+            return is_arithmetic(node) and self.risk(node) is Risk.TESTABLE
+
+        def below(node: Expr) -> Sequence[Expr]:
+            return node.children[::-1] if isinstance(node, Apply | Select) and not is_testable(node) else ()
+
+        return [self._limit(node) for node in walk.reachable(roots[::-1], below) if is_testable(node)]
 
     def _limit(self, node: Expr) -> Expr:
         if node not in self._limits:

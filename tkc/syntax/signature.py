@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from tkc.diagnostics import Problem
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine
-from tkc.ir.nodes import Array, Const, Define, Expr, Index, Kernel, Number, Parameter, Read, Reduce, Size, SizeSource
+from tkc.ir.nodes import Array, Const, Define, Expr, Index, Kernel, Number, Parameter, Size, SizeSource
 from tkc.ir.types import Precision, Type
 from tkc.syntax import operations, tree
 from tkc.syntax.body import Body
@@ -99,7 +99,7 @@ def _default(parameter: tree.Declaration, type_: Type, body: Body) -> Number | N
             raise Problem("a default must be a constant", node.span, "use literals and the file's consts")
     value = body.drafter().draft(parameter.value, Scope(body.scope.file, KernelNames()))
     operations.check_fits(value.type, type_, span, f"`{name}`")
-    if any(isinstance(node, Read | Reduce) for node in walk.nodes(value)):
+    if walk.reads_data(value):
         raise Problem("a default cannot have a reducer", span, "write its value")
     return build.const(_evaluated(value), type_).value
 

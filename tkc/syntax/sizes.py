@@ -88,7 +88,7 @@ class Sizes:
         self._budget.spend(span, 5 * len(parts))
         for inner in [node for node in parts if unclamped(node) is not node][-_CLAMPS_TRIED:]:
             # `max(max(N - 1, 0) - 1, 0)` is `max(N - 2, 0)`: where the inner clamp acts, both are 0.
-            at_zero, without = (_replaced(value, inner, by) for by in (build.ZERO, unclamped(inner)))
+            at_zero, without = (walk.replaced(value, {inner: by}) for by in (build.ZERO, unclamped(inner)))
             acts = [build.apply("lt", unclamped(inner), 0)]
             if all(self.proves(build.apply("neg", one), facts=acts) for one in (at_zero, without)):
                 value = without
@@ -125,10 +125,6 @@ class Sizes:
             rest = build.sub(value, build.mul(slope, loop.index))
             value = simplify_int(build.add(rest, reduce(lambda a, b: build.apply(op, a, b), ends)))
         return None
-
-
-def _replaced(root: Expr, old: Expr, new: Expr) -> Expr:
-    return walk.rewrite(root, lambda node: new if node is old else node)
 
 
 def shown(value: Expr) -> str:

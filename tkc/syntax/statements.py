@@ -34,7 +34,7 @@ def declare(declaration: tree.Declaration, body: Body) -> None:
     fill = build.cast(build.FALSE, array.type)
     if declaration.value:
         fill = operations.converted(body.scalar(declaration.value), array.type, declaration.value.span, f"`{name}`")
-    if any(isinstance(node, Reduce) for node in walk.nodes(fill)):
+    if walk.holds_reducer(fill):
         fill = build.read(body.temporary(f"{name}_fill", (), fill))
     body.statements.append(Define(array, body.indices_for(array.shape), fill))
     body.names.arrays[name], body.fills[name] = array, fill
