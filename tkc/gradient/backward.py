@@ -13,6 +13,7 @@ from tkc.gradient.winners import Pinned, pinned_loops
 from tkc.ir import build
 from tkc.ir.affine import as_affine
 from tkc.ir.nodes import Apply, Array, Expr, Index, Loop, Read, Reduce, Select, Update
+from tkc.ir.primitives import FOLDING_GUARDS
 from tkc.ir.scopes import bounds_read_data, outer_indices
 from tkc.ir.walk import per_node, reads_data
 
@@ -125,6 +126,6 @@ def _with_windows_opened(target: Read, flow: Flow) -> Flow:
 
 
 def _is_window(subscript: Expr, pin: Pinned) -> bool:
-    if isinstance(subscript, Apply) and subscript.op in ("wrap", "clamp", "reflect"):
+    if isinstance(subscript, Apply) and subscript.op in FOLDING_GUARDS:
         subscript = subscript.args[0]
     return as_affine(subscript) is not None and bool(subscript.free & pin.winner.free)

@@ -11,7 +11,21 @@ from tkc.gradient.winners import at_winner, contest, pinned_loops
 from tkc.ir import build
 from tkc.ir.desugar import desugar
 from tkc.ir.inline import inline_large
-from tkc.ir.nodes import Apply, Array, Define, Expr, Kernel, Parameter, Read, Reduce, Scan, Select, Statement, Update
+from tkc.ir.nodes import (
+    Apply,
+    Array,
+    Define,
+    Expr,
+    Kernel,
+    Parameter,
+    Read,
+    Reduce,
+    Scan,
+    Select,
+    Statement,
+    Update,
+    floats,
+)
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.walk import without_dead_statements
 from tkc.parallel.gather import gather
@@ -19,8 +33,7 @@ from tkc.parallel.gather import gather
 
 def tangent(kernel: Kernel) -> Kernel | None:
     """From the arguments and a tangent for each float one, the results and a tangent for each float one."""
-    arguments = [parameter.array for parameter in kernel.parameters if parameter.array.type.is_float]
-    results = [result for result in kernel.results if result.type.is_float]
+    arguments, results = floats(kernel.arguments), floats(kernel.results)
     if not arguments or not results:
         return None
     forward = inline_large(desugar(kernel))

@@ -14,7 +14,7 @@ from tkc.gradient.winners import contest
 from tkc.ir import build
 from tkc.ir.desugar import desugar
 from tkc.ir.inline import inline_large, tabulated
-from tkc.ir.nodes import Array, Define, Expr, Kernel, Parameter, Scan, Statement, Update
+from tkc.ir.nodes import Array, Define, Expr, Kernel, Parameter, Scan, Statement, Update, floats
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.types import INT
 from tkc.ir.walk import inputs_of, loops_of, substitute, without_dead_statements
@@ -24,8 +24,7 @@ from tkc.parallel.gather_ranges import Prover
 
 def adjoint(kernel: Kernel) -> Kernel | None:
     """From the arguments and a cotangent for each float result, a gradient for each float argument."""
-    arguments = [parameter.array for parameter in kernel.parameters if parameter.array.type.is_float]
-    results = [result for result in kernel.results if result.type.is_float]
+    arguments, results = floats(kernel.arguments), floats(kernel.results)
     if not arguments or not results:
         return None
     forward = inline_large(desugar(kernel))
@@ -58,7 +57,7 @@ def adjoint(kernel: Kernel) -> Kernel | None:
 def entry_adjoint(kernel: Kernel, result: Array) -> Kernel | None:
     """The adjoint for a cotangent with one non-zero entry, whose value and position follow the arguments."""
     statement = next(statement for statement in kernel.statements if statement.array == result)
-    arguments = {parameter.array for parameter in kernel.parameters}
+    arguments = set(kernel.arguments)
     if not (isinstance(statement, Define) and result.shape and arguments.issuperset(inputs_of(statement))):
         return None
     names = Names(kernel)

@@ -9,11 +9,11 @@ from tkc.ir import build
 from tkc.ir.affine import is_nonnegative, simplify_int
 from tkc.ir.nodes import Array, Define, Expr, Index, Loop, Reduce, Statement, Update
 from tkc.ir.scopes import Names, length, outer_indices
-from tkc.ir.types import INT
+from tkc.ir.types import HIGHEST, INT
 from tkc.ir.walk import substitute
 
 EXISTING = build.const(-1)  # the position of the value that an update starts from
-_NOBODY = build.const(2**63 - 1)
+_NOBODY = build.const(HIGHEST)
 
 
 @dataclass(frozen=True)

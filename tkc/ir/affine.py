@@ -12,6 +12,7 @@ from hashlib import blake2b
 
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Read, Reduce, Select, Size
+from tkc.ir.primitives import FOLDING_GUARDS
 from tkc.ir.types import BOOL, INT
 from tkc.ir.walk import per_node
 
@@ -23,7 +24,6 @@ _Polynomial = dict[_Monomial, int]
 _LARGEST_PRODUCT = 256  # terms; a larger one stays an atom
 _HIGHEST_DEGREE = 8
 _PROOF_STEPS = 200
-_GUARDS = ("wrap", "clamp", "reflect")
 
 
 @dataclass(frozen=True)
@@ -325,11 +325,11 @@ class _Prover:
             return [_minus(last, result), *([_minus(result, args[1])] if ordered else [])]
         if atom.op == "relu" or (atom.op == "abs" and is_static(atom)):
             return [result, _minus(result, first)]
-        if atom.op not in ("floordiv", "mod", *_GUARDS):
+        if atom.op not in ("floordiv", "mod", *FOLDING_GUARDS):
             return []
         if self.proves(_minus(last, {}, 1), known):
             remainder = _minus(first, _times(last, result)) if atom.op == "floordiv" else result
             return [remainder, _minus(last, remainder, 1)]
-        if atom.op not in _GUARDS and self.proves(last, known) and self.proves(first, known):
+        if atom.op not in FOLDING_GUARDS and self.proves(last, known) and self.proves(first, known):
             return [result, _minus(first, result)]
         return []

@@ -102,8 +102,8 @@ def _apply(op: str, args: tuple[Expr, ...]) -> Expr:
         args = tuple(cast(arg, common.with_kind(max(arg.type.kind, Kind.REAL))) for arg in args)
     else:
         args = tuple(cast(arg, common) for arg in args)
-    keeps_kind = row.result is None or (row.result is Kind.REAL and common == INT)
-    result = common if keeps_kind or row.result is None else common.with_kind(row.result)
+    stays_integer = row.result is Kind.REAL and common == INT
+    result = common if row.result is None or stays_integer else common.with_kind(row.result)
     return _folded(op, args, result) or Apply(op, args, result)
 
 

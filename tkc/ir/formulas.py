@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Array, Const, Expr, Index, Loop, Number, Read, Reduce, Select, Size
-from tkc.ir.primitives import PRIMITIVES
+from tkc.ir.primitives import FOLDING_GUARDS, PRIMITIVES
 from tkc.ir.types import BOOL, BY_NAME, INT, Kind, Precision, Type, promote, wider
 
 RESERVED = ("if", "else", "and", "or", "not", "in", "True", "False")
@@ -89,11 +89,7 @@ class Formulas:
         for axis, (subscript, extent) in enumerate(zip(subscripts, array.shape, strict=True)):
             if axis in pads:
                 parts.append(self._call("pad", self.piece(subscript).text + fill))
-            elif (
-                isinstance(subscript, Apply)
-                and subscript.op in ("wrap", "clamp", "reflect")
-                and subscript.args[1] is extent
-            ):
+            elif isinstance(subscript, Apply) and subscript.op in FOLDING_GUARDS and subscript.args[1] is extent:
                 parts.append(self._call(subscript.op, self.piece(subscript.args[0]).text))
             else:
                 parts.append(self.piece(subscript).text)

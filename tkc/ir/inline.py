@@ -66,7 +66,7 @@ def is_storable(shape: Sequence[Expr], kernel: Kernel) -> bool:
     """Whether an array of this shape stays within a constant times the largest argument or result, or one axis."""
     if sum(not isinstance(extent, Const) for extent in shape) <= 1:
         return True
-    given = [*(parameter.array for parameter in kernel.parameters), *kernel.results]
+    given = [*kernel.arguments, *kernel.results]
     if any(tuple(shape) == array.shape for array in given):
         return True
     limits = [Counter(monomial) for array in given for monomial in _multiplied(map(growth, array.shape))]

@@ -27,10 +27,9 @@ from tkc.ir.nodes import (
     Statement,
     Update,
 )
-from tkc.ir.types import Kind, Precision, Type
+from tkc.ir.types import HIGHEST, LOWEST, Kind, Precision, Type
 
 DTYPES: dict[Kind, Any] = {Kind.BOOL: np.bool_, Kind.INT: np.int64, Kind.REAL: np.float64, Kind.COMPLEX: np.complex128}
-_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 
 Scope = Mapping[Index, Any]
 
@@ -83,7 +82,7 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {"sum": operator.add, "min": np
 def _cast(value: Any, to: Type, rounds: bool) -> Any:
     if to.kind is Kind.INT and not isinstance(value, np.integer | np.bool_):
         value = float(value.real)
-        return _LOWEST if math.isnan(value) else int(min(max(value, _LOWEST), _HIGHEST))
+        return LOWEST if math.isnan(value) else int(min(max(value, LOWEST), HIGHEST))
     if to.kind is Kind.REAL:
         value = value.real
     if rounds and to.precision is Precision.SINGLE:
@@ -174,7 +173,7 @@ class _Evaluator:
             return terms[winner] if node.op in ("min", "max") else points[winner][node.loops[0].index]
         if node.type.is_float:
             return np.inf if node.op == "min" else -np.inf
-        return {"min": _HIGHEST, "max": _LOWEST}.get(node.op, -1)
+        return {"min": HIGHEST, "max": LOWEST}.get(node.op, -1)
 
     def shape(self, array: Array) -> tuple[int, ...]:
         return tuple(int(self.value(extent, {})) for extent in array.shape)

@@ -7,6 +7,7 @@ Never let the order of a set of nodes reach the output: it changes from run to r
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -73,6 +74,10 @@ class Loop:
     index: Index
     start: Expr
     stop: Expr
+
+
+def bounds_of(loops: Iterable[Loop]) -> tuple[Expr, ...]:
+    return tuple(bound for loop in loops for bound in (loop.start, loop.stop))
 
 
 @dataclass(frozen=True)
@@ -158,8 +163,7 @@ class Reduce(Expr):
 
     @property
     def children(self) -> tuple[Expr, ...]:
-        bounds = (bound for loop in self.loops for bound in (loop.start, loop.stop))
-        return (*bounds, self.condition, self.body, *(() if self.rank is None else (self.rank,)))
+        return (*bounds_of(self.loops), self.condition, self.body, *(() if self.rank is None else (self.rank,)))
 
     @cached_property
     def free(self) -> frozenset[Index]:
@@ -246,3 +250,22 @@ class Kernel:
     requirements: tuple[Requirement, ...]
     statements: tuple[Statement, ...]
     results: tuple[Array, ...]
+
+    @property
+    def arguments(self) -> tuple[Array, ...]:
+        return tuple(parameter.array for parameter in self.parameters)
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        """The arguments, and all that the statements write."""
+        return (*self.arguments, *(statement.array for statement in self.statements))
+
+    @property
+    def names(self) -> set[str]:
+        """Those of the arrays and the sizes."""
+        return {array.name for array in self.arrays} | {source.name for source in self.sizes}
+
+
+def floats(arrays: Iterable[Array]) -> list[Array]:
+    """Those that have derivatives."""
+    return [array for array in arrays if array.type.is_float]

@@ -50,4 +50,6 @@ _ROWS = {
 }
 
 PRIMITIVES = {name: row for names, row in _ROWS.items() for name in names.split()}
-COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+ORDERINGS = ("lt", "le", "gt", "ge")
+COMPARISONS = (*ORDERINGS, "eq", "ne")
+FOLDING_GUARDS = ("wrap", "clamp", "reflect")  # they bring any position onto the axis

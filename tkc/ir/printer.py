@@ -36,7 +36,7 @@ def unclamped(extent: Expr) -> Expr:
 
 def _updated_in_place(kernel: Kernel) -> set[Array]:
     """The versions that only the next update uses, so that both can have one name."""
-    uses = Counter([*kernel.results, *(parameter.array for parameter in kernel.parameters)])
+    uses = Counter([*kernel.results, *kernel.arguments])
     for statement in kernel.statements:
         uses.update(array for array in walk.arrays_in(*walk.expressions(statement)) if array != statement.array)
     previous = [statement.previous for statement in kernel.statements if isinstance(statement, Update)]
@@ -55,7 +55,7 @@ class _KernelPrinter:
         self._taken = {*avoided, *RESERVED}
         self._names: dict[tuple[bool, str], str] = {}  # by whether it is an index
         self._parts = 0
-        for array in (*(parameter.array for parameter in kernel.parameters), *kernel.results):
+        for array in (*kernel.arguments, *kernel.results):
             self._name(array)
         for size in kernel.sizes:
             self._name(Size(size.name))
@@ -132,11 +132,8 @@ class _KernelPrinter:
         if isinstance(statement, Scan):
             line += " scan " + ", ".join("-" * backwards + self._name(index) for index, backwards in statement.order)
         inferred = Type(value.type.kind, Precision.CALL) if value.type.is_weak else value.type
-        return (
-            [line]
-            if inferred == array.type and isinstance(statement, Define)
-            else [self._declaration(array, plain), line]
-        )
+        needs_declaration = inferred != array.type or isinstance(statement, Scan)
+        return [self._declaration(array, plain), line] if needs_declaration else [line]
 
     def _update(self, statement: Update, formulas: Formulas, plain: Formulas) -> list[str]:
         array, lines = statement.array, []

@@ -8,6 +8,7 @@ from functools import lru_cache
 from tkc.ir import build
 from tkc.ir.affine import is_nonnegative, simplify_int
 from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Kernel, Loop, Statement
+from tkc.ir.primitives import ORDERINGS
 from tkc.ir.types import INT, Type
 from tkc.ir.walk import expressions, fresh_name, index_names, loops_of, map_expressions, reads_data, substitute
 
@@ -16,8 +17,7 @@ class Names:
     """Hands out names that nothing in a kernel has."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.taken = {parameter.array.name for parameter in kernel.parameters} | {size.name for size in kernel.sizes}
-        self.taken |= {statement.array.name for statement in kernel.statements}
+        self.taken = kernel.names
         self.values = set(self.taken)  # of all but indices, which statements may share
         self.taken |= index_names(*(root for statement in kernel.statements for root in expressions(statement)))
         self.taken |= {loop.index.name for statement in kernel.statements for loop in loops_of(statement)}
@@ -69,14 +69,17 @@ def is_rectangular(loop: Loop) -> bool:
     return not outer_indices(loop) and not bounds_read_data(loop)
 
 
+def is_entered(loop: Loop) -> Expr:
+    return build.apply("gt", loop.stop, loop.start)
+
+
 def length(loop: Loop) -> Expr:
     """Negative for some empty loops."""
     return simplify_int(build.sub(loop.stop, loop.start))
 
 
 def step_count(loop: Loop, kernel: Kernel) -> Expr:
-    arrays = (*(parameter.array for parameter in kernel.parameters), *kernel.results)
-    if loop.start is build.ZERO and any(loop.stop in array.shape for array in arrays):
+    if loop.start is build.ZERO and any(loop.stop in array.shape for array in (*kernel.arguments, *kernel.results)):
         return loop.stop
     return simplify_int(build.apply("max", length(loop), 0))
 
@@ -89,11 +92,7 @@ def guarded(loop: Loop, condition: Expr) -> Loop:
 
 def margin(condition: Expr) -> Expr | None:
     """For an integer inequality, the expression that is non-negative exactly where it holds."""
-    if (
-        not isinstance(condition, Apply)
-        or condition.op not in ("lt", "le", "gt", "ge")
-        or condition.args[0].type != INT
-    ):
+    if not isinstance(condition, Apply) or condition.op not in ORDERINGS or condition.args[0].type != INT:
         return None
     larger, smaller = condition.args if condition.op in ("gt", "ge") else condition.args[::-1]
     return build.sub(build.sub(larger, smaller), int(condition.op in ("lt", "gt")))

@@ -65,4 +65,6 @@ F64 = Type(Kind.REAL, Precision.DOUBLE)
 C64 = Type(Kind.COMPLEX, Precision.SINGLE)
 C128 = Type(Kind.COMPLEX, Precision.DOUBLE)
 
+LOWEST, HIGHEST = -(2**63), 2**63 - 1  # of INT
+
 BY_NAME = {"bool": BOOL, "int": INT, "real": REAL, "complex": COMPLEX, "f32": F32, "f64": F64, "c64": C64, "c128": C128}

@@ -10,7 +10,7 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Array, Expr, Index, Kernel, Loop, Read, Reduce, Select, Statement, Update
+from tkc.ir.nodes import Apply, Array, Expr, Index, Kernel, Loop, Read, Reduce, Select, Statement, Update, bounds_of
 
 _Item = TypeVar("_Item", bound=Hashable)
 _Fact = TypeVar("_Fact")
@@ -144,8 +144,7 @@ def substitute(root: Expr, values: Mapping[Index, Expr], avoid: frozenset[Index]
 def expressions(statement: Statement) -> tuple[Expr, ...]:
     if not isinstance(statement, Update):
         return (statement.value,)
-    bounds = (bound for loop in statement.loops for bound in (loop.start, loop.stop))
-    return (*bounds, statement.condition, *statement.subscripts, statement.value)
+    return (*bounds_of(statement.loops), statement.condition, *statement.subscripts, statement.value)
 
 
 def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:

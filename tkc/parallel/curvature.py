@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tkc.gradient import tangent
-from tkc.ir.nodes import Kernel
+from tkc.ir.nodes import Kernel, floats
 from tkc.parallel.programs import Program, prepared, tangent_program
 
 
@@ -15,13 +15,10 @@ def curvature_program(kernel: Kernel) -> Program | None:
     program = tangent_program(prepared(first)) if first else None
     if first is None or program is None:
         return None
-    arrays = [*(parameter.array for parameter in kernel.parameters), *kernel.results]
-    tangents = [
-        *(parameter.array for parameter in first.parameters[len(kernel.parameters) :]),
-        *first.results[len(kernel.results) :],
-    ]
+    arrays = [*kernel.arguments, *kernel.results]
+    tangents = [*first.arguments[len(kernel.arguments) :], *first.results[len(kernel.results) :]]
     slots = {array.name: array.name for array in arrays}
-    for array, moved in zip((array for array in arrays if array.type.is_float), tangents, strict=True):
+    for array, moved in zip(floats(arrays), tangents, strict=True):
         slots[moved.name] = f"tan:{array.name}"
     slots |= {f"tan:{name}": f"tan:of:{slot}" for name, slot in slots.items()}
     return replace(program, slots={array: slots[slot] for array, slot in program.slots.items()})

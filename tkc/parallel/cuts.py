@@ -22,6 +22,7 @@ from tkc.ir.nodes import (
     SizeSource,
     Statement,
     Update,
+    bounds_of,
 )
 from tkc.ir.types import BOOL, COMPLEX, INT, REAL
 from tkc.ir.walk import (
@@ -65,7 +66,7 @@ def masked(kernel: Kernel, cuts: Iterable[Cut]) -> Kernel | None:
     A cotangent of zero would not do for the others, since a losing term adds nothing even where it is infinite.
     """
     contested = {name for cut in cuts for name, op in cut.merges.items() if op in ("min", "max")}
-    taken = _names_in(kernel)
+    taken = kernel.names
     masks = {}
     for result in (result for result in kernel.results if result.name in contested):
         masks[result] = Array(fresh_name("won", taken), BOOL, result.shape)
@@ -88,11 +89,6 @@ def masked(kernel: Kernel, cuts: Iterable[Cut]) -> Kernel | None:
         if masks
         else None
     )
-
-
-def _names_in(kernel: Kernel) -> set[str]:
-    arrays = [*(one.array for one in kernel.parameters), *(one.array for one in kernel.statements)]
-    return {array.name for array in arrays} | {source.name for source in kernel.sizes}
 
 
 def _sizes_in(values: Iterable[Expr]) -> list[Size]:
@@ -124,7 +120,7 @@ def _is_local_under(loops: Iterable[Loop], values: Iterable[Expr], size: Size) -
     """As `_is_local`, for the one of `loops` that spans the size."""
     loops = list(loops)
     own = next((loop for loop in loops if _spans(loop, size)), None)
-    bounds = (bound for loop in loops if loop is not own for bound in (loop.start, loop.stop))
+    bounds = bounds_of(loop for loop in loops if loop is not own)
     return _is_local([*values, *bounds], size, own.index if own else None)
 
 
@@ -135,8 +131,7 @@ def _merges(op: str, loops: tuple[Loop, ...], size: Size) -> bool:
 
 def _direct_cut(kernel: Kernel, size: Size) -> Cut | None:
     """A cut whose chunks are calls of the kernel itself: no statement reads what needs a merge."""
-    arguments = [parameter.array for parameter in kernel.parameters]
-    for array in (*arguments, *(statement.array for statement in kernel.statements)):
+    for array in kernel.arrays:
         if array.shape.count(size) > 1 or size in _sizes_in(extent for extent in array.shape if extent is not size):
             return None
     fills = {one.array: one.value for one in kernel.statements if isinstance(one, Define)}
@@ -167,7 +162,7 @@ def _direct_cut(kernel: Kernel, size: Size) -> Cut | None:
     if any(size not in result.shape and result.name not in merges for result in kernel.results):
         return None
     merges = {result.name: merges[result.name] for result in kernel.results if result.name in merges}
-    return Cut(size.name, _axes([*arguments, *kernel.results], size), merges)
+    return Cut(size.name, _axes([*kernel.arguments, *kernel.results], size), merges)
 
 
 def _exposed_reducers(value: Expr) -> Iterator[Reduce]:
@@ -178,8 +173,8 @@ def _exposed_reducers(value: Expr) -> Iterator[Reduce]:
 
 def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
     """Moves the first reducers over the size into a kernel of their own, whose results the rest takes as arguments."""
-    arguments = [parameter.array for parameter in kernel.parameters]
-    taken = _names_in(kernel)
+    arguments = list(kernel.arguments)
+    taken = kernel.names
     states: list[Define] = []
     rest: list[Statement] = []
     after: set[Array] = set()  # what follows a merge
@@ -210,11 +205,10 @@ def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
     results = tuple(state.array for state in states)
     before = _stage(f"{kernel.name}_over_{size.name}", arguments, [*kernel.statements, *states], results)
     later = _stage(f"{kernel.name}_after_{size.name}", [*arguments, *results], rest, kernel.results)
-    used = {parameter.array for parameter in (*before.parameters, *later.parameters)}
+    used = {*before.arguments, *later.arguments}
     if any(array.type.is_float and array not in used for array in arguments):  # no stage would give its gradient
         return None
-    arrays = [*(one.array for one in later.parameters), *(one.array for one in later.statements)]
-    still_cut = size in _sizes_in(extent for array in arrays for extent in array.shape)
+    still_cut = size in _sizes_in(extent for array in later.arrays for extent in array.shape)
     for stage in (before, later)[: 1 + still_cut]:
         if size.name not in (source.name for source in stage.sizes) or not _direct_cut(stage, size):
             return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Array, Define, Expr, Index, Loop, Read, Reduce, Scan, Statement, Update
-from tkc.ir.scopes import bounds_read_data, is_rectangular, length, outer_indices
+from tkc.ir.scopes import bounds_read_data, is_entered, is_rectangular, length, outer_indices
 from tkc.ir.walk import expressions, fresh_name, inputs_of, loops_of, map_expressions, nodes, rewrite, substitute
 from tkc.parallel.canonical import LoopNames
 from tkc.parallel.hoist import value_of_winner
@@ -162,10 +162,9 @@ def _with_idle_loops_summed(update: Update) -> Update:
     idle = [loop for loop in update.loops if loop.index not in moving and is_rectangular(loop)]
     if not idle or any(loop.index in update.condition.free for loop in idle):
         return update
-    entered = [build.apply("gt", loop.stop, loop.start) for loop in idle]
     return replace(
         update,
         loops=tuple(loop for loop in update.loops if loop not in idle),
         value=build.reduce(update.op, idle, update.value),
-        condition=build.all_of([*entered, update.condition]),
+        condition=build.all_of([*map(is_entered, idle), update.condition]),
     )

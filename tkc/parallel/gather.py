@@ -13,6 +13,7 @@ from dataclasses import replace
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Statement, Update
+from tkc.ir.primitives import FOLDING_GUARDS
 from tkc.ir.scopes import Names, axis_stem, unshadowed_in
 from tkc.ir.types import BOOL
 from tkc.ir.walk import arrays_in, expressions, nodes, reads_data, substitute
@@ -21,7 +22,7 @@ from tkc.parallel.gather_shared import with_shared_stored
 from tkc.parallel.gather_solve import Target
 from tkc.parallel.gather_terms import Term, combined, gathered_term, identity
 
-_FOLDS = ("wrap", "mod", "reflect", "clamp")
+_FOLDS = ("mod", *FOLDING_GUARDS)
 _LONGEST_STRIDE = 64
 
 

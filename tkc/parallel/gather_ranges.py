@@ -26,7 +26,7 @@ class Prover:
 
     @staticmethod
     def of(kernel: Kernel) -> Prover:
-        return Prover({Size(parameter.array.name) for parameter in kernel.parameters if not parameter.array.shape})
+        return Prover({Size(array.name) for array in kernel.arguments if not array.shape})
 
     def may_overflow(self, value: Expr, loops: Sequence[Loop]) -> bool:
         """Even in a call that meets the kernel's requirements."""

@@ -11,7 +11,7 @@ from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Read, Update
 from tkc.ir.scopes import bounds_read_data, guarded, is_certain, margin
-from tkc.ir.types import INT, Type
+from tkc.ir.types import HIGHEST, INT, LOWEST, Type
 from tkc.ir.walk import reads_data, rewrite, substitute, with_children
 from tkc.parallel.gather_pieces import pieces
 from tkc.parallel.gather_ranges import narrowed, separated
@@ -28,7 +28,7 @@ class Term:
 def identity(op: str, type_: Type) -> Const:
     if op == "sum":
         return build.const(0, type_)
-    low, high = (-math.inf, math.inf) if type_.is_float else (-(2**63), 2**63 - 1)
+    low, high = (-math.inf, math.inf) if type_.is_float else (LOWEST, HIGHEST)
     return build.const(high if op == "min" else low, type_)
 
 

@@ -12,8 +12,22 @@ from typing import NamedTuple
 
 from tkc.ir import build
 from tkc.ir.inline import is_storable
-from tkc.ir.nodes import Array, Define, Expr, Index, Kernel, Loop, Read, Reduce, Scan, Select, Statement, Update
-from tkc.ir.scopes import is_certain, is_rectangular, step_count
+from tkc.ir.nodes import (
+    Array,
+    Define,
+    Expr,
+    Index,
+    Kernel,
+    Loop,
+    Read,
+    Reduce,
+    Scan,
+    Select,
+    Statement,
+    Update,
+    bounds_of,
+)
+from tkc.ir.scopes import is_certain, is_entered, is_rectangular, step_count
 from tkc.ir.walk import arrays_in, fresh_name, holds_reducer, loops_of, reads_data, substitute, with_children
 from tkc.parallel.canonical import canonical, free_in_order
 
@@ -142,12 +156,8 @@ class Hoister:
         if not all(map(is_rectangular, others)) or not all(one.free <= node.free for one in context.conditions):
             return None
         # Shapes are checked only for the loops that run.
-        entered = [] if _reads_in_bounds(node, own, (), set(), data_too=False) else map(_is_entered, others)
+        entered = [] if _reads_in_bounds(node, own, (), set(), data_too=False) else map(is_entered, others)
         return [*entered, *context.conditions]
-
-
-def _is_entered(loop: Loop) -> Expr:
-    return build.apply("gt", loop.stop, loop.start)
 
 
 def _key(node: Expr, context: _Context) -> _Key | None:
@@ -155,12 +165,12 @@ def _key(node: Expr, context: _Context) -> _Key | None:
     own = [loops[index] for index in free_in_order(node)]
     if not all(map(is_rectangular, own)):
         return None
-    return canonical(node), tuple(bound for loop in own for bound in (loop.start, loop.stop))
+    return canonical(node), bounds_of(own)
 
 
 def _conditions_on(node: Expr, context: _Context) -> frozenset[Expr]:
     """Those in force that speak of its indices alone, in canonical names."""
-    conditions = [*(_is_entered(loop) for loop in context.loops if is_rectangular(loop)), *context.conditions]
+    conditions = [*(is_entered(loop) for loop in context.loops if is_rectangular(loop)), *context.conditions]
     return frozenset(canonical(condition, like=node) for condition in conditions if condition.free <= node.free)
 
 

@@ -9,7 +9,7 @@ from itertools import count
 from tkc.gradient import adjoint, entry_adjoint, tangent
 from tkc.ir.desugar import desugar
 from tkc.ir.inline import inline_large
-from tkc.ir.nodes import Array, Kernel, Statement, Update
+from tkc.ir.nodes import Array, Kernel, Statement, Update, floats
 from tkc.ir.walk import fresh_name, inputs_of, needed_for
 from tkc.parallel.fuse import LoopNest, fuse
 from tkc.parallel.gather import gather
@@ -53,45 +53,32 @@ class Program:
         return [statement.array for nest in self.forward for statement in nest.statements if statement.array in read]
 
 
-def _names_in(*kernels: Kernel) -> set[str]:
-    arrays = [item.array for kernel in kernels for item in (*kernel.parameters, *kernel.statements)]  # type: ignore[attr-defined]
-    return {array.name for array in arrays}
-
-
 def _fresh_names(taken: set[str]) -> Iterator[str]:
     return (name for number in count(1) if (name := f"copy{number}") not in taken)
 
 
-def _floats(arrays: Sequence[Array]) -> list[Array]:
-    return [array for array in arrays if array.type.is_float]
-
-
-def _arguments(kernel: Kernel) -> list[Array]:
-    return [parameter.array for parameter in kernel.parameters]
-
-
 def _prefixed(prefix: str, arrays: Sequence[Array], originals: Sequence[Array]) -> dict[Array, str]:
-    return {array: f"{prefix}:{original.name}" for array, original in zip(arrays, _floats(originals), strict=True)}
+    return {array: f"{prefix}:{original.name}" for array, original in zip(arrays, floats(originals), strict=True)}
 
 
 def prepared(kernel: Kernel) -> Kernel:
     """With its storable reducers named, so that derivatives read them and do not repeat them."""
     plain = inline_large(desugar(kernel))
-    return replace(plain, statements=tuple(Hoister(plain, _names_in(plain)).hoisted(plain.statements)))
+    return replace(plain, statements=tuple(Hoister(plain, plain.names).hoisted(plain.statements)))
 
 
 def main_program(kernel: Kernel, differentiate: bool) -> Program:
     """The value of a prepared kernel and, if asked, its gradients."""
-    arguments = _arguments(kernel)
+    arguments = kernel.arguments
     slots = {array: array.name for array in (*arguments, *kernel.results)}
     derived = adjoint(kernel) if differentiate else None
     forward = gather(kernel)
     if derived is None:
         return _program(forward, slots, forward.statements, ())
-    slots |= _prefixed("cot", _arguments(derived)[len(arguments) :], kernel.results)
+    slots |= _prefixed("cot", derived.arguments[len(arguments) :], kernel.results)
     slots |= _prefixed("grad", derived.results, arguments)
     # Both were gathered apart, and may have given one name to different temporaries.
-    original, taken, renamed = {one.array for one in kernel.statements}, _names_in(forward, derived), {}
+    original, taken, renamed = {one.array for one in kernel.statements}, forward.names | derived.names, {}
     for array in (one.array for one in forward.statements if one.array not in original):
         renamed[array] = replace(array, name=fresh_name(array.name, taken))
         taken.add(renamed[array].name)
@@ -105,8 +92,8 @@ def entry_program(kernel: Kernel, result: Array) -> Program | None:
     derived = entry_adjoint(kernel, result) if result.type.is_float else None
     if derived is None:
         return None
-    arguments = _arguments(kernel)
-    cotangent, *position = _arguments(derived)[len(arguments) :]
+    arguments = kernel.arguments
+    cotangent, *position = derived.arguments[len(arguments) :]
     slots = {array: array.name for array in arguments} | _prefixed("grad", derived.results, arguments)
     slots |= {cotangent: f"cot:{result.name}"} | {array: f"at:{axis}" for axis, array in enumerate(position)}
     return _program(derived, slots, (), derived.statements)
@@ -116,9 +103,9 @@ def tangent_program(kernel: Kernel) -> Program | None:
     derived = tangent(kernel)
     if derived is None:
         return None
-    arguments = _arguments(kernel)
+    arguments = kernel.arguments
     slots = {array: array.name for array in (*arguments, *kernel.results)}
-    slots |= _prefixed("tan", _arguments(derived)[len(arguments) :], arguments)
+    slots |= _prefixed("tan", derived.arguments[len(arguments) :], arguments)
     slots |= _prefixed("tan", derived.results[len(kernel.results) :], kernel.results)
     values = needed_for(kernel.results, derived.statements)
     known = {statement.array for statement in values}

@@ -10,7 +10,7 @@ from itertools import groupby
 from tkc.diagnostics import Problem, Report, Span
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, is_static
-from tkc.ir.nodes import Const, Expr, Index, Loop, Reduce, Select, Size
+from tkc.ir.nodes import Const, Expr, Index, Loop, Reduce, Select, Size, bounds_of
 from tkc.syntax import limits
 from tkc.syntax.draft import Access, DraftIndex
 from tkc.syntax.names import KernelNames
@@ -157,8 +157,7 @@ class Finisher:
         return context.safe[key]
 
     def _forbid_overflow(self, values: list[Expr], extent: Extent, context: Context) -> None:
-        ends = (end for loop in context.loops for end in (loop.start, loop.stop))
-        tests = context.magnitudes.to_test(*values, *ends, *context.facts)
+        tests = context.magnitudes.to_test(*values, *bounds_of(context.loops), *context.facts)
         self.sizes.forbid_overflow(tests, "IndexError", f"a subscript on {extent.owner}")
 
     def _is_proved(self, subscript: Expr, extent: Extent, context: Context, tolerated: Risk) -> bool:

@@ -149,9 +149,9 @@ class _Inliner:
         if formal.type != INT:
             self._done[build.read(formal)] = value
             return
-        arrays = [one.array for one in (*self.callee.parameters, *self.callee.statements)]
+        extents = [extent for array in self.callee.arrays for extent in array.shape]
         tests = [part for one in self.callee.requirements for part in (one.condition, *one.values)]
-        if not is_plain and Size(formal.name) in walk.nodes(*tests, *(size for one in arrays for size in one.shape)):
+        if not is_plain and Size(formal.name) in walk.nodes(*tests, *extents):
             message = f"`{self.callee.name}` needs `{formal.name}` before anything runs, so it cannot depend on data"
             raise Problem(message, span, "pass integer arithmetic on literals, sizes and `int` arguments")
         self._done[Size(formal.name)] = value
@@ -176,10 +176,8 @@ class _Inliner:
         value = self.expression(statement.value)
         self.body.budget.spend(self.span, 20)
         if isinstance(statement, Update):
-            subscripts, condition = (
-                tuple(map(self.expression, statement.subscripts)),
-                self.expression(statement.condition),
-            )
+            subscripts = tuple(map(self.expression, statement.subscripts))
+            condition = self.expression(statement.condition)
             previous, loops = self.arrays[statement.previous], tuple(map(self._loop, statement.loops))
             return Update(array, previous, statement.op, loops, subscripts, value, condition, statement.checked)
         if isinstance(statement, Scan):

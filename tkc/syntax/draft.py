@@ -12,11 +12,12 @@ from functools import cached_property
 from tkc.diagnostics import Span
 from tkc.ir import build
 from tkc.ir.nodes import Expr, Index, Read, Select, Size
+from tkc.ir.primitives import FOLDING_GUARDS
 from tkc.ir.types import INT, Type, promote
 
 UNKNOWN = Size("?")
 ANY_INTEGER = Size("?argument")  # what a def is tried out with
-GUARDS = ("pad", "wrap", "clamp", "reflect")
+GUARDS = ("pad", *FOLDING_GUARDS)
 
 
 @dataclass(frozen=True, eq=False)

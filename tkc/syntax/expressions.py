@@ -8,7 +8,7 @@ from itertools import chain, count
 from tkc.diagnostics import AlreadyReported, Note, Problem, counted, did_you_mean
 from tkc.ir import build
 from tkc.ir.nodes import Array, Const, Expr, Loop
-from tkc.ir.types import Kind, Precision, promote
+from tkc.ir.types import HIGHEST, LOWEST, Kind, Precision, promote
 from tkc.syntax import limits, operations, tree
 from tkc.syntax.draft import GUARDS, UNKNOWN, Access, Axis, DraftIndex, choice
 from tkc.syntax.names import KernelNames, Scope
@@ -54,7 +54,7 @@ class Drafter:
     def _draft(self, node: Node, scope: Scope) -> Expr:
         match node:
             case tree.Literal(value=value):
-                if isinstance(value, int) and not operations.LOWEST <= value <= operations.HIGHEST:
+                if isinstance(value, int) and not LOWEST <= value <= HIGHEST:
                     raise operations.too_large(node.span)
                 return build.const(value)
             case Name():

@@ -10,7 +10,7 @@ from tkc.diagnostics import Problem, Span, counted, did_you_mean
 from tkc.ir import build
 from tkc.ir.nodes import Const, Expr
 from tkc.ir.primitives import PRIMITIVES
-from tkc.ir.types import BOOL, BY_NAME, INT, Kind, Precision, Type, promote
+from tkc.ir.types import BOOL, BY_NAME, HIGHEST, INT, LOWEST, Kind, Precision, Type, promote
 from tkc.syntax.draft import ANY_INTEGER
 
 OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"}
@@ -22,7 +22,6 @@ CONVERSIONS |= {"as_real": BY_NAME["real"], "as_complex": BY_NAME["complex"]}
 FUNCTIONS = (*(op for op in PRIMITIVES if op not in (*OPERATORS.values(), "powi", "neg", "not")), *CONVERSIONS)
 
 KIND_NAMES = {Kind.BOOL: "boolean", Kind.INT: "integer", Kind.REAL: "real", Kind.COMPLEX: "complex"}
-LOWEST, HIGHEST = -(2**63), 2**63 - 1
 
 _PRODUCT = "write it with indices: `c[i, j] = sum[k](a[i, k] * b[k, j])`"
 ELSEWHERE = {

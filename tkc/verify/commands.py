@@ -28,12 +28,13 @@ class _Subject:
         self.ops, self.kernel, self.sizes, self.place = ops, kernel, sizes, place
         self.function = getattr(ops, name)
         self.move = ops.gpu if device == "cuda" else ops.cpu
-        names = inspect.signature(self.function).parameters
         # By position, since a name may have gained a trailing underscore.
-        pairs = list(zip(kernel.parameters, names, strict=False))
-        self.wrt = {parameter.array.name: name for parameter, name in pairs if parameter.array.type.is_float}
-        self.device = {"device_" if "device" in (name for _, name in pairs) else "device": device}
-        self.option = "wrt_" if "wrt" in (name for _, name in pairs) else "wrt"
+        names = list(inspect.signature(self.function).parameters)[: len(kernel.arguments)]
+        self.wrt = {
+            array.name: name for array, name in zip(kernel.arguments, names, strict=True) if array.type.is_float
+        }
+        self.device = {"device_" if "device" in names else "device": device}
+        self.wrt_option = "wrt_" if "wrt" in names else "wrt"
         self.differentiable = bool(self.wrt) and any(result.type.is_float for result in kernel.results)
 
     def inputs(self, arguments: Arguments, precision: str) -> list[Any]:
@@ -46,7 +47,7 @@ class _Subject:
         return self.on_host(self.function(*self.inputs(arguments, precision), **self.device))
 
     def gradients(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-        return self.function.vjp(*inputs, **{self.option: tuple(self.wrt.values())}, **self.device)[1](*cotangents)
+        return self.function.vjp(*inputs, **{self.wrt_option: tuple(self.wrt.values())}, **self.device)[1](*cotangents)
 
     def show_progress(self, activity: str) -> None:
         if sys.stderr.isatty():
@@ -61,7 +62,7 @@ class _Subject:
 
 def _subjects(spec: Spec, filename: str, sizes: dict[str, int], device: str) -> list[_Subject]:
     from tkc.codegen.module import python_names
-    from tkc.compiler import compile_spec
+    from tkc.compiler import as_module, compile_spec
 
     kernels = spec.kernels
     known = sorted({name for kernel in kernels for name in size_names(kernel)})
@@ -71,8 +72,7 @@ def _subjects(spec: Spec, filename: str, sizes: dict[str, int], device: str) -> 
             raise ValueError(f"{filename} has no size {name}; its sizes are: {', '.join(known) or 'none'}")
         if value < 0 and name in extents:
             raise ValueError(f"the size {name} cannot be negative")
-    ops = ModuleType("ops")
-    exec(compile(compile_spec(spec, filename=filename), "<ops>", "exec"), vars(ops))
+    ops = as_module(compile_spec(spec, filename=filename))
     return [
         _Subject(ops, name, kernel, choose_sizes(kernel, sizes), device, f"[{number}/{len(kernels)}]")
         for number, (name, kernel) in enumerate(zip(python_names(kernels), kernels, strict=True), 1)

@@ -21,7 +21,7 @@ _FREE_INTEGERS = 4  # bounds integer data that is no subscript
 
 
 def size_names(kernel: Kernel) -> list[str]:
-    scalars = [one.array.name for one in kernel.parameters if one.array.type == INT and not one.array.shape]
+    scalars = [array.name for array in kernel.arguments if array.type == INT and not array.shape]
     return list(dict.fromkeys([source.name for source in kernel.sizes] + scalars))
 
 
@@ -68,9 +68,9 @@ def _integer_uses(kernel: Kernel, sizes: Mapping[str, int]) -> tuple[dict[Array,
                 loops += node.loops
 
     def reads(expression: Expr) -> list[Array]:
-        if isinstance(expression, Read):
-            return [expression.array]
-        return [array for child in expression.children for array in reads(child)]
+        """Not those in another read's subscripts, which point into that one."""
+        parts = walk.reachable([expression], lambda node: () if isinstance(node, Read) else node.children)
+        return [node.array for node in parts if isinstance(node, Read)]
 
     targets = [(array, extent) for subscript, extent in accesses for array in reads(subscript)]
     bounds = [(array, loop.index) for loop in loops for array in reads(loop.start) + reads(loop.stop)]
@@ -146,4 +146,4 @@ def in_precision(kernel: Kernel, arguments: Arguments, precision: str) -> list[A
             data = data.astype(np.result_type(real, np.complex64) if array.type.kind is Kind.COMPLEX else real)
         return data if array.shape else data.item()
 
-    return [convert(parameter.array) for parameter in kernel.parameters]
+    return [convert(array) for array in kernel.arguments]
