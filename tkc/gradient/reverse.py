@@ -13,9 +13,10 @@ from tkc.gradient.scans import reversed_scan
 from tkc.gradient.winners import contest
 from tkc.ir import build
 from tkc.ir.desugar import desugar
-from tkc.ir.inline import inline_large, tabulated
+from tkc.ir.inline import inline_large
 from tkc.ir.nodes import Array, Define, Expr, Kernel, Parameter, Scan, Statement, Update, floats
 from tkc.ir.scopes import Names, unshadowed
+from tkc.ir.storage import tabulated
 from tkc.ir.types import INT
 from tkc.ir.walk import inputs_of, loops_of, substitute, without_dead_statements
 from tkc.parallel.gather import gather

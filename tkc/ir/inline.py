@@ -2,91 +2,30 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice, product
 
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import (
     Apply,
     Array,
-    Const,
     Define,
     Expr,
     Index,
     Kernel,
-    Loop,
     Read,
     Reduce,
     Select,
-    Size,
     Statement,
     Update,
 )
 from tkc.ir.primitives import COMPARISONS
-from tkc.ir.scopes import Names, is_rectangular, step_count, unshadowed, unshadowed_in
+from tkc.ir.scopes import Names, unshadowed
+from tkc.ir.storage import is_storable
 from tkc.ir.walk import arrays_in, expressions, map_expressions, nodes, reachable, rewrite, substitute
 
-Monomial = tuple[str, ...]  # a product of sizes
-
-_MOST_MONOMIALS = 256
 _DISCONTINUOUS = (*COMPARISONS, "floor", "ceil", "round", "sign", "floordiv", "mod")
-
-
-def growth(extent: Expr) -> list[Monomial]:
-    """The products of sizes that an extent grows with: `(N - K) // 2 + M * D` gives N and M * D."""
-    return _growth(simplify_int(extent))
-
-
-def _growth(extent: Expr) -> list[Monomial]:
-    match extent:
-        case Size():
-            return [(extent.name,)]
-        case Const() | Apply(op="neg"):
-            return [()]
-        case Apply(op="sub" | "floordiv"):
-            return _growth(extent.args[0])
-        case Apply(op="mod"):
-            return _growth(extent.args[1])
-        case Apply(op="mul"):
-            return _multiplied(map(_growth, extent.args))
-        case Apply(op="min"):
-            return min(map(_growth, extent.args), key=lambda monomials: max(map(len, monomials)))
-    return list(dict.fromkeys(monomial for child in extent.children for monomial in _growth(child))) or [()]
-
-
-def _multiplied(factors: Iterable[list[Monomial]]) -> list[Monomial]:
-    varying = ([monomial for monomial in factor if monomial] or [()] for factor in factors)
-    return list(dict.fromkeys(tuple(sorted(sum(parts, ()))) for parts in islice(product(*varying), _MOST_MONOMIALS)))
-
-
-def is_storable(shape: Sequence[Expr], kernel: Kernel) -> bool:
-    """Whether an array of this shape stays within a constant times the largest argument or result, or one axis."""
-    if sum(not isinstance(extent, Const) for extent in shape) <= 1:
-        return True
-    given = [*kernel.arguments, *kernel.results]
-    if any(tuple(shape) == array.shape for array in given):
-        return True
-    limits = [Counter(monomial) for array in given for monomial in _multiplied(map(growth, array.shape))]
-    return all(
-        len(monomial) <= 1 or any(Counter(monomial) <= limit for limit in limits)
-        for monomial in _multiplied(map(growth, shape))
-    )
-
-
-def tabulated(
-    value: Expr, loops: Sequence[Loop], stem: str, kernel: Kernel, names: Names
-) -> tuple[Define, Read] | None:
-    """The reverse of inlining: an array of `value` at each step of `loops` and its read, if it can be stored."""
-    shape = [step_count(loop, kernel) for loop in loops]
-    if value.type.is_weak or not all(map(is_rectangular, loops)) or not is_storable(shape, kernel):
-        return None
-    array = names.array(stem, value.type, shape)
-    from_zero = substitute(value, {loop.index: build.add(loop.index, loop.start) for loop in loops})
-    definition = Define(array, tuple(loop.index for loop in loops), unshadowed_in(from_zero, loops))
-    return definition, build.read(array, (simplify_int(build.sub(loop.index, loop.start)) for loop in loops))
 
 
 def inline_large(kernel: Kernel) -> Kernel:
@@ -130,8 +69,9 @@ def _compared(node: Expr) -> tuple[Expr, ...]:
 
 
 def _ordered(node: Expr) -> Expr:
-    rounds = isinstance(node, Reduce) and node.type.is_float and node.op not in ("min", "max")
-    return replace(node, ordered=True) if isinstance(node, Reduce) and rounds else node
+    if isinstance(node, Reduce) and node.type.is_float and node.op not in ("min", "max"):
+        return replace(node, ordered=True)
+    return node
 
 
 class _Inliner:

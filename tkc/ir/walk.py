@@ -36,6 +36,12 @@ def reads_data(value: Expr) -> bool:
 
 
 @per_node
+def is_static(expr: Expr) -> bool:
+    """Whether the value follows from sizes and indices alone, with no array, reducer or floating point."""
+    return not isinstance(expr, Read | Reduce) and not expr.type.is_float and all(map(is_static, expr.children))
+
+
+@per_node
 def holds_reducer(value: Expr) -> bool:
     return isinstance(value, Reduce) or any(map(holds_reducer, value.children))
 

@@ -78,17 +78,16 @@ def masked(kernel: Kernel, cuts: Iterable[Cut]) -> Kernel | None:
         if isinstance(statement, Update):
             won = Read(masks[statement.array], statement.subscripts, statement.checked)
             return replace(statement, condition=build.all_of([statement.condition, won]))
-        assert isinstance(root := statement.value, Reduce)
+        root = statement.value
+        assert isinstance(root, Reduce)
         won = Read(masks[statement.array], statement.indices)
         return replace(statement, value=replace(root, condition=build.all_of([won, root.condition])))
 
+    if not masks:
+        return None
     parameters = (*kernel.parameters, *map(Parameter, masks.values()))
     statements = tuple(map(mask, kernel.statements))
-    return (
-        replace(kernel, name=f"{kernel.name}_won", doc="", parameters=parameters, statements=statements)
-        if masks
-        else None
-    )
+    return replace(kernel, name=f"{kernel.name}_won", doc="", parameters=parameters, statements=statements)
 
 
 def _sizes_in(values: Iterable[Expr]) -> list[Size]:
@@ -171,9 +170,8 @@ def _exposed_reducers(value: Expr) -> Iterator[Reduce]:
     return (node for node in parts if isinstance(node, Reduce))
 
 
-def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
-    """Moves the first reducers over the size into a kernel of their own, whose results the rest takes as arguments."""
-    arguments = list(kernel.arguments)
+def _states_and_rest(kernel: Kernel, size: Size) -> tuple[list[Define], list[Statement]]:
+    """The first reducers over the size as definitions, and the kernel's statements with reads in their place."""
     taken = kernel.names
     states: list[Define] = []
     rest: list[Statement] = []
@@ -189,7 +187,7 @@ def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
                 _merges(partial.op, node.loops, size)
                 and node.type in (REAL, COMPLEX)
                 and after.isdisjoint(arrays_in(node))
-                and any(_fits_in(state, array) for array in (*arguments, *kernel.results))
+                and any(_fits_in(state, array) for array in (*kernel.arguments, *kernel.results))
             ):
                 taken.add(state.name)
                 states.append(Define(state, tuple(loop.index for loop in free), partial))
@@ -200,6 +198,12 @@ def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
         if reads or not after.isdisjoint(inputs_of(statement)):
             after.add(statement.array)
         rest.append(statement)
+    return states, rest
+
+
+def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
+    """Moves the first reducers over the size into a kernel of their own, whose results the rest takes as arguments."""
+    arguments, (states, rest) = list(kernel.arguments), _states_and_rest(kernel, size)
     if not states:
         return None
     results = tuple(state.array for state in states)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tkc.ir import build
@@ -53,23 +53,7 @@ def _joined(group: Sequence[Statement], statement: Define) -> Define | None:
     extents = {loop.index: loop.stop for member in members for loop in loops_of(member)}
     sources = {member.array: member for member in members}
     reads = [node for node in nodes(statement.value) if isinstance(node, Read) and node.array in sources]
-    names: dict[Index, Index] = {}
-    for read in reads:
-        for subscript, index in zip(read.subscripts, sources[read.array].indices, strict=True):
-            if (
-                not isinstance(subscript, Index)
-                or subscript not in statement.indices
-                or names.setdefault(subscript, index) != index
-            ):
-                return None
-    for loop in loops_of(statement):
-        if loop.index not in names:
-            is_shared = extents.get(loop.index) is loop.stop and loop.index not in names.values()
-            taken = {index.name for index in (*extents, *names.values())}
-            names[loop.index] = loop.index if is_shared else Index(fresh_name(loop.index.name, taken))
-    if len(set(names.values())) < len(names) or any(
-        extents.get(names[loop.index], loop.stop) is not loop.stop for loop in loops_of(statement)
-    ):
+    if (names := _index_names(statement, reads, sources, extents)) is None:
         return None
     loop_names = LoopNames([*extents, *names.values()])
     known = [loop_names.renamed(member.value, {}) for member in members]
@@ -79,6 +63,28 @@ def _joined(group: Sequence[Statement], statement: Define) -> Define | None:
     if not _is_legal([*members, joined]):
         return None
     return joined if reads or _shares_work(joined, members, known) else None
+
+
+def _index_names(
+    statement: Define, reads: Sequence[Read], sources: Mapping[Array, Define], extents: Mapping[Index, Expr]
+) -> dict[Index, Index] | None:
+    """For each of its indices, the group's or a new one, such that it reads `sources` just where they are written."""
+    names: dict[Index, Index] = {}
+    for read in reads:
+        for subscript, index in zip(read.subscripts, sources[read.array].indices, strict=True):
+            if not isinstance(subscript, Index) or subscript not in statement.indices:
+                return None
+            if names.setdefault(subscript, index) != index:
+                return None
+    loops = loops_of(statement)
+    for loop in loops:
+        if loop.index not in names:
+            is_shared = extents.get(loop.index) is loop.stop and loop.index not in names.values()
+            taken = {index.name for index in (*extents, *names.values())}
+            names[loop.index] = loop.index if is_shared else Index(fresh_name(loop.index.name, taken))
+    are_distinct = len(set(names.values())) == len(names)
+    extents_agree = all(extents.get(names[loop.index], loop.stop) is loop.stop for loop in loops)
+    return names if are_distinct and extents_agree else None
 
 
 def _common_indices(members: Sequence[Define]) -> set[Index]:
@@ -128,12 +134,11 @@ def _nest(group: Sequence[Statement]) -> LoopNest:
         common = _common_indices([member for member in group if isinstance(member, Define)])
         parallel = [loop for loop in loops_of(first) if loop.index in common]
     names = LoopNames(loop.index for statement in group for loop in loops_of(statement))
-    return LoopNest(
-        tuple(parallel),
-        tuple(
-            map_expressions(one, lambda root: names.renamed(rewrite(root, _counted_from_the_end), {})) for one in group
-        ),
-    )
+
+    def finished(root: Expr) -> Expr:
+        return names.renamed(rewrite(root, _counted_from_the_end), {})
+
+    return LoopNest(tuple(parallel), tuple(map_expressions(statement, finished) for statement in group))
 
 
 def _counted_from_the_end(node: Expr) -> Expr:

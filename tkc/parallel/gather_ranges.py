@@ -10,9 +10,9 @@ from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.build import add, apply, mul, sub
 from tkc.ir.nodes import Apply, Const, Expr, Index, Kernel, Loop, Size
+from tkc.ir.overflow import Magnitudes, Risk, is_arithmetic
 from tkc.ir.scopes import is_certain, outer_indices
 from tkc.ir.walk import nodes, reads_data
-from tkc.syntax.overflow import Magnitudes, Risk, is_arithmetic
 
 # Gives the sign of a size-valued expression, or 0 if it is not known to have one.
 SignOf = Callable[[Expr], int]

@@ -9,10 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from tkc.ir import build
-from tkc.ir.inline import tabulated
 from tkc.ir.nodes import Define, Expr, Kernel, Reduce, Update
 from tkc.ir.safety import is_safe
 from tkc.ir.scopes import Names
+from tkc.ir.storage import tabulated
 from tkc.ir.walk import holds_reducer, with_children
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from tkc.ir import build
 from tkc.ir.affine import exact_quotient, simplify_int
 from tkc.ir.build import add, apply, mul, sub
-from tkc.ir.inline import growth
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Update
 from tkc.ir.scopes import is_certain, is_rectangular, length, outer_indices
+from tkc.ir.storage import growth
 from tkc.ir.walk import fresh_name, nodes, reads_data, substitute
 from tkc.parallel.gather_ranges import (
     Prover,

@@ -6,12 +6,11 @@ recomputes it or works through it in panels.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tkc.ir import build
-from tkc.ir.inline import is_storable
 from tkc.ir.nodes import (
     Array,
     Define,
@@ -28,7 +27,8 @@ from tkc.ir.nodes import (
     bounds_of,
 )
 from tkc.ir.scopes import is_certain, is_entered, is_rectangular, step_count
-from tkc.ir.walk import arrays_in, fresh_name, holds_reducer, loops_of, reads_data, substitute, with_children
+from tkc.ir.storage import is_storable
+from tkc.ir.walk import arrays_in, fresh_name, holds_reducer, loops_of, reachable, reads_data, substitute, with_children
 from tkc.parallel.canonical import canonical, free_in_order
 
 
@@ -149,14 +149,14 @@ class Hoister:
         """The conditions that keep its reads in bounds away from its place; None if they need other indices."""
         others = [loop for loop in context.loops if loop not in own]
         twin = _key(value_of_winner(node), context)
-        if any(not stored.conditions for stored in self.stored.get(twin, ())):  # type: ignore[arg-type]
+        if twin and any(not stored.conditions for stored in self.stored.get(twin, ())):
             return []
-        if not (context.conditions or others) or _reads_in_bounds(node, own, (), set()):
+        if not (context.conditions or others) or _is_plainly_in_bounds(node, own):
             return []
         if not all(map(is_rectangular, others)) or not all(one.free <= node.free for one in context.conditions):
             return None
         # Shapes are checked only for the loops that run.
-        entered = [] if _reads_in_bounds(node, own, (), set(), data_too=False) else map(is_entered, others)
+        entered = [] if _is_plainly_in_bounds(node, own, trusts_data=True) else map(is_entered, others)
         return [*entered, *context.conditions]
 
 
@@ -178,22 +178,29 @@ def value_of_winner(node: Reduce) -> Reduce:
     return replace(node, op=node.op.removeprefix("arg"))
 
 
-def _reads_in_bounds(
-    node: Expr, loops: tuple[Loop, ...], facts: tuple[Expr, ...], seen: set[object], data_too: bool = True
-) -> bool:
-    if (node, loops, facts) in seen:
-        return True
-    seen.add((node, loops, facts))
-    below = [(child, loops, facts) for child in node.children]
-    if isinstance(node, Read):
-        for subscript, extent in zip(node.subscripts, node.array.shape, strict=True):
-            is_own = isinstance(subscript, Index) and Loop(subscript, build.ZERO, extent) in loops
-            bounds = build.conjuncts(build.within(subscript, 0, extent))
-            is_exempt = not data_too and not node.checked and reads_data(subscript)
-            if not is_own and not is_exempt and not all(is_certain(bound, loops, facts) for bound in bounds):
-                return False
-    elif isinstance(node, Select):
-        below[1] = (node.then, loops, (*facts, *build.conjuncts(node.condition)))
-    elif isinstance(node, Reduce):
-        below = [(child, (*loops, *node.loops), facts) for child in node.children]
-    return all(_reads_in_bounds(*child, seen, data_too) for child in below)
+_Place = tuple[Expr, tuple[Loop, ...], tuple[Expr, ...]]  # a node, with the loops and the facts around it
+
+
+def _places_below(place: _Place) -> Iterator[_Place]:
+    node, loops, facts = place
+    inside = (*loops, *node.loops) if isinstance(node, Reduce) else loops
+    for number, child in enumerate(node.children):
+        given = build.conjuncts(node.condition) if isinstance(node, Select) and number == 1 else ()
+        yield child, inside, (*facts, *given)
+
+
+def _is_plainly_in_bounds(root: Expr, enclosing: tuple[Loop, ...], trusts_data: bool = False) -> bool:
+    """`trusts_data` asks for no new proof of an unchecked subscript that is read from data.
+
+    Unlike `is_safe` it learns nothing from filters. So a gather for an unusual stride, which is safe
+    through its filter but slow, stays under its condition.
+    """
+    start: _Place = root, enclosing, ()
+    return all(
+        (isinstance(subscript, Index) and Loop(subscript, build.ZERO, extent) in loops)
+        or (trusts_data and not node.checked and reads_data(subscript))
+        or is_certain(build.within(subscript, 0, extent), loops, facts)
+        for node, loops, facts in reachable([start], _places_below)
+        if isinstance(node, Read)
+        for subscript, extent in zip(node.subscripts, node.array.shape, strict=True)
+    )

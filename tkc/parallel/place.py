@@ -127,42 +127,39 @@ def with_winners_beside_values(
     forward: Sequence[Statement], backward: Sequence[Statement]
 ) -> tuple[list[Statement], list[Statement]]:
     """Move to the forward pass each search for a winner whose value it finds anyway."""
-    searches = {}
-    for statement in backward:
-        if (
-            isinstance(statement, Define)
-            and isinstance(value := statement.value, Reduce)
-            and value.op.startswith("arg")
-        ):
-            twin = value_of_winner(value)
-            searches[canonical(twin), _extents(statement, twin)] = statement
-            if isinstance(twin.body, Reduce) and twin.body.op == twin.op and len(twin.body.loops) > 1:
-                flat = replace(twin, body=_nested(twin.body))
-                searches[canonical(flat), _extents(statement, flat)] = statement
-    ahead: list[Statement] = []
+    searches = _searches(backward)
+    ahead: dict[Array, Statement] = {}
     for statement in forward:
-        ahead.append(statement)
-        if (
-            isinstance(statement, Define)
-            and isinstance(value := statement.value, Reduce)
-            and value.op in ("min", "max")
-        ):
-            nested = _nested(value)
-            search = searches.get((canonical(nested), _extents(statement, nested)))
-            if (
-                search
-                and not any(search.array == other.array for other in ahead)
-                and set(statement.indices) == value.free
-            ):
-                assert isinstance(search.value, Reduce)
-                names = dict(zip(free_in_order(search.value), free_in_order(nested), strict=True))
-                winner = substitute(search.value, names, frozenset(statement.indices))
-                assert isinstance(winner, Reduce)
-                if set(search.indices) == search.value.free:
-                    ahead[-1] = replace(statement, value=value_of_winner(winner))
-                    ahead.append(Define(search.array, tuple(names[index] for index in search.indices), winner))
-    moved = {statement.array for statement in ahead}
-    return ahead, [statement for statement in backward if statement.array not in moved]
+        ahead[statement.array] = statement
+        if not isinstance(statement, Define) or not (value := _whole_reducer(statement, "min", "max")):
+            continue
+        value = _nested(value)
+        search = searches.get((canonical(value), _extents(statement, value)))
+        if search and search.array not in ahead and (written := _whole_reducer(search, "argmin", "argmax")):
+            names = dict(zip(free_in_order(written), free_in_order(value), strict=True))
+            winner = substitute(written, names, frozenset(statement.indices))
+            assert isinstance(winner, Reduce)
+            ahead[statement.array] = replace(statement, value=value_of_winner(winner))
+            ahead[search.array] = Define(search.array, tuple(names[index] for index in search.indices), winner)
+    return list(ahead.values()), [statement for statement in backward if statement.array not in ahead]
+
+
+def _whole_reducer(statement: Define, *ops: str) -> Reduce | None:
+    """Its value, if that is one of these reducers and differs along every axis."""
+    value = statement.value
+    return value if isinstance(value, Reduce) and value.op in ops and value.free == set(statement.indices) else None
+
+
+def _searches(statements: Sequence[Statement]) -> dict[tuple[Expr, tuple[Expr, ...]], Define]:
+    """Those that find winners, by the `min` or `max` that they belong to and its extents."""
+    searches: dict[tuple[Expr, tuple[Expr, ...]], Define] = {}
+    for statement in statements:
+        if isinstance(statement, Define) and (search := _whole_reducer(statement, "argmin", "argmax")):
+            values = [value := value_of_winner(search)]
+            if isinstance(value.body, Reduce) and value.body.op == value.op:
+                values.append(replace(value, body=_nested(value.body)))
+            searches |= {(canonical(one), _extents(statement, one)): statement for one in values}
+    return searches
 
 
 def _extents(statement: Define, value: Expr) -> tuple[Expr, ...]:

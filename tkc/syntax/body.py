@@ -66,7 +66,7 @@ class Body:
         return Array(name, type_, tuple(extents))
 
     def check_writable(self, name: tree.Name, once: bool) -> None:
-        role, place = self.names.roles[name.text]
+        role, _ = self.names.roles[name.text]
         if role == "an argument":
             advice = f"give the new array another name, such as `{name.text}2`"
             raise Problem(f"`{name.text}` is an argument, and arguments are read-only", name.span, advice)

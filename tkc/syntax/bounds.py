@@ -11,10 +11,10 @@ from tkc.diagnostics import Problem, Report, Span
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, is_static
 from tkc.ir.nodes import Const, Expr, Index, Loop, Reduce, Select, Size, bounds_of
+from tkc.ir.overflow import Magnitudes, Risk
 from tkc.syntax import limits
 from tkc.syntax.draft import Access, DraftIndex
 from tkc.syntax.names import KernelNames
-from tkc.syntax.overflow import Magnitudes, Risk
 from tkc.syntax.sizes import Extent, Sizes, shown
 
 _GUARD_ADVICE = "shift it, or guard it with pad, wrap, clamp or reflect"

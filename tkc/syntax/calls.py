@@ -10,10 +10,10 @@ from tkc.diagnostics import Note, Problem, Span, counted, did_you_mean
 from tkc.ir import build, walk
 from tkc.ir.affine import is_static
 from tkc.ir.nodes import Array, Expr, Index, Kernel, Loop, Read, Reduce, Scan, Size, Statement, Update
+from tkc.ir.overflow import Magnitudes, Risk
 from tkc.ir.types import INT, Precision, wider
 from tkc.syntax import operations, tree
 from tkc.syntax.body import Body
-from tkc.syntax.overflow import Magnitudes, Risk
 from tkc.syntax.sizes import Extent, shown
 
 _Given = dict[str, tuple[Array | Expr, Span]]

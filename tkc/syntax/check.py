@@ -102,10 +102,9 @@ class _FileChecker:
         names.taken |= {node.text for node in written.walk() if isinstance(node, tree.Name)}
         parameters, sources = check_signature(written, body, recovering)
         for line in written.body:
+            role = "a def" if isinstance(line, tree.Function) else "an array"
             for target in _targets(line):
-                names.roles.setdefault(
-                    target.text, ("a def" if isinstance(line, tree.Function) else "an array", target.span)
-                )
+                names.roles.setdefault(target.text, (role, target.span))
                 body.writes_left[target.text] += 1
         for line in written.body:
             # A faulty line spoils only what has no shape yet.
@@ -137,27 +136,32 @@ class _FileChecker:
                 _try_out(line, body.drafter(), body.scope)
             case tree.Declaration():
                 statements.declare(line, body)
+            case tree.Unpacking(value=tree.Call() as call) if self._calls_kernel(call, body):
+                inline_call(line.targets, call, body, self._callee)
             case tree.Unpacking():
-                if not self._is_call(line.value, body):
-                    advice = "only the call of a kernel has several results: define each array on its own line"
-                    if isinstance(line.value, tree.Call):
-                        if line.value.name.text in self.file.faulty:
-                            raise AlreadyReported
-                        advice = did_you_mean(line.value.name.text, self.file.kernels, advice)
-                    raise Problem("expected the call of a kernel", line.value.span, advice)
-                assert isinstance(line.value, tree.Call)
-                inline_call(line.targets, line.value, body, self._callee)
-            case tree.Assignment(target=target, value=tree.Call() as call) if self._is_call(call, body) and not (
-                target.subscripts or line.operator != "=" or line.ranges or line.filter or line.scan
-            ):
-                inline_call([target.name], call, body, self._callee)
+                raise self._not_a_call(line.value)
+            case tree.Assignment(value=tree.Call() as call) if _is_plain(line) and self._calls_kernel(call, body):
+                inline_call([line.target.name], call, body, self._callee)
             case tree.Assignment():
                 statements.assign(line, body)
 
-    def _is_call(self, value: tree.Node, body: Body) -> bool:
-        name = value.name.text if isinstance(value, tree.Call) else ""
+    def _not_a_call(self, value: tree.Node) -> Exception:
+        advice = "only the call of a kernel has several results: define each array on its own line"
+        if isinstance(value, tree.Call):
+            if value.name.text in self.file.faulty:
+                return AlreadyReported()
+            advice = did_you_mean(value.name.text, self.file.kernels, advice)
+        return Problem("expected the call of a kernel", value.span, advice)
+
+    def _calls_kernel(self, call: tree.Call, body: Body) -> bool:
+        name = call.name.text
         means_builtin = name == body.names.kernel and name in FUNCTIONS
         return name in self.file.kernels and not body.scope.is_local(name) and not means_builtin
+
+
+def _is_plain(line: tree.Assignment) -> bool:
+    """Whether it is just `name = value`."""
+    return line.operator == "=" and not (line.target.subscripts or line.ranges or line.filter or line.scan)
 
 
 def _targets(line: tree.Node) -> list[tree.Name]:

@@ -8,7 +8,7 @@ from itertools import chain, count
 from tkc.diagnostics import AlreadyReported, Note, Problem, counted, did_you_mean
 from tkc.ir import build
 from tkc.ir.nodes import Array, Const, Expr, Loop
-from tkc.ir.types import HIGHEST, LOWEST, Kind, Precision, promote
+from tkc.ir.types import HIGHEST, LOWEST, Kind, Precision, Type, promote
 from tkc.syntax import limits, operations, tree
 from tkc.syntax.draft import GUARDS, UNKNOWN, Access, Axis, DraftIndex, choice
 from tkc.syntax.names import KernelNames, Scope
@@ -228,8 +228,9 @@ class Drafter:
         scope.kernel.check_unused(name, "an index")
         if name.text in scope.values:
             outer = scope.values[name.text]
-            is_index = isinstance(outer, DraftIndex) and not self._expanding
-            notes = [Note("it is bound here", outer.span)] if isinstance(outer, DraftIndex) and is_index else []
+            notes = []
+            if isinstance(outer, DraftIndex) and not self._expanding:
+                notes.append(Note("it is bound here", outer.span))
             raise Problem(f"`{name.text}` is already bound", name.span, "give this index another name", notes)
         index = DraftIndex(f"{name.text}#{next(self._serials)}", name.span, name.text)
         return index, scope.extended({name.text: index})
@@ -247,6 +248,17 @@ class Drafter:
             if scope.is_local(op):
                 advice = f"a product needs `*`: `{op}[i] * (...)`"
             raise Problem(f"unknown reducer `{op}`", node.name.span, advice)
+        loops, condition, inner = self._binder(node, scope)
+        bodies = [argument for argument in node.arguments if not isinstance(argument, tree.Keyword)]
+        if len(bodies) != 1:
+            raise Problem(f"`{op}` takes one expression, not {len(bodies)}", node.span, f"write `{op}[i](x[i])`")
+        body = self.draft(bodies[0], inner)
+        check_reducible(op, body.type, node.name)
+        return build.reduce(op, loops, body, condition, self._rank(node, scope))
+
+    def _binder(self, node: tree.Reducer, scope: Scope) -> tuple[list[Loop], Expr, Scope]:
+        """What stands in a reducer's brackets: its loops, its filter, and the scope inside them."""
+        op = node.name.text
         inner, loops, filters = scope, [], []
         for item in node.items:
             if isinstance(item, tree.Filtered):
@@ -254,9 +266,8 @@ class Drafter:
                 item = item.item
             written, name = (item, item.name) if isinstance(item, tree.Range) else (None, item)
             if not isinstance(name, Name):
-                raise Problem(
-                    "expected the name of an index", item.span, f"write `{op}[j](...)` or `{op}[j in a:b](...)`"
-                )
+                advice = f"write `{op}[j](...)` or `{op}[j in a:b](...)`"
+                raise Problem("expected the name of an index", item.span, advice)
             bounds = self.bounds(written, inner)
             index, inner = self.bind(name, inner)
             loops.append(Loop(index, *bounds))
@@ -268,12 +279,7 @@ class Drafter:
         for part in filters:
             test = truth(self.draft(part, inner))
             condition = test if condition is build.TRUE else choice(condition, test, build.FALSE)
-        bodies = [argument for argument in node.arguments if not isinstance(argument, tree.Keyword)]
-        if len(bodies) != 1:
-            raise Problem(f"`{op}` takes one expression, not {len(bodies)}", node.span, f"write `{op}[i](x[i])`")
-        body = self.draft(bodies[0], inner)
-        check_reducible(op, body, node.name)
-        return build.reduce(op, loops, body, condition, self._rank(node, scope))
+        return loops, condition, inner
 
     def _rank(self, node: tree.Reducer, scope: Scope) -> Expr | None:
         rank = None
@@ -289,7 +295,7 @@ class Drafter:
         return rank
 
 
-def check_reducible(op: str, body: Expr, name: Name) -> None:
-    if body.type.kind is Kind.COMPLEX and op not in ("sum", "mean", "prod"):
+def check_reducible(op: str, type_: Type, name: Name) -> None:
+    if type_.kind is Kind.COMPLEX and op not in ("sum", "mean", "prod"):
         message = f"complex values have no order, so `{op}` cannot take them"
         raise Problem(message, name.span, "use `abs(z)`, `real(z)` or `imag(z)`")

@@ -10,10 +10,10 @@ from tkc.diagnostics import Note, Problem, Span
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, is_nonnegative, is_static, simplify_int
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Requirement, Size
+from tkc.ir.overflow import LARGEST, Magnitudes, Risk
 from tkc.ir.printer import format_expr, unclamped
 from tkc.ir.types import INT
 from tkc.syntax.limits import Budget
-from tkc.syntax.overflow import LARGEST, Magnitudes, Risk
 
 _CLAMPS_TRIED = 2  # the outermost ones; those inside were tried for an earlier array
 

@@ -9,7 +9,7 @@ from tkc.diagnostics import AlreadyReported, Note, Problem, Span, did_you_mean
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, is_static
 from tkc.ir.nodes import Array, Const, Define, Expr, Index, Loop, Reduce, Scan, Update
-from tkc.ir.types import BOOL, Kind, promote
+from tkc.ir.types import BOOL, Kind, Type, promote
 from tkc.syntax import indices, operations, tree
 from tkc.syntax.body import Body
 from tkc.syntax.bounds import Context, Finisher
@@ -48,8 +48,8 @@ def assign(statement: tree.Assignment, body: Body) -> None:
     (_update if is_update else _define)(statement, body)
 
 
-def _reads_of(array: Array | None, root: Expr) -> list[Access]:
-    return [node for node in walk.nodes(root) if isinstance(node, Access) and node.array == array]
+def _reads_of(array: Array | None, *roots: Expr) -> list[Access]:
+    return [node for node in walk.nodes(*roots) if isinstance(node, Access) and node.array == array]
 
 
 def _filter(statement: tree.Assignment, drafter: Drafter, scope: Scope) -> Expr:
@@ -70,22 +70,8 @@ def _update(statement: tree.Assignment, body: Body) -> None:
     value = drafter.draft(statement.value, scope)
     loops = indices.ordered_loops(free, indices.written_ranges(statement, scope), drafter, scope)
     root = Reduce(op, tuple(loops), value, _filter(statement, drafter, scope))
-    for access in (access for part in (*target.children, root) for access in _reads_of(previous, part)):
-        advice = "read a copy that was made before, or write a recurrence with `scan`"
-        raise Problem(f"an update of `{name.text}` cannot read `{name.text}`", access.span, advice)
-    for axis in target.axes:
-        if axis.guard == "pad" and axis.fill is not build.FALSE:
-            raise Problem("on the left, `pad` has no fill value", axis.span, "it drops the update: write `pad(e)`")
-
-    type_ = previous.type
-    if name.text not in body.fills:  # an array that was never declared takes the type that it needs
-        type_ = operations.stored(promote(type_, value.type, at_least=Kind.INT), body.precision)
-    if type_ == BOOL and op == "sum":
-        raise Problem(
-            f"`{name.text}` is boolean, so it cannot hold a sum", name.span, "declare it `int`, or use `max=`"
-        )
-    check_reducible(op, build.cast(build.ZERO, type_), name)
-    operations.check_fits(value.type, type_, statement.value.span, f"`{name.text}`")
+    _check_target(target, root)
+    type_ = _updated_type(statement, previous.type, value.type, body)
 
     finisher = body.finisher(root, statement.span, [target])
     inside = finisher.enter(loops, finisher.outermost())
@@ -100,6 +86,28 @@ def _update(statement: tree.Assignment, body: Body) -> None:
     body.emit(name, Update(array, previous, op, inside.loops, subscripts, value, condition, checked))
     if type_ != numeric:
         body.emit(name, body.copy(array, version, type_))
+
+
+def _check_target(target: Access, root: Reduce) -> None:
+    if reads := _reads_of(target.array, *target.children, root):
+        advice = "read a copy that was made before, or write a recurrence with `scan`"
+        raise Problem(f"an update of `{target.label}` cannot read `{target.label}`", reads[0].span, advice)
+    for axis in target.axes:
+        if axis.guard == "pad" and axis.fill is not build.FALSE:
+            raise Problem("on the left, `pad` has no fill value", axis.span, "it drops the update: write `pad(e)`")
+
+
+def _updated_type(statement: tree.Assignment, type_: Type, given: Type, body: Body) -> Type:
+    """The type of an array of `type_` after an update by values of the `given` type."""
+    name, op = statement.target.name, _UPDATES[statement.operator]
+    if name.text not in body.fills:  # an array that was never declared takes the type that it needs
+        type_ = operations.stored(promote(type_, given, at_least=Kind.INT), body.precision)
+    if type_ == BOOL and op == "sum":
+        advice = "declare it `int`, or use `max=`"
+        raise Problem(f"`{name.text}` is boolean, so it cannot hold a sum", name.span, advice)
+    check_reducible(op, type_, name)
+    operations.check_fits(given, type_, statement.value.span, f"`{name.text}`")
+    return type_
 
 
 def _define(statement: tree.Assignment, body: Body) -> None:
@@ -167,7 +175,7 @@ def _right_side(statement: tree.Assignment, left: list[Index], drafter: Drafter,
     except UnknownName as unknown:
         raise _stray_index(unknown, statement, scope) from None
     if summed:
-        check_reducible(op, value, statement.reducer or statement.target.name)
+        check_reducible(op, value.type, statement.reducer or statement.target.name)
         if op == "sum":
             indices.warn_of_repeated_terms(statement, [name.text for name in implicit], body.report)
         value = build.reduce(op, indices.ordered_loops(summed, ranges, drafter, inner), value, condition)
