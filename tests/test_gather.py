@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.interpreted import (
+    SIZES,
     arguments_for,
     assert_well_formed,
     check_derivatives,
@@ -17,7 +18,7 @@ from tests.interpreted import (
 )
 from tkc.gradient import adjoint
 from tkc.ir import interpreter, walk
-from tkc.ir.interpreter import run_kernel
+from tkc.ir.interpreter import evaluate_size, run_kernel
 from tkc.ir.nodes import Reduce, Select
 from tkc.parallel.gather import gather
 
@@ -113,9 +114,49 @@ def test_updates_without_data_become_definitions(source):
 )
 def test_strides_of_any_sign(subscript):
     kernel = kernel_of(STRIDED + f"y[i] = sum[k](x[{subscript}] * w[k]) where i in 0:N")
-    assert not updates(adjoint(kernel))
+    scatters = updates(adjoint(kernel))
+    assert len(scatters) == (not subscript.startswith("pad"))
     for stride, dilation in ((1, 1), (2, 3), (4, -1), (0, 1), (-2, 0), (0, 0)):
+        assert not any(evaluate_size(one.loops[0].stop, SIZES | {"S": stride, "T": dilation}) for one in scatters)
         check_derivatives(kernel, arguments_for(kernel, S=stride, T=dilation))
+
+
+def reflected(position, extent):
+    return min(position % (2 * extent - 2), -position % (2 * extent - 2))
+
+
+LONG_STRIDES = {
+    "wrap(S * i)": lambda i, k, s, n: s * i % n,
+    "(S * i + k) % N": lambda i, k, s, n: (s * i + k) % n,
+    "wrap(S * (i % 3) - k)": lambda i, k, s, n: (s * (i % 3) - k) % n,
+    "wrap(2 * S * wrap(S * i, K) + k)": lambda i, k, s, n: (2 * s * (s * i % 3) + k) % n,
+    "wrap(i * 50 * 50 * 50 * 50 * 50 * 50 + k)": lambda i, k, s, n: (i * 50**6 + k) % n,
+    "reflect(S * i + k)": lambda i, k, s, n: reflected(s * i + k, n),
+    "clamp(i + S * k)": lambda i, k, s, n: min(max(i + s * k, 0), n - 1),
+}
+
+
+@pytest.mark.parametrize("subscript", LONG_STRIDES)
+def test_a_long_stride_costs_no_more_than_a_short_one(subscript, backend):
+    """A gather over the span of the longest would never end."""
+    ops = backend.load(f"""
+kernel read(x: real[N], w: real[M, K], S: int) -> y:
+    y = sum[i, k](x[{subscript}] * w[i, k])
+kernel write(w: real[M, K], S: int, N: int) -> y:
+    y: real[N]
+    y[{subscript}] += w[i, k] where i in 0:M, k in 0:K if N > 0
+""")
+    x, w = np.arange(7.0), np.random.default_rng(0).random((5, 3))
+    for stride in (0, 3, -64, 65, 193, -321, 10**7 + 1, -(10**8)) + (10**14 + 1,) * (subscript.count("S") == 1):
+        expected = np.zeros(7)
+        for i, k in np.ndindex(w.shape):
+            expected[LONG_STRIDES[subscript](i, k, stride, 7)] += w[i, k]
+        np.testing.assert_allclose(backend.pull(ops.read, (x, w, stride), (1.0,))[1]["x"], expected)
+        np.testing.assert_allclose(backend.call(ops.write, w, stride, 7)[0], expected)
+
+
+def test_a_stride_that_its_window_fills_needs_no_scatter():
+    assert not updates(adjoint(kernel_of(XW + "y[i] = sum[k](x[wrap(K * i + k)] * w[k]) where i in 0:N")))
 
 
 @pytest.mark.parametrize(

@@ -13,17 +13,14 @@ from dataclasses import replace
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Statement, Update
-from tkc.ir.primitives import FOLDING_GUARDS
 from tkc.ir.scopes import Names, axis_stem, unshadowed_in
 from tkc.ir.types import BOOL
-from tkc.ir.walk import arrays_in, expressions, nodes, reads_data, substitute
+from tkc.ir.walk import arrays_in, expressions, reads_data, substitute
 from tkc.parallel.gather_ranges import Prover, extremes
 from tkc.parallel.gather_shared import with_shared_stored
 from tkc.parallel.gather_solve import Target
+from tkc.parallel.gather_strides import is_hash, split_by_stride
 from tkc.parallel.gather_terms import Term, combined, gathered_term, identity
-
-_FOLDS = ("mod", *FOLDING_GUARDS)
-_LONGEST_STRIDE = 64
 
 
 def gather(kernel: Kernel, derived: Container[Array] = ()) -> Kernel:
@@ -35,13 +32,16 @@ def gather(kernel: Kernel, derived: Container[Array] = ()) -> Kernel:
     successors = Counter(one.previous for one in kernel.statements if isinstance(one, Update))
     statements: dict[Array, Statement] = {}
     for statement in kernel.statements:
-        if isinstance(statement, Update) and _may_gather(statement, statement.array in derived, prover):
-            shared, update = with_shared_stored(statement, kernel, names)
-            if solved := _solved(update, update.array in derived, names, prover):
+        is_derived = statement.array in derived
+        if isinstance(statement, Update) and _may_gather(statement, is_derived, prover):
+            near, far = split_by_stride(statement, prover, names)
+            shared, update = with_shared_stored(near, kernel, names)
+            if solved := _solved(update, is_derived, names, prover):
                 extended, term = solved
-                statements.update((one.array, one) for one in (*shared, *extended))
                 is_spent = update.previous not in read and successors[update.previous] == 1
-                statement = _definition(update, term, _absorbed(statements, update.previous, is_spent), names)
+                definition = _definition(update, term, _absorbed(statements, update.previous, is_spent), names)
+                statements.update((one.array, one) for one in (*shared, *extended, definition, far) if one)
+                continue
         statements[statement.array] = statement
     return replace(kernel, statements=tuple(statements.values()))
 
@@ -122,20 +122,13 @@ def _may_gather(update: Update, is_derived: bool, prover: Prover) -> bool:
     """A gather skips a subscript that is out of range, so none may be left to report."""
     if update.array.type == BOOL or any(map(reads_data, update.subscripts)):
         return False
-    if any(_is_hash(one) or prover.may_overflow(one, update.loops) for one in update.subscripts):
+    if is_hash(update) or any(prover.may_overflow(one, update.loops) for one in update.subscripts):
         return False
     if is_derived or not update.checked:
         return True
     facts = tuple(build.conjuncts(update.condition))
     pairs = zip(update.subscripts, update.array.shape, strict=True)
     return all(prover.proves(build.within(subscript, 0, extent), update.loops, facts) for subscript, extent in pairs)
-
-
-def _is_hash(subscript: Expr) -> bool:
-    """Whether it folds long strides back onto the axis. A gather would try every position that they step over."""
-    folds = [node for node in nodes(subscript) if isinstance(node, Apply) and node.op in _FOLDS]
-    products = (node for node in nodes(*folds) if isinstance(node, Apply) and node.op == "mul" and node.free)
-    return any(isinstance(one, Const) and abs(one.value) > _LONGEST_STRIDE for node in products for one in node.args)
 
 
 def _extended_axes(update: Update) -> dict[int, tuple[Expr, Expr]]:
