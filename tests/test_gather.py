@@ -115,7 +115,7 @@ def test_updates_without_data_become_definitions(source):
 def test_strides_of_any_sign(subscript):
     kernel = kernel_of(STRIDED + f"y[i] = sum[k](x[{subscript}] * w[k]) where i in 0:N")
     scatters = updates(adjoint(kernel))
-    assert len(scatters) == (not subscript.startswith("pad"))
+    assert len(scatters) == (not subscript.startswith("pad") or "//" in subscript)
     for stride, dilation in ((1, 1), (2, 3), (4, -1), (0, 1), (-2, 0), (0, 0)):
         assert not any(evaluate_size(one.loops[0].stop, SIZES | {"S": stride, "T": dilation}) for one in scatters)
         check_derivatives(kernel, arguments_for(kernel, S=stride, T=dilation))
@@ -153,6 +153,36 @@ kernel write(w: real[M, K], S: int, N: int) -> y:
             expected[LONG_STRIDES[subscript](i, k, stride, 7)] += w[i, k]
         np.testing.assert_allclose(backend.pull(ops.read, (x, w, stride), (1.0,))[1]["x"], expected)
         np.testing.assert_allclose(backend.call(ops.write, w, stride, 7)[0], expected)
+
+
+@pytest.mark.parametrize(
+    "subscript",
+    ["(i + S) % 7", "(i - S) % 7", "(i + 7 * S) % 7", "(i + S * S * S * S) % 7", "(S * i) % 7", "(i + S) // 2 % 7"]
+    + [
+        "min(max(S * i, 0), 6)",
+        "min(max(i + S, 0), 6)",
+        "max(min(i, S), 0)",
+        "max(i // S, 0)",
+        "abs((i - 3) // S)",
+        "i // 2**62",
+    ],
+)
+def test_the_gradient_follows_the_reads_for_any_int_argument(subscript, cpu):
+    ops = cpu.load(f"kernel f(x: real[7], S: int) -> y:\n    y[i] = x[{subscript}] where i in 0:7")
+    x, weights, names = np.arange(7.0), 2.0 ** np.arange(7), {"i": np.arange(7), "min": np.minimum, "max": np.maximum}
+    for scalar in (3, -2, 100, 2**20 + 1, 2**62 + 1, 2**63 - 2, 2**63 - 1, 1 - 2**63):
+        positions = eval(subscript, names | {"S": np.array([scalar])})  # NumPy's integers wrap in the same way
+        (y,), gradients = cpu.pull(ops.f, (x, scalar), (weights,))
+        np.testing.assert_array_equal(y, x[positions])
+        np.testing.assert_array_equal(gradients["x"], np.bincount(positions, weights, 7))
+
+
+@pytest.mark.parametrize("width", [0, 2, 2**40, 2**63 - 1])
+def test_a_window_of_any_width(width, backend):
+    ops = backend.load("kernel f(x: real[N], W: int) -> y:\n y[i] = sum[j in max(0, i - W):i + 1](x[j]) where i in 0:N")
+    weights = 2.0 ** np.arange(7)
+    _, gradients = backend.pull(ops.f, (np.ones(7), width), (weights,))
+    np.testing.assert_array_equal(gradients["x"], [weights[j:][: min(width, 7) + 1].sum() for j in range(7)])
 
 
 def test_a_stride_that_its_window_fills_needs_no_scatter():

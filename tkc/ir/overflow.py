@@ -6,7 +6,7 @@ behind an opaque name, or, if the call can tell, covered by a requirement that i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import reduce
 
@@ -32,10 +32,13 @@ def is_arithmetic(node: Expr) -> bool:
 class Magnitudes:
     """How large the integers inside some loops can be."""
 
-    def __init__(self, loops: Sequence[Loop], scalars: set[Expr]) -> None:
+    def __init__(self, loops: Sequence[Loop], scalars: set[Expr], assumed: Mapping[Expr, int] | None = None) -> None:
+        """`assumed` has magnitudes for some of the sizes."""
         self._bounds: dict[Expr, tuple[Expr, ...]] = {loop.index: (loop.start, loop.stop) for loop in loops}
         self._scalars = scalars
-        self._estimates: dict[Expr, tuple[int, Risk]] = {}
+        self._estimates: dict[Expr, tuple[int, Risk]] = {
+            node: (size, Risk.NONE) for node, size in (assumed or {}).items()
+        }
         self._veiled: dict[tuple[Expr, Risk], Expr] = {}
         self._limits: dict[Expr, Expr] = {}
 
@@ -69,8 +72,11 @@ class Magnitudes:
     def risk(self, node: Expr) -> Risk:
         return self._estimate(node)[1]
 
+    def magnitude(self, node: Expr) -> int:
+        return self._estimate(node)[0]
+
     def has_huge_literals(self, node: Expr) -> bool:
-        return self._estimate(node)[0] >= LARGEST
+        return self.magnitude(node) >= LARGEST
 
     def veiled(self, node: Expr, tolerated: Risk) -> Expr:
         """`node`, with each piece of arithmetic that is riskier than `tolerated` replaced by a name."""

@@ -19,7 +19,7 @@ from tkc.ir.walk import arrays_in, expressions, reads_data, substitute
 from tkc.parallel.gather_ranges import Prover, extremes
 from tkc.parallel.gather_shared import with_shared_stored
 from tkc.parallel.gather_solve import Target
-from tkc.parallel.gather_strides import is_hash, split_by_stride
+from tkc.parallel.gather_split import has_long_literal, split_at_the_call
 from tkc.parallel.gather_terms import Term, combined, gathered_term, identity
 
 
@@ -34,7 +34,7 @@ def gather(kernel: Kernel, derived: Container[Array] = ()) -> Kernel:
     for statement in kernel.statements:
         is_derived = statement.array in derived
         if isinstance(statement, Update) and _may_gather(statement, is_derived, prover):
-            near, far = split_by_stride(statement, prover, names)
+            near, far = split_at_the_call(statement, kernel, prover, names)
             shared, update = with_shared_stored(near, kernel, names)
             if solved := _solved(update, is_derived, names, prover):
                 extended, term = solved
@@ -122,7 +122,7 @@ def _may_gather(update: Update, is_derived: bool, prover: Prover) -> bool:
     """A gather skips a subscript that is out of range, so none may be left to report."""
     if update.array.type == BOOL or any(map(reads_data, update.subscripts)):
         return False
-    if is_hash(update) or any(prover.may_overflow(one, update.loops) for one in update.subscripts):
+    if has_long_literal(update) or any(prover.may_overflow(one, update.loops) for one in update.subscripts):
         return False
     if is_derived or not update.checked:
         return True
