@@ -1,6 +1,6 @@
 """The front end: from the text of a spec to kernels in the IR.
 
-source -> lines -> parser -> check, which for each kernel runs signature, then for each statement
+source -> lines -> parser and tree_builder -> check, which for each kernel runs signature, then for each statement
 expressions (names and types), ranges (inference) and bounds (safety), or calls (inlining).
 """
 
