@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from tkc.ir import build, walk
 from tkc.ir.formulas import ATOM, RESERVED, Formulas, Piece, type_name
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Parameter, Scan, Size, Statement, Update
+from tkc.ir.scopes import unclamped
 from tkc.ir.types import Precision, Type
 
 _UPDATES = {"sum": "+=", "min": "min=", "max": "max="}
@@ -26,12 +27,6 @@ def format_kernel(kernel: Kernel) -> str:
     trial = _KernelPrinter(kernel, (), None)
     trial.text()
     return _KernelPrinter(kernel, trial.built_ins, trial.repeated).text()
-
-
-def unclamped(extent: Expr) -> Expr:
-    """`e` of `max(e, 0)`, which a written extent need not spell out."""
-    is_clamped = isinstance(extent, Apply) and extent.op == "max" and extent.args[1] is build.ZERO
-    return extent.children[0] if is_clamped else extent
 
 
 def _updated_in_place(kernel: Kernel) -> set[Array]:

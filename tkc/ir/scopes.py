@@ -84,6 +84,12 @@ def step_count(loop: Loop, kernel: Kernel) -> Expr:
     return simplify_int(build.apply("max", length(loop), 0))
 
 
+def unclamped(extent: Expr) -> Expr:
+    """`e` of `max(e, 0)`, which a written extent need not spell out."""
+    is_clamped = isinstance(extent, Apply) and extent.op == "max" and extent.args[1] is build.ZERO
+    return extent.children[0] if is_clamped else extent
+
+
 def guarded(loop: Loop, condition: Expr) -> Loop:
     """The loop, empty and with its bounds unevaluated unless `condition` holds."""
     start = loop.start if not loop.start.children else build.select(condition, loop.start, 0)

@@ -13,10 +13,10 @@ from functools import reduce
 
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
-from tkc.ir.nodes import Apply, Const, Expr, Index, Kernel, Number, Update, bounds_of
+from tkc.ir.nodes import Apply, Const, Expr, Index, Kernel, Update, bounds_of
 from tkc.ir.overflow import LARGEST, Magnitudes
 from tkc.ir.primitives import FOLDING_GUARDS
-from tkc.ir.scopes import Names, guarded, is_rectangular, length, outer_indices
+from tkc.ir.scopes import Names, guarded, is_rectangular, length, outer_indices, unclamped
 from tkc.ir.walk import is_static, nodes, replaced
 from tkc.parallel.gather_ranges import Prover
 
@@ -74,8 +74,9 @@ def _solved_for(update: Update) -> list[Expr]:
 
 def _scalar_tests(update: Update, kernel: Kernel, prover: Prover) -> dict[Expr, Expr]:
     """The `int` arguments that may be too large for the gather, each with the condition that it is not."""
-    unbounded = prover.scalars.difference(*(array.shape for array in kernel.arrays))
-    tested = set(nodes(*(one.condition for one in kernel.requirements if LARGEST in _literals(one.condition))))
+    unbounded = prover.scalars - {unclamped(extent) for array in kernel.arrays for extent in array.shape}
+    limits = (one.condition for one in kernel.requirements if build.expr(LARGEST) in one.condition.children)
+    tested = set(nodes(*limits))  # the call is refused where these overflow
     solved = _solved_for(update)
     scalars = [node for node in nodes(*solved) if node in unbounded and node not in tested]
 
@@ -90,10 +91,6 @@ def _scalar_tests(update: Update, kernel: Kernel, prover: Prover) -> dict[Expr, 
             is_short = _is_small(divisor, _longest_for(dividend.free, update))
             tests[scalar] = build.all_of([tests.get(scalar, build.TRUE), is_short])
     return tests
-
-
-def _literals(root: Expr) -> list[Number]:
-    return [node.value for node in nodes(root) if isinstance(node, Const)]
 
 
 def _is_small(value: Expr, bound: Expr) -> Expr:

@@ -11,7 +11,8 @@ from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, is_nonnegative, is_static, simplify_int
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Requirement, Size
 from tkc.ir.overflow import LARGEST, Magnitudes, Risk
-from tkc.ir.printer import format_expr, unclamped
+from tkc.ir.printer import format_expr
+from tkc.ir.scopes import unclamped
 from tkc.ir.types import INT
 from tkc.syntax.limits import Budget
 
