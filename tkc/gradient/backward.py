@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 from tkc.gradient.flows import Flow, contracted, merged
 from tkc.gradient.linear import Scale
@@ -14,7 +13,9 @@ from tkc.gradient.winners import Pinned, pinned_loops
 from tkc.ir import build
 from tkc.ir.affine import as_affine
 from tkc.ir.nodes import Apply, Array, Expr, Index, Loop, Read, Reduce, Select, Update
-from tkc.ir.scopes import bounds_read_data, outer_indices, reads_data
+from tkc.ir.primitives import FOLDING_GUARDS
+from tkc.ir.scopes import bounds_read_data, outer_indices
+from tkc.ir.walk import per_node, reads_data
 
 _MANY_READS = 6
 
@@ -61,15 +62,9 @@ def contributions(
     return [one for one in reversed(found) if build.FALSE not in one.flow.conditions]
 
 
-_READS: WeakKeyDictionary[Expr, frozenset[Read]] = WeakKeyDictionary()
-
-
+@per_node
 def _reads(node: Expr) -> frozenset[Read]:
-    if isinstance(node, Read):
-        return frozenset([node])
-    if node not in _READS:
-        _READS[node] = frozenset().union(*map(_reads, node.children))
-    return _READS[node]
+    return frozenset([node]) if isinstance(node, Read) else frozenset().union(*map(_reads, node.children))
 
 
 def _is_worth_storing(flow: Flow, node: Expr, varying: Container[Array]) -> bool:
@@ -131,6 +126,6 @@ def _with_windows_opened(target: Read, flow: Flow) -> Flow:
 
 
 def _is_window(subscript: Expr, pin: Pinned) -> bool:
-    if isinstance(subscript, Apply) and subscript.op in ("wrap", "clamp", "reflect"):
+    if isinstance(subscript, Apply) and subscript.op in FOLDING_GUARDS:
         subscript = subscript.args[0]
     return as_affine(subscript) is not None and bool(subscript.free & pin.winner.free)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tkc.ir import build
@@ -22,9 +22,20 @@ from tkc.ir.nodes import (
     SizeSource,
     Statement,
     Update,
+    bounds_of,
 )
 from tkc.ir.types import BOOL, COMPLEX, INT, REAL
-from tkc.ir.walk import arrays_in, expressions, fresh_name, inputs_of, loops_of, nodes, rewrite, without_dead_statements
+from tkc.ir.walk import (
+    arrays_in,
+    expressions,
+    fresh_name,
+    inputs_of,
+    loops_of,
+    nodes,
+    reachable,
+    replaced,
+    without_dead_statements,
+)
 
 _MERGEABLE = ("sum", "min", "max", "logsumexp")
 
@@ -55,7 +66,7 @@ def masked(kernel: Kernel, cuts: Iterable[Cut]) -> Kernel | None:
     A cotangent of zero would not do for the others, since a losing term adds nothing even where it is infinite.
     """
     contested = {name for cut in cuts for name, op in cut.merges.items() if op in ("min", "max")}
-    taken = _names_in(kernel)
+    taken = kernel.names
     masks = {}
     for result in (result for result in kernel.results if result.name in contested):
         masks[result] = Array(fresh_name("won", taken), BOOL, result.shape)
@@ -67,22 +78,16 @@ def masked(kernel: Kernel, cuts: Iterable[Cut]) -> Kernel | None:
         if isinstance(statement, Update):
             won = Read(masks[statement.array], statement.subscripts, statement.checked)
             return replace(statement, condition=build.all_of([statement.condition, won]))
-        assert isinstance(root := statement.value, Reduce)
+        root = statement.value
+        assert isinstance(root, Reduce)
         won = Read(masks[statement.array], statement.indices)
         return replace(statement, value=replace(root, condition=build.all_of([won, root.condition])))
 
+    if not masks:
+        return None
     parameters = (*kernel.parameters, *map(Parameter, masks.values()))
     statements = tuple(map(mask, kernel.statements))
-    return (
-        replace(kernel, name=f"{kernel.name}_won", doc="", parameters=parameters, statements=statements)
-        if masks
-        else None
-    )
-
-
-def _names_in(kernel: Kernel) -> set[str]:
-    arrays = [*(one.array for one in kernel.parameters), *(one.array for one in kernel.statements)]
-    return {array.name for array in arrays} | {source.name for source in kernel.sizes}
+    return replace(kernel, name=f"{kernel.name}_won", doc="", parameters=parameters, statements=statements)
 
 
 def _sizes_in(values: Iterable[Expr]) -> list[Size]:
@@ -99,26 +104,22 @@ def _spans(loop: Loop, size: Size) -> bool:
 
 def _is_local(values: Iterable[Expr], size: Size, index: Index | None) -> bool:
     """Whether `index` is the subscript of every axis of that size, and neither is used in any other way."""
-    pending, seen = list(values), set()
-    while pending:
-        node = pending.pop()
-        if node is size or node is index:
-            return False
-        if node not in seen:
-            seen.add(node)
-            children = list(node.children)
-            shape = node.array.shape if isinstance(node, Read) else ()
-            if size in shape and children.pop(shape.index(size)) is not index:
-                return False
-            pending += children
-    return True
+
+    def other_uses(node: Expr) -> Sequence[Expr]:
+        if not isinstance(node, Read) or size not in node.array.shape:
+            return node.children
+        axis = node.array.shape.index(size)
+        # Another subscript on that axis is as bad as a use of the size itself.
+        return (*node.subscripts[:axis], *node.subscripts[axis + 1 :]) if node.subscripts[axis] is index else (size,)
+
+    return not any(node is size or node is index for node in reachable(values, other_uses))
 
 
 def _is_local_under(loops: Iterable[Loop], values: Iterable[Expr], size: Size) -> bool:
     """As `_is_local`, for the one of `loops` that spans the size."""
     loops = list(loops)
     own = next((loop for loop in loops if _spans(loop, size)), None)
-    bounds = (bound for loop in loops if loop is not own for bound in (loop.start, loop.stop))
+    bounds = bounds_of(loop for loop in loops if loop is not own)
     return _is_local([*values, *bounds], size, own.index if own else None)
 
 
@@ -129,8 +130,7 @@ def _merges(op: str, loops: tuple[Loop, ...], size: Size) -> bool:
 
 def _direct_cut(kernel: Kernel, size: Size) -> Cut | None:
     """A cut whose chunks are calls of the kernel itself: no statement reads what needs a merge."""
-    arguments = [parameter.array for parameter in kernel.parameters]
-    for array in (*arguments, *(statement.array for statement in kernel.statements)):
+    for array in kernel.arrays:
         if array.shape.count(size) > 1 or size in _sizes_in(extent for extent in array.shape if extent is not size):
             return None
     fills = {one.array: one.value for one in kernel.statements if isinstance(one, Define)}
@@ -161,25 +161,18 @@ def _direct_cut(kernel: Kernel, size: Size) -> Cut | None:
     if any(size not in result.shape and result.name not in merges for result in kernel.results):
         return None
     merges = {result.name: merges[result.name] for result in kernel.results if result.name in merges}
-    return Cut(size.name, _axes([*arguments, *kernel.results], size), merges)
+    return Cut(size.name, _axes([*kernel.arguments, *kernel.results], size), merges)
 
 
 def _exposed_reducers(value: Expr) -> Iterator[Reduce]:
     """Those that no condition and no other reducer encloses."""
-    pending, seen = [value], set()
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            if isinstance(node, Reduce):
-                yield node
-            pending += reversed(node.args) if isinstance(node, Apply) else ()
+    parts = reachable([value], lambda node: node.args if isinstance(node, Apply) else ())
+    return (node for node in parts if isinstance(node, Reduce))
 
 
-def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
-    """Moves the first reducers over the size into a kernel of their own, whose results the rest takes as arguments."""
-    arguments = [parameter.array for parameter in kernel.parameters]
-    taken = _names_in(kernel)
+def _states_and_rest(kernel: Kernel, size: Size) -> tuple[list[Define], list[Statement]]:
+    """The first reducers over the size as definitions, and the kernel's statements with reads in their place."""
+    taken = kernel.names
     states: list[Define] = []
     rest: list[Statement] = []
     after: set[Array] = set()  # what follows a merge
@@ -194,35 +187,36 @@ def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
                 _merges(partial.op, node.loops, size)
                 and node.type in (REAL, COMPLEX)
                 and after.isdisjoint(arrays_in(node))
-                and any(_fits_in(state, array) for array in (*arguments, *kernel.results))
+                and any(_fits_in(state, array) for array in (*kernel.arguments, *kernel.results))
             ):
                 taken.add(state.name)
                 states.append(Define(state, tuple(loop.index for loop in free), partial))
                 read = Read(state, states[-1].indices)
                 reads[node] = build.apply("div", read, size) if is_mean else read
         if reads and isinstance(statement, Define):
-            statement = replace(statement, value=_replaced(statement.value, reads))
+            statement = replace(statement, value=replaced(statement.value, reads))
         if reads or not after.isdisjoint(inputs_of(statement)):
             after.add(statement.array)
         rest.append(statement)
+    return states, rest
+
+
+def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
+    """Moves the first reducers over the size into a kernel of their own, whose results the rest takes as arguments."""
+    arguments, (states, rest) = list(kernel.arguments), _states_and_rest(kernel, size)
     if not states:
         return None
     results = tuple(state.array for state in states)
     before = _stage(f"{kernel.name}_over_{size.name}", arguments, [*kernel.statements, *states], results)
     later = _stage(f"{kernel.name}_after_{size.name}", [*arguments, *results], rest, kernel.results)
-    used = {parameter.array for parameter in (*before.parameters, *later.parameters)}
+    used = {*before.arguments, *later.arguments}
     if any(array.type.is_float and array not in used for array in arguments):  # no stage would give its gradient
         return None
-    arrays = [*(one.array for one in later.parameters), *(one.array for one in later.statements)]
-    still_cut = size in _sizes_in(extent for array in arrays for extent in array.shape)
+    still_cut = size in _sizes_in(extent for array in later.arrays for extent in array.shape)
     for stage in (before, later)[: 1 + still_cut]:
         if size.name not in (source.name for source in stage.sizes) or not _direct_cut(stage, size):
             return None
     return Cut(size.name, _axes(arguments, size), {}, (before, later))
-
-
-def _replaced(value: Expr, reads: Mapping[Expr, Expr]) -> Expr:
-    return rewrite(value, lambda node: reads.get(node, node))
 
 
 def _fits_in(state: Array, array: Array) -> bool:

@@ -10,9 +10,9 @@ from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.build import add, apply, mul, sub
 from tkc.ir.nodes import Apply, Const, Expr, Index, Kernel, Loop, Size
-from tkc.ir.scopes import is_certain, outer_indices, reads_data
-from tkc.ir.walk import nodes
-from tkc.syntax.overflow import Magnitudes, Risk, is_arithmetic
+from tkc.ir.overflow import Magnitudes, Risk, is_arithmetic
+from tkc.ir.scopes import is_certain, outer_indices
+from tkc.ir.walk import nodes, reads_data
 
 # Gives the sign of a size-valued expression, or 0 if it is not known to have one.
 SignOf = Callable[[Expr], int]
@@ -26,7 +26,7 @@ class Prover:
 
     @staticmethod
     def of(kernel: Kernel) -> Prover:
-        return Prover({Size(parameter.array.name) for parameter in kernel.parameters if not parameter.array.shape})
+        return Prover({Size(array.name) for array in kernel.arguments if not array.shape})
 
     def may_overflow(self, value: Expr, loops: Sequence[Loop]) -> bool:
         """Even in a call that meets the kernel's requirements."""

@@ -5,26 +5,29 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Read, Reduce, Select, Statement, Update
 from tkc.ir.primitives import PRIMITIVES
 from tkc.ir.scopes import unshadowed
-from tkc.ir.walk import expressions, inputs_of, loops_of, map_expressions, nodes, rewrite, substitute
+from tkc.ir.walk import (
+    arrays_in,
+    expressions,
+    holds_reducer,
+    inputs_of,
+    loops_of,
+    map_expressions,
+    nodes,
+    reachable,
+    rewrite,
+    substitute,
+)
 from tkc.parallel.canonical import canonical, free_in_order
 from tkc.parallel.hoist import value_of_winner
 
 _MOST_RECOMPUTED = 120  # additions; reading and writing an array costs about as much
 _LARGEST_INLINED = 300  # nodes; without a limit, a chain of n statements takes n * n steps to inline
-
-
-def needed_for(arrays: Sequence[Array], statements: Sequence[Statement]) -> list[Statement]:
-    live, kept = set(arrays), []
-    for statement in reversed(statements):
-        if statement.array in live:
-            live.update(inputs_of(statement))
-            kept.append(statement)
-    return kept[::-1]
 
 
 def with_arrays_renamed(statement: Statement, new: Mapping[Array, Array]) -> Statement:
@@ -41,52 +44,61 @@ def cost_of(value: Expr) -> int:
     return sum(PRIMITIVES[node.op].cost for node in nodes(value) if isinstance(node, Apply) and node.op in PRIMITIVES)
 
 
-def _reads(statement: Statement) -> Iterator[tuple[Read, frozenset[Index], bool]]:
-    """Each read, with the indices of the loops around it and whether it is under a condition."""
+class _Place(NamedTuple):
+    """A node, the indices of the loops around it, and whether it is under a condition."""
+
+    node: Expr
+    around: frozenset[Index]
+    conditional: bool
+
+
+def _places_below(place: _Place) -> Iterator[_Place]:
+    node, around, conditional = place
+    if isinstance(node, Reduce):
+        around |= {loop.index for loop in node.loops}
+        conditional |= node.condition is not build.TRUE
+    for number, child in enumerate(node.children):
+        yield _Place(child, around, conditional or (isinstance(node, Select) and number > 0))
+
+
+class _Use(NamedTuple):
+    reader: Array
+    read: Read
+    around: frozenset[Index]
+    conditional: bool
+
+
+def _uses_in(statement: Statement) -> Iterator[_Use]:
     outer = frozenset(loop.index for loop in loops_of(statement))
     filtered = isinstance(statement, Update) and statement.condition is not build.TRUE
-    pending = list(dict.fromkeys((root, outer, filtered) for root in expressions(statement)))
-    seen = set(pending)
-    while pending:
-        node, around, conditional = pending.pop()
+    roots = (_Place(root, outer, filtered) for root in expressions(statement))
+    for node, around, conditional in reachable(roots, _places_below):
         if isinstance(node, Read):
-            yield node, around, conditional
-        if isinstance(node, Reduce):
-            around, conditional = (
-                around | {loop.index for loop in node.loops},
-                conditional or node.condition is not build.TRUE,
-            )
-        for place, child in enumerate(node.children):
-            item = (child, around, conditional or (isinstance(node, Select) and place > 0))
-            if item not in seen:
-                seen.add(item)
-                pending.append(item)
+            yield _Use(statement.array, node, around, conditional)
+
+
+def _is_worth_inlining(statement: Define, uses: Sequence[_Use]) -> bool:
+    if holds_reducer(statement.value) or any(use.read.checked for use in uses):
+        return False
+    parts = list(nodes(statement.value))
+    checks = any(isinstance(part, Read) and part.checked for part in parts)
+    if len(parts) <= 1 + len(statement.indices) and not checks:
+        return True
+    if len(parts) > _LARGEST_INLINED or (checks and any(use.conditional for use in uses)):
+        return False
+    if any(set(use.read.subscripts) != use.around for use in uses):  # an entry would be computed many times
+        return False
+    return len({(use.reader, use.read) for use in uses}) == 1 or cost_of(statement.value) <= _MOST_RECOMPUTED
 
 
 def with_cheap_temporaries_inlined(statements: Sequence[Statement], kept: Container[Array]) -> list[Statement]:
     """A temporary without a reducer goes into its readers, unless one of them would compute an entry many times."""
-    uses = defaultdict(list)
+    uses: dict[Array, list[_Use]] = defaultdict(list)
     for statement in statements:
-        for read, around, conditional in _reads(statement):
-            uses[read.array].append((statement.array, read, around, conditional))
+        for use in _uses_in(statement):
+            uses[use.read.array].append(use)
     updated = {statement.previous for statement in statements if isinstance(statement, Update)}
     inlined: dict[Array, Define] = {}
-
-    def is_worth_inlining(statement: Define) -> bool:
-        parts, own = list(nodes(statement.value)), uses[statement.array]
-        checks = any(isinstance(part, Read) and part.checked for part in parts)
-        if any(isinstance(part, Reduce) for part in parts) or any(read.checked for _, read, _, _ in own):
-            return False
-        if len(parts) <= 1 + len(statement.indices) and not checks:
-            return True
-        if len(parts) > _LARGEST_INLINED:
-            return False
-        once = all(
-            set(read.subscripts) == around and not (checks and conditional) for _, read, around, conditional in own
-        )
-        return once and (
-            len({(reader, read) for reader, read, _, _ in own}) == 1 or cost_of(statement.value) <= _MOST_RECOMPUTED
-        )
 
     def rule(node: Expr) -> Expr:
         if not isinstance(node, Read) or not (source := inlined.get(node.array)):
@@ -97,7 +109,7 @@ def with_cheap_temporaries_inlined(statements: Sequence[Statement], kept: Contai
     for statement in statements:
         statement = map_expressions(statement, lambda root: rewrite(root, rule))
         is_free = statement.array not in kept and statement.array not in updated
-        if isinstance(statement, Define) and is_free and is_worth_inlining(statement):
+        if isinstance(statement, Define) and is_free and _is_worth_inlining(statement, uses[statement.array]):
             inlined[statement.array] = statement
         else:
             result.append(statement)
@@ -115,42 +127,39 @@ def with_winners_beside_values(
     forward: Sequence[Statement], backward: Sequence[Statement]
 ) -> tuple[list[Statement], list[Statement]]:
     """Move to the forward pass each search for a winner whose value it finds anyway."""
-    searches = {}
-    for statement in backward:
-        if (
-            isinstance(statement, Define)
-            and isinstance(value := statement.value, Reduce)
-            and value.op.startswith("arg")
-        ):
-            twin = value_of_winner(value)
-            searches[canonical(twin), _extents(statement, twin)] = statement
-            if isinstance(twin.body, Reduce) and twin.body.op == twin.op and len(twin.body.loops) > 1:
-                flat = replace(twin, body=_nested(twin.body))
-                searches[canonical(flat), _extents(statement, flat)] = statement
-    ahead: list[Statement] = []
+    searches = _searches(backward)
+    ahead: dict[Array, Statement] = {}
     for statement in forward:
-        ahead.append(statement)
-        if (
-            isinstance(statement, Define)
-            and isinstance(value := statement.value, Reduce)
-            and value.op in ("min", "max")
-        ):
-            nested = _nested(value)
-            search = searches.get((canonical(nested), _extents(statement, nested)))
-            if (
-                search
-                and not any(search.array == other.array for other in ahead)
-                and set(statement.indices) == value.free
-            ):
-                assert isinstance(search.value, Reduce)
-                names = dict(zip(free_in_order(search.value), free_in_order(nested), strict=True))
-                winner = substitute(search.value, names, frozenset(statement.indices))
-                assert isinstance(winner, Reduce)
-                if set(search.indices) == search.value.free:
-                    ahead[-1] = replace(statement, value=value_of_winner(winner))
-                    ahead.append(Define(search.array, tuple(names[index] for index in search.indices), winner))
-    moved = {statement.array for statement in ahead}
-    return ahead, [statement for statement in backward if statement.array not in moved]
+        ahead[statement.array] = statement
+        if not isinstance(statement, Define) or not (value := _whole_reducer(statement, "min", "max")):
+            continue
+        value = _nested(value)
+        search = searches.get((canonical(value), _extents(statement, value)))
+        if search and search.array not in ahead and (written := _whole_reducer(search, "argmin", "argmax")):
+            names = dict(zip(free_in_order(written), free_in_order(value), strict=True))
+            winner = substitute(written, names, frozenset(statement.indices))
+            assert isinstance(winner, Reduce)
+            ahead[statement.array] = replace(statement, value=value_of_winner(winner))
+            ahead[search.array] = Define(search.array, tuple(names[index] for index in search.indices), winner)
+    return list(ahead.values()), [statement for statement in backward if statement.array not in ahead]
+
+
+def _whole_reducer(statement: Define, *ops: str) -> Reduce | None:
+    """Its value, if that is one of these reducers and differs along every axis."""
+    value = statement.value
+    return value if isinstance(value, Reduce) and value.op in ops and value.free == set(statement.indices) else None
+
+
+def _searches(statements: Sequence[Statement]) -> dict[tuple[Expr, tuple[Expr, ...]], Define]:
+    """Those that find winners, by the `min` or `max` that they belong to and its extents."""
+    searches: dict[tuple[Expr, tuple[Expr, ...]], Define] = {}
+    for statement in statements:
+        if isinstance(statement, Define) and (search := _whole_reducer(statement, "argmin", "argmax")):
+            values = [value := value_of_winner(search)]
+            if isinstance(value.body, Reduce) and value.body.op == value.op:
+                values.append(replace(value, body=_nested(value.body)))
+            searches |= {(canonical(one), _extents(statement, one)): statement for one in values}
+    return searches
 
 
 def _extents(statement: Define, value: Expr) -> tuple[Expr, ...]:
@@ -166,7 +175,7 @@ def in_place(statements: Sequence[Statement], kept: Container[Array], fresh: Ite
     for statement in statements:
         if isinstance(statement, Update):
             previous, source = statement.previous, written.get(statement.previous)
-            reads_it = any(read.array == previous for read, _, _ in _reads(statement))
+            reads_it = previous in arrays_in(*expressions(statement))
             if previous in kept or not source or readers[previous] > 1 or reads_it:
                 indices = tuple(Index(f"i{axis}") for axis in range(len(previous.shape)))
                 is_fill = isinstance(source, Define) and not source.value.children and not source.value.free

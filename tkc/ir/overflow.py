@@ -6,7 +6,7 @@ behind an opaque name, or, if the call can tell, covered by a requirement that i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import reduce
 
@@ -32,10 +32,13 @@ def is_arithmetic(node: Expr) -> bool:
 class Magnitudes:
     """How large the integers inside some loops can be."""
 
-    def __init__(self, loops: Sequence[Loop], scalars: set[Expr]) -> None:
+    def __init__(self, loops: Sequence[Loop], scalars: set[Expr], assumed: Mapping[Expr, int] | None = None) -> None:
+        """`assumed` has magnitudes for some of the sizes."""
         self._bounds: dict[Expr, tuple[Expr, ...]] = {loop.index: (loop.start, loop.stop) for loop in loops}
         self._scalars = scalars
-        self._estimates: dict[Expr, tuple[int, Risk]] = {}
+        self._estimates: dict[Expr, tuple[int, Risk]] = {
+            node: (size, Risk.NONE) for node, size in (assumed or {}).items()
+        }
         self._veiled: dict[tuple[Expr, Risk], Expr] = {}
         self._limits: dict[Expr, Expr] = {}
 
@@ -69,8 +72,11 @@ class Magnitudes:
     def risk(self, node: Expr) -> Risk:
         return self._estimate(node)[1]
 
+    def magnitude(self, node: Expr) -> int:
+        return self._estimate(node)[0]
+
     def has_huge_literals(self, node: Expr) -> bool:
-        return self._estimate(node)[0] >= LARGEST
+        return self.magnitude(node) >= LARGEST
 
     def veiled(self, node: Expr, tolerated: Risk) -> Expr:
         """`node`, with each piece of arithmetic that is riskier than `tolerated` replaced by a name."""
@@ -85,16 +91,14 @@ class Magnitudes:
 
     def to_test(self, *roots: Expr) -> list[Expr]:
         """Expressions of sizes: while they stay below LARGEST, no testable arithmetic in `roots` overflows."""
-        found, pending, seen = [], list(roots), set()
-        while pending:
-            if (node := pending.pop()) in seen:
-                continue
-            seen.add(node)
-            if is_arithmetic(node) and self.risk(node) is Risk.TESTABLE:
-                found.append(self._limit(node))
-            elif isinstance(node, Apply | Select):
-                pending += node.children
-        return found
+
+        def is_testable(node: Expr) -> bool:
+            return is_arithmetic(node) and self.risk(node) is Risk.TESTABLE
+
+        def below(node: Expr) -> Sequence[Expr]:
+            return node.children[::-1] if isinstance(node, Apply | Select) and not is_testable(node) else ()
+
+        return [self._limit(node) for node in walk.reachable(roots[::-1], below) if is_testable(node)]
 
     def _limit(self, node: Expr) -> Expr:
         if node not in self._limits:
