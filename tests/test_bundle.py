@@ -17,7 +17,8 @@ import pytest
 
 import tkc
 from tests.api_kernels import SPEC
-from tkc.codegen.bundle import read_runtime_file, runtime_names, runtime_sources
+from tkc.codegen.bundle import runtime_names
+from tkc.codegen.pieces import read_runtime_file, runtime_sources
 from tkc.codegen.scopes import rename_globals
 from tkc.compiler import GENERATED_MARK
 

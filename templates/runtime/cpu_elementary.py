@@ -14,6 +14,8 @@ CURRENT_ROUNDING = "i32 4"  # the last operand of most 512-bit intrinsics
 
 
 class CpuElementary(Elementary):
+    from_library = frozenset({"lgamma"})
+
     def __init__(self, target: CpuTarget) -> None:
         super().__init__(FunctionText(fused=target.arm or target.has("fma") or target.avx512))
         self.target = target

@@ -16,6 +16,11 @@ def ptx_register(dtype: str) -> str:
 
 
 class CudaElementary(Elementary):
+    from_library = frozenset(
+        {"floor", "ceil", "log2", "log10", "erf", "erfc", "lgamma"}
+        | {"asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh"}
+    )
+
     def __init__(self, capability: tuple[int, int]) -> None:
         super().__init__(FunctionText(True, {"llvm.fabs.f32": "__nv_fabsf", "llvm.fabs.f64": "__nv_fabs"}))
         self.capability = capability

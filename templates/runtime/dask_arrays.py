@@ -105,7 +105,7 @@ class DaskLibrary(DistributedLibrary):
                 (parts,) = self._pieces(call, forward, inputs, cuts)
                 best = parts.min(0) if cut.merges[result] == "min" else parts.max(0)
                 if cut.merges[result] == "logsumexp":
-                    weights = da.exp(parts - da.where(best == -np.inf, 0, best))
+                    weights = np.exp(parts - da.where(best == -np.inf, 0, best))
                     inputs[slot] = weights / da.maximum(weights.sum(0), 1) * inputs[slot]
                 else:  # the first chunk that attains the result, or is NaN, takes the whole
                     numbers = np.arange(len(parts)).reshape(-1, *[1] * best.ndim)

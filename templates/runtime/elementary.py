@@ -32,7 +32,9 @@ def minimax(name: str, x: LlvmValue) -> LlvmValue:
 
 
 class Elementary(ABC):
-    """A method named as a function of ELEMENTARY writes it; the device's library has the others."""
+    """Each function of ELEMENTARY is a method, or in `from_library`. A module holds only the methods that it uses."""
+
+    from_library: frozenset[str]
 
     def __init__(self, code: FunctionText) -> None:
         self.code = code
@@ -43,8 +45,7 @@ class Elementary(ABC):
         """The C function of that name, from libm or libdevice."""
 
     def apply(self, name: str, *args: LlvmValue) -> LlvmValue:
-        method = getattr(self, name, None)
-        return method(*args) if method else self.library(name, *args)
+        return self.library(name, *args) if name in self.from_library else getattr(self, name)(*args)
 
     def divide(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         """Correctly rounded, so that `x / x` is 1 and `floor(a / b)` agrees with NumPy."""

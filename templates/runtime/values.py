@@ -33,7 +33,6 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = arithmetic("lt"), arithmetic("le"), arithmetic("gt"), arithmetic("ge")
     __eq__, __ne__ = arithmetic("eq"), arithmetic("ne")  # type: ignore[assignment]
     __and__, __or__ = arithmetic("and"), arithmetic("or")  # both short-circuit
-    __rpow__ = arithmetic("pow", True)
 
     def __neg__(self) -> Value:
         return Value(compute("neg", self.re), self.im and compute("neg", self.im))
@@ -44,15 +43,7 @@ class Value:
     def __abs__(self) -> Value:
         return operate("abs", self)
 
-    def __pow__(self, exponent: Any) -> Value:
-        if isinstance(exponent, complex) and not exponent.imag:
-            exponent = exponent.real
-        if isinstance(exponent, float) and exponent.is_integer() and abs(exponent) <= 16:
-            exponent = int(exponent)
-        if not isinstance(exponent, int):
-            return operate("pow", self, exponent)
-        if abs(exponent) > 32 and self.re.dtype != "int64" and self.im is None:
-            return operate("pow", self, float(exponent))  # squaring would pile up rounding errors
+    def __pow__(self, exponent: int) -> Value:
         if exponent < 0:
             return (1 / self) ** -exponent
         if exponent <= 1:
@@ -96,9 +87,22 @@ def operate(op: str, *operands: Any) -> Value:
         return values[0]
     if op == "div" and values[1].re.op == "sqrt" and not values[0].re.free <= values[1].re.free:
         return values[0] * (1 / values[1])  # the division then leaves the inner loops
-    if op == "pow" and equals(values[1].re, 0.5):
-        return operate("sqrt", values[0])
     return Value(compute(op, *(value.re for value in values)))
+
+
+def power(base: Any, exponent: Any) -> Value:
+    """`base ** exponent`. The operator itself takes only an integer, and multiplies."""
+    if isinstance(exponent, complex) and not exponent.imag:
+        exponent = exponent.real
+    if isinstance(exponent, float) and exponent.is_integer() and abs(exponent) <= 16:
+        exponent = int(exponent)
+    if isinstance(exponent, int):
+        if abs(exponent) <= 32 or base.re.dtype == "int64" or base.im:
+            return base**exponent
+        exponent = float(exponent)  # squaring would pile up rounding errors
+    base, exponent = in_common_dtype(base, exponent)
+    is_root = not (base.im or exponent.im) and equals(exponent.re, 0.5)
+    return sqrt(base) if is_root else operate("pow", base, exponent)
 
 
 def where(condition: Value, then: Any, otherwise: Any) -> Value:
@@ -121,22 +125,61 @@ def reflected(position: Value, extent: Value) -> Value:
     return where(extent > 0, last - abs(last - distance), 0)
 
 
-def functions(names: str) -> list[Callable[..., Value]]:
-    def named(op: str) -> Callable[..., Value]:
-        return lambda *operands: operate(op, *operands)
-
-    return [named(op) for op in names.split()]
+def operation(op: str) -> Callable[..., Value]:
+    return lambda *operands: operate(op, *operands)
 
 
-exp, exp2, expm1, log, log2, log10, log1p, logaddexp = functions("exp exp2 expm1 log log2 log10 log1p logaddexp")
-sin, cos, tan, sinc, asin, acos, atan, atan2 = functions("sin cos tan sinc asin acos atan atan2")
-sinh, cosh, tanh, asinh, acosh, atanh = functions("sinh cosh tanh asinh acosh atanh")
-erf, erfc, lgamma, digamma, polygamma = functions("erf erfc lgamma digamma polygamma")
-sqrt, rsqrt, hypot, abs2, angle, conj, copysign = functions("sqrt rsqrt hypot abs2 angle conj copysign")
-sign, floor, ceil, rint, minimum, maximum, clip = functions("sign floor ceil round min max clip")
-relu, sigmoid, softplus, xlogy, isnan, isfinite = functions("relu sigmoid softplus xlogy isnan isfinite")
-wrap, clamp, reflect = functions("wrap clamp reflect")
-(mulz,) = functions("mulz")  # a product that is 0 where either factor is, even if the other is not finite
+abs2 = operation("abs2")
+acos = operation("acos")
+acosh = operation("acosh")
+angle = operation("angle")
+asin = operation("asin")
+asinh = operation("asinh")
+atan = operation("atan")
+atan2 = operation("atan2")
+atanh = operation("atanh")
+ceil = operation("ceil")
+clamp = operation("clamp")
+clip = operation("clip")
+conj = operation("conj")
+copysign = operation("copysign")
+cos = operation("cos")
+cosh = operation("cosh")
+digamma = operation("digamma")
+erf = operation("erf")
+erfc = operation("erfc")
+exp = operation("exp")
+exp2 = operation("exp2")
+expm1 = operation("expm1")
+floor = operation("floor")
+hypot = operation("hypot")
+isfinite = operation("isfinite")
+isnan = operation("isnan")
+lgamma = operation("lgamma")
+log = operation("log")
+log10 = operation("log10")
+log1p = operation("log1p")
+log2 = operation("log2")
+logaddexp = operation("logaddexp")
+maximum = operation("max")
+minimum = operation("min")
+mulz = operation("mulz")  # a product that is 0 where either factor is, even if the other is not finite
+polygamma = operation("polygamma")
+reflect = operation("reflect")
+relu = operation("relu")
+rint = operation("round")
+rsqrt = operation("rsqrt")
+sigmoid = operation("sigmoid")
+sign = operation("sign")
+sin = operation("sin")
+sinc = operation("sinc")
+sinh = operation("sinh")
+softplus = operation("softplus")
+sqrt = operation("sqrt")
+tan = operation("tan")
+tanh = operation("tanh")
+wrap = operation("wrap")
+xlogy = operation("xlogy")
 
 DERIVED_OPERATIONS: dict[str, Callable[..., Value]] = {
     "abs2": lambda x: x * x,

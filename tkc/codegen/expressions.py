@@ -57,6 +57,10 @@ def _cast(code: Code, like: Expr) -> Code:
     return Code(f"nest.real({code.text})" if name in ("real", "wide_real") else f'nest.cast({code.text}, "{name}")')
 
 
+def _is_small_integer(node: Expr) -> bool:
+    return isinstance(node, Const) and type(node.value) is int and abs(node.value) <= 16
+
+
 def traced(node: Apply | Select, operands: Sequence[Code], used: set[str]) -> Code:
     """An operation on symbols. `used` gains the runtime's functions that it calls."""
     args = list(operands)
@@ -76,6 +80,8 @@ def traced(node: Apply | Select, operands: Sequence[Code], used: set[str]) -> Co
         return _cast(symbolic(args[0], node.args[0]), node)
     if all(arg.is_number for arg in args):
         args[0] = symbolic(args[0], node.args[0])
+    if node.op in ("pow", "powi") and not _is_small_integer(node.args[1]):
+        return call("power")  # so that a module with only squares and cubes holds no logarithm
     if node.op in _INFIX:
         return _infix(*_INFIX[node.op], *args)
     if node.op in ("neg", "not"):

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import jinja2
 
-from tkc.codegen.bundle import TEMPLATES
 from tkc.codegen.expressions import literal, on_sizes
 from tkc.codegen.names import LocalNames, type_name
 from tkc.codegen.nests import write_nest
+from tkc.codegen.pieces import TEMPLATES
 from tkc.gradient import adjoint
 from tkc.ir.nodes import Array, Const, Define, Expr, Kernel, Read, Reduce, Select, Size, Update
 from tkc.ir.printer import format_expr

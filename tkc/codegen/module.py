@@ -11,17 +11,10 @@ from typing import NamedTuple
 import jinja2
 
 from tkc import __version__
-from tkc.codegen.bundle import (
-    TEMPLATES,
-    bundle_runtime,
-    digest_of,
-    format_imports,
-    format_pieces,
-    runtime_digest,
-    runtime_names,
-    unused_features,
-)
+from tkc.codegen.bundle import bundle_runtime, digest_of, runtime_digest, runtime_names, unused_features
 from tkc.codegen.kernels import emit_kernel
+from tkc.codegen.layout import format_imports, format_pieces
+from tkc.codegen.pieces import TEMPLATES
 from tkc.codegen.scopes import global_names, rename_globals
 from tkc.ir.nodes import Kernel, Parameter
 from tkc.ir.printer import format_expr

@@ -15,7 +15,7 @@ _RESERVED = {
     *keyword.kwlist,
     *PRIMITIVES,
     *FUNCTION_NAMES.values(),
-    *("where", "as_stored", "inf", "nan", "nest", "plan", "sizes", "int", "_", "__debug__"),
+    *("where", "power", "as_stored", "inf", "nan", "nest", "plan", "sizes", "int", "_", "__debug__"),
     *("Shapes", "Sizes", "Planner", "Tracer", "Elements", "Value", "ValueError", "IndexError"),
 }
 
