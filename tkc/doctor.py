@@ -21,6 +21,7 @@ print(f"CUDA {version.value // 1000}.{version.value % 1000 // 10}, GPUs: {count.
 """
 _CPU = "import numba, scipy.linalg; print('threads:', numba.config.NUMBA_NUM_THREADS)"
 _GPU = "import cupy; cupy.empty(1); print(cupy.cuda.runtime.getDeviceProperties(0)['name'].decode())"
+_CUBLAS = "from cuda.pathfinder import load_nvidia_dynamic_lib as load; print(load('cublas').abs_path)"
 
 
 class _Finding(NamedTuple):
@@ -40,8 +41,8 @@ def diagnose() -> tuple[str, bool]:
     gpu = [driver, _package("cupy", extra, "cupy-cuda13x", "cupy-cuda12x"), _package("numba-cuda", extra)]
     if all(finding.is_good for finding in gpu):
         gpu.append(_probe("GPU kernels", _GPU, f"keep one CuPy, the one for this driver: {extra}"))
-    frameworks = [_package(name, f'pip install "tkc[{name}]"') for name in ("torch", "jax")]
-    frameworks.append(_package("dask", 'pip install "dask[array]"'))
+        gpu.append(_probe("cuBLAS", _CUBLAS, extra))
+    frameworks = [_package(name, f'pip install "tkc[{name}]"') for name in ("torch", "jax", "dask")]
 
     lines = [f"tkc {__version__} on Python {platform.python_version()}, {platform.system()} {platform.machine()}"]
     for title, findings in (("Required", core), ("For the GPU", gpu), ("Frameworks (optional)", frameworks)):

@@ -100,7 +100,7 @@ def cupy_library() -> CupyLibrary:
     except ImportError as error:
         raise RuntimeError(
             "the GPU needs CuPy, which cannot be imported: pip install cupy-cuda13x 'numba-cuda[cu13]'"
-            " (or cupy-cuda12x and cu12)"
+            " 'cuda-toolkit[cublas]' (or cupy-cuda12x and cu12)"
         ) from error
     try:
         count = cupy.cuda.runtime.getDeviceCount()
