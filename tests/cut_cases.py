@@ -12,6 +12,16 @@ kernel gauss(x: real[N, D], y: real[M, D], v: real[M], width: real = 2.0) -> s:
 kernel least(a: real[N, M], w: real[M]) -> r:
     r[i] = min[j](a[i, j] * w[j])
 
+kernel chosen(a: real[N, M], keep: bool[N, M]) -> low, high:
+    low[i] = min[j if keep[i, j]](a[i, j])
+    high[i] = 2 * max[j if keep[i, j]](-a[i, j])
+
+kernel filtered(a: real[N, M], keep: bool[N, M]) -> r:
+    r[i] = min[j if keep[i, j]](a[i, j])
+
+kernel ragged(a: real[N, M], stop: int[N]) -> r:
+    r = max[i, j in 0:stop[i]](a[i, j])
+
 kernel most(a: real[N, M]) -> r:
     r = max[i, j](a[i, j])
 
@@ -58,6 +68,7 @@ EDGES = np.array(
         [1000, 1001, 1002, 1000, 999],
     ]
 )
+LATE_TERMS = np.arange(6) >= np.array([[4], [1], [6], [0]])  # a piece without terms, before one with an infinite term
 
 
 def normal(*shape):
@@ -68,6 +79,9 @@ CASES = {
     "affine": [normal(4, 5), normal(5, 6), normal(4)],
     "gauss": [normal(5, 4), normal(7, 4), normal(7)],
     "least": [EDGES, np.ones(5)],
+    "chosen": [np.full((4, 6), INF), LATE_TERMS],
+    "filtered": [np.full((4, 6), INF), LATE_TERMS],
+    "ragged": [np.full((6, 2), -INF), np.array([0, 0, 0, 0, 2, 1])],
     "most": [np.array([[0.0, 1, 2, 3, 7], [7, 0, 0, 0, 0], [0, 0, 0, 0, 0], [7, 7, 7, 7, 7]])],
     "chamfer": [EDGES],
     "softmin": [EDGES],

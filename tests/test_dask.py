@@ -38,6 +38,17 @@ def test_values_and_gradients(ops, name, chunks):
     check(getattr(ops, name), CASES[name], chunked(CASES[name], chunks))
 
 
+def test_a_chunk_without_terms_does_not_tie_with_an_infinite_term(ops):
+    first_terms = [[0, 0, 0, 0, 1, 0], [0, 1, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0], [1, 0, 0, 0, 0, 0]]
+    assert ops.filtered.grad(*chunked(CASES["filtered"], 2)).a.compute().tolist() == first_terms
+    assert np.argwhere(ops.ragged.grad(*chunked(CASES["ragged"], 2)).a.compute()).tolist() == [[4, 0]]
+
+
+def test_logsumexp_over_an_odd_number_of_chunks(ops):
+    a = np.arange(14.0).reshape(2, 7)
+    np.testing.assert_allclose(ops.softmin(da.from_array(a, 1)).compute(), -np.log(np.exp(-a).sum(1)))
+
+
 def test_unequal_and_empty_chunks_beside_numpy(ops):
     x, y, v = CASES["gauss"]
     check(ops.gauss, [x, y, v], [x, da.from_array(y, ((0, 2, 5), (1, 3))), da.from_array(v, 4)])
@@ -87,7 +98,7 @@ def test_refusals(ops):
         ops.gauss(x, y, v, device="cuda")
 
 
-def test_workers_do_not_need_the_file(tmp_path):
+def test_workers_do_not_need_the_file(tmp_path, capfd):
     path = tmp_path / "far_away.py"
     path.write_text(tkc.compile_source(SPEC), encoding="utf-8")
     sys.path.insert(0, str(tmp_path))
@@ -108,3 +119,4 @@ def test_workers_do_not_need_the_file(tmp_path):
         for name in ("affine", "least", "softmin"):
             check(getattr(module, name), CASES[name], chunked(CASES[name]))
     del sys.modules["far_away"]
+    assert "Failed to serialize" not in capfd.readouterr().err

@@ -150,7 +150,7 @@ class Binding:
             "int": "int64" if self.double else "int32",
             "real": self.storage,
             "wide_real": self.precision,
-            **dict.fromkeys(("complex", "wide_complex"), "complex128" if self.precision == "float64" else "complex64"),
+            "complex": "complex128" if self.precision == "float64" else "complex64",
         }
         return (by_type | DTYPE_OF_PINNED)[declared]
 

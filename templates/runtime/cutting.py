@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .binding import BoundTask
-from .declaration import Declaration, KernelTask
+from .declaration import KernelTask
 from .interface import SizeCut
 from .libraries import NUMBER_TYPES, ArrayLibrary
 from .placement import library_of, place_values
@@ -62,6 +62,14 @@ class CutCall:
     def origin(self, slot: str) -> str:
         return self.masks.get(slot) or self.bound.origin(slot) or slot
 
+    def forward_task(self, result: str) -> KernelTask:
+        return self.task._replace(program="forward", outputs=(result,), extras=())
+
+    def census_task(self, result: str) -> KernelTask | None:
+        """Gives 0 for the entries of a min or max that have a term, unless a piece is sure to have one for each."""
+        census = self.task.declaration.census
+        return self.forward_task(result)._replace(declaration=census) if census and result in census.results else None
+
     def axis(self, cut: SizeCut, slot: str) -> int | None:
         return cut.axes.get(self.origin(slot))
 
@@ -105,32 +113,12 @@ class DistributedLibrary(ArrayLibrary):
                 and (task.program in self.ordered_programs or set(cut.merges.values()) <= {"sum"})
             ]
             cuts = self.choose(call, allowed)
-            staged = next((cut for cut in cuts if cut and cut.stages), None)
-            outputs = self.run_stages(call, staged) if staged else self.run_pieces(call, cuts)
+            if staged := next((cut for cut in cuts if cut and cut.stages), None):
+                from .cut_stages import run_stages
+
+                outputs = run_stages(self, call, staged)
+            else:
+                outputs = self.run_pieces(call, cuts)
             found = dict(zip(call.task.outputs, outputs, strict=True))
         formats = zip(task.outputs, map(call.bound.format_of, task.outputs), strict=True)
         return [self.cast(found[slot], like[1]) if like else 0.0 for slot, like in formats]
-
-    def run_stages(self, call: CutCall, cut: SizeCut) -> list[Any]:
-        """Merges the reducers' states, then runs what follows them, once. Gradients go through both in reverse."""
-        task, binding = call.task, call.bound.binding
-        before, after = task.declaration.stages[cut.size]
-        known = dict(call.inputs)
-
-        def run_stage(stage: Declaration, outputs: Sequence[str], cotangents: Mapping[str, Any]) -> dict[str, Any]:
-            settings = task.settings._replace(integers=tuple(binding.sizes[name] for name in stage.integers))
-            staged = KernelTask(stage, settings, "backward" if cotangents else "forward", (*outputs,), (*cotangents,))
-            values = [*(known[name] for name in stage.operands), *cotangents.values()]
-            return dict(zip(outputs, self.run(staged, values) if outputs else (), strict=True))
-
-        for name, state in run_stage(before, tuple(before.results), {}).items():
-            known[name] = self.cast(state, call.widened(self.outline(state).dtype))
-        cotangents = {slot: call.inputs[slot] for slot in task.extras}
-        if task.program == "forward":
-            return list(run_stage(after, task.outputs, {}).values())
-        wanted = [*task.outputs, *(f"grad:{name}" for name in before.results)]
-        late = run_stage(after, [slot for slot in wanted if slot[5:] in after.arguments], cotangents)
-        states = {f"cot:{name}": late[f"grad:{name}"] for name in before.results}
-        early = run_stage(before, [slot for slot in task.outputs if slot[5:] in before.arguments], states)
-        found = early | late | {slot: early[slot] + late[slot] for slot in early if slot in late}
-        return [found[slot] for slot in task.outputs]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,41 +83,26 @@ class DaskLibrary(DistributedLibrary):
         return [cut for cut in cuts if len(self._chunks(call, cut)) > 1]
 
     def run_pieces(self, call: CutCall, cuts: Sequence[SizeCut]) -> list[Any]:
-        task, inputs = self._share(call, cuts) if call.task.program == "backward" else (call.task, call.inputs)
+        task, inputs = call.task, call.inputs
+        if task.program == "backward" and any(ordered_merge(cuts, call.origin(slot)) for slot in task.extras):
+            from .dask_ordered import share_cotangents
+
+            task, inputs = share_cotangents(self, call, cuts)
         outputs = []
-        for slot, parts in zip(task.outputs, self._pieces(call, task, inputs, cuts), strict=True):
+        for slot, parts in zip(task.outputs, self.pieces(call, task, inputs, cuts), strict=True):
             axes = tuple(range(sum(call.axis(cut, slot) is None for cut in cuts)))
             cut = ordered_merge(cuts, slot)
             op = cut.merges[slot] if cut else "sum"
             if op == "logsumexp":
-                parts = self.namespace.reduction(parts, np.logaddexp.reduce, np.logaddexp.reduce, 0, dtype=parts.dtype)
+                from .dask_ordered import merged_logsumexp
+
+                parts = merged_logsumexp(parts)
             elif axes:
                 parts = getattr(parts, op)(axes)
             outputs.append(parts)
         return outputs
 
-    def _share(self, call: CutCall, cuts: Sequence[SizeCut]) -> tuple[KernelTask, dict[str, Any]]:
-        """A backward task whose chunks get their share of the gradient of a min, max or logsumexp."""
-        da, task, inputs, won = self.namespace, call.task, dict(call.inputs), {}
-        for slot in task.extras:
-            result = call.origin(slot)
-            if cut := ordered_merge(cuts, result):
-                forward = task._replace(program="forward", outputs=(result,), extras=())
-                (parts,) = self._pieces(call, forward, inputs, cuts)
-                best = parts.min(0) if cut.merges[result] == "min" else parts.max(0)
-                if cut.merges[result] == "logsumexp":
-                    weights = np.exp(parts - da.where(best == -np.inf, 0, best))
-                    inputs[slot] = weights / da.maximum(weights.sum(0), 1) * inputs[slot]
-                else:  # the first chunk that attains the result, or is NaN, takes the whole
-                    numbers = np.arange(len(parts)).reshape(-1, *[1] * best.ndim)
-                    won[result] = da.where((parts == best) | da.isnan(parts), numbers, len(parts)).min(0) == numbers
-        if not (won and task.declaration.masked):
-            return task, inputs
-        for mask, result in call.masks.items():
-            inputs[mask] = won[result] if result in won else da.ones(call.bound.binding.shapes[result], dtype=bool)
-        return task._replace(declaration=task.declaration.masked), inputs
-
-    def _pieces(self, call: CutCall, task: KernelTask, inputs: Mapping[str, Any], cuts: Sequence[SizeCut]) -> list[Any]:
+    def pieces(self, call: CutCall, task: KernelTask, inputs: Mapping[str, Any], cuts: Sequence[SizeCut]) -> list[Any]:
         """Each output, with a leading axis of chunks for every cut that it lacks. An input may have one too."""
         da, chunks = self.namespace, {cut.size: self._chunks(call, cut) for cut in cuts}
 
@@ -142,8 +128,9 @@ class DaskLibrary(DistributedLibrary):
 
         kernel = next(one for one in KERNELS_BY_NAME.values() if task.declaration in one.declaration.family.values())
         portable = PortableTask(kernel, task.declaration.name, *task[1:])
-        name = f"{task.declaration.name}-{self.dask.base.tokenize(kernel.digest, portable.fields)}"
-        shared = self.dask.delayed(portable, name=name, traverse=False)  # one node, so a worker gets the source once
+        name = f"{task.declaration.name}-{self.dask.base.tokenize(kernel.digest, kernel.__name__, portable.fields)}"
+        # One node, so a worker gets the source once; of a built-in type, since workers pickle the types of their data.
+        shared = self.dask.delayed(partial(operator.call, portable), name=name, traverse=False)
         options = {"align_arrays": False, "token": f"{task.declaration.name}_{task.program}"}
         meta = np.empty((0,) * len(chunks), object)
         grid = da.blockwise(operator.call, (*chunks,), shared, None, *arguments, meta=meta, **options)

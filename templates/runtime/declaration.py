@@ -13,7 +13,7 @@ import numpy as np
 
 from .interface import Argument, Definition
 
-COMPLEX_SPEC_TYPES = frozenset({"complex", "wide_complex", "c64", "c128"})
+COMPLEX_SPEC_TYPES = frozenset({"complex", "c64", "c128"})
 DISCRETE_TYPES = frozenset({"bool", "int"})
 OPTION_DEFAULTS = {"out": None, "wrt": None, "device": None, "check": True, "deterministic": False}
 WARM_CALLS_KEPT = 512
@@ -99,7 +99,8 @@ class Declaration:
         self.stages = {cut.size: tuple(map(Declaration, cut.stages)) for cut in definition.cuts}
         self.family: dict[str, Declaration] = {self.name: self}
         self.masked = Declaration(definition.masked) if definition.masked else None
-        for relative in filter(None, (self.masked, *sum(self.stages.values(), ()))):
+        self.census = Declaration(definition.census) if definition.census else None
+        for relative in filter(None, (self.masked, self.census, *sum(self.stages.values(), ()))):
             self.family |= relative.family
 
         self.plain_call = KernelTask(self, Settings(), "forward", tuple(self.results))

@@ -79,6 +79,7 @@ class Definition:
     adjoint: Definition | None = None  # arguments, then cotangents of real or complex results -> all gradients
     cuts: tuple[SizeCut, ...] = ()
     masked: Definition | None = None  # also takes, for each result that a cut merges by min or max, the entries to do
+    census: Definition | None = None  # such of those results as may have no terms, with 0 for every term
 
 
 class Layout(NamedTuple):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jinja2
 
+from tkc.codegen.census import census
 from tkc.codegen.expressions import literal, on_sizes
 from tkc.codegen.names import LocalNames, type_name
 from tkc.codegen.nests import write_nest
@@ -138,6 +139,8 @@ class _Emitter:
             fields |= {"backward": main, "needs": self.needs(program)}
             if losing := masked(kernel, cuts):
                 fields["masked"] = self.definition(losing, order, is_stage=True)
+            if counting := census(kernel, cuts):
+                fields["census"] = self.definition(counting, order=0)
             if order > 1 or not is_stage:
                 fields |= self.derivatives(kernel, ready, order)
             if order > 1 and not is_stage and (second := curvature_program(ready)):
@@ -153,7 +156,7 @@ class _Emitter:
         axes = ", ".join(f"{_text(name)}: {axis}" for name, axis in cut.axes.items())
         merges = ", ".join(f"{_text(name)}: {_text(op)}" for name, op in cut.merges.items())
         stages = [self.definition(stage, order, find_cuts(stage, staged=False), is_stage=True) for stage in cut.stages]
-        return f"SizeCut({_text(cut.size)}, {{{axes}}}, {{{merges}}}{f', {_tuple(stages)}' * bool(stages)})"
+        return f"SizeCut({_text(cut.size)}, {{{axes}}}, {{{merges}}}{f', stages={_tuple(stages)}' * bool(stages)})"
 
     def derivatives(self, kernel: Kernel, ready: Kernel, order: int) -> dict[str, str | list[str]]:
         fields: dict[str, str | list[str]] = {}
