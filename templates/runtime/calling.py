@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .declaration import KERNELS_BY_NAME, Declaration, KernelTask, describe_type
+from .declaration import KERNELS_BY_NAME, Declaration, KernelTask, describe_type, unpack_results
 from .interface import Definition
 from .libraries import ArrayLibrary
 from .placement import LIBRARY_OF_CALL, library_of, place_values
@@ -104,7 +104,7 @@ class CompiledKernel(GraphNodeKernel):
         if self._is_traced():
             return self._as_graph_node("vjp", args, kwargs)
         call = self._linearize("vjp", args, kwargs)
-        return call.results[0] if len(call.results) == 1 else tuple(call.results), call.pullback
+        return unpack_results(call.results), call.pullback
 
     def grad(self, /, *args: Any, **kwargs: Any) -> Any:
         """The gradients of the result's sum, as a named tuple. `wrt` names the arguments to differentiate."""

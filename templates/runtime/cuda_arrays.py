@@ -11,8 +11,9 @@ import numpy as np
 
 from .binding import Operand
 from .declaration import KernelTask
+from .eager_libraries import EagerLibrary, WarmCall, has_whole_elements, strided_operand
 from .interface import Shape
-from .libraries import ArrayLibrary, EagerLibrary, WarmCall, has_whole_elements, made_once, numpy_dtype, strided_operand
+from .libraries import ArrayLibrary, made_once, numpy_dtype
 from .numpy_arrays import NUMPY_LIBRARY
 
 

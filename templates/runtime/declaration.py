@@ -63,6 +63,10 @@ def unused_name(name: str, taken: Iterable[str]) -> str:
     return name
 
 
+def unpack_results(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
 def describe_type(argument: Argument) -> str:
     return f"{argument.type}[{', '.join(argument.extents)}]" if argument.extents else argument.type
 

@@ -9,7 +9,15 @@ from typing import Any
 
 from .binding import BoundTask, check_dtype
 from .cotangents import OneHot
-from .declaration import COMPLEX_SPEC_TYPES, DISCRETE_TYPES, Declaration, KernelTask, Settings, describe_type
+from .declaration import (
+    COMPLEX_SPEC_TYPES,
+    DISCRETE_TYPES,
+    Declaration,
+    KernelTask,
+    Settings,
+    describe_type,
+    unpack_results,
+)
 from .libraries import ArrayLibrary, common_device
 from .numpy_arrays import NUMPY_LIBRARY
 from .placement import as_operand, library_of, place_values, send_home
@@ -99,10 +107,6 @@ def run_derivative(library: ArrayLibrary, task: KernelTask, values: Sequence[Any
     device = common_device(task, [library.device_of(value) if getattr(value, "ndim", 0) else None for value in values])
     formats = filter(None, map(bound.format_of, task.outputs))
     return [library.filled(shape, dtype, device, ..., 0) for shape, dtype in formats]
-
-
-def unpack_results(results: Sequence[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)
 
 
 class Linearization:

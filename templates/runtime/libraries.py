@@ -1,15 +1,13 @@
-"""What the calling layer needs of an array library, and how a task runs on arrays that hold data."""
+"""What the calling layer needs of an array library."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .binding import PYTHON_NUMBERS, BoundTask, Operand, dtype_bytes
+from .binding import PYTHON_NUMBERS, BoundTask, Operand
 from .declaration import Declaration, KernelTask
 from .interface import Plan, Shape
 from .planner import make_plan
@@ -24,29 +22,6 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
         return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(name)
-
-
-def strided_operand(array: Any, address: int, device: str) -> Operand:
-    """Describes an array with strides in bytes."""
-    size = array.dtype.itemsize or 1
-    strides = tuple(stride // size for stride in array.strides)
-    return Operand(array.dtype.name, array.shape, strides, address % 16 == 0, device=device)
-
-
-def has_whole_elements(array: Any, address: int) -> bool:
-    """Whether the elements are in the machine's byte order, at multiples of their size."""
-    size = array.dtype.itemsize
-    steps = [stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1]
-    return array.dtype.isnative and (not array.size or all(offset % size == 0 for offset in (address, *steps)))
-
-
-def byte_span(operand: Operand) -> tuple[int, int]:
-    """The range of bytes that an array touches, from its first element."""
-    if operand.device is None or 0 in operand.shape:
-        return 0, 0
-    size = dtype_bytes(operand.dtype)
-    reaches = [(extent - 1) * stride * size for extent, stride in zip(operand.shape, operand.strides, strict=True)]
-    return sum(reach for reach in reaches if reach < 0), size + sum(reach for reach in reaches if reach > 0)
 
 
 def mixed_devices(declaration: Declaration, places: Mapping[str, str | None]) -> ValueError:
@@ -70,37 +45,8 @@ def plan_task(bound: BoundTask, device: str, poison: bool = False) -> Plan:
     return make_plan(bound.request(device, poison))
 
 
-class WarmCall:
-    """All that a warm call needs, for one task and one set of layouts."""
-
-    def __init__(self, library: EagerLibrary, task: KernelTask, bound: BoundTask, device: str) -> None:
-        self.bound = bound
-        self.device = device
-        self.ordinal = int(device.partition(":")[2] or 0)
-        self.waits = task.definition.checked and task.settings.check
-        self.plan = plan_task(bound, device)
-        self.launch = self.plan.launch
-        self.allocators = [library.allocator(shape, dtype, device) for shape, dtype in self.plan.outputs]
-        self.workspace = library.allocator((self.plan.workspace,), "uint8", device) if self.plan.workspace else None
-        self.numbers = [
-            (position, bound.number_type(slot))
-            for position, (slot, operand) in enumerate(bound.operands.items())
-            if operand.device is None
-        ]
-        self.direct_targets: dict[Any, list[int]] = {}  # layouts of `out` that need no temporary: their bytes
-
-    @cached_property
-    def plan_without_waiting(self) -> Plan:
-        return plan_task(self.bound, self.device, poison=True)
-
-    @cached_property
-    def input_spans(self) -> list[tuple[int, int, int]]:
-        spans = enumerate(map(byte_span, self.bound.operands.values()))
-        return [(position, low, high) for position, (low, high) in spans if high]
-
-
 class ArrayLibrary:
-    """NumPy, CuPy, PyTorch or JAX. A device is `cpu` or `cuda:<number>`."""
+    """NumPy, CuPy, PyTorch, JAX, Dask or DTensor. A device is `cpu` or `cuda:<number>`."""
 
     name: str
     is_distributed = False  # its arrays lie on several devices or machines
@@ -158,110 +104,6 @@ class ArrayLibrary:
     def is_traced(self, values: Sequence[Any]) -> bool:
         """Whether a framework may differentiate or transform what is computed from these."""
         return False
-
-
-class EagerLibrary(ArrayLibrary):
-    """A library whose arrays have addresses."""
-
-    address: Callable[[Any], int]
-
-    def probe(self, task: KernelTask, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
-        """A key that holds all that a warm call depends on, and each value's address or the number itself."""
-        raise NotImplementedError
-
-    def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
-        raise NotImplementedError
-
-    def readable(self, values: Sequence[Any]) -> list[Any]:
-        """The values, with copies of the arrays that kernels cannot read in place."""
-        raise NotImplementedError
-
-    def default_device(self) -> str:
-        return "cpu"
-
-    def is_writable(self, array: Any) -> bool:
-        return True
-
-    def assign(self, target: Any, source: Any) -> None:
-        target[...] = source
-
-    def execute(self, call: WarmCall, addresses: list[Any], outputs: Sequence[Any] | None = None) -> Sequence[Any]:
-        return self.launch(call, call.launch, addresses, outputs, 0)
-
-    def launch(
-        self, call: WarmCall, launch: Any, addresses: list[Any], outputs: Sequence[Any] | None, stream: int
-    ) -> Sequence[Any]:
-        for position, convert in call.numbers:
-            addresses[position] = convert(addresses[position])
-        if outputs is None:
-            outputs = [allocate() for allocate in call.allocators]
-        addresses += map(self.address, outputs)
-        if call.workspace is None:
-            addresses.append(0)
-        else:
-            workspace = call.workspace()  # on a GPU, the pool reuses it only in the order of the stream
-            addresses.append(self.address(workspace))
-        launch(addresses, stream)
-        return outputs
-
-    def prepare(self, task: KernelTask, values: Sequence[Any]) -> tuple[WarmCall, list[Any], Sequence[Any]]:
-        """The warm call, the addresses, and the values, which must be kept alive as they may be copies."""
-        warm_calls = task.declaration.warm_calls
-        key, addresses = self.probe(task, values)
-        call = warm_calls.get(key)
-        if call is None:
-            values = self.readable(values)
-            key, addresses = self.probe(task, values)
-            call = warm_calls.get(key)
-        if call is None:
-            operands = [self.describe(value) for value in values]
-            device = common_device(task, [operand.device for operand in operands]) or self.default_device()
-            call = WarmCall(self, task, BoundTask(task, operands), device)
-            task.declaration.remember(key, call)
-        return call, addresses, values
-
-    def run_eagerly(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
-        key, addresses = self.probe(task, values)
-        call = task.declaration.warm_calls.get(key)
-        if call is None:
-            call, addresses, values = self.prepare(task, values)
-        return self.execute(call, addresses)
-
-    run = run_eagerly
-
-    def run_into(self, task: KernelTask, values: Sequence[Any], targets: Sequence[Any]) -> None:
-        call, addresses, values = self.prepare(task, values)
-        key, starts = self.probe(task, targets)
-        sizes = call.direct_targets.get(key)
-        if sizes is None:
-            sizes = self._check_targets(task, call, targets)
-            if sizes is not None and len(call.direct_targets) < 8:
-                call.direct_targets[key] = sizes
-        if not all(map(self.is_writable, targets)):
-            raise ValueError(f"{task.declaration.name}: out must be writable, but is read-only")
-
-        direct = sizes is not None
-        used = [(addresses[position] + low, addresses[position] + high) for position, low, high in call.input_spans]
-        for start, size in zip(starts, sizes or (), strict=False):
-            direct = direct and not any(start < high and low < start + size for low, high in used)
-            used.append((start, start + size))
-        if direct:
-            self.execute(call, addresses, targets)
-        else:
-            for target, output in zip(targets, self.execute(call, addresses), strict=True):
-                self.assign(target, output)
-
-    def _check_targets(self, task: KernelTask, call: WarmCall, targets: Sequence[Any]) -> list[int] | None:
-        """Their sizes in bytes if kernels can write them in place."""
-        direct = all(copy is target for copy, target in zip(self.readable(targets), targets, strict=True))
-        for slot, target, (shape, dtype) in zip(task.outputs, targets, call.plan.outputs, strict=True):
-            operand = self.describe(target)
-            check_target(task, slot, operand, shape, dtype, call.device)
-            size = math.prod(shape)
-            steps = zip(shape, operand.strides, strict=True)
-            contiguous = all(n == 1 or step == math.prod(shape[axis + 1 :]) for axis, (n, step) in enumerate(steps))
-            direct = direct and operand.aligned and not operand.conjugated and (contiguous or not size)
-        return [math.prod(shape) * dtype_bytes(dtype) for shape, dtype in call.plan.outputs] if direct else None
 
 
 def made_once(make: Callable[[], Library]) -> Callable[[], Library]:

@@ -12,8 +12,9 @@ import numpy as np
 
 from .binding import Operand
 from .declaration import KernelTask
+from .eager_libraries import EagerLibrary, has_whole_elements, strided_operand
 from .interface import Shape
-from .libraries import ArrayLibrary, EagerLibrary, has_whole_elements, numpy_dtype, strided_operand
+from .libraries import ArrayLibrary, numpy_dtype
 
 ALIGN_ARRAYS_FROM = 1 << 13  # bytes; below it, aligning costs more than it saves
 

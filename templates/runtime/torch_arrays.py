@@ -10,9 +10,10 @@ import numpy as np
 
 from .binding import Operand, dense_operand
 from .declaration import KernelTask
+from .eager_libraries import EagerLibrary, WarmCall
 from .frameworks import Framework, output_formats
 from .interface import Shape
-from .libraries import EagerLibrary, WarmCall, check_target, common_device, made_once, numpy_dtype
+from .libraries import check_target, common_device, made_once, numpy_dtype
 from .numpy_arrays import without_repeats
 from .torch_autograd import TaskHandle, autograd_functions
 
