@@ -191,6 +191,16 @@ def test_lowering_for_the_gpu_stays_on_the_device(gpu):
     assert text.count("@xla_buffer_python_gpu_callback") == 2
 
 
+def test_wide_numpy_integers_do_not_wrap_around(cpu):
+    kernel = cpu.load("kernel pick(t: real[N], at: int[M], scale: real) -> y:\n    y[i] = scale * t[at[i]]\n").pick
+    table, wide = jnp.arange(3.0), np.int64(2**32 + 1)
+    assert kernel(table, np.array([2]), wide).tolist() == [2.0**33]
+    with pytest.raises(ValueError, match="beyond int32.* jax_enable_x64"):
+        kernel(table, np.array([wide]), 1.0)
+    with jax.enable_x64(True), pytest.raises(IndexError, match=str(wide)):
+        kernel(table, np.array([wide]), 1.0)
+
+
 def test_out_is_refused(ops):
     with pytest.raises(TypeError, match="immutable"):
         ops.flip(jnp.eye(2), out=jnp.eye(2))

@@ -48,13 +48,13 @@ class JaxLibrary(Framework):
         fixed = [self.device_of(value) if self._is_committed(value) else None for value in values]
         common_device(task, fixed)
         count = sum(not slot.startswith("at:") for slot in task.inputs)
-        arrays = [
-            self.namespace.asarray(float(value) if type(value) is int else value)
-            if isinstance(value, NUMBER_TYPES)
-            else value
-            for value in values[:count]
-        ]
+        arrays = [self._from_number(value) if isinstance(value, NUMBER_TYPES) else value for value in values[:count]]
         return self.primitive.bind(*arrays, task=task, at=tuple(values[count:]), failures=None)
+
+    def _from_number(self, number: Any) -> Any:
+        """An integer here stands for a real, and may not fit in JAX's."""
+        is_integer = type(number) is int or isinstance(number, np.integer)
+        return self.namespace.asarray(float(number) if is_integer else number)
 
     def _is_committed(self, value: Any) -> bool:
         return isinstance(value, self.jax.Array) and not self.is_traced([value]) and value.committed
@@ -171,7 +171,11 @@ class JaxLibrary(Framework):
         return self.jax.device_put(array, place)
 
     def adopt(self, array: np.ndarray) -> Any:
-        return self.namespace.asarray(array.astype(array.dtype.newbyteorder("="), copy=False))
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        narrow = self.jax.dtypes.canonicalize_dtype(array.dtype) if array.dtype.kind in "iu" else array.dtype
+        if narrow != array.dtype and not np.array_equal(array.astype(narrow), array):  # JAX would wrap them around
+            raise ValueError(f"a NumPy array has integers beyond {narrow}, which need the option jax_enable_x64")
+        return self.namespace.asarray(array)
 
     def release(self, array: Any) -> Any:
         return array if self.is_traced([array]) else np.array(array)
@@ -179,7 +183,8 @@ class JaxLibrary(Framework):
     def filled(self, shape: Shape, dtype: str, device: str | None, index: Any, value: Any) -> Any:
         zeros = self.namespace.zeros(shape, self.jax.dtypes.canonicalize_dtype(numpy_dtype(dtype)))
         zeros = zeros if device is None else self.move(zeros, device)
-        return zeros.at[index].set(self.namespace.asarray(value).astype(zeros.dtype))
+        value = self._from_number(value) if isinstance(value, NUMBER_TYPES) else self.namespace.asarray(value)
+        return zeros.at[index].set(value.astype(zeros.dtype))
 
     def axis_to_front(self, array: Any, axis: int) -> Any:
         return self.namespace.moveaxis(array, axis, 0)
