@@ -84,7 +84,7 @@ CASES = {
     "ragged": [np.full((6, 2), -INF), np.array([0, 0, 0, 0, 2, 1])],
     "most": [np.array([[0.0, 1, 2, 3, 7], [7, 0, 0, 0, 0], [0, 0, 0, 0, 0], [7, 7, 7, 7, 7]])],
     "chamfer": [EDGES],
-    "softmin": [EDGES],
+    "softmin": [np.vstack([EDGES, [-INF, 0, 1, 2, 3], [0, -INF, 1, 2, -INF]])],
     "softmax": [normal(4, 5)],
     "centre": [normal(4, 5)],
     "ramp": [normal(4, 5)],

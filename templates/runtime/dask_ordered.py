@@ -30,7 +30,8 @@ def share_cotangents(library: DaskLibrary, call: CutCall, cuts: Sequence[SizeCut
             (parts,) = library.pieces(call, call.forward_task(result), inputs, cuts)
             best = parts.min(0) if cut.merges[result] == "min" else parts.max(0)
             if cut.merges[result] == "logsumexp":
-                weights = np.exp(parts - da.where(best == -np.inf, 0, best))
+                flat = np.isinf(best)  # an infinite result has no gradient
+                weights = np.exp(da.where(flat, -np.inf, parts) - da.where(flat, 0, best))
                 inputs[slot] = weights / da.maximum(weights.sum(0), 1) * inputs[slot]
             else:  # the first chunk with a term that is the result, or NaN, takes the whole
                 attains = (parts == best) | np.isnan(parts)

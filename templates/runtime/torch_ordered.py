@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,7 +52,7 @@ def run_and_merge(
             return parts.gather(0, winners[slot][None])[0]
         if cut.merges[slot] != "logsumexp":
             return getattr(parts, cut.merges[slot])(0).values
-        empty = (parts == -math.inf).all(0)
-        return parts.masked_fill(empty, 0).logsumexp(0).masked_fill(empty, -math.inf)
+        top = parts.detach().amax(0)  # an infinite result has no gradient
+        return torch.where(top.isinf(), top, parts.masked_fill(top.isinf(), 0).logsumexp(0))
 
     return list(map(merged, task.outputs, run_piece(task, [*shards, *masks])))
