@@ -384,5 +384,10 @@ def test_threads_call_at_once(host_ops):
             assert_allclose(gradients.w, wave_gradients(x, W)[1])
 
 
+def test_a_comparison_of_sizes_is_an_extent(cpu):
+    kernel = cpu.load("kernel second(x: real[N]) -> y:\n    y[i] = x[i + 1] where i in 0:int(N > 1)\n").second
+    assert (kernel([3.0, 4.0]).tolist(), kernel([3.0]).tolist()) == ([4], [])
+
+
 def test_a_kernel_is_its_own_copy(host_ops):
     assert copy.deepcopy([host_ops.wave])[0] is host_ops.wave

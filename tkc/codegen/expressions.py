@@ -94,6 +94,7 @@ def traced(node: Apply | Select, operands: Sequence[Code], used: set[str]) -> Co
 _ON_INTEGERS = {
     "abs": "abs({0})",
     "abs2": "({0} * {0})",
+    "cast": "int({0})",  # of a boolean, which NumPy does not take for an extent
     "clamp": "max(min({0}, {1} - 1), 0)",
     "clip": "min(max({0}, {1}), {2})",
     "imag": "0",
@@ -130,6 +131,6 @@ def on_sizes(node: Expr, name_of: Callable[[Size], str]) -> Code:
     if node.op == "neg":
         return Code(f"-{args[0].at(_POWER)}", _UNARY)
     if node.op not in _ON_INTEGERS:
-        return args[0]  # a cast from a boolean, or a rounding
-    level = _CONDITIONAL if node.op in ("abs", "min", "max", "clip", "relu", "sign") else _UNARY
+        return args[0]  # a rounding, or the like, which leaves an integer as it is
+    level = _CONDITIONAL if node.op in ("abs", "cast", "min", "max", "clip", "relu", "sign") else _UNARY
     return Code(_ON_INTEGERS[node.op].format(*(arg.at(level) for arg in args)))
