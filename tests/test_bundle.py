@@ -72,21 +72,39 @@ def test_every_variant_passes_ruff_and_holds_only_its_parts(tmp_path):
     ruff(tmp_path)
 
 
-PLANNED_APART = {
-    "complexes": "y[i] = real(x[i] * 2j * x[i])",
-    "ranking": "y = min[i](x[i], rank=1)",
-    "recurrences": "y: real[N]; y[i] = x[i] + y[pad(i - 1)] scan i",
-    "scatters": "y: real[N]; y[g[i]] += x[i]",
+def test_a_module_is_annotated_and_documented():
+    tree = ast.parse(tkc.compile_source(SPEC, order=2))
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+        parameters = [node for node in ast.walk(function.args) if isinstance(node, ast.arg)]
+        assert function.returns and all(one.annotation or one.arg in ("self", "cls") for one in parameters), (
+            function.name
+        )
+    ops = tkc.load(SPEC)
+    exported = [getattr(ops, name) for name in ops.__all__]
+    methods = [getattr(ops.wave, name) for name in ("vjp", "grad", "value_and_grad", "jvp", "hvp")]
+    assert all(one.__doc__ for one in (ops, *exported, *methods))
+
+
+BLAS, ORDERED = "cpu_blas cuda_blas", "dask_ordered torch_ordered"
+FILES_NEEDED = {
+    "y[i] = 2 * x[i]": "",
+    "y[i] = real(x[i] * 2j * x[i])": "complexes",
+    "y = sum[i](x[i])": BLAS,
+    "y = sqrt(sum[i](x[i]))": f"{BLAS} cut_stages",
+    "y = min[i](x[i])": f"{BLAS} {ORDERED}",
+    "y = min[i](x[i], rank=1)": f"{BLAS} ranking",
+    "y: real[N]; y[i] = x[i] + y[pad(i - 1)] scan i": "recurrences",
+    "y: real[N]; y[g[i]] += x[i]": f"{BLAS} scatters",
 }
 
 
-@pytest.mark.parametrize("needed", [None, *PLANNED_APART])
-def test_a_module_plans_only_the_features_that_it_uses(needed, tmp_path):
-    body = PLANNED_APART.get(needed, "y[i] = 2 * x[i]").split("; ")
-    source = tkc.compile_source("\n    ".join(["kernel f(x: real[N], g: int[N]) -> y:", *body]), order=0)
+@pytest.mark.parametrize("body", FILES_NEEDED)
+def test_a_module_holds_only_the_features_that_it_uses(body, tmp_path):
+    source = tkc.compile_source("\n    ".join(["kernel f(x: real[N], g: int[N]) -> y:", *body.split("; ")]), order=0)
     (tmp_path / "ops.py").write_text(source)
-    held = [name for name in PLANNED_APART if f"# {read_runtime_file(name).doc.splitlines()[0]}" in source]
-    assert held == [needed] * bool(needed)
+    optional = " ".join(FILES_NEEDED.values()).split()
+    held = {name for name in optional if f"# {read_runtime_file(name).doc.splitlines()[0]}" in source}
+    assert held == set(FILES_NEEDED[body].split())
     ruff(tmp_path)
 
 

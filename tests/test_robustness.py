@@ -161,6 +161,17 @@ def test_damaged_cache(device, tmp_path, monkeypatch, damage):
     check_both()
 
 
+def test_the_cache_of_another_runtime_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path))
+    x, counts = np.ones((2, 3)), []
+    for digest in ("old", "old", "new"):
+        ops = tkc.load(SPEC)
+        ops.RUNTIME_DIGEST = digest
+        assert_allclose(ops.rows(x), [6 * np.sin(1)] * 2)
+        counts.append(len(list(tmp_path.iterdir())))
+    assert counts[0] == counts[1] < counts[2]
+
+
 def test_module_regenerated_within_a_second(start, tmp_path):
     """The new module has the old one's length, which with its time in seconds is all that Python's cache compares."""
     script = f"""

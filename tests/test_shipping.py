@@ -55,6 +55,7 @@ def test_an_install_compiles_the_first_example_which_then_runs_without_it(projec
         shutil.copy(ROOT / "examples" / name, tmp_path)
 
     assert run(installed / "tkc", "--version", cwd=tmp_path) == f"tkc {tkc.__version__}\n"
+    assert list(installed.parent.glob("lib/*/site-packages/tkc-*.dist-info/licenses/LICENSE"))
     run(installed / "tkc", "compile", "gauss.tk", cwd=tmp_path)
 
     find = "import importlib.util; print(importlib.util.find_spec('tkc'))"
