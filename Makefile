@@ -16,7 +16,7 @@ TESTS_base := -k "not cuda and not simulator" $(call tests,api blas cases cli cp
 TESTS_torch := $(call tests,torch dtensor)
 TESTS_jax := $(call tests,jax)
 TESTS_dask := $(call tests,dask)
-TESTS_cuda12 := $(call tests,cuda_extras cuda_routines elementary instructions)
+TESTS_cuda12 := $(call tests,cuda_extras cuda_routines elementary)
 TESTS_cuda13 := $(TESTS_cuda12)
 
 .PHONY: example test test-gpu test-lowest $(LOWEST_TARGETS) lint bench clean

@@ -9,6 +9,7 @@ import pytest
 import tkc
 from templates.runtime.blas import BLAS_LETTERS
 from templates.runtime.cuda_blas import cublas_library
+from tests.cut_cases import CASES, SPEC, assert_same, uncut
 from tests.devices import HAS_GPU
 from tkc.codegen.pieces import runtime_sources
 
@@ -29,6 +30,14 @@ def test_cublas_has_what_the_runtime_calls():
     products = [f"{letter.upper()}gemm{form}" for letter in BLAS_LETTERS.values() for form in ("_v2", "StridedBatched")]
     for name in ("Create_v2", "SetStream_v2", *products):
         assert hasattr(cublas_library(), f"cublas{name}"), name
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["gauss", "least", "softmax", "message", "peak", "waves"])
+def test_its_compiler_takes_tuned_kernels(cpu, tuned_gpu, name):
+    expected, cotangents, gradients = uncut(getattr(cpu.load(SPEC), name), CASES[name])
+    results, found = tuned_gpu.pull(getattr(tuned_gpu.load(SPEC, ptx=True), name), CASES[name], cotangents)
+    assert_same([*results, *found.values()], [*expected, *gradients])
 
 
 @pytest.mark.skipif(HAS_GPU, reason="there is a GPU")
