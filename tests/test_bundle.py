@@ -160,7 +160,8 @@ def test_text_stays_text():
     source = tkc.compile_source(f'kernel k(x: real) -> y:\n    """{text}"""\n    y = x\n', filename=filename)
     namespace = {"__name__": "ops"}
     exec(source.encode(), namespace)
-    assert ast.get_docstring(ast.parse(source), clean=False).startswith(f"Kernels compiled from {filename[7:]}, with")
+    shown = filename.removeprefix("folder/").replace("\udcff", r"\udcff")
+    assert ast.get_docstring(ast.parse(source), clean=False).startswith(f"Kernels compiled from {shown}, with")
     assert text in namespace["k"].__doc__
 
 

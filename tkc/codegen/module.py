@@ -111,6 +111,7 @@ def _claim(name: str, taken: set[str]) -> str:
 
 
 def _as_docstring(text: str) -> str:
+    text = text.encode(errors="backslashreplace").decode()  # Python 3.13 refuses a docstring with a lone surrogate
     escaped = (
         character if character.isprintable() else ascii(character)[1:-1] for character in text.replace("\\", "\\\\")
     )
