@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import sys
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 from .binding import REAL_DTYPES, check_broadcast, check_dtype
@@ -31,7 +31,7 @@ def with_children(tree: Any, children: dict[Any, Any]) -> Any:
         return getattr(type(tree), "_make", type(tree))(children.values())
     if type(tree) in (list, dict):
         return children if isinstance(tree, dict) else list(children.values())
-    rebuilt = copy.copy(tree)
+    rebuilt = copy(tree)
     for key, child in children.items():
         if isinstance(tree, list | dict):
             rebuilt[key] = child
