@@ -11,8 +11,9 @@ import numpy as np
 
 from .binding import Operand
 from .declaration import KernelTask
+from .eager_libraries import EagerLibrary, WarmCall, has_whole_elements, strided_operand
 from .interface import Shape
-from .libraries import ArrayLibrary, EagerLibrary, WarmCall, has_whole_elements, made_once, numpy_dtype, strided_operand
+from .libraries import ArrayLibrary, made_once, numpy_dtype
 from .numpy_arrays import NUMPY_LIBRARY
 
 
@@ -100,7 +101,7 @@ def cupy_library() -> CupyLibrary:
     except ImportError as error:
         raise RuntimeError(
             "the GPU needs CuPy, which cannot be imported: pip install cupy-cuda13x 'numba-cuda[cu13]'"
-            " (or cupy-cuda12x and cu12)"
+            " 'cuda-toolkit[cublas]' (or cupy-cuda12x and cu12)"
         ) from error
     try:
         count = cupy.cuda.runtime.getDeviceCount()

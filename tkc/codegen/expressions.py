@@ -57,6 +57,10 @@ def _cast(code: Code, like: Expr) -> Code:
     return Code(f"nest.real({code.text})" if name in ("real", "wide_real") else f'nest.cast({code.text}, "{name}")')
 
 
+def _is_small_integer(node: Expr) -> bool:
+    return isinstance(node, Const) and type(node.value) is int and abs(node.value) <= 16
+
+
 def traced(node: Apply | Select, operands: Sequence[Code], used: set[str]) -> Code:
     """An operation on symbols. `used` gains the runtime's functions that it calls."""
     args = list(operands)
@@ -76,6 +80,8 @@ def traced(node: Apply | Select, operands: Sequence[Code], used: set[str]) -> Co
         return _cast(symbolic(args[0], node.args[0]), node)
     if all(arg.is_number for arg in args):
         args[0] = symbolic(args[0], node.args[0])
+    if node.op in ("pow", "powi") and not _is_small_integer(node.args[1]):
+        return call("power")  # so that a module with only squares and cubes holds no logarithm
     if node.op in _INFIX:
         return _infix(*_INFIX[node.op], *args)
     if node.op in ("neg", "not"):
@@ -88,6 +94,7 @@ def traced(node: Apply | Select, operands: Sequence[Code], used: set[str]) -> Co
 _ON_INTEGERS = {
     "abs": "abs({0})",
     "abs2": "({0} * {0})",
+    "cast": "int({0})",  # of a boolean, which NumPy does not take for an extent
     "clamp": "max(min({0}, {1} - 1), 0)",
     "clip": "min(max({0}, {1}), {2})",
     "imag": "0",
@@ -124,6 +131,6 @@ def on_sizes(node: Expr, name_of: Callable[[Size], str]) -> Code:
     if node.op == "neg":
         return Code(f"-{args[0].at(_POWER)}", _UNARY)
     if node.op not in _ON_INTEGERS:
-        return args[0]  # a cast from a boolean, or a rounding
-    level = _CONDITIONAL if node.op in ("abs", "min", "max", "clip", "relu", "sign") else _UNARY
+        return args[0]  # a rounding, or the like, which leaves an integer as it is
+    level = _CONDITIONAL if node.op in ("abs", "cast", "min", "max", "clip", "relu", "sign") else _UNARY
     return Code(_ON_INTEGERS[node.op].format(*(arg.at(level) for arg in args)))
