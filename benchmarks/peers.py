@@ -62,8 +62,11 @@ class Torch:
     def conv(self, x: Array, k: Array, stride: int = 1, padding: int = 0, groups: int = 1) -> Array:
         return self.nn.conv2d(x, k, stride=stride, padding=padding, groups=groups)
 
-    def attention(self, q: Array, k: Array, v: Array) -> Array:
-        return self.nn.scaled_dot_product_attention(q[None], k[None], v[None])[0]
+    def attention(self, q: Array, k: Array, v: Array, causal: bool = False) -> Array:
+        return self.nn.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=causal)[0]
+
+    def batchnorm(self, x: Array, scale: Array) -> Array:
+        return self.nn.batch_norm(x, None, None, scale, training=True)
 
     def recurrence(self, a: Array, u: Array) -> Array:
         """By doubling, since PyTorch has no scan that runs eagerly at speed."""
@@ -127,8 +130,13 @@ class Jax:
     def cross_entropy(self, logits: Array, label: Array) -> Array:
         return (self.logsumexp(logits, 1) - self.take_along_axis(logits, label[:, None], 1)[:, 0]).mean()
 
-    def attention(self, q: Array, k: Array, v: Array) -> Array:
-        return self.softmax(q @ k.mT / q.shape[-1] ** 0.5, -1) @ v
+    def attention(self, q: Array, k: Array, v: Array, causal: bool = False) -> Array:
+        scores = q @ k.mT / q.shape[-1] ** 0.5
+        return self.softmax(scores, -1, where=self.tri(*scores.shape[1:], dtype=bool) if causal else None) @ v
+
+    def batchnorm(self, x: Array, scale: Array) -> Array:
+        centred = x - x.mean((0, 2, 3), keepdims=True)
+        return centred / self.sqrt((centred**2).mean((0, 2, 3), keepdims=True) + 1e-5) * scale[:, None, None]
 
     def recurrence(self, a: Array, u: Array) -> Array:
         """Step by step on the CPU, and as a parallel prefix on the GPU."""

@@ -65,6 +65,40 @@ def row_norms(xp: Any, x: Array) -> Array:
     return xp.sqrt((x**2).sum(1))
 
 
+def padded_conv(xp: Any, x: Array, k: Array) -> Array:
+    return xp.conv(x, k, padding=1)
+
+
+def perceptron(xp: Any, x: Array, w: Array, b: Array, v: Array) -> Array:
+    return xp.softplus(x @ w.T + b) @ v.T
+
+
+def causal_attention(xp: Any, q: Array, k: Array, v: Array) -> Array:
+    return xp.attention(q, k, v, causal=True)
+
+
+def running_sum(xp: Any, x: Array) -> Array:
+    return x.cumsum(1)
+
+
+def covariance(xp: Any, x: Array) -> Array:
+    centred = x - x.mean(0)
+    return centred.T @ centred / len(x)
+
+
+def complex_product(xp: Any, a: Array, b: Array) -> Array:
+    return a @ b
+
+
+def gravity(xp: Any, x: Array, mass: Array) -> Array:
+    gaps = x[None] - x[:, None]
+    return (mass[:, None] * gaps / (squared_distances(x, x)[..., None] + 0.1) ** 1.5).sum(1)
+
+
+def batchnorm(xp: Any, x: Array, scale: Array) -> Array:
+    return xp.batchnorm(x, scale)
+
+
 def one_array(*shape: int) -> list[Input]:
     return [real(*shape)]
 
@@ -80,6 +114,10 @@ def sparse_product(rows: int, entries: int, width: int) -> list[Input]:
 
 def images_and_filters(b: int, c: int, h: int, f: int) -> list[Input]:
     return [real(b, c, h, h), real(f, c, 3, 3)]
+
+
+def layers(b: int, i: int, h: int, o: int) -> list[Input]:
+    return [real(b, i), real(h, i), real(h), real(o, h)]
 
 
 def transposed(workload: Workload) -> Workload:
@@ -101,6 +139,14 @@ _WORKLOADS = [
     Workload(chain, lambda n, k: [real(n, n), real(n, n), real(n, k)], (1024, 64), (4096, 256)),
     Workload(column_norms, one_array, (1_000_003, 5), (16_000_003, 5)),
     Workload(row_norms, one_array, (1_000_003, 5), (16_000_003, 5)),
+    Workload(padded_conv, images_and_filters, (8, 32, 32, 32), (64, 64, 56, 64)),
+    Workload(perceptron, layers, (2048, 128, 256, 10), (32768, 512, 1024, 10)),
+    Workload(causal_attention, lambda h, n, d: [real(h, n, d)] * 3, (8, 512, 32), (32, 1024, 32)),
+    Workload(running_sum, one_array, (1000, 4001), (4096, 8001)),
+    Workload(covariance, one_array, (200_003, 16), (4_000_003, 16)),
+    Workload(complex_product, lambda n: [Input("complex", (n, n))] * 2, (512,), (2048,)),
+    Workload(gravity, lambda n: [real(n, 3), real(n)], (2001,), (10001,), stalls=("xla",)),
+    Workload(batchnorm, lambda b, c, h: [real(b, c, h, h), real(c)], (32, 48, 55), (128, 96, 55)),
 ]
 WIDER = {workload.kernel: workload for workload in _WORKLOADS} | {
     "gauss_double": replace(MAIN["gauss"], cpu=(2047, 3001, 3), cuda=(16383, 12001, 3), dtype="float64"),

@@ -9,7 +9,8 @@ from tests.devices import check_against_torch
 CASES = {
     "convolution": (
         "a: real[B, C, H, W], z: real[F, C, 3, 3]",
-        "y[b, f, h, w] = sum[c, p, q](a[b, c, pad(h + p - 1), pad(w + q - 1)] * z[f, c, p, q]) where h in 0:H, w in 0:W",
+        "y[b, f, h, w] = sum[c, p, q](a[b, c, pad(h + p - 1), pad(w + q - 1)] * z[f, c, p, q])"
+        " where h in 0:H, w in 0:W",
         [(2, 9, 9, 11), (10, 9, 3, 3)],
         lambda a, z: conv2d(a, z, padding=1),
     ),

@@ -6,6 +6,7 @@ then runs again in order.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import NamedTuple
@@ -42,7 +43,7 @@ from .tallies import WARP
 from .tiling import Schedule, Tiling, steps_over
 
 BUSY_THREADS = 2**17
-MOST_SEGMENTS = 1024  # whose ends one warp scans
+MOST_SEGMENTS = 2048  # whose ends one warp scans
 WARPS_A_BLOCK = 4
 STRETCHES = 8  # of a warp's width in one iteration, whose reads are in flight together
 SHORTEST_SEGMENT = 512  # steps, for a warp; a thread takes a sixteenth
@@ -66,11 +67,8 @@ def as_linear_scan(nest: Nest) -> LinearScan | None:
     if len(axes) > 1 or len(carried) not in (1, 2) or any(effect.args[2] is not ALWAYS for effect in nest.effects):
         return None
     values, state = [effect.args[0] for effect in carried], list(map(previous_step, carried))
-    if any(node.op == "load" and node.volatile for node in nodes) or values[0].dtype not in (
-        "float32",
-        "float64",
-        "int64",
-    ):
+    reads_further_back = any(node.op == "load" and node.volatile for node in nodes)
+    if reads_further_back or values[0].dtype not in ("float32", "float64", "int64"):
         return None
     later = substituted(values + state, {axes[0]: compute("add", Axis("later", axes[0].extent - 1), 1)})
     for ring in (Semiring(op, values[0].dtype) for op in ("sum", "max", "min")):
@@ -108,14 +106,17 @@ def plan_linear_scan(steps: StepList, nest: Nest) -> bool:
 def segment_length(steps: StepList, nest: Nest, axis: Axis, lanes: int) -> int:
     """Segments are read twice, which pays only where whole sequences would leave most of the GPU idle."""
     if not steps.tuning_floor:
-        return 3 if lanes == 1 else lanes * STRETCHES // 2
+        return 3 if lanes == 1 else lanes * 4
     wanted = min(
         MOST_SEGMENTS,
         BUSY_THREADS // (lanes * volume(nest.outer)),
         axis.extent * (16 if lanes == 1 else 1) // SHORTEST_SEGMENT,
     )
-    length = steps_over(axis.extent, wanted if wanted >= 8 else 1)
-    return length + -length % (lanes * STRETCHES)
+    return whole_stretches(steps_over(axis.extent, wanted if wanted >= 8 else 1), lanes)
+
+
+def whole_stretches(length: int, lanes: int) -> int:
+    return length + -length % (lanes * (STRETCHES if length >= 32 * lanes else 4 if length >= 8 * lanes else 1))
 
 
 def plan_segments(steps: StepList, scan: LinearScan, lanes: int, flag: Buffer | None) -> None:
@@ -135,19 +136,19 @@ def plan_segments(steps: StepList, scan: LinearScan, lanes: int, flag: Buffer | 
         values = ring.applied(step, state)
         stores = [rebind(end.store(v, [*nest.outer, turn]), [turn]) for end, v in zip(ends, values, strict=True)]
         outline = LinearScan(Nest(f"{nest.name}_ends", nest.outer, tuple(stores)), turn, ring, state, step)
-        Sweep(outline, Axis("whole", 1), turn.extent, WARP).write(steps, start, None)
+        Sweep(outline, Axis("whole", 1), whole_stretches(turn.extent, WARP), WARP).write(steps, start, None)
         before = [*nest.outer, compute("max", compute("sub", segment, 1), 0)]
         start = [compute("select", compute("gt", segment, 0), end.load(before), ring.zero) for end in ends]
     Sweep(scan, segment, length, lanes).write(steps, start, flag)
 
 
 class Sweep:
-    """One pass of `lanes` threads along each segment."""
+    """One pass of `lanes` threads along each segment, whose length is a multiple of that."""
 
     def __init__(self, scan: LinearScan, segment: Axis, length: int, lanes: int) -> None:
         self.scan, self.segment, self.lane = scan, segment, Axis("lane", lanes)
-        stretches = STRETCHES if lanes > 1 else 1
-        self.turn = Axis(scan.axis.detail, steps_over(length, lanes * stretches), "scan")
+        stretches = math.gcd(STRETCHES, length // lanes) if lanes > 1 else 1
+        self.turn = Axis(scan.axis.detail, length // (lanes * stretches), "scan")
         first = compute("mul", segment, size_node(("length", segment), length))
         first = compute("add", first, compute("add", compute("mul", self.turn, lanes * stretches), self.lane))
         self.positions = [compute("add", first, number * lanes) for number in range(stretches)]

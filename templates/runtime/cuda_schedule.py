@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .cuda_costs import WIDEST_ACCESS, CudaCosts
-from .cuda_tiles import staged_product, staged_transpose
+from .cuda_transposes import staged_transpose
 from .graph import SMALL_EXTENT, Axis, volume
 from .survey import Survey, climbed, first_tiles
 from .tallies import WARP
@@ -18,6 +18,8 @@ from .widening import is_widenable
 BLOCK_THREADS = 256
 CUDA_UNROLL_LIMIT = 400  # operations, before any tile
 CUDA_FINALISTS = 4
+NEAR_THE_PEAK = 1.6 / 128  # cycles for an operation, within which a staged tile needs no rival
+DIRECT_OPTIMISM = 1.25  # of the estimate for a product without staging
 
 
 class Arrangement(NamedTuple):
@@ -45,11 +47,21 @@ def best_cuda_schedule(survey: Survey, multiprocessors: int, may_pack: bool, eag
     is_allowed = may_pack and (not eager or volume(survey.nest.outer) % 3 == 0)
     if is_allowed and (staged := staged_transpose(survey, eager)):
         return staged
-    staged = staged_product(survey, multiprocessors, eager) if is_allowed else None
-    if staged and eager:
+    if is_allowed and any(node.is_reducer and len(node.free) > 1 for node in survey.binders):
+        from .cuda_tiles import staged_product
+
+        staged = staged_product(survey, multiprocessors, eager)
+    else:
+        staged = None
+    if staged and (eager or staged.cycles < NEAR_THE_PEAK * least_operations(survey) / multiprocessors):
         return staged
     direct = CudaScheduler(survey, CudaCosts(survey, multiprocessors, may_pack, eager)).choose()
-    return staged if staged and staged.cycles < direct.cycles else direct
+    return staged if staged and staged.cycles < DIRECT_OPTIMISM * direct.cycles else direct
+
+
+def least_operations(survey: Survey) -> float:
+    """Each once for every point of its own axes."""
+    return sum(cost * math.prod(axis.nominal for axis in axes) for axes, _, cost in survey.operations)
 
 
 class CudaScheduler:

@@ -37,6 +37,12 @@ def element_bytes(node: Node) -> int:
     return 8 if node.dtype == "float64" else 4
 
 
+def tile_bytes(values: Sequence[Node], tilings: dict[Axis, Tiling]) -> float:
+    """With room for the gaps between their rows."""
+    sizes = [element_bytes(node) * math.prod(tilings[a].span for a in node.free if a in tilings) for node in values]
+    return 1.25 * sum(sizes)
+
+
 class TileSource:
     """How the largest array that a value reads lies in memory."""
 
@@ -122,7 +128,7 @@ def with_operands_staged(nest: Nest, schedule: Schedule, splits: Mapping[Axis, S
         )
         loops = frozenset(axis for axis in value.free - set(nest.outer) if axis not in splits or splits[axis].steps)
         stages.setdefault(loops, []).append((value, store, place_in_tile(strides, splits)))
-    loads = {}
+    loads: dict[Node, Node] = {}
     for members in stages.values():
         stage = new_node("stage", tuple(store for _, store, _ in members), "bool")
         loads |= {value: load_node(Reach(store.detail.target), place, stage) for value, store, place in members}

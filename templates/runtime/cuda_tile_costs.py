@@ -19,24 +19,24 @@ PROCESSOR_REGISTERS, PROCESSOR_SHARED_BYTES, PROCESSOR_THREADS = 2**16, 200 * 10
 class TileWeights(NamedTuple):
     """Fitted to timings of many schedules on an H100."""
 
-    arithmetic: float = 0.67  # issue slots for each operation of the survey
+    arithmetic: float = 0.75  # issue slots for each operation of the survey
     read: float = 0.5  # likewise for a read of shared memory
-    fetch: float = 5.5  # and for a request to global memory
-    put: float = 3.1  # for a write to shared memory
-    stage: float = 19.0
-    prologue: float = 59.0
-    wide_read: float = 2.1  # cycles of the memory pipeline
-    line: float = 0.46
-    latency: float = 400.0  # of a stage
-    alone: float = 2.1  # cycles between the instructions of a warp
-    overlap: float = 0.41  # the share of the lesser limits that still shows
-    cache_bytes: float = 50.0
-    spare_registers: float = 30.0
-    held: float = 0.85  # registers for each request of a stage
-    spill: float = 0.71
-    unstaged: float = 0.15
-    last_wave: float = 0.36
-    tail: float = 0.69  # blocks
+    fetch: float = 4.5  # and for a request to global memory
+    put: float = 2.2  # for a write to shared memory
+    stage: float = 32.0
+    prologue: float = 60.0
+    wide_read: float = 2.5  # cycles of the memory pipeline
+    line: float = 0.3  # likewise for each cache line of a request
+    latency: float = 600.0  # of a stage
+    alone: float = 2.4  # cycles between the instructions of a warp
+    overlap: float = 0.27  # the share of the lesser limits that still shows
+    cache_bytes: float = 57.0  # in a cycle
+    spare_registers: float = 32.0  # beside the tile's
+    held: float = 0.75  # registers for each request of a stage
+    spill: float = 0.6  # the loss for needing twice the registers that there are
+    unstaged: float = 0.16  # the share of the other accesses' cycles in the first-level cache that shows
+    last_wave: float = 0.35  # lives of a block
+    tail: float = 0.6  # blocks
 
 
 TILE_WEIGHTS = TileWeights()
@@ -138,7 +138,9 @@ class TileCosts:
         )
         issued = (demand.issued + blocks * weights.prologue) * (1 + weights.spill * max(needed / registers - 1, 0))
         limits = (
-            steps_over(warps * int(max(resident, 1)), WARP_OPERATIONS) * issued / max(resident, 1),  # the busiest quarter
+            steps_over(warps * int(max(resident, 1)), WARP_OPERATIONS)
+            * issued
+            / max(resident, 1),  # the busiest quarter
             warps * demand.pipeline + chunks * demand.written,
             demand.fetched / weights.cache_bytes,
             self.touched / GPU_WEIGHTS.memory_bytes,

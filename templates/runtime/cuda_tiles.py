@@ -1,5 +1,4 @@
-"""Chooses block tiles whose operands pass through shared memory: for nests shaped like a matrix product, such as
-convolutions and distances, and for transposes."""
+"""Chooses a GPU block's tile for a nest shaped like a matrix product, such as a convolution or pairwise distances."""
 
 from __future__ import annotations
 
@@ -8,7 +7,7 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from .cuda_staging import SHARED_BYTES, TileSource, element_bytes
+from .cuda_staging import SHARED_BYTES, element_bytes, tile_bytes
 from .cuda_tile_costs import TileCosts
 from .graph import SMALL_EXTENT, Axis, Node, graph_nodes, in_order, volume
 from .survey import Survey, Use
@@ -20,7 +19,6 @@ LEAST_DEPTH = 8  # terms in a sum, and elements on each side
 WHOLE_WINDOW = 32  # terms of a sum's short axes, which a stage holds together
 SHORT_SUM = 128
 MOST_ACCUMULATORS = 96
-TRANSPOSED_SIDE = 64
 
 
 class Side(NamedTuple):
@@ -118,6 +116,8 @@ def side_options(axes: Sequence[Axis], uses: Sequence[Use], widest: int) -> list
         if not 2 <= math.prod(widths.values()) <= 12:
             continue
         for counts in thread_shares(long, widths, WARP):
+            if counts and counts[0] == 1 and long[0].nominal > widths.get(long[0], 1):
+                continue  # neighbouring threads would read and write far apart
             tilings = {axis: Tiling(width=width) for axis, width in widths.items()}
             for axis, count in zip(long, counts, strict=True):
                 own = widths.get(axis, 1)
@@ -145,12 +145,6 @@ def stage_depths(reducers: Sequence[Node], uses: Sequence[Use], terms: int) -> d
             length = axis.nominal if axis.nominal <= 1.5 * length else length
             tilings |= {axis: Tiling(length, rolled=True)} if length > 1 else {}
     return tilings
-
-
-def tile_bytes(values: Sequence[Node], tilings: dict[Axis, Tiling]) -> float:
-    """With room for the gaps between their rows."""
-    sizes = [element_bytes(node) * math.prod(tilings[a].span for a in node.free if a in tilings) for node in values]
-    return 1.25 * sum(sizes)
 
 
 def product_schedules(survey: Survey, shape: ProductShape, eager: bool, block_sizes: range) -> Iterator[Schedule]:
@@ -204,35 +198,3 @@ def staged_product(survey: Survey, multiprocessors: int, eager: bool) -> Schedul
     costs = TileCosts(survey, shape.reducers, multiprocessors, eager)
     schedules = next(filter(None, (list(product_schedules(survey, shape, eager, sizes)) for sizes in BLOCK_SIZES)), [])
     return min(map(costs.completed, schedules), key=lambda schedule: schedule.cycles, default=None)
-
-
-def staged_transpose(survey: Survey, eager: bool) -> Schedule | None:
-    """For a nest without loops whose large reads lie across its writes, unless 16 bytes can move at a time."""
-    if survey.inner or any(effect.op != "store" or effect.volatile for effect in survey.nest.effects):
-        return None
-    side = 8 if eager else TRANSPOSED_SIDE
-
-    def unit_of(use: Use) -> Axis | None:
-        return next((axis for axis, step in use.strides.items() if step in (1, 2) and 2 * axis.extent >= side), None)
-
-    written = max((use for use in survey.uses if not use.is_load), key=lambda use: use.footprint)
-    along = unit_of(written)
-    crossing = [use for use in survey.uses if use.is_plain and use.is_streamed and unit_of(use) not in (None, along)]
-    crossing = [use for use in crossing if along in use.strides and use.node.dtype in ("float32", "float64")]
-    across = crossing and unit_of(crossing[0])
-    if not along or not across:
-        return None
-    staged = [use.node for use in crossing if unit_of(use) is across]
-    if along.extent % 4 == 0 and all(TileSource(node).width == 4 for node in staged) and not eager:
-        return None
-    width, rows = side // 2, side // 8
-    tilings = {along: Tiling(2, width), across: Tiling(8, rows)}
-    while tile_bytes(staged, tilings) > SHARED_BYTES / 2:
-        if tilings[across].unroll == 2:
-            return None
-        tilings = {along: Tiling(1, width), across: Tiling(4 if tilings[along].unroll > 1 else 2, rows)}
-    order = [axis for axis in survey.nest.outer if axis is not along] + [along]
-    cycles, reason = sum(use.footprint for use in survey.uses) / 2000, "reads lie across the writes"
-    return Schedule(
-        tilings, order, {along: 1, across: width}, width * rows, staged=staged, cycles=cycles, reason=reason
-    )

@@ -24,7 +24,8 @@ from .survey import Survey, operation_cost
 PANEL_BYTES = {"cpu": 2**23, "cuda": 36 * 2**20}
 LEAST_HOISTED_COST = 10  # in additions; a cheaper value is as quickly computed as loaded
 FEWEST_ROWS = {"cpu": 32, "cuda": 256}  # for each to stay with one core or block
-WIDEST_STAGED, MOST_STAGED_COST = 80, 32
+WIDEST_STAGED = 80  # columns of a product, which one tile of a GPU spans
+MOST_STAGED_COST = 32  # additions
 BUSY_ITERATIONS = {"cpu": 128, "cuda": 2**14}
 
 
@@ -50,6 +51,10 @@ def least_work(node: Node) -> float:
     )
 
 
+def equally_varying_parts(value: Node) -> list[Node]:
+    return [part for part in graph_nodes([value], lambda node: node.free == value.free) if part.free == value.free]
+
+
 def staged_parts(steps: StepList, survey: Survey) -> set[Node]:
     """Of the operands of narrow products, which a GPU block computes just once, on their way to shared memory."""
     found: set[Node] = set()
@@ -57,9 +62,7 @@ def staged_parts(steps: StepList, survey: Survey) -> set[Node]:
         factors = node.args[0].args if node.op == "sum" and node.args[0].op in ("mul", "mulz") else ()
         for factor, other in itertools.permutations(factors, 2):
             is_narrow = volume(other.free - factor.free) <= WIDEST_STAGED and factor.free - other.free
-            parts = [
-                part for part in graph_nodes([factor], lambda n: n.free == factor.free) if part.free == factor.free
-            ]  # noqa: B023
+            parts = equally_varying_parts(factor)
             cost = sum(math.inf if part.is_reducer else operation_cost(part, "cuda") for part in parts)
             if is_narrow and cost <= MOST_STAGED_COST and node.dtype == "float32":
                 found.update(parts)

@@ -12,14 +12,11 @@ from typing import Any
 from .algebra import with_axes_tidied, with_short_rows_unrolled, with_small_sizes_fixed, with_sums_factored
 from .finishing import plan_scheduled
 from .graph import Buffer, Nest, graph_nodes, volume
-from .grouping import with_winners_found_in_groups
 from .hoisting import hoist_buried_reducers, hoist_repeated_values, scratch_budget, split_rows
 from .interface import Layout, Plan, Request
 from .launching import Launcher
 from .phases import with_phases_unrolled
-from .products import send_product_to_blas
 from .repair import plan_with_repair
-from .sharing import plan_together, sharers
 from .steps import StepList
 from .survey import Survey
 from .tiling import Schedule
@@ -174,9 +171,10 @@ def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool, later: list[Nest
         from .recurrences import plan_scan
 
         plan_scan(steps, survey)
-    elif later and survey.work >= steps.tuning_floor and (group := sharers(steps, survey, map(simplified, later))):
-        plan_together(steps, group)
-        return len(group)
+    elif later and survey.work >= steps.tuning_floor and any(node.is_reducer for node in survey.binders):
+        from .sharing import plan_with_sharers
+
+        return plan_with_sharers(steps, survey, map(simplified, later))
     else:
         steps.add(nest)
     return 1
@@ -194,12 +192,22 @@ def plan_nest(steps: StepList, nest: Nest) -> None:
     if tune:
         nest = with_phases_unrolled(with_small_sizes_fixed(nest))
         survey = Survey(with_short_rows_unrolled(with_axes_tidied(nest)), steps.device)
-        rewrites = (hoist_repeated_values, split_rows, hoist_buried_reducers, plan_with_repair, send_product_to_blas)
+        rewrites = (hoist_repeated_values, split_rows, hoist_buried_reducers, plan_with_repair, plan_with_blas)
         if any(rewrite(steps, survey) for rewrite in rewrites):
             return
         if any(node.op.startswith("arg") for node in survey.top):
+            from .grouping import with_winners_found_in_groups
+
             survey = Survey(with_winners_found_in_groups(steps, survey), steps.device)
     plan_scheduled(steps, survey, choose_schedule(steps, survey, tune))
+
+
+def plan_with_blas(steps: StepList, survey: Survey) -> bool:
+    if not any(node.op == "sum" and node.args[0].op in ("mul", "add") for node in survey.binders):
+        return False
+    from .products import send_product_to_blas
+
+    return send_product_to_blas(steps, survey)
 
 
 def choose_schedule(steps: StepList, survey: Survey, tune: bool) -> Schedule:

@@ -36,16 +36,15 @@ def plan_scan(steps: StepList, survey: Survey) -> None:
     elif coupled:
         steps.add(nest)
     else:
-        plan_sequences(steps, with_latest_value_carried(nest))
+        nest = with_latest_value_carried(nest)
+        if steps.device == "cpu" or not plan_along_sequences(steps, nest):
+            steps.add(nest)
 
 
-def plan_sequences(steps: StepList, nest: Nest) -> None:
-    if steps.device == "cuda":
-        from .cuda_prefixes import plan_linear_scan
+def plan_along_sequences(steps: StepList, nest: Nest) -> bool:
+    from .cuda_prefixes import plan_linear_scan
 
-        if plan_linear_scan(steps, nest):
-            return
-    steps.add(nest)
+    return plan_linear_scan(steps, nest)
 
 
 def plan_step_by_step(steps: StepList, nest: Nest) -> None:

@@ -64,6 +64,15 @@ def costly_parts(steps: StepList, survey: Survey) -> list[Node]:
     return [node for node in costly if node.op != "mul"]  # which may be fused with an addition
 
 
+def plan_with_sharers(steps: StepList, first: Survey, later: Iterable[Nest]) -> int:
+    """Gives the number of nests that it has planned."""
+    if group := sharers(steps, first, later):
+        plan_together(steps, group)
+    else:
+        steps.add(first.nest)
+    return len(group) or 1
+
+
 def sharers(steps: StepList, first: Survey, later: Iterable[Nest]) -> list[Sharer]:
     """The first nest and as many of the later ones as have costly values in common; none if it is alone."""
     if not (own := costly_parts(steps, first)):
@@ -91,7 +100,7 @@ def sharers(steps: StepList, first: Survey, later: Iterable[Nest]) -> list[Share
 
 def fewest_to_store(common: list[Any], group: Sequence[Sharer], parts: Sequence[Keyed]) -> list[Any]:
     """The outermost of the common values, or else the reducers in them."""
-    needed = set()
+    needed: set[Any] = set()
     for one, nodes in zip(group, parts, strict=True):
         given = {nodes[key]: key for key in common}
         reached = graph_nodes(one.nest.effects, lambda node, given=given: node not in given)  # type: ignore[misc]

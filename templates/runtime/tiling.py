@@ -254,7 +254,8 @@ def in_pieces(roots: Sequence[Node], strips: Sequence[Strip]) -> tuple[Node, ...
 
 def addends_of(term: Node) -> list[Node]:
     """A sum of products goes into its accumulator one product at a time, each in one instruction."""
-    parts, pending = [], [term]
+    parts: list[Node] = []
+    pending = [term]
     while pending and len(parts) + len(pending) <= MOST_ADDENDS and pending[-1].op in ("add", "mul"):
         node = pending.pop()
         if node.op == "mul":
