@@ -62,6 +62,6 @@ def test_staged_nests(tuned_gpu, monkeypatch, name, dtype):
     )
     staged, stage = [], ops.with_operands_staged
     monkeypatch.setattr(ops, "with_operands_staged", lambda nest, *rest: staged.append(nest) or stage(nest, *rest))
-    monkeypatch.setattr(ops, "send_product_to_blas", lambda *_: False)
+    monkeypatch.setattr(ops, "plan_with_blas", lambda *_: False)
     check_against_torch(tuned_gpu, ops.f, formula, shapes, dtype)
     assert staged

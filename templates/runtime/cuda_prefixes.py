@@ -44,7 +44,7 @@ from .tiling import Schedule, Tiling, steps_over
 
 BUSY_THREADS = 2**17
 MOST_SEGMENTS = 2048  # whose ends one warp scans
-WARPS_A_BLOCK = 4
+SCAN_THREADS = 128  # in a block
 STRETCHES = 8  # of a warp's width in one iteration, whose reads are in flight together
 SHORTEST_SEGMENT = 512  # steps, for a warp; a thread takes a sixteenth
 
@@ -221,15 +221,17 @@ class Sweep:
         self.launch(steps, scan.nest.name, kept + effects)
 
     def launch(self, steps: StepList, name: str, effects: Sequence[Node]) -> None:
-        outer = (*self.scan.nest.outer, self.segment)
-        nest = Nest(name, (self.segment, *outer[:-1]), tuple(rebind(effect, [self.turn]) for effect in effects))
-        if self.lane.extent == 1:
-            return steps.add(nest._replace(effects=substituted(nest.effects, {self.lane: NOUGHT})))
-        longest = max(outer, key=lambda axis: axis.extent)
-        tilings = {self.lane: Tiling(threads=WARP), longest: Tiling(threads=WARPS_A_BLOCK)}
-        schedule = Schedule(tilings, (*outer, self.lane), {self.lane: 1, longest: WARP}, WARP * WARPS_A_BLOCK)
-        schedule.reason = "the steps of a linear scan compose"
-        plan_scheduled(steps, Survey(nest._replace(outer=(*outer, self.lane)), "cuda"), schedule)
+        """Neighbouring threads are the lanes of one sequence, or else neighbouring sequences."""
+        outer = (self.segment, *self.scan.nest.outer, self.lane)
+        near = self.lane if self.lane.extent > 1 else outer[-2]
+        far = max((axis for axis in outer if axis is not near), key=lambda axis: axis.extent)
+        width = min(1 << (near.extent - 1).bit_length(), SCAN_THREADS)
+        tilings = {near: Tiling(threads=width), far: Tiling(threads=SCAN_THREADS // width)}
+        spacings = {axis: spacing for axis, spacing in ((near, 1), (far, width)) if tilings[axis].threads > 1}
+        schedule = Schedule(tilings, outer, spacings, SCAN_THREADS, reason="the steps of a linear scan compose")
+        schedule.cycles = float(near is not self.lane)  # only a tuned nest's loop is unrolled
+        nest = Nest(name, outer, tuple(rebind(effect, [self.turn]) for effect in effects))
+        plan_scheduled(steps, Survey(nest, "cuda"), schedule)
 
 
 def exchanged(value: Node, lane: Axis, distance: int) -> Node:

@@ -53,12 +53,19 @@ def product_shape(survey: Survey, least: int) -> ProductShape | None:
     first = max(operands, key=volume, default=frozenset())
     columns = free - first
     rows = first.difference(*(axes for axes in operands if axes & columns))
-    looped = [axis for axis in in_order(free) if axis not in survey.nest.outer]
-    if min(volume(rows), volume(columns)) < least or any(node.detail.ordered for node in reducers) or looped[1:]:
+    sides = [tileable(survey, axes) for axes in (rows, columns)]
+    looped = [axis for side in sides for axis in side if axis not in survey.nest.outer]
+    owners = {frozenset(node for node in survey.binders if axis in node.detail.axes) for axis in looped}
+    if min(map(volume, sides)) < least or len(owners) > 1 or any(node.detail.ordered for node in reducers):
         return None
-    if looped and not (survey.may_reorder(looped[0]) and survey.is_outermost(looped[0])):
-        return None
-    return ProductShape(reducers, in_order(rows), in_order(columns))
+    return ProductShape(reducers, *sides)
+
+
+def tileable(survey: Survey, axes: frozenset[Axis]) -> list[Axis]:
+    """The parallel axes of a side; failing those, one of an outermost reducer, which threads then finish together."""
+    parallel = [axis for axis in in_order(axes) if axis in survey.nest.outer]
+    looped = [axis for axis in in_order(axes) if axis in survey.inner and survey.may_reorder(axis)]
+    return parallel or sorted(filter(survey.is_outermost, looped), key=lambda axis: axis.extent)[-1:]
 
 
 def shared_operands(reducers: Sequence[Node], threaded: frozenset[Axis], tiled: Container[Axis]) -> list[Node]:
@@ -157,12 +164,10 @@ def product_schedules(survey: Survey, shape: ProductShape, eager: bool, block_si
         return written if set(axes) <= set(survey.nest.outer) else math.inf
 
     sides.sort(key=urgency, reverse=True)
-    is_grouped = urgency(sides[0]) == math.inf
-    if is_grouped and len(sides[0]) > 1:
-        return
+    groups = [urgency(axes) == math.inf for axes in sides]
     words = max(map(element_bytes, reducers)) // 4
     # After a short sum the writes matter, and neighbouring threads must make them side by side.
-    is_short = volume(reducers[0].detail.axes) <= SHORT_SUM and not is_grouped
+    is_short = volume(reducers[0].detail.axes) <= SHORT_SUM and not any(groups)
     is_misaligned = is_short and any(
         stride and stride > 1 and stride % 4 for use in stores for stride in use.strides.values()
     )
@@ -179,7 +184,8 @@ def product_schedules(survey: Survey, shape: ProductShape, eager: bool, block_si
         is_sound = threads in block_sizes and 16 <= accumulators <= MOST_ACCUMULATORS and far.threads > 1
         if not (is_sound or (eager and accumulators <= 16 and threads > 1)):
             continue
-        if is_grouped and (near.threads & near.threads - 1 or threads % WARP):
+        group = math.prod(side.threads for side, is_group in zip((near, far), groups, strict=True) if is_group)
+        if any(groups) and (group.bit_count() > 1 or threads % WARP):
             continue
         tile = near.tilings | far.tilings
         threaded = [axis for axis, tiling in tile.items() if tiling.threads > 1]
@@ -190,10 +196,20 @@ def product_schedules(survey: Survey, shape: ProductShape, eager: bool, block_si
         yield from (Schedule(tilings, order, spacings, threads, staged=operands[key]) for tilings in fitting[:2])
 
 
+def cuts_across_rows(survey: Survey, shape: ProductShape) -> bool:
+    """Whether a large array is contiguous along an axis that no tile spans, so that most of each fetch is wasted."""
+    spanned = {*shape.rows, *shape.columns, *(axis for node in shape.reducers for axis in node.detail.axes)}
+    largest = max(use.footprint for use in survey.uses)
+    units = [
+        {a for a, step in use.strides.items() if step in (1, 2)} for use in survey.uses if 4 * use.footprint > largest
+    ]
+    return any(axes and spanned.isdisjoint(axes) for axes in units)
+
+
 def staged_product(survey: Survey, multiprocessors: int, eager: bool) -> Schedule | None:
     is_plain = all(effect.op != "update" and not effect.volatile for effect in survey.nest.effects)
     shape = is_plain and product_shape(survey, 2 if eager else LEAST_DEPTH)
-    if not shape:
+    if not shape or cuts_across_rows(survey, shape):
         return None
     costs = TileCosts(survey, shape.reducers, multiprocessors, eager)
     schedules = next(filter(None, (list(product_schedules(survey, shape, eager, sizes)) for sizes in BLOCK_SIZES)), [])

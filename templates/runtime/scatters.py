@@ -61,7 +61,7 @@ def plan_gpu_scatter(steps: StepList, nest: Nest, atomic: bool) -> None:
             volume([*nest.outer, *over.axes]) // (64 * max(over.target.last + 1, 1)),
             UNCONTENDED // max(over.target.last + 1, 1),
         )
-        if over.axes and copies >= 4 and steps.is_worthwhile(volume([*nest.outer, *over.axes]), 0.25):
+        if over.axes and copies >= 4 and steps.is_worthwhile(volume([*nest.outer, *over.axes]), 0.02):
             copy = compute(
                 "remainder", compute("quotient", over.axes[0], 32), size_node(("copies", over.target), copies)
             )
