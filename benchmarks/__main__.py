@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.keops import KEOPS_FORMULAS
 from benchmarks.main_set import MAIN
 from benchmarks.report import PEERS, Results, table
 from benchmarks.wider_set import WIDER
@@ -65,7 +66,7 @@ def parse_options() -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--set", choices=[*SETS, "all"], default="main")
     add("--only", metavar="A,B", help="these workloads, from either set")
-    add("--peers", default=",".join(PEERS), help="any of %(default)s, or none")
+    add("--peers", default=",".join(PEERS), help="any of %(default)s and keops, or none")
     add("--check", action=argparse.BooleanOptionalAction, help="compare with PyTorch first (default: if peers run)")
     add("--limit", type=float, default=60, metavar="SECONDS", help="for one contestant on one workload")
     add("--warm", type=int, default=0, metavar="N", help="first fill torch.compile's cache from N processes")
@@ -74,7 +75,7 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     options.peers = [] if options.peers == "none" else options.peers.split(",")
     options.names = options.only.split(",") if options.only else list(SETS.get(options.set, WORKLOADS))
-    for given, known in ((options.peers, PEERS), (options.names, WORKLOADS)):
+    for given, known in ((options.peers, (*PEERS, "keops")), (options.names, WORKLOADS)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"{unknown[0]} is none of {', '.join(known)}")
     return options
@@ -88,6 +89,8 @@ def measure_all(options: argparse.Namespace) -> Results:
         names = options.names
         if job == "tkc":
             names = [name for name in names if "failed" not in results[name].get("check", {})]
+        elif job == "keops":
+            names = [name for name in names if name in KEOPS_FORMULAS]
         elif options.device == "cuda":
             for name in (name for name in names if job in WORKLOADS[name].stalls):
                 results[name][job] = {"failed": "not run, since it compiles this formula for minutes"}

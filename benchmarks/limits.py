@@ -1,4 +1,4 @@
-"""Measures what the table of workloads does not: bandwidth, overheads, compile times, memory, and gradients' cost."""
+"""Measures what the table of workloads does not: overheads, compile times, memory, and gradients' cost."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ from tkc.verify.timing import median_seconds, seconds_once, waiter
 Rows = Iterator[tuple[str, str]]
 
 SPEC = specification() + "kernel matmul(w: real[M, K], x: real[K, N]) -> y:\n    y[i, k] := w[i, j] * x[j, k]\n"
-MEMORY_BOUND = ("matvec_sum", "xlogyt", "layernorm", "softmax", "gelu", "laplacian")
 CACHED_CALL = """
 import sys
 from benchmarks.limits import Bench
@@ -79,17 +78,6 @@ class Bench:
         kernel, arrays = self.prepare(name)
         self.wait(None)
         return seconds_once(lambda: kernel(*arrays), self.wait)
-
-    def bandwidth(self) -> Rows:
-        source = self.xp.ones(2**28 if self.device == "cuda" else 2**26, "float32")
-        target = self.xp.empty_like(source)
-        copy = self.xp.copyto if self.device == "cuda" else _threaded_copy
-        rate = 2 * source.nbytes / self.seconds(copy, target, source)
-        yield "Copy bandwidth, read plus written", f"{rate / 1e9:.1f} GB/s"
-        for name in MEMORY_BOUND:
-            kernel, arrays = self.prepare(name)
-            moved = sum(array.nbytes for array in (*arrays, kernel(*arrays)))
-            yield f"`{name}`, share of that", f"{moved / self.seconds(kernel, *arrays) / rate:.0%}"
 
     def overhead(self) -> Rows:
         kernel, arrays = self.prepare("gauss", 4, 4, 3)
@@ -155,15 +143,8 @@ class Bench:
             yield f"Matrix product at 4096: a dense cotangent's time over that of {words}", f"{speedup:.1f}"
 
 
-def _threaded_copy(target: Any, source: Any) -> None:
-    import torch
-
-    torch.from_numpy(target).copy_(torch.from_numpy(source))
-
-
 def main() -> None:
-    # Bandwidth is last, since it starts PyTorch's threads.
-    parts = ["overhead", "startup", "growth", "memory", "gradient", "cotangents", "bandwidth"]
+    parts = ["overhead", "startup", "growth", "memory", "gradient", "cotangents"]
     parser = argparse.ArgumentParser("python -m benchmarks.limits", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

@@ -20,22 +20,35 @@ def _comparison(rows: dict[str, Row], column: str, ratios: list[float]) -> list[
     return cells
 
 
+def _share(rows: dict[str, Row]) -> str:
+    """Of the hardware's limit, for the value."""
+    check, ours = rows.get("check", {}), rows.get("tkc", {})
+    return f"{check['least'] / ours['value']:.0%} {check['bound']}" if "least" in check and "value" in ours else ""
+
+
 def table(results: Results) -> str:
     """Markdown. A ratio is the best peer's time over tkc's."""
     ratios: dict[str, list[float]] = {"value": [], "grad": []}
     header = ["Workload", "Value, ms", "Best peer", "Ratio", "With gradient, ms", "Best peer", "Ratio", "First call, s"]
-    lines, first_calls = [header, ["---"] + ["--:"] * 7], []
+    lines, first_calls = [[*header, "Share of the limit"], ["---"] + ["--:"] * 8], []
     for name, rows in results.items():
         # Whichever ran first met an empty cache.
         first = [rows[job]["first"] for job in ("check", "tkc") if "first" in rows.get(job, {})][:1]
         first_calls += first
         cells = [cell for column in ratios for cell in _comparison(rows, column, ratios[column])]
-        lines.append([name, *cells, f"{first[0]:.2f}" if first else ""])
+        lines.append([name, *cells, f"{first[0]:.2f}" if first else "", _share(rows)])
     if ratios["value"]:
         for label, summary in ((f"Geometric mean of {len(ratios['value'])}", geometric_mean), ("Worst", min)):
             value, grad = (f"**{summary(column):.2f}**" for column in ratios.values())
-            lines.append([f"**{label}**", "", "", value, "", "", grad, ""])
+            lines.append([f"**{label}**", "", "", value, "", "", grad, "", ""])
     notes = [f"Median first call: {median(first_calls):.2f} s."] if first_calls else []
+    if rates := next((rows["check"]["rates"] for rows in results.values() if "rates" in rows.get("check", {})), None):
+        notes.append(
+            f"The limits: {rates['bytes'] / 1e9:.4g} GB/s, {rates['multiply-adds'] / 1e9:.5g} billion multiply-adds a second."
+        )
     for name, rows in results.items():
+        if all("value" in rows.get(job, {}) for job in ("tkc", "keops")):
+            value, grad = (rows["keops"][column] / rows["tkc"][column] for column in ratios)
+            notes.append(f"- {name}: KeOps takes {value:.1f} times as long, and {grad:.1f} times with the gradient.")
         notes += [f"- {name}, {job}: {row['failed']}" for job, row in rows.items() if "failed" in row]
     return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes, ""])

@@ -9,6 +9,8 @@ import json
 import sys
 from typing import Any
 
+from benchmarks.ceilings import copy_rate, least_seconds, multiply_add_rate
+from benchmarks.keops import KeOps
 from benchmarks.main_set import MAIN
 from benchmarks.peers import Call, Jax, Torch
 from benchmarks.wider_set import WIDER
@@ -64,7 +66,10 @@ def measure(job: str, contestant: Any, device: str, workload: Workload) -> Row:
     waiter(device)(None)
     if job == "check":
         check(contestant, Torch(device), workload, arrays)
-        return {"first": contestant.first_call}
+        moved = sum(array.nbytes for array in (*arrays, contestant.cotangent))
+        least, bound = least_seconds(device, workload.kernel, getattr(workload, device), workload.dtype, moved)
+        rates = {"bytes": copy_rate(device), "multiply-adds": multiply_add_rate(device)}
+        return {"first": contestant.first_call, "least": least, "bound": bound, "rates": rates}
     value, both = contestant.calls(workload, arrays)
     if job == "warm":
         contestant.wait(both())
@@ -82,6 +87,8 @@ def release_gpu_memory() -> None:
 def main(job: str, device: str, *names: str) -> None:
     if job in ("tkc", "check"):
         contestant: Any = Tkc(device)
+    elif job == "keops":
+        contestant = KeOps(device)
     else:
         contestant = Jax(device) if job == "xla" else Torch(device, compiled=job != "eager")
     print(MARK + "{}", flush=True)

@@ -85,16 +85,17 @@ def test_a_module_is_annotated_and_documented():
     assert all(one.__doc__ for one in (ops, *exported, *methods))
 
 
-BLAS, ORDERED = "cpu_blas cuda_blas", "dask_ordered torch_ordered"
+REDUCERS = "cuda_tiles sharing"
+SUMS = f"{REDUCERS} products cpu_blas cuda_blas"
 FILES_NEEDED = {
     "y[i] = 2 * x[i]": "",
     "y[i] = real(x[i] * 2j * x[i])": "complexes",
-    "y = sum[i](x[i])": BLAS,
-    "y = sqrt(sum[i](x[i]))": f"{BLAS} cut_stages",
-    "y = min[i](x[i])": f"{BLAS} {ORDERED}",
-    "y = min[i](x[i], rank=1)": f"{BLAS} ranking",
-    "y: real[N]; y[i] = x[i] + y[pad(i - 1)] scan i": "recurrences",
-    "y: real[N]; y[g[i]] += x[i]": f"{BLAS} scatters",
+    "y = sum[i](x[i])": SUMS,
+    "y = sqrt(sum[i](x[i]))": f"{SUMS} cut_stages",
+    "y = min[i](x[i])": f"{REDUCERS} dask_ordered torch_ordered",
+    "y = min[i](x[i], rank=1)": f"{REDUCERS} ranking grouping",
+    "y: real[N]; y[i] = x[i] + y[pad(i - 1)] scan i": "recurrences cuda_prefixes",
+    "y: real[N]; y[g[i]] += x[i]": "scatters",
 }
 
 

@@ -10,6 +10,7 @@ from .graph import (
     Axis,
     Nest,
     Node,
+    Prefetch,
     binder,
     compute,
     graph_nodes,
@@ -25,6 +26,7 @@ from .widening import spread_of, unit_axis
 WIDEST_RECORD = 8  # elements that are interleaved by shuffles
 PREFETCHED_BYTES = 2**21  # in an array that is taken to come from memory
 BYTES_AHEAD = 2048
+FAR_JUMP = 512  # bytes from one step to the next, which the hardware does not foresee
 SHORT_ROW = 2**15  # bytes; the next such row is fetched while this one is worked on
 
 
@@ -106,24 +108,29 @@ def with_records_stored_together(effects: Sequence[Node]) -> list[Node]:
 def with_prefetches(nest: Nest) -> tuple[Node, ...]:
     """Ask early for the memory of large arrays, which keeps more of it in flight than the hardware would."""
     survey = Survey(nest, "tiled")
-    if any(use.is_load and use.node.detail.across for use in survey.uses):
-        return nest.effects  # so many rows at once evict each other's early lines
-    marked = {}
-    for use in survey.uses:
-        is_direct = use.is_load and not any(n.op == "load" or n.is_reducer for n in graph_nodes(use.node.args[:1]))
-        if is_direct and use.is_streamed and use.footprint >= PREFETCHED_BYTES and (ahead := step_ahead(use)):
-            marked[use.node] = with_detail(use.node, ahead=ahead[0], distance=ahead[1])
+    transposes = any(use.is_load and use.node.detail.across for use in survey.uses)
+    marked: dict[Node, Node] = {}
+    for use in sorted(survey.uses, key=lambda use: not use.is_load):
+        is_direct = not any(node.op == "load" or node.is_reducer for node in graph_nodes([offset_of(use.node)]))
+        if use.node.op != "update" and is_direct and (ahead := fetch_ahead(use, transposes)):
+            node = use.node if use.is_load else transform([use.node], given=marked)[0]
+            marked[use.node] = with_detail(node, ahead=ahead)
     return transform(nest.effects, given=marked)
 
 
-def step_ahead(use: Use) -> tuple[Axis, int] | None:
+def fetch_ahead(use: Use, transposes: bool) -> Prefetch | None:
+    """So many rows as a transpose has would evict each other's early lines from the first level."""
     loops = [axis for axis in use.loops if axis.kind == "loop" and axis.extent > 1 and use.strides.get(axis)]
-    if not loops:
+    jump = abs(use.strides[loops[-1]] or 0) * use.itemsize if loops else 0
+    if jump < 64 or use.footprint < PREFETCHED_BYTES / 4:
         return None
-    jump = abs(use.strides[loops[-1]] or 0) * use.itemsize
-    if jump < 64:
+    if transposes:
+        return Prefetch(loops[-1], 4, level=2) if jump >= FAR_JUMP or not use.is_load else None
+    if not use.is_load:
         return None
+    if not use.is_streamed or use.footprint < PREFETCHED_BYTES:
+        return Prefetch(loops[-1], 8) if jump >= FAR_JUMP else None
     if jump * loops[-1].extent <= SHORT_ROW and loops[1:]:
-        return loops[-2], 1
+        return Prefetch(loops[-2], 1)
     copies = math.prod(axis.extent for axis in use.strides if axis.kind == "unrolled")
-    return loops[-1], max(BYTES_AHEAD // (64 * copies), 1)
+    return Prefetch(loops[-1], max(BYTES_AHEAD // (64 * copies), 1))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from .cpu_elementary import CpuElementary
 from .cpu_target import CpuTarget
 from .llvm_emitter import Emitter, Parts
@@ -64,7 +66,7 @@ class CpuEmitter(Emitter):
 
     def emit_prefetch(self, instruction: Instruction, pointer: Parts) -> Parts:
         for address in self.scalars(pointer):
-            self.code.call("llvm.prefetch.p0", "void", 1, address, "i32 0", "i32 3", "i32 1")
+            self.code.call("llvm.prefetch.p0", "void", 1, address, "i32 0", f"i32 {4 - instruction.detail}", "i32 1")
         return []
 
     def from_float16(self, value: LlvmValue) -> LlvmValue:
@@ -80,6 +82,18 @@ class CpuEmitter(Emitter):
         kind = value.type.replace("float", "half")
         half = self.code.assign(f"fptrunc {value} to {kind}")
         return self.code.value("float16", value.lanes, f"bitcast {kind} {half} to {llvm_type('float16', value.lanes)}")
+
+    def emit_load(self, instruction: Instruction, pointer: Parts, mask: Parts | None = None) -> Parts:
+        if not instruction.detail.mostly_contiguous:
+            return super().emit_load(instruction, pointer, mask)
+        (base,), (spread,) = (self.values[arg] for arg in instruction.args[0].args)
+        first, read = spread.lane(0), partial(super().emit_load, instruction)
+        is_bent = spread.compare(
+            "ne", first.splat(spread.lanes) + self.code.constants(spread.dtype, range(spread.lanes))
+        ).any()
+        zeros = self.code.constant(instruction.dtype, instruction.lanes, 0)
+        straight = self.code.replace(~is_bent, zeros, lambda: read([base.offset(first, instruction.dtype)], mask)[0])
+        return [self.code.replace(is_bent, straight, lambda: read(pointer, mask)[0], rare=True)]
 
     def load(self, dtype: str, lanes: int, pointer: Parts, mask: Parts | None, access: Access) -> Parts:
         address, size = pointer[0], DTYPE_BITS[dtype] // 8

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from .cpu_accesses import WIDEST_RECORD
-from .graph import ALWAYS, SMALL_EXTENT, Axis, Node, buffer_of, volume
+from .graph import ALWAYS, SMALL_EXTENT, Axis, Node, buffer_of, strides_of, volume
 from .scalars import LONGEST_STEP
 from .survey import Survey, Tilings, Use, climbed, copies, distinct_copies, first_tiles, trips
 from .tiling import UNTILED, Schedule, Tiling
@@ -17,9 +17,15 @@ CYCLES_AN_OPERATION = 0.35
 BYTES_A_CYCLE = 10  # from memory, for one core
 THOROUGH_WORK = 2**25  # operations, beyond which the search starts twice
 CYCLES_A_ROW_MASK = 8  # where the rows of a tile need different masks, which the scalar unit makes
+CYCLES_A_FAR_VECTOR = 1.2  # read from the second-level cache
 CYCLES_A_CHUNK = 20_000  # the least work worth a block of its own
 FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 2**15, 2**20
 ROWS_A_CHUNK = 64  # of a walk down the columns of a large array
+
+
+def is_plain_product(node: Node) -> bool:
+    factors = node.args[0].args if node.op == "sum" and node.args[0].op == "mul" else ()
+    return bool(factors) and all(factor.op == "load" and factor.free < node.args[0].free for factor in factors)
 
 
 class CpuScheduler:
@@ -31,6 +37,8 @@ class CpuScheduler:
         self.lanes = vector_bytes // (8 if doubles else 4)
         self.cores = os.cpu_count() or 1  # not the thread count, on which no bit of a result may depend
         self.short = survey.unrolled(CPU_CODE_LIMIT // 8)
+        # The tile of a plain product has work enough for its loop, and unrolling it only spoils the packed copies.
+        self.contracted = {axis for node in survey.binders if is_plain_product(node) for axis in node.detail.axes}
         self.divisible = survey.divisible
         self.large = list(
             {buffer_of(u.node): u for u in survey.uses if u.is_streamed and u.footprint > SECOND_LEVEL_BYTES}.values()
@@ -106,7 +114,8 @@ class CpuScheduler:
                 sizes = {1, 2, 4, 6, 8, 12, self.lanes} | ({axis.extent} if axis.extent <= SMALL_EXTENT else set())
                 options[axis] = sorted(size for size in sizes if size <= axis.extent)
             elif axis in survey.inner and axis.exact and survey.may_reorder(axis):
-                options[axis] = [size for size in (1, 2, 4, 8, self.lanes) if size <= axis.extent]
+                unrolls = (1, self.lanes) if axis in self.contracted else (1, 2, 4, 8, self.lanes)
+                options[axis] = [size for size in unrolls if size <= axis.extent]
         return options
 
     def best_tile(self, vectors: Sequence[Axis]) -> tuple[float, dict[Axis, int]]:
@@ -178,9 +187,15 @@ class CpuScheduler:
             each = 0.7 if stride == 1 else 1.5 * abs(stride) + (0 if use.is_load else 4)
         elif use.is_load and any(tilings[axis].width == lanes for axis in units):
             each = 3.5
+        elif use.is_load and stride is None and strides_of(use.node.args[0], roughly=True).get(lane) == 1:
+            each = 4 + 24 * lanes / max(lane.nominal, lanes)  # gathers, but only at the edges
         else:
             each = lanes * (1.5 if use.is_load else 3)
         runs = trips(tilings, use.loops) * distinct_copies(tilings, use)
+        least = (
+            CYCLES_A_FAR_VECTOR if lane and use.is_load and self.tile_bytes(use, tilings) > FIRST_LEVEL_BYTES else 0.7
+        )
+        each = max(each, least) if lane else each
         if use.is_load and use.node.args[1] is not ALWAYS:
             each += 0.7 if lane else 1.5
         if self.walked_axis(use, tilings):
@@ -193,9 +208,17 @@ class CpuScheduler:
         if self.may_pack and lane and use.is_packable(tilings):
             elements = trips(tilings, use.strides) * math.prod(tilings.get(axis, UNTILED).span for axis in use.strides)
             packing = elements * use.itemsize / (8 if stride == 1 else 4) + self.launch_cycles / 2
-            if (packed := runs * 0.7 + packing) < 0.8 * runs * each:
+            if (packed := runs * least + packing) < 0.8 * runs * each:
                 return packed, True
         return runs * each, False
+
+    def tile_bytes(self, use: Use, tilings: Tilings) -> int:
+        """That one tile of outputs goes through."""
+        outer = self.survey.nest.outer
+        spans = (
+            tilings.get(a, UNTILED).span if a in outer else a.nominal for a, step in use.strides.items() if step != 0
+        )
+        return min(math.prod(spans) * use.itemsize, use.footprint)
 
     def walked_axis(self, use: Use, tilings: Tilings) -> Axis | None:
         """The innermost loop, if each of its steps jumps to new cache lines far away."""
@@ -224,7 +247,9 @@ class CpuScheduler:
                 lines = math.prod(spans.values()) / run * math.ceil(run * use.itemsize / 64)
                 stride = use.strides[axis]
                 continues = stride is not None and abs(stride) <= run * LONGEST_STEP
-                total += lines * (min(run * use.itemsize / 64, 1) if continues else 2) * (1 if use.is_load else 1.1)
+                is_cached = 3 * use.footprint <= SECOND_LEVEL_BYTES
+                weight = (0.03 if is_cached else 1) if use.is_load else 0.3 if continues else 1.1
+                total += lines * (min(run * use.itemsize / 64, 1) if continues else 2) * weight
         return total
 
     def chunks(self, cycles: float, tilings: Tilings, streamed: Sequence[Use]) -> int:

@@ -82,8 +82,19 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces) 
     }
     may_overlap = not any(effect.volatile for effect in nest.effects)
     exact = schedule.cycles > CYCLES_TO_SPECIALISE[steps.device] * bool(steps.tuning_floor)
+
+    def is_unrolled_loop(axis: Axis, tiling: Tiling) -> bool:
+        """Whose every term would otherwise carry a test."""
+        return axis not in nest.outer and not tiling.vector and tiling.threads == 1
+
     splits = {
-        axis: Split(axis, tiling, threads.get(schedule.spacings.get(axis, 0)), may_overlap, exact)
+        axis: Split(
+            axis,
+            tiling,
+            threads.get(schedule.spacings.get(axis, 0)),
+            may_overlap,
+            exact or is_unrolled_loop(axis, tiling),
+        )
         for axis, tiling in schedule.tilings.items()
         if tiling.span > 1
     }
@@ -97,9 +108,9 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces) 
     effects = split_inner_axes(with_operands_packed(steps, nest, schedule, splits), splits)
     own_threads = [split.thread for split in outer]
     group = [thread for thread in threads.values() if thread not in own_threads]
-    tile = sorted(
-        (part for split in outer for part in split.parts if part.kind != "threads"), key=lambda a: a.kind == "lanes"
-    )
+    tile = [part for split in outer for part in split.parts if part.kind != "threads"]
+    # On a CPU the shortest is innermost, since the operands that vary along it are all held at once.
+    tile.sort(key=lambda part: (part.kind == "lanes", -part.extent * (steps.device == "cpu")))
     fresh = conjoin(*(split.fresh for split in outer))
     effects = tuple(
         under(tile, [part.count for part in tile], effect, conjoin(fresh, leader_of(group, effect)))

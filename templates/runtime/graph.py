@@ -42,15 +42,23 @@ class Buffer:
         return max(self.last - self.first + 1, 0) * self.itemsize
 
 
+class Prefetch(NamedTuple):
+    """Of the memory that an access will touch so many steps of a loop later."""
+
+    loop: Axis
+    steps: int
+    level: int = 1  # of the cache
+
+
 class Reach(NamedTuple):
     """The detail of a `load`, whose args are its offset and its mask."""
 
     buffer: Buffer
     volatile: bool = False  # the nest itself writes this memory
     across: Axis | None = None  # an unrolled axis along which rows are fetched, to be turned into lanes
-    ahead: Axis | None = None  # a loop, for whose later steps memory is prefetched
-    distance: int = 0  # in steps
+    ahead: Prefetch | None = None
     width: int = 1  # the whole record of so many elements that holds this one is fetched
+    filtered: bool = False  # the array holds 0 wherever the filter fails of the sum that reads it
 
 
 class Over(NamedTuple):
@@ -67,6 +75,7 @@ class Over(NamedTuple):
     part: int = 0
     ordered: bool = False  # the terms are taken in the order written
     across: Axis | None = None  # an unrolled axis whose elements are stored together
+    ahead: Prefetch | None = None
 
 
 class Node:

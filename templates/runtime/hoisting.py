@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+from collections.abc import Sequence
 
+from .algebra import is_rectangular
 from .graph import (
+    ALWAYS,
     EFFECTS,
     SMALL_EXTENT,
+    Axis,
     Nest,
     Node,
     Over,
+    compute,
+    constant,
+    equals,
     graph_nodes,
     in_order,
     rebind,
+    strides_of,
     substituted,
     volume,
+    with_args,
+    with_detail,
 )
 from .panels import plan_in_panels
 from .steps import StepList, replaced
 from .survey import Survey, operation_cost
 
 PANEL_BYTES = {"cpu": 2**23, "cuda": 36 * 2**20}
+CORE_PANEL_BYTES, PANEL_ROWS = 2**19, 128
 LEAST_HOISTED_COST = 10  # in additions; a cheaper value is as quickly computed as loaded
 FEWEST_ROWS = {"cpu": 32, "cuda": 256}  # for each to stay with one core or block
 WIDEST_STAGED = 80  # columns of a product, which one tile of a GPU spans
@@ -37,6 +49,12 @@ def scratch_budget(steps: StepList, survey: Survey) -> int:
     """No scratch array outgrows both a panel and the arrays that the nest works on."""
     floor = PANEL_BYTES[steps.device] if steps.tuning_floor else 2**12
     return max(floor, 0, *(use.footprint for use in survey.uses))
+
+
+def panel_bytes(steps: StepList, row: int) -> int:
+    """On a CPU, small enough to stay in the cores' own caches, if it then still has rows to tile."""
+    cached = CORE_PANEL_BYTES * (os.cpu_count() or 1) if steps.device == "cpu" else steps.budget
+    return min(max(cached, PANEL_ROWS * row), steps.budget)
 
 
 def stored_bytes(node: Node) -> int:
@@ -102,19 +120,24 @@ def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
     """Plan the nest with some of those values computed first, if there are any."""
     nest, budget = survey.nest, steps.budget
     values = repeated_values(steps, survey)
-    small = [node for node in values if stored_bytes(node) <= budget]
-    for node in (node for node in values if node not in small):
+    filtered = filtered_factors(survey, values)
+    if untested := {node: factor for node, factor in filtered.items() if not is_under_filter(factor, node)}:
+        steps.add(replaced(nest, {node: with_factor_filtered(node, factor) for node, factor in untested.items()}))
+        return True
+    row_bytes = {node: stored_bytes(node) // volume(node.free.intersection(nest.outer)) for node in values}
+    large = [node for node in values if stored_bytes(node) > panel_bytes(steps, row_bytes[node])]
+    is_repeatable = all(effect.op != "update" and not effect.volatile for effect in nest.effects)
+    for node in (node for node in large if is_repeatable and row_bytes[node] <= budget):
         axis = next((axis for axis in nest.outer if axis in node.free and axis.extent > 1), None)
-        least = stored_bytes(node) // math.prod(other.extent for other in nest.outer if other in node.free)
-        is_repeatable = all(effect.op != "update" and not effect.volatile for effect in nest.effects)
-        if axis and is_repeatable and least <= budget and all(axis in other.free for other in small):
+        if axis and all(axis in other.free for other in values if other not in large):
             together = sum(stored_bytes(other) for other in values if other.free == node.free)
-            most = max(budget * axis.extent // max(stored_bytes(node), together // 2), 1)
-            plan_in_panels(steps, nest, axis, most)
+            most = panel_bytes(steps, row_bytes[node]) * axis.extent // max(stored_bytes(node), together // 2)
+            plan_in_panels(steps, nest, axis, max(most, 1))
             return True
+    small = [node for node in values if stored_bytes(node) <= budget]
     if not small:
         return False
-    is_paneled = any(node not in small for node in values)
+    is_paneled = bool(large)
     chosen = (min if is_paneled else max)(small, key=stored_bytes)
     group = [node for node in small if node.free == chosen.free]
     parts = [part for part in graph_nodes(arg for node in group for arg in node.args) if part.free <= chosen.free]
@@ -130,8 +153,44 @@ def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
     if not shared and rowwise and all(part.free == rowwise[0].free for part in rowwise):
         nodes, rows = rowwise, group
     axes = [axis for axis in dict.fromkeys([*nest.outer, *in_order(nodes[0].free)]) if axis in nodes[0].free]
-    steps.add(replaced(nest, steps.materialise(f"{nest.name}_shared", nodes, axes, rows)))
+    if not rows and (source := stored_source(nodes[0])):
+        axes.sort(key=lambda axis: -abs(source[axis] or 0))
+    loads = steps.materialise(f"{nest.name}_shared", nodes, axes, rows, padded=True)
+    loads |= {node: with_detail(loads[node], filtered=True) for node in filtered.values() if node in loads}
+    steps.add(replaced(nest, loads))
     return True
+
+
+def filtered_factors(survey: Survey, values: Sequence[Node]) -> dict[Node, Node]:
+    """For each filtered sum of products, the factor among `values` that could take the filter into its array."""
+    return {
+        node: factor
+        for node in survey.binders
+        if node.op == "sum"
+        and node.args[0].op in ("mul", "mulz")
+        and node.args[2] is not ALWAYS
+        and is_rectangular(node)
+        for factor in node.args[0].args
+        if factor in values and node.args[2].free <= factor.free and "float" in factor.dtype
+    }
+
+
+def is_under_filter(factor: Node, total: Node) -> bool:
+    return factor.op == "select" and factor.args[0] is total.args[2] and equals(factor.args[2], 0)
+
+
+def with_factor_filtered(total: Node, factor: Node) -> Node:
+    term, position, mask, *counts = total.args
+    zeroed = compute("select", mask, factor, constant(0, factor.dtype))
+    return with_args(
+        total, [with_args(term, [zeroed if arg is factor else arg for arg in term.args]), position, mask, *counts]
+    )
+
+
+def stored_source(value: Node) -> dict[Axis, int | None] | None:
+    """The strides of an array as large as the value that it reads. In the same layout it needs no transpose."""
+    loads = (node for node in equally_varying_parts(value) if node.op == "load")
+    return next((strides for node in loads if (strides := strides_of(node.args[0])).keys() == value.free), None)
 
 
 def hoist_buried_reducers(steps: StepList, survey: Survey) -> bool:

@@ -33,7 +33,7 @@ op (args; detail)
                                 combines each lane with memory: in lane order on the CPU, atomically on
                                 the GPU. The pointer has the value's lanes; or, for a GPU's sum of 2 or 4
                                 float32, it is the aligned address of the first
-    prefetch (pointer)          a hint, harmless at any address
+    prefetch (pointer; level)   a hint, harmless at any address
     variable ()    get (variable)    set (variable, value)
     loop (start, stop, step; unroll hint)     runs `body`, in which the instruction is the counter; step > 0
     if (condition)              runs `body`; the condition is a scalar
@@ -56,11 +56,12 @@ ELEMENTARY = frozenset(
 
 
 class Access(NamedTuple):
-    """How a load or store reaches memory. A vector of pointers is a gather or scatter, and ignores it."""
+    """How a load or store reaches memory. A vector of pointers is a gather or scatter, and has no step."""
 
     step: int = 1  # elements from lane to lane, of either sign; what lies between is not touched
     aligned: bool = False  # to the size of the whole vector
     constant: bool = False  # nothing writes this memory while the routine runs
+    mostly_contiguous: bool = False  # a gather, whose pointers are an `offset` by a vector, and usually neighbours
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .algebra import with_axes_tidied, with_short_rows_unrolled, with_small_sizes_fixed, with_sums_factored
+from .copies import without_copies
 from .finishing import plan_scheduled
 from .graph import Buffer, Nest, graph_nodes, volume
 from .hoisting import hoist_buried_reducers, hoist_repeated_values, scratch_budget, split_rows
@@ -21,6 +22,7 @@ from .steps import StepList
 from .survey import Survey
 from .tiling import Schedule
 from .tracing import COMPLEX_TYPES, PINNED_DTYPES, Faults, Tensor, Tracer, dense_tensor
+from .windows import copy_windowed_arrays
 
 TUNING_FLOOR = 4096  # operations, below which a nest gets plain loops that serve every small shape
 COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
@@ -101,6 +103,8 @@ class Planner:
                 self.export(tensor, tensor.export)
         buffers = [tensor.buffer for tensor in outputs if tensor.buffer]
         nests = self.live_nests(set(buffers))
+        given = {tensor.buffer for tensor in self.tensors.values() if tensor.given}
+        nests, buffers = without_copies(nests, buffers, given)
         steps = StepList(self.request.device, TUNING_FLOOR, plan_nest)
         checks = any(node.op == "check" for nest, _ in nests for node in graph_nodes(nest.effects))
         if checks:
@@ -192,8 +196,8 @@ def plan_nest(steps: StepList, nest: Nest) -> None:
     if tune:
         nest = with_phases_unrolled(with_small_sizes_fixed(nest))
         survey = Survey(with_short_rows_unrolled(with_axes_tidied(nest)), steps.device)
-        rewrites = (hoist_repeated_values, split_rows, hoist_buried_reducers, plan_with_repair, plan_with_blas)
-        if any(rewrite(steps, survey) for rewrite in rewrites):
+        early = (hoist_repeated_values, split_rows, hoist_buried_reducers, plan_with_repair)
+        if any(rewrite(steps, survey) for rewrite in (*early, plan_with_blas, copy_windowed_arrays)):
             return
         if any(node.op.startswith("arg") for node in survey.top):
             from .grouping import with_winners_found_in_groups

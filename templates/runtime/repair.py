@@ -96,6 +96,8 @@ def masked_product(product: Node, mask: Node) -> Node | None:
     """Only if each test is made less often than the product: by a read that has it already, or for a shared factor."""
     if product.op != "mul":
         return None
+    if any(factor.op == "load" and factor.detail.filtered and mask.free <= factor.free for factor in product.args):
+        return product
     factors, tests, left = [], conditions_of(mask), set(conditions_of(mask))
     for factor in product.args:
         made = conditions_of(factor.args[1]) if factor.op == "load" else []

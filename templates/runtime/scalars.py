@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .builder import Builder, Linear, linear_of
-from .graph import ALWAYS, COMPARE, Axis, Buffer, Node, buffer_of, conditions_of, is_known, offset_of
+from .graph import ALWAYS, COMPARE, Axis, Buffer, Node, buffer_of, conditions_of, is_known, offset_of, strides_of
 from .loops import ELEMENTARY, Access, Instruction
 from .tallies import COMBINERS
 
@@ -21,6 +21,12 @@ def fits_32_bits(node: Node) -> bool:
 
 def parameter_dtype(parameter: Buffer | Node) -> str:
     return "pointer" if isinstance(parameter, Buffer) else parameter.dtype
+
+
+def is_mostly_contiguous(load: Node) -> bool:
+    """From lane to lane, as a clamped or wrapped subscript is away from the edges."""
+    strides = strides_of(load.args[0], roughly=True)
+    return any(axis.kind == "lanes" and stride == 1 for axis, stride in strides.items())
 
 
 class ScalarLowering:
@@ -195,20 +201,22 @@ class ScalarLowering:
         return [self.build.pure("load", node.dtype, lanes, start, detail=Access(constant=True)) for start in starts]
 
     def prefetch(self, node: Node, bindings: Bindings) -> None:
-        if axis := node.detail.ahead:
-            later, step = self.pointer(
-                node, {**bindings, axis: bindings[axis].plus(Linear((), node.detail.distance))}, node.detail.width
-            )
-            for line in range(0 if step is None else node.detail.width):
-                self.build.pure(
-                    "prefetch", "void", 1, self.build.address(later, Linear((), 64 * line), "int8", "int64")
-                )
+        if not node.detail.ahead:
+            return
+        (loop, steps, level), width = node.detail.ahead, node.detail.width if node.op == "load" else 1
+        offset = self.lowered(offset_of(node), bindings)
+        if offset.lanes == width == 1 and offset.constant * buffer_of(node).itemsize % 64:
+            return  # a neighbour asks for the line
+        later, step = self.pointer(node, {**bindings, loop: bindings[loop].plus(Linear((), steps))}, width)
+        for line in range(0 if step is None else width):
+            address = self.build.address(later, Linear((), 64 * line), "int8", "int64")
+            self.build.pure("prefetch", "void", 1, address, detail=level)
 
     def fetch(self, node: Node, bindings: Bindings) -> Instruction:
         build, mask, width = self.build, self.mask(node.args[1], bindings), node.detail.width
         pointer, step = self.pointer(node, bindings, width)
         lanes = max(self.lowered(node.args[0], bindings).lanes, width)
-        access = Access(step or 1, width > 1, not node.detail.volatile)
+        access = Access(step or 1, width > 1, not node.detail.volatile, step is None and is_mostly_contiguous(node))
         self.prefetch(node, bindings)
         if mask is not None and node.detail.buffer.shared:
             return build.load_after(mask, pointer, node.dtype, lanes)
@@ -251,6 +259,7 @@ class ScalarLowering:
         elif node.op == "update":
             self.update(node, bindings, None)
         elif across is None:
+            self.prefetch(node, bindings)
             self.put(node, bindings, self.value(value, bindings, value.dtype), mask)
         elif self.device == "cpu":
             self.put_records(node, bindings, mask)

@@ -27,11 +27,12 @@ from .graph import (
     volume,
     with_detail,
 )
-from .hoisting import is_long_reducer, repeated_values, stored_bytes
+from .hoisting import is_long_reducer, least_work, panel_bytes, repeated_values, stored_bytes
 from .panels import Panel, disjoint_panels, overlapping_panels
 from .steps import ScratchArray, StepList, replaced, structure_of
 from .survey import Survey
 
+WORK_A_CARRIED_SUM = 150  # additions, which take as long as adding one to its total in memory
 MOST_PANELS_IN_SINGLE = 128  # beyond which their sums are added in double precision
 
 Keyed = dict[tuple[Any, ...], Node]  # nodes by their structure
@@ -134,25 +135,36 @@ def panel_places(group: Sequence[Sharer]) -> tuple[list[int], list[int]]:
     return batch, [place for place in owned if place not in batch]
 
 
+def panel_size(steps: StepList, first: Sharer) -> int:
+    rows = volume(axis for axis in first.axes if axis in first.nest.outer)
+    return panel_bytes(steps, max(map(stored_bytes, first.values)) // rows)
+
+
 def has_thick_panels(steps: StepList, group: Sequence[Sharer]) -> bool:
-    """Whether a panel far outweighs the sums that are carried from one to the next."""
-    first, (batch, summed) = group[0], panel_places(group)
+    """Whether the work on a panel far outweighs the sums that are carried from one to the next."""
+    first, (batch, summed), room = group[0], panel_places(group), panel_size(steps, group[0])
     problems = volume(first.axes[place] for place in batch)
     size = max(map(stored_bytes, first.values)) // problems
     sums = [node for one in group for place in summed for node in binders_of(one.axes[place], one.nest.effects)]
-    row = size // volume(first.axes[place] for place in summed)
-    return size <= steps.budget or max(row, sum(map(stored_bytes, sums)) // problems) * 3 <= steps.budget
+    work = sum(map(least_work, first.values)) / problems * room / size
+    fits = all(stored_bytes(node) // problems <= steps.budget for node in sums)
+    fits = fits and 3 * size // volume(first.axes[place] for place in summed) <= room
+    return size <= room or (
+        fits
+        and work >= WORK_A_CARRIED_SUM * bool(steps.tuning_floor) * sum(volume(node.free) for node in sums) / problems
+    )
 
 
 def plan_together(steps: StepList, group: Sequence[Sharer]) -> None:
-    size, (batch, summed) = max(map(stored_bytes, group[0].values)), panel_places(group)
-    if size <= steps.budget or not batch + summed:
+    size, room = max(map(stored_bytes, group[0].values)), panel_size(steps, group[0])
+    batch, summed = panel_places(group)
+    if size <= room or not batch + summed:
         for nest, axes, values in group:
-            steps.add(replaced(nest, steps.materialise(f"{nest.name}_shared", values, axes)))
+            steps.add(replaced(nest, steps.materialise(f"{nest.name}_shared", values, axes, padded=True)))
         return
     place = (batch + summed)[0]
     axis = group[0].axes[place]
-    most = max(steps.budget * axis.extent // size, 1)
+    most = max(room * axis.extent // size, 1)
     is_many = axis.extent > MOST_PANELS_IN_SINGLE * most
     totals = [RunningSums(one, one.axes[place], is_many) for one in group if one.axes[place] not in one.nest.outer]
     members = [next((sums.sharer for sums in totals if sums.whole is one.nest), one) for one in group]

@@ -112,6 +112,7 @@ class StepList:
         axes: Sequence[Axis] | None = None,
         rows: Sequence[Node] = (),
         beside: Sequence[Node] = (),
+        padded: bool = False,
     ) -> dict[Node, Node]:
         """Compute `nodes` into row-major scratch arrays, and give the loads that can stand for them.
 
@@ -124,10 +125,8 @@ class StepList:
             inner = in_order(node.free.difference(outer))
             key = structure_of(node, [*outer, *inner])
             if (array := self.computed.get(key)) is None:
-                array, own = (
-                    ScratchArray(name, node, [*outer, *inner]),
-                    {a: twins.setdefault(a, a.twin()) for a in inner},
-                )
+                array = ScratchArray(name, node, [*outer, *inner], padded and self.device == "cpu")
+                own = {axis: twins.setdefault(axis, axis.twin()) for axis in inner}
                 effects.append(rebind(substituted([array.store(node)], own)[0], own.values()))
                 added[key] = array
             loads[node] = array.load([*outer, *inner])
@@ -156,19 +155,22 @@ def structure_of(node: Node, axes: Sequence[Axis]) -> tuple[Any, ...]:
 class ScratchArray:
     """Room in the workspace for a node's value at every point of `axes`."""
 
-    def __init__(self, name: str, like: Node, axes: Sequence[Axis]) -> None:
-        self.dtype, self.axes = like.dtype, axes
+    def __init__(self, name: str, like: Node, axes: Sequence[Axis], padded: bool = False) -> None:
+        """The rows of a `padded` one never lie a large power of two apart, where they would evict each other."""
+        self.dtype, self.axes, self.room = like.dtype, axes, list(axes)
+        if padded and len(axes) > 1 and axes[-1].extent % 256 == 0:
+            self.room[-1] = Axis("pitch", axes[-1].extent + 16)
         is_narrow = like.dtype == "int64" and like.magnitude < 2**31
-        size = math.prod(axis.extent for axis in axes)
+        size = math.prod(axis.extent for axis in self.room)
         self.buffer = Buffer(name, "int32" if is_narrow else like.dtype, 0, size - 1)
 
     def flattened(self, element: Axis) -> ScratchArray:
         flat = copy(self)
-        flat.axes = [element]
+        flat.axes = flat.room = [element]
         return flat
 
     def offset(self, positions: Sequence[Node] | None = None) -> Node:
-        return row_major(positions or self.axes, self.axes)
+        return row_major(positions or self.axes, self.room)
 
     def store(self, value: Node, positions: Sequence[Node] | None = None) -> Node:
         return store_node(self.buffer, self.offset(positions), value)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .graph import Node, absent, compute, constant, convert, equals
+from .graph import Node, absent, compute, constant, convert
 
 inf, nan = math.inf, math.nan
 DTYPE_ORDER = ("bool", "int64", "float32", "float64")
@@ -101,8 +101,13 @@ def power(base: Any, exponent: Any) -> Value:
             return base**exponent
         exponent = float(exponent)  # squaring would pile up rounding errors
     base, exponent = in_common_dtype(base, exponent)
-    is_root = not (base.im or exponent.im) and equals(exponent.re, 0.5)
-    return sqrt(base) if is_root else operate("pow", base, exponent)
+    halves = 0 if base.im or exponent.im or exponent.re.op != "const" else 2 * exponent.re.detail
+    if halves == 1:
+        return sqrt(base)
+    if halves % 2 != 1 or abs(halves) > 9:
+        return operate("pow", base, exponent)
+    base = where(base == -inf, inf, base + 0.0)  # as `pow` takes them; the sum turns -0 into 0
+    return base ** int(halves // 2) * sqrt(base) if halves > 0 else rsqrt(base) ** int(-halves)
 
 
 def where(condition: Value, then: Any, otherwise: Any) -> Value:
