@@ -55,6 +55,11 @@ def backend(request):
     return _use(request, (DEVICES | TUNED)[request.param])
 
 
+@pytest.fixture(params=TUNED)
+def tuned(request):
+    return _use(request, TUNED[request.param])
+
+
 @pytest.fixture
 def cpu():
     return DEVICES["cpu"]

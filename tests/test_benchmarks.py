@@ -15,12 +15,19 @@ from benchmarks.workload import HERE
 def test_ratios_are_against_the_best_peer_of_each_column():
     ours = {"value": 1e-3, "grad": 2e-3, "first": 0.5}
     results = {
-        "a": {"tkc": ours, "eager": {"value": 2e-3, "grad": 9e-3}, "xla": {"value": 3e-3, "grad": 6e-3}},
+        "a": {
+            "check": {"least": 7e-4, "bound": "memory"},
+            "tkc": ours,
+            "eager": {"value": 2e-3, "grad": 9e-3},
+            "xla": {"value": 3e-3, "grad": 6e-3},
+        },
         "b": {"tkc": ours, "eager": {"value": 8e-3, "grad": 24e-3}, "xla": {"failed": "no result"}},
     }
+    results["b"]["keops"] = {"value": 5e-3, "grad": 4e-3}
     lines = table(results).splitlines()
-    assert lines[2] == "| a | 1 | 2 eager | 2.00 | 2 | 6 xla | 3.00 | 0.50 |"
-    assert lines[4] == "| **Geometric mean of 2** |  |  | **4.00** |  |  | **6.00** |  |"
+    assert lines[2] == "| a | 1 | 2 eager | 2.00 | 2 | 6 xla | 3.00 | 0.50 | 70% memory |"
+    assert lines[4] == "| **Geometric mean of 2** |  |  | **4.00** |  |  | **6.00** |  |  |"
+    assert "- b: KeOps takes 5.0 times as long, and 2.0 times with the gradient." in lines
     assert "- b, xla: no result" in lines
 
 

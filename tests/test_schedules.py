@@ -1,5 +1,6 @@
 """Each rewrite of the planner, at sizes that bring it about, against NumPy."""
 
+import math
 import os
 import re
 import subprocess
@@ -58,6 +59,15 @@ kernel network(w: real[H, H], u: real[T, B, H]) -> h:
 
 kernel upsampled(x: real[N]) -> y:
     y[i] = x[i // 3] * (i % 3) where i in 0:3 * N - 1
+
+kernel kron(a: real[M, N], b: real[P, Q]) -> y:
+    y[i, j] = a[i // P, j // Q] * b[i % P, j % Q] where i in 0:M * P, j in 0:N * Q
+
+kernel half_powers(x: real[N]) -> y:
+    y[i, k] = (x[i]**1.5 if k == 0 else x[i]**-0.5) if k < 2 else x[i]**-2.5 where k in 0:3
+
+kernel spread(x: real[N, D]) -> y:
+    y[a] = sum[b](sin(a + sum[n](x[n, b]) / N))  where a in 0:D
 
 kernel band(x: real[N]) -> y:
     y[i] = sum[j in i - 2:i + 3](x[pad(j)]) where i in 0:N
@@ -201,6 +211,30 @@ def test_phases_of_a_divided_index(backend):
     (y,), gradients = backend.pull(backend.load(SPEC).upsampled, [x], [1.0])
     assert_allclose(y, np.outer(x, [0, 1, 2]).ravel()[:-1])
     assert_array_equal(gradients["x"], [3] * 1499 + [1])
+
+
+@pytest.mark.parametrize("inner", [(5, 19), (3, 17)])
+def test_axis_divided_by_a_larger_number(backend, inner):
+    a, b = normal(9, 7), normal(*inner)
+    assert_allclose(backend.call(backend.load(SPEC).kron, a, b)[0], np.kron(a, b))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_half_powers_need_no_logarithm(device, dtype):
+    x = np.array([0, -0.0, 1e-42, 1e-10, 0.3, 4, 7e12, 1e30, np.inf, -np.inf, -2, np.nan], dtype)
+    with np.errstate(all="ignore"):
+        expected = np.array(
+            [[math.nan if -np.inf < v < 0 else abs(v) ** p for p in (1.5, -0.5, -2.5)] for v in x.astype(float)]
+        )
+        found = device.call(device.load(SPEC).half_powers, x)[0]
+        assert_allclose(found, expected.astype(dtype), rtol=2e-6 if dtype == np.float32 else 1e-14, atol=1e-37)
+
+
+def test_long_sum_inside_short_loops_is_made_parallel(device, planned):
+    ops, launches = planned
+    x = normal(30_000, 5)
+    assert_allclose(device.call(ops.spread, x)[0], np.sin(np.arange(5)[:, None] + x.mean(0)).sum(1))
+    assert device.name == "cpu" or max(launch.blocks for launch in launches) > 1
 
 
 def test_band_of_fixed_width(backend):

@@ -42,13 +42,11 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("heads", "rows", "budget"), [(1, 30, 2**20), (3, 33, 2**15), (2, 250, 2**15)])
-def test_gradients_share_their_pairs(backend, monkeypatch, name, heads, rows, budget):
-    if backend.simulated and not backend.tuned:
-        pytest.skip("the tuned one covers the same steps")
+def test_gradients_share_their_pairs(tuned, monkeypatch, name, heads, rows, budget):
     statements, formula = CASES[name]
-    ops = backend.prepare(tkc.load("\n    ".join([SIGNATURE, *statements]) + "\n", order=1))
+    ops = tuned.prepare(tkc.load("\n    ".join([SIGNATURE, *statements]) + "\n", order=1))
     groups, plan = [], ops.plan_together
     monkeypatch.setattr(ops, "plan_together", lambda steps, group: groups.append(group) or plan(steps, group))
     monkeypatch.setattr(ops, "scratch_budget", lambda *_: budget)
-    check_against_torch(backend, ops.f, formula, [(heads, rows, 17), (heads, 35, 17), (heads, 35, 18)])
-    assert groups or not backend.tuned or name == "first_head"
+    check_against_torch(tuned, ops.f, formula, [(heads, rows, 17), (heads, 35, 17), (heads, 35, 18)])
+    assert groups or name == "first_head"

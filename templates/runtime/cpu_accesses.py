@@ -130,6 +130,8 @@ def fetch_ahead(use: Use, transposes: bool) -> Prefetch | None:
         return None
     if not use.is_streamed or use.footprint < PREFETCHED_BYTES:
         return Prefetch(loops[-1], 8) if jump >= FAR_JUMP else None
+    if jump >= 4 * FAR_JUMP and loops[1:]:
+        return Prefetch(loops[-2], 1, level=2)  # down the columns: the same rows, in the next tile
     if jump * loops[-1].extent <= SHORT_ROW and loops[1:]:
         return Prefetch(loops[-2], 1)
     copies = math.prod(axis.extent for axis in use.strides if axis.kind == "unrolled")

@@ -20,7 +20,7 @@ CYCLES_A_ROW_MASK = 8  # where the rows of a tile need different masks, which th
 CYCLES_A_FAR_VECTOR = 1.2  # read from the second-level cache
 CYCLES_A_CHUNK = 20_000  # the least work worth a block of its own
 FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 2**15, 2**20
-ROWS_A_CHUNK = 64  # of a walk down the columns of a large array
+ROWS_A_CHUNK = 32  # of a walk down the columns of a large array
 
 
 def is_plain_product(node: Node) -> bool:
@@ -198,17 +198,19 @@ class CpuScheduler:
         each = max(each, least) if lane else each
         if use.is_load and use.node.args[1] is not ALWAYS:
             each += 0.7 if lane else 1.5
-        if self.walked_axis(use, tilings):
+        if walked := self.walked_axis(use, tilings):
             run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
-            each += (6 if lane else 2) * min(lanes * use.itemsize / run, 1)
+            each += (6 if lane else 20 if use.footprint > SECOND_LEVEL_BYTES else 2) * min(
+                lanes * use.itemsize / run, 1
+            )
         outer = self.survey.nest.outer
         tested = use.node.args[1].free.intersection(outer) if use.is_load and use.loops != outer else frozenset()
         if lane in tested and copies(tilings, tested - {lane}) > 1:
             each += CYCLES_A_ROW_MASK
-        if self.may_pack and lane and use.is_packable(tilings):
+        if self.may_pack and (lane or walked) and use.is_packable(tilings):
             elements = trips(tilings, use.strides) * math.prod(tilings.get(axis, UNTILED).span for axis in use.strides)
             packing = elements * use.itemsize / (8 if stride == 1 else 4) + self.launch_cycles / 2
-            if (packed := runs * least + packing) < 0.8 * runs * each:
+            if (packed := runs * (least if lane else 0.5) + packing) < 0.8 * runs * each:
                 return packed, True
         return runs * each, False
 

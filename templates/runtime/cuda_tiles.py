@@ -203,7 +203,7 @@ def cuts_across_rows(survey: Survey, shape: ProductShape) -> bool:
     units = [
         {a for a, step in use.strides.items() if step in (1, 2)} for use in survey.uses if 4 * use.footprint > largest
     ]
-    return any(axes and spanned.isdisjoint(axes) for axes in units)
+    return any(axes and axes <= set(survey.nest.outer) - spanned for axes in units)
 
 
 def staged_product(survey: Survey, multiprocessors: int, eager: bool) -> Schedule | None:

@@ -30,6 +30,7 @@ from .tiling import (
     Split,
     Strip,
     TiledNest,
+    Tiling,
     in_pieces,
     instruction_count,
     merged,

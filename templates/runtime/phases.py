@@ -59,7 +59,27 @@ def with_phases_unrolled(nest: Nest) -> Nest:
             is_free = axis in nest.outer and axis.kind == "loop" and axis.extent > SMALL_EXTENT // 2
             if is_free and stride in (1, -1) and len(node.free) == 1 and len(nest.effects) * period <= MOST_PHASES:
                 return with_phases_unrolled(in_phases(nest, axis, period))
+    for node in graph_nodes(nest.effects):
+        axis, period = node.args if node.op in ("quotient", "remainder") else (NOUGHT, NOUGHT)
+        if not isinstance(axis, Axis) or axis not in nest.outer or axis.kind != "loop" or not is_known(period):
+            continue
+        if LONGEST_PERIOD < period.low < axis.extent and axis.extent % period.low == 0:
+            return with_phases_unrolled(in_blocks(nest, axis, period))
     return nest
+
+
+def in_blocks(nest: Nest, axis: Axis, period: Node) -> Nest:
+    """With an axis for the quotient and one for the remainder, where the phases are too many to unroll."""
+    block, phase = Axis(axis.detail, axis.extent // period.low), Axis(f"{axis.detail} phase", period.low)
+    index = compute("add", compute("mul", block, period), phase)
+    effects = substituted(nest.effects, {axis: index})
+
+    def rule(node: Node) -> Node:
+        divides = node.op in ("quotient", "remainder") and node.args[0] is index and is_known(node.args[1])
+        return (block if node.op == "quotient" else phase) if divides and node.args[1].low == period.low else node
+
+    outer = [part for other in nest.outer for part in ((block, phase) if other is axis else (other,))]
+    return Nest(nest.name, tuple(outer), transform(effects, rule))
 
 
 def in_phases(nest: Nest, axis: Axis, period: int) -> Nest:
