@@ -44,7 +44,7 @@ def table(results: Results) -> str:
     notes = [f"Median first call: {median(first_calls):.2f} s."] if first_calls else []
     if rates := next((rows["check"]["rates"] for rows in results.values() if "rates" in rows.get("check", {})), None):
         notes.append(
-            f"The limits: {rates['bytes'] / 1e9:.4g} GB/s, {rates['multiply-adds'] / 1e9:.5g} billion multiply-adds a second."
+            "The limits, in a nanosecond: " + ", ".join(f"{rate / 1e9:.1f} {unit}" for unit, rate in rates.items())
         )
     for name, rows in results.items():
         if all("value" in rows.get(job, {}) for job in ("tkc", "keops")):

@@ -200,9 +200,8 @@ class CpuScheduler:
             each += 0.7 if lane else 1.5
         if walked := self.walked_axis(use, tilings):
             run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
-            each += (6 if lane else 20 if use.footprint > SECOND_LEVEL_BYTES else 2) * min(
-                lanes * use.itemsize / run, 1
-            )
+            line = 6 if lane else 20 if use.footprint > SECOND_LEVEL_BYTES else 2
+            each += line * min(lanes * use.itemsize / run, 1)
         outer = self.survey.nest.outer
         tested = use.node.args[1].free.intersection(outer) if use.is_load and use.loops != outer else frozenset()
         if lane in tested and copies(tilings, tested - {lane}) > 1:

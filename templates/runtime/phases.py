@@ -59,12 +59,11 @@ def with_phases_unrolled(nest: Nest) -> Nest:
             is_free = axis in nest.outer and axis.kind == "loop" and axis.extent > SMALL_EXTENT // 2
             if is_free and stride in (1, -1) and len(node.free) == 1 and len(nest.effects) * period <= MOST_PHASES:
                 return with_phases_unrolled(in_phases(nest, axis, period))
-    for node in graph_nodes(nest.effects):
-        axis, period = node.args if node.op in ("quotient", "remainder") else (NOUGHT, NOUGHT)
-        if not isinstance(axis, Axis) or axis not in nest.outer or axis.kind != "loop" or not is_known(period):
-            continue
-        if LONGEST_PERIOD < period.low < axis.extent and axis.extent % period.low == 0:
-            return with_phases_unrolled(in_blocks(nest, axis, period))
+    for node in (node for node in graph_nodes(nest.effects) if node.op in ("quotient", "remainder")):
+        divisor = node.args[1]
+        for axis in (axis for axis in nest.outer if axis is node.args[0] and axis.kind == "loop" and is_known(divisor)):
+            if LONGEST_PERIOD < divisor.low < axis.extent and axis.extent % divisor.low == 0:
+                return with_phases_unrolled(in_blocks(nest, axis, divisor))
     return nest
 
 

@@ -34,7 +34,8 @@ def sliding_pair(load: Node) -> tuple[Axis, Axis, int] | None:
 
 def bordered(use: Use) -> tuple[Node, dict[Axis, Node]]:
     """The read over one axis for each sliding pair, and what those axes stand for."""
-    load, positions = use.node, {}
+    load = use.node
+    positions: dict[Axis, Node] = {}
     while load.op == "load" and (pair := sliding_pair(load)):
         first, second, ratio = pair
         start = NOUGHT if ratio > 0 else compute("sub", second.count, 1)
@@ -57,9 +58,8 @@ def copy_windowed_arrays(steps: StepList, survey: Survey) -> bool:
         load, positions = bordered(use)
         size = volume(load.free)
         reads = LEAST_READS[steps.device] if steps.tuning_floor else 2
-        if positions and load.op == "load" and volume(use.loops) >= reads * size and steps.is_worthwhile(size, 0.02):
-            if size * use.itemsize > 2 * steps.budget:
-                continue
+        is_worth_it = volume(use.loops) >= reads * size and steps.is_worthwhile(size, 0.02)
+        if positions and load.op == "load" and is_worth_it and size * use.itemsize <= 2 * steps.budget:
             strides = strides_of(load.args[0], roughly=True)
             axes = sorted(in_order(load.free), key=lambda axis: -abs(strides.get(axis) or 0))
             copy = steps.materialise(f"{survey.nest.name}_bordered", [load], axes)[load]
