@@ -54,6 +54,44 @@ def with_short_rows_unrolled(nest: Nest) -> Nest:
     return nest._replace(effects=tuple(effects))
 
 
+def with_plain_rows_parallel(nest: Nest) -> Nest:
+    """Rows that need no reducer get a GPU thread for each element, so that neighbours write side by side."""
+    axes = nest.effects[0].detail.axes
+    is_plain = all(
+        e.op == "store" and e.detail.axes == axes and is_rectangular(e) and not e.volatile for e in nest.effects
+    )
+    if not axes or not is_plain or any(node.is_reducer for node in graph_nodes(nest.effects)):
+        return nest
+    return Nest(nest.name, (*nest.outer, *axes), tuple(rebind(effect, ()) for effect in nest.effects))
+
+
+def with_twin_loops_joined(nest: Nest) -> Nest:
+    """Independent sums over equally long axes share one loop, as both halves of a pair's gradient can."""
+    nodes, outer = list(graph_nodes(nest.effects)), frozenset(nest.outer)
+    binders = [node for node in nodes if isinstance(node.detail, Over)]
+    axes = dict.fromkeys(node.detail.axes[0] for node in binders if len(node.detail.axes) == 1)
+
+    def is_pairing(axis: Axis) -> bool:
+        """Bound only by outermost sums that need no other, and not along an array that is as large as all pairs."""
+        own = [node for node in binders if axis in node.detail.axes]
+        below = list(graph_nodes(arg for node in own for arg in node.args))
+        is_simple = all(
+            n.op == "sum" and n.detail.axes == (axis,) and is_rectangular(n) and not n.volatile for n in own
+        )
+        is_first = not any(n.is_reducer and volume(n.detail.axes) > SMALL_EXTENT for n in below)
+        return is_simple and is_first and not any(n.op == "load" and axis in n.free and n.free & outer for n in below)
+
+    pairing = [axis for axis in axes if axis.extent > SMALL_EXTENT and axis not in outer and is_pairing(axis)]
+    for kept, gone in combinations(pairing, 2):
+        if kept.extent == gone.extent:
+
+            def rule(node: Node, kept: Axis = kept, gone: Axis = gone) -> Node:
+                return rebind(node, [kept]) if node.is_reducer and node.detail.axes == (gone,) else node
+
+            return with_twin_loops_joined(nest._replace(effects=transform(nest.effects, rule, {gone: kept})))
+    return nest
+
+
 def is_rectangular(node: Node) -> bool:
     """A reducer or an effect whose axes may be taken in any order."""
     over = node.detail

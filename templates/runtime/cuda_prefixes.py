@@ -95,8 +95,7 @@ def plan_linear_scan(steps: StepList, nest: Nest) -> bool:
     if scan.only_adds or scan.ring.dtype == "int64":
         plan_segments(steps, scan, lanes, None)
         return True
-    flag = Buffer(f"{nest.name}_needs_repair", "int64", 0, 0)
-    steps.fill(f"{nest.name}_clear", [flag], 0)
+    flag = steps.new_flag(f"{nest.name}_needs_repair")
     plan_segments(steps, scan, lanes, flag)
     with steps.only_if(flag):
         steps.add(nest._replace(name=f"{nest.name}_repair"))

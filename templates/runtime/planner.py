@@ -9,7 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .algebra import with_axes_tidied, with_short_rows_unrolled, with_small_sizes_fixed, with_sums_factored
+from .algebra import (
+    with_axes_tidied,
+    with_plain_rows_parallel,
+    with_short_rows_unrolled,
+    with_small_sizes_fixed,
+    with_sums_factored,
+    with_twin_loops_joined,
+)
 from .copies import without_copies
 from .finishing import plan_scheduled
 from .graph import Buffer, Nest, graph_nodes, volume
@@ -19,13 +26,14 @@ from .launching import Launcher
 from .phases import with_phases_unrolled
 from .repair import plan_with_repair
 from .steps import StepList
-from .survey import Survey
+from .survey import Survey, trips
 from .tiling import Schedule
 from .tracing import COMPLEX_TYPES, PINNED_DTYPES, Faults, Tensor, Tracer, dense_tensor
 from .windows import copy_windowed_arrays
 
 TUNING_FLOOR = 4096  # operations, below which a nest gets plain loops that serve every small shape
 COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
+BLOCKS_FOR_A_REPAIR = 32
 DEEPEST_GRAPH = 20_000
 
 planning_lock = threading.RLock()
@@ -118,7 +126,7 @@ class Planner:
                     steps.fill("poison", [buffer], math.nan if "float" in buffer.dtype else -1)
         inputs = [self.tensors.get(slot) for slot in self.layouts]
         faults = self.faults if checks and not self.request.poison else None
-        launcher = Launcher(self.request, steps.steps, inputs, buffers, faults, room_to_recurse)
+        launcher = Launcher(self.request, steps.finished(), inputs, buffers, faults, room_to_recurse)
         return Plan(tuple(map(described_output, outputs)), launcher.workspace, launcher.launch, launcher.describe)
 
     def export(self, tensor: Tensor, output: Tensor) -> None:
@@ -195,7 +203,8 @@ def plan_nest(steps: StepList, nest: Nest) -> None:
     tune = max(survey.work, 16 * serial_work) >= steps.tuning_floor
     if tune:
         nest = with_phases_unrolled(with_small_sizes_fixed(nest))
-        survey = Survey(with_short_rows_unrolled(with_axes_tidied(nest)), steps.device)
+        nest = with_plain_rows_parallel(nest) if steps.device == "cuda" else nest
+        survey = Survey(with_twin_loops_joined(with_short_rows_unrolled(with_axes_tidied(nest))), steps.device)
         early = (hoist_repeated_values, split_rows, hoist_buried_reducers, plan_with_repair)
         if any(rewrite(steps, survey) for rewrite in (*early, plan_with_blas, copy_windowed_arrays)):
             return
@@ -222,7 +231,10 @@ def choose_schedule(steps: StepList, survey: Survey, tune: bool) -> Schedule:
 
         if not tune:
             return plain_cuda_schedule(survey)
-        return best_cuda_schedule(survey, cuda_properties()[0], may_pack, eager)
+        schedule = best_cuda_schedule(survey, cuda_properties()[0], may_pack, eager)
+        if steps.gate and trips(schedule.tilings, survey.nest.outer) >= BLOCKS_FOR_A_REPAIR:
+            schedule.chunks = 1  # a merge would cost its launch in every call, though it seldom runs
+        return schedule
     if not tune:
         return Schedule(order=survey.nest.outer)
     from .cpu_schedule import CpuScheduler

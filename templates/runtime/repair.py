@@ -73,8 +73,7 @@ def plan_with_repair(steps: StepList, survey: Survey) -> bool:
         node.op in SINGULAR_OPERATIONS and node.free - outer and node.free & outer for node in factors
     ):
         return False
-    flag = Buffer(f"{nest.name}_needs_repair", "int64", 0, 0)
-    steps.fill(f"{nest.name}_clear", [flag], 0)
+    flag = steps.new_flag(f"{nest.name}_needs_repair")
     steps.add(nest._replace(effects=effects + nan_alarms([e for e in effects if e not in nest.effects], flag)))
     with steps.only_if(flag):
         steps.add(Nest(f"{nest.name}_repair", nest.outer, nest.effects))

@@ -29,6 +29,8 @@ from .graph import (
 )
 from .tiling import TiledNest
 
+FLAGS_A_LAUNCH = 64
+
 
 class Launch(NamedTuple):
     nest: TiledNest
@@ -73,6 +75,7 @@ class StepList:
         self.device, self.tuning_floor, self.planner = device, tuning_floor, planner
         self.steps: list[Step] = []
         self.gate: Buffer | None = None
+        self.flags: list[Buffer] = []
         self.may_pack = True
         self.budget = 0  # in bytes, for any one scratch array of the nest that is being planned
         self.computed: dict[tuple[Any, ...], ScratchArray] = {}
@@ -91,6 +94,17 @@ class StepList:
         self.steps = []
         yield counter
         self.steps = [*before, Repeat(counter, self.steps, note)]
+
+    def new_flag(self, name: str) -> Buffer:
+        """One launch clears them all, before the first step. So in a `Repeat` a flag stays set for the later turns."""
+        self.flags.append(Buffer(name, "int64", 0, 0))
+        return self.flags[-1]
+
+    def finished(self) -> list[Step]:
+        planned, self.steps = self.steps, []
+        for first in range(0, len(self.flags), FLAGS_A_LAUNCH):
+            self.fill("clear_flags", self.flags[first : first + FLAGS_A_LAUNCH], 0)
+        return self.steps + planned
 
     @contextmanager
     def only_if(self, flag: Buffer) -> Iterator[None]:
