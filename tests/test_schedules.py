@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tkc
+from tests.devices import check_against_torch
 from tests.test_random_programs import check_program
 
 SPEC = """
@@ -68,6 +69,9 @@ kernel half_powers(x: real[N]) -> y:
 
 kernel spread(x: real[N, D]) -> y:
     y[a] = sum[b](sin(a + sum[n](x[n, b]) / N))  where a in 0:D
+
+kernel pull(x: real[N, 3], m: real[N]) -> y:
+    y[i, d] = sum[j](m[j] * (x[j, d] - x[i, d]) / (sum[e]((x[j, e] - x[i, e])**2) + 1))
 
 kernel band(x: real[N]) -> y:
     y[i] = sum[j in i - 2:i + 3](x[pad(j)]) where i in 0:N
@@ -235,6 +239,14 @@ def test_long_sum_inside_short_loops_is_made_parallel(device, planned):
     x = normal(30_000, 5)
     assert_allclose(device.call(ops.spread, x)[0], np.sin(np.arange(5)[:, None] + x.mean(0)).sum(1))
     assert device.name == "cpu" or max(launch.blocks for launch in launches) > 1
+
+
+def test_both_halves_of_a_pair_gradient(backend):
+    def formula(x, m):
+        gaps = x - x[:, None]
+        return (m[:, None] * gaps / ((gaps**2).sum(2, keepdim=True) + 1)).sum(1)
+
+    check_against_torch(backend, backend.load(SPEC).pull, formula, [(45, 3), (45,)])
 
 
 def test_band_of_fixed_width(backend):

@@ -75,9 +75,8 @@ def with_twin_loops_joined(nest: Nest) -> Nest:
         """Bound only by outermost sums that need no other, and not along an array that is as large as all pairs."""
         own = [node for node in binders if axis in node.detail.axes]
         below = list(graph_nodes(arg for node in own for arg in node.args))
-        is_simple = all(
-            n.op == "sum" and n.detail.axes == (axis,) and is_rectangular(n) and not n.volatile for n in own
-        )
+        is_simple = all(n.op == "sum" and is_rectangular(n) and not n.volatile for n in own)
+        is_simple = is_simple and all(volume(n.detail.axes) <= SMALL_EXTENT * axis.extent for n in own)
         is_first = not any(n.is_reducer and volume(n.detail.axes) > SMALL_EXTENT for n in below)
         return is_simple and is_first and not any(n.op == "load" and axis in n.free and n.free & outer for n in below)
 
@@ -86,7 +85,8 @@ def with_twin_loops_joined(nest: Nest) -> Nest:
         if kept.extent == gone.extent:
 
             def rule(node: Node, kept: Axis = kept, gone: Axis = gone) -> Node:
-                return rebind(node, [kept]) if node.is_reducer and node.detail.axes == (gone,) else node
+                is_bound = node.is_reducer and gone in node.detail.axes
+                return rebind(node, [kept if axis is gone else axis for axis in node.detail.axes]) if is_bound else node
 
             return with_twin_loops_joined(nest._replace(effects=transform(nest.effects, rule, {gone: kept})))
     return nest
