@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from benchmarks.peers import Torch
-from tkc.verify.timing import median_seconds
+from benchmarks.peers import Call, Torch
+from tkc.verify.timing import seconds_once
 
 # The fewest operations, from a kernel's sizes. A multiply-add, a comparison and an elementary function are one each,
 # and a kernel that is not listed has too few to matter.
@@ -34,13 +34,18 @@ OPERATIONS: dict[str, Callable[..., float]] = {
 }
 
 
+def best_seconds(call: Call, peer: Torch) -> float:
+    """A limit is the best that was seen, since a shared machine is often slower."""
+    return min(seconds_once(call, peer.wait) for _ in range(12))
+
+
 @cache
 def copy_rate(device: str) -> float:
     """Bytes a second, read plus written, of a copy that no cache holds."""
     peer = Torch(device)
     source = peer.rand(2**28 if device == "cuda" else 2**26, device=device)
     target = peer.empty_like(source)
-    return float(2 * source.nbytes / median_seconds(lambda: target.copy_(source), peer.wait))
+    return float(2 * source.nbytes / best_seconds(lambda: target.copy_(source), peer))
 
 
 @cache
@@ -48,7 +53,7 @@ def multiply_add_rate(device: str) -> float:
     """Of a large matrix product in single precision."""
     peer, side = Torch(device), 8192 if device == "cuda" else 2048
     matrix = peer.randn(side, side, device=device)
-    return side**3 / median_seconds(lambda: matrix @ matrix, peer.wait)
+    return side**3 / best_seconds(lambda: matrix @ matrix, peer)
 
 
 def least_seconds(device: str, kernel: str, sizes: tuple[int, ...], dtype: str, moved: int) -> tuple[float, str]:

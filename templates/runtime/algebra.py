@@ -1,8 +1,7 @@
-"""Rewrites of a nest that need the sizes and strides of the call: factoring sums, and ordering and merging axes."""
+"""Rewrites of a nest that need the sizes and strides of the call: factoring sums, and ordering and joining axes."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import combinations, permutations
@@ -25,7 +24,6 @@ from .graph import (
     rebind,
     reducer,
     strides_of,
-    substituted,
     transform,
     volume,
 )
@@ -39,30 +37,6 @@ def with_small_sizes_fixed(nest: Nest) -> Nest:
         return constant(node.low) if node.op == "size" and abs(node.low) <= SMALL_EXTENT else node
 
     return nest._replace(effects=transform(nest.effects, rule))
-
-
-def with_short_rows_unrolled(nest: Nest) -> Nest:
-    """A store for each element of a short row, so that their reducers are side by side with the nest's others."""
-    effects: list[Node] = []
-    for effect in nest.effects:
-        axes = effect.detail.axes
-        if effect.op == "update" or not is_rectangular(effect) or volume(axes) > SMALL_EXTENT:
-            effects.append(effect)
-            continue
-        for point in itertools.product(*(range(axis.extent) for axis in axes)):
-            effects += substituted([rebind(effect, ())], dict(zip(axes, map(constant, point), strict=True)))
-    return nest._replace(effects=tuple(effects))
-
-
-def with_plain_rows_parallel(nest: Nest) -> Nest:
-    """Rows that need no reducer get a GPU thread for each element, so that neighbours write side by side."""
-    axes = nest.effects[0].detail.axes
-    is_plain = all(
-        e.op == "store" and e.detail.axes == axes and is_rectangular(e) and not e.volatile for e in nest.effects
-    )
-    if not axes or not is_plain or any(node.is_reducer for node in graph_nodes(nest.effects)):
-        return nest
-    return Nest(nest.name, (*nest.outer, *axes), tuple(rebind(effect, ()) for effect in nest.effects))
 
 
 def with_twin_loops_joined(nest: Nest) -> Nest:

@@ -5,27 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Sequence
 
-from .algebra import is_rectangular
+from .filters import filtered_factors, is_under_filter, with_factor_filtered
 from .graph import (
-    ALWAYS,
     EFFECTS,
     SMALL_EXTENT,
     Axis,
-    Nest,
     Node,
     Over,
-    compute,
-    constant,
-    equals,
     graph_nodes,
     in_order,
-    rebind,
     strides_of,
-    substituted,
     volume,
-    with_args,
     with_detail,
 )
 from .panels import plan_in_panels
@@ -35,7 +26,6 @@ from .survey import Survey, operation_cost
 PANEL_BYTES = {"cpu": 2**23, "cuda": 36 * 2**20}
 CORE_PANEL_BYTES, PANEL_ROWS = 2**19, 128
 LEAST_HOISTED_COST = 10  # in additions; a cheaper value is as quickly computed as loaded
-FEWEST_ROWS = {"cpu": 32, "cuda": 256}  # for each to stay with one core or block
 WIDEST_STAGED = 80  # columns of a product, which one tile of a GPU spans
 MOST_STAGED_COST = 32  # additions
 BUSY_ITERATIONS = {"cpu": 128, "cuda": 2**14}
@@ -161,32 +151,6 @@ def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
     return True
 
 
-def filtered_factors(survey: Survey, values: Sequence[Node]) -> dict[Node, Node]:
-    """For each filtered sum of products, the factor among `values` that could take the filter into its array."""
-    return {
-        node: factor
-        for node in survey.binders
-        if node.op == "sum"
-        and node.args[0].op in ("mul", "mulz")
-        and node.args[2] is not ALWAYS
-        and is_rectangular(node)
-        for factor in node.args[0].args
-        if factor in values and node.args[2].free <= factor.free and "float" in factor.dtype
-    }
-
-
-def is_under_filter(factor: Node, total: Node) -> bool:
-    return factor.op == "select" and factor.args[0] is total.args[2] and equals(factor.args[2], 0)
-
-
-def with_factor_filtered(total: Node, factor: Node) -> Node:
-    term, position, mask, *counts = total.args
-    zeroed = compute("select", mask, factor, constant(0, factor.dtype))
-    return with_args(
-        total, [with_args(term, [zeroed if arg is factor else arg for arg in term.args]), position, mask, *counts]
-    )
-
-
 def stored_source(value: Node) -> dict[Axis, int | None] | None:
     """The strides of an array as large as the value that it reads. In the same layout it needs no transpose."""
     loads = (node for node in equally_varying_parts(value) if node.op == "load")
@@ -211,37 +175,4 @@ def hoist_buried_reducers(steps: StepList, survey: Survey) -> bool:
         return False
     group = [node for node in buried if node.free == heaviest.free]
     steps.add(replaced(survey.nest, steps.materialise(f"{survey.nest.name}_inner", group)))
-    return True
-
-
-def split_rows(steps: StepList, survey: Survey) -> bool:
-    """Plan the nest with the loops of its rows made parallel, unless keeping each row together is better."""
-    nest, outer = survey.nest, frozenset(survey.nest.outer)
-    rows = [effect for effect in nest.effects if volume(effect.detail.axes) > SMALL_EXTENT]
-    if not rows or any(effect.op == "update" or effect.volatile for effect in nest.effects):
-        return False
-    if any(axis.kind == "scan" for effect in nest.effects for axis in effect.detail.axes):
-        return False
-    below = list(graph_nodes(rows, lambda node: node in rows or not node.free <= outer))
-    per_row = [node for node in below if node not in rows and node.free <= outer]
-    shared = [node for node in per_row if any(part.is_reducer for part in graph_nodes([node]))]
-    is_contiguous = all(
-        any(stride in (1, 2) for axis, stride in use.strides.items() if axis not in outer)
-        for use in survey.uses
-        if use.is_streamed and len(use.loops) > len(outer) and None not in use.strides.values()
-    )
-    is_cheap = not any(map(is_long_reducer, set(below) - set(per_row)))
-    if (
-        shared
-        and is_contiguous
-        and is_cheap
-        and volume(outer) >= (FEWEST_ROWS[steps.device] if steps.tuning_floor else 3)
-    ):
-        return False
-    others = [effect for effect in nest.effects if effect not in rows]
-    loads = steps.materialise(nest.name, shared, in_order(outer), beside=others)
-    for axes in dict.fromkeys(effect.detail.axes for effect in rows):
-        fresh = {axis: axis.twin() for axis in axes}
-        flat = Nest(nest.name, (), tuple(rebind(effect, ()) for effect in rows if effect.detail.axes == axes))
-        steps.add(Nest(nest.name, (*nest.outer, *fresh.values()), substituted(replaced(flat, loads).effects, fresh)))
     return True

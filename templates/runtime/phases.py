@@ -1,4 +1,4 @@
-"""Unrolls the phases of an axis that is divided by a small number, as in the adjoint of a strided read.
+"""Separates the phases of an axis that is divided by a constant, as in the adjoint of a strided read.
 
 With `h = 2 * a + 1`, `h // 2` is `a` and `h % 2` is 1: gathers become plain reads, and tests fold away.
 """

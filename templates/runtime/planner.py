@@ -11,8 +11,6 @@ from typing import Any
 
 from .algebra import (
     with_axes_tidied,
-    with_plain_rows_parallel,
-    with_short_rows_unrolled,
     with_small_sizes_fixed,
     with_sums_factored,
     with_twin_loops_joined,
@@ -20,11 +18,12 @@ from .algebra import (
 from .copies import without_copies
 from .finishing import plan_scheduled
 from .graph import Buffer, Nest, graph_nodes, volume
-from .hoisting import hoist_buried_reducers, hoist_repeated_values, scratch_budget, split_rows
+from .hoisting import hoist_buried_reducers, hoist_repeated_values, scratch_budget
 from .interface import Layout, Plan, Request
 from .launching import Launcher
 from .phases import with_phases_unrolled
 from .repair import plan_with_repair
+from .rows import split_rows, with_plain_rows_parallel, with_short_rows_unrolled
 from .steps import StepList
 from .survey import Survey, trips
 from .tiling import Schedule

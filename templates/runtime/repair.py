@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from functools import reduce
 
+from .filters import with_mask_on_factors
 from .graph import (
-    ALWAYS,
     NOUGHT,
     Buffer,
     Nest,
@@ -17,10 +17,7 @@ from .graph import (
     Over,
     binder,
     compute,
-    conditions_of,
-    conjoin,
     constant,
-    equals,
     graph_nodes,
     volume,
     with_args,
@@ -78,32 +75,6 @@ def plan_with_repair(steps: StepList, survey: Survey) -> bool:
     with steps.only_if(flag):
         steps.add(Nest(f"{nest.name}_repair", nest.outer, nest.effects))
     return True
-
-
-def with_mask_on_factors(node: Node) -> Node | None:
-    """A filtered product, or sum of products, as a plain one whose factors are 0 where the filter fails."""
-    if node.op == "select" and equals(node.args[2], 0):
-        return masked_product(node.args[1], node.args[0])
-    if node.op != "sum" or node.args[2] is ALWAYS or not all(axis.exact for axis in node.detail.axes):
-        return None
-    term, position, mask, *counts = node.args
-    product = masked_product(term, mask)
-    return product and binder("sum", node.detail, product, position, ALWAYS, counts)
-
-
-def masked_product(product: Node, mask: Node) -> Node | None:
-    """Only if each test is made less often than the product: by a read that has it already, or for a shared factor."""
-    if product.op != "mul":
-        return None
-    if any(factor.op == "load" and factor.detail.filtered and mask.free <= factor.free for factor in product.args):
-        return product
-    factors, tests, left = [], conditions_of(mask), set(conditions_of(mask))
-    for factor in product.args:
-        made = conditions_of(factor.args[1]) if factor.op == "load" else []
-        new = [test for test in tests if test not in made and test.free <= factor.free < product.free]
-        factors.append(compute("select", conjoin(*new), factor, constant(0, factor.dtype)))
-        left.difference_update(made, new)
-    return None if left else compute("mul", *factors)
 
 
 def nan_alarms(stores: list[Node], flag: Buffer) -> tuple[Node, ...]:

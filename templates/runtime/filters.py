@@ -1,0 +1,71 @@
+"""Moves the filter of a sum of products onto its factors, where it is tested less often."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .algebra import is_rectangular
+from .graph import (
+    ALWAYS,
+    Node,
+    binder,
+    compute,
+    conditions_of,
+    conjoin,
+    constant,
+    equals,
+    with_args,
+)
+from .survey import Survey
+
+
+def filtered_factors(survey: Survey, values: Sequence[Node]) -> dict[Node, Node]:
+    """For each filtered sum of products, the factor among `values` that could take the filter into its array."""
+    return {
+        node: factor
+        for node in survey.binders
+        if node.op == "sum"
+        and node.args[0].op in ("mul", "mulz")
+        and node.args[2] is not ALWAYS
+        and is_rectangular(node)
+        for factor in node.args[0].args
+        if factor in values and node.args[2].free <= factor.free and "float" in factor.dtype
+    }
+
+
+def is_under_filter(factor: Node, total: Node) -> bool:
+    return factor.op == "select" and factor.args[0] is total.args[2] and equals(factor.args[2], 0)
+
+
+def with_factor_filtered(total: Node, factor: Node) -> Node:
+    term, position, mask, *counts = total.args
+    zeroed = compute("select", mask, factor, constant(0, factor.dtype))
+    return with_args(
+        total, [with_args(term, [zeroed if arg is factor else arg for arg in term.args]), position, mask, *counts]
+    )
+
+
+def with_mask_on_factors(node: Node) -> Node | None:
+    """A filtered product, or sum of products, as a plain one whose factors are 0 where the filter fails."""
+    if node.op == "select" and equals(node.args[2], 0):
+        return masked_product(node.args[1], node.args[0])
+    if node.op != "sum" or node.args[2] is ALWAYS or not all(axis.exact for axis in node.detail.axes):
+        return None
+    term, position, mask, *counts = node.args
+    product = masked_product(term, mask)
+    return product and binder("sum", node.detail, product, position, ALWAYS, counts)
+
+
+def masked_product(product: Node, mask: Node) -> Node | None:
+    """Only if each test is made less often than the product: by a read that has it already, or for a shared factor."""
+    if product.op != "mul":
+        return None
+    if any(factor.op == "load" and factor.detail.filtered and mask.free <= factor.free for factor in product.args):
+        return product
+    factors, tests, left = [], conditions_of(mask), set(conditions_of(mask))
+    for factor in product.args:
+        made = conditions_of(factor.args[1]) if factor.op == "load" else []
+        new = [test for test in tests if test not in made and test.free <= factor.free < product.free]
+        factors.append(compute("select", conjoin(*new), factor, constant(0, factor.dtype)))
+        left.difference_update(made, new)
+    return None if left else compute("mul", *factors)

@@ -1,0 +1,80 @@
+"""The rows that one parallel iteration writes: unrolled, made parallel too, or kept together."""
+
+from __future__ import annotations
+
+import itertools
+
+from .algebra import is_rectangular
+from .graph import (
+    SMALL_EXTENT,
+    Nest,
+    Node,
+    constant,
+    graph_nodes,
+    in_order,
+    rebind,
+    substituted,
+    volume,
+)
+from .hoisting import is_long_reducer
+from .steps import StepList, replaced
+from .survey import Survey
+
+FEWEST_ROWS = {"cpu": 32, "cuda": 256}  # for each to stay with one core or block
+
+
+def with_short_rows_unrolled(nest: Nest) -> Nest:
+    """A store for each element of a short row, so that their reducers are side by side with the nest's others."""
+    effects: list[Node] = []
+    for effect in nest.effects:
+        axes = effect.detail.axes
+        if effect.op == "update" or not is_rectangular(effect) or volume(axes) > SMALL_EXTENT:
+            effects.append(effect)
+            continue
+        for point in itertools.product(*(range(axis.extent) for axis in axes)):
+            effects += substituted([rebind(effect, ())], dict(zip(axes, map(constant, point), strict=True)))
+    return nest._replace(effects=tuple(effects))
+
+
+def with_plain_rows_parallel(nest: Nest) -> Nest:
+    """Rows that need no reducer get a GPU thread for each element, so that neighbours write side by side."""
+    axes = nest.effects[0].detail.axes
+    is_plain = all(
+        e.op == "store" and e.detail.axes == axes and is_rectangular(e) and not e.volatile for e in nest.effects
+    )
+    if not axes or not is_plain or any(node.is_reducer for node in graph_nodes(nest.effects)):
+        return nest
+    return Nest(nest.name, (*nest.outer, *axes), tuple(rebind(effect, ()) for effect in nest.effects))
+
+
+def split_rows(steps: StepList, survey: Survey) -> bool:
+    """Plan the nest with the loops of its rows made parallel, unless keeping each row together is better."""
+    nest, outer = survey.nest, frozenset(survey.nest.outer)
+    rows = [effect for effect in nest.effects if volume(effect.detail.axes) > SMALL_EXTENT]
+    if not rows or any(effect.op == "update" or effect.volatile for effect in nest.effects):
+        return False
+    if any(axis.kind == "scan" for effect in nest.effects for axis in effect.detail.axes):
+        return False
+    below = list(graph_nodes(rows, lambda node: node in rows or not node.free <= outer))
+    per_row = [node for node in below if node not in rows and node.free <= outer]
+    shared = [node for node in per_row if any(part.is_reducer for part in graph_nodes([node]))]
+    is_contiguous = all(
+        any(stride in (1, 2) for axis, stride in use.strides.items() if axis not in outer)
+        for use in survey.uses
+        if use.is_streamed and len(use.loops) > len(outer) and None not in use.strides.values()
+    )
+    is_cheap = not any(map(is_long_reducer, set(below) - set(per_row)))
+    if (
+        shared
+        and is_contiguous
+        and is_cheap
+        and volume(outer) >= (FEWEST_ROWS[steps.device] if steps.tuning_floor else 3)
+    ):
+        return False
+    others = [effect for effect in nest.effects if effect not in rows]
+    loads = steps.materialise(nest.name, shared, in_order(outer), beside=others)
+    for axes in dict.fromkeys(effect.detail.axes for effect in rows):
+        fresh = {axis: axis.twin() for axis in axes}
+        flat = Nest(nest.name, (), tuple(rebind(effect, ()) for effect in rows if effect.detail.axes == axes))
+        steps.add(Nest(nest.name, (*nest.outer, *fresh.values()), substituted(replaced(flat, loads).effects, fresh)))
+    return True
