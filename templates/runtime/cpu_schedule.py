@@ -198,15 +198,16 @@ class CpuScheduler:
         each = max(each, least) if lane else each
         if use.is_load and use.node.args[1] is not ALWAYS:
             each += 0.7 if lane else 1.5
+        is_reread = volume(use.loops) * use.itemsize >= 128 * use.footprint  # by many tiles
         if walked := self.walked_axis(use, tilings):
             run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
-            line = 6 if lane else 20 if use.footprint > SECOND_LEVEL_BYTES else 2
+            line = 6 if lane else 20 if is_reread and use.footprint > SECOND_LEVEL_BYTES else 2
             each += line * min(lanes * use.itemsize / run, 1)
         outer = self.survey.nest.outer
         tested = use.node.args[1].free.intersection(outer) if use.is_load and use.loops != outer else frozenset()
         if lane in tested and copies(tilings, tested - {lane}) > 1:
             each += CYCLES_A_ROW_MASK
-        if self.may_pack and (lane or walked) and use.is_packable(tilings):
+        if self.may_pack and (lane or (walked and is_reread)) and use.is_packable(tilings):
             elements = trips(tilings, use.strides) * math.prod(tilings.get(axis, UNTILED).span for axis in use.strides)
             packing = elements * use.itemsize / (8 if stride == 1 else 4) + self.launch_cycles / 2
             if (packed := runs * (least if lane else 0.5) + packing) < 0.8 * runs * each:

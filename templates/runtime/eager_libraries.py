@@ -11,6 +11,7 @@ from .binding import BoundTask, Operand, dtype_bytes
 from .declaration import KernelTask
 from .interface import Plan, Shape
 from .libraries import ArrayLibrary, check_target, common_device, plan_task
+from .workspaces import KEPT_WORKSPACE, borrowed_workspace
 
 
 def strided_operand(array: Any, address: int, device: str) -> Operand:
@@ -48,6 +49,7 @@ class WarmCall:
         self.launch = self.plan.launch
         self.allocators = [library.allocator(shape, dtype, device) for shape, dtype in self.plan.outputs]
         self.workspace = library.allocator((self.plan.workspace,), "uint8", device) if self.plan.workspace else None
+        self.borrows_workspace = device == "cpu" and self.plan.workspace in KEPT_WORKSPACE
         self.numbers = [
             (position, bound.number_type(slot))
             for position, (slot, operand) in enumerate(bound.operands.items())
@@ -101,6 +103,10 @@ class EagerLibrary(ArrayLibrary):
         if outputs is None:
             outputs = [allocate() for allocate in call.allocators]
         addresses += map(self.address, outputs)
+        if call.borrows_workspace:
+            with borrowed_workspace(call.plan.workspace) as address:
+                launch([*addresses, address], stream)
+            return outputs
         if call.workspace is None:
             addresses.append(0)
         else:
