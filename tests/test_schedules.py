@@ -282,4 +282,7 @@ def test_narrower_vectors():
         "print(explain(s.read_spec(t.SPEC), 'product', dict(M=200, J=100, K=300)))"
     )
     output = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
-    assert set(re.findall(r"(\d+) lanes", output.stdout)) == {"8"}
+    # A packed copy may run along an axis that is shorter than a vector.
+    products = "\n".join(line for line in output.stdout.splitlines() if "_pack" not in line)
+    assert set(re.findall(r"(\d+) lanes", products)) == {"8"}
+    assert max(map(int, re.findall(r"(\d+) lanes", output.stdout))) == 8

@@ -84,7 +84,7 @@ class CpuEmitter(Emitter):
         return self.code.value("float16", value.lanes, f"bitcast {kind} {half} to {llvm_type('float16', value.lanes)}")
 
     def emit_load(self, instruction: Instruction, pointer: Parts, mask: Parts | None = None) -> Parts:
-        if not instruction.detail.mostly_contiguous:
+        if not (instruction.detail or Access()).mostly_contiguous:
             return super().emit_load(instruction, pointer, mask)
         (base,), (spread,) = (self.values[arg] for arg in instruction.args[0].args)
         first, read = spread.lane(0), partial(super().emit_load, instruction)
