@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .cuda_costs import GPU_WEIGHTS, LAUNCH_CYCLES, WARP_OPERATIONS, CudaCosts
+from .cuda_costs import GPU_WEIGHTS, WARP_OPERATIONS, CudaCosts
 from .cuda_staging import TileSource, element_bytes
 from .graph import Axis, Node, graph_nodes, volume
 from .survey import Survey, Tilings, copies, operation_cost, trips
@@ -61,7 +61,6 @@ def iterations(tilings: Tilings, loops: Iterable[Axis]) -> int:
 class TileCosts:
     def __init__(self, survey: Survey, reducers: Sequence[Node], multiprocessors: int, eager: bool) -> None:
         self.survey, self.reducers, self.multiprocessors = survey, reducers, multiprocessors
-        self.launch_cycles = 0 if eager else LAUNCH_CYCLES
         self.direct = CudaCosts(survey, multiprocessors, may_pack=False, eager=eager)
         self.divisible, self.touched = self.direct.divisible, self.direct.touched
         self.words = max(map(element_bytes, reducers)) // 4
@@ -125,12 +124,11 @@ class TileCosts:
         needed = TILE_WEIGHTS.spare_registers + demand.registers + self.words * inner
         return needed, needed + self.words * outer
 
-    def running(self, schedule: Schedule, demand: Demand, chunks: int, allowed: int | None = None) -> float:
-        """With at most `allowed` registers to a thread."""
+    def running(self, schedule: Schedule, demand: Demand, chunks: int) -> float:
         weights, tiles = TILE_WEIGHTS, trips(schedule.tilings, self.survey.nest.outer)
         warps, blocks = steps_over(schedule.threads, WARP), tiles * chunks
         needed, wanted = self.registers(schedule.tilings, demand, chunks)
-        registers = min(wanted, allowed or register_limit(needed, warps))
+        registers = min(wanted, register_limit(needed, warps))
         resident = min(
             PROCESSOR_REGISTERS // (WARP * warps * registers),
             PROCESSOR_SHARED_BYTES // demand.shared_bytes,
@@ -153,7 +151,7 @@ class TileCosts:
 
     def merging(self, chunks: int) -> float:
         partials = volume(self.survey.nest.outer) * len(self.divisible) * chunks * 8 * self.words
-        return (self.launch_cycles + partials / GPU_WEIGHTS.memory_bytes / self.multiprocessors) * (chunks > 1)
+        return (self.direct.launch_cycles + partials / GPU_WEIGHTS.memory_bytes / self.multiprocessors) * (chunks > 1)
 
     def completed(self, schedule: Schedule) -> Schedule:
         """With its chunks, its limit on registers and its time."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .cuda_staging import SHARED_BYTES, element_bytes, tile_bytes
@@ -39,7 +39,7 @@ def product_shape(survey: Survey, least: int) -> ProductShape | None:
     """The reducers that do most of the work, if each of their operands is shared along one of two sets of axes."""
     if not all(axis.exact and axis.kind == "loop" for axis in (*survey.nest.outer, *survey.inner)):
         return None
-    work = {node: volume([*survey.loops_around(node.free), *node.detail.axes]) for node in survey.binders}
+    work = {node: survey.terms_of(node) for node in survey.binders}
     heaviest = max(work, key=work.__getitem__, default=None)
     if not heaviest or not heaviest.is_reducer or volume(heaviest.detail.axes) < least:
         return None
@@ -68,7 +68,7 @@ def tileable(survey: Survey, axes: frozenset[Axis]) -> list[Axis]:
     return parallel or sorted(filter(survey.is_outermost, looped), key=lambda axis: axis.extent)[-1:]
 
 
-def shared_operands(reducers: Sequence[Node], threaded: frozenset[Axis], tiled: Container[Axis]) -> list[Node]:
+def shared_operands(reducers: Sequence[Node], threaded: frozenset[Axis]) -> list[Node]:
     """The largest parts of the terms that several threads need. A product stays with the addition it is fused with."""
     summed = {axis for node in reducers for axis in node.detail.axes}
     found: dict[Node, None] = {}
@@ -81,7 +81,8 @@ def shared_operands(reducers: Sequence[Node], threaded: frozenset[Axis], tiled: 
         is_fused = node.op == "mul" and parent.op in ("add", "sum")
         is_plain = node.dtype in ("float32", "float64") and not is_fused and not any(part.is_reducer for part in parts)
         if is_plain and not threaded <= node.free and any(part.op == "load" for part in parts):
-            found.update(dict.fromkeys([node] * any(axis in tiled for axis in node.free & threaded)))
+            if node.free & threaded:
+                found[node] = None
         elif node not in seen and not node.is_reducer:
             seen.add(node)
             for arg in node.args:
@@ -116,7 +117,7 @@ def side_options(axes: Sequence[Axis], uses: Sequence[Use], widest: int) -> list
 
     short = [axis for axis in axes if axis.extent <= SMALL_EXTENT // 2]
     long = sorted((axis for axis in axes if axis not in short), key=lambda axis: -nearness(axis))[:3]
-    wholes = [dict.fromkeys(chosen, 1) for count in range(3) for chosen in itertools.combinations(short, count)]
+    wholes = [chosen for count in range(3) for chosen in itertools.combinations(short, count)]
     best: dict[tuple[int, int, bool], dict[Axis, Tiling]] = {}
     for whole, (wide, size) in itertools.product(wholes, [(None, 1), *itertools.product(long[:2], (2, 4, 8))]):
         widths = {axis: axis.extent for axis in whole} | ({wide: size} if wide else {})
@@ -191,7 +192,7 @@ def product_schedules(survey: Survey, shape: ProductShape, eager: bool, block_si
         threaded = [axis for axis, tiling in tile.items() if tiling.threads > 1]
         spacings = {axis: math.prod(tile[a].threads for a in threaded[:n]) for n, axis in enumerate(threaded)}
         if (key := frozenset(threaded)) not in operands:
-            operands[key] = shared_operands(reducers, key, tile)
+            operands[key] = shared_operands(reducers, key)
         fitting = [depth | tile for depth in depths if 0 < tile_bytes(operands[key], depth | tile) <= SHARED_BYTES]
         yield from (Schedule(tilings, order, spacings, threads, staged=operands[key]) for tilings in fitting[:2])
 

@@ -127,8 +127,7 @@ def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
     small = [node for node in values if stored_bytes(node) <= budget]
     if not small:
         return False
-    is_paneled = bool(large)
-    chosen = (min if is_paneled else max)(small, key=stored_bytes)
+    chosen = (min if large else max)(small, key=stored_bytes)
     group = [node for node in small if node.free == chosen.free]
     parts = [part for part in graph_nodes(arg for node in group for arg in node.args) if part.free <= chosen.free]
     rowwise = [part for part in parts if is_long_reducer(part) and part.free < chosen.free]
@@ -169,7 +168,7 @@ def hoist_buried_reducers(steps: StepList, survey: Survey) -> bool:
         if is_long_reducer(node) and node not in survey.top and not node.volatile
         if all(axis.exact for axis in node.free) and stored_bytes(node) <= steps.budget
     ]
-    work = {node: volume([*survey.loops_around(node.free), *node.detail.axes]) for node in buried}
+    work = {node: survey.terms_of(node) for node in buried}
     heaviest = max(work, key=work.__getitem__, default=None)
     if not heaviest or not steps.is_worthwhile(work[heaviest] * (256 if steps.device == "cuda" else 1) / busy):
         return False

@@ -94,9 +94,11 @@ def sharers(steps: StepList, first: Survey, later: Iterable[Nest]) -> list[Share
         group.append(Sharer(nest, order))
         parts.append(keyed[order])
         common = [key for key in common if key in keyed[order]]
+    if len(group) == 1:
+        return []
     keys = fewest_to_store(common, group, parts)
     group = [one._replace(values=tuple(nodes[key] for key in keys)) for one, nodes in zip(group, parts, strict=True)]
-    return group if len(group) > 1 and has_thick_panels(steps, group) else []
+    return group if has_thick_panels(steps, group) else []
 
 
 def fewest_to_store(common: list[Any], group: Sequence[Sharer], parts: Sequence[Keyed]) -> list[Any]:

@@ -113,6 +113,10 @@ class Survey:
             loops |= self.enclosing.get(axis, {}) | {axis: None}
         return tuple(loops)
 
+    def terms_of(self, binder: Node) -> int:
+        """In all its instances."""
+        return volume([*self.loops_around(binder.free), *binder.detail.axes])
+
     def may_reorder(self, axis: Axis) -> bool:
         """Whether the iterations of an inner axis may be dealt out to lanes, threads or chunks."""
         owners = [node for node in self.binders if axis in node.detail.axes]
