@@ -63,7 +63,22 @@ def with_twin_loops_joined(nest: Nest) -> Nest:
                 return rebind(node, [kept if axis is gone else axis for axis in node.detail.axes]) if is_bound else node
 
             return with_twin_loops_joined(nest._replace(effects=transform(nest.effects, rule, {gone: kept})))
-    return nest
+    return nest._replace(effects=with_pair_terms_shared(nest.effects, pairing)) if pairing else nest
+
+
+def with_pair_terms_shared(roots: Sequence[Node], pairing: Sequence[Axis]) -> tuple[Node, ...]:
+    """All sums over such an axis have that loop alone, and `(a - b)**2` stands for `(b - a)**2`."""
+    squares: dict[frozenset[Node], Node] = {}
+
+    def rule(node: Node) -> Node:
+        if node.op == "mul" and node.args[0] is node.args[1] and node.args[0].op == "sub":
+            return squares.setdefault(frozenset(node.args[0].args), node)
+        long = [axis for axis in node.detail.axes if axis in pairing] if node.op == "sum" else []
+        if len(long) == 1 < len(node.detail.axes):
+            return reducer("sum", long, factored(rebind(node, [a for a in node.detail.axes if a not in long])))
+        return node
+
+    return transform(roots, rule)
 
 
 def is_rectangular(node: Node) -> bool:

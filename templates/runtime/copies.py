@@ -1,19 +1,19 @@
-"""Drops a nest that only copies a temporary to an output: the temporary is computed in the output's memory."""
+"""Drops a store that only copies a temporary to an output: the temporary is computed in the output's memory."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container
 
-from .graph import ALWAYS, Buffer, Nest, graph_nodes, strides_of, volume
+from .graph import ALWAYS, Buffer, Nest, Node, graph_nodes, strides_of, volume
 
 TracedNest = tuple[Nest, bool]  # and whether it may add atomically
 
 
-def copied_buffer(nest: Nest) -> Buffer | None:
-    """What the nest copies, if that is all it does, and each element stays in its place."""
-    (value, offset, mask, *_), target = nest.effects[0].args, nest.effects[0].detail.target
-    is_plain = nest.effects[0].op == "store" and not nest.effects[1:] and value.op == "load" and not value.volatile
+def copied_buffer(nest: Nest, effect: Node) -> Buffer | None:
+    """What the effect copies, if each element stays in its place."""
+    (value, offset, mask, *_), target = effect.args, effect.detail.target
+    is_plain = effect.op == "store" and value.op == "load" and not value.volatile
     if not is_plain or mask is not ALWAYS or value.args[1] is not ALWAYS:
         return None
     source, strides = value.detail.buffer, strides_of(offset)
@@ -21,7 +21,7 @@ def copied_buffer(nest: Nest) -> Buffer | None:
     is_in_place = (
         None not in strides.values() and strides == strides_of(value.args[0]) and value.args[0].low == offset.low
     )
-    return source if is_whole and is_in_place and not nest.effects[0].detail.axes else None
+    return source if is_whole and is_in_place and not effect.detail.axes else None
 
 
 def without_copies(
@@ -31,12 +31,15 @@ def without_copies(
     writers = Counter(effect.detail.target for nest, _ in nests for effect in nest.effects)
     kept, outputs = [], list(outputs)
     for place, (nest, atomic) in enumerate(nests):
-        source, target = copied_buffer(nest), nest.effects[0].detail.target
-        is_free = source not in given and source not in outputs and target in outputs and writers[target] == 1
-        if source and is_free and stay_equal(source, target, [later for later, _ in nests[place + 1 :]]):
-            outputs[outputs.index(target)] = source
-        else:
-            kept.append((nest, atomic))
+        effects = []
+        for effect in nest.effects:
+            source, target = copied_buffer(nest, effect), effect.detail.target
+            is_free = source not in given and source not in outputs and target in outputs and writers[target] == 1
+            if source and is_free and stay_equal(source, target, [later for later, _ in nests[place:]]):
+                outputs[outputs.index(target)] = source
+            else:
+                effects.append(effect)
+        kept += [(nest._replace(effects=tuple(effects)), atomic)] * bool(effects)
     return kept, outputs
 
 

@@ -16,6 +16,7 @@ from .tiling import UNTILED, Schedule, Tiling, steps_over
 from .widening import is_widenable
 
 BLOCK_THREADS = 256
+RAGGED_BLOCK_THREADS = 64  # a block lives as long as its longest row
 CUDA_UNROLL_LIMIT = 400  # operations, before any tile
 CUDA_FINALISTS = 4
 NEAR_THE_PEAK = 1.6 / 128  # cycles for an operation, within which a staged tile needs no rival
@@ -133,7 +134,7 @@ class CudaScheduler:
         needs = [max(steps_over(axis.nominal, sizes.get(axis, 1)) for axis in level) for level in levels]
         counts: list[int] = []
         # Few long threads are spread over all the multiprocessors.
-        most = BLOCK_THREADS
+        most = RAGGED_BLOCK_THREADS if any(axis.is_ragged for axis in self.survey.inner) else BLOCK_THREADS
         if not arrangement.shared and self.survey.inner and not self.costs.divisible:
             most = min(max(next_power_of_two(steps_over(math.prod(needs), self.costs.multiprocessors)), WARP), most)
         for needed in needs:

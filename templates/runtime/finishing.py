@@ -43,6 +43,7 @@ from .tiling import (
 from .widening import with_vector_accesses
 
 CYCLES_A_BLOCK = 10_000
+SCAN_UNROLL = 32  # on a GPU, where the few threads of a scan need many loads in flight each
 CYCLES_TO_GO_PARALLEL = 40_000
 CYCLES_TO_SPECIALISE = {"cpu": 500_000, "cuda": 20_000}  # on whether tiles divide their axes
 
@@ -203,5 +204,8 @@ def unroll_hints(effects: Sequence[Node]) -> dict[Axis, int]:
         body = [node for node in graph_nodes(effects) if axis in node.free and node.dtype != "int64"]
         size: float = instruction_count(body)
         size /= 4 if is_staged else 1  # reads from shared memory hold their registers only briefly
+        if axis.kind == "scan" and size <= 32:
+            hints[axis] = SCAN_UNROLL
+            continue
         hints[axis] = 8 if size <= 32 else 4 if size <= 160 else 2 if size <= 400 else 1
     return {axis: hint for axis, hint in hints.items() if hint > 1}

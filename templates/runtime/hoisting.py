@@ -92,7 +92,7 @@ def repeated_values(steps: StepList, survey: Survey) -> list[Node]:
         if (
             repeats > SMALL_EXTENT
             and is_storable
-            and node not in staged
+            and not (node in staged and repeats <= WIDEST_STAGED)
             and not any(axis.is_ragged for axis in node.free)
         ):
             work, is_constant = least_work(node), not node.free and not any(n.is_reducer for n in graph_nodes([node]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from .graph import (
+    ALWAYS,
     NOUGHT,
     Axis,
     Nest,
@@ -27,6 +28,8 @@ from .tiling import Strip, steps_over, winning_value
 
 KEPT_RANKS = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)
 ENOUGH_RANKINGS = {"cpu": 256, "cuda": 2**16}
+# The terms in a group, and the fewest groups for each rank that repay the second search, whose reads are gathers.
+RANKED_GROUPS = {"cpu": (16, 32), "cuda": (16, 8)}
 
 
 def with_ranks_resolved(steps: StepList, nest: Nest) -> Nest:
@@ -75,13 +78,19 @@ def ranked_by_counting(node: Node) -> Node:
     return binder(winner.op, winner.detail, value, position, chosen, counts)
 
 
-def sorted_best(steps: StepList, name: str, winner: Node, count: int) -> tuple[ScratchArray, ScratchArray]:
-    """The values and positions of the `count` best terms, by rank and then by the free axes."""
+def sorted_best(
+    steps: StepList, name: str, winner: Node, count: int, is_costly: bool = False
+) -> tuple[ScratchArray, ScratchArray]:
+    """The values and positions of the `count` best terms, by rank and then by the free axes.
+
+    Terms that are costly, being the extremes of groups, are worth cutting into shorter pieces.
+    """
     choices = KEPT_RANKS if steps.tuning_floor else KEPT_RANKS[:2]
     kept = next((size for size in choices if size >= count), choices[-1])
     passes, free = steps_over(count, kept), in_order(winner.free)
     if passes == 1:
-        winner = among_finalists(steps, name, winner, kept)
+        grouped = None if is_costly else among_best_groups(steps, name, winner, kept)
+        winner = grouped or among_finalists(steps, name, winner, kept, is_costly)
     axes = [Axis("rank", passes * kept), *free]
     values, positions = ScratchArray(name, winning_value(winner), axes), ScratchArray(name, winner, axes)
 
@@ -109,18 +118,40 @@ def sorted_best(steps: StepList, name: str, winner: Node, count: int) -> tuple[S
     return values, positions
 
 
-def among_finalists(steps: StepList, name: str, winner: Node, kept: int) -> Node:
+def among_best_groups(steps: StepList, name: str, winner: Node, kept: int) -> Node | None:
+    """The best terms lie in the groups with the best extremes, which cost no more than a minimum to find."""
+    (axis, *others), (term, position, mask) = winner.detail.axes, winner.args[:3]
+    size, fewest = RANKED_GROUPS[steps.device] if steps.tuning_floor else (2, 2)
+    count = axis.extent // size
+    if others or not axis.exact or mask is not ALWAYS or count < fewest * kept:
+        return None
+    group, member = Axis(f"{axis.detail} group", count), Axis(axis.detail, size)
+    (each,) = substituted([term], {axis: compute("add", compute("mul", group, size), member)})
+    ranked = reducer(winner.op, [group], reducer(winner.op[3:], [member], each), position=group)
+    _, best = sorted_best(steps, name, ranked, kept, is_costly=True)
+    rank = best.axes[0].twin()
+    # In the order of their positions, since that settles ties. The terms that fill no group come last.
+    unsorted = reducer("argmin", [rank], best.load([rank, *best.axes[1:]]), position=rank)
+    numbers, _ = sorted_best(steps, name, unsorted, kept)
+    rank, member = Axis("rank", kept + bool(axis.extent % size)), member.twin()
+    number = compute("max", numbers.load([compute("min", rank, kept - 1), *numbers.axes[1:]]), 0)
+    number = compute("select", compute("lt", rank, kept), compute("min", number, group.count), group.count)
+    place = compute("add", compute("mul", number, size), member)
+    rival, where = substituted([term, position], {axis: compute("min", place, compute("sub", axis.count, 1))})
+    return reducer(winner.op, [rank, member], rival, compute("lt", place, axis.count), where)
+
+
+def among_finalists(steps: StepList, name: str, winner: Node, kept: int, is_costly: bool) -> Node:
     """Where there are too few lists to keep the machine busy, rank pieces of the range first."""
     axis = winner.detail.axes[0]
-    pieces = min(
-        ENOUGH_RANKINGS[steps.device] // volume(winner.free), axis.extent // (32 * kept if steps.tuning_floor else 8)
-    )
+    shortest = (8 if is_costly else 32) * kept if steps.tuning_floor else 8
+    pieces = min(ENOUGH_RANKINGS[steps.device] // volume(winner.free), axis.extent // shortest)
     if pieces < 2 or not axis.exact:
         return winner
     length = steps_over(axis.extent, pieces)
     piece = Axis("piece", steps_over(axis.extent, length))
     strip = Strip(axis, piece, size_node(("length", piece), length))
-    values, positions = sorted_best(steps, name, strip.guarded_piece(winner), kept)
+    values, positions = sorted_best(steps, name, strip.guarded_piece(winner), kept, is_costly)
     rank = values.axes[0].twin()
     value, position = (array.load([rank, *array.axes[1:]]) for array in (values, positions))
     return reducer(winner.op, [piece, rank], value, compute("ge", position, 0), position)

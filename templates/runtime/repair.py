@@ -11,6 +11,7 @@ from functools import reduce
 from .filters import with_mask_on_factors
 from .graph import (
     NOUGHT,
+    Axis,
     Buffer,
     Nest,
     Node,
@@ -18,6 +19,7 @@ from .graph import (
     binder,
     compute,
     constant,
+    equals,
     graph_nodes,
     volume,
     with_args,
@@ -66,15 +68,25 @@ def plan_with_repair(steps: StepList, survey: Survey) -> bool:
     effects = tuple(map(without_tests, nest.effects))
     factors = graph_nodes(spared, lambda node: node.op in ("mul", "mulz", "neg"))
     # A distance's gradient meets 0 times infinity on every diagonal, and would always run twice.
-    if not spared or any(
-        node.op in SINGULAR_OPERATIONS and node.free - outer and node.free & outer for node in factors
-    ):
+    if not spared or any(node.free & outer and is_singular(node, outer) for node in factors):
         return False
     flag = steps.new_flag(f"{nest.name}_needs_repair")
     steps.add(nest._replace(effects=effects + nan_alarms([e for e in effects if e not in nest.effects], flag)))
     with steps.only_if(flag):
         steps.add(Nest(f"{nest.name}_repair", nest.outer, nest.effects))
     return True
+
+
+def is_singular(node: Node, outer: frozenset[Axis]) -> bool:
+    """Whether it is likely to be infinite for some term. A softened distance is not."""
+    if node.op not in SINGULAR_OPERATIONS or node.free <= outer:
+        return False
+    operand = node.args[node.op == "div"]
+    while operand.op in ("sqrt", "select") or (operand.op == "mul" and operand.args[0] is operand.args[1]):
+        operand = operand.args[-1]
+    while operand.op == "add" and equals(operand.args[1], 0):
+        operand = operand.args[0]
+    return operand.op != "add" or all(arg.free - outer for arg in operand.args)
 
 
 def nan_alarms(stores: list[Node], flag: Buffer) -> tuple[Node, ...]:

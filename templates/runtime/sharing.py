@@ -12,15 +12,18 @@ from typing import Any, NamedTuple
 
 from .algebra import is_rectangular
 from .graph import (
+    ALWAYS,
     Axis,
     Nest,
     Node,
     Over,
+    Reach,
     compute,
     constant,
     convert,
     graph_nodes,
     in_order,
+    load_node,
     rebind,
     substituted,
     transform,
@@ -67,11 +70,26 @@ def costly_parts(steps: StepList, survey: Survey) -> list[Node]:
 
 def plan_with_sharers(steps: StepList, first: Survey, later: Iterable[Nest]) -> int:
     """Gives the number of nests that it has planned."""
+    first = with_prologue_planned(steps, first)
     if group := sharers(steps, first, later):
         plan_together(steps, group)
     else:
         steps.add(first.nest)
     return len(group) or 1
+
+
+def with_prologue_planned(steps: StepList, survey: Survey) -> Survey:
+    """Sums that need no costly value come first, so that this nest reads them just as the later ones do."""
+    nest, costly = survey.nest, set(costly_parts(steps, survey))
+    below = {effect: list(graph_nodes([effect])) for effect in nest.effects if costly and not effect.detail.axes}
+    early = [e for e, nodes in below.items() if costly.isdisjoint(nodes) and any(map(is_long_reducer, nodes))]
+    if not early:
+        return survey
+    steps.add(nest._replace(effects=tuple(early)))
+    whole = [store for store in early if store.args[2] is ALWAYS and store.args[0].dtype in ("float32", "float64")]
+    loads = {store.args[0]: load_node(Reach(store.detail.target), store.args[1]) for store in whole}
+    rest = nest._replace(effects=tuple(effect for effect in nest.effects if effect not in early))
+    return Survey(replaced(rest, loads), steps.device)
 
 
 def sharers(steps: StepList, first: Survey, later: Iterable[Nest]) -> list[Sharer]:

@@ -60,6 +60,16 @@ class Value:
         return Value(self.im or (constant(0) if self.re.dtype == "int64" else absent(self.re.dtype)))
 
 
+class HalfPower(Value):
+    """Such as `r ** 1.5`. Dividing by it takes one reciprocal root, and no quotient."""
+
+    __slots__ = ("inverse",)
+
+    def __init__(self, value: Value, inverse: Value) -> None:
+        super().__init__(value.re)
+        self.inverse = inverse
+
+
 def as_value(value: Any, dtype: str) -> Value:
     if isinstance(value, Value):
         return Value(convert(value.re, dtype), value.im and convert(value.im, dtype))
@@ -87,7 +97,18 @@ def operate(op: str, *operands: Any) -> Value:
         return values[0]
     if op == "div" and values[1].re.op == "sqrt" and not values[0].re.free <= values[1].re.free:
         return values[0] * (1 / values[1])  # the division then leaves the inner loops
+    if op == "div" and isinstance(operands[1], HalfPower) and operands[1].re is values[1].re:
+        return values[0] * operands[1].inverse
     return Value(compute(op, *(value.re for value in values)))
+
+
+def is_unsigned(node: Node, depth: int = 4) -> bool:
+    """Whether it is sure to be neither negative nor -0, as a sum of squares is."""
+    if node.op == "const":
+        return math.copysign(1, node.detail) > 0
+    if node.op in ("add", "sum") and depth:
+        return all(is_unsigned(arg, depth - 1) for arg in node.args[: 1 + (node.op == "add")])
+    return node.op == "abs" or (node.op == "mul" and node.args[0] is node.args[1])
 
 
 def power(base: Any, exponent: Any) -> Value:
@@ -106,8 +127,10 @@ def power(base: Any, exponent: Any) -> Value:
         return sqrt(base)
     if halves % 2 != 1 or abs(halves) > 9:
         return operate("pow", base, exponent)
-    base = where(base == -inf, inf, base + 0.0)  # as `pow` takes them; the sum turns -0 into 0
-    return base ** int(halves // 2) * sqrt(base) if halves > 0 else rsqrt(base) ** int(-halves)
+    if not is_unsigned(base.re):
+        base = where(base == -inf, inf, base + 0.0)  # as `pow` takes them; the sum turns -0 into 0
+    inverse = rsqrt(base) ** int(abs(halves))
+    return HalfPower(base ** int(halves // 2) * sqrt(base), inverse) if halves > 0 else inverse
 
 
 def where(condition: Value, then: Any, otherwise: Any) -> Value:

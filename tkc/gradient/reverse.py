@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from tkc.gradient.backward import Contribution, contributions
 from tkc.gradient.flows import Flow
-from tkc.gradient.linear import Linear
+from tkc.gradient.linear import Linear, Scale
+from tkc.gradient.normalisers import normalisers
 from tkc.gradient.rules import varying_nodes
 from tkc.gradient.scans import reversed_scan
 from tkc.gradient.winners import contest
@@ -146,8 +147,7 @@ class _Sweep:
             cotangent = self.wholes[array]
         match statement:
             case Define():
-                flow = Flow(loops_of(statement), (), cotangent.at(statement.indices))
-                self.add_parts(contributions(statement.value, flow, self.varying, self.stored))
+                self.transpose_definition(statement, Flow(loops_of(statement), (), cotangent.at(statement.indices)))
             case Scan():
                 carried = self.names.array(f"d{array.name}_scan", array.type, array.shape)
                 scan, parts = reversed_scan(
@@ -157,6 +157,16 @@ class _Sweep:
                 self.add_parts(parts)
             case Update():
                 self.transpose_update(statement, cotangent)
+
+    def transpose_definition(self, statement: Define, flow: Flow) -> None:
+        scales = normalisers(statement)
+        others = self.varying - {read.array for read in scales} if scales else self.varying
+        self.add_parts(contributions(statement.value, flow, others, self.stored))
+        for read, factors in scales.items():
+            cotangent = flow.cotangent
+            for factor in (*factors, build.const(-1, read.type)):
+                cotangent = Scale(factor).pull(cotangent)
+            self.add_parts(contributions(read, flow.carrying(cotangent), self.varying))
 
     def transpose_update(self, update: Update, cotangent: _Cotangent) -> None:
         flow = Flow(update.loops, (), cotangent.at(update.subscripts, update.checked)).where(update.condition)

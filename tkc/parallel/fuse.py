@@ -110,6 +110,7 @@ def _shares_work(statement: Define, members: Sequence[Define], values: Sequence[
     if any([index for index in member.indices if index in common] != order for member in members):
         return False
     same_loops = all(set(member.indices) == set(statement.indices) for member in members)
+    same_loops = same_loops or (set(statement.indices) == common and isinstance(statement.value, Reduce))
     theirs = set(map(_work_of, nodes(*values)))
     for node in map(_work_of, nodes(statement.value)):
         is_costly = isinstance(node, Reduce) or (same_loops and isinstance(node, Read) and bool(node.free))

@@ -141,7 +141,19 @@ def with_winners_beside_values(
             assert isinstance(winner, Reduce)
             ahead[statement.array] = replace(statement, value=value_of_winner(winner))
             ahead[search.array] = Define(search.array, tuple(names[index] for index in search.indices), winner)
+            ahead |= _followers(search, backward)
     return list(ahead.values()), [statement for statement in backward if statement.array not in ahead]
+
+
+def _followers(search: Define, statements: Sequence[Statement]) -> dict[Array, Statement]:
+    """The searches within the winning row, whose terms are then still at hand."""
+    known, found = {search.array, *inputs_of(search)}, dict[Array, Statement]()
+    for one in (one for one in statements if isinstance(one, Define) and one is not search):
+        is_alike = (one.array.type, one.array.shape) == (search.array.type, search.array.shape)
+        if is_alike and search.array in inputs_of(one) and known.issuperset(inputs_of(one)):
+            known.add(one.array)
+            found[one.array] = one
+    return found
 
 
 def _whole_reducer(statement: Define, *ops: str) -> Reduce | None:
