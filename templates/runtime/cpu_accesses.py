@@ -17,6 +17,7 @@ from .graph import (
     offset_of,
     strides_of,
     transform,
+    with_args,
     with_detail,
 )
 from .scalars import LONGEST_STEP
@@ -31,7 +32,10 @@ SHORT_ROW = 2**15  # bytes; the next such row is fetched while this one is worke
 
 
 def with_cpu_accesses(nest: Nest) -> tuple[Node, ...]:
-    effects = transform(with_records_stored_together(nest.effects), shuffled)
+    def within_aside(node: Node) -> Node:
+        return with_args(node, with_records_stored_together(node.args)) if node.op == "aside" else node
+
+    effects = transform(with_records_stored_together(transform(nest.effects, within_aside)), shuffled)
     return with_prefetches(nest._replace(effects=effects))
 
 

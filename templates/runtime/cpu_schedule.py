@@ -137,6 +137,7 @@ class CpuScheduler:
         )
         arithmetic = CYCLES_AN_OPERATION * operations
         accesses = sum(self.access_cycles(use, tilings)[0] for use in survey.uses)
+        accesses += sum(self.collecting_cycles(node, tilings) for node in survey.collected)
         total, waiting = max(arithmetic, accesses) + 0.2 * min(arithmetic, accesses) + 2 * tiles, 0.0
         for node in survey.binders:
             runs = trips(tilings, survey.loops_around(node.free))
@@ -152,12 +153,23 @@ class CpuScheduler:
         size = survey.code_size(tilings)
         return total * spills**2 * idle * (1 + size / 6000 + 4 * max(size / CPU_CODE_LIMIT - 1, 0))
 
+    def collecting_cycles(self, collect: Node, tilings: Tilings) -> float:
+        """Sums along a loop of columns are in memory, and lanes that lie along the rows must first be added up."""
+        columns = self.survey.columns_of(collect)
+        if trips(tilings, columns) == 1:
+            return 0.0
+        each = 2 if any(tilings.get(axis, UNTILED).vector for axis in columns) else 12
+        return each * trips(tilings, [*self.survey.nest.outer, *collect.detail.axes]) * copies(tilings, columns)
+
     def live_vectors(self, tilings: Tilings) -> int:
-        """The accumulators, and the window that a stencil slides along its tile."""
+        """The accumulators, the window that a stencil slides along its tile, and the terms of sums in memory."""
         survey = self.survey
         sliding = [use for use in survey.uses if distinct_copies(tilings, use) < copies(tilings, use.strides)]
         window = max((copies(tilings, set(use.strides).intersection(survey.nest.outer)) for use in sliding), default=0)
-        return max(survey.accumulators(tilings), window) + window
+        shared = max(
+            (2 * copies(tilings, node.args[0].free) for node in survey.collected if node.detail.axes), default=0
+        )
+        return max(survey.accumulators(tilings), window) + window + shared
 
     def memory_cycles(self, tilings: Tilings) -> float:
         """A core fetches a few rows side by side faster than one, but loses track of many."""

@@ -173,6 +173,8 @@ class CudaCosts:
         total = 1 + weights.code * size / 1000 + 4 * max(size / CUDA_CODE_LIMIT - 1, 0)
         total += weights.idle_tile * math.log2(copies(tilings, self.unshared))
         total += weights.reread * max((math.log2(trips(tilings, axes)) for axes in self.reread), default=0)
+        for axis in (axis for node in survey.collected[:1] for axis in node.detail.axes):
+            total *= steps_over(axis.extent, tilings.get(axis, UNTILED).span) ** 2  # its sums must be in registers
         for node in survey.binders:
             if any(axis.is_ragged for axis in node.detail.axes):
                 total += weights.ragged * math.log2(copies(tilings, node.args[-1].free))

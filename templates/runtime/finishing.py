@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from .graph import (
     ALWAYS,
@@ -48,6 +48,7 @@ CYCLES_TO_GO_PARALLEL = 40_000
 CYCLES_TO_SPECIALISE = {"cpu": 500_000, "cuda": 20_000}  # on whether tiles divide their axes
 
 Pieces = Mapping[Axis, tuple[Axis, int]]  # for an axis that is cut: the number of the piece, and its steps
+Regroup = Callable[[list[Axis], tuple[Node, ...], Mapping[Axis, Split]], tuple[list[Axis], tuple[Node, ...]]]
 
 
 def plan_scheduled(steps: StepList, survey: Survey, schedule: Schedule) -> None:
@@ -77,7 +78,7 @@ def plan_scheduled(steps: StepList, survey: Survey, schedule: Schedule) -> None:
     steps.add(replaced(nest, results)._replace(name=name))
 
 
-def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces) -> None:
+def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, regroup: Regroup | None = None) -> None:
     threads = {
         spacing: Axis("thread", schedule.tilings[axis].threads, "threads", spacing=spacing)
         for axis, spacing in schedule.spacings.items()
@@ -118,6 +119,8 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces) 
         under(tile, [part.count for part in tile], effect, conjoin(fresh, leader_of(group, effect)))
         for effect in effects
     )
+    if regroup:
+        loops, effects = regroup(loops, effects, splits)
     strips = [
         Strip(splits[axis].steps or axis if axis in splits else axis, piece, size_node(("length", piece), length))
         for axis, (piece, length) in pieces.items()

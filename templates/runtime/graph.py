@@ -18,7 +18,7 @@ import numpy as np
 
 INT_LOW, INT_HIGH = -(2**63), 2**63 - 1
 SMALL_EXTENT = 16  # up to which a size is a constant of the compiled code
-EFFECTS = ("store", "update", "alarm")  # an alarm sets a flag
+EFFECTS = ("store", "update", "alarm", "collect")  # an alarm sets a flag; see columns.py for the last
 COMPARE = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 
 
@@ -386,7 +386,7 @@ def with_args(node: Node, args: Sequence[Node]) -> Node:
         return load_node(node.detail, *args)
     if node.op == "cast":
         return convert(args[0], node.dtype)
-    if node.op in ("check", "ranked", "previous", "stage", "exchange"):
+    if node.op in ("check", "ranked", "previous", "stage", "aside", "exchange"):
         return new_node(node.op, tuple(args), node.dtype, node.detail, (node.low, node.high))
     return compute(node.op, *args)
 

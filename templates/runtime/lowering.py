@@ -12,6 +12,7 @@ from .loops import Instruction, Routine
 from .scalars import Bindings, ScalarLowering
 from .tallies import (
     COMBINERS,
+    Share,
     Tally,
     Term,
     across_threads,
@@ -61,8 +62,8 @@ def sibling(node: Node, part: int) -> Node:
 
 
 def runs_ahead(node: Node) -> bool:
-    """A reducer or a stage, which is done as soon as its axes are bound, and not where its value is used."""
-    return node.is_reducer or node.op == "stage"
+    """What is done as soon as its axes are bound, and not where its value is used. An aside is effects in a sum."""
+    return node.is_reducer or node.op in ("stage", "aside")
 
 
 class NestLowering:
@@ -182,11 +183,16 @@ class NestLowering:
             return
         for stage in (task for task in ready.values() if task.node.op == "stage"):
             self.fill(stage)
+        for aside in (task for task in ready.values() if task.node.op == "aside"):
+            self.carry_out(aside)
         self.reduce_ready([task for task in ready.values() if task.node.is_reducer])
         started = [self.start(task) for found, task in ready.items() if found not in self.build.known]
         self.sweep(started)
-        for task in started:
-            self.conclude(task)
+        self.conclude(started)
+
+    def carry_out(self, aside: Task) -> None:
+        self.sweep([Task(effect, aside.bindings) for effect in aside.node.args])
+        self.scalars.define(aside.node, aside.bindings, self.build.here("variable", dtype="int32"))
 
     def fill(self, stage: Task) -> None:
         """The values are on their way while the block waits for the last readers of its shared memory."""
@@ -236,17 +242,21 @@ class NestLowering:
             return self.scalars.value(term.args[0], bindings), self.scalars.value(term.args[1], bindings)
         return self.scalars.value(term, bindings, term.dtype)
 
-    def conclude(self, task: Task) -> None:
-        node, bindings, tally, _ = task
-        assert tally is not None
-        results, over = tally.get(), node.detail
-        if node.op not in COMBINERS:
-            for part, result in enumerate(results):
-                self.scalars.define(sibling(node, part), bindings, result)
-            return
-        op, result = COMBINERS[node.op], results[0]
-        if lanes := math.prod(axis.extent for axis in over.axes if axis.kind == "lanes") - 1:
-            result = self.build.across_lanes(op, self.build.widen(result, lanes + 1))
-        if shared := [axis for axis in over.axes if axis.kind == "threads"]:
-            result = across_threads(self.build, op, result, shared, self.nest.threads)
-        self.scalars.define(node, bindings, result)
+    def conclude(self, tasks: Sequence[Task]) -> None:
+        shared: list[tuple[Task, Share]] = []
+        for task in tasks:
+            node, bindings, tally, _ = task
+            assert tally is not None
+            results, axes = tally.get(), node.detail.axes
+            if node.op not in COMBINERS:
+                for part, result in enumerate(results):
+                    self.scalars.define(sibling(node, part), bindings, result)
+                continue
+            op, result = COMBINERS[node.op], results[0]
+            if lanes := math.prod(axis.extent for axis in axes if axis.kind == "lanes") - 1:
+                result = self.build.across_lanes(op, self.build.widen(result, lanes + 1))
+            group = max((axis.spacing * axis.extent for axis in axes if axis.kind == "threads"), default=1)
+            shared.append((task, Share(op, result, group)))
+        results = across_threads(self.build, [share for _, share in shared], self.nest.threads)
+        for (task, _), result in zip(shared, results, strict=True):
+            self.scalars.define(task.node, task.bindings, result)

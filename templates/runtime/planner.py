@@ -24,15 +24,14 @@ from .launching import Launcher
 from .phases import with_phases_unrolled
 from .repair import plan_with_repair
 from .rows import split_rows, with_plain_rows_parallel, with_short_rows_unrolled
+from .scheduling import choose_schedule
 from .steps import StepList
-from .survey import Survey, trips
-from .tiling import Schedule
+from .survey import Survey
 from .tracing import COMPLEX_TYPES, PINNED_DTYPES, Faults, Tensor, Tracer, dense_tensor
 from .windows import copy_windowed_arrays
 
 TUNING_FLOOR = 4096  # operations, below which a nest gets plain loops that serve every small shape
 COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
-BLOCKS_FOR_A_REPAIR = 32
 DEEPEST_GRAPH = 20_000
 
 planning_lock = threading.RLock()
@@ -182,6 +181,8 @@ def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool, later: list[Nest
         from .recurrences import plan_scan
 
         plan_scan(steps, survey)
+    elif planned := plan_with_column_sums(steps, survey, later[:1]):
+        return planned
     elif later and survey.work >= steps.tuning_floor and any(node.is_reducer for node in survey.binders):
         from .sharing import plan_with_sharers
 
@@ -189,6 +190,17 @@ def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool, later: list[Nest
     else:
         steps.add(nest)
     return 1
+
+
+def plan_with_column_sums(steps: StepList, survey: Survey, following: list[Nest]) -> int:
+    nodes = graph_nodes(effect for nest in (survey.nest, *following) for effect in nest.effects)
+    if not steps.is_worthwhile(survey.work, 8) or not any(node.op == "sum" for node in nodes):
+        return 0
+    from .riders import plan_with_own_sums_riding, plan_with_rider
+
+    if following and plan_with_rider(steps, survey.nest, simplified(following[0])):
+        return 2
+    return int(plan_with_own_sums_riding(steps, survey.nest))
 
 
 def simplified(nest: Nest) -> Nest:
@@ -220,23 +232,3 @@ def plan_with_blas(steps: StepList, survey: Survey) -> bool:
     from .products import send_product_to_blas
 
     return send_product_to_blas(steps, survey)
-
-
-def choose_schedule(steps: StepList, survey: Survey, tune: bool) -> Schedule:
-    may_pack, eager = steps.may_pack and not steps.gate, not steps.tuning_floor
-    if steps.device == "cuda":
-        from .cuda_routines import cuda_properties
-        from .cuda_schedule import best_cuda_schedule, plain_cuda_schedule
-
-        if not tune:
-            return plain_cuda_schedule(survey)
-        schedule = best_cuda_schedule(survey, cuda_properties()[0], may_pack, eager)
-        if steps.gate and trips(schedule.tilings, survey.nest.outer) >= BLOCKS_FOR_A_REPAIR:
-            schedule.chunks = 1  # a merge would cost its launch in every call, though it seldom runs
-        return schedule
-    if not tune:
-        return Schedule(order=survey.nest.outer)
-    from .cpu_schedule import CpuScheduler
-    from .cpu_target import host_vector_bytes, host_vector_registers
-
-    return CpuScheduler(survey, host_vector_bytes(), host_vector_registers(), steps.may_pack, eager).choose()

@@ -6,6 +6,7 @@ NaN. So the plain nest runs first and raises a flag on NaN, and only then does t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
 
 from .filters import with_mask_on_factors
@@ -40,13 +41,43 @@ NAN_CARRIERS |= dict.fromkeys(("neg", "rounded", "cast", "div", "sum", "store"),
 SINGULAR_OPERATIONS = ("div", "rsqrt", "log", "pow")
 
 
+class Repair:
+    """Of nests that are planned together. `plain` has what to plan in their place."""
+
+    def __init__(self, steps: StepList, surveys: Sequence[Survey]) -> None:
+        self.steps, self.flag = steps, Buffer(f"{surveys[0].nest.name}_needs_repair", "int64", 0, 0)
+        self.plain: list[Nest] = []
+        self.careful: list[Nest] = []
+        for survey in surveys:
+            nest, effects = survey.nest, effects_without_tests(steps, survey)
+            alarms = nan_alarms([effect for effect in effects if effect not in nest.effects], self.flag)
+            self.plain.append(nest._replace(effects=effects + alarms))
+            self.careful += [nest._replace(name=f"{nest.name}_repair")] * bool(alarms or self.careful)
+
+    def finish(self) -> None:
+        """Once the plain nests are planned."""
+        self.steps.flags += [self.flag] * bool(self.careful)
+        with self.steps.only_if(self.flag):
+            for nest in self.careful:
+                self.steps.add(nest)
+
+
 def plan_with_repair(steps: StepList, survey: Survey) -> bool:
+    repair = Repair(steps, [survey])
+    if repair.careful:
+        steps.add(repair.plain[0])
+        repair.finish()
+    return bool(repair.careful)
+
+
+def effects_without_tests(steps: StepList, survey: Survey) -> tuple[Node, ...]:
+    """The nest's own, unless sparing the tests pays."""
     nest, outer = survey.nest, frozenset(survey.nest.outer)
     outputs = volume(outer) * sum(volume(effect.detail.axes) for effect in nest.effects)
     if steps.gate or not steps.is_worthwhile(survey.work, 16) or survey.work < LEAST_WORK_AN_OUTPUT * outputs:
-        return False
+        return nest.effects
     if any(effect.op == "update" or effect.volatile for effect in nest.effects):
-        return False
+        return nest.effects
     plain: dict[Node, Node] = {}
     spared: list[Node] = []
 
@@ -68,13 +99,8 @@ def plan_with_repair(steps: StepList, survey: Survey) -> bool:
     effects = tuple(map(without_tests, nest.effects))
     factors = graph_nodes(spared, lambda node: node.op in ("mul", "mulz", "neg"))
     # A distance's gradient meets 0 times infinity on every diagonal, and would always run twice.
-    if not spared or any(node.free & outer and is_singular(node, outer) for node in factors):
-        return False
-    flag = steps.new_flag(f"{nest.name}_needs_repair")
-    steps.add(nest._replace(effects=effects + nan_alarms([e for e in effects if e not in nest.effects], flag)))
-    with steps.only_if(flag):
-        steps.add(Nest(f"{nest.name}_repair", nest.outer, nest.effects))
-    return True
+    is_futile = any(node.free & outer and is_singular(node, outer) for node in factors)
+    return effects if spared and not is_futile else nest.effects
 
 
 def is_singular(node: Node, outer: frozenset[Axis]) -> bool:

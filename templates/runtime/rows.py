@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 from .algebra import is_rectangular
 from .graph import (
     SMALL_EXTENT,
+    Axis,
     Nest,
     Node,
     constant,
@@ -23,12 +25,12 @@ from .survey import Survey
 FEWEST_ROWS = {"cpu": 32, "cuda": 256}  # for each to stay with one core or block
 
 
-def with_short_rows_unrolled(nest: Nest) -> Nest:
+def with_short_rows_unrolled(nest: Nest, longest: int = SMALL_EXTENT) -> Nest:
     """A store for each element of a short row, so that their reducers are side by side with the nest's others."""
     effects: list[Node] = []
     for effect in nest.effects:
         axes = effect.detail.axes
-        if effect.op == "update" or not is_rectangular(effect) or volume(axes) > SMALL_EXTENT:
+        if effect.op == "update" or not is_rectangular(effect) or volume(axes) > longest:
             effects.append(effect)
             continue
         for point in itertools.product(*(range(axis.extent) for axis in axes)):
@@ -47,30 +49,36 @@ def with_plain_rows_parallel(nest: Nest) -> Nest:
     return Nest(nest.name, (*nest.outer, *axes), tuple(rebind(effect, ()) for effect in nest.effects))
 
 
+def row_constants(rows: Sequence[Node], outer: frozenset[Axis]) -> tuple[list[Node], list[Node]]:
+    """The values with a reducer that are the same all along a row, and all that varies along it."""
+    below = list(graph_nodes(rows, lambda node: node in rows or not node.free <= outer))
+    per_row = [node for node in below if node not in rows and node.free <= outer]
+    shared = [node for node in per_row if any(part.is_reducer for part in graph_nodes([node]))]
+    return shared, [node for node in below if not node.free <= outer]
+
+
+def keeps_rows_together(steps: StepList, survey: Survey) -> bool:
+    """Whether each row is best done by the core or block that has just gone through it for a reducer."""
+    outer = frozenset(survey.nest.outer)
+    shared, varying = row_constants([effect for effect in survey.nest.effects if effect.detail.axes], outer)
+    is_contiguous = all(
+        any(stride in (1, 2) for axis, stride in use.strides.items() if axis not in outer)
+        for use in survey.uses
+        if use.is_streamed and len(use.loops) > len(outer) and None not in use.strides.values()
+    )
+    are_many = volume(outer) >= (FEWEST_ROWS[steps.device] if steps.tuning_floor else 3)
+    return bool(shared) and is_contiguous and are_many and not any(map(is_long_reducer, varying))
+
+
 def split_rows(steps: StepList, survey: Survey) -> bool:
     """Plan the nest with the loops of its rows made parallel, unless keeping each row together is better."""
     nest, outer = survey.nest, frozenset(survey.nest.outer)
     rows = [effect for effect in nest.effects if volume(effect.detail.axes) > SMALL_EXTENT]
     if not rows or any(effect.op == "update" or effect.volatile for effect in nest.effects):
         return False
-    if any(axis.kind == "scan" for effect in nest.effects for axis in effect.detail.axes):
+    if any(axis.kind == "scan" for e in nest.effects for axis in e.detail.axes) or keeps_rows_together(steps, survey):
         return False
-    below = list(graph_nodes(rows, lambda node: node in rows or not node.free <= outer))
-    per_row = [node for node in below if node not in rows and node.free <= outer]
-    shared = [node for node in per_row if any(part.is_reducer for part in graph_nodes([node]))]
-    is_contiguous = all(
-        any(stride in (1, 2) for axis, stride in use.strides.items() if axis not in outer)
-        for use in survey.uses
-        if use.is_streamed and len(use.loops) > len(outer) and None not in use.strides.values()
-    )
-    is_cheap = not any(map(is_long_reducer, set(below) - set(per_row)))
-    if (
-        shared
-        and is_contiguous
-        and is_cheap
-        and volume(outer) >= (FEWEST_ROWS[steps.device] if steps.tuning_floor else 3)
-    ):
-        return False
+    shared, _ = row_constants(rows, outer)
     others = [effect for effect in nest.effects if effect not in rows]
     loads = steps.materialise(nest.name, shared, in_order(outer), beside=others)
     for axes in dict.fromkeys(effect.detail.axes for effect in rows):

@@ -103,6 +103,7 @@ class Survey:
             (tuple(in_order(axes)), self.loops_around(axes), cost) for axes, cost in costs.items() if cost
         ]
         self.varying = list(costs)
+        self.collected = [node for node in nest.effects if node.op == "collect"]
         self.top = [node for node in self.binders if node.free <= set(nest.outer)]
         self.work = sum(cost * volume(loops) for _, loops, cost in self.operations)
         self.work += sum(volume(use.loops) for use in self.uses)
@@ -152,13 +153,20 @@ class Survey:
                 own = [axis for axis in node.detail.axes if tilings.get(axis, UNTILED).vector]
                 state = 2 if node.op.startswith("arg") else 1
                 carried[loops[-1]] = carried.get(loops[-1], 0) + state * copies(tilings, [*node.free, *own])
-        return max(carried.values(), default=0)
+        held = [node for node in self.collected if trips(tilings, node.detail.axes) == 1]
+        columns = sum(copies(tilings, self.columns_of(node)) for node in held)
+        return max(carried.values(), default=0) + columns
+
+    @staticmethod
+    def columns_of(collect: Node) -> list[Axis]:
+        return in_order(collect.args[1].free)
 
     @property
     def divisible(self) -> list[Node]:
         """The first wave of long reducers, which can be cut into chunks whose results are merged."""
         if any(
-            node.op == "update" or any(axis.kind == "scan" for axis in node.detail.axes) for node in self.nest.effects
+            node.op in ("update", "collect") or any(axis.kind == "scan" for axis in node.detail.axes)
+            for node in self.nest.effects
         ):
             return []
         long = [

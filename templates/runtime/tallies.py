@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .builder import Builder
-from .graph import Axis, Node, identity_of
+from .graph import Node, identity_of
 from .loops import Access, Instruction
 
 COMBINERS = {"sum": "add", "prod": "mul", "min": "min", "max": "max"}
@@ -96,27 +97,39 @@ def insert_candidate(tally: Tally, op: str, term: Instruction, position: Instruc
         tally.set(after)
 
 
-def across_threads(build: Builder, op: str, value: Instruction, axes: Sequence[Axis], threads: int) -> Instruction:
-    """Combine over `axes`, which together are the lowest bits of the thread's number. Every thread gets the result."""
-    group = max(axis.spacing * axis.extent for axis in axes)
+class Share(NamedTuple):
+    """One thread's part of a reducer that a `group` finishes: those that differ in the lowest bits of their number."""
 
-    def within_warp(value: Instruction, width: int) -> Instruction:
-        while width > 1:
-            width //= 2
-            value = build.apply(op, value, build.here("exchange", value, dtype=value.dtype, detail=width))
-        return value
+    op: str
+    value: Instruction
+    group: int
 
-    value = within_warp(value, min(group, WARP))
-    if group <= WARP:
-        return value
-    thread, warps = build.pure("thread", "int32", 1), group // WARP
-    shared = build.here("scratch", dtype="pointer", detail=8 * threads // WARP)
-    warp = build.apply("quotient", thread, WARP)
-    leads = build.apply("eq", build.apply("remainder", thread, WARP), 0)
-    build.here(
-        "store", build.pure("offset", "pointer", 1, shared, warp, detail=value.dtype), value, leads, detail=Access()
-    )
+
+def within_warp(build: Builder, op: str, value: Instruction, width: int) -> Instruction:
+    while width > 1:
+        width //= 2
+        value = build.apply(op, value, build.here("exchange", value, dtype=value.dtype, detail=width))
+    return value
+
+
+def across_threads(build: Builder, shares: Sequence[Share], threads: int) -> list[Instruction]:
+    """Every thread gets the results."""
+    results = [within_warp(build, op, value, min(group, WARP)) for op, value, group in shares]
+    wide = [place for place, share in enumerate(shares) if share.group > WARP]
+    if not wide:
+        return results
+    thread = build.pure("thread", "int32", 1)
+    warp, leads = build.apply("quotient", thread, WARP), build.apply("eq", build.apply("remainder", thread, WARP), 0)
+    rooms = [build.here("scratch", dtype="pointer", detail=8 * threads // WARP) for _ in wide]
+    if any(not scope.is_branch for scope in build.scopes[1:]):
+        build.here("barrier")  # for the readers of the step before
+    for place, room in zip(wide, rooms, strict=True):
+        pointer = build.pure("offset", "pointer", 1, room, warp, detail=results[place].dtype)
+        build.here("store", pointer, results[place], leads, detail=Access())
     build.here("barrier")
-    other = build.apply("add", build.apply("and", warp, -warps), build.apply("remainder", thread, warps))
-    pointer = build.pure("offset", "pointer", 1, shared, other, detail=value.dtype)
-    return within_warp(build.here("load", pointer, dtype=value.dtype, detail=Access()), warps)
+    for place, room in zip(wide, rooms, strict=True):
+        (op, value, _), warps = shares[place], shares[place].group // WARP
+        other = build.apply("add", build.apply("and", warp, -warps), build.apply("remainder", thread, warps))
+        pointer = build.pure("offset", "pointer", 1, room, other, detail=value.dtype)
+        results[place] = within_warp(build, op, build.here("load", pointer, dtype=value.dtype, detail=Access()), warps)
+    return results
