@@ -125,3 +125,16 @@ def check_against_torch(device, kernel, formula, shapes, dtype="float64"):
     tolerance = 1e-5 if dtype == "float32" else 1e-12
     for found, right in zip((value, *gradients.values()), (expected.detach(), *wanted), strict=True):
         np.testing.assert_allclose(found, right, rtol=0, atol=tolerance * float(right.abs().max()))
+
+
+def load_statements(device, signature, *statements, ptx=False):
+    """A fresh module with the one kernel `f`, whose result is `y`."""
+    spec = "\n    ".join([f"kernel f({signature}) -> y:", *statements]) + "\n"
+    return device.prepare(tkc.load(spec, order=1), ptx)
+
+
+def calls_of(monkeypatch, owner, name):
+    """A list that gets the arguments of each call, to show that a test reaches what it is meant for."""
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or function(*arguments))
+    return calls

@@ -192,7 +192,7 @@ class Simulation:
     def run_leap(self, instruction, pointer, count):
         return pointer + count.astype(np.int64) * instruction.detail
 
-    def run_prefetch(self, instruction, pointer):
+    def run_prefetch(self, instruction, pointer, mask=None):
         pass
 
     def run_variable(self, instruction):

@@ -67,6 +67,9 @@ kernel kron(a: real[M, N], b: real[P, Q]) -> y:
 kernel half_powers(x: real[N]) -> y:
     y[i, k] = (x[i]**1.5 if k == 0 else x[i]**-0.5) if k < 2 else x[i]**-2.5 where k in 0:3
 
+kernel over_half_power(x: real[N]) -> y:
+    y[i] = 2 / x[i]**1.5
+
 kernel spread(x: real[N, D]) -> y:
     y[a] = sum[b](sin(a + sum[n](x[n, b]) / N))  where a in 0:D
 
@@ -187,6 +190,16 @@ def test_ranks_in_pieces_and_in_passes(device, rows, terms, ranks):
     assert_array_equal(values, -np.sort(-x)[:, :ranks])
 
 
+@pytest.mark.parametrize("terms", [64, 77])
+def test_ranks_among_the_best_groups(tuned, terms):
+    x = np.round(normal(9, terms) * 2)
+    x[1], x[2, -1], x[3, 5], x[4, -3:] = -np.inf, 99, np.nan, np.nan
+    places = np.argsort(np.where(np.isnan(x), -1000, -x), kind="stable")[:, :2]
+    found = tuned.call(tuned.load(SPEC).best, x, 2)
+    assert_array_equal(found[1], places)
+    assert_array_equal(found[0], np.take_along_axis(x, places, 1))
+
+
 def test_ranks_of_small_integers_past_the_end(backend):
     lowest = np.iinfo(np.int64).min
     assert_array_equal(backend.call(backend.load(SPEC).best_integers, np.array([1, 0, 1]), 3)[0], [2, 0, lowest])
@@ -231,7 +244,10 @@ def test_half_powers_need_no_logarithm(device, dtype):
             [[math.nan if -np.inf < v < 0 else abs(v) ** p for p in (1.5, -0.5, -2.5)] for v in x.astype(float)]
         )
         found = device.call(device.load(SPEC).half_powers, x)[0]
-        assert_allclose(found, expected.astype(dtype), rtol=2e-6 if dtype == np.float32 else 1e-14, atol=1e-37)
+        tolerance = {"rtol": 2e-6 if dtype == np.float32 else 1e-14, "atol": 1e-37}
+        assert_allclose(found, expected.astype(dtype), **tolerance)
+        quotients = device.call(device.load(SPEC).over_half_power, x)[0]
+        assert_allclose(quotients, (2 / expected[:, 0]).astype(dtype), **tolerance)
 
 
 def test_long_sum_inside_short_loops_is_made_parallel(device, planned):

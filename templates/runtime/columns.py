@@ -130,7 +130,7 @@ class ColumnSums:
     def kept_in_registers(
         self, collected: list[Node], others: list[Node], summed: list[Axis], kept: list[Axis], place: list[Node]
     ) -> list[Node]:
-        stores = []
+        stores: list[Node] = []
         leads = conjoin(*(compute("eq", axis, 0) for axis in summed if axis.kind == "threads"))
         for effect, array in zip(collected, self.partials, strict=True):
             total, mask = summed_over(effect, summed, [] if stores else others)

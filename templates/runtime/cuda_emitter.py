@@ -68,7 +68,10 @@ class CudaEmitter(Emitter):
     def emit_any(self, instruction: Instruction, mask: Parts) -> Parts:
         return [functools.reduce(operator.or_, mask)]
 
-    def emit_prefetch(self, instruction: Instruction, pointer: Parts) -> Parts:
+    def emit_prefetch(self, instruction: Instruction, pointer: Parts, mask: Parts | None = None) -> Parts:
+        live = (mask[0] if mask else self.code.constant("bool", 1, True)).convert("zext", "int32")
+        text = "{ .reg .pred live; setp.ne.b32 live, $1, 0; @live prefetch.global.L2 [$0]; }"
+        self.code.lines.append(f'call void asm sideeffect "{text}", "l,r"({pointer[0]}, {live}) nounwind')
         return []
 
     def emit_leap(self, instruction: Instruction, pointer: Parts, count: Parts) -> Parts:

@@ -45,10 +45,10 @@ def plain_cuda_schedule(survey: Survey) -> Schedule:
 
 def best_cuda_schedule(survey: Survey, multiprocessors: int, may_pack: bool, eager: bool) -> Schedule:
     """`eager` takes a launch to cost nothing, and stages tiles in a third of the nests that can have them."""
-    is_allowed = may_pack and not survey.collected and (not eager or volume(survey.nest.outer) % 3 == 0)
+    is_allowed = may_pack and (not eager or volume(survey.nest.outer) % 3 == 0)
     if is_allowed and (staged := staged_transpose(survey, eager)):
         return staged
-    if is_allowed and any(node.is_reducer and len(node.free) > 1 for node in survey.binders):
+    if is_allowed and not survey.collected and any(node.is_reducer and len(node.free) > 1 for node in survey.binders):
         from .cuda_tiles import staged_product
 
         staged = staged_product(survey, multiprocessors, eager)

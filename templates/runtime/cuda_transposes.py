@@ -13,7 +13,7 @@ GPU_BYTES_A_CYCLE = 2000
 
 def staged_transpose(survey: Survey, eager: bool) -> Schedule | None:
     """Not where 16 bytes can move at a time: a thread then turns its own square as quickly."""
-    if survey.inner or any(effect.op != "store" or effect.volatile for effect in survey.nest.effects):
+    if survey.inner or any(effect.op not in ("store", "collect") or effect.volatile for effect in survey.nest.effects):
         return None
     side = 8 if eager else TRANSPOSED_SIDE
 

@@ -17,6 +17,7 @@ from .graph import (
     with_args,
 )
 from .survey import Survey
+from .triangles import diagonals_of, support_of
 
 
 def filtered_factors(survey: Survey, values: Sequence[Node]) -> dict[Node, Node]:
@@ -53,6 +54,7 @@ def with_mask_on_factors(node: Node) -> Node | None:
         return None
     term, position, mask, *counts = node.args
     product = masked_product(term, mask)
+    position = support_of(diagonals_of(mask)) if diagonals_of(mask) else position
     return product and binder("sum", node.detail, product, position, ALWAYS, counts)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from .graph import (
     ALWAYS,
+    INT_HIGH,
     NOUGHT,
     SMALL_EXTENT,
     Axis,
@@ -40,10 +41,10 @@ from .tiling import (
     winning_value,
     with_short_chains,
 )
+from .triangles import DeadTiles
 from .widening import with_vector_accesses
 
 CYCLES_A_BLOCK = 10_000
-SCAN_UNROLL = 32  # on a GPU, where the few threads of a scan need many loads in flight each
 CYCLES_TO_GO_PARALLEL = 40_000
 CYCLES_TO_SPECIALISE = {"cpu": 500_000, "cuda": 20_000}  # on whether tiles divide their axes
 
@@ -103,7 +104,8 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
     }
     outer = [splits[axis] for axis in schedule.order if axis in splits]
     loops = [loop for axis in schedule.order if (loop := splits[axis].steps if axis in splits else axis)]
-    fillers: list[Axis] = []
+    dead = DeadTiles(nest, splits, steps.long_axis if schedule.cycles and not regroup else INT_HIGH)
+    nest, fillers = dead.nest, list[Axis]()
     if schedule.staged:
         from .cuda_staging import with_operands_staged
 
@@ -119,10 +121,15 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
         under(tile, [part.count for part in tile], effect, conjoin(fresh, leader_of(group, effect)))
         for effect in effects
     )
+    effects = dead.skipped(effects)
     if regroup:
         loops, effects = regroup(loops, effects, splits)
     strips = [
-        Strip(splits[axis].steps or axis if axis in splits else axis, piece, size_node(("length", piece), length))
+        Strip(
+            dead.loop_for(splits[axis].steps or axis if axis in splits else axis),
+            piece,
+            size_node(("length", piece), length),
+        )
         for axis, (piece, length) in pieces.items()
     ]
     effects = with_short_chains(in_pieces(effects, strips))
@@ -134,7 +141,9 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
 
             effects = with_cpu_accesses(Nest(nest.name, tuple(grid), effects))
     else:
-        effects = with_vector_accesses(effects)
+        from .cuda_prefetches import with_gpu_prefetches
+
+        effects = with_gpu_prefetches(with_vector_accesses(effects), not steps.tuning_floor)
     gate = ALWAYS
     if steps.gate and steps.device == "cuda":
         gate = compute("ne", load_node(Reach(steps.gate), NOUGHT), 0)
@@ -207,8 +216,5 @@ def unroll_hints(effects: Sequence[Node]) -> dict[Axis, int]:
         body = [node for node in graph_nodes(effects) if axis in node.free and node.dtype != "int64"]
         size: float = instruction_count(body)
         size /= 4 if is_staged else 1  # reads from shared memory hold their registers only briefly
-        if axis.kind == "scan" and size <= 32:
-            hints[axis] = SCAN_UNROLL
-            continue
         hints[axis] = 8 if size <= 32 else 4 if size <= 160 else 2 if size <= 400 else 1
     return {axis: hint for axis, hint in hints.items() if hint > 1}

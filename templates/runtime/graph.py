@@ -116,7 +116,8 @@ class Node:
 class Axis(Node):
     """A loop variable in 0:extent. Unless `exact`, its loop may stop sooner.
 
-    Its kind is loop, scan (a loop that keeps its order), block (never tiled), unrolled, lanes or threads.
+    Its kind is loop, scan (a loop that keeps its order), block (never tiled), unrolled, lanes, threads, or
+    guard, whose count is a condition.
     """
 
     __slots__ = ("exact", "extent", "kind", "number", "spacing", "typical")
@@ -386,7 +387,7 @@ def with_args(node: Node, args: Sequence[Node]) -> Node:
         return load_node(node.detail, *args)
     if node.op == "cast":
         return convert(args[0], node.dtype)
-    if node.op in ("check", "ranked", "previous", "stage", "aside", "exchange"):
+    if node.op in ("check", "ranked", "previous", "stage", "aside", "support", "exchange"):
         return new_node(node.op, tuple(args), node.dtype, node.detail, (node.low, node.high))
     return compute(node.op, *args)
 

@@ -22,8 +22,9 @@ from .graph import (
 from .panels import plan_in_panels
 from .steps import StepList, replaced
 from .survey import Survey, operation_cost
+from .triangles import needed_where, support_of
 
-PANEL_BYTES = {"cpu": 2**23, "cuda": 36 * 2**20}
+PANEL_BYTES = {"cpu": 2**23, "cuda": 65 * 2**20}
 CORE_PANEL_BYTES, PANEL_ROWS = 2**19, 128
 LEAST_HOISTED_COST = 10  # in additions; a cheaper value is as quickly computed as loaded
 WIDEST_STAGED = 80  # columns of a product, which one tile of a GPU spans
@@ -144,7 +145,9 @@ def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
     axes = [axis for axis in dict.fromkeys([*nest.outer, *in_order(nodes[0].free)]) if axis in nodes[0].free]
     if not rows and (source := stored_source(nodes[0])):
         axes.sort(key=lambda axis: -abs(source[axis] or 0))
-    loads = steps.materialise(f"{nest.name}_shared", nodes, axes, rows, padded=True)
+    is_whole = rows or any(node in filtered.values() for node in nodes)
+    needed = support_of(() if is_whole else needed_where(nest.effects, nodes))
+    loads = steps.materialise(f"{nest.name}_shared", nodes, axes, rows, padded=True, needed=needed)
     loads |= {node: with_detail(loads[node], filtered=True) for node in filtered.values() if node in loads}
     steps.add(replaced(nest, loads))
     return True

@@ -106,7 +106,7 @@ class NestLowering:
     def expand(self, tasks: Sequence[Task]) -> Iterator[Task]:
         """Bind every leading axis that is no loop."""
         for axis, group in by_next_axis(tasks).items():
-            if axis is None or axis.kind in ("loop", "scan", "block"):
+            if axis is None or axis.kind in ("loop", "scan", "block", "guard"):
                 yield from group
             elif axis.kind == "unrolled":
                 for number in range(axis.extent):
@@ -118,6 +118,10 @@ class NestLowering:
 
     def sweep(self, tasks: Sequence[Task]) -> None:
         tasks = list(self.expand(tasks))
+        if tasks and tasks[0].axis and tasks[0].axis.kind == "guard":  # which all the effects of a nest share
+            first = tasks[0]
+            with self.build.branch(self.scalars.value(first.node.args[3 + first.bound], first.bindings)):
+                return self.sweep([task.at(Linear()) for task in tasks])
         self.reduce_ready(tasks)
         for axis, group in by_next_axis(tasks).items():
             if axis is None:

@@ -28,6 +28,7 @@ from .scheduling import choose_schedule
 from .steps import StepList
 from .survey import Survey
 from .tracing import COMPLEX_TYPES, PINNED_DTYPES, Faults, Tensor, Tracer, dense_tensor
+from .triangles import with_ranges_as_filters
 from .windows import copy_windowed_arrays
 
 TUNING_FLOOR = 4096  # operations, below which a nest gets plain loops that serve every small shape
@@ -172,7 +173,7 @@ def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool, later: list[Nest
     survey, effect = Survey(nest, steps.device), nest.effects[0]
     steps.budget = scratch_budget(steps, survey)
     if survey.work >= steps.tuning_floor:
-        survey = Survey(nest := simplified(nest), steps.device)
+        survey = Survey(nest := simplified(steps, nest), steps.device)
     if effect.op == "update":
         from .scatters import plan_scatter
 
@@ -186,7 +187,7 @@ def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool, later: list[Nest
     elif later and survey.work >= steps.tuning_floor and any(node.is_reducer for node in survey.binders):
         from .sharing import plan_with_sharers
 
-        return plan_with_sharers(steps, survey, map(simplified, later))
+        return plan_with_sharers(steps, survey, (simplified(steps, nest) for nest in later))
     else:
         steps.add(nest)
     return 1
@@ -198,13 +199,13 @@ def plan_with_column_sums(steps: StepList, survey: Survey, following: list[Nest]
         return 0
     from .riders import plan_with_own_sums_riding, plan_with_rider
 
-    if following and plan_with_rider(steps, survey.nest, simplified(following[0])):
+    if following and plan_with_rider(steps, survey.nest, simplified(steps, following[0])):
         return 2
     return int(plan_with_own_sums_riding(steps, survey.nest))
 
 
-def simplified(nest: Nest) -> Nest:
-    return with_sums_factored(with_small_sizes_fixed(nest))
+def simplified(steps: StepList, nest: Nest) -> Nest:
+    return with_sums_factored(with_small_sizes_fixed(with_ranges_as_filters(nest, steps.long_axis)))
 
 
 def plan_nest(steps: StepList, nest: Nest) -> None:
@@ -216,7 +217,7 @@ def plan_nest(steps: StepList, nest: Nest) -> None:
         nest = with_phases_unrolled(with_small_sizes_fixed(nest))
         nest = with_plain_rows_parallel(nest) if steps.device == "cuda" else nest
         survey = Survey(with_twin_loops_joined(with_short_rows_unrolled(with_axes_tidied(nest))), steps.device)
-        early = (hoist_repeated_values, split_rows, hoist_buried_reducers, plan_with_repair)
+        early = (hoist_repeated_values, plan_in_one_pass, split_rows, hoist_buried_reducers, plan_with_repair)
         if any(rewrite(steps, survey) for rewrite in (*early, plan_with_blas, copy_windowed_arrays)):
             return
         if any(node.op.startswith("arg") for node in survey.top):
@@ -224,6 +225,14 @@ def plan_nest(steps: StepList, nest: Nest) -> None:
 
             survey = Survey(with_winners_found_in_groups(steps, survey), steps.device)
     plan_scheduled(steps, survey, choose_schedule(steps, survey, tune))
+
+
+def plan_in_one_pass(steps: StepList, survey: Survey) -> bool:
+    if len(survey.top) < 2 or not any(node.op == "sum" for node in survey.top):
+        return False
+    from .waves import plan_waves_in_pieces
+
+    return plan_waves_in_pieces(steps, survey)
 
 
 def plan_with_blas(steps: StepList, survey: Survey) -> bool:

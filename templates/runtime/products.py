@@ -91,7 +91,8 @@ def send_product_to_blas(steps: StepList, survey: Survey) -> bool:
             return True
         assert products[0]
         fastest = next((axis for axis in reversed(nest.outer) if axis in node.free), None)
-        stores = [e for e in nest.effects if e.op == "store" and e.args[0] is node and e.args[2] is ALWAYS]
+        stores = [e for e in nest.effects if e.op == "store" and e.args[0] is node]
+        stores = [store for store in stores if store.args[2] is ALWAYS or store.args[2].op == "support"]
         result, written = plan_gemm(steps, nest.name, products[0], stores[0] if stores else None, fastest)
         rest = nest._replace(effects=tuple(effect for effect in nest.effects if effect is not written))
         steps.add(replaced(rest, {node: result}))

@@ -122,6 +122,8 @@ def among_best_groups(steps: StepList, name: str, winner: Node, kept: int) -> No
     """The best terms lie in the groups with the best extremes, which cost no more than a minimum to find."""
     (axis, *others), (term, position, mask) = winner.detail.axes, winner.args[:3]
     size, fewest = RANKED_GROUPS[steps.device] if steps.tuning_floor else (2, 2)
+    if steps.device == "cuda" and any(n.op == "load" and n.free > winner.free for n in graph_nodes([term])):
+        size = min(size, 8)  # each thread has its own row, and longer reads of all would not fit the cache
     count = axis.extent // size
     if others or not axis.exact or mask is not ALWAYS or count < fewest * kept:
         return None
@@ -145,7 +147,9 @@ def among_finalists(steps: StepList, name: str, winner: Node, kept: int, is_cost
     """Where there are too few lists to keep the machine busy, rank pieces of the range first."""
     axis = winner.detail.axes[0]
     shortest = (8 if is_costly else 32) * kept if steps.tuning_floor else 8
-    pieces = min(ENOUGH_RANKINGS[steps.device] // volume(winner.free), axis.extent // shortest)
+    pieces = min(
+        ENOUGH_RANKINGS[steps.device] * (4 if is_costly else 1) // volume(winner.free), axis.extent // shortest
+    )
     if pieces < 2 or not axis.exact:
         return winner
     length = steps_over(axis.extent, pieces)

@@ -33,7 +33,7 @@ from .graph import (
 )
 from .hoisting import is_long_reducer, repeated_values
 from .repair import Repair
-from .rows import keeps_rows_together, with_short_rows_unrolled
+from .rows import keeps_rows_together, nests_of_rows, row_constants, with_short_rows_unrolled
 from .scheduling import choose_schedule
 from .steps import StepList, replaced, structure_of
 from .survey import Survey, operation_cost, trips
@@ -52,14 +52,16 @@ class Ride(NamedTuple):
 
 
 def plan_with_rider(steps: StepList, first: Nest, second: Nest) -> bool:
-    """Plans both nests, if one can ride in the other and gains by it."""
+    """Plans both nests, if one can ride in the other and is likely to gain by it."""
     if not all(map(is_plain_definition, (first, second))) or not reads_of(first) & reads_of(second):
         return False
     nests = [flattened(steps, nest) for nest in (first, second)]
     rides = list(rides_of(*nests)) or list(rides_of(*nests[::-1]))
     ride = max(rides, key=lambda ride: shared_work(steps, ride), default=None)
-    if not ride or not shared_work(steps, ride) or not is_whole(steps, ride.host):
+    if not ride or not shared_work(steps, ride) or repeated_values(steps, survey := Survey(ride.host, steps.device)):
         return False
+    if any(effect.detail.axes for effect in ride.host.effects) and not keeps_rows_together(steps, survey):
+        return ride.host is nests[0] and plan_after_split(steps, ride.host, second)
     if ride.rider is nests[0] and reads_of(ride.host) & {effect.detail.target for effect in ride.rider.effects}:
         return False
     repair = Repair(steps, [Survey(nest, steps.device) for nest in ride[:2]])
@@ -68,6 +70,18 @@ def plan_with_rider(steps: StepList, first: Nest, second: Nest) -> bool:
         plan_ride(steps, ride, schedule)
         repair.finish()
     return bool(schedule)
+
+
+def plan_after_split(steps: StepList, host: Nest, rider: Nest) -> bool:
+    """The rider goes with the rows, once they are a nest of their own."""
+    rows = [effect for effect in host.effects if effect.detail.axes]
+    if len({effect.detail.axes for effect in rows}) > 1 or any(map(is_long_reducer, row_constants(rows, host)[1])):
+        return False
+    (flat,) = nests_of_rows(steps, host, rows)
+    if not plan_with_rider(steps, flat, rider):
+        steps.add(flat)
+        steps.add(rider)
+    return True
 
 
 def plan_with_own_sums_riding(steps: StepList, nest: Nest) -> bool:
@@ -175,13 +189,6 @@ def shared_work(steps: StepList, ride: Ride) -> float:
     shared = [node for node in terms if node in theirs and node.free >= everywhere]
     work = sum(LEAST_SHARED_COST if node.op == "load" else operation_cost(node) for node in shared)
     return work if work >= LEAST_SHARED_COST * bool(steps.tuning_floor) else 0
-
-
-def is_whole(steps: StepList, host: Nest) -> bool:
-    """Whether it would be a single launch without its rider too."""
-    survey = Survey(host, steps.device)
-    has_rows = any(effect.detail.axes for effect in host.effects)
-    return not repeated_values(steps, survey) and (not has_rows or keeps_rows_together(steps, survey))
 
 
 def joint_nest(ride: Ride) -> Nest:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from .algebra import is_rectangular
 from .graph import (
     SMALL_EXTENT,
-    Axis,
     Nest,
     Node,
     constant,
@@ -49,8 +48,9 @@ def with_plain_rows_parallel(nest: Nest) -> Nest:
     return Nest(nest.name, (*nest.outer, *axes), tuple(rebind(effect, ()) for effect in nest.effects))
 
 
-def row_constants(rows: Sequence[Node], outer: frozenset[Axis]) -> tuple[list[Node], list[Node]]:
+def row_constants(rows: Sequence[Node], nest: Nest) -> tuple[list[Node], list[Node]]:
     """The values with a reducer that are the same all along a row, and all that varies along it."""
+    outer = frozenset(nest.outer)
     below = list(graph_nodes(rows, lambda node: node in rows or not node.free <= outer))
     per_row = [node for node in below if node not in rows and node.free <= outer]
     shared = [node for node in per_row if any(part.is_reducer for part in graph_nodes([node]))]
@@ -60,7 +60,7 @@ def row_constants(rows: Sequence[Node], outer: frozenset[Axis]) -> tuple[list[No
 def keeps_rows_together(steps: StepList, survey: Survey) -> bool:
     """Whether each row is best done by the core or block that has just gone through it for a reducer."""
     outer = frozenset(survey.nest.outer)
-    shared, varying = row_constants([effect for effect in survey.nest.effects if effect.detail.axes], outer)
+    shared, varying = row_constants([effect for effect in survey.nest.effects if effect.detail.axes], survey.nest)
     is_contiguous = all(
         any(stride in (1, 2) for axis, stride in use.strides.items() if axis not in outer)
         for use in survey.uses
@@ -72,17 +72,23 @@ def keeps_rows_together(steps: StepList, survey: Survey) -> bool:
 
 def split_rows(steps: StepList, survey: Survey) -> bool:
     """Plan the nest with the loops of its rows made parallel, unless keeping each row together is better."""
-    nest, outer = survey.nest, frozenset(survey.nest.outer)
+    nest = survey.nest
     rows = [effect for effect in nest.effects if volume(effect.detail.axes) > SMALL_EXTENT]
     if not rows or any(effect.op == "update" or effect.volatile for effect in nest.effects):
         return False
     if any(axis.kind == "scan" for e in nest.effects for axis in e.detail.axes) or keeps_rows_together(steps, survey):
         return False
-    shared, _ = row_constants(rows, outer)
-    others = [effect for effect in nest.effects if effect not in rows]
-    loads = steps.materialise(nest.name, shared, in_order(outer), beside=others)
+    for flat in nests_of_rows(steps, nest, rows):
+        steps.add(flat)
+    return True
+
+
+def nests_of_rows(steps: StepList, nest: Nest, rows: Sequence[Node]) -> list[Nest]:
+    """Plans the rest of the nest, and what its rows need of it."""
+    others, flats = [effect for effect in nest.effects if effect not in rows], []
+    loads = steps.materialise(nest.name, row_constants(rows, nest)[0], in_order(nest.outer), beside=others)
     for axes in dict.fromkeys(effect.detail.axes for effect in rows):
         fresh = {axis: axis.twin() for axis in axes}
         flat = Nest(nest.name, (), tuple(rebind(effect, ()) for effect in rows if effect.detail.axes == axes))
-        steps.add(Nest(nest.name, (*nest.outer, *fresh.values()), substituted(replaced(flat, loads).effects, fresh)))
-    return True
+        flats.append(Nest(nest.name, (*nest.outer, *fresh.values()), substituted(replaced(flat, loads).effects, fresh)))
+    return flats

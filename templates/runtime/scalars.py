@@ -207,6 +207,16 @@ class ScalarLowering:
         offset = self.lowered(offset_of(node), bindings)
         if offset.lanes == width == 1 and offset.constant * buffer_of(node).itemsize % 64:
             return  # a neighbour asks for the line
+        if self.device == "cuda":  # only what a later step will read
+            ((counter, _),) = bindings[loop].terms
+            last = self.build.apply("sub", counter.args[1], 1)
+            step_ahead = self.build.apply(
+                "add", self.build.apply("min", self.build.apply("sub", last, counter), steps), counter
+            )
+            ahead = {**bindings, loop: linear_of(step_ahead)}
+            masks = [mask] if (mask := self.mask(node.args[1], ahead)) else []
+            self.build.pure("prefetch", "void", 1, self.pointer(node, ahead, width)[0], *masks, detail=level)
+            return
         later, step = self.pointer(node, {**bindings, loop: bindings[loop].plus(Linear((), steps))}, width)
         for line in range(0 if step is None else width):
             address = self.build.address(later, Linear((), 64 * line), "int8", "int64")

@@ -34,6 +34,7 @@ from .hoisting import is_long_reducer, least_work, panel_bytes, repeated_values,
 from .panels import Panel, disjoint_panels, overlapping_panels
 from .steps import ScratchArray, StepList, replaced, structure_of
 from .survey import Survey
+from .triangles import needed_where, signature_of, support_of
 
 WORK_A_CARRIED_SUM = 150  # additions, which take as long as adding one to its total in memory
 MOST_PANELS_IN_SINGLE = 128  # beyond which their sums are added in double precision
@@ -45,6 +46,7 @@ class Sharer(NamedTuple):
     nest: Nest
     axes: tuple[Axis, ...]  # of the values, in the same order for every nest
     values: tuple[Node, ...] = ()
+    needed: Node = ALWAYS  # the support outside which no nest uses them
 
 
 def is_shareable(nest: Nest) -> bool:
@@ -116,7 +118,9 @@ def sharers(steps: StepList, first: Survey, later: Iterable[Nest]) -> list[Share
         return []
     keys = fewest_to_store(common, group, parts)
     group = [one._replace(values=tuple(nodes[key] for key in keys)) for one, nodes in zip(group, parts, strict=True)]
-    return group if has_thick_panels(steps, group) else []
+    known = [{signature_of(c, one.axes): c for c in needed_where(one.nest.effects, one.values)} for one in group]
+    needed = support_of(condition for key, condition in known[0].items() if all(key in others for others in known))
+    return [group[0]._replace(needed=needed), *group[1:]] if has_thick_panels(steps, group) else []
 
 
 def fewest_to_store(common: list[Any], group: Sequence[Sharer], parts: Sequence[Keyed]) -> list[Any]:
@@ -179,8 +183,13 @@ def plan_together(steps: StepList, group: Sequence[Sharer]) -> None:
     size, room = max(map(stored_bytes, group[0].values)), panel_size(steps, group[0])
     batch, summed = panel_places(group)
     if size <= room or not batch + summed:
-        for nest, axes, values in group:
-            steps.add(replaced(nest, steps.materialise(f"{nest.name}_shared", values, axes, padded=True)))
+        first = group[0]
+        stored = steps.materialise(
+            f"{first.nest.name}_shared", first.values, first.axes, padded=True, needed=first.needed
+        )
+        for nest, axes, values, _ in group:
+            loads = substituted([stored[value] for value in first.values], dict(zip(first.axes, axes, strict=True)))
+            steps.add(replaced(nest, dict(zip(values, loads, strict=True))))
         return
     place = (batch + summed)[0]
     axis = group[0].axes[place]
@@ -208,7 +217,8 @@ def within_panel(one: Sharer, place: int, panel: Panel) -> Sharer:
 
     roots, position = [*one.values, *one.nest.effects], {axis: compute("add", panel.start, row)}
     moved = substituted(roots, position) if axis in one.nest.outer else transform(roots, rule, position)
-    return Sharer(Nest(one.nest.name, renamed(one.nest.outer), moved[count:]), renamed(one.axes), moved[:count])
+    nest = Nest(one.nest.name, renamed(one.nest.outer), moved[count:])
+    return Sharer(nest, renamed(one.axes), moved[:count], *substituted([one.needed], position))
 
 
 class RunningSums:

@@ -9,6 +9,7 @@ from copy import copy
 from typing import Any, NamedTuple
 
 from .graph import (
+    ALWAYS,
     Axis,
     Buffer,
     Nest,
@@ -84,6 +85,11 @@ class StepList:
         if nest.effects and all(axis.extent for axis in nest.outer):
             self.planner(self, nest)
 
+    @property
+    def long_axis(self) -> int:
+        """The extent from which an axis is likely to have several tiles."""
+        return 64 if self.tuning_floor else 3
+
     def is_worthwhile(self, operations: float, factor: float = 1) -> bool:
         """Whether so much work repays `factor` launches."""
         return operations >= self.tuning_floor * factor * (8 if self.device == "cpu" else 2000)
@@ -127,10 +133,12 @@ class StepList:
         rows: Sequence[Node] = (),
         beside: Sequence[Node] = (),
         padded: bool = False,
+        needed: Node = ALWAYS,
     ) -> dict[Node, Node]:
         """Compute `nodes` into row-major scratch arrays, and give the loads that can stand for them.
 
         The same nest computes `rows`, which have further axes, and carries out the effects `beside`.
+        Outside the support `needed`, the arrays may hold anything.
         """
         outer = in_order(frozenset().union(*(node.free for node in nodes))) if axes is None else list(axes)
         loads, added, effects = {}, {}, list(beside)
@@ -141,12 +149,12 @@ class StepList:
             if (array := self.computed.get(key)) is None:
                 array = ScratchArray(name, node, [*outer, *inner], padded and self.device == "cpu")
                 own = {axis: twins.setdefault(axis, axis.twin()) for axis in inner}
-                effects.append(rebind(substituted([array.store(node)], own)[0], own.values()))
+                effects.append(rebind(substituted([rebind(array.store(node), (), mask=needed)], own)[0], own.values()))
                 added[key] = array
             loads[node] = array.load([*outer, *inner])
         fresh = {axis: axis.twin() for axis in outer}
         self.add(Nest(name, tuple(fresh.values()), substituted(effects, fresh)))
-        self.computed |= {} if self.gate else added
+        self.computed |= added if needed is ALWAYS and not self.gate else {}
         return loads
 
 

@@ -28,6 +28,7 @@ Tilings = Mapping[Axis, Tiling]
 OPERATION_COSTS = {
     **dict.fromkeys(ELEMENTARY, 24.0),
     **dict.fromkeys(("const", "size", "scalar", "step", "absent", "axis", "load", "neg", "previous", "rounded"), 0.0),
+    "support": 0.0,
     **dict.fromkeys(("floor", "ceil", "round", "copysign"), 1.0),
     **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2", "quotient", "remainder", "floordiv", "mod"), 12.0),
     **dict.fromkeys(("mulz", "min", "max", "check"), 2.0),
@@ -91,7 +92,7 @@ class Survey:
         self.uses: list[Use] = []
         # Tests of a read's place are mostly shared within a tile, and are counted with the read.
         computed = {node for node in self.nodes if node.dtype != "bool"}
-        computed.update(graph_nodes(nest.effects, lambda node: node.op != "load"))
+        computed.update(graph_nodes(nest.effects, lambda node: node.op not in ("load", "support")))
         for node in self.nodes:
             varying = node.free | set(node.detail.axes) if isinstance(node.detail, Over) else node.free
             costs[varying] = costs.get(varying, 0.0) + operation_cost(node, device) * (node in computed)
@@ -120,12 +121,7 @@ class Survey:
 
     def may_reorder(self, axis: Axis) -> bool:
         """Whether the iterations of an inner axis may be dealt out to lanes, threads or chunks."""
-        owners = [node for node in self.binders if axis in node.detail.axes]
-        in_sequence = any(
-            node.detail.ordered or node.op == "ranks" or (node.op.startswith("arg") and len(node.detail.axes) > 1)
-            for node in owners
-        )
-        return axis.kind == "loop" and not in_sequence
+        return axis.kind == "loop" and not any(is_in_sequence(n) for n in self.binders if axis in n.detail.axes)
 
     def is_outermost(self, axis: Axis) -> bool:
         return all(node in self.top for node in self.binders if axis in node.detail.axes)
@@ -133,8 +129,12 @@ class Survey:
     def unrolled(self, limit: int) -> dict[Axis, Tiling]:
         """The short inner axes, innermost first, while the copies of no instruction exceed `limit`."""
         tilings: dict[Axis, Tiling] = {}
+        # The copies of a loop are merged into one, which would change the order of the terms.
+        leading = {
+            a for node in self.binders if node.is_reducer and is_in_sequence(node) for a in node.detail.axes[:-1]
+        }
         for axis in sorted(self.inner, key=lambda axis: -len(self.enclosing[axis])):
-            if axis.exact and axis.kind == "loop" and axis.extent <= SMALL_EXTENT:
+            if axis.exact and axis.kind == "loop" and axis.extent <= SMALL_EXTENT and axis not in leading:
                 trial = {**tilings, axis: Tiling(width=axis.extent)}
                 if self.code_size(trial) <= limit:
                     tilings = trial
@@ -186,6 +186,11 @@ class Survey:
             isinstance(node.detail, Over) and set(node.detail.axes) & set(longest.detail.axes) for node in below
         )
         return [] if rebound else wave
+
+
+def is_in_sequence(node: Node) -> bool:
+    """Whether a binder must take its terms in the order of its axes."""
+    return node.detail.ordered or node.op == "ranks" or (node.op.startswith("arg") and len(node.detail.axes) > 1)
 
 
 def use_of(node: Node, strides: dict[Axis, int | None], loops: tuple[Axis, ...]) -> Use:

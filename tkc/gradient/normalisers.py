@@ -18,10 +18,11 @@ def normalisers(statement: Define) -> dict[Read, list[Expr]]:
     total, result = statement.value, build.read(statement.array, statement.indices)
     if not isinstance(total, Reduce) or total.op != "sum" or total.type != result.type:
         return {}
-    extents = dict(zip(statement.indices, statement.array.shape, strict=True))
+    extents: dict[object, object] = dict(zip(statement.indices, statement.array.shape, strict=True))
     found: dict[Read, list[Expr]] = {}
     uses: Counter[Array] = Counter()
     for factor, divides in _factors(total.body, _MOST_FACTORS):
+        parts: list[Expr]
         match factor:
             case Read() if divides:
                 found[factor], parts = [build.apply("div", 1, factor), result], [factor]
@@ -35,7 +36,7 @@ def normalisers(statement: Define) -> dict[Read, list[Expr]]:
         for read, factors in found.items()
         if uses[read.array] == 1 and read.type == total.type and read.type.kind is not Kind.COMPLEX
         # Such a read is in bounds even where the sum has no terms.
-        if not read.checked and tuple(extents.get(one) for one in read.subscripts) == read.array.shape  # type: ignore[call-overload]
+        if not read.checked and tuple(extents.get(one) for one in read.subscripts) == read.array.shape
     }
 
 

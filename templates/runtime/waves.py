@@ -1,0 +1,133 @@
+"""Goes through a large array once where a second reducer needs the first one's result, as a variance does its mean.
+
+Each piece of the range has both passes while it is in the cache, about its own mean or peak. Moving the pieces'
+results to the common one afterwards loses no accuracy.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .algebra import is_rectangular
+from .graph import (
+    ALWAYS,
+    Axis,
+    Node,
+    compute,
+    constant,
+    convert,
+    graph_nodes,
+    in_order,
+    reducer,
+    size_node,
+    substituted,
+    transform,
+    volume,
+    with_args,
+)
+from .hoisting import is_long_reducer
+from .rows import FEWEST_ROWS
+from .steps import StepList, replaced
+from .survey import Survey
+from .tiling import steps_over
+
+CACHED_BYTES = {"cpu": 2**22, "cuda": 2**25}  # of an array, whose second pass costs little anyway
+CACHED_ROW_BYTES = {"cpu": 2**19, "cuda": 2**17}
+PIECE_TERMS = 32, 4096  # where they lie far apart, and side by side
+
+
+class Waves(NamedTuple):
+    first: Node  # a sum or a maximum of the terms
+    second: Node  # the sum of their squares, or of their exponentials, about `centre`
+    centre: Node
+
+
+def waves_of(survey: Survey) -> Waves | None:
+    plain = [
+        n for n in survey.top if is_long_reducer(n) and is_rectangular(n) and n.args[2] is ALWAYS and not n.volatile
+    ]
+    for second in (node for node in plain if node.op == "sum" and "float" in node.dtype):
+        term = second.args[0]
+        op = "max" if term.op == "exp" else "sum" if term.op == "mul" and term.args[0] is term.args[1] else None
+        if op and term.args[0].op == "sub":
+            value, centre = term.args[0].args
+            first = reducer(op, second.detail.axes, value)
+            if first in plain and first in graph_nodes([centre]) and is_own_centre(centre, first):
+                return Waves(first, second, centre)
+    return None
+
+
+def is_own_centre(centre: Node, first: Node) -> bool:
+    """The mean, or the peak, which may have been replaced where it is not finite."""
+    if first.op == "max":
+        return centre is first or (centre.op == "select" and centre.args[1] is first and centre.args[2].op == "const")
+    count = centre.args[1] if centre.op == "div" and centre.args[0] is first else first
+    return count.op == "cast" and count.args[0].low == count.args[0].high == volume(first.detail.axes)
+
+
+def plan_waves_in_pieces(steps: StepList, survey: Survey) -> bool:
+    if not (waves := waves_of(survey)):
+        return False
+    axes, below = waves.first.detail.axes, set(graph_nodes(waves.first.args))
+    uses = [use for use in survey.uses if use.node in below and use.is_streamed and use.strides.keys() >= set(axes)]
+    use = max(uses, key=lambda use: use.footprint, default=None)
+    if (
+        not use
+        or any(map(is_long_reducer, below))
+        or use.footprint < CACHED_BYTES[steps.device] * bool(steps.tuning_floor)
+    ):
+        return False
+    is_contiguous = use.strides[axes[-1]] in (1, 2)
+    are_many = volume(survey.nest.outer) >= FEWEST_ROWS[steps.device]
+    if is_contiguous and are_many and volume(axes) * use.itemsize <= CACHED_ROW_BYTES[steps.device]:
+        return False
+    length = PIECE_TERMS[is_contiguous] if steps.tuning_floor else 5
+    if volume(axes) < 4 * length or (is_contiguous and 8 * axes[-1].extent < length):
+        return False
+    merged = merged_pieces(steps, survey.nest.name, waves, min(length, axes[-1].extent), is_contiguous)
+    steps.add(replaced(survey.nest, merged))
+    return True
+
+
+def merged_pieces(steps: StepList, name: str, waves: Waves, length: int, is_contiguous: bool) -> dict[Node, Node]:
+    """What stands for the two reducers. The last piece overlaps the one before, whose terms it leaves out."""
+    first, second, centre = waves
+    *others, axis = first.detail.axes
+    piece, member = Axis("piece", steps_over(axis.extent, length)), Axis(axis.detail, length)
+    size, dtype = size_node(("length", member), length), first.dtype
+    own_start = compute("mul", piece, size)
+    start = compute("min", own_start, compute("sub", axis.count, size)) if axis.extent % length else own_start
+    place = compute("add", start, member)
+    (term,) = substituted(first.args[:1], {axis: place})
+    mask = compute("ge", place, own_start) if axis.extent % length else ALWAYS
+    count = convert(compute("min", compute("sub", axis.count, own_start), size), dtype)
+    own = reducer(first.op, [member], term, mask)
+
+    def stored(*nodes: Node) -> Sequence[Node]:
+        rows = in_order(first.free)
+        axes = [*rows, *others, piece] if is_contiguous else [*others, piece, *rows]
+        return list(map(steps.materialise(f"{name}_pieces", nodes, axes).__getitem__, nodes))
+
+    def total(op: str, value: Node) -> Node:
+        return reducer(op, [*others, piece], value)
+
+    if first.op == "max":
+        is_finite = compute("lt", compute("abs", own), constant(math.inf, dtype))
+        shift = compute("select", is_finite, own, constant(0, dtype))
+        exponential = second.args[0]
+        peak, weight = stored(
+            own, reducer("sum", [member], with_args(exponential, [compute("sub", term, shift)]), mask)
+        )
+        new = {first: total("max", peak)}
+        (centre,) = transform([centre], given=new)
+        scale = with_args(exponential, [compute("sub", peak, centre)])
+        return new | {second: total("sum", compute("mul", weight, scale))}
+    mean = compute("div", own, count)
+    gap = compute("sub", term, mean)
+    whole, rest, squares = stored(own, *(reducer("sum", [member], v, mask) for v in (gap, compute("mul", gap, gap))))
+    new = {first: total("sum", whole)}
+    move = compute("sub", compute("div", whole, count), *transform([centre], given=new))
+    moved = compute("mul", move, compute("add", compute("mul", move, count), compute("add", rest, rest)))
+    return new | {second: total("sum", compute("add", squares, moved))}

@@ -1,0 +1,51 @@
+"""Column sums that are collected by the nest that goes through their terms row by row, against PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import layer_norm
+
+from tests.devices import calls_of, check_against_torch, load_statements
+
+CASES = {
+    "bias": (
+        ["x: real[B, N], b: real[N]", "y[r, n] = tanh(x[r, n] + b[n])"],
+        lambda x, b: (x + b).tanh(),
+        lambda rows, columns: [(rows, columns), (columns,)],
+    ),
+    "layernorm": (
+        [
+            "x: real[B, N], scale: real[N], shift: real[N]",
+            "centre[r] = mean[n](x[r, n])",
+            "spread[r] = mean[n]((x[r, n] - centre[r])**2)",
+            "y[r, n] = (x[r, n] - centre[r]) / sqrt(spread[r] + 1e-5) * scale[n] + shift[n]",
+        ],
+        lambda x, scale, shift: layer_norm(x, scale.shape, scale, shift),
+        lambda rows, columns: [(rows, columns), (columns,), (columns,)],
+    ),
+    "clouds": (
+        ["x: real[N, D], z: real[M, D], v: real[M]", "y[i] = sum[j](exp(-sum[d]((x[i, d] - z[j, d])**2)) * v[j])"],
+        lambda x, z, v: (-torch.cdist(x, z).square()).exp() @ v,
+        lambda rows, columns: [(rows, 2), (columns, 2), (columns,)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_column_sums_ride(tuned, monkeypatch, name):
+    lines, formula, shapes = CASES[name]
+    ops = load_statements(tuned, *lines)
+    rides = calls_of(monkeypatch, ops, "plan_ride")
+    for rows, columns in ((1203, 21), (520, 64), (3, 700)):
+        check_against_torch(tuned, ops.f, formula, shapes(rows, columns))
+    assert rides
+
+
+def test_zero_cotangent_cancels_an_infinite_term_of_a_column(tuned):
+    ops = load_statements(tuned, "x: real[N], z: real[M]", "y[i] = sum[j](exp(x[i] * z[j]))")
+    x, z, cotangent = np.linspace(-1, 1, 700), np.linspace(1, 2, 90), np.ones(700)
+    x[5], cotangent[5] = 1e4, 0
+    kept = np.delete(x, 5)[:, None]
+    gradients = tuned.pull(ops.f, [x, z], [cotangent])[1]
+    np.testing.assert_allclose(gradients["z"], (kept * np.exp(kept * z)).sum(0))
+    np.testing.assert_allclose(gradients["x"], np.insert(np.exp(kept * z) @ z, 5, 0))
