@@ -78,6 +78,9 @@ def plan_after_split(steps: StepList, host: Nest, rider: Nest) -> bool:
     if len({effect.detail.axes for effect in rows}) > 1 or any(map(is_long_reducer, row_constants(rows, host)[1])):
         return False
     (flat,) = nests_of_rows(steps, host, rows)
+    values = repeated_values(steps, Survey(flat, steps.device))
+    if values and all(node.free == frozenset(host.outer) for node in values):
+        flat = replaced(flat, steps.materialise(f"{host.name}_shared", values))
     if not plan_with_rider(steps, flat, rider):
         steps.add(flat)
         steps.add(rider)
