@@ -33,7 +33,7 @@ from .tallies import WARP
 from .tiling import UNTILED, Schedule, Split, Strip, in_pieces, merged, steps_over, under
 
 LONGEST_STRETCH = 256  # steps, for the promised accuracy
-THREADS_A_PROCESSOR = {"cpu": 8, "cuda": 2048}  # in all its blocks; a CPU's block is one
+THREADS_A_PROCESSOR = {"cpu": 8, "cuda": 4096}  # in all its blocks; a CPU's block is one
 
 
 class Stretch(NamedTuple):

@@ -61,13 +61,7 @@ def shuffled(node: Node) -> Node:
         return node
     is_record = step is not None and 2 <= step <= WIDEST_RECORD
     if node.op == "store":
-        is_whole = (
-            is_record
-            and across
-            and is_fixed_in(node, across)
-            and across.extent == step
-            and across not in node.args[2].free
-        )
+        is_whole = is_record and across and is_fixed_in(node, across) and across.extent == step
         return with_detail(node, across=across) if is_whole else node
     buffer = node.detail.buffer
     if is_record and step and node.args[1] is ALWAYS and spread_of(node.args[0], step):
@@ -78,35 +72,38 @@ def shuffled(node: Node) -> Node:
         if inside:
             return with_detail(node, width=step)
     is_gather = step is None or abs(step) > LONGEST_STEP
-    if is_gather and across and across.extent == lanes.extent and not any(n.is_reducer for n in graph_nodes(node.args)):
+    is_square = across and across.extent % lanes.extent == 0  # or several squares
+    if is_gather and is_square and not any(part.is_reducer for part in graph_nodes(node.args)):
         return with_detail(node, across=across)
     return node
 
 
 def with_records_stored_together(effects: Sequence[Node]) -> list[Node]:
     """The stores of each element of a record, such as the parts of a complex number, as one over a new axis."""
-    records: dict[object, dict[int, Node]] = {}
+    rows: dict[object, dict[int, Node]] = {}
     for effect in effects:
         step = lane_step(effect)[1] if effect.op == "store" and not effect.volatile else None
-        spread = step and 2 <= step <= WIDEST_RECORD and spread_of(effect.args[1], step)
-        if step and spread:
+        if step and 2 <= step <= WIDEST_RECORD and (spread := spread_of(effect.args[1], 1)):
             first = min(spread[0])
             shape = frozenset(number - first for number in spread[0])
-            records.setdefault((effect.detail, effect.args[2:], spread[1], shape, first // step, step), {})[
-                first % step
-            ] = effect
+            rows.setdefault((effect.detail, effect.args[3:], spread[1], shape, step), {})[first] = effect
     merged: dict[Node, Node | None] = {}
-    for record in records.values():
-        if 0 in record and len(record) == lane_step(record[0])[1]:
-            element, (value, offset, mask, *counts) = Axis("element", len(record), "unrolled"), record[0].args
-            for place in range(1, len(record)):
-                value = compute("select", compute("eq", element, place), record[place].args[0], value)
-            over = record[0].detail._replace(axes=(*record[0].detail.axes, element))
-            merged |= dict.fromkeys(record.values())
-            merged[record[0]] = binder(
-                "store", over, value, compute("add", offset, element), mask, [*counts, element.count]
-            )
+    for row in rows.values():
+        for first in sorted(row):
+            places = range(first, first + (lane_step(row[first])[1] or 0))
+            if row[first] not in merged and all(place in row for place in places):
+                merged |= dict.fromkeys(row[place] for place in places)
+                merged[row[first]] = as_one_store([row[place] for place in places])
     return [kept for effect in effects if (kept := merged.get(effect, effect))]
+
+
+def as_one_store(record: Sequence[Node]) -> Node:
+    element, (value, offset, mask, *counts) = Axis("element", len(record), "unrolled"), record[0].args
+    for place, store in enumerate(record[1:], 1):
+        is_here = compute("eq", element, place)
+        value, mask = compute("select", is_here, store.args[0], value), compute("select", is_here, store.args[2], mask)
+    over = record[0].detail._replace(axes=(*record[0].detail.axes, element))
+    return binder("store", over, value, compute("add", offset, element), mask, [*counts, element.count])
 
 
 def with_prefetches(nest: Nest) -> tuple[Node, ...]:

@@ -59,7 +59,10 @@ class CpuElementary(Elementary):
             symbol = {128: f"{sse}.{name}", 256: f"avx.{name}.256", 512: f"avx512.{name}.512"}[bits]
             return self.code.call(f"llvm.x86.{symbol}", a.dtype, a.lanes, b, a, *[CURRENT_ROUNDING] * (bits == 512))
 
-        return b.compare("eq", b).pick(self.by_register(instruction, b, a), b)  # one masked instruction with AVX-512
+        best = self.by_register(instruction, b, a)
+        if self.target.avx512:
+            return b.compare("eq", b).pick(best, b)  # one masked instruction
+        return (best.bits() | b.isnan().convert("sext", best.bits().dtype)).view(a.dtype)  # all ones are a NaN
 
     def round(self, x: LlvmValue) -> LlvmValue:
         return x.intrinsic("rint")
@@ -129,13 +132,17 @@ class CpuElementary(Elementary):
             significand = self.avx512("getmant", x, control=0b1011)
             return significand, self.avx512("getexp", x) - self.avx512("getexp", significand)
         fraction_bits, bias = FLOAT_FORMATS[x.dtype]
-        subnormal = x < 2.0 ** (1 - bias)
-        bits = subnormal.pick(x * 2.0**64, x).bits()
+        is_odd, tiny = ~((x >= 2.0 ** (1 - bias)) & (x < math.inf)), 2.0 ** (1 - bias)
+
+        def unusual_shift() -> LlvmValue:
+            special = x.compare("eq", 0).pick(-math.inf, (x < 0).pick(math.nan, x))
+            return ((x > 0) & (x < math.inf)).pick((x < tiny).pick(-64, x.like(0)), special)
+
+        bits = self.code.replace(is_odd.any(), x, lambda: (x < tiny).pick(x * 2.0**64, x), rare=True).bits()
         steps = (bits - x.like(0.75).bits()) >> fraction_bits
-        whole = steps if x.dtype == "float32" else steps.convert("trunc", "int32")
-        exponent = whole.convert("sitofp", x.dtype) - subnormal.pick(64, x.like(0))
-        special = x.compare("eq", 0).pick(-math.inf, (x < 0).pick(math.nan, x))
-        return (bits - (steps << fraction_bits)).view(x.dtype), ((x > 0) & (x < math.inf)).pick(exponent, special)
+        exponent = (steps if x.dtype == "float32" else steps.convert("trunc", "int32")).convert("sitofp", x.dtype)
+        exponent = self.code.replace(is_odd.any(), exponent, lambda: exponent + unusual_shift(), rare=True)
+        return (bits - (steps << fraction_bits)).view(x.dtype), exponent
 
     def log1p_near_zero(self, x: LlvmValue) -> LlvmValue:
         """log1p on [-1/4, 1/2]."""
@@ -180,8 +187,7 @@ class CpuElementary(Elementary):
 
     def sin(self, x: LlvmValue) -> LlvmValue:
         rest, sign = self.subtract_periods(self.tame(x), 1)
-        sine = self.extreme("min", self.extreme("max", self.sine_near_zero(rest), x.like(-1)), x.like(1))
-        return (sine.bits() ^ sign).view(x.dtype)
+        return (self.within_one(self.sine_near_zero(rest)).bits() ^ sign).view(x.dtype)
 
     def cos(self, x: LlvmValue) -> LlvmValue:
         rest, sign = self.subtract_periods(self.tame(x), 1)
@@ -220,11 +226,13 @@ class CpuElementary(Elementary):
         return self.copysign(self.log1p(abs(x) * 2 / (1 - abs(x))) * 0.5, x)
 
     def erf(self, x: LlvmValue) -> LlvmValue:
-        if x.dtype == "float32":
-            tail = self.exp2(minimax("log2_erfc", self.extreme("min", abs(x), x.like(4))))
-        else:
-            tail = self.erfc(abs(x))
-        return (abs(x) < 1).pick(x * minimax("erf", x * x), self.copysign(1 - tail, x))
+        if x.dtype == "float64":
+            return (abs(x) < 1).pick(x * minimax("erf", x * x), self.copysign(1 - self.erfc(abs(x)), x))
+        square = self.extreme("min", x * x, x.like(16))
+        return self.within_one(x * (minimax("erf_numerator", square) / minimax("erf_denominator", square)))
+
+    def within_one(self, x: LlvmValue) -> LlvmValue:
+        return self.extreme("min", self.extreme("max", x, x.like(-1)), x.like(1))
 
     def erfc(self, x: LlvmValue) -> LlvmValue:
         size = self.extreme("min", abs(x), x.like(28))

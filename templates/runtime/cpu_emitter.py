@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from .cpu_elementary import CpuElementary
+from .cpu_interiors import with_interiors_unmasked
 from .cpu_target import CpuTarget
 from .llvm_emitter import Emitter, Parts
 from .llvm_text import DTYPE_BITS, LlvmValue, llvm_suffix, llvm_type
@@ -37,7 +38,7 @@ class CpuEmitter(Emitter):
             self.parameters.append(self.read(table.offset(position, "int64"), dtype, 1, 8))
         first, last = (LlvmValue(self.code, "int64", 1, name) for name in ("%first", "%last"))
         with self.code.repeat(first, last, first.like(1)) as self.block:
-            self.write(self.routine.body)
+            self.write(with_interiors_unmasked(self.routine.body))
         return self.code.module("void @run_blocks(i8* %table, i64 %first, i64 %last) noinline #0") + CPU_ENTRY
 
     def width(self, lanes: int) -> int:
@@ -105,6 +106,15 @@ class CpuEmitter(Emitter):
                 address = mask[0].pick(address, LlvmValue(self.code, "pointer", 1, "@zeros"))
             value = self.read(address, dtype, lanes, size, access.constant)
             return [value.shuffle(range(lanes)[::-1]) if backwards else value]
+        if address.lanes > 1 or abs(access.step) != 1 or self.target.has_masked_loads(size):
+            return self.masked_load(dtype, lanes, address, mask, access)
+        assert mask
+        zeros, is_whole = self.code.constant(dtype, lanes, 0), ~(~mask[0]).any()
+        whole = self.code.replace(is_whole, zeros, lambda: self.load(dtype, lanes, pointer, None, access)[0])
+        return [self.code.replace(~is_whole, whole, lambda: self.masked_load(dtype, lanes, address, mask, access)[0])]
+
+    def masked_load(self, dtype: str, lanes: int, address: LlvmValue, mask: Parts | None, access: Access) -> Parts:
+        size = DTYPE_BITS[dtype] // 8
         address, live, places = self.footprint(address, dtype, lanes, mask, access.step)
         name = f"llvm.masked.{'load' if places else 'gather'}.{llvm_suffix(dtype, live.lanes)}"
         zeros = self.code.constant(dtype, live.lanes, 0)
@@ -120,7 +130,17 @@ class CpuEmitter(Emitter):
             if lanes > 1 and access.step < 0:
                 address, data = address.offset(1 - lanes, dtype), data.shuffle(range(lanes)[::-1])
             self.put(address, data, size)
-            return
+        elif mask and address.lanes == 1 and abs(access.step) == 1 and not self.target.avx512:
+            is_partial = (~mask[0]).any()  # elsewhere a masked store takes as long as ten plain ones
+            with self.code.when(~is_partial):
+                self.store(pointer, value, None, access)
+            with self.code.when(is_partial):
+                self.masked_store(address, data, mask, access)
+        else:
+            self.masked_store(address, data, mask, access)
+
+    def masked_store(self, address: LlvmValue, data: LlvmValue, mask: Parts | None, access: Access) -> None:
+        dtype, lanes, size = data.dtype, data.lanes, DTYPE_BITS[data.dtype] // 8
         address, live, places = self.footprint(address, dtype, lanes, mask, access.step)
         name = f"llvm.masked.{'store' if places else 'scatter'}.{llvm_suffix(dtype, live.lanes)}"
         data = self.spread(data, places, live.lanes) if places else data

@@ -197,7 +197,7 @@ class CpuScheduler:
             each = 0.5 + 0.5 * stride
         elif stride and abs(stride) <= LONGEST_STEP:
             each = 0.7 if stride == 1 else 1.5 * abs(stride) + (0 if use.is_load else 4)
-        elif use.is_load and any(tilings[axis].width == lanes for axis in units):
+        elif use.is_load and any(tilings[axis].width % lanes == 0 for axis in units):
             each = 3.5
         elif use.is_load and stride is None and strides_of(use.node.args[0], roughly=True).get(lane) == 1:
             each = 4 + 24 * lanes / max(lane.nominal, lanes)  # gathers, but only at the edges

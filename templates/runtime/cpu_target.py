@@ -31,6 +31,10 @@ class CpuTarget(NamedTuple):
     def avx512(self) -> bool:
         return self.has("avx512f") and self.has("avx512vl") and self.has("avx512dq")
 
+    def has_masked_loads(self, itemsize: int) -> bool:
+        """Without them LLVM tests and reads each lane alone."""
+        return self.avx512 or (self.has("avx") and itemsize >= 4)
+
 
 @functools.cache
 def host_target() -> CpuTarget:

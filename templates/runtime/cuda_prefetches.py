@@ -12,6 +12,8 @@ LEAST_PREFETCHED_BYTES = 2**22
 
 def with_gpu_prefetches(effects: Sequence[Node], is_eager: bool) -> tuple[Node, ...]:
     nodes = list(graph_nodes(effects))
+    if any(node.op == "exchange" for node in nodes):  # a warp's scan has enough reads in flight
+        return tuple(effects)
     ahead: dict[Axis, int] = {}
     for node in nodes:
         if node.op == "store" and node.volatile:

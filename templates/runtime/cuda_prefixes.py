@@ -43,7 +43,7 @@ from .tallies import WARP
 from .tiling import Schedule, Tiling, steps_over
 
 BUSY_THREADS = 2**17
-MOST_SEGMENTS = 2048  # whose ends one warp scans
+MOST_SEGMENTS = 4096  # whose ends one warp scans
 SCAN_THREADS = 128  # in a block
 STRETCHES = 8  # of a warp's width in one iteration, whose reads are in flight together
 SHORTEST_SEGMENT = 512  # steps, for a warp; a thread takes a sixteenth
@@ -156,10 +156,13 @@ class Sweep:
         axis = self.scan.axis
         return substituted(with_tail_guard(roots, axis, compute("lt", position, axis.count)), {axis: position})
 
-    def across_lanes(self, position: Node) -> tuple[list[Row], list[Row]]:
+    def step_at(self, position: Node) -> list[Row]:
+        return [self.at(position, row) for row in self.scan.step]
+
+    def across_lanes(self, step: list[Row]) -> tuple[list[Row], list[Row]]:
         """The steps of the threads before each one composed, and those of the whole warp."""
         ring = self.scan.ring
-        total, before = [self.at(position, row) for row in self.scan.step], ring.identity(len(self.scan.state))
+        total, before = step, ring.identity(len(self.scan.state))
         for distance in (1 << shift for shift in range(self.lane.extent.bit_length() - 1)):
             is_upper = compute("ge", compute("remainder", self.lane, 2 * distance), distance)
             choose = partial(compute, "select", is_upper)
@@ -189,8 +192,9 @@ class Sweep:
             tuple(self.carried(arrays[m, n], entry) if (m, n) in arrays else entry for n, entry in enumerate(row))
             for m, row in enumerate(identity)
         ]
-        for position in self.positions:
-            total = scan.ring.composed(total, self.across_lanes(position)[1])
+        own = [self.step_at(position) for position in self.positions]
+        for step in [reduce(scan.ring.composed, own)] if scan.only_adds else own:  # additions go in any order
+            total = scan.ring.composed(total, self.across_lanes(step)[1])
         is_last = conjoin(compute("eq", self.lane, 0), compute("eq", self.turn, compute("sub", self.turn.count, 1)))
         self.launch(
             steps, name, [rebind(array.store(total[m][n]), (), mask=is_last) for (m, n), array in arrays.items()]
@@ -207,7 +211,8 @@ class Sweep:
         ]
         state, effects, doubts = list(map(self.carried, registers, start)), [], []
         for position in self.positions:
-            (before, total), inside = self.across_lanes(position), compute("lt", position, scan.axis.count)
+            before, total = self.across_lanes(self.step_at(position))
+            inside = compute("lt", position, scan.axis.count)
             placed = self.at(position, [*scan.state, *(rebind(effect, ()) for effect in scan.nest.effects)])
             stores = transform(placed[len(state) :], given=dict(zip(placed, ring.applied(before, state), strict=False)))
             effects += [rebind(store, (), mask=inside) for store in stores]

@@ -116,12 +116,13 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
     tile = [part for split in outer for part in split.parts if part.kind != "threads"]
     # On a CPU the shortest is innermost, since the operands that vary along it are all held at once.
     tile.sort(key=lambda part: (part.kind == "lanes", -part.extent * (steps.device == "cpu")))
-    fresh = conjoin(*(split.fresh for split in outer))
-    effects = tuple(
-        under(tile, [part.count for part in tile], effect, conjoin(fresh, leader_of(group, effect)))
-        for effect in effects
-    )
-    effects = dead.skipped(effects)
+    fresh, counts = conjoin(*(split.fresh for split in outer)), [part.count for part in tile]
+    own, writes = list(effects), list[Node]()
+    if steps.device == "cuda" and schedule.cycles and not schedule.staged:
+        from .cuda_records import staged_records
+
+        own, writes = staged_records(effects, outer, schedule.threads, not steps.tuning_floor)
+    effects = dead.skipped([*writes, *(under(tile, counts, e, conjoin(fresh, leader_of(group, e))) for e in own)])
     if regroup:
         loops, effects = regroup(loops, effects, splits)
     strips = [

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import os
+from collections.abc import Container
+from functools import partial
 
 from .filters import filtered_factors, is_under_filter, with_factor_filtered
 from .graph import (
@@ -27,6 +29,7 @@ from .triangles import needed_where, support_of
 PANEL_BYTES = {"cpu": 2**23, "cuda": 65 * 2**20}
 CORE_PANEL_BYTES, PANEL_ROWS = 2**19, 128
 LEAST_HOISTED_COST = 10  # in additions; a cheaper value is as quickly computed as loaded
+LEAST_KEPT_COST = {"cpu": 24, "cuda": 64}  # likewise, for one that is needed just twice
 WIDEST_STAGED = 80  # columns of a product, which one tile of a GPU spans
 MOST_STAGED_COST = 32  # additions
 BUSY_ITERATIONS = {"cpu": 128, "cuda": 2**14}
@@ -78,6 +81,24 @@ def staged_parts(steps: StepList, survey: Survey) -> set[Node]:
     return found
 
 
+def met_in_two_passes(steps: StepList, survey: Survey) -> list[Node]:
+    """Long sums in the terms of a reducer that needs another's result over the same ones, as a logsumexp does."""
+    found: list[Node] = []
+    for second in (node for node in survey.top if is_long_reducer(node) and not node.volatile):
+        axes = second.detail.axes
+        firsts = [node for node in graph_nodes(second.args[:1]) if node.is_reducer and node.detail.axes == axes]
+        again = set(graph_nodes(second.args[:1], partial(is_outside, firsts)))
+        for node in filter(is_long_reducer, graph_nodes(first.args[0] for first in firsts)):
+            if node in again and node.free == second.free.union(axes) and all(axis.exact for axis in node.free):
+                is_costly = least_work(node) >= LEAST_KEPT_COST[steps.device] * volume(node.free)
+                found += [node] * (is_costly and steps.is_worthwhile(least_work(node), 8) and node not in found)
+    return found
+
+
+def is_outside(nodes: Container[Node], node: Node) -> bool:
+    return node not in nodes
+
+
 def repeated_values(steps: StepList, survey: Survey) -> list[Node]:
     """The largest costly expressions inside loops that they do not depend on, and that no tile can span."""
     found: list[Node] = []
@@ -110,7 +131,7 @@ def repeated_values(steps: StepList, survey: Survey) -> list[Node]:
 def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
     """Plan the nest with some of those values computed first, if there are any."""
     nest, budget = survey.nest, steps.budget
-    values = repeated_values(steps, survey)
+    values = repeated_values(steps, survey) or met_in_two_passes(steps, survey)
     filtered = filtered_factors(survey, values)
     if untested := {node: factor for node, factor in filtered.items() if not is_under_filter(factor, node)}:
         steps.add(replaced(nest, {node: with_factor_filtered(node, factor) for node, factor in untested.items()}))

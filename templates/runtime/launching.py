@@ -5,17 +5,17 @@ from __future__ import annotations
 import ctypes
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from operator import itemgetter
 from typing import Any
 
-from .graph import Axis, Buffer, Node, Over, Reach, constant, graph_nodes, transform
+from .graph import Axis, Buffer, Node, constant, graph_nodes, transform
 from .interface import Request
 from .loops import Routine
 from .lowering import NestLowering
 from .scalars import fits_32_bits
-from .steps import Gemm, Launch, Matrix, Repeat, Step
+from .steps import Gemm, Launch, Matrix, Repeat, Step, buffers_of
 from .tiling import TiledNest
 from .tracing import FAULT_RECORD, Faults, Tensor
 from .version import RUNTIME_DIGEST
@@ -60,19 +60,6 @@ def fingerprint(nest: TiledNest) -> tuple[str, list[Buffer | Node]]:
         rows.append((number(node), node.op, node.dtype, fits_32_bits(node), detail, *map(number, node.args)))
     rows.append([number(root) for root in roots])
     return hashlib.sha256(repr(rows).encode()).hexdigest(), list(parameters)
-
-
-def buffers_of(step: Step) -> Iterator[Buffer]:
-    if isinstance(step, Repeat):
-        for inner in step.steps:
-            yield from buffers_of(inner)
-    elif isinstance(step, Gemm):
-        yield from (step.a.buffer, step.b.buffer, step.c.buffer)
-    else:
-        yield from [step.gate] if step.gate else []
-        for node in graph_nodes(step.nest.effects):
-            details = node.detail if isinstance(node.detail, Over | Reach) or node.op == "check" else ()
-            yield from (detail for detail in details if isinstance(detail, Buffer) and not detail.shared)
 
 
 def lifetimes(steps: Sequence[Step], start: int = 0) -> tuple[dict[Buffer, tuple[int, int]], int]:

@@ -122,7 +122,7 @@ def among_best_groups(steps: StepList, name: str, winner: Node, kept: int) -> No
     """The best terms lie in the groups with the best extremes, which cost no more than a minimum to find."""
     (axis, *others), (term, position, mask) = winner.detail.axes, winner.args[:3]
     size, fewest = RANKED_GROUPS[steps.device] if steps.tuning_floor else (2, 2)
-    if steps.device == "cuda" and any(n.op == "load" and n.free > winner.free for n in graph_nodes([term])):
+    if steps.device == "cuda" and any(n.op == "load" and n.free >= term.free for n in graph_nodes([term])):
         size = min(size, 8)  # each thread has its own row, and longer reads of all would not fit the cache
     count = axis.extent // size
     if others or not axis.exact or mask is not ALWAYS or count < fewest * kept:

@@ -101,6 +101,8 @@ class ScalarLowering:
             value = self.value(args[0], bindings)
             kept = build.apply("and", build.pure("bits", dtype, value.lanes, value), exponent)
             return build.pure("bits", node.dtype, value.lanes, kept)
+        if op == "select" and (known := self.known_equality(args[0], bindings)) is not None:
+            return self.lowered(args[1 if known else 2], bindings)
         if op == "select":
             return build.select(self.value(args[0], bindings), *self.operands(args[1:], bindings))
         if op == "and":
@@ -115,6 +117,13 @@ class ScalarLowering:
             vanishes = build.apply("or", *(build.apply("eq", value, 0) for value in values))
             return build.select(vanishes, build.literal(0, node.dtype), build.apply("mul", *values))
         return build.apply("call", *values, detail=op) if op in ELEMENTARY else build.apply(op, *values)
+
+    def known_equality(self, test: Node, bindings: Bindings) -> bool | None:
+        """Of an unrolled axis and a constant."""
+        if test.op != "eq" or not isinstance(test.args[0], Axis) or test.args[1].op != "const":
+            return None
+        position = bindings[test.args[0]]
+        return None if position.terms else position.constant == test.args[1].low
 
     def cast(self, node: Node, value: Instruction) -> Instruction:
         if node.dtype != "int64" or value.dtype not in ("bool", "int32"):
@@ -186,10 +195,11 @@ class ScalarLowering:
             return build.picked(self.records(node, bindings, lanes), range(place, lanes * width, width))
         if across is None:
             return self.fetch(node, bindings)
-        along = {**bindings, across: self.lane_numbers(across.extent)}
         lanes = next(axis for axis in node.free if axis.kind == "lanes")
+        square, place = divmod(bindings[across].constant, lanes.extent)
+        along = {**bindings, across: self.lane_numbers(lanes.extent)._replace(constant=square * lanes.extent)}
         rows = [self.fetch(node, {**along, lanes: Linear((), lane)}) for lane in range(lanes.extent)]
-        return build.transposed(rows)[bindings[across].constant]
+        return build.transposed(rows)[place]
 
     def records(self, node: Node, bindings: Bindings, lanes: int) -> list[Instruction]:
         """The vectors that hold the lanes' records, end to end."""
@@ -272,20 +282,19 @@ class ScalarLowering:
             self.prefetch(node, bindings)
             self.put(node, bindings, self.value(value, bindings, value.dtype), mask)
         elif self.device == "cpu":
-            self.put_records(node, bindings, mask)
+            self.put_records(node, bindings)
         else:
             self.put(node, {**bindings, across: self.lane_numbers(across.extent)}, self.joined(node, bindings), mask)
 
-    def put_records(self, node: Node, bindings: Bindings, mask: Instruction | None) -> None:
+    def put_records(self, node: Node, bindings: Bindings) -> None:
         build, value, size = self.build, node.args[0], node.detail.across.extent
         (first, _), lanes = self.pointer(node, bindings, size), self.lowered(node.args[1], bindings).lanes
-        fields = [self.value(value, {**bindings, node.detail.across: Linear((), n)}, value.dtype) for n in range(size)]
+        instances = [{**bindings, node.detail.across: Linear((), n)} for n in range(size)]
+        parts = [value] if node.args[2] is ALWAYS else [value, node.args[2]]
+        fields = [[build.widen(self.value(part, one, part.dtype), lanes) for one in instances] for part in parts]
         for start in range(0, size * lanes, lanes):
-            places = range(start, start + lanes)
-            vector = build.picked(
-                [build.widen(field, lanes) for field in fields], [n % size * lanes + n // size for n in places]
-            )
-            masks = [] if mask is None else [build.picked([build.widen(mask, lanes)], [n // size for n in places])]
+            places = [n % size * lanes + n // size for n in range(start, start + lanes)]
+            vector, *masks = (build.picked(vectors, places) for vectors in fields)
             pointer = build.address(first, Linear((), start), value.dtype, "int64")
             build.here("store", pointer, vector, *masks, lanes=lanes, detail=Access())
 

@@ -7,6 +7,7 @@ others add up their sums over those rows from panel to panel.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import permutations
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ from .graph import (
     volume,
     with_detail,
 )
-from .hoisting import is_long_reducer, least_work, panel_bytes, repeated_values, stored_bytes
+from .hoisting import is_long_reducer, is_outside, least_work, panel_bytes, repeated_values, stored_bytes
 from .panels import Panel, disjoint_panels, overlapping_panels
 from .steps import ScratchArray, StepList, replaced, structure_of
 from .survey import Survey
@@ -128,7 +129,7 @@ def fewest_to_store(common: list[Any], group: Sequence[Sharer], parts: Sequence[
     needed: set[Any] = set()
     for one, nodes in zip(group, parts, strict=True):
         given = {nodes[key]: key for key in common}
-        reached = graph_nodes(one.nest.effects, lambda node, given=given: node not in given)  # type: ignore[misc]
+        reached = graph_nodes(one.nest.effects, partial(is_outside, given))
         needed.update(given[node] for node in reached if node in given)
     reducers = [key for key in common if parts[0][key].is_reducer]
     return min([key for key in common if key in needed], reducers or common, key=len)

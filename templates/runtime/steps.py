@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from .graph import (
     ALWAYS,
+    EFFECTS,
     Axis,
     Buffer,
     Nest,
@@ -69,6 +71,42 @@ class Repeat(NamedTuple):
 Step = Launch | Gemm | Repeat
 
 
+def buffers_of(step: Step) -> Iterator[Buffer]:
+    if isinstance(step, Repeat):
+        for inner in step.steps:
+            yield from buffers_of(inner)
+    elif isinstance(step, Gemm):
+        yield from (step.a.buffer, step.b.buffer, step.c.buffer)
+    else:
+        yield from [step.gate] if step.gate else []
+        for node in graph_nodes(step.nest.effects):
+            details = node.detail if isinstance(node.detail, Over | Reach) or node.op == "check" else ()
+            yield from (detail for detail in details if isinstance(detail, Buffer) and not detail.shared)
+
+
+def written_by(step: Step) -> list[Buffer]:
+    if isinstance(step, Repeat):
+        return [buffer for inner in step.steps for buffer in written_by(inner)]
+    if isinstance(step, Gemm):
+        return [step.c.buffer]
+    return list({node.detail.target for node in graph_nodes(step.nest.effects) if node.op in EFFECTS})
+
+
+def invariant_steps(steps: Sequence[Step], counter: Node) -> tuple[list[Step], list[Step]]:
+    """Those that would store the same in every turn, such as the packing of a shared operand; and the others."""
+    writers, once = Counter(buffer for step in steps for buffer in written_by(step)), []
+    for place, step in enumerate(steps):
+        if not isinstance(step, Launch) or step.gate or not counter.high > 0:
+            continue
+        nodes, earlier = list(graph_nodes(step.nest.effects)), {b for one in steps[:place] for b in buffers_of(one)}
+        only_stores = all(node.op == "store" for node in nodes if node.op in (*EFFECTS, "check"))
+        reads_changes = any(node is counter or (node.op == "load" and writers[node.detail.buffer]) for node in nodes)
+        if only_stores and not reads_changes and all(writers[b] == 1 and b not in earlier for b in written_by(step)):
+            writers.subtract(written_by(step))
+            once.append(step)
+    return [*once], [step for step in steps if not any(step is other for other in once)]
+
+
 class StepList:
     """`add` plans a nest, which may take several steps."""
 
@@ -99,7 +137,8 @@ class StepList:
         counter, before = new_node("step", (), "int64", object(), (0, count - 1)), self.steps
         self.steps = []
         yield counter
-        self.steps = [*before, Repeat(counter, self.steps, note)]
+        once, each_turn = invariant_steps(self.steps, counter)
+        self.steps = [*before, *once, Repeat(counter, each_turn, note)]
 
     def new_flag(self, name: str) -> Buffer:
         """One launch clears them all, before the first step. So in a `Repeat` a flag stays set for the later turns."""
