@@ -24,7 +24,7 @@ from .scalars import LONGEST_STEP
 from .survey import Survey, Use
 from .widening import spread_of, unit_axis
 
-WIDEST_RECORD = 8  # elements that are interleaved by shuffles
+WIDEST_RECORD = 16  # elements that are interleaved by shuffles
 PREFETCHED_BYTES = 2**21  # in an array that is taken to come from memory
 BYTES_AHEAD = 2048
 FAR_JUMP = 512  # bytes from one step to the next, which the hardware does not foresee

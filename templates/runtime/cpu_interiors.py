@@ -55,6 +55,7 @@ def edge_tests(mask: Instruction, own: set[Instruction]) -> Iterator[Instruction
 def in_two_versions(loop: Instruction) -> list[Instruction]:
     own = set(loop.body)
     masks = [mask for each in loop.body if each.op in MASK_PLACES for mask in each.args[MASK_PLACES[each.op] :]]
+    masks += [each.args[0] for each in loop.body if each.op == "select" and "float" in each.dtype]
     tests = list(dict.fromkeys(test for mask in masks for test in edge_tests(mask, own)))
     needed = ancestors(tests) & own
     if loop.op != "loop" or not tests or any(each.op in ("quotient", "remainder") for each in needed):

@@ -15,11 +15,13 @@ from .tiling import UNTILED, Schedule, Tiling
 CPU_CODE_LIMIT = 2500  # operations in one tile
 CYCLES_AN_OPERATION = 0.35
 BYTES_A_CYCLE = 10  # from memory, for one core
-THOROUGH_WORK = 2**25  # operations, beyond which the search starts twice
+THOROUGH_CYCLES = 2**20  # beyond which the search starts twice
 CYCLES_A_ROW_MASK = 8  # where the rows of a tile need different masks, which the scalar unit makes
 CYCLES_A_FAR_VECTOR = 1.2  # read from the second-level cache
 CYCLES_A_CHUNK = 20_000  # the least work worth a block of its own
-FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 2**15, 2**20
+CYCLES_A_PARTIAL_STORE = 10  # without AVX-512
+LINE_BYTES, FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 64, 2**15, 2**20
+FEWEST_BLOCKED_TERMS = 512
 ROWS_A_CHUNK = 32  # of a walk down the columns of a large array
 
 
@@ -33,8 +35,8 @@ class CpuScheduler:
         """`eager` takes a launch to cost nothing."""
         self.launch_cycles = 1 if eager else CYCLES_A_CHUNK
         self.survey, self.registers, self.may_pack = survey, registers, may_pack
-        doubles = any(node.dtype == "float64" and node.free for node in survey.nodes)
-        self.lanes = vector_bytes // (8 if doubles else 4)
+        itemsize = 8 if any(node.dtype == "float64" and node.free for node in survey.nodes) else 4
+        self.lanes, self.line = vector_bytes // itemsize, LINE_BYTES // itemsize
         self.cores = os.cpu_count() or 1  # not the thread count, on which no bit of a result may depend
         self.short = survey.unrolled(CPU_CODE_LIMIT // 8)
         # The tile of a plain product has work enough for its loop, and unrolling it only spoils the packed copies.
@@ -111,10 +113,10 @@ class CpuScheduler:
             elif axis in self.short:
                 options[axis] = [1, axis.extent]
             elif axis in survey.nest.outer and axis.kind == "loop":
-                sizes = {1, 2, 4, 6, 8, 12, self.lanes} | ({axis.extent} if axis.extent <= SMALL_EXTENT else set())
+                sizes = {1, 2, 4, 6, 8, 12, self.lanes, self.line, axis.extent if axis.extent <= SMALL_EXTENT else 1}
                 options[axis] = sorted(size for size in sizes if size <= axis.extent)
             elif axis in survey.inner and axis.exact and survey.may_reorder(axis):
-                unrolls = (1, self.lanes) if axis in self.contracted else (1, 2, 4, 8, self.lanes)
+                unrolls = (1, self.lanes) if axis in self.contracted else (1, 2, 4, 8, self.line)
                 options[axis] = [size for size in unrolls if size <= axis.extent]
         return options
 
@@ -126,7 +128,7 @@ class CpuScheduler:
         short = {axis: axis.extent for axis in self.short if axis not in vectors}
         starts = first_tiles({axis: sizes for axis, sizes in options.items() if axis not in vectors})
         likeliest = min((short | start for start in starts), key=cost)
-        is_worth_more = self.survey.work > THOROUGH_WORK and likeliest != short
+        is_worth_more = cost(likeliest) > THOROUGH_CYCLES and likeliest != short
         results = [climbed(start, options, cost) for start in [likeliest] + [short] * is_worth_more]
         return min(results, key=lambda result: result[0])
 
@@ -191,19 +193,11 @@ class CpuScheduler:
         lane = next((axis for axis in use.strides if tilings.get(axis, UNTILED).vector), None)
         lanes, stride = (tilings[lane].width, use.strides[lane]) if lane else (1, 0)
         units = [axis for axis, step in use.strides.items() if step == 1 and axis in tilings]
-        if stride == 0 and use.node.op != "update" or lane is None:
-            each = 0.5
-        elif stride and 2 <= stride <= WIDEST_RECORD and use.node.op != "update":
-            each = 0.5 + 0.5 * stride
-        elif stride and abs(stride) <= LONGEST_STEP:
-            each = 0.7 if stride == 1 else 1.5 * abs(stride) + (0 if use.is_load else 4)
-        elif use.is_load and any(tilings[axis].width % lanes == 0 for axis in units):
-            each = 3.5
-        elif use.is_load and stride is None and strides_of(use.node.args[0], roughly=True).get(lane) == 1:
-            each = 4 + 24 * lanes / max(lane.nominal, lanes)  # gathers, but only at the edges
-        else:
-            each = lanes * (1.5 if use.is_load else 3)
-        runs = trips(tilings, use.loops) * distinct_copies(tilings, use)
+        each = self.vector_cycles(use, tilings, lane) if lane else 0.5
+        is_turned = abs(stride or 0) > WIDEST_RECORD  # so that each copy makes its own reads
+        runs = trips(tilings, use.loops) * (
+            copies(tilings, use.strides) if is_turned else distinct_copies(tilings, use)
+        )
         least = (
             CYCLES_A_FAR_VECTOR if lane and use.is_load and self.tile_bytes(use, tilings) > FIRST_LEVEL_BYTES else 0.7
         )
@@ -225,6 +219,27 @@ class CpuScheduler:
             if (packed := runs * (least if lane else 0.5) + packing) < 0.8 * runs * each:
                 return packed, True
         return runs * each, False
+
+    def vector_cycles(self, use: Use, tilings: Tilings, lane: Axis) -> float:
+        """To move one vector between the registers and the first-level cache."""
+        lanes, stride, is_update = tilings[lane].width, use.strides[lane], use.node.op == "update"
+        units = [(axis, tilings.get(axis, UNTILED).width) for axis, step in use.strides.items() if step == 1]
+        if stride == 0 and not is_update:
+            return 0.5
+        if stride == 1:
+            is_partial = not use.is_load and self.lanes < self.line and tilings[lane].span > lane.extent
+            return 0.7 + is_partial * CYCLES_A_PARTIAL_STORE / tilings[lane].unroll
+        is_record = stride and 2 <= stride <= WIDEST_RECORD and not is_update
+        if stride and is_record and (not units or any(width >= min(axis.extent, stride) for axis, width in units)):
+            return min(0.5 + 0.5 * stride, 3.5 if stride >= lanes else math.inf)
+        if stride and abs(stride) <= LONGEST_STEP:
+            return 1.5 * abs(stride) + (0 if use.is_load else 4)
+        if use.is_load and (squares := [width for _, width in units if width % lanes == 0]):
+            is_cut = use.footprint > SECOND_LEVEL_BYTES and max(squares) < self.line
+            return 5.5 if is_cut else 3.5  # the rest of each cache line is fetched again
+        if use.is_load and stride is None and strides_of(use.node.args[0], roughly=True).get(lane) == 1:
+            return 4 + 24 * lanes / max(lane.nominal, lanes)  # gathers, but only at the edges
+        return lanes * (1.5 if use.is_load else 3)
 
     def tile_bytes(self, use: Use, tilings: Tilings) -> int:
         """That one tile of outputs goes through."""
@@ -275,4 +290,14 @@ class CpuScheduler:
             is_large = volume(use.strides) * use.itemsize > 2 * SECOND_LEVEL_BYTES
             if is_large and self.walked_axis(use, tilings) in axes[:1] and set(use.loops) <= set(use.strides):
                 wanted = max(wanted, axes[0].nominal / ROWS_A_CHUNK)
+        wanted = max(wanted, self.cache_blocks(tilings))
         return max(min(int(wanted), trips(tilings, axes) // 8), 1)
+
+    def cache_blocks(self, tilings: Tilings) -> float:
+        """The chunks of a long sum within which the operands that many tiles read stay in the second-level cache."""
+        survey, axes = self.survey, self.divisible[0].detail.axes
+        shared = [use for use in survey.uses if not use.is_streamed and any(use.strides.get(axis) for axis in axes)]
+        needed = sum(self.tile_bytes(use, tilings) for use in shared) / (2 * FIRST_LEVEL_BYTES)
+        room = sum(use.footprint for use in shared) / (8 * len(self.divisible) * volume(survey.nest.outer))
+        is_cheap = all(copies(tilings, node.args[0].free) > 4 for node in self.divisible)
+        return min(needed, room, volume(axes) / FEWEST_BLOCKED_TERMS) if needed > 4 and is_cheap else 1

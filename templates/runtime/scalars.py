@@ -191,8 +191,7 @@ class ScalarLowering:
             place = self.lowered(node.args[0], bindings).constant % width
             if self.device == "cuda":
                 return build.lane(self.fetch(node, bindings), place)
-            lanes = self.lowered(node.args[0], bindings).lanes
-            return build.picked(self.records(node, bindings, lanes), range(place, lanes * width, width))
+            return self.field(node, bindings, place)
         if across is None:
             return self.fetch(node, bindings)
         lanes = next(axis for axis in node.free if axis.kind == "lanes")
@@ -201,14 +200,20 @@ class ScalarLowering:
         rows = [self.fetch(node, {**along, lanes: Linear((), lane)}) for lane in range(lanes.extent)]
         return build.transposed(rows)[place]
 
-    def records(self, node: Node, bindings: Bindings, lanes: int) -> list[Instruction]:
-        """The vectors that hold the lanes' records, end to end."""
-        first, _ = self.pointer(node, bindings, node.detail.width)
+    def field(self, node: Node, bindings: Bindings, place: int) -> Instruction:
+        """One element of each lane's record: from the records end to end, or from a square of them if they are long."""
+        build, width, lanes = self.build, node.detail.width, self.lowered(node.args[0], bindings).lanes
+        first, _ = self.pointer(node, bindings, width)
         self.prefetch(node, bindings)
-        starts = [
-            self.build.address(first, Linear((), n * lanes), node.dtype, "int64") for n in range(node.detail.width)
-        ]
-        return [self.build.pure("load", node.dtype, lanes, start, detail=Access(constant=True)) for start in starts]
+
+        def vector_at(start: int) -> Instruction:
+            pointer = build.address(first, Linear((), start), node.dtype, "int64")
+            return build.pure("load", node.dtype, lanes, pointer, detail=Access(constant=True))
+
+        if width < lanes:
+            return build.picked([vector_at(n * lanes) for n in range(width)], range(place, lanes * width, width))
+        corner = min(place - place % lanes, width - lanes)
+        return build.transposed([vector_at(lane * width + corner) for lane in range(lanes)])[place - corner]
 
     def prefetch(self, node: Node, bindings: Bindings) -> None:
         if not node.detail.ahead:
@@ -292,11 +297,16 @@ class ScalarLowering:
         instances = [{**bindings, node.detail.across: Linear((), n)} for n in range(size)]
         parts = [value] if node.args[2] is ALWAYS else [value, node.args[2]]
         fields = [[build.widen(self.value(part, one, part.dtype), lanes) for one in instances] for part in parts]
-        for start in range(0, size * lanes, lanes):
+        stores: dict[int, list[Instruction]] = {}
+        for start in range(0, size * lanes if size < lanes else 0, lanes):
             places = [n % size * lanes + n // size for n in range(start, start + lanes)]
-            vector, *masks = (build.picked(vectors, places) for vectors in fields)
+            stores[start] = [build.picked(vectors, places) for vectors in fields]
+        for corner in (min(start, size - lanes) for start in range(0, size if size >= lanes else 0, lanes)):
+            squares = [build.transposed(vectors[corner : corner + lanes]) for vectors in fields]
+            stores |= {lane * size + corner: [square[lane] for square in squares] for lane in range(lanes)}
+        for start, operands in sorted(stores.items()):
             pointer = build.address(first, Linear((), start), value.dtype, "int64")
-            build.here("store", pointer, vector, *masks, lanes=lanes, detail=Access())
+            build.here("store", pointer, *operands, lanes=lanes, detail=Access())
 
     def joined(self, effect: Node, bindings: Bindings) -> Instruction:
         value, across = effect.args[0], effect.detail.across
