@@ -29,6 +29,7 @@ from .graph import (
 )
 from .tallies import WARP
 from .tiling import Split
+from .widening import spread_of
 
 LEAST_RECORD_BYTES = 2**22  # of the whole array
 MOST_RECORD_TILE_BYTES = 2**15
@@ -61,7 +62,9 @@ def record_length(stores: Sequence[Node], rows: Split, fields: Sequence[Axis]) -
     """Of the rows, if the stores write each element of one just once and no wide store would serve; or else 0."""
     strides = strides_of(stores[0].args[1])
     is_plain = all(e.op == "store" and not e.detail.axes and e.args[2] is ALWAYS for e in stores)
-    if not is_plain or None in strides.values() or any(strides_of(e.args[1]) != strides for e in stores):
+    bases = {(spread := spread_of(e.args[1], 1)) and spread[1] for e in stores}
+    is_alike = len(bases) == 1 and all(strides_of(e.args[1]) == strides for e in stores)
+    if not is_plain or not is_alike or not all(strides.get(part) for part in (*rows.parts, *fields)):
         return 0
     assert rows.thread
     length, first = (strides.get(rows.thread) or 0) // rows.tiling.width, min(e.args[1].low for e in stores)
