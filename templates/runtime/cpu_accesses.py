@@ -60,9 +60,12 @@ def shuffled(node: Node) -> Node:
     if lanes is None or step in (0, 1, -1):
         return node
     is_record = step is not None and 2 <= step <= WIDEST_RECORD
+    is_gather = step is None or abs(step) > LONGEST_STEP
+    is_square = across and across.extent % lanes.extent == 0  # or several squares
     if node.op == "store":
         is_whole = is_record and across and is_fixed_in(node, across) and across.extent == step
-        return with_detail(node, across=across) if is_whole else node
+        is_turned = not is_record and is_gather and is_square and is_fixed_in(node, across)
+        return with_detail(node, across=across) if is_whole or is_turned else node
     buffer = node.detail.buffer
     if is_record and step and node.args[1] is ALWAYS and spread_of(node.args[0], step):
         inside = (
@@ -71,8 +74,6 @@ def shuffled(node: Node) -> Node:
         )
         if inside:
             return with_detail(node, width=step)
-    is_gather = step is None or abs(step) > LONGEST_STEP
-    is_square = across and across.extent % lanes.extent == 0  # or several squares
     if is_gather and is_square and not any(part.is_reducer for part in graph_nodes(node.args)):
         return with_detail(node, across=across)
     return node
@@ -109,7 +110,7 @@ def as_one_store(record: Sequence[Node]) -> Node:
 def with_prefetches(nest: Nest) -> tuple[Node, ...]:
     """Ask early for the memory of large arrays, which keeps more of it in flight than the hardware would."""
     survey = Survey(nest, "tiled")
-    transposes = any(use.is_load and use.node.detail.across for use in survey.uses)
+    transposes = any(use.node.detail.across and (use.is_load or lane_step(use.node)[1] is None) for use in survey.uses)
     marked: dict[Node, Node] = {}
     for use in sorted(survey.uses, key=lambda use: not use.is_load):
         is_direct = not any(node.op == "load" or node.is_reducer for node in graph_nodes([offset_of(use.node)]))

@@ -234,9 +234,9 @@ class CpuScheduler:
             return min(0.5 + 0.5 * stride, 3.5 if stride >= lanes else math.inf)
         if stride and abs(stride) <= LONGEST_STEP:
             return 1.5 * abs(stride) + (0 if use.is_load else 4)
-        if use.is_load and (squares := [width for _, width in units if width % lanes == 0]):
+        if not is_update and (squares := [width for _, width in units if width % lanes == 0]):
             is_cut = use.footprint > SECOND_LEVEL_BYTES and max(squares) < self.line
-            return 5.5 if is_cut else 3.5  # the rest of each cache line is fetched again
+            return (5.5 if is_cut else 3.5) * (1 if use.is_load else 2)  # the rest of each cache line is fetched again
         if use.is_load and stride is None and strides_of(use.node.args[0], roughly=True).get(lane) == 1:
             return 4 + 24 * lanes / max(lane.nominal, lanes)  # gathers, but only at the edges
         return lanes * (1.5 if use.is_load else 3)
@@ -278,7 +278,8 @@ class CpuScheduler:
                 continues = stride is not None and abs(stride) <= run * LONGEST_STEP
                 is_cached = 3 * use.footprint <= SECOND_LEVEL_BYTES
                 weight = (0.03 if is_cached else 1) if use.is_load else 0.3 if continues else 1.1
-                total += lines * (min(run * use.itemsize / 64, 1) if continues else 2) * weight
+                jump = 6 if stride and stride * use.itemsize % 1024 == 0 else 2  # such lines evict each other
+                total += lines * (min(run * use.itemsize / 64, 1) if continues else jump) * weight
         return total
 
     def chunks(self, cycles: float, tilings: Tilings, streamed: Sequence[Use]) -> int:

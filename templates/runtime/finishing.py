@@ -118,7 +118,7 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
     tile.sort(key=lambda part: (part.kind == "lanes", -part.extent * (steps.device == "cpu")))
     fresh, counts = conjoin(*(split.fresh for split in outer)), [part.count for part in tile]
     own, writes = list(effects), list[Node]()
-    if steps.device == "cuda" and schedule.cycles and not schedule.staged:
+    if steps.device == "cuda" and schedule.cycles and not schedule.staged and not regroup:
         from .cuda_records import staged_records
 
         own, writes = staged_records(effects, outer, schedule.threads, not steps.tuning_floor)

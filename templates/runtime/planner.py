@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,7 @@ from .graph import Buffer, Nest, graph_nodes, volume
 from .hoisting import hoist_buried_reducers, hoist_repeated_values, scratch_budget
 from .interface import Layout, Plan, Request
 from .launching import Launcher
+from .layouts import is_transposed, often_turned
 from .phases import with_phases_unrolled
 from .repair import plan_with_repair
 from .rows import split_rows, with_plain_rows_parallel, with_short_rows_unrolled
@@ -53,14 +54,18 @@ def make_plan(request: Request) -> Plan:
     with room_to_recurse():
         planner = Planner(request)
         request.program(planner)
+        if request.device == "cpu" and (copied := planner.better_copied()):
+            planner = Planner(request, copied)
+            request.program(planner)
         return planner.finish()
 
 
 class Planner:
     """The `plan` that a program receives."""
 
-    def __init__(self, request: Request) -> None:
-        self.request, self.faults = request, Faults()
+    def __init__(self, request: Request, copied: Container[str] = ()) -> None:
+        """The inputs in the slots `copied` are read from row-major copies."""
+        self.request, self.faults, self.copied = request, Faults(), copied
         self.sizes, self.layouts, self.wanted = dict(request.sizes), dict(request.inputs), dict(request.outputs)
         self.tensors: dict[str, Tensor] = {}
         self.nests: list[tuple[Nest, bool]] = []
@@ -76,7 +81,13 @@ class Planner:
         dtype, layout = self.computed_in(type_name), self.layouts.get(slot)
         tensor = strided_tensor(slot, dtype, layout) if layout else Tensor(slot, dtype, self.full_shape(extents))
         tensor.is_complex = type_name in COMPLEX_TYPES
-        return self.tensors.setdefault(slot, tensor)
+        tensor = self.tensors.setdefault(slot, tensor)
+        if slot not in self.copied:
+            return tensor
+        dense = dense_tensor(f"{slot}_copy", dtype, dtype, tensor.parts, tensor.shape)
+        dense.is_complex = tensor.is_complex
+        self.copy(tensor, dense)
+        return dense
 
     def array(self, slot: str, type_name: str, *extents: int, winners: bool = False) -> Tensor:
         """What the program computes, unless an earlier plan did and it is given in full precision."""
@@ -107,7 +118,7 @@ class Planner:
         outputs = [self.tensors[slot].export or self.tensors[slot] for slot in self.wanted]
         for tensor in self.tensors.values():
             if tensor.export and tensor.updated:
-                self.export(tensor, tensor.export)
+                self.copy(tensor, tensor.export)
         buffers = [tensor.buffer for tensor in outputs if tensor.buffer]
         nests = self.live_nests(set(buffers))
         given = {tensor.buffer for tensor in self.tensors.values() if tensor.given}
@@ -128,13 +139,19 @@ class Planner:
         launcher = Launcher(self.request, steps.finished(), inputs, buffers, faults, room_to_recurse)
         return Plan(tuple(map(described_output, outputs)), launcher.workspace, launcher.launch, launcher.describe)
 
-    def export(self, tensor: Tensor, output: Tensor) -> None:
-        def convert_output(nest: Tracer, target: Any, source: Any, *extents: Any) -> None:
+    def better_copied(self) -> set[str]:
+        if not (transposed := list(filter(is_transposed, self.tensors.values()))):
+            return set()
+        live = {buffer for slot in self.wanted if (buffer := (self.tensors[slot].export or self.tensors[slot]).buffer)}
+        return often_turned(transposed, [nest for nest, _ in self.live_nests(live)], not TUNING_FLOOR)
+
+    def copy(self, tensor: Tensor, output: Tensor) -> None:
+        def copy_array(nest: Tracer, target: Any, source: Any, *extents: Any) -> None:
             ranges = {f"k{axis}": extent for axis, extent in enumerate(extents)}
             for position in nest.parallel(**ranges) if ranges else [()]:
                 target[position] = source[position]
 
-        self.run(convert_output, output, tensor, *tensor.shape[self.request.batch is not None :])
+        self.run(copy_array, output, tensor, *tensor.shape[self.request.batch is not None :])
 
     def live_nests(self, live: set[Buffer]) -> list[tuple[Nest, bool]]:
         kept = []
@@ -174,6 +191,10 @@ def plan_traced_nest(steps: StepList, nest: Nest, atomic: bool, later: list[Nest
     steps.budget = scratch_budget(steps, survey)
     if survey.work >= steps.tuning_floor:
         survey = Survey(nest := simplified(steps, nest), steps.device)
+        if any(use.is_load and None in use.strides.values() for use in survey.uses):
+            from .gathers import with_picked_rows_contiguous
+
+            survey = Survey(nest := with_picked_rows_contiguous(steps, survey), steps.device)
     if effect.op == "update":
         from .scatters import plan_scatter
 

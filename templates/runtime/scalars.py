@@ -292,21 +292,26 @@ class ScalarLowering:
             self.put(node, {**bindings, across: self.lane_numbers(across.extent)}, self.joined(node, bindings), mask)
 
     def put_records(self, node: Node, bindings: Bindings) -> None:
-        build, value, size = self.build, node.args[0], node.detail.across.extent
-        (first, _), lanes = self.pointer(node, bindings, size), self.lowered(node.args[1], bindings).lanes
-        instances = [{**bindings, node.detail.across: Linear((), n)} for n in range(size)]
-        parts = [value] if node.args[2] is ALWAYS else [value, node.args[2]]
+        """Each lane has a run of neighbours to write: short runs are interleaved, and long ones turned by squares."""
+        build, across = self.build, node.detail.across
+        lane_axis = next(axis for axis in node.args[1].free if axis.kind == "lanes")
+        size, lanes = across.extent, lane_axis.extent
+        instances = [{**bindings, across: Linear((), n)} for n in range(size)]
+        parts = [node.args[0]] if node.args[2] is ALWAYS else [node.args[0], node.args[2]]
         fields = [[build.widen(self.value(part, one, part.dtype), lanes) for one in instances] for part in parts]
-        stores: dict[int, list[Instruction]] = {}
-        for start in range(0, size * lanes if size < lanes else 0, lanes):
-            places = [n % size * lanes + n // size for n in range(start, start + lanes)]
-            stores[start] = [build.picked(vectors, places) for vectors in fields]
-        for corner in (min(start, size - lanes) for start in range(0, size if size >= lanes else 0, lanes)):
-            squares = [build.transposed(vectors[corner : corner + lanes]) for vectors in fields]
-            stores |= {lane * size + corner: [square[lane] for square in squares] for lane in range(lanes)}
-        for start, operands in sorted(stores.items()):
-            pointer = build.address(first, Linear((), start), value.dtype, "int64")
-            build.here("store", pointer, *operands, lanes=lanes, detail=Access())
+        stores: dict[tuple[int, int], list[Instruction]] = {}  # by the lane and the element that they start at
+        if size < lanes:
+            for start in range(0, size * lanes, lanes):
+                places = [n % size * lanes + n // size for n in range(start, start + lanes)]
+                stores[divmod(start, size)] = [build.picked(vectors, places) for vectors in fields]
+        else:
+            for corner in (min(start, size - lanes) for start in range(0, size, lanes)):
+                squares = [build.transposed(vectors[corner : corner + lanes]) for vectors in fields]
+                stores |= {(lane, corner): [square[lane] for square in squares] for lane in range(lanes)}
+        for (lane, element), operands in sorted(stores.items()):
+            first = {**instances[element], lane_axis: Linear((), lane)}
+            self.prefetch(node, first)
+            build.here("store", self.pointer(node, first)[0], *operands, lanes=lanes, detail=Access())
 
     def joined(self, effect: Node, bindings: Bindings) -> Instruction:
         value, across = effect.args[0], effect.detail.across

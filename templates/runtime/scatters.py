@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .algebra import is_rectangular
 from .graph import (
     NOUGHT,
     Axis,
@@ -23,6 +24,7 @@ from .graph import (
     constant,
     convert,
     identity_of,
+    is_known,
     load_node,
     rebind,
     reducer,
@@ -33,11 +35,12 @@ from .graph import (
     volume,
     with_detail,
 )
-from .steps import StepList
+from .steps import ScratchArray, StepList
 from .survey import Survey
 from .tiling import Strip, steps_over
 
 ENOUGH_GPU_OWNERS, SHORT_GPU_LOOP = 2**16, 32
+MOST_FILTERED_ROWS = {"cpu": 8, "cuda": 64}  # a quarter as many where atomics would do
 UNCONTENDED = 2**17  # elements, over which a GPU's atomics no longer queue
 OWNED_ELEMENTS = 4096  # in one run of the destination that a CPU thread owns
 
@@ -48,31 +51,62 @@ def with_parts(update: Node, value: Node, offset: Node, mask: Node, target: Buff
 
 
 def plan_scatter(steps: StepList, survey: Survey, atomic: bool) -> None:
+    if steps.is_worthwhile(survey.work, 0.1) and plan_as_filtered_sums(steps, survey.nest, atomic):
+        return
     if steps.device == "cuda":
         plan_gpu_scatter(steps, survey.nest, atomic)
     else:
         plan_cpu_scatter(steps, survey.nest, survey.work)
 
 
+def plan_as_filtered_sums(steps: StepList, nest: Nest, atomic: bool) -> bool:
+    """Each of a few rows takes the sum of the terms that land in it, and nothing collides."""
+    update, pitch = nest.effects[0], volume(nest.outer)
+    (value, offset, mask), over = update.args[:3], update.detail
+    strides, (count, rest) = strides_of(offset), divmod(over.target.last + 1, max(pitch, 1))
+    outer = sorted(nest.outer, key=lambda axis: -(strides.get(axis) or 0))
+    (start,) = substituted([offset], dict.fromkeys(outer, NOUGHT))
+    is_dense = all(strides.get(axis) == volume(outer[place + 1 :]) for place, axis in enumerate(outer))
+    is_plain = len(nest.effects) == 1 and over.combine == "sum" and is_rectangular(update) and not update.volatile
+    most = MOST_FILTERED_ROWS[steps.device] // (4 if atomic and steps.device == "cuda" else 1)
+    are_few = 0 < count <= (most if steps.tuning_floor else 3) and volume(over.axes) >= 8 * count
+    if not (is_plain and is_dense and are_few and not rest and is_multiple(start, pitch)):
+        return False
+    row, element = Axis("row", count), Axis("k", over.target.last + 1)
+    lands = conjoin(mask, compute("eq", start, compute("mul", row, size_node(("pitch", row), pitch))))
+    total = reducer("sum", over.axes, convert(value, "int64") if "int" in value.dtype else value, lands)
+    sums = ScratchArray(f"{nest.name}_rows", total, [row, *outer])
+    steps.add(Nest(nest.name, (row, *outer), (sums.store(total),)))
+    combine_into(steps, nest.name, over.target, element, "add", sums.flattened(element).load())
+    return True
+
+
+def is_multiple(node: Node, factor: int) -> bool:
+    if is_known(node) or factor == 1:
+        return node.low % factor == 0
+    multiples = [is_multiple(arg, factor) for arg in node.args] if node.op in ("mul", "add", "sub") else [False]
+    return any(multiples) if node.op == "mul" else all(multiples)
+
+
 def plan_gpu_scatter(steps: StepList, nest: Nest, atomic: bool) -> None:
     over = nest.effects[0].detail
     if atomic or over.combine != "sum" or "int" in over.target.dtype:
-        copies = min(
-            volume([*nest.outer, *over.axes]) // (64 * max(over.target.last + 1, 1)),
-            UNCONTENDED // max(over.target.last + 1, 1),
-        )
-        if over.axes and copies >= 4 and steps.is_worthwhile(volume([*nest.outer, *over.axes]), 0.02):
-            copy = compute(
-                "remainder", compute("quotient", over.axes[0], 32), size_node(("copies", over.target), copies)
-            )
-            with private_copies(steps, nest, copy, copies, over.target.dtype) as effects:
-                steps.add(with_loops_parallel(nest._replace(effects=effects)))
-        else:
-            steps.add(with_loops_parallel(nest))
+        add_atomically(steps, nest)
     elif volume(nest.outer) >= ENOUGH_GPU_OWNERS or volume(over.axes) <= (SHORT_GPU_LOOP if steps.tuning_floor else 2):
         steps.add(nest._replace(effects=tuple(with_detail(effect, ordered=True) for effect in nest.effects)))
     else:
         add_in_fixed_point(steps, nest)
+
+
+def add_atomically(steps: StepList, nest: Nest) -> None:
+    over = nest.effects[0].detail
+    terms, size = volume([*nest.outer, *over.axes]), max(over.target.last + 1, 1)
+    copies = min(terms // (64 * size), UNCONTENDED // size)
+    if not over.axes or copies < 4 or not steps.is_worthwhile(terms, 0.02):
+        return steps.add(with_loops_parallel(nest))
+    copy = compute("remainder", compute("quotient", over.axes[0], 32), size_node(("copies", over.target), copies))
+    with private_copies(steps, nest, copy, copies, over.target.dtype) as effects:
+        steps.add(with_loops_parallel(nest._replace(effects=effects)))
 
 
 def with_loops_parallel(nest: Nest) -> Nest:
@@ -93,7 +127,10 @@ def add_in_fixed_point(steps: StepList, nest: Nest) -> None:
     terms = min(math.prod(axis.extent for axis in nest.effects[0].detail.axes), 2**36).bit_length()
     bits, precision, tiny = 61 - terms, 24 if dtype == "float32" else 53, 2.0 ** (-126 if dtype == "float32" else -1022)
     largest = Buffer(f"{name}_largest", dtype, 0, target.last)
-    digits = [Buffer(f"{name}_digits", "int64", 0, target.last) for _ in range(steps_over(terms + precision, bits))]
+    places = [
+        size_node(("digit", largest, n), n * (target.last + 1)) for n in range(steps_over(terms + precision, bits))
+    ]
+    digits = Buffer(f"{name}_digits", "int64", 0, places[-1].low + target.last)
     radix = convert(size_node(("radix", largest), 2**bits), dtype)
 
     def scale(offset: Node, mask: Node) -> Node:
@@ -108,17 +145,19 @@ def add_in_fixed_point(steps: StepList, nest: Nest) -> None:
         measure.append(with_parts(update, size, offset, counts, largest, "max"))
         measure.append(with_parts(update, value, offset, conjoin(mask, compute("not", finite)), target, "sum"))
         rest = compute("div", value, scale(offset, counts))
-        for digit in digits:
+        for place in places:
             rest = compute("mul", rest, radix)
             whole = compute("round", rest)
-            add.append(with_parts(update, whole, offset, counts, digit, "sum"))
+            add.append(with_parts(update, whole, compute("add", place, offset), counts, digits, "sum"))
             rest = compute("sub", rest, whole)
-    steps.fill(f"{name}_clear", [largest, *digits], 0)
+    steps.fill(f"{name}_clear", [largest], 0)
+    steps.fill(f"{name}_clear", [digits], 0)
     steps.add(with_loops_parallel(Nest(f"{name}_measure", nest.outer, tuple(measure))))
-    steps.add(with_loops_parallel(Nest(name, nest.outer, tuple(add))))
+    add_atomically(steps, Nest(name, nest.outer, tuple(add)))
     element, total = Axis("k", target.last + 1), constant(0, dtype)
-    for digit in reversed(digits):
-        total = compute("div", compute("add", total, convert(load_node(Reach(digit), element), dtype)), radix)
+    for place in reversed(places):
+        digit = load_node(Reach(digits), compute("add", place, element))
+        total = compute("div", compute("add", total, convert(digit, dtype)), radix)
     combine_into(steps, name, target, element, "add", compute("mul", total, scale(element, conjoin())))
 
 

@@ -1,0 +1,36 @@
+"""Many terms that land in few rows, against NumPy."""
+
+import numpy as np
+import pytest
+
+from tests.devices import calls_of, load_statements
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("kind", ["real", "int"])
+@pytest.mark.parametrize("rows", [1, 3, 9])
+def test_sums_by_label(tuned, monkeypatch, rows, kind, deterministic):
+    signature = f"x: {kind}[N, D], label: int[N], start: {kind}[K, D]"
+    ops = load_statements(tuned, signature, "y[k, d] = start[k, d]", "y[label[n], d] += x[n, d]")
+    scatters = calls_of(monkeypatch, ops, "plan_cpu_scatter" if tuned.name == "cpu" else "plan_gpu_scatter")
+    x, start = ((9 * RNG.standard_normal((n, 5))).astype(float if kind == "real" else int) for n in (3001, rows))
+    label, expected = RNG.integers(0, rows, 3001), start.copy()
+    if kind == "real":
+        x[5, 1], x[6, 2] = np.inf, np.nan
+    np.add.at(expected, label, x)
+    np.testing.assert_allclose(tuned.call(ops.f, x, label, start, deterministic=deterministic)[0], expected, 1e-10)
+    assert bool(scatters) == (rows > 3)
+    label[77] = rows
+    with pytest.raises(IndexError, match=f"subscript {rows} is out of range"):
+        tuned.call(ops.f, x, label, start, deterministic=deterministic)
+
+
+@pytest.mark.parametrize("centres", [2, 11])
+def test_gradient_of_the_nearest_centres(tuned, centres):
+    ops = load_statements(tuned, "x: real[N, D], c: real[K, D]", "y[i] = min[k](sum[d]((x[i, d] - c[k, d])**2))")
+    x, c, cotangent = RNG.standard_normal((4001, 3)), RNG.standard_normal((centres, 3)), RNG.standard_normal(4001)
+    nearest, expected = ((x[:, None] - c) ** 2).sum(2).argmin(1), np.zeros_like(c)
+    np.add.at(expected, nearest, 2 * cotangent[:, None] * (c[nearest] - x))
+    np.testing.assert_allclose(tuned.pull(ops.f, [x, c], [cotangent])[1]["c"], expected, rtol=1e-10)
