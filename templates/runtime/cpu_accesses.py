@@ -64,7 +64,7 @@ def shuffled(node: Node) -> Node:
     is_square = across and across.extent % lanes.extent == 0  # or several squares
     if node.op == "store":
         is_whole = is_record and across and is_fixed_in(node, across) and across.extent == step
-        is_turned = not is_record and is_gather and is_square and is_fixed_in(node, across)
+        is_turned = not is_record and is_gather and is_square and across and is_fixed_in(node, across)
         return with_detail(node, across=across) if is_whole or is_turned else node
     buffer = node.detail.buffer
     if is_record and step and node.args[1] is ALWAYS and spread_of(node.args[0], step):

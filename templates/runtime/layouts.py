@@ -12,8 +12,10 @@ LEAST_TURNED_BYTES = 2**20
 
 
 def is_transposed(tensor: Tensor) -> bool:
+    if not tensor.given or not tensor.buffer:
+        return False
     steps = [abs(stride) for stride, extent in zip(tensor.strides, tensor.shape, strict=True) if extent > 1]
-    return tensor.given and len(steps) > 1 and all(steps) and steps[-1] > min(steps)
+    return len(steps) > 1 and all(steps) and steps[-1] > min(steps)
 
 
 def fastest_axis(use: Use) -> Axis | None:
