@@ -86,7 +86,7 @@ def test_a_module_is_annotated_and_documented():
 
 
 REDUCERS = "cuda_tiles sharing"
-SUMS = f"{REDUCERS} products cpu_blas cuda_blas"
+SUMS = f"{REDUCERS} products cpu_blas cuda_blas riders waves"
 FILES_NEEDED = {
     "y[i] = 2 * x[i]": "",
     "y[i] = real(x[i] * 2j * x[i])": "complexes",
@@ -95,7 +95,7 @@ FILES_NEEDED = {
     "y = min[i](x[i])": f"{REDUCERS} dask_ordered torch_ordered",
     "y = min[i](x[i], rank=1)": f"{REDUCERS} ranking grouping",
     "y: real[N]; y[i] = x[i] + y[pad(i - 1)] scan i": "recurrences cuda_prefixes",
-    "y: real[N]; y[g[i]] += x[i]": "scatters",
+    "y: real[N]; y[g[i]] += x[i]": f"{SUMS} scatters",
 }
 
 

@@ -40,7 +40,7 @@ from .survey import Survey
 from .tiling import Strip, steps_over
 
 ENOUGH_GPU_OWNERS, SHORT_GPU_LOOP = 2**16, 32
-MOST_FILTERED_ROWS = {"cpu": 8, "cuda": 64}  # a quarter as many where atomics would do
+MOST_FILTERED_ROWS = {"cpu": 8, "cuda": 64}  # a sixteenth as many where atomics would do
 UNCONTENDED = 2**17  # elements, over which a GPU's atomics no longer queue
 OWNED_ELEMENTS = 4096  # in one run of the destination that a CPU thread owns
 
@@ -68,7 +68,7 @@ def plan_as_filtered_sums(steps: StepList, nest: Nest, atomic: bool) -> bool:
     (start,) = substituted([offset], dict.fromkeys(outer, NOUGHT))
     is_dense = all(strides.get(axis) == volume(outer[place + 1 :]) for place, axis in enumerate(outer))
     is_plain = len(nest.effects) == 1 and over.combine == "sum" and is_rectangular(update) and not update.volatile
-    most = MOST_FILTERED_ROWS[steps.device] // (4 if atomic and steps.device == "cuda" else 1)
+    most = MOST_FILTERED_ROWS[steps.device] // (16 if atomic and steps.device == "cuda" else 1)
     are_few = 0 < count <= (most if steps.tuning_floor else 3) and volume(over.axes) >= 8 * count
     if not (is_plain and is_dense and are_few and not rest and is_multiple(start, pitch)):
         return False
@@ -152,7 +152,7 @@ def add_in_fixed_point(steps: StepList, nest: Nest) -> None:
             rest = compute("sub", rest, whole)
     steps.fill(f"{name}_clear", [largest], 0)
     steps.fill(f"{name}_clear", [digits], 0)
-    steps.add(with_loops_parallel(Nest(f"{name}_measure", nest.outer, tuple(measure))))
+    add_atomically(steps, Nest(f"{name}_measure", nest.outer, tuple(measure)))
     add_atomically(steps, Nest(name, nest.outer, tuple(add)))
     element, total = Axis("k", target.last + 1), constant(0, dtype)
     for place in reversed(places):
@@ -194,13 +194,18 @@ def add_to_private_copies(steps: StepList, nest: Nest, axis: Axis, copies: int) 
 
 @contextmanager
 def private_copies(steps: StepList, nest: Nest, copy: Node, count: int, dtype: str) -> Iterator[tuple[Node, ...]]:
-    """Gives the updates aimed at copy number `copy` of a small destination, and then merges the copies."""
+    """Gives the updates aimed at copy number `copy` of their first destination, and then merges the copies."""
     target, op = nest.effects[0].detail.target, nest.effects[0].detail.combine
     size = size_node(("size", target), target.last + 1)
     private = Buffer(f"{nest.name}_copies", dtype, 0, count * size.low - 1)
     steps.fill(f"{nest.name}_clear", [private], identity_of(op, dtype).detail)
     base = compute("mul", copy, size)
-    yield tuple(with_parts(e, e.args[0], compute("add", base, e.args[1]), e.args[2], private, op) for e in nest.effects)
+    yield tuple(
+        with_parts(e, e.args[0], compute("add", base, e.args[1]), e.args[2], private, op)
+        if e.detail.target is target
+        else e
+        for e in nest.effects
+    )
     element, number = Axis("k", size.low), Axis("copy", count)
     total = reducer(op, [number], load_node(Reach(private), compute("add", compute("mul", number, size), element)))
     combine_into(steps, nest.name, target, element, "add" if op == "sum" else op, total)
