@@ -83,10 +83,13 @@ class Survey:
         self.nest, self.nodes = nest, list(graph_nodes(nest.effects))
         self.binders = [node for node in reversed(self.nodes) if isinstance(node.detail, Over) and node.detail.axes]
         self.enclosing: dict[Axis, dict[Axis, None]] = {}
+        self.always_around: dict[Axis, dict[Axis, None]] = {}  # where several binders have the axis
         for node in self.binders:
             around = self.loops_around(node.free)
             for place, axis in enumerate(node.detail.axes):
-                self.enclosing.setdefault(axis, {}).update(dict.fromkeys([*around, *node.detail.axes[:place]]))
+                loops = dict.fromkeys([*around, *node.detail.axes[:place]])
+                self.enclosing.setdefault(axis, {}).update(loops)
+                self.always_around[axis] = {a: None for a in self.always_around.get(axis, loops) if a in loops}
         self.inner = list(self.enclosing)
         costs: dict[frozenset[Axis], float] = {}
         self.uses: list[Use] = []
@@ -112,7 +115,7 @@ class Survey:
     def loops_around(self, free: Iterable[Axis]) -> tuple[Axis, ...]:
         loops = dict.fromkeys(self.nest.outer)
         for axis in sorted(in_order(free), key=lambda axis: -len(self.enclosing.get(axis, ()))):
-            loops |= self.enclosing.get(axis, {}) | {axis: None}
+            loops |= self.always_around.get(axis, {}) | {axis: None}
         return tuple(loops)
 
     def terms_of(self, binder: Node) -> int:
