@@ -194,6 +194,8 @@ def plan_together(steps: StepList, group: Sequence[Sharer]) -> None:
         return
     place = (batch + summed)[0]
     axis = group[0].axes[place]
+    if not batch:  # a problem is cut anyway, so its values may as well share one array's budget
+        room = min(room, steps.budget // len(group[0].values))
     most = max(room * axis.extent // size, 1)
     is_many = axis.extent > MOST_PANELS_IN_SINGLE * most
     totals = [RunningSums(one, one.axes[place], is_many) for one in group if one.axes[place] not in one.nest.outer]
