@@ -127,7 +127,7 @@ def fetch_ahead(use: Use, transposes: bool) -> Prefetch | None:
     if jump < 64 or use.footprint < PREFETCHED_BYTES / 4:
         return None
     if transposes:
-        return Prefetch(loops[-1], 4, level=2) if jump >= FAR_JUMP or not use.is_load else None
+        return Prefetch(loops[-1], 4, level=2)
     if not use.is_load:
         return None
     if not use.is_streamed or use.footprint < PREFETCHED_BYTES:
