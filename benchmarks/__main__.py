@@ -69,6 +69,7 @@ def parse_options() -> argparse.Namespace:
     add("--peers", default=",".join(PEERS), help="any of %(default)s and keops, or none")
     add("--check", action=argparse.BooleanOptionalAction, help="compare with PyTorch first (default: if peers run)")
     add("--limit", type=float, default=60, metavar="SECONDS", help="for one contestant on one workload")
+    add("--rounds", type=int, default=1, metavar="N", help="time all contestants N times in turn; keep the best")
     add("--warm", type=int, default=0, metavar="N", help="first fill torch.compile's cache from N processes")
     add("--json", type=Path, metavar="FILE", help="write every measurement here, as it arrives")
     add("--reuse", type=Path, metavar="FILE", help="take the times of peers that are not run from an earlier --json")
@@ -81,12 +82,19 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
+def best_of(earlier: Row, later: Row) -> Row:
+    """A neighbour on a shared machine can only slow a round down."""
+    columns = {"value", "grad"}.intersection(earlier, later)
+    return later | earlier | {column: min(earlier[column], later[column]) for column in columns}
+
+
 def measure_all(options: argparse.Namespace) -> Results:
     earlier = json.loads(options.reuse.read_text()) if options.reuse else {}
-    results = {name: {p: row for p, row in earlier.get(name, {}).items() if p in PEERS} for name in options.names}
+    reused = set(PEERS).difference(options.peers)
+    results = {name: {p: row for p, row in earlier.get(name, {}).items() if p in reused} for name in options.names}
     checks = bool(options.peers) if options.check is None else options.check
-    for job in ["check"] * checks + ["tkc", *options.peers]:
-        names = options.names
+    for job in ["check"] * checks + ["tkc", *options.peers] * options.rounds:
+        names = [name for name in options.names if "failed" not in results[name].get(job, {})]
         if job == "tkc":
             names = [name for name in names if "failed" not in results[name].get("check", {})]
         elif job == "keops":
@@ -100,7 +108,7 @@ def measure_all(options: argparse.Namespace) -> Results:
             with ThreadPoolExecutor(options.warm) as pool:
                 list(pool.map(list, (run_job("warm", options.device, share, options.limit) for share in shares)))
         for name, row in run_job(job, options.device, names, options.limit):
-            results[name][job] = row
+            results[name][job] = best_of(results[name].get(job, {}), row)
             print(f"{job:9} {name:21} {row}", file=sys.stderr, flush=True)
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1) + "\n")

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from benchmarks import worker
+from benchmarks.__main__ import best_of
 from benchmarks.peers import Torch
 from benchmarks.report import table
 from benchmarks.workload import HERE
@@ -31,6 +32,12 @@ def test_ratios_are_against_the_best_peer_of_each_column():
     assert "- b, xla: no result" in lines
 
 
+def test_rounds_keep_each_best_time_and_the_earliest_first_call():
+    rounds = {"value": 2.0, "grad": 5.0, "first": 0.5}, {"value": 3.0, "grad": 4.0, "first": 0.1}
+    assert best_of(*rounds) == {"value": 2.0, "grad": 4.0, "first": 0.5}
+    assert "failed" in best_of(rounds[0], {"failed": "no result"})
+
+
 def test_a_wrong_gradient_fails_the_check(monkeypatch):
     detached = "kernel matvec_sum(w: real[M, N], x: real[N]) -> s:\n    s := w[i, j] * stop_gradient(x[j])\n"
     monkeypatch.setattr(worker, "specification", lambda: detached)
@@ -40,7 +47,18 @@ def test_a_wrong_gradient_fails_the_check(monkeypatch):
 
 
 def test_command_checks_then_times(tmp_path):
-    options = ["--only", "gelu", "--peers", "eager", "--limit", "300", "--json", tmp_path / "times.json"]
+    options = [
+        "--only",
+        "gelu",
+        "--peers",
+        "eager",
+        "--limit",
+        "300",
+        "--rounds",
+        "2",
+        "--json",
+        tmp_path / "times.json",
+    ]
     output = subprocess.check_output([sys.executable, "-m", "benchmarks", *options], cwd=HERE.parent, text=True)
     rows = json.loads((tmp_path / "times.json").read_text())["gelu"]
     assert list(rows) == ["check", "tkc", "eager"]

@@ -104,11 +104,13 @@ def thread_shares(axes: Sequence[Axis], widths: dict[Axis, int], most: int) -> I
         yield from ((count, *rest) for rest in thread_shares(axes[1:], widths, most // count))
 
 
+def nearness(axis: Axis, uses: Sequence[Use]) -> float:
+    """How much of the operands lies side by side along an axis."""
+    return sum(use.footprint / abs(use.strides[axis] or 2**40) for use in uses if axis in use.strides)
+
+
 def side_options(axes: Sequence[Axis], uses: Sequence[Use], widest: int) -> list[Side]:
     """For each number of threads and of elements a thread, the tile that wastes least and reads the longest runs."""
-
-    def nearness(axis: Axis) -> float:
-        return sum(use.footprint / abs(use.strides[axis] or 2**40) for use in uses if axis in use.strides)
 
     def loss(tilings: dict[Axis, Tiling]) -> float:
         covered = math.prod(1 + -axis.nominal % tiling.span / axis.nominal for axis, tiling in tilings.items())
@@ -116,7 +118,7 @@ def side_options(axes: Sequence[Axis], uses: Sequence[Use], widest: int) -> list
         return covered * (1 + 0.6 / run) * (1 + 0.001 * len(tilings))
 
     short = [axis for axis in axes if axis.extent <= SMALL_EXTENT // 2]
-    long = sorted((axis for axis in axes if axis not in short), key=lambda axis: -nearness(axis))[:3]
+    long = sorted((axis for axis in axes if axis not in short), key=lambda axis: -nearness(axis, uses))[:3]
     wholes = [chosen for count in range(3) for chosen in itertools.combinations(short, count)]
     best: dict[tuple[int, int, bool], dict[Axis, Tiling]] = {}
     for whole, (wide, size) in itertools.product(wholes, [(None, 1), *itertools.product(long[:2], (2, 4, 8))]):
@@ -148,7 +150,7 @@ def stage_depths(reducers: Sequence[Node], uses: Sequence[Use], terms: int) -> d
                 tilings[axis], window = Tiling(width=axis.extent), window * axis.extent
         rest = [axis for axis in axes if axis not in tilings]
         if rest and not any(tilings[axis].rolled for axis in axes if axis in tilings):
-            axis = max(rest, key=lambda a: sum(use.footprint / abs(use.strides.get(a) or 2**40) for use in uses))
+            axis = max(rest, key=lambda axis: nearness(axis, uses))
             length = 1 << steps_over(terms, window + window // 4).bit_length() - 1 if window > 1 else terms
             length = axis.nominal if axis.nominal <= 1.5 * length else length
             tilings |= {axis: Tiling(length, rolled=True)} if length > 1 else {}

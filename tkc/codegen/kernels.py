@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jinja2
 
-from tkc.codegen.census import census
 from tkc.codegen.expressions import literal, on_sizes
 from tkc.codegen.names import LocalNames, type_name
 from tkc.codegen.nests import write_nest
@@ -18,6 +17,7 @@ from tkc.ir.nodes import Array, Const, Define, Expr, Kernel, Read, Reduce, Selec
 from tkc.ir.printer import format_expr
 from tkc.ir.types import INT
 from tkc.ir.walk import expressions, fresh_name, inputs_of, nodes
+from tkc.parallel.census import census
 from tkc.parallel.curvature import curvature_program
 from tkc.parallel.cuts import Cut, find_cuts, masked
 from tkc.parallel.fuse import LoopNest
