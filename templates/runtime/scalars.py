@@ -234,9 +234,9 @@ class ScalarLowering:
             return
         later, step = self.pointer(node, {**bindings, loop: bindings[loop].plus(Linear((), steps))}, width)
         # A vector that straddles two lines shares the first with its neighbour, which came earlier.
-        last = (offset.lanes - 1) * buffer_of(node).itemsize if step == 1 else 0
+        tail = (offset.lanes - 1) * buffer_of(node).itemsize if step == 1 else 0
         for line in range(0 if step is None else width):
-            address = self.build.address(later, Linear((), 64 * line + last), "int8", "int64")
+            address = self.build.address(later, Linear((), 64 * line + tail), "int8", "int64")
             self.build.pure("prefetch", "void", 1, address, detail=level)
 
     def fetch(self, node: Node, bindings: Bindings) -> Instruction:
