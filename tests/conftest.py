@@ -36,6 +36,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def pytest_runtest_teardown(item):
+    if HAS_GPU and item.get_closest_marker("heavy"):  # the workers share one GPU, and each pool keeps its peak
+        DEVICES["cuda"].xp.get_default_memory_pool().free_all_blocks()
+
+
 def _use(request, device):
     if device.simulated:
         if request.node.get_closest_marker("heavy"):
