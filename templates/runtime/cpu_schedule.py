@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from .cpu_accesses import WIDEST_RECORD
@@ -21,6 +22,7 @@ CYCLES_A_FAR_VECTOR = 1.2  # read from the second-level cache
 CYCLES_A_CHUNK = 20_000  # the least work worth a block of its own
 CYCLES_A_PARTIAL_STORE = 10  # without AVX-512
 LINE_BYTES, FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 64, 2**15, 2**20
+FIRST_LEVEL_WAYS = 8
 FEWEST_BLOCKED_TERMS = 512
 ROWS_A_CHUNK = 32  # of a walk down the columns of a large array
 
@@ -28,6 +30,10 @@ ROWS_A_CHUNK = 32  # of a walk down the columns of a large array
 def is_plain_product(node: Node) -> bool:
     factors = node.args[0].args if node.op == "sum" and node.args[0].op == "mul" else ()
     return bool(factors) and all(factor.op == "load" and factor.free < node.args[0].free for factor in factors)
+
+
+def least_vector_cycles(tile_bytes: int) -> float:
+    return CYCLES_A_FAR_VECTOR if tile_bytes > FIRST_LEVEL_BYTES else 0.7
 
 
 class CpuScheduler:
@@ -42,6 +48,7 @@ class CpuScheduler:
         # The tile of a plain product has work enough for its loop, and unrolling it only spoils the packed copies.
         self.contracted = {axis for node in survey.binders if is_plain_product(node) for axis in node.detail.axes}
         self.divisible = survey.divisible
+        self.reads = Counter(buffer_of(use.node) for use in survey.uses if use.is_load)
         self.large = list(
             {buffer_of(u.node): u for u in survey.uses if u.is_streamed and u.footprint > SECOND_LEVEL_BYTES}.values()
         )
@@ -198,27 +205,37 @@ class CpuScheduler:
         runs = trips(tilings, use.loops) * (
             copies(tilings, use.strides) if is_turned else distinct_copies(tilings, use)
         )
-        least = (
-            CYCLES_A_FAR_VECTOR if lane and use.is_load and self.tile_bytes(use, tilings) > FIRST_LEVEL_BYTES else 0.7
-        )
-        each = max(each, least) if lane else each
-        if use.is_load and use.node.args[1] is not ALWAYS:
-            each += 0.7 if lane else 1.5
+        tile_bytes, outer = self.tile_bytes(use, tilings) if use.is_load else 0, self.survey.nest.outer
+        each = max(each, least_vector_cycles(tile_bytes)) if lane else each
+        is_masked = use.is_load and use.node.args[1] is not ALWAYS
+        is_hoisted = is_masked and use.loops != outer and use.node.args[1].free.issubset(outer)
+        if is_masked:
+            each += 0.7 if lane else 0.2 if is_hoisted else 1.5
+        if use.is_load and not lane and self.rows_in_one_set(use, tilings) > FIRST_LEVEL_WAYS:
+            each += 0.3
         is_reread = volume(use.loops) * use.itemsize >= 128 * use.footprint  # by many tiles
-        if walked := self.walked_axis(use, tilings):
+        walked = self.walked_axis(use, tilings)
+        # Unrolling a short walk would hide it, but only a loop sheds its masks away from the edges.
+        if walked and not (is_hoisted and walked.nominal <= SMALL_EXTENT):
             run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
             line = 6 if lane else 20 if is_reread and use.footprint > SECOND_LEVEL_BYTES else 2
             each += line * min(lanes * use.itemsize / run, 1)
-        outer = self.survey.nest.outer
         tested = use.node.args[1].free.intersection(outer) if use.is_load and use.loops != outer else frozenset()
         if lane in tested and copies(tilings, tested - {lane}) > 1:
             each += CYCLES_A_ROW_MASK
         if self.may_pack and (lane or (walked and is_reread)) and use.is_packable(tilings):
             elements = trips(tilings, use.strides) * math.prod(tilings.get(axis, UNTILED).span for axis in use.strides)
             packing = elements * use.itemsize / (8 if stride == 1 else 4) + self.launch_cycles / 2
+            least = least_vector_cycles(tile_bytes * self.reads[buffer_of(use.node)])  # each read has its own copy
             if (packed := runs * (least if lane else 0.5) + packing) < 0.8 * runs * each:
                 return packed, True
         return runs * each, False
+
+    @staticmethod
+    def rows_in_one_set(use: Use, tilings: Tilings) -> int:
+        """Of the first-level cache, where more rows than it has ways evict each other."""
+        period = FIRST_LEVEL_BYTES // FIRST_LEVEL_WAYS
+        return copies(tilings, [a for a, step in use.strides.items() if step and step * use.itemsize % period == 0])
 
     def vector_cycles(self, use: Use, tilings: Tilings, lane: Axis) -> float:
         """To move one vector between the registers and the first-level cache."""
