@@ -32,10 +32,6 @@ def is_plain_product(node: Node) -> bool:
     return bool(factors) and all(factor.op == "load" and factor.free < node.args[0].free for factor in factors)
 
 
-def least_vector_cycles(tile_bytes: int) -> float:
-    return CYCLES_A_FAR_VECTOR if tile_bytes > FIRST_LEVEL_BYTES else 0.7
-
-
 class CpuScheduler:
     def __init__(self, survey: Survey, vector_bytes: int, registers: int, may_pack: bool, eager: bool) -> None:
         """`eager` takes a launch to cost nothing."""
@@ -205,8 +201,10 @@ class CpuScheduler:
         runs = trips(tilings, use.loops) * (
             copies(tilings, use.strides) if is_turned else distinct_copies(tilings, use)
         )
-        tile_bytes, outer = self.tile_bytes(use, tilings) if use.is_load else 0, self.survey.nest.outer
-        each = max(each, least_vector_cycles(tile_bytes)) if lane else each
+        least = (
+            CYCLES_A_FAR_VECTOR if lane and use.is_load and self.tile_bytes(use, tilings) > FIRST_LEVEL_BYTES else 0.7
+        )
+        each, outer = max(each, least) if lane else each, self.survey.nest.outer
         is_masked = use.is_load and use.node.args[1] is not ALWAYS
         is_hoisted = is_masked and use.loops != outer and use.node.args[1].free.issubset(outer)
         if is_masked:
@@ -214,19 +212,20 @@ class CpuScheduler:
         if use.is_load and not lane and self.rows_in_one_set(use, tilings) > FIRST_LEVEL_WAYS:
             each += 0.3
         is_reread = volume(use.loops) * use.itemsize >= 128 * use.footprint  # by many tiles
+        # The taps of a window share their cache lines, which a packed copy for each would undo.
+        taps = self.reads[buffer_of(use.node)] if is_hoisted and stride == 1 else 1
         walked = self.walked_axis(use, tilings)
         # Unrolling a short walk would hide it, but only a loop sheds its masks away from the edges.
         if walked and not (is_hoisted and walked.nominal <= SMALL_EXTENT):
             run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
             line = 6 if lane else 20 if is_reread and use.footprint > SECOND_LEVEL_BYTES else 2
-            each += line * min(lanes * use.itemsize / run, 1)
+            each += line * min(lanes * use.itemsize / run, 1) / taps
         tested = use.node.args[1].free.intersection(outer) if use.is_load and use.loops != outer else frozenset()
         if lane in tested and copies(tilings, tested - {lane}) > 1:
             each += CYCLES_A_ROW_MASK
-        if self.may_pack and (lane or (walked and is_reread)) and use.is_packable(tilings):
+        if self.may_pack and taps == 1 and (lane or (walked and is_reread)) and use.is_packable(tilings):
             elements = trips(tilings, use.strides) * math.prod(tilings.get(axis, UNTILED).span for axis in use.strides)
             packing = elements * use.itemsize / (8 if stride == 1 else 4) + self.launch_cycles / 2
-            least = least_vector_cycles(tile_bytes * self.reads[buffer_of(use.node)])  # each read has its own copy
             if (packed := runs * (least if lane else 0.5) + packing) < 0.8 * runs * each:
                 return packed, True
         return runs * each, False
