@@ -104,7 +104,8 @@ def measure_all(options: argparse.Namespace) -> Results:
                 results[name][job] = {"failed": "not run, since it compiles this formula for minutes"}
             names = [name for name in names if job not in WORKLOADS[name].stalls]
         if job == "inductor" and options.warm:
-            shares = [names[start :: options.warm] for start in range(options.warm)]
+            cold = [name for name in names if job not in results[name]]
+            shares = [cold[start :: options.warm] for start in range(options.warm)]
             with ThreadPoolExecutor(options.warm) as pool:
                 list(pool.map(list, (run_job("warm", options.device, share, options.limit) for share in shares)))
         for name, row in run_job(job, options.device, names, options.limit):

@@ -47,18 +47,7 @@ def test_a_wrong_gradient_fails_the_check(monkeypatch):
 
 
 def test_command_checks_then_times(tmp_path):
-    options = [
-        "--only",
-        "gelu",
-        "--peers",
-        "eager",
-        "--limit",
-        "300",
-        "--rounds",
-        "2",
-        "--json",
-        tmp_path / "times.json",
-    ]
+    options = ["--only=gelu", "--peers=eager", "--limit=300", "--rounds=2", "--json", tmp_path / "times.json"]
     output = subprocess.check_output([sys.executable, "-m", "benchmarks", *options], cwd=HERE.parent, text=True)
     rows = json.loads((tmp_path / "times.json").read_text())["gelu"]
     assert list(rows) == ["check", "tkc", "eager"]

@@ -204,11 +204,9 @@ class CpuScheduler:
         least = (
             CYCLES_A_FAR_VECTOR if lane and use.is_load and self.tile_bytes(use, tilings) > FIRST_LEVEL_BYTES else 0.7
         )
-        each, outer = max(each, least) if lane else each, self.survey.nest.outer
-        is_masked = use.is_load and use.node.args[1] is not ALWAYS
-        is_hoisted = is_masked and use.loops != outer and use.node.args[1].free.issubset(outer)
-        if is_masked:
-            each += 0.7 if lane else 0.2 if is_hoisted else 1.5
+        each = max(each, least) if lane else each
+        masking, is_hoisted = self.mask_cycles(use, tilings, lane)
+        each += masking
         if use.is_load and not lane and self.rows_in_one_set(use, tilings) > FIRST_LEVEL_WAYS:
             each += 0.3
         is_reread = volume(use.loops) * use.itemsize >= 128 * use.footprint  # by many tiles
@@ -220,15 +218,24 @@ class CpuScheduler:
             run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
             line = 6 if lane else 20 if is_reread and use.footprint > SECOND_LEVEL_BYTES else 2
             each += line * min(lanes * use.itemsize / run, 1) / taps
-        tested = use.node.args[1].free.intersection(outer) if use.is_load and use.loops != outer else frozenset()
-        if lane in tested and copies(tilings, tested - {lane}) > 1:
-            each += CYCLES_A_ROW_MASK
         if self.may_pack and taps == 1 and (lane or (walked and is_reread)) and use.is_packable(tilings):
             elements = trips(tilings, use.strides) * math.prod(tilings.get(axis, UNTILED).span for axis in use.strides)
             packing = elements * use.itemsize / (8 if stride == 1 else 4) + self.launch_cycles / 2
             if (packed := runs * (least if lane else 0.5) + packing) < 0.8 * runs * each:
                 return packed, True
         return runs * each, False
+
+    def mask_cycles(self, use: Use, tilings: Tilings, lane: Axis | None) -> tuple[float, bool]:
+        """That its mask adds to one read, and whether the mask is made outside the read's inner loops."""
+        if not use.is_load or (mask := use.node.args[1]) is ALWAYS:
+            return 0.0, False
+        outer = self.survey.nest.outer
+        is_looped, tested = use.loops != outer, mask.free.intersection(outer)
+        is_hoisted = is_looped and tested == mask.free
+        if not lane:
+            return 0.2 if is_hoisted else 1.5, is_hoisted
+        differs_by_row = is_looped and lane in tested and copies(tilings, tested - {lane}) > 1
+        return 0.7 + differs_by_row * CYCLES_A_ROW_MASK, is_hoisted
 
     @staticmethod
     def rows_in_one_set(use: Use, tilings: Tilings) -> int:
