@@ -155,6 +155,30 @@ kernel write(w: real[M, K], S: int, N: int) -> y:
         np.testing.assert_allclose(backend.call(ops.write, w, stride, 7)[0], expected)
 
 
+FOLDS = {"wrap": lambda e, n: e % n, "clamp": lambda e, n: min(max(e, 0), n - 1), "reflect": reflected}
+
+
+@pytest.mark.parametrize("guard", FOLDS)
+def test_a_guard_with_an_extent_below_one_gives_zero(guard, backend):
+    ops = backend.load(f"""
+kernel given(x: real[N], w: real[M], S: int) -> y:
+    y = sum[i](x[{guard}(i - 3, S) + 2] * w[i])
+kernel literal(x: real[N], w: real[M]) -> y:
+    y = sum[i](x[{guard}(i - 3, -2) + 2] * w[i])
+kernel sized(x: real[N], w: real[M], z: real[K]) -> y:
+    y = sum[i](x[{guard}(i - 3, K) + 2] * w[i])
+""")
+    x, w = np.arange(7.0), np.random.default_rng(0).random(11)
+    calls = [(ops.given, (extent,), extent) for extent in (-(2**63), -2, 0, 1, 2, 4)]
+    calls += [(ops.literal, (), -2), (ops.sized, (np.zeros(0),), 0), (ops.sized, (np.zeros(3),), 3)]
+    for kernel, rest, extent in calls:
+        expected = np.zeros(7)
+        for i, weight in enumerate(w):
+            expected[2 + (FOLDS[guard](i - 3, extent) if extent > 1 else 0)] += weight
+        np.testing.assert_allclose(backend.call(kernel, x, w, *rest)[0], expected @ x)
+        np.testing.assert_allclose(backend.pull(kernel, (x, w, *rest), (1.0,))[1]["x"], expected)
+
+
 @pytest.mark.parametrize(
     "subscript",
     ["(i + S) % 7", "(i - S) % 7", "(i + 7 * S) % 7", "(i + S * S * S * S) % 7", "(S * i) % 7", "(i + S) // 2 % 7"]

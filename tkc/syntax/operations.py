@@ -9,7 +9,7 @@ from functools import reduce
 from tkc.diagnostics import Problem, Span, counted, did_you_mean
 from tkc.ir import build
 from tkc.ir.nodes import Const, Expr
-from tkc.ir.primitives import PRIMITIVES
+from tkc.ir.primitives import FOLDING_GUARDS, PRIMITIVES
 from tkc.ir.types import BOOL, BY_NAME, HIGHEST, INT, LOWEST, Kind, Precision, Type, promote
 from tkc.syntax.draft import ANY_INTEGER
 
@@ -93,6 +93,8 @@ def builtin(name: str, args: Sequence[Expr], span: Span, precision: Precision) -
             message = "the order of `polygamma` must be an integer literal from 0 to 20"
             raise Problem(message, span, "write `polygamma(1, x)`")
         name, args = (name, args) if order.value else ("digamma", args[1:])
+    if name in FOLDING_GUARDS and args[1].type == INT:  # the passes count on an axis that has an element
+        args = (args[0], operation("max", name, (args[1], build.ONE), span))
     return operation(name, name, args, span)
 
 
