@@ -89,7 +89,7 @@ kernel ranked(x: real[N], g: int[1], k: int) -> a, b:
 
 @pytest.mark.parametrize("k", [2**31, 2**32, 2**32 + 1, 2**61, 2**63 - 1])
 def test_a_result_whose_bytes_overflow_is_refused(device, k):
-    with pytest.raises((ValueError, MemoryError)):
+    with pytest.raises(MemoryError, match="shaped: cannot allocate an array of"):
         device.call(device.load(SPEC).shaped, X, k)
 
 

@@ -120,6 +120,7 @@ class Planner:
             if tensor.export and tensor.updated:
                 self.copy(tensor, tensor.export)
         buffers = [tensor.buffer for tensor in outputs if tensor.buffer]
+        self.check_allocation(max((buffer.nbytes for buffer in buffers), default=0))
         nests = self.live_nests(set(buffers))
         given = {tensor.buffer for tensor in self.tensors.values() if tensor.given}
         nests, buffers = without_copies(nests, buffers, given)
@@ -137,7 +138,13 @@ class Planner:
         inputs = [self.tensors.get(slot) for slot in self.layouts]
         faults = self.faults if checks and not self.request.poison else None
         launcher = Launcher(self.request, steps.finished(), inputs, buffers, faults, room_to_recurse)
+        self.check_allocation(launcher.workspace)
         return Plan(tuple(map(described_output, outputs)), launcher.workspace, launcher.launch, launcher.describe)
+
+    def check_allocation(self, nbytes: int) -> None:
+        """CuPy lets the size of such an array wrap around, and allocates what is left of it."""
+        if nbytes >= 2**63:
+            raise MemoryError(f"{self.request.kernel}: cannot allocate an array of {nbytes:.3g} bytes")
 
     def better_copied(self) -> set[str]:
         if not (transposed := list(filter(is_transposed, self.tensors.values()))):
