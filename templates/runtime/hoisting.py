@@ -166,6 +166,8 @@ def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
     axes = [axis for axis in dict.fromkeys([*nest.outer, *in_order(nodes[0].free)]) if axis in nodes[0].free]
     if not rows and (source := stored_source(nodes[0])):
         axes.sort(key=lambda axis: -abs(source[axis] or 0))
+    elif not rows and steps.device == "cuda":
+        axes.sort(key=contiguous_in_factors(nodes[0]).__contains__)
     is_whole = rows or any(node in filtered.values() for node in nodes)
     needed = support_of(() if is_whole else needed_where(nest.effects, nodes))
     loads = steps.materialise(f"{nest.name}_shared", nodes, axes, rows, padded=True, needed=needed)
@@ -178,6 +180,14 @@ def stored_source(value: Node) -> dict[Axis, int | None] | None:
     """The strides of an array as large as the value that it reads. In the same layout it needs no transpose."""
     loads = (node for node in equally_varying_parts(value) if node.op == "load")
     return next((strides for node in loads if (strides := strides_of(node.args[0])).keys() == value.free), None)
+
+
+def contiguous_in_factors(value: Node) -> set[Axis]:
+    """Of a matrix product's axes. With such an axis last, cuBLAS needs no transpose, which would cost it a fifth."""
+    factors = value.args[0].args if value.op == "sum" and value.args[0].op == "mul" else ()
+    if not all(factor.op == "load" for factor in factors):
+        return set()
+    return {axis for factor in factors for axis, stride in strides_of(factor.args[0]).items() if stride == 1}
 
 
 def hoist_buried_reducers(steps: StepList, survey: Survey) -> bool:
