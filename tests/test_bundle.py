@@ -86,11 +86,12 @@ def test_a_module_is_annotated_and_documented():
 
 
 REDUCERS = "cuda_tiles sharing"
-SUMS = f"{REDUCERS} products cpu_blas cuda_blas riders waves"
+SUMS = f"{REDUCERS} products gemms cpu_blas cuda_blas riders waves"
 FILES_NEEDED = {
     "y[i] = 2 * x[i]": "",
     "y[i] = real(x[i] * 2j * x[i])": "complexes",
     "y = sum[i](x[i])": SUMS,
+    "y = sum[i](x[i] * 2j)": f"{SUMS} complexes complex_products",
     "y = sqrt(sum[i](x[i]))": f"{SUMS} cut_stages",
     "y = min[i](x[i])": f"{REDUCERS} dask_ordered torch_ordered",
     "y = min[i](x[i], rank=1)": f"{REDUCERS} ranking grouping",

@@ -32,6 +32,7 @@ class Buffer:
     last: int
     aligned: bool = True
     shared: bool = False  # by the threads of a block; a load's mask is then the `stage` node that fills it
+    is_complex: bool = False  # a real part lies at each even offset, and its imaginary part after it
 
     @property
     def itemsize(self) -> int:

@@ -187,7 +187,8 @@ class Launcher:
         operands = [
             (self.address_finder(matrix), matrix.leading, matrix.batch_stride) for matrix in (step.a, step.b, step.c)
         ]
-        head = (step.c.buffer.dtype, "NT"[step.a.transposed], "NT"[step.b.transposed], m, n, k)
+        dtype = step.c.buffer.dtype if step.parts == 1 else f"complex{16 * step.c.buffer.itemsize}"
+        head = (dtype, step.a.operation, step.b.operation, m, n, k)
 
         def multiply(table: list[Any], stream: int) -> None:
             a, b, c = ((address(table), leading, stride) for address, leading, stride in operands)

@@ -177,7 +177,8 @@ def strided_tensor(slot: str, dtype: str, layout: Layout) -> Tensor:
     reaches = [stride * (extent - 1) for stride, extent in zip(strides, layout.shape, strict=True)]
     first, last = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + parts - 1
     stored = COMPLEX_PARTS.get(layout.dtype, layout.dtype)
-    buffer = Buffer(slot, stored, first, last if all(layout.shape) else first - 1, layout.aligned)
+    last = last if all(layout.shape) else first - 1
+    buffer = Buffer(slot, stored, first, last, layout.aligned, is_complex=parts == 2)
     memory = None if layout.by_value else buffer
     return Tensor(slot, dtype, layout.shape, strides, memory, parts, layout.by_value, layout.conjugated, given=True)
 

@@ -45,10 +45,14 @@ class Launch(NamedTuple):
 
 class Matrix(NamedTuple):
     buffer: Buffer
-    start: Node  # made of sizes and of the counters of `Repeat`s
+    start: Node  # in the buffer's real numbers; made of sizes and of the counters of `Repeat`s
     leading: int
     batch_stride: int
-    transposed: bool = False
+    operation: str = "N"  # or T for the transpose, C for its conjugate
+
+    @property
+    def transposed(self) -> bool:
+        return self.operation != "N"
 
 
 class Gemm(NamedTuple):
@@ -60,6 +64,7 @@ class Gemm(NamedTuple):
     c: Matrix
     extents: tuple[int, int, int, int]  # m, n, k, batch
     accumulates: bool
+    parts: int  # of an element: 2 if it is complex
 
 
 class Repeat(NamedTuple):
@@ -185,7 +190,7 @@ class StepList:
         for node in (*nodes, *rows):
             inner = in_order(node.free.difference(outer))
             key = structure_of(node, [*outer, *inner])
-            if (array := self.computed.get(key)) is None:
+            if (array := self.computed.get(key)) is None or (array.is_padded and not padded):
                 array = ScratchArray(name, node, [*outer, *inner], padded and self.device == "cpu")
                 own = {axis: twins.setdefault(axis, axis.twin()) for axis in inner}
                 effects.append(rebind(substituted([rebind(array.store(node), (), mask=needed)], own)[0], own.values()))
@@ -219,7 +224,8 @@ class ScratchArray:
     def __init__(self, name: str, like: Node, axes: Sequence[Axis], padded: bool = False) -> None:
         """The rows of a `padded` one never lie a large power of two apart, where they would evict each other."""
         self.dtype, self.axes, self.room = like.dtype, axes, list(axes)
-        if padded and len(axes) > 1 and axes[-1].extent % 256 == 0:
+        self.is_padded = padded and len(axes) > 1 and axes[-1].extent % 256 == 0
+        if self.is_padded:
             self.room[-1] = Axis("pitch", axes[-1].extent + 16)
         is_narrow = like.dtype == "int64" and like.magnitude < 2**31
         size = math.prod(axis.extent for axis in self.room)

@@ -326,4 +326,5 @@ class Elements:
 
 def dense_tensor(slot: str, dtype: str, stored: str, parts: int, shape: tuple[int, ...]) -> Tensor:
     strides = tuple(parts * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return Tensor(slot, dtype, shape, strides, Buffer(slot, stored, 0, parts * math.prod(shape) - 1), parts)
+    buffer = Buffer(slot, stored, 0, parts * math.prod(shape) - 1, is_complex=parts == 2)
+    return Tensor(slot, dtype, shape, strides, buffer, parts)

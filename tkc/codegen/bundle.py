@@ -14,7 +14,7 @@ from tkc.codegen.scopes import rename_globals
 
 # How the kernels' source shows that they need a file. A false match only makes the module longer.
 _FEATURES = {
-    "complexes": re.compile(r"complex|c64|c128|\dj\b|\b(cis|from_parts)\("),
+    **dict.fromkeys(("complexes", "complex_products"), re.compile(r"complex|c64|c128|\dj\b|\b(cis|from_parts)\(")),
     **dict.fromkeys(("cpu_blas", "cuda_blas", "products", "riders", "waves"), re.compile(r"\.(sum|add_at)\(")),
     **dict.fromkeys(("cuda_tiles", "sharing"), re.compile(r"\.(sum|add_at|product|minimum|maximum)\(")),
     "grouping": re.compile(r"\.(position|value_at)"),
