@@ -49,3 +49,14 @@ def test_zero_cotangent_cancels_an_infinite_term_of_a_column(tuned):
     gradients = tuned.pull(ops.f, [x, z], [cotangent])[1]
     np.testing.assert_allclose(gradients["z"], (kept * np.exp(kept * z)).sum(0))
     np.testing.assert_allclose(gradients["x"], np.insert(np.exp(kept * z) @ z, 5, 0))
+
+
+@pytest.mark.parametrize("points", [(7, 50_003), (50_003, 7)])
+def test_costly_terms_ride_though_their_sums_outnumber_the_registers(cpu, monkeypatch, points):
+    lines, formula, _ = CASES["clouds"]
+    ops = load_statements(cpu, *lines)
+    monkeypatch.setattr(ops, "host_vector_bytes", lambda: 32)
+    monkeypatch.setattr(ops, "host_vector_registers", lambda: 16)
+    rides = calls_of(monkeypatch, ops, "plan_ride")
+    check_against_torch(cpu, ops.f, formula, [(points[0], 3), (points[1], 3), (points[1],)], "float32")
+    assert rides

@@ -21,6 +21,7 @@ CYCLES_A_ROW_MASK = 8  # where the rows of a tile need different masks, which th
 CYCLES_A_FAR_VECTOR = 1.2  # read from the second-level cache
 CYCLES_A_CHUNK = 20_000  # the least work worth a block of its own
 CYCLES_A_PARTIAL_STORE = 10  # without AVX-512
+OPERATIONS_A_SPILL = 6  # a store and a load of a vector that has no register
 LINE_BYTES, FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 64, 2**15, 2**20
 FIRST_LEVEL_WAYS = 8
 FEWEST_BLOCKED_TERMS = 512
@@ -153,10 +154,17 @@ class CpuScheduler:
                 total += runs * (0.25 * steps + 4)
                 waiting = max(waiting, runs * steps * self.latency(node, tilings) * min(steps / 32, 1))
         total = math.hypot(max(total, waiting), self.memory_cycles(tilings))
-        spills = max(self.live_vectors(tilings) / (self.registers * 0.75), 1)
         idle = 1 if self.divisible else max(min(self.cores, total / self.launch_cycles) / tiles, 1)
         size = survey.code_size(tilings)
-        return total * spills**2 * idle * (1 + size / 6000 + 4 * max(size / CPU_CODE_LIMIT - 1, 0))
+        return total * self.spilling(tilings, size) * idle * (1 + size / 6000 + 4 * max(size / CPU_CODE_LIMIT - 1, 0))
+
+    def spilling(self, tilings: Tilings, size: float) -> float:
+        """The slowdown from a lack of registers, which is small where each term takes many operations."""
+        live = self.live_vectors(tilings)
+        if (crowding := live / (self.registers * 0.75)) <= 1:
+            return 1.0
+        terms = sum(copies(tilings, node.args[0].free) for node in self.survey.binders if node.is_reducer)
+        return min(crowding**2, 1 + (1 - 1 / crowding) * OPERATIONS_A_SPILL * max(live, terms) / size)
 
     def collecting_cycles(self, collect: Node, tilings: Tilings) -> float:
         """Sums along a loop of columns are in memory, and lanes that lie along the rows must first be added up."""
