@@ -1,6 +1,8 @@
 """One way to run a kernel on the CPU, on a GPU, or on a simulated GPU, with NumPy arrays on the outside."""
 
+import ctypes
 import importlib
+import mmap
 from dataclasses import dataclass
 from functools import cache
 
@@ -131,6 +133,14 @@ def load_statements(device, signature, *statements, ptx=False):
     """A fresh module with the one kernel `f`, whose result is `y`."""
     spec = "\n    ".join([f"kernel f({signature}) -> y:", *statements]) + "\n"
     return device.prepare(tkc.load(spec, order=1), ptx)
+
+
+def fenced(dtype):
+    """A page of zeros between two that may not be touched."""
+    pages = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), dtype).reshape(3, -1)
+    for fence in pages[::2]:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), mmap.PAGESIZE, 0) == 0
+    return pages[1]
 
 
 def calls_of(monkeypatch, owner, name):

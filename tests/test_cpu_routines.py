@@ -1,7 +1,5 @@
 """Loading, caching and threading of CPU routines. What depends on the state of a process runs in a fresh one."""
 
-import ctypes
-import mmap
 import os
 import subprocess
 import sys
@@ -11,6 +9,7 @@ import numpy as np
 import pytest
 
 from templates.runtime.disk_cache import cached_bytes
+from tests.devices import fenced
 from tests.routines import Sketch
 
 PRELUDE = """
@@ -104,10 +103,7 @@ def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("lanes", "live"), [(3, 3), (8, 8), (16, 16), (16, 5)])
 def test_wide_accesses_stop_at_the_edges_of_their_data(lanes, live, step):
     """The data lies against pages that may not be touched."""
-    pages = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.float32).reshape(3, -1)
-    for fence in pages[::2]:
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), mmap.PAGESIZE, 0) == 0
-    data, sketch, reach = pages[1], Sketch(), (live - 1) * step
+    data, sketch, reach = fenced(np.float32), Sketch(), (live - 1) * step
     mask = [sketch.load(np.arange(lanes) < live, sketch.const(0), lanes)] * (live < lanes)
     expected = np.zeros_like(data)
     for first in (max(0, -reach), len(data) - 1 - max(0, reach)):

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from .graph import (
     ALWAYS,
     Axis,
-    Nest,
     Node,
-    Prefetch,
     binder,
     compute,
     graph_nodes,
@@ -21,22 +18,16 @@ from .graph import (
     with_detail,
 )
 from .scalars import LONGEST_STEP
-from .survey import Survey, Use
 from .widening import spread_of, unit_axis
 
 WIDEST_RECORD = 16  # elements that are interleaved by shuffles
-PREFETCHED_BYTES = 2**21  # in an array that is taken to come from memory
-BYTES_AHEAD = 2048
-FAR_JUMP = 512  # bytes from one step to the next, which the hardware does not foresee
-SHORT_ROW = 2**15  # bytes; the next such row is fetched while this one is worked on
 
 
-def with_cpu_accesses(nest: Nest) -> tuple[Node, ...]:
+def with_cpu_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
     def within_aside(node: Node) -> Node:
         return with_args(node, with_records_stored_together(node.args)) if node.op == "aside" else node
 
-    effects = transform(with_records_stored_together(transform(nest.effects, within_aside)), shuffled)
-    return with_prefetches(nest._replace(effects=effects))
+    return transform(with_records_stored_together(transform(effects, within_aside)), shuffled)
 
 
 def is_fixed_in(access: Node, axis: Axis) -> bool:
@@ -105,36 +96,3 @@ def as_one_store(record: Sequence[Node]) -> Node:
         value, mask = compute("select", is_here, store.args[0], value), compute("select", is_here, store.args[2], mask)
     over = record[0].detail._replace(axes=(*record[0].detail.axes, element))
     return binder("store", over, value, compute("add", offset, element), mask, [*counts, element.count])
-
-
-def with_prefetches(nest: Nest) -> tuple[Node, ...]:
-    """Ask early for the memory of large arrays, which keeps more of it in flight than the hardware would."""
-    survey = Survey(nest, "tiled")
-    transposes = any(use.node.detail.across and (use.is_load or lane_step(use.node)[1] is None) for use in survey.uses)
-    marked: dict[Node, Node] = {}
-    for use in sorted(survey.uses, key=lambda use: not use.is_load):
-        is_direct = not any(node.op == "load" or node.is_reducer for node in graph_nodes([offset_of(use.node)]))
-        if use.node.op != "update" and is_direct and (ahead := fetch_ahead(use, transposes)):
-            node = use.node if use.is_load else transform([use.node], given=marked)[0]
-            marked[use.node] = with_detail(node, ahead=ahead)
-    return transform(nest.effects, given=marked)
-
-
-def fetch_ahead(use: Use, transposes: bool) -> Prefetch | None:
-    """So many rows as a transpose has would evict each other's early lines from the first level."""
-    loops = [axis for axis in use.loops if axis.kind == "loop" and axis.extent > 1 and use.strides.get(axis)]
-    jump = abs(use.strides[loops[-1]] or 0) * use.itemsize if loops else 0
-    if jump < 64 or use.footprint < PREFETCHED_BYTES / 4:
-        return None
-    if transposes:
-        return Prefetch(loops[-1], 4, level=2)
-    if not use.is_load:
-        return None
-    if not use.is_streamed or use.footprint < PREFETCHED_BYTES:
-        return Prefetch(loops[-1], 8) if jump >= FAR_JUMP else None
-    if jump >= 4 * FAR_JUMP and loops[1:]:
-        return Prefetch(loops[-2], 1, level=2)  # down the columns: the same rows, in the next tile
-    if jump * loops[-1].extent <= SHORT_ROW and loops[1:]:
-        return Prefetch(loops[-2], 1)
-    copies = math.prod(axis.extent for axis in use.strides if axis.kind == "unrolled")
-    return Prefetch(loops[-1], max(BYTES_AHEAD // (64 * copies), 1))

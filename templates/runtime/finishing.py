@@ -139,8 +139,10 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
         grid, effects = in_cpu_blocks(grid, effects, schedule.cycles)
         if schedule.cycles:
             from .cpu_accesses import with_cpu_accesses
+            from .cpu_prefetches import with_cpu_prefetches
 
-            effects = with_cpu_accesses(Nest(nest.name, tuple(grid), effects))
+            tiles = Nest(nest.name, tuple(grid), with_cpu_accesses(effects))
+            effects = with_cpu_prefetches(tiles, not steps.tuning_floor)
     else:
         from .cuda_prefetches import with_gpu_prefetches
 

@@ -388,7 +388,7 @@ def with_args(node: Node, args: Sequence[Node]) -> Node:
         return load_node(node.detail, *args)
     if node.op == "cast":
         return convert(args[0], node.dtype)
-    if node.op in ("check", "ranked", "previous", "stage", "aside", "support", "exchange"):
+    if node.op in ("check", "ranked", "previous", "stage", "aside", "support", "exchange", "foreseen"):
         return new_node(node.op, tuple(args), node.dtype, node.detail, (node.low, node.high))
     return compute(node.op, *args)
 

@@ -90,6 +90,9 @@ class ScalarLowering:
             return self.read(node, bindings)
         if op == "check":
             return self.check(node, bindings)
+        if op == "foreseen":
+            self.prefetch_rows(node, bindings)
+            return self.lowered(args[0], bindings)
         if op == "exchange":
             return build.here(op, self.value(args[0], bindings, node.dtype), dtype=node.dtype, detail=node.detail)
         if op == "rounded":
@@ -238,6 +241,13 @@ class ScalarLowering:
         for line in range(0 if step is None else width):
             address = self.build.address(later, Linear((), 64 * line + tail), "int8", "int64")
             self.build.pure("prefetch", "void", 1, address, detail=level)
+
+    def prefetch_rows(self, node: Node, bindings: Bindings) -> None:
+        build = self.build
+        for offset, (buffer, length) in zip(node.args[1:], node.detail, strict=True):
+            row = build.address(self.base_of(buffer), self.lowered(offset, bindings), buffer.dtype, "int64")
+            for byte in (*range(0, length, 64), length - buffer.itemsize):  # a row may start anywhere in a line
+                build.pure("prefetch", "void", 1, build.address(row, Linear((), byte), "int8", "int64"), detail=1)
 
     def fetch(self, node: Node, bindings: Bindings) -> Instruction:
         build, mask, width = self.build, self.mask(node.args[1], bindings), node.detail.width

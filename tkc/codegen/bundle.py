@@ -17,6 +17,7 @@ _FEATURES = {
     **dict.fromkeys(("complexes", "complex_products"), re.compile(r"complex|c64|c128|\dj\b|\b(cis|from_parts)\(")),
     **dict.fromkeys(("cpu_blas", "cuda_blas", "products", "riders", "waves"), re.compile(r"\.(sum|add_at)\(")),
     **dict.fromkeys(("cuda_tiles", "sharing"), re.compile(r"\.(sum|add_at|product|minimum|maximum)\(")),
+    "cpu_lookahead": re.compile(r"\.checked\b"),
     "grouping": re.compile(r"\.(position|value_at)"),
     "cut_stages": re.compile(r"SizeCut\(.* stages="),
     **dict.fromkeys(("dask_ordered", "torch_ordered"), re.compile(r'SizeCut\(.*: "(min|max|logsumexp)"')),
