@@ -11,7 +11,7 @@ from .cpu_accesses import WIDEST_RECORD
 from .graph import ALWAYS, SMALL_EXTENT, Axis, Node, buffer_of, strides_of, volume
 from .scalars import LONGEST_STEP
 from .survey import Survey, Tilings, Use, climbed, copies, distinct_copies, first_tiles, trips
-from .tiling import UNTILED, Schedule, Tiling
+from .tiling import UNTILED, Schedule, Tiling, steps_over
 
 CPU_CODE_LIMIT = 2500  # operations in one tile
 CYCLES_AN_OPERATION = 0.35
@@ -112,17 +112,25 @@ class CpuScheduler:
         for axis in (*survey.nest.outer, *survey.inner):
             if axis in vectors:
                 is_long = axis in survey.inner and axis.nominal > 8 * self.lanes  # three vectors seldom divide it
-                counts = (1, 2, 4, 8) if is_long else (1, 2, 3, 4, 8)
-                options[axis] = [count for count in counts if (count - 1) * self.lanes < axis.nominal]
+                whole = min(steps_over(axis.nominal, self.lanes), 8)
+                counts = (1, 2, 4, 8) if is_long else sorted({1, 2, 3, 4, whole})
+                options[axis] = [count for count in counts if count <= whole]
             elif axis in self.short:
                 options[axis] = [1, axis.extent]
-            elif axis in survey.nest.outer and axis.kind == "loop":
+            elif axis in survey.nest.outer and axis.kind == "loop" and not self.is_batch(axis):
                 sizes = {1, 2, 4, 6, 8, 12, self.lanes, self.line, axis.extent if axis.extent <= SMALL_EXTENT else 1}
                 options[axis] = sorted(size for size in sizes if size <= axis.extent)
             elif axis in survey.inner and axis.exact and survey.may_reorder(axis):
                 unrolls = (1, self.lanes) if axis in self.contracted else (1, 2, 4, 8, self.line)
                 options[axis] = [size for size in unrolls if size <= axis.extent]
         return options
+
+    def is_batch(self, axis: Axis) -> bool:
+        """Whether a tile along it would share no operand and no cache line, and crowd out a tile that does."""
+        outer = self.survey.nest.outer
+        looped = [use for use in self.survey.uses if use.is_load and use.loops != outer]
+        sharing = [other for other in outer if any(other not in use.strides for use in looped)]
+        return volume(sharing) > 4 * self.lanes and all(abs(use.strides.get(axis) or 0) >= self.line for use in looped)
 
     def best_tile(self, vectors: Sequence[Axis]) -> tuple[float, dict[Axis, int]]:
         def cost(sizes: dict[Axis, int]) -> float:
