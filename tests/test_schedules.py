@@ -15,6 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tkc
 from tests.devices import check_against_torch
 from tests.test_random_programs import check_program
+from tkc.explain import explain
+from tkc.syntax import read_spec
 
 SPEC = """
 kernel chain(a: real[I, J], b: real[J, K], c: real[K, L]) -> y:
@@ -25,6 +27,9 @@ kernel outer_sum(x: real[N]) -> y:
 
 kernel product(w: real[M, J], x: real[J, K]) -> y:
     y[i, k] := w[i, j] * x[j, k]
+
+kernel batched(a: real[B, I, J], b: real[B, J, K]) -> y:
+    y[n, i, k] := a[n, i, j] * b[n, j, k]
 
 kernel layer(w: real[M, I], x: real[I, N, B], b: real[M]) -> y:
     y[m, n, batch] := w[m, i] * x[i, n, batch] + b[m]
@@ -146,6 +151,15 @@ def test_gradients_with_no_index_in_common_need_no_updates(device, planned):
     ops, launches = planned
     device.pull(ops.layer, [normal(10, 3), normal(3, 5, 6), normal(10)], [np.ones((10, 5, 6))])
     assert launches and all(effect.op == "store" for launch in launches for effect in launch.nest.effects)
+
+
+@pytest.mark.parametrize(("rows", "terms", "columns"), [(49, 33, 65), (20, 17, 100)])
+def test_tile_of_small_products_keeps_to_one_of_the_batch(cpu, rows, terms, columns):
+    shapes = [(301, rows, terms), (301, terms, columns)]
+    check_against_torch(cpu, cpu.load(SPEC).batched, lambda a, b: a @ b, shapes, "float32")
+    plan = explain(read_spec(SPEC), "batched", {"B": 301, "I": rows, "J": terms, "K": columns})
+    tiles = re.findall(r"batched_(?:y|da|db): (.* lanes.*);", plan)
+    assert len(tiles) == 3 and not any(re.search(r"\bn\b", tile) for tile in tiles)
 
 
 def test_zero_times_infinity_is_repaired_after_a_plain_product(backend):
