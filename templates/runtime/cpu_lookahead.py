@@ -2,7 +2,7 @@
 
 A CPU runs ahead of a regular loop by itself, but it mispredicts the end of each ragged one and starts again. Where
 the rows are cached already the requests cost up to a quarter of the time; elsewhere they save up to half of it. A
-regular loop only loses by them.
+regular loop gets none: with cached rows they can double its time.
 
 A `foreseen` node is the subscript that is its first argument. The others are offsets to prefetch, and its detail has
 the buffer and the length in bytes for each.
