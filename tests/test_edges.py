@@ -5,7 +5,7 @@ import pytest
 from numpy import inf, nan
 from numpy.testing import assert_array_equal
 
-from tests.devices import assert_close
+from tests.devices import assert_close, load_statements
 from tests.tables import Case, case_name, check_case, integers
 
 X, XY, ROWS = "(x: real[N])", "(x: real[N], y: real[N])", "(x: real[M, N])"
@@ -178,6 +178,12 @@ def test_infinite_derivative_meets_zero_across_calls_and_modes(backend):
 def test_ragged_range_out_of_bounds(backend, ptr):
     with pytest.raises(IndexError):
         backend.call(backend.load(SPEC).ragged, np.ones(3), integers(*ptr))
+
+
+def test_empty_complex_product_is_one(backend):
+    ops = load_statements(backend, "x: real[K], z: complex[N]", "y[k] = prod[n](cis(x[k]) + z[n])")
+    (found,) = backend.call(ops.f, np.ones(3), np.ones(0, complex))
+    assert_close(found, np.ones(3, complex))
 
 
 def test_only_pad_reads_an_empty_axis(device):

@@ -228,10 +228,12 @@ def binder(op: str, over: Over, value: Node, position: Node, mask: Node, counts:
     args = (value, position, mask, *([axis.count for axis in over.axes] if counts is None else counts))
     if op in EFFECTS:
         return new_node(op, args, "void", over)
+    empty = mask is NEVER or any(axis.extent <= 0 for axis in over.axes)
+    if op == "cprod" and empty:
+        return constant(over.part == 0, value.dtype)
     if op in ("cprod", "ranks"):
         is_position = op == "ranks" and over.part % 2
         return new_node(op, args, "int64" if is_position else value.dtype, over)
-    empty = mask is NEVER or any(axis.extent <= 0 for axis in over.axes)
     if op.startswith("arg"):
         if empty or not over.axes:
             return compute("select", NEVER if empty else mask, position, constant(-1))
