@@ -4,7 +4,7 @@ import ctypes
 import importlib
 import mmap
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -33,6 +33,19 @@ def _as_tuple(results):
     return results if isinstance(results, tuple) else (results,)
 
 
+def _poison_fresh_memory(module):
+    """With NaN or -1, as on the simulated GPU: new pages hold zeros, which pass for an empty sum."""
+    allocator = module.NumpyLibrary.allocator
+
+    def poisoned(allocate):
+        array = allocate()
+        ctypes.memset(array.ctypes.data, 0xFF, array.nbytes)
+        return array
+
+    module.NumpyLibrary.allocator = lambda *arguments: partial(poisoned, allocator(*arguments))
+    module.KEPT_WORKSPACE = range(0)
+
+
 @dataclass(frozen=True)
 class Device:
     """A `tuned` one gives even tiny arrays the schedules of large ones: tiles, packing, splits, threads and BLAS."""
@@ -52,6 +65,8 @@ class Device:
         if self.tuned:
             assert hasattr(module, "TUNING_FLOOR")
             module.TUNING_FLOOR = 0
+            if self.name == "cpu":
+                _poison_fresh_memory(module)
         if self.simulated:
             simulator.install(module, ptx=ptx).regions = fake_cupy.allocations
         return module

@@ -60,3 +60,17 @@ def test_costly_terms_ride_though_their_sums_outnumber_the_registers(cpu, monkey
     rides = calls_of(monkeypatch, ops, "plan_ride")
     check_against_torch(cpu, ops.f, formula, [(points[0], 3), (points[1], 3), (points[1],)], "float32")
     assert rides
+
+
+@pytest.mark.parametrize("condition", ["v[i] > 0", "x[k, i, 0] > 0", "x[k, 0, j] > 0", "k != k"])
+def test_filtered_column_sums_are_zero_where_no_term_passes(tuned, monkeypatch, condition):
+    signature = "x: real[K, M, N], v: real[M], z: real[K, N, M]"
+    ops = load_statements(tuned, signature, f"y[i, j] = sum[k if {condition}](x[k, i, j] * v[i] * z[k, j, i])")
+
+    def formula(x, v, z):
+        k, i, j = torch.meshgrid(*map(torch.arange, x.shape), indexing="ij")
+        return (x * v[i] * z[k, j, i] * eval(condition, {"x": x, "v": v, "k": k, "i": i, "j": j})).sum(0)
+
+    rides = calls_of(monkeypatch, ops, "plan_ride")
+    check_against_torch(tuned, ops.f, formula, [(4, 16, 33), (16,), (4, 33, 16)])
+    assert rides

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .graph import (
+    ALWAYS,
     NOUGHT,
     Axis,
     Node,
@@ -94,6 +95,7 @@ class ColumnSums:
     ) -> None:
         self.steps, self.schedule, self.name, self.summed, self.columns = steps, schedule, name, summed, columns
         self.partials: list[ScratchArray] = []
+        self.own_rows = ALWAYS  # of a tile's rows, those that exist and that no other tile has
 
     def totals(self, columns: Sequence[Axis]) -> list[Node]:
         shares = [axis.twin() for axis in self.partials[0].axes[: -len(columns) or None]]
@@ -112,6 +114,7 @@ class ColumnSums:
         piece = Axis("stretch", steps_over(row.extent, stretch.length), "block")
         grid = [piece if axis is row else axis for axis in grid if axis not in inside]
         rows = [splits[axis] for axis in self.summed if axis in splits]
+        self.own_rows = conjoin(*(split.fresh for split in rows))
         parts = [part for split in rows for part in split.parts if part.kind != "threads"]
         group = [split.thread for split in rows if split.thread and is_group(self.schedule, split.axis)]
         shares = [piece, *(loop for axis in self.summed if (loop := loop_of[axis]) in grid)]
@@ -133,7 +136,7 @@ class ColumnSums:
         stores: list[Node] = []
         leads = conjoin(*(compute("eq", axis, 0) for axis in summed if axis.kind == "threads"))
         for effect, array in zip(collected, self.partials, strict=True):
-            total, mask = summed_over(effect, summed, [] if stores else others)
+            total, mask = self.summed_over(effect, summed, [] if stores else others)
             stores.append(rebind(array.store(total, place), kept, mask=conjoin(mask, leads)))
         return stores
 
@@ -143,7 +146,7 @@ class ColumnSums:
         self.steps.fill(f"{self.name}_clear", [array.buffer for array in self.partials], 0)
         updates = []
         for effect, array in zip(collected, self.partials, strict=True):
-            total, mask = summed_over(effect, summed, [])
+            total, mask = self.summed_over(effect, summed, [])
             updates.append(rebind(update_node("sum", array.buffer, array.offset(place), total, mask), kept))
         loop = next((axis for axis in kept if axis.kind == "loop"), None)
         sums = [node for node in graph_nodes(others) if node.op == "sum" and node.detail.axes[0] is loop]
@@ -152,12 +155,10 @@ class ColumnSums:
         beside = [rebind(update, [axis for axis in kept if axis is not loop]) for update in updates]
         return list(transform(others, given={sums[0]: with_aside(sums[0], beside)}))
 
-
-def summed_over(effect: Node, axes: Sequence[Axis], aside: Sequence[Node]) -> tuple[Node, Node]:
-    """The sum of what the effect collects, and those of its conditions that are the same for all terms."""
-    conditions = conditions_of(effect.args[2])
-    varying = conjoin(*(condition for condition in conditions if not condition.free.isdisjoint(axes)))
-    own = tuple(axis for axis in axes if axis.kind not in ("lanes", "threads"))
-    total = binder("sum", Over(own), effect.args[0], NOUGHT, varying)
-    total = merged(with_aside(total, aside) if aside else total, [axis for axis in axes if axis not in own])
-    return total, conjoin(*(condition for condition in conditions if condition.free.isdisjoint(axes)))
+    def summed_over(self, effect: Node, axes: Sequence[Axis], aside: Sequence[Node]) -> tuple[Node, Node]:
+        """The sum of what the effect collects, and whether it is this thread's to write. Without rows it is 0."""
+        own = tuple(axis for axis in axes if axis.kind not in ("lanes", "threads"))
+        total = binder("sum", Over(own), effect.args[0], NOUGHT, self.own_rows)
+        total = merged(with_aside(total, aside) if aside else total, [axis for axis in axes if axis not in own])
+        of_rows = conditions_of(self.own_rows)
+        return total, conjoin(*(condition for condition in conditions_of(effect.args[2]) if condition not in of_rows))

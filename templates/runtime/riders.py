@@ -195,13 +195,13 @@ def shared_work(steps: StepList, ride: Ride) -> float:
 
 
 def joint_nest(ride: Ride) -> Nest:
+    """A filter goes into its term: as the effect's mask, it could leave a partial sum unwritten."""
     parts = terms_in_host(ride)
     row = tuple(place for place in ride.places.values() if place not in ride.host.outer)
     column = reduce(partial(compute, "add"), axes_of(ride)[1], NOUGHT)
-    collected = [
-        binder("collect", Over(row, part=number), term, column, mask)
-        for number, (term, mask) in enumerate(zip(parts[::2], parts[1::2], strict=True))
-    ]
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    terms = [compute("select", mask, term, constant(0, term.dtype)) for term, mask in pairs]
+    collected = [binder("collect", Over(row, part=number), term, column, ALWAYS) for number, term in enumerate(terms)]
     return Nest(f"{ride.host.name}_with_sums", ride.host.outer, (*ride.host.effects, *collected))
 
 
