@@ -1,7 +1,7 @@
 """Random programs against the interpreter.
 
 A long run: `TKC_PROGRAMS=2000 TKC_FIRST_SEED=0 pytest -n auto tests/test_random_programs.py`, which makes one test
-of each seed on each device (`-k cpu` or `-k cuda` picks one). `python -m tests.programs SEED` prints a program.
+of each seed on each device (`-k cpu` or `-k cuda` picks one). `-k layers` or `-k language` picks a family.
 """
 
 import os
@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, Phase, given, settings, strategies
 
 import tkc
 from tests.devices import Device
+from tests.layers import random_layers
 from tests.programs import laid_out, random_program
 from tkc.gradient import adjoint
 from tkc.ir.interpreter import run_kernel
@@ -20,6 +21,7 @@ from tkc.syntax import read_spec
 from tkc.verify import differences
 from tkc.verify.samples import random_floats
 
+FAMILIES = {"language": random_program, "layers": random_layers}
 FIRST_SEED, COUNT = (int(os.environ.get(name, 0)) for name in ("TKC_FIRST_SEED", "TKC_PROGRAMS"))
 
 
@@ -129,9 +131,9 @@ def check_compiled(oracle, device, precision):
     assert abs(forward - backward) <= 1e-8 * (1 + size + other_size), f"jvp gives {forward}, and vjp {backward}"
 
 
-def check_program(seed, device_name):
+def check_program(seed, device_name, family="language"):
     """Each precision meets the plain schedules for one half of the seeds, and the tuned ones for the other."""
-    program = random_program(seed)
+    program = FAMILIES[family](seed)
     try:
         oracle = Oracle(program)
         if oracle.wrt:
@@ -151,12 +153,13 @@ def check_program(seed, device_name):
 if COUNT:
 
     @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + COUNT))
-    def test_program(device, seed):
-        check_program(seed, device.name)
+    @pytest.mark.parametrize("family", FAMILIES)
+    def test_program(device, family, seed):
+        check_program(seed, device.name, family)
 
 else:
 
-    @pytest.mark.parametrize("batch", range(4))
+    @pytest.mark.parametrize(("family", "batch"), [*(("language", batch) for batch in range(4)), ("layers", 0)])
     @settings(
         max_examples=8,
         derandomize=True,
@@ -166,5 +169,5 @@ else:
         suppress_health_check=list(HealthCheck),
     )
     @given(seed=strategies.integers(0, 10**6))
-    def test_program(device, batch, seed):
-        check_program(4 * seed + batch, device.name)
+    def test_program(device, family, batch, seed):
+        check_program(4 * seed + batch, device.name, family)
