@@ -119,6 +119,12 @@ class Stack:
         term = self.pick(["{}", "{} * {}", "tanh({} + {})"]).format(self.top, self.argument(self.some(self.axes)))
         self.push(kept, self.reduced(self.pick("sum | sum | sum | logsumexp"), over, term, kept))
 
+    def gated(self):
+        """A filter on a weight's own axes passes all terms of that weight's gradient, or none."""
+        (over, kept), along = self.split(), self.some(self.axes)
+        term = f"{self.top} * {self.argument(along)}" + f" * {self.argument(self.axes)}" * self.chance(0.5)
+        self.push(kept, f"sum[{', '.join(over)} if {self.condition(along)}]({term})")
+
     def product(self):
         """With batch axes or none, and sometimes a third factor."""
         inner = self.pick(self.axes)
@@ -176,7 +182,7 @@ class Stack:
 
 def random_layers(seed):
     stack = Stack(random.Random(seed))
-    layers = [stack.affine, stack.normalise, stack.softmax, stack.pool, stack.pairs, stack.product] * 2
+    layers = [stack.affine, stack.normalise, stack.softmax, stack.pool, stack.gated, stack.pairs, stack.product] * 2
     layers += [stack.product, stack.extreme, stack.window, stack.gather, stack.running]
     results = []
     for _ in range(stack.pick([1, 1, 2, 2, 3, 4])):

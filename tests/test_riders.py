@@ -62,6 +62,22 @@ def test_costly_terms_ride_though_their_sums_outnumber_the_registers(cpu, monkey
     assert rides
 
 
+def test_column_sums_along_the_lanes_alone(tuned):
+    ops = load_statements(
+        tuned,
+        "x: real[N, B], scale: real[N], shift: real[N]",
+        "centre[r] = mean[n](x[n, r])",
+        "spread[r] = mean[n]((x[n, r] - centre[r])**2)",
+        "y[n, r] = tanh((x[n, r] - centre[r]) / sqrt(spread[r] + 1e-5) * scale[n] + shift[n])",
+    )
+
+    def formula(x, scale, shift):
+        return layer_norm(x.T, scale.shape, scale, shift).T.tanh()
+
+    for rows in (12, 24, 40):
+        check_against_torch(tuned, ops.f, formula, [(32, rows), (32,), (32,)])
+
+
 @pytest.mark.parametrize("condition", ["v[i] > 0", "x[k, i, 0] > 0", "x[k, 0, j] > 0", "k != k"])
 def test_filtered_column_sums_are_zero_where_no_term_passes(tuned, monkeypatch, condition):
     signature = "x: real[K, M, N], v: real[M], z: real[K, N, M]"

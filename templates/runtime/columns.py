@@ -31,7 +31,7 @@ from .graph import (
 )
 from .steps import ScratchArray, StepList
 from .tallies import WARP
-from .tiling import UNTILED, Schedule, Split, Strip, in_pieces, merged, steps_over, under
+from .tiling import UNTILED, Schedule, Split, Strip, in_pieces, steps_over, under
 
 LONGEST_STRETCH = 256  # steps, for the promised accuracy
 THREADS_A_PROCESSOR = {"cpu": 8, "cuda": 4096}  # in all its blocks; a CPU's block is one
@@ -159,6 +159,6 @@ class ColumnSums:
         """The sum of what the effect collects, and whether it is this thread's to write. Without rows it is 0."""
         own = tuple(axis for axis in axes if axis.kind not in ("lanes", "threads"))
         total = binder("sum", Over(own), effect.args[0], NOUGHT, self.own_rows)
-        total = merged(with_aside(total, aside) if aside else total, [axis for axis in axes if axis not in own])
+        total = reducer("sum", [axis for axis in axes if axis not in own], with_aside(total, aside) if aside else total)
         of_rows = conditions_of(self.own_rows)
         return total, conjoin(*(condition for condition in conditions_of(effect.args[2]) if condition not in of_rows))

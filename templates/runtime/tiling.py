@@ -160,6 +160,7 @@ def merged(inner: Node, axes: Sequence[Axis], parts: Mapping[Node, Node] | None 
     parts = parts or {}
     if not axes:
         return inner
+    assert inner.is_reducer  # over no axes it would have become its term, whose `op` is another
     if inner.op.startswith("arg"):
         value = winning_value(inner)
         return first_among_equals(inner.op, axes, parts.get(value, value), parts.get(inner, inner))
