@@ -122,7 +122,8 @@ class Stack:
     def gated(self):
         """A filter on a weight's own axes passes all terms of that weight's gradient, or none."""
         (over, kept), along = self.split(), self.some(self.axes)
-        term = f"{self.top} * {self.argument(along)}" + f" * {self.argument(self.axes)}" * self.chance(0.5)
+        shuffled = self.rng.sample(self.axes, len(self.axes))
+        term = f"{self.top} * {self.argument(along)} * {self.argument(shuffled)}"
         self.push(kept, f"sum[{', '.join(over)} if {self.condition(along)}]({term})")
 
     def product(self):

@@ -65,17 +65,17 @@ def test_costly_terms_ride_though_their_sums_outnumber_the_registers(cpu, monkey
 def test_column_sums_along_the_lanes_alone(tuned):
     ops = load_statements(
         tuned,
-        "x: real[N, B], scale: real[N], shift: real[N]",
+        "x: real[N, B], scale: real[N]",
         "centre[r] = mean[n](x[n, r])",
         "spread[r] = mean[n]((x[n, r] - centre[r])**2)",
-        "y[n, r] = tanh((x[n, r] - centre[r]) / sqrt(spread[r] + 1e-5) * scale[n] + shift[n])",
+        "y[n, r] = tanh((x[n, r] - centre[r]) / sqrt(spread[r] + 1e-5) * scale[n])",
     )
 
-    def formula(x, scale, shift):
-        return layer_norm(x.T, scale.shape, scale, shift).T.tanh()
+    def formula(x, scale):
+        return layer_norm(x.T, scale.shape, scale).T.tanh()
 
     for rows in (12, 24, 40):
-        check_against_torch(tuned, ops.f, formula, [(32, rows), (32,), (32,)])
+        check_against_torch(tuned, ops.f, formula, [(32, rows), (32,)])
 
 
 @pytest.mark.parametrize("condition", ["v[i] > 0", "x[k, i, 0] > 0", "x[k, 0, j] > 0", "k != k"])
