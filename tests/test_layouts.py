@@ -57,3 +57,14 @@ def test_rows_picked_by_data(tuned, monkeypatch, kind, dtype):
     for stray in (-1, 30, 2**62):
         with pytest.raises(IndexError, match=f"subscript {stray} is out of range"):
             tuned.call(ops.f, h, a, np.where(np.arange(200) == 7, stray, b))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("columns", [12, 16, 32, 50])
+def test_picked_rows_under_a_condition_on_picked_rows(tuned, columns, dtype):
+    """A CPU turns squares of both arrays, and needs the one to mask the other."""
+    signature = "x: real[N, D], z: real[N, D], rows: int[M]"
+    ops = load_statements(tuned, signature, "y[d, m] = z[rows[m], d] if x[rows[m], d] > 0 else x[rows[m], d]")
+    rng = np.random.default_rng(0)
+    (x, z), rows = rng.standard_normal((2, 20, columns)).astype(dtype), rng.integers(0, 20, 48)
+    np.testing.assert_array_equal(tuned.call(ops.f, x, z, rows)[0], np.where(x > 0, z, x)[rows].T)

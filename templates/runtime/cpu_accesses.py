@@ -56,7 +56,7 @@ def shuffled(node: Node) -> Node:
     if node.op == "store":
         is_whole = is_record and across and is_fixed_in(node, across) and across.extent == step
         is_turned = not is_record and is_gather and is_square and across and is_fixed_in(node, across)
-        return with_detail(node, across=across) if is_whole or is_turned else node
+        return turned(node, across) if is_whole or is_turned else node
     buffer = node.detail.buffer
     if is_record and step and node.args[1] is ALWAYS and spread_of(node.args[0], step):
         inside = (
@@ -66,8 +66,19 @@ def shuffled(node: Node) -> Node:
         if inside:
             return with_detail(node, width=step)
     if is_gather and is_square and not any(part.is_reducer for part in graph_nodes(node.args)):
-        return with_detail(node, across=across)
+        return turned(node, across)
     return node
+
+
+def turned(access: Node, across: Axis | None) -> Node:
+    """Its offset, and a load's mask, are computed for one lane at a time, so their own loads cannot be shuffled."""
+
+    def plain(node: Node) -> Node:
+        return with_detail(node, across=None, width=1) if node.op == "load" else node
+
+    args, by_lane = list(access.args), slice(0, 2) if access.op == "load" else slice(1, 2)
+    args[by_lane] = transform(args[by_lane], plain)
+    return with_detail(with_args(access, args), across=across)
 
 
 def with_records_stored_together(effects: Sequence[Node]) -> list[Node]:
