@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .graph import (
-    ALWAYS,
     NOUGHT,
     Axis,
     Node,
@@ -95,7 +94,6 @@ class ColumnSums:
     ) -> None:
         self.steps, self.schedule, self.name, self.summed, self.columns = steps, schedule, name, summed, columns
         self.partials: list[ScratchArray] = []
-        self.own_rows = ALWAYS  # of a tile's rows, those that exist and that no other tile has
 
     def totals(self, columns: Sequence[Axis]) -> list[Node]:
         shares = [axis.twin() for axis in self.partials[0].axes[: -len(columns) or None]]
@@ -114,7 +112,7 @@ class ColumnSums:
         piece = Axis("stretch", steps_over(row.extent, stretch.length), "block")
         grid = [piece if axis is row else axis for axis in grid if axis not in inside]
         rows = [splits[axis] for axis in self.summed if axis in splits]
-        self.own_rows = conjoin(*(split.fresh for split in rows))
+        fresh = conjoin(*(split.fresh for split in rows))  # the rows that exist, and that no other tile has
         parts = [part for split in rows for part in split.parts if part.kind != "threads"]
         group = [split.thread for split in rows if split.thread and is_group(self.schedule, split.axis)]
         shares = [piece, *(loop for axis in self.summed if (loop := loop_of[axis]) in grid)]
@@ -123,30 +121,42 @@ class ColumnSums:
         place = [*shares, *(splits[axis].index if axis in splits else axis for axis in self.columns)]
         kept = [axis for axis in collected[0].detail.axes if axis not in parts]
         if inside or any(axis.kind == "loop" for axis in kept):
-            effects = self.added_in_memory(collected, others, parts, kept, place)
+            effects = self.added_in_memory(collected, others, parts, fresh, kept, place)
             effects = [under([row, *inside], [axis.count for axis in (row, *inside)], effect) for effect in effects]
         else:
-            effects = self.kept_in_registers(collected, others, [row, *parts, *group], kept, place)
+            effects = self.kept_in_registers(collected, others, [row, *parts, *group], fresh, kept, place)
         strip = Strip(row, piece, size_node(("length", piece), stretch.length), may_be_even=False)
         return grid, in_pieces(effects, [strip])
 
     def kept_in_registers(
-        self, collected: list[Node], others: list[Node], summed: list[Axis], kept: list[Axis], place: list[Node]
+        self,
+        collected: list[Node],
+        others: list[Node],
+        summed: list[Axis],
+        fresh: Node,
+        kept: list[Axis],
+        place: list[Node],
     ) -> list[Node]:
         stores: list[Node] = []
         leads = conjoin(*(compute("eq", axis, 0) for axis in summed if axis.kind == "threads"))
         for effect, array in zip(collected, self.partials, strict=True):
-            total, mask = self.summed_over(effect, summed, [] if stores else others)
+            total, mask = summed_over(effect, summed, fresh, [] if stores else others)
             stores.append(rebind(array.store(total, place), kept, mask=conjoin(mask, leads)))
         return stores
 
     def added_in_memory(
-        self, collected: list[Node], others: list[Node], summed: list[Axis], kept: list[Axis], place: list[Node]
+        self,
+        collected: list[Node],
+        others: list[Node],
+        summed: list[Axis],
+        fresh: Node,
+        kept: list[Axis],
+        place: list[Node],
     ) -> list[Node]:
         self.steps.fill(f"{self.name}_clear", [array.buffer for array in self.partials], 0)
         updates = []
         for effect, array in zip(collected, self.partials, strict=True):
-            total, mask = self.summed_over(effect, summed, [])
+            total, mask = summed_over(effect, summed, fresh, [])
             updates.append(rebind(update_node("sum", array.buffer, array.offset(place), total, mask), kept))
         loop = next((axis for axis in kept if axis.kind == "loop"), None)
         sums = [node for node in graph_nodes(others) if node.op == "sum" and node.detail.axes[0] is loop]
@@ -155,10 +165,11 @@ class ColumnSums:
         beside = [rebind(update, [axis for axis in kept if axis is not loop]) for update in updates]
         return list(transform(others, given={sums[0]: with_aside(sums[0], beside)}))
 
-    def summed_over(self, effect: Node, axes: Sequence[Axis], aside: Sequence[Node]) -> tuple[Node, Node]:
-        """The sum of what the effect collects, and whether it is this thread's to write. Without rows it is 0."""
-        own = tuple(axis for axis in axes if axis.kind not in ("lanes", "threads"))
-        total = binder("sum", Over(own), effect.args[0], NOUGHT, self.own_rows)
-        total = reducer("sum", [axis for axis in axes if axis not in own], with_aside(total, aside) if aside else total)
-        of_rows = conditions_of(self.own_rows)
-        return total, conjoin(*(condition for condition in conditions_of(effect.args[2]) if condition not in of_rows))
+
+def summed_over(effect: Node, axes: Sequence[Axis], fresh: Node, aside: Sequence[Node]) -> tuple[Node, Node]:
+    """The sum of what the effect collects, and whether it is this thread's to write. Without rows it is 0."""
+    own = tuple(axis for axis in axes if axis.kind not in ("lanes", "threads"))
+    total = binder("sum", Over(own), effect.args[0], NOUGHT, fresh)
+    total = reducer("sum", [axis for axis in axes if axis not in own], with_aside(total, aside) if aside else total)
+    of_rows = conditions_of(fresh)
+    return total, conjoin(*(condition for condition in conditions_of(effect.args[2]) if condition not in of_rows))
