@@ -10,14 +10,14 @@ import math
 import random
 import sys
 
-from tests.programs import PREAMBLE, Array, Extent, Program, brackets
+from tests.programs import PREAMBLE, Array, Chooser, Extent, Program, brackets
 
 POINTS = 9000  # the most iterations of one statement
 EXTENTS = [2, 3, 4, 5, 7, 8, 9, 12, 13, 16, 17, 21, 24, 32, 33, 37, 48, 64, 67, 70, 131]
 ACTIVATIONS = "{} | {} | tanh({}) | sin({}) | sigmoid({}) | relu({} - 0.137) | exp(-sq({})) | softplus({})"
 
 
-class Stack:
+class Stack(Chooser):
     """Writes one kernel. An axis is named by its index; `top` is the latest array, over the axes `axes`."""
 
     def __init__(self, rng):
@@ -28,16 +28,10 @@ class Stack:
             self.axes.append(self.new_axis(self.axes, POINTS // 3))
         self.top = self.argument(self.axes)
 
-    def pick(self, options):
-        return self.rng.choice(options.split(" | ") if isinstance(options, str) else options)
-
-    def chance(self, probability):
-        return self.rng.random() < probability
-
     def new_axis(self, beside, points=POINTS, like=None):
         """Sometimes as long as the axis `like`, which makes a square."""
         room = points // math.prod(self.extents[axis].value for axis in beside)
-        name = f"i{next(self.numbers)}"
+        name = self.name("i")
         extent = Extent(name.upper(), self.pick([value for value in EXTENTS if value <= room] or [1]))
         is_square = like and self.extents[like].value <= room and self.chance(0.5)
         self.extents[name] = self.extents[like] if is_square else extent
@@ -50,7 +44,7 @@ class Stack:
 
     def argument(self, axes, kind="real", **details):
         """An element of a new argument."""
-        array = Array(f"x{next(self.numbers)}", kind, tuple(self.extents[axis] for axis in axes), **details)
+        array = Array(self.name("x"), kind, tuple(self.extents[axis] for axis in axes), **details)
         if axes:
             array.layout = self.pick("plain | plain | plain | plain | transposed | transposed | sliced | reversed")
             array.axis = self.rng.randrange(len(axes))
@@ -58,7 +52,7 @@ class Stack:
         return array.name + brackets(axes)
 
     def define(self, axes, value):
-        element = f"y{next(self.numbers)}{brackets(axes)}"
+        element = self.name("y") + brackets(axes)
         ranges = ", ".join(f"{axis} in 0:{self.extents[axis].text}" for axis in axes)
         self.lines.append(f"{element} = {value}" + f" where {ranges}" * bool(axes))
         return element
@@ -81,6 +75,13 @@ class Stack:
         text = f"{op}[{', '.join(over)}{condition}]({term}{rank})"
         limits = {"min": "min({}, 5)", "max": "max({}, -5)", "logsumexp": "logaddexp({}, 0.5)"}
         return limits.get(op, "{}").format(text) if condition or rank else text
+
+    @property
+    def top_name(self):
+        return self.top.partition("[")[0]
+
+    def element_at(self, name, axis, position):
+        return name + brackets(position if a == axis else a for a in self.axes)
 
     def split(self):
         over = self.some(self.axes)
@@ -157,7 +158,7 @@ class Stack:
         axis = self.pick(self.axes)
         tap = self.new_axis(self.axes, min(POINTS, 5 * math.prod(self.extents[a].value for a in self.axes)))
         position = self.pick("pad | pad | clamp | wrap | reflect") + f"({self.pick(['', '2 * '])}{axis} + {tap} - 1)"
-        read = self.top.partition("[")[0] + brackets(position if a == axis else a for a in self.axes)
+        read = self.element_at(self.top_name, axis, position)
         weight = self.argument([*self.some([a for a in self.axes if a != axis], 0), tap])
         self.push(self.axes, self.reduced("sum", [tap], f"{read} * {weight}", self.axes, 0.15))
 
@@ -166,13 +167,13 @@ class Stack:
         others = [a for a in self.axes if a != axis]
         new = self.new_axis(others, POINTS // 3)
         row = self.argument([new], "int", positions=self.extents[axis])
-        read = self.top.partition("[")[0] + brackets(row if a == axis else a for a in self.axes)
+        read = self.element_at(self.top_name, axis, row)
         self.push([new if a == axis else a for a in self.axes], f"{read} * {self.argument([new])}")
 
     def running(self):
         axis = self.pick(self.axes)
-        name, sign = f"y{next(self.numbers)}", self.pick("- | +")
-        earlier = name + brackets(f"pad({a} {sign} 1)" if a == axis else a for a in self.axes)
+        name, sign = self.name("y"), self.pick("- | +")
+        earlier = self.element_at(name, axis, f"pad({axis} {sign} 1)")
         element, decay = name + brackets(self.axes), f"sin({self.argument(self.some(self.axes))})"
         self.lines += [
             f"{name}: real{brackets(self.extents[a].text for a in self.axes)}",
@@ -189,7 +190,7 @@ def random_layers(seed):
     for _ in range(stack.pick([1, 1, 2, 2, 3, 4])):
         if stack.axes:
             stack.pick(layers)()
-            results = [*(name for name in results if stack.chance(0.15)), stack.top.partition("[")[0]]
+            results = [*(name for name in results if stack.chance(0.15)), stack.top_name]
     formals = ", ".join(f"{array.name}: {array.type}" for array in stack.parameters)
     kernel = "\n    ".join([f"kernel main({formals}) -> {', '.join(results)}:", *stack.lines])
     return Program(seed, f"{PREAMBLE}\n{kernel}\n", stack.parameters, {})

@@ -153,8 +153,21 @@ def points(scope):
     return math.prod(max(index.extent.value, 1) for index in scope)
 
 
+class Chooser:
+    """Choices from `self.rng`, and names from `self.numbers`."""
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def pick(self, options):
+        return self.rng.choice(options.split(" | ") if isinstance(options, str) else options)
+
+    def name(self, stem):
+        return f"{stem}{next(self.numbers)}"
+
+
 @dataclass
-class Writer:
+class Writer(Chooser):
     """Writes one kernel, and invents arguments as its formulas come to need them."""
 
     rng: random.Random
@@ -165,15 +178,6 @@ class Writer:
     arrays: list = field(default_factory=list)
     lines: list = field(default_factory=list)
     callees: list = field(default_factory=list)
-
-    def chance(self, probability):
-        return self.rng.random() < probability
-
-    def pick(self, options):
-        return self.rng.choice(options.split(" | ") if isinstance(options, str) else options)
-
-    def name(self, stem):
-        return f"{stem}{next(self.numbers)}"
 
     def indices(self, count, scope=()):
         """Up to `count` new indices, as far as the budget allows."""
