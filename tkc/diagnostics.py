@@ -91,6 +91,10 @@ class SpecError(ValueError):
         return "\n\n".join(map(str, self.diagnostics))
 
 
+class SpecWarning(UserWarning):
+    """A spec that compiles, but may not mean what it seems to."""
+
+
 class Problem(Exception):
     """Abandons one line of a spec. Whoever catches it adds it to the `Report` and goes on."""
 
