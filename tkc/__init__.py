@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tkc.compiler import compile_source, load
+    from tkc.diagnostics import SpecWarning
 
-__all__ = ["__version__", "compile_source", "load"]
+__all__ = ["SpecWarning", "__version__", "compile_source", "load"]
 __version__ = "0.1.0"
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import linecache
 import os
+import warnings
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, ModuleType
 
 from tkc.codegen.bundle import digest_of
 from tkc.codegen.module import GENERATED_MARK, SECTION_RULE, emit_module
+from tkc.diagnostics import SpecWarning
 from tkc.stack import with_deep_stack
 from tkc.syntax import Spec, read_spec
 
@@ -30,19 +32,25 @@ def compile_spec(spec: Spec, *, filename: str, target: str = "all", order: int =
 
 def compile_source(text: str | bytes, *, target: str = "all", order: int = 1, filename: str = "<spec>") -> str:
     """The source of the module for a spec."""
-    return with_deep_stack(
-        lambda: compile_spec(read_spec(text, filename), filename=filename, target=target, order=order)
-    )
+    return _compile(text, filename, target, order)
 
 
 def load(path_or_text: str | os.PathLike[str], *, target: str = "all", order: int = 1) -> ModuleType:
     """Compiles a spec and returns its module, writing no file. A string is a path if it is one line ending in .tk."""
     if isinstance(path_or_text, str) and ("\n" in path_or_text or not path_or_text.endswith(".tk")):
-        source = compile_source(path_or_text, target=target, order=order)
+        source = _compile(path_or_text, "<spec>", target, order)
     else:
         path = Path(path_or_text)
-        source = compile_source(path.read_bytes(), target=target, order=order, filename=str(path))
+        source = _compile(path.read_bytes(), str(path), target, order)
     return as_module(source)
+
+
+def _compile(text: str | bytes, filename: str, target: str, order: int) -> str:
+    """Warns at the line that called `load` or `compile_source`."""
+    spec = with_deep_stack(lambda: read_spec(text, filename))
+    for diagnostic in spec.warnings:
+        warnings.warn(str(diagnostic), SpecWarning, stacklevel=3)
+    return with_deep_stack(lambda: compile_spec(spec, filename=filename, target=target, order=order))
 
 
 def as_module(source: str) -> ModuleType:
