@@ -2,9 +2,11 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 from tkc.diagnostics import SpecError
+from tkc.ir.interpreter import run_kernel
 from tkc.syntax import read_spec
 
 HEADER = "kernel f(x: real[N], w: real[K], a: real[N, K], z: complex[N], g: int[N], c: real) -> y:"
@@ -74,17 +76,36 @@ IN_A_BODY = [
     ("y = §argmin[i, k](a[i, k])", "exactly one index"),
     ("y = sum[i](x[i], §rank=1)", "rank=k"),
     ("y[i] = x[§pad(i) + 1]", "whole subscript"),
+    ("y[i] = §g[i] ^ g[i]", "between integers"),
+    ("y[i] = x[i] * (§g[i] ^ 61)", "between integers"),
+    ("y = §2^3", "`**`"),
+    ("y[i] = (§x[i] > 0) ^ (c > 0)", "`a != b`"),
+    ("def mix(u) = §u ^ 5; y[i] = mix(g[i])", "between integers"),
+    ("y: real[§N^2]", "between integers"),
+    ("y[i] = x[int(§x[i]^2)]", "in a subscript"),
+    ("y: real[N]; y[int(§x[i]^2)] += 1", "in a subscript"),
+    ("y[i] = §x[i]^c", "neither side"),
+    ("y[i] = §x[i]^g[i]", "neither side"),
     # Ranges
     ("y[i] = x[i] + w[§i]", "`x` has extent `N`, but axis 0 of `w` has `K`"),
     ("d[i] = x[i + 1]; y[i] = x[i] * d[§i]", "`N - 1`"),
     ("y[i] = x[§i - 1]", "pad(i - 1)"),
+    ("y[i] = x[i] * sum[j in 0:i + 1](x[§i - 1] * x[j])", "pad(i - 1)"),
+    ("y[i, k] = a[i, k] * sum[j in 0:k](x[§i - 1] * w[j])", "pad(i - 1)"),
     ("y[§i] = x[pad(i)]", "where i in 0:N"),
     ("y[i, §j] = 1 where i in 0:N, j in 0:i", "declared shape"),
     ("y: real[N, N]; y[i, j] = 1 where §i in 0:j, j in 0:i", "depends on itself"),
     ("y: real[§g[0]]", "not a size"),
     ("t: real[3]; y = t[§3]", "starts at 0"),
     # Scans and calls
-    ("y: real[N]; y[t] = §y[pad(t - 1)]", "scan i"),
+    ("y: real[N]; y[t] = §y[pad(t - 1)]", "`scan t`"),
+    ("y: real[N, K] = 1; y[t, k] := §y[t, pad(k + 1)] * x[j]", "`scan -k`"),
+    ("y: real[N]; h: real[N]; h[t] = §y[pad(t - 1)] + x[t] scan t; y[t] = 2 * h[t] scan t", "`scan`"),
+    ("y: real[N]; h[t] = §y[pad(t - 1)] + x[t]; y[t] := h[t] * w[k]", "read before it is assigned"),
+    ("y: real[N]; def old(t) = §y[pad(t - 1)]; h[t] = old(t) + x[t]; y[t] = h[t]", "read before it is assigned"),
+    ("y: real[N]; h: real[N]; h[t] += x[t] where t in 0:N if §y[t] > 0; y[t] = h[t]", "read before it is assigned"),
+    ("y: real[N]; s = dot(§y, x); y[t] = s * x[t]", "read before it is assigned"),
+    ("y: real; h: real[N] = §y; y = dot(h, x)", "read before it is assigned"),
     ("y[t] = x[t] scan §t", "declare it first"),
     ("y: real[N]; y[t] = §y[pad(t + 1)] scan t", "not yet computed"),
     ("y: real[N]; y[t] = y[§wrap(t - 1)] scan t", "plus a literal"),
@@ -166,17 +187,59 @@ def test_one_run_reports_each_fault_but_not_its_consequences():
     [
         ("y[i] := a[i, k] * w[k] + x[i]", ["counted once for each `k`"]),
         ("y[i] = x[i + 1] where i in 0:N", ["out of bounds"]),
+        ("y[i] := (a[i, k] * w[k] + x[i]) / 2", ["once for each `k`"]),
+        ("y[i] := -c * f64(a[i, k] - x[i])", ["once for each `k`"]),
+        ("y[i] := (a[i, k] * w[k] + 1) / 2 if c > 0 else 0", ["once for each `k`"]),
+        ("y[i] := tanh(a[i, k] * w[k] + x[i])", ["inside the function"]),
+        ("y[i] := 1 / (1 + exp(-(a[i, k] * w[k] + x[i])))", ["inside the function"]),
+        ("y[i] := sigmoid(a[i, k] * w[k] + c)", ["inside the function"]),
+        ("mean y := (a[i, k] * w[k] - x[i])**2", ["averages"]),
+        ("prod y[i] := a[i, k] * x[i]", ["this factor"]),
+        ("y: real[N]; y[i] += a[i, k] * w[k] + x[i]", ["`+=` sums"]),
+        ("y: real[N]; y[g[i]] -= relu(a[i, k] * w[k] + x[i]) / 2", ["`-=` sums"]),
+        ("y: real[N]; y[g[i]] += x[i] + c", []),
+        ("y: real; y += 1 where i in 0:N", []),
+        ("y: real[N]; y[i] max= a[i, k] * w[k] + x[i]", []),
+        ("y[i] := exp(a[i, k] - x[i])", []),
+        ("y[i] := exp(a[i, k] * w[k] - x[i])", []),
+        ("y[i] := w[k] * (a[i, k] - x[i])", []),
+        ("y[i] := w[k] * tanh(a[i, k] * w[k] + x[i])", []),
+        ("y := exp(-(x[i] - w[k])**2 / 2)", []),
+        ("y := relu(1 - g[i] * x[i]) + relu(c - g[i] * x[i]) + log(g[i] * x[i] + c)", []),
+        ("y := -0.5 * (1 + x[i] - exp(x[i]))", []),
+        ("mean y[i] := a[i, k] * w[k] + x[i]", []),
+        ("prod y[i] := 1 - a[i, k] * x[i]", []),
         ("y[i] := a[i, k] * w[k] - a[i, k]", []),
         ("y[i] := (a[i, k] - x[i])**2", []),
         ("min y[i] := a[i, k] + x[i]", []),
     ],
 )
 def test_warnings(body, words):
-    warnings = read_spec(f"{HEADER}\n    {body}").warnings
+    warnings = read_spec("\n    ".join([HEADER, *body.split("; ")])).warnings
     assert len(warnings) == len(words)
     assert all(
         word in str(warning) and ": warning: " in str(warning) for word, warning in zip(words, warnings, strict=True)
     )
+
+
+@pytest.mark.parametrize(
+    ("body", "same"),
+    [
+        ("y[i] = x[i]^2 + 2^x[i] + x[i]^-0.5 + c^(1 / 3) + pi^c + x[i]^p + g[i]^0.5", None),
+        ("def bin(u) = int((u + 1)^2); y[i] = x[clamp(bin(x[i]))]", None),
+        ("y: real[N] = 0; h[t] = y[t] + x[t]; y[t] = h[t]", "y: real[N] = 0; h[t] = 0 + x[t]; y[t] = h[t]"),
+        ("y: real[N]; h[t] = y[t] + x[t]; y[t] += h[t]", "y[t] = x[t]"),
+        ("y: real[N]; def old(t) = y[pad(t - 1)]; y[t] = old(t) + x[t] scan t", "y[t] = x[t] + sum[j in 0:t](x[j])"),
+    ],
+)
+def test_what_only_resembles_a_fault(body, same):
+    ones = {"w": np.ones(1), "a": np.ones((3, 1)), "z": np.ones(3, complex), "g": np.arange(3), "c": 2.0}
+
+    def value(text):
+        [kernel] = read_spec("\n    ".join([f"const p = 3\n{HEADER}", *text.split("; ")])).kernels
+        return run_kernel(kernel, {"x": np.array([0.25, 0.5, 2.0]), **ones})[0].tolist()
+
+    assert value(body) == value(same or body.replace("^", "**"))
 
 
 def test_an_error_can_cross_processes():

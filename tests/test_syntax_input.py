@@ -27,6 +27,8 @@ SAVED = {
     "UTF-16": SPEC.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16, big-endian": ("\ufeff" + SPEC).encode("utf-16-be"),
     "UTF-32": SPEC.encode("utf-32"),
+    "UTF-32, big-endian": ("\ufeff" + SPEC).encode("utf-32-be"),
+    "UTF-16 without a mark": SPEC.encode("utf-16-le"),
     "CRLF": SPEC.replace("\n", "\r\n"),
     "CR": SPEC.replace("\n", "\r"),
     "tabs": SPEC.replace("    ", "\t"),
@@ -46,7 +48,8 @@ def test_the_same_however_it_is_saved(form):
     ("data", "words"),
     [
         (SPEC.replace("μ", "é").encode("latin-1"), ":1:21: error: the file is not valid UTF-8: it has the byte 0xE9"),
-        (SPEC.replace("μ", "m").encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        (b"\xef\xbb\xbf# caf\xe9", ":1:6: error: the file is not valid UTF-8: it has the byte 0xE9"),
+        (SPEC.encode() + b"\0", "NUL bytes"),
         (SPEC.encode("utf-16")[:-1], "not valid UTF-16"),
         (SPEC + "# \udc80", "lone surrogate"),
         (SPEC + "\x1a", r"U\+001A"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from tkc.diagnostics import AlreadyReported, Note, Problem, Report, Span, did_you_mean
@@ -106,11 +107,16 @@ class _FileChecker:
             for target in _targets(line):
                 names.roles.setdefault(target.text, (role, target.span))
                 body.writes_left[target.text] += 1
+        assignments = {one.text: one.span for line in written.body[::-1] if _assigns(line) for one in _targets(line)}
         for line in written.body:
+            for target in _targets(line):
+                names.unassigned.pop(target.text, None)
             # A faulty line spoils only what has no shape yet.
             spoiled = [target.text for target in _targets(line) if not names.is_defined(target.text)]
             with recovering(*spoiled):
                 self._check_line(line, body)
+                if isinstance(line, tree.Declaration) and not line.value and line.name.text in assignments:
+                    names.unassigned[line.name.text] = assignments[line.name.text]
         results: dict[str, Array] = {}
         is_whole = not any(isinstance(line, tree.Broken) and line.runs_on for line in written.body)
         for name in written.results if is_whole else ():
@@ -133,7 +139,8 @@ class _FileChecker:
                 if names.roles[line.name.text] != ("a def", line.name.span):
                     names.check_unused(line.name, "a def")
                 names.functions[line.name.text] = line
-                _try_out(line, body.drafter(), body.scope)
+                # A def reads the arrays only where it is used.
+                _try_out(line, body.drafter(), Scope(self.file, replace(names, unassigned={})))
             case tree.Declaration():
                 statements.declare(line, body)
             case tree.Unpacking(value=tree.Call() as call) if self._calls_kernel(call, body):
@@ -162,6 +169,10 @@ class _FileChecker:
 def _is_plain(line: tree.Assignment) -> bool:
     """Whether it is just `name = value`."""
     return line.operator == "=" and not (line.target.subscripts or line.ranges or line.filter or line.scan)
+
+
+def _assigns(line: tree.Node) -> bool:
+    return isinstance(line, tree.Unpacking) or (isinstance(line, tree.Assignment) and line.operator in ("=", ":="))
 
 
 def _targets(line: tree.Node) -> list[tree.Name]:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain, count
 
-from tkc.diagnostics import AlreadyReported, Note, Problem, counted, did_you_mean
-from tkc.ir import build
+from tkc.diagnostics import AlreadyReported, Note, Problem, Span, counted, did_you_mean
+from tkc.ir import build, walk
 from tkc.ir.nodes import Array, Const, Expr, Loop
 from tkc.ir.types import HIGHEST, LOWEST, Kind, Precision, Type, promote
 from tkc.syntax import limits, operations, tree
-from tkc.syntax.draft import GUARDS, UNKNOWN, Access, Axis, DraftIndex, choice
+from tkc.syntax.draft import ANY_INTEGER, GUARDS, UNKNOWN, Access, Axis, DraftIndex, choice
 from tkc.syntax.names import KernelNames, Scope
 from tkc.syntax.operations import CONSTANTS, FUNCTIONS, OPERATORS, REDUCERS, integer, operation, truth
 from tkc.syntax.tree import Name, Node
@@ -71,6 +72,8 @@ class Drafter:
                     return choice(truth(left), truth(right), build.FALSE)
                 if node.operator == "or":
                     return choice(truth(left), build.TRUE, truth(right))
+                if node.operator == "^":
+                    _check_caret(node, left, right, scope)
                 return operation(OPERATORS[node.operator], node.operator, (left, right), node.span)
             case tree.Comparison():
                 return self._comparison(node, scope)
@@ -132,6 +135,8 @@ class Drafter:
     def array(self, name: Name, scope: Scope) -> Array:
         text, kernel = name.text, scope.kernel
         if text in kernel.arrays and text not in scope.values and text not in kernel.faulty:
+            if text in kernel.unassigned:
+                raise _read_too_early(name, kernel.unassigned[text])
             return kernel.arrays[text]
         function = self._function(name, scope)
         if text in kernel.roles and text not in scope.values and not function and text not in kernel.integers:
@@ -153,7 +158,8 @@ class Drafter:
             message = f"`{name}` has {counted(rank, 'axis', 'axes')}, but {counted(len(node.subscripts), 'subscript')}"
             note = Note(f"`{name}` gets its shape here", scope.kernel.roles[name][1])
             raise Problem(message, node.span, f"write `{example}`: an expression works on one element", [note])
-        parts = [self._subscript(subscript, scope) for subscript in node.subscripts]
+        inside = replace(scope, in_subscript=True)
+        parts = [self._subscript(subscript, inside) for subscript in node.subscripts]
         subscripts, axes = tuple(value for value, _ in parts), tuple(axis for _, axis in parts)
         widened = promote(array.type, *(axis.fill.type for axis in axes if axis.guard == "pad"))
         return Access(array, subscripts, False, axes, name, node.span, operations.stored(widened, self.precision))
@@ -293,6 +299,28 @@ class Drafter:
             if isinstance(rank, Const) and rank.value.real < 0:
                 raise Problem("a rank cannot be negative", option.value.span, "the best is 0; swap `min` and `max`")
         return rank
+
+
+def _check_caret(node: tree.Binary, left: Expr, right: Expr, scope: Scope) -> None:
+    """`^` is a power only where nobody would read it as Python's and C's exclusive or."""
+    # A def is tried out with integers, which say nothing of the arguments that it will get.
+    if not (left.type.is_float or right.type.is_float or ANY_INTEGER in walk.nodes(left, right)):
+        place = "between integers"
+    elif scope.in_subscript:
+        place = "in a subscript"
+    elif not (scope.is_constant(node.right) or scope.is_constant(node.left)):
+        place = "where neither side is a literal or a const"
+    else:
+        return
+    advice = "for a power, write `**`; there is no bitwise exclusive or, and that of two booleans is `a != b`"
+    raise Problem(f"`^` is ambiguous {place}: it may mean a power or an exclusive or", node.span, advice)
+
+
+def _read_too_early(name: Name, assignment: Span) -> Problem:
+    message = f"`{name.text}` is read before it is assigned: statements run one after another, so it is still all 0"
+    advice = "a `scan` runs one statement, so write coupled recurrences as one, with a `def` or an axis for the parts; "
+    advice += "or move the assignment up; or, if the zeros are meant, end the declaration with `= 0`"
+    return Problem(message, name.span, advice, [Note("it is assigned here", assignment)])
 
 
 def check_reducible(op: str, type_: Type, name: Name) -> None:

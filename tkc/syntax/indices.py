@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tkc.diagnostics import Problem, Report
+from tkc.diagnostics import Problem
 from tkc.ir.nodes import Index, Loop
 from tkc.syntax import limits, tree
 from tkc.syntax.expressions import Drafter
@@ -28,8 +28,8 @@ def _mentions(root: tree.Node) -> Iterator[tuple[tree.Name, bool]]:
         pending += ((child, bound, in_subscript) for child in reversed(children))
 
 
-def subscript_names(statement: tree.Assignment) -> set[str]:
-    return {name.text for name, in_subscript in _mentions(statement) if in_subscript}
+def subscript_names(root: tree.Node) -> set[str]:
+    return {name.text for name, in_subscript in _mentions(root) if in_subscript}
 
 
 def implicit_indices(statement: tree.Assignment, scope: Scope) -> list[tree.Name]:
@@ -89,21 +89,3 @@ def ordered_loops(
             raise Problem(message, ranges[name].span, "let one of the ranges use sizes only")
         loops.append(waiting.pop(ready.index))
     return loops
-
-
-def warn_of_repeated_terms(statement: tree.Assignment, summed: Sequence[str], report: Report) -> None:
-    """`:=` sums the whole right side, so a term that lacks a summed index is counted many times."""
-    terms, pending = [], [statement.value]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, tree.Binary | tree.Unary) and node.operator in ("+", "-"):
-            pending += node.children()
-        else:
-            terms.append(node)
-    for term in terms if len(terms) > 1 else ():
-        used = {name.text for name, _ in _mentions(term)}
-        if missing := [name for name in summed if name not in used]:
-            each = " and ".join(f"`{name}`" for name in missing)
-            message = f"`:=` sums the whole right side, so this term is counted once for each {each}"
-            advice = f"to count it once, use `=` and put `sum[{', '.join(missing)}](...)` around the other terms"
-            report.add(Problem(message, term.span, advice), "warning")

@@ -28,6 +28,7 @@ class KernelNames:
     arrays: dict[str, Array] = field(default_factory=dict)  # the latest version of each
     functions: dict[str, tree.Function] = field(default_factory=dict)
     faulty: set[str] = field(default_factory=set)
+    unassigned: dict[str, Span] = field(default_factory=dict)  # declared without a fill, and where each is assigned
     taken: set[str] = field(default_factory=set)  # every name in the text, and those made up since
     _suffixes: Counter[str] = field(default_factory=Counter)
 
@@ -59,12 +60,17 @@ class Scope:
     file: FileNames
     kernel: KernelNames
     values: Mapping[str, Expr] = field(default_factory=dict)
+    in_subscript: bool = False  # in the text, so not in the body of a def that a subscript uses
 
     def extended(self, values: Mapping[str, Expr]) -> Scope:
         return replace(self, values={**self.values, **values})
 
     def is_local(self, name: str) -> bool:
         return name in self.values or name in self.kernel.roles or name in self.kernel.faulty
+
+    def is_constant(self, root: tree.Node) -> bool:
+        """Whether it is made of literals and consts."""
+        return not any(isinstance(node, tree.Name) and self.is_local(node.text) for node in root.walk())
 
     def has_value(self, name: str) -> bool:
         """Whether the user has given this name a meaning that needs no call."""

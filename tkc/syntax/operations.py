@@ -14,7 +14,7 @@ from tkc.ir.types import BOOL, BY_NAME, HIGHEST, INT, LOWEST, Kind, Precision, T
 from tkc.syntax.draft import ANY_INTEGER
 
 OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"}
-OPERATORS |= {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+OPERATORS |= {"^": "pow", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
 REDUCERS = ("sum", "mean", "prod", "min", "max", "logsumexp", "argmin", "argmax")
 CONVERSIONS = {name: BY_NAME[name] for name in ("int", "f32", "f64", "c64", "c128")}

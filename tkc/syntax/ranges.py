@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
 from tkc.diagnostics import Problem
 from tkc.ir import build, walk
-from tkc.ir.affine import as_affine, exact_quotient, is_nonnegative
-from tkc.ir.nodes import Expr, Index, Loop, Reduce, Select, Size
+from tkc.ir.affine import as_affine, exact_quotient, is_nonnegative, is_static
+from tkc.ir.nodes import Const, Expr, Index, Loop, Reduce, Select, Size
+from tkc.ir.scopes import bounds_read_data, is_rectangular, outer_indices
 from tkc.syntax.draft import UNKNOWN, Access, Axis, DraftIndex
 from tkc.syntax.limits import Budget
 from tkc.syntax.sizes import Extent, Sizes, shown
@@ -20,6 +21,10 @@ from tkc.syntax.sizes import Extent, Sizes, shown
 class _Context(NamedTuple):
     conditional: bool = False
     tested: frozenset[Index] = frozenset()  # used outside subscripts by the conditions in force
+    uneven: tuple[Loop, ...] = ()  # the enclosing loops whose bounds use an index or data
+
+    def inside(self, loops: Iterable[Loop]) -> _Context:
+        return self._replace(uneven=(*self.uneven, *(loop for loop in loops if not is_rectangular(loop))))
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ def infer_ranges(
     """The loops of a statement that have no written range. `root` binds its free indices."""
     inference = _Inference(sizes, budget, from_zero)
     for target in targets:
-        inference.collect(target, inference.under(root.condition, _Context()))
+        inference.collect(target, inference.under(root.condition, _Context().inside(root.loops)))
     inference.collect(root, _Context())
     return inference.solve()
 
@@ -63,6 +68,8 @@ class _Inference:
         if not node.children or (node, context) in self._seen:
             return
         self._seen.add((node, context))
+        if isinstance(node, Reduce):
+            return self._collect_reducer(node, context)
         conditional: Sequence[Expr] = ()
         condition: Expr = build.TRUE
         if isinstance(node, Access):
@@ -73,14 +80,25 @@ class _Inference:
                     self.uses.append(_Use(subscript, axis, extent, context))
         elif isinstance(node, Select):
             condition, conditional = node.condition, (node.then, node.otherwise)
-        elif isinstance(node, Reduce):
-            self.loops.update((loop.index, loop) for loop in node.loops)
-            condition, conditional = node.condition, (node.body,)
         for child in node.children:
             self.collect(child, self.under(condition, context) if child in conditional else context)
 
+    def _collect_reducer(self, node: Reduce, outer: _Context) -> None:
+        self.loops.update((loop.index, loop) for loop in node.loops)
+        context = outer
+        for loop in node.loops:
+            self.collect(loop.start, context)
+            self.collect(loop.stop, context)
+            context = context.inside([loop])
+        self.collect(node.condition, context)
+        self.collect(node.body, self.under(node.condition, context))
+        if node.rank:
+            self.collect(node.rank, outer)
+
     def under(self, condition: Expr, outer: _Context) -> _Context:
-        return outer if condition is build.TRUE else _Context(True, outer.tested | self._outside_subscripts(condition))
+        if condition is build.TRUE:
+            return outer
+        return outer._replace(conditional=True, tested=outer.tested | self._outside_subscripts(condition))
 
     def _outside_subscripts(self, node: Expr) -> frozenset[Index]:
         if isinstance(node, Access | Index):
@@ -119,17 +137,56 @@ class _Inference:
         return {loop.index: loop for loop in loops if loop}
 
     def _limits(self, use: _Use, index: Index, known: dict[Index, Loop]) -> Iterator[_Limit]:
-        lowest, highest = (self.sizes.extreme(op, use.subscript, known) for op in ("min", "max"))
+        reached = self._reached(use, known)
+        lowest, highest = (self.sizes.extreme(op, use.subscript, reached) for op in ("min", "max"))
         for room in (lowest, highest and build.sub(build.sub(use.extent.value, 1), highest)):
             form = room and as_affine(room)
             if form and list(form.terms) == [index]:
                 yield _Limit(form.terms[index], form.constant, use)
 
+    def _reached(self, use: _Use, known: dict[Index, Loop]) -> dict[Index, Loop]:
+        """The ranges without the values at which a loop around `use` is empty: inside `j in 0:i`, `i` is at least 1."""
+        reached = dict(known)
+        for inner in reversed(use.context.uneven):
+            inner = reached.get(inner.index, inner)
+            form = as_affine(build.sub(build.sub(inner.stop, inner.start), 1))
+            if form is None or len(form.terms) != 1:
+                continue
+            [(index, slope)] = form.terms.items()
+            if index not in reached or not isinstance(slope, Const):
+                continue
+            loop, steps = reached[index], build.apply("floordiv", form.constant, abs(int(slope.value.real)))
+            if slope.value.real > 0 and is_static(loop.start) and not loop.start.free:
+                reached[index] = replace(loop, start=self._tightest("max", [loop.start, build.apply("neg", steps)]))
+            elif slope.value.real < 0 and is_static(loop.stop) and not loop.stop.free:
+                reached[index] = replace(loop, stop=self._tightest("min", [loop.stop, build.add(steps, 1)]))
+        return reached
+
+    def _holds_where_read(self, limit: _Limit, index: Index) -> bool:
+        """Whether a loop around the subscript is empty wherever it would stray, as `j in 0:i` is for `x[i - 1]`."""
+        loops = [loop for loop in limit.use.context.uneven if is_static(loop.start) and is_static(loop.stop)]
+        return bool(loops) and self.sizes.proves(build.add(build.mul(limit.slope, index), limit.offset), loops)
+
+    def _is_read_at_zero(self, use: _Use, index: Index) -> bool:
+        """Whether nothing but the sizes can keep the subscript from being read where `index` is 0."""
+        varying, facts = {index}, [build.apply("eq", index, 0)]
+        for number, loop in enumerate(use.context.uneven):
+            if bounds_read_data(loop):
+                return False
+            if varying & outer_indices(loop):
+                varying.add(loop.index)
+                length = build.sub(loop.stop, loop.start)
+                if not self.sizes.proves(build.sub(length, 1), use.context.uneven[:number], facts):
+                    return False
+        return not use.context.conditional
+
     def _range(self, index: Index, alone: list[Extent], limits: list[_Limit]) -> Loop | None:
         assert isinstance(index, DraftIndex)
         starts: list[Expr] = [build.ZERO]
         stops: dict[str, list[Expr]] = defaultdict(list)  # by axis
-        for slope, offset, use in limits:
+        narrowing: list[Expr] = []
+        for limit in limits:
+            slope, offset, use = limit
             # A stride of unknown sign is taken as it is written: `S * i` rises and `-S * i` falls.
             sizes = [node for node in walk.nodes(slope) if isinstance(node, Size)]
             falls = is_nonnegative(build.apply("neg", slope), extents=sizes)
@@ -141,13 +198,18 @@ class _Inference:
                     message = f"the range of `{index.written}` follows from {use.extent.owner} only if its stride "
                     message += f"`{shown(stride)}` is positive, but that is {{}}"
                     self.sizes.require(build.apply("gt", stride, 0), "ValueError", message, [stride])
+            # Where nothing else gives a range, even a subscript that cannot stray has to.
+            narrows = not (alone and self._holds_where_read(limit, index))
             if falls:
                 stops[use.extent.owner].append(build.add(steps, 1))
-            elif index not in self.from_zero:
+                if narrows:
+                    narrowing.append(build.add(steps, 1))
+            elif index in self.from_zero:
+                if self.sizes.at_least(build.const(-1), steps) and self._is_read_at_zero(use, index):
+                    raise self._starts_outside(index, use)
+            elif narrows:
                 starts.append(build.apply("neg", steps))
-            elif not use.context.conditional and self.sizes.at_least(build.const(-1), steps):
-                raise self._starts_outside(index, use)
-        ends = [*self._agreed(index, alone, stops), *(stop for some in stops.values() for stop in some)]
+        ends = [*self._agreed(index, alone, stops), *narrowing]
         return Loop(index, self._tightest("max", starts), self._tightest("min", ends)) if ends else None
 
     def _agreed(self, index: DraftIndex, alone: list[Extent], stops: dict[str, list[Expr]]) -> list[Expr]:

@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 
 from tkc.diagnostics import Diagnostic, Source, Span, SpecError
 from tkc.syntax import limits
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def decode(data: str | bytes, filename: str) -> Source:
@@ -25,18 +18,17 @@ def decode(data: str | bytes, filename: str) -> Source:
     if len(data) > limits.FILE_BYTES:
         raise refusal("", 0, f"the spec is larger than the limit of {limits.FILE_BYTES:,} bytes", "split it in two")
     if not isinstance(data, str):
-        encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+        encoding = json.detect_encoding(data)
         try:
             text = _normalised(data.decode(encoding))
         except UnicodeDecodeError as error:
-            at = len(_normalised(data[: error.start].decode(encoding, "replace")))
-            message = f"the file is not valid {encoding.upper()}: it has the byte 0x{data[error.start]:02X} here"
+            at, byte = len(_normalised(error.object[: error.start].decode(encoding))), error.object[error.start]
+            message = f"the file is not valid {error.encoding.upper()}: it has the byte 0x{byte:02X} here"
             raise refusal(_normalised(data.decode(encoding, "replace")), at, message) from None
     else:
         text = _normalised(data)
     if "\0" in text:
-        message = "the file has NUL bytes: it is binary, or UTF-16 without a byte-order mark"
-        raise refusal(text, text.index("\0"), message)
+        raise refusal(text, text.index("\0"), "the file has NUL bytes: it is binary, or was decoded wrongly")
     if surrogate := re.search("[\ud800-\udfff]", text):
         raise refusal(text, surrogate.start(), "the text is not valid Unicode: it has a lone surrogate")
     return Source(filename, text)

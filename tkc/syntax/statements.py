@@ -16,6 +16,7 @@ from tkc.syntax.bounds import Context, Finisher
 from tkc.syntax.draft import Access, DraftIndex
 from tkc.syntax.expressions import Drafter, UnknownName, check_reducible
 from tkc.syntax.names import Scope
+from tkc.syntax.repeats import warn_of_repeats
 from tkc.syntax.sizes import Extent
 
 _UPDATES = {"+=": "sum", "-=": "sum", "max=": "max", "min=": "min"}
@@ -65,13 +66,16 @@ def _update(statement: tree.Assignment, body: Body) -> None:
     if statement.scan:
         raise Problem("an update cannot be a scan", statement.scan[0].span, "a recurrence is a definition, with `=`")
     previous = body.names.arrays[name.text]
-    free, scope = indices.bind_all(indices.implicit_indices(statement, body.scope), drafter, body.scope)
+    implicit = indices.implicit_indices(statement, body.scope)
+    free, scope = indices.bind_all(implicit, drafter, body.scope)
     target = drafter.access(statement.target, previous, scope)
     value = drafter.draft(statement.value, scope)
     loops = indices.ordered_loops(free, indices.written_ranges(statement, scope), drafter, scope)
     root = Reduce(op, tuple(loops), value, _filter(statement, drafter, scope))
     _check_target(target, root)
     type_ = _updated_type(statement, previous.type, value.type, body)
+    on_the_left = indices.subscript_names(statement.target)
+    warn_of_repeats(statement, op, [one.text for one in implicit if one.text not in on_the_left], scope, body.report)
 
     finisher = body.finisher(root, statement.span, [target])
     inside = finisher.enter(loops, finisher.outermost())
@@ -176,8 +180,7 @@ def _right_side(statement: tree.Assignment, left: list[Index], drafter: Drafter,
         raise _stray_index(unknown, statement, scope) from None
     if summed:
         check_reducible(op, value.type, statement.reducer or statement.target.name)
-        if op == "sum":
-            indices.warn_of_repeated_terms(statement, [name.text for name in implicit], body.report)
+        warn_of_repeats(statement, op, [name.text for name in implicit], inner, body.report)
         value = build.reduce(op, indices.ordered_loops(summed, ranges, drafter, inner), value, condition)
     return Reduce("sum", tuple(loops), value, build.TRUE if summed else condition)
 
@@ -204,13 +207,22 @@ def _scan_order(
         order[index] = direction.backwards
     for read in self_reads:
         if not order:
-            advice = "a recurrence ends with the index that it runs along: `scan i`"
+            advice = f"a recurrence ends with the index that it runs along: `scan {_likely_scan(read, left)}`"
             raise Problem(f"`{read.label}` reads itself, but the statement is no scan", read.span, advice)
         steps = [_step(read, left.index(index), index) * (-1 if backwards else 1) for index, backwards in order.items()]
         if steps >= [0] * len(steps):
             advice = "read an earlier position, such as `pad(t - 1)` under `scan t`, or `pad(t + 1)` under `scan -t`"
             raise Problem(f"this entry of `{read.label}` is not yet computed when it is read", read.span, advice)
     return list(order.items())
+
+
+def _likely_scan(read: Access, left: Sequence[Index]) -> str:
+    for index, subscript in zip(left, read.subscripts, strict=True):
+        assert isinstance(index, DraftIndex)
+        form = as_affine(subscript)
+        if form and form.terms == {index: build.ONE} and isinstance(form.constant, Const) and form.constant.value:
+            return f"-{index.written}" if form.constant.value.real > 0 else index.written
+    return "i"
 
 
 def _step(read: Access, number: int, index: Index) -> int:

@@ -82,7 +82,7 @@ class TreeBuilder(Transformer[Token, Node]):
         return tree.Conditional(then.span.to(otherwise.span), then, condition, otherwise)
 
     def binary(self, left: Any, symbol: Token, right: Any) -> Node:
-        span, spelled = left.span.to(right.span), "**" if symbol == "^" else str(symbol)
+        span, spelled = left.span.to(right.span), str(symbol)
         # Exactly, so that `2**63 - 1` fits and `10**20` is refused instead of wrapping.
         exact = spelled in _EXACT and _is_integer(left) and _is_integer(right)
         if exact and (spelled != "**" or 0 <= right.value <= 128):
