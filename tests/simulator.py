@@ -303,6 +303,16 @@ class Simulation:
         combine = {"sum": np.add, "min": np.minimum, "max": np.maximum}[instruction.detail]
         combine.at(memory, places, self.full(value, lanes)[live])
 
+    def run_fetch_add(self, instruction, pointer, value, mask=None):
+        live, memory, places = self.locate(instruction, pointer, mask, value.dtype, instruction.lanes, UPDATE)
+        terms, found = self.full(value, instruction.lanes)[live], np.zeros(live.shape, value.dtype)
+        before, order = np.empty_like(terms), np.argsort(places, kind="stable")
+        for queue in np.split(order, np.flatnonzero(np.diff(places[order])) + 1) if order.size else ():
+            sums = np.cumsum([memory[places[queue[0]]], *terms[queue]])
+            before[queue], memory[places[queue[0]]] = sums[:-1], sums[-1]
+        found[live] = before
+        return found
+
 
 def simulate(routine, blocks, arguments, regions=None):
     """Runs a launch. Pointers are host addresses; `regions` lists the (address, bytes) that may be touched."""

@@ -96,7 +96,7 @@ FILES_NEEDED = {
     "y = min[i](x[i])": f"{REDUCERS} dask_ordered torch_ordered",
     "y = min[i](x[i], rank=1)": f"{REDUCERS} ranking grouping",
     "y: real[N]; y[i] = x[i] + y[pad(i - 1)] scan i": "recurrences cuda_prefixes",
-    "y: real[N]; y[g[i]] += x[i]": f"{SUMS} scatters",
+    "y: real[N]; y[g[i]] += x[i]": f"{SUMS} scatters cuda_prefixes",
 }
 
 

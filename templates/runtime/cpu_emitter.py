@@ -172,3 +172,9 @@ class CpuEmitter(Emitter):
         size = DTYPE_BITS[value.dtype] // 8
         old = self.read(pointer, value.dtype, 1, size)
         self.put(pointer, old + value if kind == "sum" else self.functions.extreme(kind, old, value), size)
+
+    def fetch_add(self, pointer: LlvmValue, value: LlvmValue) -> LlvmValue:
+        size = DTYPE_BITS[value.dtype] // 8
+        old = self.read(pointer, value.dtype, 1, size)
+        self.put(pointer, old + value, size)
+        return old

@@ -180,11 +180,14 @@ class CudaEmitter(Emitter):
         if not value.floating:
             self.atomic("add" if kind == "sum" else kind, pointer, value)
         elif kind == "sum":
-            suffix = f"f{DTYPE_BITS[value.dtype]}"
-            name = f"llvm.nvvm.atomic.load.add.{suffix}.p0{suffix}"
-            self.code.call(name, value.dtype, 1, pointer.pointing_to(value.type), value)
+            self.fetch_add(pointer, value)
         else:
             self.atomic_extreme(kind, pointer, value)
+
+    def fetch_add(self, pointer: LlvmValue, value: LlvmValue) -> LlvmValue:
+        suffix = f"f{DTYPE_BITS[value.dtype]}"
+        name = f"llvm.nvvm.atomic.load.add.{suffix}.p0{suffix}"
+        return self.code.call(name, value.dtype, 1, pointer.pointing_to(value.type), value)
 
     def atomic(self, operation: str, pointer: LlvmValue, value: LlvmValue) -> None:
         self.code.assign(f"atomicrmw {operation} {pointer.pointing_to(value.type)}, {value} monotonic")

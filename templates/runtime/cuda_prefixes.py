@@ -41,6 +41,7 @@ from .steps import ScratchArray, StepList
 from .survey import Survey
 from .tallies import WARP
 from .tiling import Schedule, Tiling, steps_over
+from .wide_sums import WideSum, as_wide, narrowed, wide_add, wide_scaled
 
 BUSY_THREADS = 2**17
 MOST_SEGMENTS = 4096  # whose ends one warp scans
@@ -55,6 +56,7 @@ class LinearScan(NamedTuple):
     ring: Semiring
     state: list[Node]  # what the step before left
     step: list[Row]
+    is_wide: bool = False  # the state that each turn leaves for the next
 
     @property
     def only_adds(self) -> bool:
@@ -84,21 +86,25 @@ def as_linear_scan(nest: Nest) -> LinearScan | None:
     return None
 
 
-def plan_linear_scan(steps: StepList, nest: Nest) -> bool:
-    """Unless the scan is not linear, or a thread for each sequence does as well."""
+def plan_linear_scan(steps: StepList, nest: Nest, in_order: Nest) -> bool:
+    """Unless the scan is not linear, or a thread for each sequence does as well.
+
+    `in_order` is what such a thread would run: the nest itself, or a version that keeps a running sum wide.
+    """
     axis = nest.effects[0].detail.axes[-1]
     is_contiguous = strides_of(nest.effects[0].args[1]).get(axis) in (1, -1, 2, -2)
     lanes = WARP if is_contiguous and axis.extent >= (WARP if steps.tuning_floor else 4) else 1
     scan = as_linear_scan(nest) if lanes > 1 or segment_length(steps, nest, axis, lanes) < axis.extent else None
     if not scan:
         return False
+    scan = scan._replace(is_wide=in_order is not nest and scan.ring.op == "sum")
     if scan.only_adds or scan.ring.dtype == "int64":
         plan_segments(steps, scan, lanes, None)
         return True
     flag = steps.new_flag(f"{nest.name}_needs_repair")
     plan_segments(steps, scan, lanes, flag)
     with steps.only_if(flag):
-        steps.add(nest._replace(name=f"{nest.name}_repair"))
+        steps.add(in_order._replace(name=f"{nest.name}_repair"))
     return True
 
 
@@ -134,7 +140,9 @@ def plan_segments(steps: StepList, scan: LinearScan, lanes: int, flag: Buffer | 
         step = entrywise(lambda entry: substituted([entry], {segment: turn})[0], summary)
         values = ring.applied(step, state)
         stores = [rebind(end.store(v, [*nest.outer, turn]), [turn]) for end, v in zip(ends, values, strict=True)]
-        outline = LinearScan(Nest(f"{nest.name}_ends", nest.outer, tuple(stores)), turn, ring, state, step)
+        outline = LinearScan(
+            Nest(f"{nest.name}_ends", nest.outer, tuple(stores)), turn, ring, state, step, scan.is_wide
+        )
         Sweep(outline, Axis("whole", 1), whole_stretches(turn.extent, WARP), WARP).write(steps, start, None)
         before = [*nest.outer, compute("max", compute("sub", segment, 1), 0)]
         start = [compute("select", compute("gt", segment, 0), end.load(before), ring.zero) for end in ends]
@@ -178,6 +186,24 @@ class Sweep:
         """What the turn before stored in the array."""
         return compute("select", compute("gt", self.turn, 0), previous_step(array.store(first)), first)
 
+    def register(self, like: Node) -> ScratchArray:
+        return ScratchArray(f"{self.scan.nest.name}_state", like, [*self.scan.nest.outer, self.segment])
+
+    def carried_wide(self, start: Sequence[Node], turn: Sequence[Row]) -> tuple[list[Node], list[Node], list[Node]]:
+        """The state before and after a turn, whose steps compose to `turn`; and the effects that keep it wide."""
+        ring = self.scan.ring
+        firsts = [as_wide(value, ring.dtype) for value in start]
+        registers = [[self.register(part) for part in first] for first in firsts]
+        before = [tuple(map(self.carried, *pair)) for pair in zip(registers, firsts, strict=True)]
+
+        def applied(row: Row) -> WideSum:
+            pairs = [pair for pair in zip(before, row[:-1], strict=True) if pair[1] is not ring.zero]
+            return reduce(wide_add, [*(wide_scaled("mul", *pair) for pair in pairs), as_wide(row[-1], ring.dtype)])
+
+        after = list(map(applied, turn))
+        kept = [held(*pair) for both in zip(registers, after, strict=True) for pair in zip(*both, strict=True)]
+        return list(map(narrowed, before)), list(map(narrowed, after)), kept
+
     def summarise(self, steps: StepList) -> list[Row]:
         scan = self.scan
         identity, name = scan.ring.identity(len(scan.state)), f"{scan.nest.name}_summary"
@@ -193,12 +219,15 @@ class Sweep:
             for m, row in enumerate(identity)
         ]
         own = [self.step_at(position) for position in self.positions]
-        for step in [reduce(scan.ring.composed, own)] if scan.only_adds else own:  # additions go in any order
-            total = scan.ring.composed(total, self.across_lanes(step)[1])
+        own = [reduce(scan.ring.composed, own)] if scan.only_adds else own  # additions go in any order
+        stretches, kept = [self.across_lanes(step)[1] for step in own], list[Node]()
+        total = reduce(scan.ring.composed, stretches, total)
+        if scan.is_wide:
+            _, ends, kept = self.carried_wide([scan.ring.zero] * len(total), reduce(scan.ring.composed, stretches))
+            total = [(*row[:-1], end) for row, end in zip(total, ends, strict=True)]
         is_last = conjoin(compute("eq", self.lane, 0), compute("eq", self.turn, compute("sub", self.turn.count, 1)))
-        self.launch(
-            steps, name, [rebind(array.store(total[m][n]), (), mask=is_last) for (m, n), array in arrays.items()]
-        )
+        stores = [rebind(array.store(total[m][n]), (), mask=is_last) for (m, n), array in arrays.items()]
+        self.launch(steps, name, kept + stores)
         return [
             tuple(arrays[m, n].load() if (m, n) in arrays else entry for n, entry in enumerate(row))
             for m, row in enumerate(identity)
@@ -206,12 +235,13 @@ class Sweep:
 
     def write(self, steps: StepList, start: Sequence[Node], flag: Buffer | None) -> None:
         scan, ring = self.scan, self.scan.ring
-        registers = [
-            ScratchArray(f"{scan.nest.name}_state", node, [*scan.nest.outer, self.segment]) for node in scan.state
-        ]
-        state, effects, doubts = list(map(self.carried, registers, start)), [], []
-        for position in self.positions:
-            before, total = self.across_lanes(self.step_at(position))
+        stretches = [self.across_lanes(self.step_at(position)) for position in self.positions]
+        registers, effects, doubts = list(map(self.register, scan.state)), [], []
+        if scan.is_wide:
+            state, _, kept = self.carried_wide(start, reduce(ring.composed, (total for _, total in stretches)))
+        else:
+            state = list(map(self.carried, registers, start))
+        for position, (before, total) in zip(self.positions, stretches, strict=True):
             inside = compute("lt", position, scan.axis.count)
             placed = self.at(position, [*scan.state, *(rebind(effect, ()) for effect in scan.nest.effects)])
             stores = transform(placed[len(state) :], given=dict(zip(placed, ring.applied(before, state), strict=False)))
@@ -219,7 +249,8 @@ class Sweep:
             values = [store.args[0] for store in stores if store.args[0].dtype == ring.dtype and flag]
             doubts += [conjoin(inside, is_doubtful(ring, value)) for value in values]
             state = ring.applied(total, state)
-        kept = [rebind(array.store(value), (), mask=NEVER) for array, value in zip(registers, state, strict=True)]
+        if not scan.is_wide:
+            kept = list(map(held, registers, state))
         if flag:
             effects.append(binder("alarm", Over((), flag), constant(1), NOUGHT, reduce(partial(compute, "or"), doubts)))
         self.launch(steps, scan.nest.name, kept + effects)
@@ -236,6 +267,11 @@ class Sweep:
         schedule.cycles = float(near is not self.lane)  # only a tuned nest's loop is unrolled
         nest = Nest(name, outer, tuple(rebind(effect, [self.turn]) for effect in effects))
         plan_scheduled(steps, Survey(nest, "cuda"), schedule)
+
+
+def held(register: ScratchArray, value: Node) -> Node:
+    """For the next turn alone: it never reaches memory."""
+    return rebind(register.store(value), (), mask=NEVER)
 
 
 def exchanged(value: Node, lane: Axis, distance: int) -> Node:

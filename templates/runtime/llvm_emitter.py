@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 
 from .elementary import Elementary
 from .llvm_text import DTYPE_BITS, LLVM_COMPARISONS, FunctionText, LlvmValue, llvm_type
@@ -56,6 +57,10 @@ class Emitter(ABC):
     @abstractmethod
     def combine(self, kind: str, pointer: LlvmValue, value: LlvmValue) -> None:
         """Updates one element of memory."""
+
+    @abstractmethod
+    def fetch_add(self, pointer: LlvmValue, value: LlvmValue) -> LlvmValue:
+        """Adds a float to one element of memory, and gives what it held."""
 
     def write(self, body: list[Instruction]) -> None:
         outer = dict(self.functions.tamed)
@@ -209,6 +214,17 @@ class Emitter(ABC):
             with self.code.when(masks[lane % len(masks)]):
                 self.combine(instruction.detail, address, term)
         return []
+
+    def emit_fetch_add(
+        self, instruction: Instruction, pointer: Parts, value: Parts, mask: Parts | None = None
+    ) -> Parts:
+        masks, zero = self.scalars(mask or []), self.code.constant(instruction.dtype, 1, 0)
+        found = []
+        for lane, pair in enumerate(zip(self.scalars(pointer), self.scalars(value), strict=True)):
+            add = partial(self.fetch_add, *pair)
+            found.append(self.code.replace(masks[lane % len(masks)], zero, add) if masks else add())
+        width = self.width(instruction.lanes)
+        return [self.code.join(found[first : first + width]) for first in range(0, len(found), width)]
 
     def emit_variable(self, instruction: Instruction) -> Parts:
         width = self.width(instruction.lanes)

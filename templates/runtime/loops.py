@@ -33,6 +33,7 @@ op (args; detail)
                                 combines each lane with memory: in lane order on the CPU, atomically on
                                 the GPU. The pointer has the value's lanes; or, for a GPU's sum of 2 or 4
                                 float32, it is the aligned address of the first
+    fetch_add (pointer, value[, mask])        a sum's update of floats, which gives what each lane found there
     prefetch (pointer[, mask]; level)         a hint, harmless on a CPU at any address; only a GPU's has a mask
     variable ()    get (variable)    set (variable, value)
     loop (start, stop, step; unroll hint)     runs `body`, in which the instruction is the counter; step > 0

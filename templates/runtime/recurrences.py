@@ -19,6 +19,7 @@ from .graph import (
     volume,
     with_detail,
 )
+from .running_sums import reserve_wide_arrays, with_sums_kept_wide
 from .steps import StepList
 from .survey import Survey
 
@@ -32,19 +33,22 @@ def plan_scan(steps: StepList, survey: Survey) -> None:
     step = survey.work / volume(scanned) / (volume(nest.outer) if steps.device == "cuda" else 1)
     is_large = step >= LARGE_STEP[steps.device] and volume(nest.outer) < ENOUGH_SEQUENCES[steps.device]
     if coupled and (is_large if steps.tuning_floor else volume(scanned) % 2):
-        plan_step_by_step(steps, nest)
+        wide = with_sums_kept_wide(nest)
+        reserve_wide_arrays(steps, nest, wide)
+        plan_step_by_step(steps, wide)
     elif coupled:
-        steps.add(nest)
+        steps.add(with_sums_kept_wide(nest))
     else:
         nest = with_latest_value_carried(nest)
-        if steps.device == "cpu" or not plan_along_sequences(steps, nest):
-            steps.add(nest)
+        in_order = with_sums_kept_wide(nest)
+        if steps.device == "cpu" or not plan_along_sequences(steps, nest, in_order):
+            steps.add(in_order)
 
 
-def plan_along_sequences(steps: StepList, nest: Nest) -> bool:
+def plan_along_sequences(steps: StepList, nest: Nest, in_order: Nest) -> bool:
     from .cuda_prefixes import plan_linear_scan
 
-    return plan_linear_scan(steps, nest)
+    return plan_linear_scan(steps, nest, in_order)
 
 
 def plan_step_by_step(steps: StepList, nest: Nest) -> None:

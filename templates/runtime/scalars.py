@@ -6,7 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from .builder import Builder, Linear, linear_of
-from .graph import ALWAYS, COMPARE, Axis, Buffer, Node, buffer_of, conditions_of, is_known, offset_of, strides_of
+from .graph import (
+    ALWAYS,
+    COMPARE,
+    NEVER,
+    Axis,
+    Buffer,
+    Node,
+    buffer_of,
+    compute,
+    conditions_of,
+    is_known,
+    offset_of,
+    strides_of,
+    with_args,
+)
 from .loops import ELEMENTARY, Access, Instruction
 from .tallies import COMBINERS
 
@@ -286,6 +300,8 @@ class ScalarLowering:
         value, across, mask = node.args[0], node.detail.across, self.mask(node.args[2], bindings)
         if across and bindings[across].constant:
             return  # the first instance writes for all
+        if node.args[2] is NEVER:
+            return  # a scan's register
         if node.op == "alarm":
             with self.build.branch(self.value(node.args[2], bindings)):
                 flag = self.parameters[node.detail.target]
@@ -338,19 +354,43 @@ class ScalarLowering:
         build.here("store", pointer, build.widen(value, lanes), *masks, lanes=lanes, detail=access)
 
     def update(self, node: Node, bindings: Bindings, mask: Instruction | None) -> None:
-        build, dtype, op = self.build, node.args[0].dtype, node.detail.combine
-        value, masks = self.value(node.args[0], bindings, dtype), [] if mask is None else [mask]
+        """A `compensated` one is a sum that adds each of its rounding errors to the next element."""
+        build, op, value = self.build, node.detail.combine, self.value(node.args[0], bindings, node.args[0].dtype)
+        if node.detail.across:
+            pointer, _ = self.pointer(node, bindings)
+            build.here("update", pointer, self.joined(node, bindings), lanes=node.detail.across.extent, detail=op)
+        elif op != "compensated":
+            self.combine(node, bindings, op, value, mask)
+        else:
+            before = self.combine(node, bindings, "sum", value, mask, fetches=True)
+            total = build.apply("add", before, value)
+            share = build.apply("sub", total, before)
+            lost = build.apply("sub", before, build.apply("sub", total, share)), build.apply("sub", value, share)
+            beside = with_args(node, [node.args[0], compute("add", node.args[1], 1), *node.args[2:]])
+            self.combine(beside, bindings, "sum", build.apply("add", *lost), mask)
+
+    def combine(
+        self,
+        node: Node,
+        bindings: Bindings,
+        op: str,
+        value: Instruction,
+        mask: Instruction | None,
+        fetches: bool = False,
+    ) -> Instruction:
+        """With what lies at the update's offset. If it `fetches`, the result is what lay there before."""
+        build, dtype, masks = self.build, node.args[0].dtype, [] if mask is None else [mask]
         pointer, step = self.pointer(node, bindings)
         lanes = self.lowered(node.args[1], bindings).lanes
-        if node.detail.across:
-            build.here("update", pointer, self.joined(node, bindings), lanes=node.detail.across.extent, detail=op)
-            return
         if step and self.device == "cpu":
             before = build.here("load", pointer, *masks, dtype=dtype, lanes=lanes, detail=Access(step))
-            return self.put(node, bindings, build.apply(COMBINERS[op], before, value), mask)
+            self.put(node, bindings, build.apply(COMBINERS[op], before, value), mask)
+            return before
         # A term that is the same in every lane still counts once for each.
         lanes = max((axis.extent for axis in node.detail.axes if axis.kind == "lanes"), default=1)
         if step is not None and lanes > 1:
             spread = build.integer(Linear().plus(self.lane_numbers(lanes), step), "int32")
             pointer = build.pure("offset", "pointer", lanes, pointer, build.widen(spread, lanes), detail=dtype)
-        build.here("update", pointer, build.widen(value, lanes), *masks, lanes=lanes, detail=op)
+        if fetches:
+            return build.here("fetch_add", pointer, build.widen(value, lanes), *masks, dtype=dtype, lanes=lanes)
+        return build.here("update", pointer, build.widen(value, lanes), *masks, lanes=lanes, detail=op)

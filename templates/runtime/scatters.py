@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .algebra import is_rectangular
+from .crowding import ScatterPlanner, WideArray, combine_into, in_few_blocks, most_terms, plan_long_scatter
 from .graph import (
     NOUGHT,
     Axis,
@@ -29,7 +30,6 @@ from .graph import (
     rebind,
     reducer,
     size_node,
-    store_node,
     strides_of,
     substituted,
     volume,
@@ -38,6 +38,7 @@ from .graph import (
 from .steps import ScratchArray, StepList
 from .survey import Survey
 from .tiling import Strip, steps_over
+from .wide_sums import is_too_long
 
 ENOUGH_GPU_OWNERS, SHORT_GPU_LOOP = 2**16, 32
 MOST_FILTERED_ROWS = {"cpu": 8, "cuda": 64}  # a sixteenth as many where atomics would do
@@ -54,9 +55,21 @@ def plan_scatter(steps: StepList, survey: Survey, atomic: bool) -> None:
     if steps.is_worthwhile(survey.work, 0.1) and plan_as_filtered_sums(steps, survey.nest, atomic):
         return
     if steps.device == "cuda":
-        plan_gpu_scatter(steps, survey.nest, atomic)
+        plan_gpu_scatter(steps, survey, atomic)
     else:
-        plan_cpu_scatter(steps, survey.nest, survey.work)
+        plan_cpu_scatter(steps, survey)
+
+
+def is_long_sum(update: Node, copies: int = 1) -> bool:
+    """Whether one element, in one of the copies, may take more terms than a plain sum can."""
+    return update.detail.combine == "sum" and is_too_long(most_terms(update) // copies, update.args[0].dtype)
+
+
+def plan_accurately(steps: StepList, survey: Survey, plan: ScatterPlanner) -> None:
+    if is_long_sum(survey.nest.effects[0]):
+        plan_long_scatter(steps, survey, plan)
+    else:
+        plan(steps, survey.nest)
 
 
 def plan_as_filtered_sums(steps: StepList, nest: Nest, atomic: bool) -> bool:
@@ -88,25 +101,47 @@ def is_multiple(node: Node, factor: int) -> bool:
     return any(multiples) if node.op == "mul" else all(multiples)
 
 
-def plan_gpu_scatter(steps: StepList, nest: Nest, atomic: bool) -> None:
-    over = nest.effects[0].detail
+def plan_gpu_scatter(steps: StepList, survey: Survey, atomic: bool) -> None:
+    nest, over = survey.nest, survey.nest.effects[0].detail
     if atomic or over.combine != "sum" or "int" in over.target.dtype:
-        add_atomically(steps, nest)
+        if copies := copies_against_contention(steps, nest):
+            add_atomically_to_copies(steps, nest, copies, is_long_sum(nest.effects[0]))
+        else:
+            plan_accurately(steps, survey, add_atomically)
     elif volume(nest.outer) >= ENOUGH_GPU_OWNERS or volume(over.axes) <= (SHORT_GPU_LOOP if steps.tuning_floor else 2):
-        steps.add(nest._replace(effects=tuple(with_detail(effect, ordered=True) for effect in nest.effects)))
+        plan_accurately(steps, survey, add_in_order)
     else:
         add_in_fixed_point(steps, nest)
 
 
-def add_atomically(steps: StepList, nest: Nest) -> None:
+def add_in_order(steps: StepList, nest: Nest) -> None:
+    """Each thread owns the elements that it adds to. Counts need no order, and have few owners."""
+    if nest.effects[0].args[0].dtype == "int64":
+        return add_atomically(steps, nest)
+    steps.add(nest._replace(effects=tuple(with_detail(effect, ordered=True) for effect in nest.effects)))
+
+
+def copies_against_contention(steps: StepList, nest: Nest) -> int:
+    """0 where they do not pay."""
     over = nest.effects[0].detail
     terms, size = volume([*nest.outer, *over.axes]), max(over.target.last + 1, 1)
     copies = min(terms // (64 * size), UNCONTENDED // size)
-    if not over.axes or copies < 4 or not steps.is_worthwhile(terms, 0.02):
-        return steps.add(with_loops_parallel(nest))
+    return copies if over.axes and copies >= 4 and steps.is_worthwhile(terms, 0.02) else 0
+
+
+def add_atomically(steps: StepList, nest: Nest) -> None:
+    """In the precision of the destination."""
+    if nest.effects[0].detail.combine != "compensated" and (copies := copies_against_contention(steps, nest)):
+        add_atomically_to_copies(steps, nest, copies, is_wide=False)
+    else:
+        steps.add(in_few_blocks(steps, with_loops_parallel(nest)))
+
+
+def add_atomically_to_copies(steps: StepList, nest: Nest, copies: int, is_wide: bool) -> None:
+    over = nest.effects[0].detail
     copy = compute("remainder", compute("quotient", over.axes[0], 32), size_node(("copies", over.target), copies))
-    with private_copies(steps, nest, copy, copies, over.target.dtype) as effects:
-        steps.add(with_loops_parallel(nest._replace(effects=effects)))
+    with private_copies(steps, nest, copy, copies, is_wide) as effects:
+        steps.add(in_few_blocks(steps, with_loops_parallel(nest._replace(effects=effects))))
 
 
 def with_loops_parallel(nest: Nest) -> Nest:
@@ -161,54 +196,75 @@ def add_in_fixed_point(steps: StepList, nest: Nest) -> None:
     combine_into(steps, name, target, element, "add", compute("mul", total, scale(element, conjoin())))
 
 
-def combine_into(steps: StepList, name: str, target: Buffer, element: Axis, op: str, value: Node) -> None:
-    before = convert(load_node(Reach(target, volatile=True), element), value.dtype)
-    steps.add(Nest(f"{name}_merge", (element,), (store_node(target, element, compute(op, before, value)),)))
+def plan_cpu_scatter(steps: StepList, survey: Survey) -> None:
+    nest = survey.nest
+    if copies := copies_for_threads(steps, survey):
+        add_to_private_copies(steps, nest, copies, is_long_sum(nest.effects[0], copies))
+    else:
+        plan_accurately(steps, survey, add_on_cpu)
 
 
-def plan_cpu_scatter(steps: StepList, nest: Nest, work: float) -> None:
-    update, cores = nest.effects[0], os.cpu_count() or 1
-    over, strides = update.detail, strides_of(update.args[1])
+def has_too_few_owners(steps: StepList, survey: Survey) -> bool:
+    """Whether the parallel axes leave cores idle, and the work is worth sharing out in another way."""
+    nest, update = survey.nest, survey.nest.effects[0]
+    strides = strides_of(update.args[1])
     side_by_side = volume(axis for axis in nest.outer if abs(strides.get(axis) or 0) <= 2)
     owners = volume(nest.outer) // min(side_by_side, 128)
-    first = over.axes[0] if over.axes and over.axes[0].exact else None
-    copies = min(
-        volume(nest.outer) * volume(over.axes) // (8 * max(over.target.last + 1, 1)), first.extent if first else 0, 64
-    )
-    if not over.axes or owners >= 2 * cores or not steps.is_worthwhile(work, 4):
-        steps.add(nest)
-    elif first and copies >= 2 and over.target.nbytes <= 2**20:
-        add_to_private_copies(steps, nest, first, copies)
+    return bool(update.detail.axes) and owners < 2 * (os.cpu_count() or 1) and steps.is_worthwhile(survey.work, 4)
+
+
+def copies_for_threads(steps: StepList, survey: Survey) -> int:
+    """0 where they do not pay."""
+    nest, over = survey.nest, survey.nest.effects[0].detail
+    if not has_too_few_owners(steps, survey) or not over.axes[0].exact or over.target.nbytes > 2**20:
+        return 0
+    copies = min(volume([*nest.outer, *over.axes]) // (8 * max(over.target.last + 1, 1)), over.axes[0].extent, 64)
+    return copies if copies >= 2 else 0
+
+
+def add_on_cpu(steps: StepList, nest: Nest) -> None:
+    """In the precision of the destination."""
+    survey = Survey(nest, "cpu")
+    if nest.effects[0].detail.combine != "compensated" and (copies := copies_for_threads(steps, survey)):
+        add_to_private_copies(steps, nest, copies, is_wide=False)
+    elif has_too_few_owners(steps, survey):
+        owners = 1 << min(os.cpu_count() or 1, 16).bit_length() - 1
+        steps.add(with_destination_shared_out(nest, owners, steps.tuning_floor))
     else:
-        steps.add(with_destination_shared_out(nest, 1 << min(cores, 16).bit_length() - 1, steps.tuning_floor))
+        steps.add(nest)
 
 
-def add_to_private_copies(steps: StepList, nest: Nest, axis: Axis, copies: int) -> None:
-    over, length = nest.effects[0].detail, steps_over(axis.extent, copies)
+def add_to_private_copies(steps: StepList, nest: Nest, copies: int, is_wide: bool) -> None:
+    axis = nest.effects[0].detail.axes[0]
+    length = steps_over(axis.extent, copies)
     piece = Axis("copy", steps_over(axis.extent, length), "block")
     strip = Strip(axis, piece, size_node(("length", piece), length))
-    is_float_sum = over.combine == "sum" and "float" in over.target.dtype  # one bin may take every term
-    with private_copies(steps, nest, piece, piece.extent, "float64" if is_float_sum else over.target.dtype) as effects:
+    with private_copies(steps, nest, piece, piece.extent, is_wide) as effects:
         steps.add(Nest(nest.name, (piece, *nest.outer), tuple(map(strip.guarded_piece, effects))))
 
 
 @contextmanager
-def private_copies(steps: StepList, nest: Nest, copy: Node, count: int, dtype: str) -> Iterator[tuple[Node, ...]]:
+def private_copies(steps: StepList, nest: Nest, copy: Node, count: int, is_wide: bool) -> Iterator[tuple[Node, ...]]:
     """Gives the updates aimed at copy number `copy` of their first destination, and then merges the copies."""
     target, op = nest.effects[0].detail.target, nest.effects[0].detail.combine
     size = size_node(("size", target), target.last + 1)
-    private = Buffer(f"{nest.name}_copies", dtype, 0, count * size.low - 1)
-    steps.fill(f"{nest.name}_clear", [private], identity_of(op, dtype).detail)
-    base = compute("mul", copy, size)
-    yield tuple(
-        with_parts(e, e.args[0], compute("add", base, e.args[1]), e.args[2], private, op)
-        if e.detail.target is target
-        else e
-        for e in nest.effects
-    )
     element, number = Axis("k", size.low), Axis("copy", count)
-    total = reducer(op, [number], load_node(Reach(private), compute("add", compute("mul", number, size), element)))
-    combine_into(steps, nest.name, target, element, "add" if op == "sum" else op, total)
+    base, place = compute("mul", copy, size), compute("add", compute("mul", number, size), element)
+    if is_wide:
+        wide = WideArray(steps, nest.name, target.dtype, count * size.low)
+        yield tuple(wide.aimed(e, compute("add", base, e.args[1])) for e in nest.effects)
+        share = wide.total(place)
+    else:
+        private = Buffer(f"{nest.name}_copies", target.dtype, 0, count * size.low - 1)
+        steps.fill(f"{nest.name}_clear", [private], identity_of(op, target.dtype).detail)
+        yield tuple(
+            with_parts(e, e.args[0], compute("add", base, e.args[1]), e.args[2], private, op)
+            if e.detail.target is target
+            else e
+            for e in nest.effects
+        )
+        share = load_node(Reach(private), place)
+    combine_into(steps, nest.name, target, element, "add" if op == "sum" else op, reducer(op, [number], share))
 
 
 def with_destination_shared_out(nest: Nest, owners: int, tuning_floor: int) -> Nest:
