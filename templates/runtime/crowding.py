@@ -44,6 +44,7 @@ from .graph import (
     update_node,
     volume,
 )
+from .running_sums import plan_sequences
 from .steps import StepList
 from .survey import Survey
 from .tiling import Strip, steps_over, under
@@ -192,13 +193,8 @@ def running_count(steps: StepList, name: str, axis: Axis, holds: Node) -> Buffer
     """For each point of `axis`, how often the condition holds up to there."""
     counts, turn = Buffer(name, "int64", 0, axis.extent - 1), axis.twin("scan")
     total = compute("add", previous_step(store_node(counts, turn, NOUGHT)), convert(holds, "int64"))
-    scan = Nest(name, (), (rebind(store_node(counts, turn, *substituted([total], {axis: turn})), [turn]),))
-    if steps.device == "cuda":
-        from .cuda_prefixes import plan_linear_scan
-
-        if plan_linear_scan(steps, scan, scan):
-            return counts
-    steps.add(scan)
+    store = store_node(counts, turn, *substituted([total], {axis: turn}))
+    plan_sequences(steps, Nest(name, (), (rebind(store, [turn]),)))
     return counts
 
 

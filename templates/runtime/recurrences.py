@@ -19,7 +19,7 @@ from .graph import (
     volume,
     with_detail,
 )
-from .running_sums import reserve_wide_arrays, with_sums_kept_wide
+from .running_sums import plan_sequences, reserve_wide_arrays, with_sums_kept_wide
 from .steps import StepList
 from .survey import Survey
 
@@ -39,16 +39,7 @@ def plan_scan(steps: StepList, survey: Survey) -> None:
     elif coupled:
         steps.add(with_sums_kept_wide(nest))
     else:
-        nest = with_latest_value_carried(nest)
-        in_order = with_sums_kept_wide(nest)
-        if steps.device == "cpu" or not plan_along_sequences(steps, nest, in_order):
-            steps.add(in_order)
-
-
-def plan_along_sequences(steps: StepList, nest: Nest, in_order: Nest) -> bool:
-    from .cuda_prefixes import plan_linear_scan
-
-    return plan_linear_scan(steps, nest, in_order)
+        plan_sequences(steps, with_latest_value_carried(nest))
 
 
 def plan_step_by_step(steps: StepList, nest: Nest) -> None:

@@ -111,6 +111,19 @@ def with_sums_kept_wide(scan: Nest) -> Nest:
         return scan
 
 
+def plan_sequences(steps: StepList, scan: Nest) -> None:
+    """Of a scan without coupled axes, whose latest value is carried."""
+    in_order = with_sums_kept_wide(scan)
+    if steps.device == "cpu" or not plan_along_sequences(steps, scan, in_order):
+        steps.add(in_order)
+
+
+def plan_along_sequences(steps: StepList, scan: Nest, in_order: Nest) -> bool:
+    from .cuda_prefixes import plan_linear_scan
+
+    return plan_linear_scan(steps, scan, in_order)
+
+
 def reserve_wide_arrays(steps: StepList, scan: Nest, wide: Nest) -> None:
     """What only the turns of a `Repeat` touch shares its memory within each turn, so these are touched before."""
     if added := wide.effects[len(scan.effects) :]:
