@@ -144,7 +144,10 @@ def rows_to_count(nest: Nest) -> CountedRows | None:
     group = 1 << max(int(min(room / 8, SHORT_ROW_GROUP / pitch)), 1).bit_length() - 1 if pitch < 16 else 1
     conditions = [condition for condition in conditions_of(mask) if condition.free.isdisjoint(along)]
     is_dear = any(node.is_reducer for node in graph_nodes([start, *conditions, *update.args[3:]]))
-    if is_dear or room < 1 or pitch * group < SHORTEST_COUNTED_ROW:
+    # Light terms in single precision that meet most of the short rows are added wide as quickly as they are counted.
+    is_light = update.args[0].dtype == "float32" and not any(node.is_reducer for node in graph_nodes(update.args[:1]))
+    is_needless = is_light and pitch < SHORTEST_COUNTED_ROW and 2 * mean > pitch
+    if is_dear or is_needless or room < 1 or pitch * group < SHORTEST_COUNTED_ROW:
         return None
     row = exact_quotient(start, pitch)
     exists = conjoin(compute("ge", row, 0), compute("lt", row, size_node(("rows", update), size // pitch)))
