@@ -1,8 +1,12 @@
 """Printed kernels, adjoints included, compile back to the same types and values."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from tests.interpreted import arguments_for
 from tests.programs import random_program
 from tests.test_syntax import ARGUMENTS, VALUES, kernel_of
 from tkc.gradient import adjoint
@@ -12,6 +16,8 @@ from tkc.ir.types import Precision
 from tkc.stack import with_deep_stack
 from tkc.syntax import read_spec
 
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
 
 def types_of(kernel):
     """The two precisions that follow the call have one spelling."""
@@ -19,8 +25,8 @@ def types_of(kernel):
     return [(result.type.kind, same.get(result.type.precision, result.type.precision)) for result in kernel.results]
 
 
-def check_round_trip(kernel, arguments):
-    text = format_kernel(kernel)
+def check_round_trip(kernel, arguments, original=None):
+    text = format_kernel(kernel, original)
     spec = read_spec(text)
     [again] = spec.kernels
     assert types_of(again) == types_of(kernel), text
@@ -38,7 +44,7 @@ def check_with_adjoint(kernel, arguments):
         rng = np.random.default_rng(0)
         seeds = [rng.normal(size=result.shape) for result in results if result.dtype.kind in "fc"]
         names = [parameter.array.name for parameter in backward.parameters[len(kernel.parameters) :]]
-        check_round_trip(backward, arguments | dict(zip(names, seeds, strict=True)))
+        check_round_trip(backward, arguments | dict(zip(names, seeds, strict=True)), kernel)
 
 
 @pytest.mark.parametrize("body", [body for body, _ in VALUES])
@@ -74,7 +80,7 @@ def test_a_name_that_shadows_a_needed_built_in_is_changed():
     check_with_adjoint(kernel, {"cos": np.arange(3.0), "tan": 2.0})
 
 
-@pytest.mark.parametrize("call", ["sq(cos({}))", "sin(c + {})"])
+@pytest.mark.parametrize("call", ["sq(cos({}))", "sin(c + {})", "c - ({}) - c"])
 def test_shared_and_deep_parts_stay_small(call):
     expression = "x[i]"
     for _ in range(60):
@@ -82,6 +88,30 @@ def test_shared_and_deep_parts_stay_small(call):
     kernel = kernel_of(f"def deep(i) = {expression}; y[i] = {expression.replace('x[i]', 'deep(i)')}")
     assert len(with_deep_stack(format_kernel, kernel)) < 10_000
     with_deep_stack(check_round_trip, kernel, ARGUMENTS)
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.tk")), ids=lambda path: path.stem)
+def test_an_adjoint_has_short_lines_and_stores_no_more(path):
+    for kernel in read_spec(path.read_bytes()).kernels:
+        if backward := adjoint(kernel):
+            text = format_kernel(backward, kernel)
+            assert max(map(len, text.splitlines())) <= 100, text
+            [again] = read_spec(text).kernels
+            assert {array.shape for array in again.arrays} == {array.shape for array in backward.arrays}
+
+
+def test_the_adjoint_of_attention_names_its_scores_once():
+    [kernel] = read_spec((EXAMPLES / "attention.tk").read_bytes()).kernels
+    text = format_kernel(adjoint(kernel), kernel)
+    assert "    def score(h, i, j) = sum[d in 0:D](q[h, i, d] * k[h, j, d]) / sqrt(D)\n" in text
+    assert len(re.findall(r"q\[[^]]*\] \* k\[", text)) == 1
+    check_with_adjoint(kernel, arguments_for(kernel))
+
+
+def test_a_def_is_shared_only_where_the_indices_line_up():
+    body = "def p(i, j) = sum[k](sin(a[i, k]) * cos(a[j, k]) * w[k]); y[i, j] = p(i, j) + 2 * p(j, i) + 4 * p(i, i)"
+    assert format_kernel(kernel_of(body)).count("sin(") == 2
+    check_with_adjoint(kernel_of(body), ARGUMENTS)
 
 
 @pytest.mark.parametrize("doc", ['has """ inside', 'ends with "', "two\n\nlines", "a \\ b"])

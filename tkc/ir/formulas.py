@@ -45,13 +45,10 @@ class Formulas:
     ) -> None:
         self.name, self.share = name, share
         self.built_ins: set[str] = set()  # those that the text relies on
-        self.repeated: set[Expr] = set()
         self._pieces: dict[Expr, Piece] = {}
 
     def piece(self, node: Expr) -> Piece:
-        if node in self._pieces:
-            self.repeated.add(node)
-        else:
+        if node not in self._pieces:
             self._pieces[node] = self.share(node, self._piece(node))
         return self._pieces[node]
 

@@ -1,20 +1,42 @@
-"""Prints the IR as `.tk` source that compiles back to the same values."""
+"""Prints the IR as `.tk` source that compiles back to the same values.
+
+A part that is repeated or long becomes a local `def`. Defs are inlined, so the source stores no more than the IR does.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from tkc.ir import build, walk
 from tkc.ir.formulas import ATOM, RESERVED, Formulas, Piece, type_name
-from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Parameter, Scan, Size, Statement, Update
+from tkc.ir.line_breaks import INDENT, bracket_opened, statement_lines
+from tkc.ir.nodes import (
+    Apply,
+    Array,
+    Const,
+    Define,
+    Expr,
+    Index,
+    Kernel,
+    Parameter,
+    Read,
+    Reduce,
+    Scan,
+    Select,
+    Size,
+    Statement,
+    Update,
+)
+from tkc.ir.patterns import Patterns
 from tkc.ir.scopes import unclamped
-from tkc.ir.types import Precision, Type
+from tkc.ir.types import BOOL, Precision, Type
 
 _UPDATES = {"sum": "+=", "min": "min=", "max": "max="}
-_LONGEST_REPEAT = 60  # characters; a longer part that a statement has twice becomes a def
-_DEEPEST = 50  # levels of operations that may each add a pair of brackets
+_LONGEST_REPEAT = 28  # characters; a longer part that the kernel has twice becomes a def
+_LONGEST_OPERAND = 66  # characters; a longer one becomes a def, unless it is the start of a chain
+_STEMS = {"sum": "total", "prod": "product", "min": "least", "max": "peak", "argmin": "winner", "argmax": "winner"}
 
 
 def format_expr(expr: Expr) -> str:
@@ -22,11 +44,31 @@ def format_expr(expr: Expr) -> str:
     return Formulas().piece(expr).text
 
 
-def format_kernel(kernel: Kernel) -> str:
-    """The source, ending with a newline. A name that would shadow a built-in that it needs gains a `_`."""
-    trial = _KernelPrinter(kernel, (), None)
+def format_kernel(kernel: Kernel, original: Kernel | None = None) -> str:
+    """The source, ending with a newline. A name that would shadow a built-in that it needs gains a `_`.
+
+    If `kernel` was derived from `original`, the temporaries of that which it recomputes get their names back.
+    """
+    recomputed = _recomputed(kernel, original) if original else {}
+    trial = _KernelPrinter(kernel, (), recomputed)
     trial.text()
-    return _KernelPrinter(kernel, trial.built_ins, trial.repeated).text()
+    return _KernelPrinter(kernel, trial.built_ins, recomputed).text()
+
+
+def _recomputed(kernel: Kernel, original: Kernel) -> dict[Expr, str]:
+    """The values of the arrays that only `original` stores, with their names."""
+    stored, inlined = set(kernel.arrays), dict[Array, tuple[tuple[Index, ...], Expr]]()
+
+    def expanded(node: Expr) -> Expr:
+        if not isinstance(node, Read) or node.array not in inlined:
+            return node
+        indices, value = inlined[node.array]
+        return walk.substitute(value, dict(zip(indices, node.subscripts, strict=True)))
+
+    for statement in original.statements:
+        if isinstance(statement, Define) and statement.array not in stored:
+            inlined[statement.array] = statement.indices, walk.rewrite(statement.value, expanded)
+    return {value: array.name for array, (_, value) in inlined.items() if not isinstance(value, Read)}
 
 
 def _updated_in_place(kernel: Kernel) -> set[Array]:
@@ -39,17 +81,33 @@ def _updated_in_place(kernel: Kernel) -> set[Array]:
     return {array for array in previous if uses[array] == 1}
 
 
-class _KernelPrinter:
-    """A trial run, with None for `shared`, finds the built-ins and the repeated parts for the real one."""
+def _continues_chain(node: Expr) -> bool:
+    """As the last operator of `a + b - c` or of `a and b and c` does."""
 
-    def __init__(self, kernel: Kernel, avoided: Collection[str], shared: dict[str, set[Expr]] | None) -> None:
-        self.kernel, self.shared = kernel, shared
+    def chain(link: Expr) -> str | None:
+        if isinstance(link, Select) and link.otherwise is build.FALSE:
+            return "and"
+        return "+" if isinstance(link, Apply) and link.op in ("add", "sub") else None
+
+    return chain(node) is not None and chain(node) == chain(node.children[0])
+
+
+class _KernelPrinter:
+    """A trial run finds the built-ins, which the real one then leaves unshadowed."""
+
+    def __init__(self, kernel: Kernel, avoided: Collection[str], recomputed: Mapping[Expr, str]) -> None:
+        self.kernel = kernel
         self.built_ins: set[str] = set()
-        self.repeated: dict[str, set[Expr]] = {}  # by the name of the array that a statement writes
+        self._patterns = Patterns()
+        roots = [root for statement in kernel.statements for root in walk.expressions(statement)]
+        self._uses = self._patterns.uses(roots)
+        self._unfinished = {node.children[0] for node in walk.nodes(*roots) if _continues_chain(node)}
+        self._stems = {self._patterns.instance(value).pattern: name for value, name in recomputed.items()}
+        self._defs: dict[int, tuple[str, list[int]] | None] = {}  # by pattern: the name, and the order of its indices
+        self._serials: Counter[str] = Counter()
         self._in_place = _updated_in_place(kernel)
         self._taken = {*avoided, *RESERVED}
         self._names: dict[tuple[bool, str], str] = {}  # by whether it is an index
-        self._parts = 0
         for array in (*kernel.arguments, *kernel.results):
             self._name(array)
         for size in kernel.sizes:
@@ -76,11 +134,11 @@ class _KernelPrinter:
         kernel, formulas = self.kernel, Formulas(self._name)
         parameters = ", ".join(self._parameter(parameter, formulas) for parameter in kernel.parameters)
         self.built_ins |= formulas.built_ins
-        lines = list(_docstring(kernel.doc))
+        header = f"kernel {kernel.name}({parameters}) -> {', '.join(map(self._name, kernel.results))}:"
+        lines = [*bracket_opened(header, ""), *(INDENT + line if line else "" for line in _docstring(kernel.doc))]
         for statement in kernel.statements:
             lines += self._statement(statement)
-        header = f"kernel {kernel.name}({parameters}) -> {', '.join(map(self._name, kernel.results))}:\n"
-        return header + "".join(f"    {line}\n" if line else "\n" for line in lines)
+        return "".join(f"{line}\n" for line in lines)
 
     def _parameter(self, parameter: Parameter, formulas: Formulas) -> str:
         default = "" if parameter.default is None else f" = {formulas.number(parameter.default).text}"
@@ -92,55 +150,74 @@ class _KernelPrinter:
 
     def _statement(self, statement: Statement) -> list[str]:
         defs: list[str] = []
-        depths: dict[Expr, int] = {}
+        places = {loop.index: place for place, loop in enumerate(walk.loops_of(statement))}
 
         def share(node: Expr, piece: Piece) -> Piece:
-            continues_sum = piece.level != ATOM and getattr(node, "op", "") in ("add", "sub")
-            below = [depths.get(child, 0) + (n or not continues_sum) for n, child in enumerate(node.children[:2])]
-            depths[node] = max([*below, *(depths.get(child, 0) + 1 for child in node.children[2:])], default=0)
-            is_repeated = self.shared is None or node in self.shared[statement.array.name]
-            if not node.children or not (is_repeated and len(piece.text) > _LONGEST_REPEAT or depths[node] > _DEEPEST):
+            pattern, indices = self._patterns.instance(node)
+            is_new = pattern not in self._defs
+            if is_new:
+                order = sorted(range(len(indices)), key=lambda n: places.get(indices[n], len(places)))
+                needs_def = self._needs_def(node, piece, node is statement.value)
+                self._defs[pattern] = (self._def_name(node), order) if needs_def else None
+            if not (found := self._defs[pattern]):
                 return piece
-            self._parts, depths[node] = self._parts + 1, 0
-            indices = ", ".join(map(self._name, sorted(node.free, key=lambda index: index.name)))
-            call = f"{self._unused(f'part{self._parts}')}({indices})"
-            defs.append(f"def {call} = {piece.text}")
+            call = f"{found[0]}({', '.join(self._name(indices[place]) for place in found[1])})"
+            if is_new:
+                defs.extend(statement_lines(f"def {call} =", piece.text))
             return Piece(call, ATOM, piece.type)
 
         formulas, plain = Formulas(self._name, share), Formulas(self._name)
         if isinstance(statement, Update):
-            lines = self._update(statement, formulas, plain)
+            before, lines = self._update(statement, formulas, plain)
         else:
-            lines = self._definition(statement, formulas, plain)
+            before, lines = self._definition(statement, formulas, plain)
         self.built_ins |= formulas.built_ins | plain.built_ins
-        self.repeated[statement.array.name] = formulas.repeated
-        return [*lines[:-1], *defs, lines[-1]]
+        return [*before, *defs, *lines]
 
-    def _definition(self, statement: Define | Scan, formulas: Formulas, plain: Formulas) -> list[str]:
+    def _needs_def(self, node: Expr, piece: Piece, is_whole_value: bool) -> bool:
+        pattern = self._patterns.instance(node).pattern
+        if not node.children:
+            return False
+        if pattern in self._stems or (self._uses[pattern] > 1 and len(piece.text) > _LONGEST_REPEAT):
+            return True
+        return len(piece.text) > _LONGEST_OPERAND and not is_whole_value and node not in self._unfinished
+
+    def _def_name(self, node: Expr) -> str:
+        if stem := self._stems.get(self._patterns.instance(node).pattern):
+            return self._unused(stem)
+        while isinstance(node, Apply) and node.op in ("cast", "stop_gradient"):
+            node = node.args[0]
+        stem = _STEMS.get(node.op, "part") if isinstance(node, Reduce) else "test" if node.type == BOOL else "part"
+        self._serials[stem] += 1
+        return self._unused(f"{stem}{self._serials[stem]}")
+
+    def _definition(self, statement: Define | Scan, formulas: Formulas, plain: Formulas) -> tuple[list[str], list[str]]:
+        """The lines that go before its defs, and those after them."""
         array, value = statement.array, formulas.piece(statement.value)
+        declaration = self._declaration(array, plain)
         if isinstance(statement.value, Const):
             is_zero = value.text in ("0", "0.0", "False", "complex(0.0, 0.0)")
-            return [self._declaration(array, plain) + ("" if is_zero else f" = {value.text}")]
-        line = f"{plain.element(array, statement.indices)} = {value.text}"
-        if statement.indices:
-            line += f" where {plain.binder(walk.loops_of(statement), build.TRUE)}"
+            return bracket_opened(declaration + ("" if is_zero else f" = {value.text}"), INDENT), []
+        clauses = f"where {plain.binder(walk.loops_of(statement), build.TRUE)}" if statement.indices else ""
         if isinstance(statement, Scan):
-            line += " scan " + ", ".join("-" * backwards + self._name(index) for index, backwards in statement.order)
+            clauses += " scan " + ", ".join("-" * back + self._name(index) for index, back in statement.order)
         inferred = Type(value.type.kind, Precision.CALL) if value.type.is_weak else value.type
         needs_declaration = inferred != array.type or isinstance(statement, Scan)
-        return [self._declaration(array, plain), line] if needs_declaration else [line]
+        lines = statement_lines(f"{plain.element(array, statement.indices)} =", value.text, clauses)
+        return bracket_opened(declaration, INDENT) if needs_declaration else [], lines
 
-    def _update(self, statement: Update, formulas: Formulas, plain: Formulas) -> list[str]:
-        array, lines = statement.array, []
+    def _update(self, statement: Update, formulas: Formulas, plain: Formulas) -> tuple[list[str], list[str]]:
+        array, before = statement.array, []
         if statement.previous not in self._in_place:
             indices = tuple(Index(f"i{axis}") for axis in range(len(array.shape)))
-            lines = self._definition(Define(array, indices, build.read(statement.previous, indices)), plain, plain)
+            copy = self._definition(Define(array, indices, build.read(statement.previous, indices)), plain, plain)
+            before = [*copy[0], *copy[1]]
         value, symbol = statement.value, _UPDATES[statement.op]
         if symbol == "+=" and isinstance(value, Apply) and value.op == "neg":
             value, symbol = value.args[0], "-="
-        line = f"{formulas.element(array, statement.subscripts)} {symbol} {formulas.piece(value).text}"
+        left, text = f"{formulas.element(array, statement.subscripts)} {symbol}", formulas.piece(value).text
         binder = formulas.binder(statement.loops, statement.condition)
-        return [*lines, f"{line} where {binder}" if binder else line]
+        return before, statement_lines(left, text, f"where {binder}" if binder else "")
 
 
 def _docstring(doc: str) -> Iterator[str]:
