@@ -149,4 +149,4 @@ def test_doctor_names_what_is_missing(monkeypatch):
     result = tkc("doctor")
     assert result.exit_code == 1
     assert "pip install scipy" in result.stdout
-    assert 'pip install "tkc[jax]"' in result.stdout
+    assert 'pip install ".[jax]" in a clone' in result.stdout
