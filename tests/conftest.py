@@ -45,7 +45,9 @@ def _use(request, device):
     if device.simulated:
         if request.node.get_closest_marker("heavy"):
             pytest.skip("too much work for the simulated GPU")
-        request.getfixturevalue("monkeypatch").setitem(sys.modules, "cupy", fake_cupy)
+        monkeypatch = request.getfixturevalue("monkeypatch")
+        monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
+        monkeypatch.setitem(sys.modules, "cuda.bindings.driver", fake_cupy.driver)
     return device
 
 

@@ -1,13 +1,15 @@
 """A stand-in for the parts of CuPy that generated modules and the tests use, on host memory.
 
 Put it in sys.modules as `cupy`, and let `tests.simulator.install` replace the launches. As in CuPy, an array is no
-NumPy array and never turns into one by itself. There are two devices.
+NumPy array and never turns into one by itself. There are two devices. `driver` stands in for `cuda.bindings.driver`.
 """
 
 import ctypes
+import itertools
 import operator
 import threading
 import weakref
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +22,7 @@ class _State(threading.local):
     def __init__(self):
         self.device = 0
         self.streams = []
+        self.allocator = None
 
 
 _state = _State()
@@ -45,10 +48,22 @@ class Device:
         pass
 
 
+class Graph:
+    """The work has run during the capture, so a graph has nothing left to do."""
+
+    numbers = itertools.count(1)
+    capturing = {}  # by stream
+
+    def __init__(self):
+        self.number = next(self.numbers)
+
+    def launch(self, stream=None):
+        pass
+
+
 class Stream:
     def __init__(self, null=False, non_blocking=False):
         self.ptr = 0 if null else id(self)
-        self._capturing = False
 
     def __enter__(self):
         _state.streams.append(self)
@@ -58,15 +73,13 @@ class Stream:
         _state.streams.pop()
 
     def begin_capture(self):
-        self._capturing = True
+        Graph.capturing[self.ptr] = Graph()
 
     def end_capture(self):
-        """The work has run already, so the graph has nothing left to do."""
-        self._capturing = False
-        return SimpleNamespace(launch=lambda stream=None: None)
+        return Graph.capturing.pop(self.ptr)
 
     def is_capturing(self):
-        return self._capturing
+        return self.ptr in Graph.capturing
 
     def synchronize(self):
         pass
@@ -81,6 +94,31 @@ class MemoryPointer:
 
     def __add__(self, offset):
         return MemoryPointer(self.ptr + offset, self.device_id, self.mem)
+
+
+class MemoryPool:
+    """Never reuses anything."""
+
+    def __init__(self, allocator):
+        self.malloc = allocator
+
+
+def _allocate(size):
+    memory = np.full(size, 0xFF, np.uint8)
+    return MemoryPointer(memory.ctypes.data, _state.device, memory)
+
+
+def get_allocator():
+    return _state.allocator or _allocate
+
+
+@contextmanager
+def using_allocator(allocator):
+    outer, _state.allocator = _state.allocator, allocator
+    try:
+        yield
+    finally:
+        _state.allocator = outer
 
 
 class _Allocations:
@@ -170,7 +208,7 @@ for _name in ["getitem", "len", "float", "complex", "index", "neg", "add", "radd
 def empty(shape, dtype=float):
     """Aligned as CuPy's pool aligns, and full of NaN or -1."""
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
-    memory = np.full(int(np.prod(shape)) * np.dtype(dtype).itemsize + 256, 0xFF, np.uint8)
+    memory = get_allocator()(int(np.prod(shape)) * np.dtype(dtype).itemsize + 256).mem
     return _wrap(np.ndarray(shape, dtype, memory, -memory.ctypes.data % 256), _state.device)
 
 
@@ -205,12 +243,43 @@ def asnumpy(array):
     return array.get() if isinstance(array, ndarray) else np.asarray(array)
 
 
+def _host_alloc(size, flags):
+    """Mapped host memory, which kernels may touch."""
+    _pinned.append(empty(size, np.uint8))
+    return _pinned[-1].data.ptr
+
+
+_pinned = []
 array = asarray
 broadcast_to = _lifted(np.broadcast_to)
 lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_lifted(np.lib.stride_tricks.as_strided)))
 cuda = SimpleNamespace(
     Device=Device,
     Stream=Stream,
+    MemoryPool=MemoryPool,
+    get_allocator=get_allocator,
+    using_allocator=using_allocator,
     get_current_stream=lambda device_id=-1: _state.streams[-1] if _state.streams else Stream.null,
-    runtime=SimpleNamespace(getDevice=lambda: _state.device, getDeviceCount=lambda: DEVICE_COUNT),
+    runtime=SimpleNamespace(
+        getDevice=lambda: _state.device, getDeviceCount=lambda: DEVICE_COUNT, hostAlloc=_host_alloc
+    ),
+)
+
+
+def _capture_info(stream):
+    graph = Graph.capturing[stream]
+    return 0, 1, graph.number, graph, [], 0
+
+
+def _retain_user_object(graph, token, count, flags):
+    weakref.finalize(graph, *token)
+    return (0,)
+
+
+driver = SimpleNamespace(
+    cuStreamGetCaptureInfo=_capture_info,
+    cuUserObjectCreate=lambda pointer, destroy, *_: (0, (ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destroy), pointer)),
+    cuGraphRetainUserObject=_retain_user_object,
+    CUuserObject_flags=SimpleNamespace(CU_USER_OBJECT_NO_DESTRUCTOR_SYNC=1),
+    CUuserObjectRetain_flags=SimpleNamespace(CU_GRAPH_USER_OBJECT_MOVE=1),
 )

@@ -33,7 +33,8 @@ def test_gemm(device, dtype):
         if device == "cpu":
             cpu_gemm(*arguments)
         else:
-            cuda_gemm(stream.ptr, *arguments)
+            workspace = cupy.empty(2**20, np.uint8)
+            cuda_gemm((stream.ptr, workspace.data.ptr, workspace.nbytes), *arguments)
             stream.synchronize()
             memory = copy.get()
         np.testing.assert_allclose(memory[2].mT, expected, atol=100 * np.finfo(dtype).eps, rtol=0)

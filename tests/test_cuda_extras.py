@@ -28,7 +28,7 @@ def test_cupy_has_what_the_runtime_names():
 
 def test_cublas_has_what_the_runtime_calls():
     products = [f"{letter.upper()}gemm{form}" for letter in BLAS_LETTERS.values() for form in ("_v2", "StridedBatched")]
-    for name in ("Create_v2", "SetStream_v2", *products):
+    for name in ("Create_v2", "SetStream_v2", "SetWorkspace_v2", "SetMathMode", *products):
         assert hasattr(cublas_library(), f"cublas{name}"), name
 
 

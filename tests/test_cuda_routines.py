@@ -10,8 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import tkc
 from templates.runtime import cuda_routines
+from templates.runtime.cuda_compiler import cuda_ptx
 from templates.runtime.cuda_routines import cuda_properties, cuda_read, load_cuda_routine
+from tests import fake_cupy, simulator
 from tests.routines import REAL_GPU, Sketch
 
 
@@ -36,6 +39,37 @@ def test_ptx_uses_the_short_instructions(cc):
     assert ptx.count("ld.global.nc.v") == 2 and ptx.count("st.global.v") == 1 and ".maxntid 128" in ptx
     assert ptx.count("ex2.approx") == 4 and ("max.NaN" in ptx) == (cc >= (8, 0))
     assert "bra" not in ptx and "fma" not in ptx and "mul.rn.f32" in ptx
+
+
+@pytest.mark.parametrize("cc", [(3, 5), (99, 9)])
+def test_an_unsupported_gpu_is_named(cc):
+    with pytest.raises(RuntimeError, match=f"compute capability {cc[0]}.{cc[1]}, is not supported"):
+        cuda_ptx(adding(), cc)
+
+
+def test_compiling_leaves_numpy_alone(monkeypatch):
+    monkeypatch.delitem(vars(np), "row_stack", raising=False)
+    assert ".entry" in cuda_ptx(adding(), (9, 0))
+    assert "row_stack" not in vars(np)
+
+
+def test_planning_reads_the_gpu_of_the_arrays(monkeypatch):
+    asked = []
+
+    def properties(device):
+        asked.append(device)
+        return {"multiProcessorCount": 4, "major": 9, "minor": 0}
+
+    ops = tkc.load("kernel total(x: real[N]) -> s:\n    s = sum[i](x[i])\n", order=0)
+    real_properties = ops.cuda_properties
+    simulator.install(ops)
+    ops.cuda_properties = real_properties
+    monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
+    monkeypatch.setattr(fake_cupy.cuda.runtime, "getDeviceProperties", properties, raising=False)
+    with fake_cupy.cuda.Device(1):
+        x = fake_cupy.ones(10_000)
+    assert ops.total(x).get() == 10_000
+    assert asked == [1]
 
 
 class OldDriver:

@@ -7,6 +7,14 @@ import functools
 import numpy as np
 
 BLAS_LETTERS = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
+CUBLAS_ALIGNMENT = 256  # of a workspace
+CUBLAS_WORKSPACE_RANGE = (2**20, 2**24)  # bytes
+CUBLAS_PARTIAL_RESULTS = 32  # that cuBLAS gets room for, when it cuts a sum to keep the GPU busy
+
+
+def cublas_workspace_bytes(result_bytes: int) -> int:
+    least, most = CUBLAS_WORKSPACE_RANGE
+    return max(least, min(CUBLAS_PARTIAL_RESULTS * result_bytes, most)) + CUBLAS_ALIGNMENT
 
 
 @functools.lru_cache(maxsize=64)

@@ -10,9 +10,9 @@ from .cpu_emitter import CPU_TABLE_HEADER, CpuEmitter
 from .cpu_native import NativeLibrary, machine_code, native_image
 from .cpu_pool import POOL_WORDS, pool_driver
 from .cpu_target import host_target, host_threads
-from .disk_cache import COMPILE_LOCK
 from .llvm_emitter import argument_formats
 from .loops import Routine
+from .process_state import COMPILE_LOCK
 
 
 class CpuRoutine:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .binding import Operand
+from .cuda_graphs import GRAPH_MEMORIES, GraphMemory, free_destroyed_graphs, graph_memory
 from .declaration import KernelTask
 from .eager_libraries import EagerLibrary, WarmCall, has_whole_elements, strided_operand
+from .float_mode import default_float_mode
 from .interface import Shape
 from .libraries import ArrayLibrary, made_once, numpy_dtype
 from .numpy_arrays import NUMPY_LIBRARY
@@ -44,10 +47,47 @@ class CupyLibrary(EagerLibrary):
         if self.current_ordinal() != call.ordinal:
             with self.cupy.cuda.Device(call.ordinal):
                 return self.execute(call, addresses, outputs)
+        if GRAPH_MEMORIES:
+            free_destroyed_graphs()
         stream = self.current_stream(call.ordinal)
-        capturing = call.waits and stream.ptr != 0 and stream.is_capturing()
-        launch = call.plan_without_waiting.launch if capturing else call.launch
-        return self.launch(call, launch, addresses, outputs, stream.ptr)
+        if not stream.ptr or not stream.is_capturing():
+            return self.launch(call, call.launch, addresses, outputs, stream.ptr)
+        launch = call.plan_without_waiting.launch if call.waits else call.launch
+        with self.allocating_on(call.device):
+            return self.launch(call, launch, addresses, outputs, stream.ptr)
+
+    def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
+        if task.program == "backward":  # the user has no way to keep a pullback's residuals alive
+            self.keep_if_captured(self.current_ordinal(), values)
+        return self.run_eagerly(task, values)
+
+    def stream_on(self, ordinal: int) -> int:
+        return int(self.current_stream(ordinal).ptr)
+
+    def keep_if_captured(self, ordinal: int, arrays: Sequence[Any]) -> None:
+        if memory := self._capturing_graph(ordinal):
+            for array in arrays:
+                if isinstance(array, self.array_type):
+                    memory.keep(array)
+
+    def _capturing_graph(self, ordinal: int) -> GraphMemory | None:
+        stream = self.current_stream(ordinal)
+        return graph_memory(self.cupy, stream.ptr) if stream.ptr and stream.is_capturing() else None
+
+    def private_copy(self, array: Any) -> Any:
+        with self.allocating_on(f"cuda:{array.data.device_id}"):
+            return array.copy("K")
+
+    @contextmanager
+    def allocating_on(self, device: str) -> Iterator[None]:
+        """Every CuPy array is made inside this, so that a graph that is being captured keeps its memory."""
+        ordinal = int(device.partition(":")[2])
+        with self.cupy.cuda.Device(ordinal):
+            if memory := self._capturing_graph(ordinal):
+                with self.cupy.cuda.using_allocator(memory.pool.malloc):
+                    yield
+            else:
+                yield
 
     def describe_array(self, array: Any) -> Operand:
         return strided_operand(array, array.data.ptr, f"cuda:{array.data.device_id}")
@@ -62,12 +102,12 @@ class CupyLibrary(EagerLibrary):
         if has_whole_elements(array, array.data.ptr):
             return array
         # Byte by byte, since CuPy's own kernels would fault on misaligned elements too.
-        with self.cupy.cuda.Device(array.data.device_id):
+        with self.allocating_on(f"cuda:{array.data.device_id}"):
             octets = self.array_type((*array.shape, array.dtype.itemsize), np.uint8, array.data, (*array.strides, 1))
             return self.array_type(array.shape, array.dtype, octets.copy().data)
 
     def assign(self, target: Any, source: Any) -> None:
-        with self.cupy.cuda.Device(target.data.device_id):
+        with self.allocating_on(f"cuda:{target.data.device_id}"):
             target[...] = source
 
     def current_gpu(self) -> str:
@@ -84,11 +124,11 @@ class CupyLibrary(EagerLibrary):
             return array.get() if on_gpu else array
         if on_gpu and self.device_of(array) == device:
             return array
-        with self.cupy.cuda.Device(int(device.partition(":")[2])):
+        with self.allocating_on(device):
             return self.cupy.asarray(array)
 
     def filled(self, shape: Shape, dtype: str, device: str | None, index: Any, value: Any) -> Any:
-        with self.cupy.cuda.Device(int((device or self.current_gpu()).partition(":")[2])):
+        with self.allocating_on(device or self.current_gpu()), default_float_mode():
             array = self.cupy.zeros(shape, numpy_dtype(dtype))
             array[index] = value
         return array

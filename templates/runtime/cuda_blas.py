@@ -1,6 +1,7 @@
 """Matrix products on raw pointers, through the cuBLAS that CuPy loads.
 
 CuPy's own wrappers run on CuPy's current stream and refuse graph capture, so the library is called directly.
+Each product brings a workspace: the handle's would be shared between streams, which changes the bits, and graphs.
 """
 
 from __future__ import annotations
@@ -10,9 +11,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .blas import BLAS_LETTERS, blas_scalar, check_blas_sizes
+from .blas import BLAS_LETTERS, CUBLAS_ALIGNMENT, blas_scalar, check_blas_sizes
 
 CUBLAS_OPERATIONS = {"N": 0, "T": 1, "C": 2}
+
+# In the default mode, 0, a variable of the environment switches TF32 on. The pedantic mode, 2, forbids it, but would
+# also keep double precision from the tensor cores, where it loses nothing.
+CUBLAS_MATH_MODES = {"float32": 2, "complex64": 2, "float64": 0, "complex128": 0}
+
+CublasPlace = tuple[int, int, int]  # a stream, and the address and bytes of a workspace
 IDLE_CUBLAS_HANDLES: dict[int, list[ctypes.c_void_p]] = {}  # by device
 
 
@@ -36,10 +43,12 @@ def cublas_function(name: str, signature: str) -> Callable[..., None]:
     return checked
 
 
-def call_cublas(stream: int, name: str, signature: str, *arguments: object) -> None:
-    """Borrows a handle, which no two threads may use at once. A new one takes host scalars and does not use TF32."""
+def call_cublas(place: CublasPlace, dtype: str, name: str, signature: str, *arguments: object) -> None:
+    """Borrows a handle, which no two threads may use at once. A new one takes host scalars."""
     import cupy
 
+    stream, workspace, size = place
+    padding = -workspace % CUBLAS_ALIGNMENT
     idle = IDLE_CUBLAS_HANDLES.setdefault(cupy.cuda.runtime.getDevice(), [])
     try:
         handle = idle.pop()
@@ -47,14 +56,16 @@ def call_cublas(stream: int, name: str, signature: str, *arguments: object) -> N
         handle = ctypes.c_void_p()
         cublas_function("cublasCreate_v2", "p")(ctypes.byref(handle))
     try:
-        cublas_function("cublasSetStream_v2", "pp")(handle, stream)
+        cublas_function("cublasSetStream_v2", "pp")(handle, stream)  # which resets the workspace
+        cublas_function("cublasSetWorkspace_v2", "ppl")(handle, workspace + padding, size - CUBLAS_ALIGNMENT)
+        cublas_function("cublasSetMathMode", "pi")(handle, CUBLAS_MATH_MODES[dtype])
         cublas_function(name, "p" + signature)(handle, *arguments)
     finally:
         idle.append(handle)
 
 
 def cuda_gemm(
-    stream: int, dtype: str, transa: str, transb: str, m: int, n: int, k: int,
+    place: CublasPlace, dtype: str, transa: str, transb: str, m: int, n: int, k: int,
     a: int, lda: int, stride_a: int, b: int, ldb: int, stride_b: int,
     beta: complex, c: int, ldc: int, stride_c: int, batch: int,
 ) -> None:  # fmt: skip
@@ -66,7 +77,7 @@ def cuda_gemm(
     head = CUBLAS_OPERATIONS[transa], CUBLAS_OPERATIONS[transb], m, n, k, blas_scalar(dtype, 1)
     lda, ldb = max(1, lda), max(1, ldb)
     if batch == 1:  # the plain call has more kernels to choose from
-        call_cublas(stream, name + "_v2", "iiiiippipippi", *head, a, lda, b, ldb, kept, c, ldc)
+        call_cublas(place, dtype, name + "_v2", "iiiiippipippi", *head, a, lda, b, ldb, kept, c, ldc)
     else:
         operands = a, lda, stride_a, b, ldb, stride_b, kept, c, ldc, stride_c
-        call_cublas(stream, name + "StridedBatched", "iiiiippilpilppili", *head, *operands, batch)
+        call_cublas(place, dtype, name + "StridedBatched", "iiiiippilpilppili", *head, *operands, batch)

@@ -1,44 +1,65 @@
-"""Compiles routines to PTX, which needs no GPU. All that is specific to Numba-CUDA is here."""
+"""Compiles routines to PTX, which needs no GPU. All that is specific to NVVM is here."""
 
 from __future__ import annotations
 
 import functools
+import os
 import re
-from typing import Any
-
-import numpy as np
+from pathlib import Path
 
 from .cuda_emitter import CudaEmitter
 from .loops import Routine
 
-
-def numba_nvvm() -> Any:
-    """Numba-CUDA's wrapper of NVVM. Its Python front end would add seconds, and cannot forbid contraction."""
-    vars(np).setdefault("row_stack", np.vstack)  # Numba-CUDA refers to it, and NumPy 2.5 has dropped it
-    try:
-        from numba.cuda.cudadrv import nvvm
-    except ImportError as error:
-        raise RuntimeError("GPU kernels need Numba-CUDA: pip install 'numba-cuda[cu13]', or [cu12]") from error
-    return nvvm
+NVVM_DATA_LAYOUT = (
+    "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64"
+    "-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
+)
 
 
 @functools.cache
-def cuda_toolchain() -> tuple[str, ...]:
-    """The versions of the packages that shape the PTX, found without the second that importing them takes."""
-    from importlib import metadata
+def nvvm_files() -> tuple[str, str]:
+    """The paths of the NVVM that this process uses, and of libdevice."""
+    try:
+        from cuda.pathfinder import find_bitcode_lib, load_nvidia_dynamic_lib
 
-    names = ("numba-cuda", "nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
-    return tuple(found.version for name in names for found in metadata.distributions(name=name))
+        return str(load_nvidia_dynamic_lib("nvvm").abs_path), find_bitcode_lib("device")
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError("GPU kernels need NVIDIA's NVVM: pip install 'numba-cuda[cu13]', or [cu12]") from error
+
+
+@functools.cache
+def cuda_toolchain() -> tuple[tuple[str, int, float], ...]:
+    """Identifies the files that shape the PTX. NVVM's own version number is the same in many releases."""
+    return tuple((os.path.realpath(path), os.path.getsize(path), os.path.getmtime(path)) for path in nvvm_files())
 
 
 def cuda_ptx(routine: Routine, cc: tuple[int, int]) -> str:
     """PTX for that compute capability, with one entry."""
-    nvvm = numba_nvvm()
-    library = nvvm.NVVM()
+    library, libdevice = nvvm_files()[0], Path(nvvm_files()[1]).read_bytes()
+    from cuda.bindings import nvvm
+
     name = "tkc_" + re.sub(r"[^A-Za-z0-9]+", "_", routine.name)  # what profilers show
-    text = CudaEmitter(routine, cc).module(library.data_layout, library.get_ir_version(), name)
+    text = CudaEmitter(routine, cc).module(NVVM_DATA_LAYOUT, nvvm.ir_version(), name).encode()
     # With fma=0 every sum and product names its rounding, which also keeps ptxas from contracting them.
-    ptx = nvvm.compile_ir(text, arch=f"compute_{cc[0]}{cc[1]}", opt=3, fma=0)
+    options = [f"-arch=compute_{cc[0]}{cc[1]}", "-opt=3", "-fma=0"]
+    program = nvvm.create_program()
+    try:
+        nvvm.add_module_to_program(program, text, len(text), "")
+        nvvm.verify_program(program, len(options), options)
+        nvvm.lazy_add_module_to_program(program, libdevice, len(libdevice), "")
+        nvvm.compile_program(program, len(options), options)
+        nvvm.get_compiled_result(program, ptx := bytearray(nvvm.get_compiled_result_size(program)))
+    except nvvm.nvvmError as error:
+        if error.status == nvvm.Result.ERROR_INVALID_OPTION:
+            raise RuntimeError(
+                f"this GPU, of compute capability {cc[0]}.{cc[1]}, is not supported by the CUDA compiler {library}:"
+                " a GPU before 7.5 needs the packages for CUDA 12, and a very new one needs the latest"
+            ) from error
+        nvvm.get_program_log(program, log := bytearray(nvvm.get_program_log_size(program)))
+        error.add_note(log.decode(errors="replace").rstrip("\0"))
+        raise
+    finally:
+        nvvm.destroy_program(program)
     return ptx.rstrip(b"\0").decode()
 
 

@@ -6,12 +6,15 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from .cuda_compiler import cuda_ptx, cuda_toolchain, link_cubin
-from .disk_cache import COMPILE_LOCK, cached_bytes
+from .disk_cache import cached_bytes
 from .llvm_emitter import argument_formats
 from .loops import Routine
+from .process_state import COMPILE_LOCK
 
 CUDA_ARGUMENT_LIMIT = 512  # words; a launch takes 4 KB
 
@@ -27,22 +30,33 @@ class LaunchArguments(threading.local):
 
 
 LAUNCH_ARGUMENTS = LaunchArguments()
+PLANNED_GPU: ContextVar[int | None] = ContextVar("planned_gpu", default=None)
+
+
+@contextmanager
+def planning_for_gpu(ordinal: int | None) -> Iterator[None]:
+    """None is the current device. Making the device current, and then the old one again, would start a context."""
+    token = PLANNED_GPU.set(ordinal)
+    try:
+        yield
+    finally:
+        PLANNED_GPU.reset(token)
 
 
 def cuda_properties() -> tuple[int, tuple[int, int]]:
-    """The current device's number of multiprocessors and its compute capability."""
+    """The number of multiprocessors and the compute capability of the GPU that is being planned for."""
     import cupy
 
-    return device_properties(cupy.cuda.runtime.getDevice())
+    ordinal = PLANNED_GPU.get()
+    return device_properties(cupy.cuda.runtime.getDevice() if ordinal is None else ordinal)
 
 
 @functools.cache
 def device_properties(device: int) -> tuple[int, tuple[int, int]]:
     import cupy
 
-    attribute = cupy.cuda.runtime.deviceGetAttribute
-    multiprocessors, major, minor = (attribute(number, device) for number in (16, 75, 76))  # of cudaDeviceAttr
-    return multiprocessors, (major, minor)
+    properties = cupy.cuda.runtime.getDeviceProperties(device)
+    return properties["multiProcessorCount"], (properties["major"], properties["minor"])
 
 
 def cuda_read(address: int, count: int, stream: int) -> tuple[int, ...]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 from .binding import BoundTask, Operand, dtype_bytes
 from .declaration import KernelTask
+from .float_mode import default_float_mode, is_default_float_mode
 from .interface import Plan, Shape
 from .libraries import ArrayLibrary, check_target, common_device, plan_task
 from .workspaces import KEPT_WORKSPACE, borrowed_workspace
@@ -56,15 +56,15 @@ class WarmCall:
             if operand.device is None
         ]
         self.direct_targets: dict[Any, list[int]] = {}  # layouts of `out` that need no temporary: their bytes
+        spans = enumerate(map(byte_span, bound.operands.values()))
+        self.input_spans = [(position, low, high) for position, (low, high) in spans if high]
+        self._plan_without_waiting: Plan | None = None
 
-    @cached_property
+    @property
     def plan_without_waiting(self) -> Plan:
-        return plan_task(self.bound, self.device, poison=True)
-
-    @cached_property
-    def input_spans(self) -> list[tuple[int, int, int]]:
-        spans = enumerate(map(byte_span, self.bound.operands.values()))
-        return [(position, low, high) for position, (low, high) in spans if high]
+        if self._plan_without_waiting is None:  # in Python 3.11, `cached_property` has a lock that a fork leaves held
+            self._plan_without_waiting = plan_task(self.bound, self.device, poison=True)
+        return self._plan_without_waiting
 
 
 class EagerLibrary(ArrayLibrary):
@@ -86,6 +86,16 @@ class EagerLibrary(ArrayLibrary):
     def default_device(self) -> str:
         return "cpu"
 
+    def has_data(self, values: Sequence[Any]) -> bool:
+        return True
+
+    def stream_on(self, ordinal: int) -> int:
+        """The address of the current stream of that GPU."""
+        raise NotImplementedError
+
+    def keep_if_captured(self, ordinal: int, arrays: Sequence[Any]) -> None:
+        """Keeps the memory of arrays that a graph under capture touches, if the library's allocator does not."""
+
     def is_writable(self, array: Any) -> bool:
         return True
 
@@ -98,6 +108,9 @@ class EagerLibrary(ArrayLibrary):
     def launch(
         self, call: WarmCall, launch: Any, addresses: list[Any], outputs: Sequence[Any] | None, stream: int
     ) -> Sequence[Any]:
+        if call.numbers and not is_default_float_mode():  # converting a number may flush or round it
+            with default_float_mode():
+                return self.launch(call, launch, addresses, outputs, stream)
         for position, convert in call.numbers:
             addresses[position] = convert(addresses[position])
         if outputs is None:

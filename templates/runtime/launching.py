@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from operator import itemgetter
 from typing import Any
 
+from .blas import cublas_workspace_bytes
 from .graph import Axis, Buffer, Node, constant, graph_nodes, transform
 from .interface import Request
 from .loops import Routine
@@ -75,6 +76,17 @@ def lifetimes(steps: Sequence[Step], start: int = 0) -> tuple[dict[Buffer, tuple
     return spans, start
 
 
+def leaf_steps(steps: Sequence[Step]) -> Iterator[Launch | Gemm]:
+    """In the order in which `lifetimes` counts them."""
+    for step in steps:
+        yield from leaf_steps(step.steps) if isinstance(step, Repeat) else [step]
+
+
+def cublas_workspace(step: Gemm) -> Buffer:
+    m, n, _, batch = step.extents
+    return Buffer("cublas", "uint8", 0, cublas_workspace_bytes(m * n * batch * step.parts * step.c.buffer.itemsize) - 1)
+
+
 def lay_out(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
     """Offsets in the workspace, which buffers share when they are never alive together; and its size."""
     placed: list[tuple[int, int, Buffer]] = []
@@ -108,6 +120,11 @@ class Launcher:
         spans, end = lifetimes(steps)
         if faults:
             spans[faults.buffer] = (0, end)
+        self.blas_workspaces: dict[int, Buffer] = {}  # by the identity of the step
+        for position, step in enumerate(leaf_steps(steps)):
+            if isinstance(step, Gemm) and request.device == "cuda":
+                buffer = self.blas_workspaces.setdefault(id(step), cublas_workspace(step))
+                spans[buffer] = spans.get(buffer, (position,))[0], position
         offsets, self.workspace = lay_out({buffer: span for buffer, span in spans.items() if buffer not in self.places})
         self.offsets = list(offsets.values())
         self.complex_numbers = [place for place, t in enumerate(inputs) if t and t.by_value and t.parts == 2]
@@ -189,13 +206,15 @@ class Launcher:
         ]
         dtype = step.c.buffer.dtype if step.parts == 1 else f"complex{16 * step.c.buffer.itemsize}"
         head = (dtype, step.a.operation, step.b.operation, m, n, k)
+        workspace = self.blas_workspaces.get(id(step))
 
         def multiply(table: list[Any], stream: int) -> None:
             a, b, c = ((address(table), leading, stride) for address, leading, stride in operands)
-            if self.request.device == "cuda":
+            if workspace:
                 from .cuda_blas import cuda_gemm
 
-                cuda_gemm(stream, *head, *a, *b, float(step.accumulates), *c, batch)
+                place = stream, table[self.places[workspace]], workspace.nbytes
+                cuda_gemm(place, *head, *a, *b, float(step.accumulates), *c, batch)
             else:
                 from .cpu_blas import cpu_gemm
 

@@ -38,11 +38,15 @@ def common_device(task: KernelTask, places: Sequence[str | None]) -> str | None:
 
 
 def plan_task(bound: BoundTask, device: str, poison: bool = False) -> Plan:
-    if device != "cpu":
-        from .cuda_arrays import cupy_library
+    if device == "cpu":
+        return make_plan(bound.request(device, poison))
+    from .cuda_arrays import cupy_library
+    from .cuda_routines import planning_for_gpu
 
-        cupy_library()  # every library's kernels are launched through CuPy; this says what is missing
-    return make_plan(bound.request(device, poison))
+    cupy_library()  # every library's kernels are launched through CuPy; this says what is missing
+    ordinal = device.partition(":")[2]  # XLA names none before it launches
+    with planning_for_gpu(int(ordinal) if ordinal else None):
+        return make_plan(bound.request(device, poison))
 
 
 class ArrayLibrary:
@@ -103,6 +107,22 @@ class ArrayLibrary:
 
     def is_traced(self, values: Sequence[Any]) -> bool:
         """Whether a framework may differentiate or transform what is computed from these."""
+        return False
+
+    def private_copy(self, array: Any) -> Any:
+        """An array of the same values, which later changes to this one do not reach."""
+        return array.copy()
+
+    def version_of(self, array: Any) -> int | None:
+        """A count of the changes in place, if the library keeps one."""
+        return None
+
+    def has_data(self, values: Sequence[Any]) -> bool:
+        """Whether the arrays lie in memory that can be read now, through `EagerLibrary.probe`."""
+        return False
+
+    def is_symbolic(self, task: KernelTask, values: Sequence[Any]) -> bool:
+        """Whether a framework is tracing the call for sizes that it does not know yet."""
         return False
 
 

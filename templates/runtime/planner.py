@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-import threading
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,12 +16,14 @@ from .algebra import (
 )
 from .copies import without_copies
 from .finishing import plan_scheduled
+from .float_mode import default_float_mode
 from .graph import Buffer, Nest, graph_nodes, volume
 from .hoisting import hoist_buried_reducers, hoist_repeated_values, scratch_budget
 from .interface import Layout, Plan, Request
 from .launching import Launcher
 from .layouts import is_transposed, often_turned
 from .phases import with_phases_unrolled
+from .process_state import COMPILE_LOCK
 from .repair import plan_with_repair
 from .rows import split_rows, with_plain_rows_parallel, with_short_rows_unrolled
 from .scheduling import choose_schedule
@@ -36,12 +37,11 @@ TUNING_FLOOR = 4096  # operations, below which a nest gets plain loops that serv
 COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 DEEPEST_GRAPH = 20_000
 
-planning_lock = threading.RLock()
-
 
 @contextmanager
-def room_to_recurse() -> Iterator[None]:
-    with planning_lock:
+def planning_context() -> Iterator[None]:
+    """Room to recurse, and the floating-point mode in which constants are folded."""
+    with COMPILE_LOCK, default_float_mode():
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, DEEPEST_GRAPH))
         try:
@@ -51,7 +51,7 @@ def room_to_recurse() -> Iterator[None]:
 
 
 def make_plan(request: Request) -> Plan:
-    with room_to_recurse():
+    with planning_context():
         planner = Planner(request)
         request.program(planner)
         if request.device == "cpu" and (copied := planner.better_copied()):
@@ -134,10 +134,12 @@ class Planner:
         if checks and self.request.poison:
             with steps.only_if(self.faults.buffer):
                 for buffer in buffers:
-                    steps.fill("poison", [buffer], math.nan if "float" in buffer.dtype else -1)
+                    steps.fill(
+                        "poison", [buffer], math.nan if "float" in buffer.dtype else 0 if buffer.dtype == "bool" else -1
+                    )
         inputs = [self.tensors.get(slot) for slot in self.layouts]
         faults = self.faults if checks and not self.request.poison else None
-        launcher = Launcher(self.request, steps.finished(), inputs, buffers, faults, room_to_recurse)
+        launcher = Launcher(self.request, steps.finished(), inputs, buffers, faults, planning_context)
         self.check_allocation(launcher.workspace)
         return Plan(tuple(map(described_output, outputs)), launcher.workspace, launcher.launch, launcher.describe)
 
