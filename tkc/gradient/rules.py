@@ -93,6 +93,7 @@ _ROWS: dict[str, Callable[..., Sequence[_Partial]]] = {
     "cast": lambda y, x: [[]],
     "add": lambda y, a, b: [[], []],
     "sub": lambda y, a, b: [[], [_NEGATE]],
+    "subz": lambda y, a, b: [[], [_NEGATE]],
     "neg": lambda y, x: [[_NEGATE]],
     "mul": lambda y, a, b: [[Scale(b, singular=False)], [Scale(a, singular=False)]],
     "mulz": lambda y, a, b: [[b], [a]],

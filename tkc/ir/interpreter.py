@@ -50,6 +50,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _NUMPY_NAMES.split()},
     **{name: getattr(special, name) for name in ("expm1", "log1p", "erf", "erfc", "digamma", "xlogy")},
     "mulz": lambda a, b: 0 if a == 0 or b == 0 else a * b,
+    "subz": lambda a, b: type(a)(0) if a == b else a - b,
     "div": operator.truediv,
     "pow": np.power,
     "powi": np.power,
@@ -167,7 +168,8 @@ class _Evaluator:
                 return terms.prod()
             case "logsumexp":
                 return _logsumexp(terms)
-        rank = 0 if node.rank is None else self.value(node.rank, scope)
+        # The first NaN wins at every rank.
+        rank = 0 if node.rank is None or np.isnan(terms).any() else self.value(node.rank, scope)
         if 0 <= rank < len(terms):
             winner = _ranking(terms, node.op)[rank]
             return terms[winner] if node.op in ("min", "max") else points[winner][node.loops[0].index]
