@@ -1,4 +1,13 @@
-"""Rewrites of a nest that need the sizes and strides of the call: factoring sums, and ordering and joining axes."""
+"""Rewrites of a nest that need the sizes and strides of the call: factoring sums, and ordering and joining axes.
+
+    sum[k, l](a[i, k] * b[k, l] * c[l, j])  ->  sum[k](a[i, k] * sum[l](b[k, l] * c[l, j]))
+    sum[j, k](-2 * x[j] * w[j])             ->  -2 * K * sum[j](x[j] * w[j])
+
+Precondition: a product is reordered only if it is of integers or of three or more different arrays. Out of any
+other sum go only its sign, a constant from 1 to 4 and the lengths of unused axes, none of which can have kept a term
+in range. A term that is a sum or a difference is never taken apart. Axes are reordered or joined only where their
+loops are rectangular and unordered, and every access steps through both alike.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +36,10 @@ from .graph import (
     transform,
     volume,
 )
+from .quotients import with_reciprocals
 
 MOST_FACTORS = 12  # beyond which a product is left as written
+LARGEST_GAIN = 4  # of a constant that leaves a sum
 MOST_SEARCHED = 10  # axes, whose best order is searched for in full
 
 
@@ -93,28 +104,74 @@ def varying_in(nodes: Iterable[Node]) -> frozenset[Axis]:
     return frozenset().union(*(node.free for node in nodes))
 
 
+def is_product(node: Node) -> bool:
+    """A square is none: its root is computed first."""
+    return node.op in ("mul", "mulz") and node.args[0] is not node.args[1]
+
+
+def is_outer_product(factors: Sequence[Node]) -> bool:
+    """Two factors of which each has an axis of its own, as those of a matrix product do."""
+    return len(factors) == 2 and not (factors[0].free <= factors[1].free or factors[1].free <= factors[0].free)
+
+
+def without_gain(term: Node, axes: Sequence[Axis], room: int = MOST_FACTORS) -> tuple[Node, float]:
+    """A product without its signs and its constants from 1 to `LARGEST_GAIN`, and the product of those.
+
+    No value grows by this, and none shrinks by more than a subnormal number can take.
+    """
+    if not room or term.free.isdisjoint(axes):
+        return term, 1
+    if term.op == "neg":
+        rest, gain = without_gain(term.args[0], axes, room - 1)
+        return rest, -gain
+    if not is_product(term):
+        return term, 1
+    parts = [
+        (constant(1, term.dtype), arg.detail)
+        if arg.op == "const" and 1 <= abs(arg.detail) <= LARGEST_GAIN
+        else without_gain(arg, axes, room - 1)
+        for arg in term.args
+    ]
+    gain = parts[0][1] * parts[1][1]
+    return (compute(term.op, parts[0][0], parts[1][0]), gain) if abs(gain) <= LARGEST_GAIN else (term, 1)
+
+
 class Product:
-    """A term as a list of factors, over those divisors that do not vary with `axes`."""
+    """A term as a list of factors. A single array keeps the scalar or the divisor that is written with it.
+
+    `scales` are the others, each with its operation: they keep the terms in range, so they stay inside the sum.
+    """
 
     def __init__(self, term: Node, axes: Sequence[Axis]) -> None:
         self.factors: list[Node] = []
-        self.divisors: list[Node] = []
+        self.scales: list[tuple[str, Node]] = []
         self.op, self.dtype = "mul", term.dtype
         stack = [term]
         while stack:
             node = stack.pop()
+            arrays = [arg for arg in node.args if arg.free]
             if len(self.factors) + len(stack) > MOST_FACTORS or node.free.isdisjoint(axes):
                 self.factors.append(node)
-            elif node.op in ("mul", "mulz"):
+            elif is_product(node) and (len(arrays) == 2 or is_product(arrays[0]) or node.op == "mulz"):
                 self.op = "mulz" if node.op == "mulz" else self.op
                 stack += node.args[::-1]
-            elif node.op == "neg":
-                stack += [node.args[0], constant(-1, self.dtype)]
-            elif node.op == "div" and node.args[1].free.isdisjoint(axes):
-                self.divisors.append(node.args[1])
+            elif node.op == "div" and node.args[1].free.isdisjoint(axes) and is_product(node.args[0]):
+                self.scales.append(("div", node.args[1]))
                 stack.append(node.args[0])
             else:
                 self.factors.append(node)
+        if self.op == "mul" and self.dtype != "int64":  # the scalars of a derivative are factors like its others
+            self.scales += [("mul", factor) for factor in self.factors if not factor.free]
+            self.factors = [factor for factor in self.factors if factor.free]
+
+    @property
+    def may_be_reordered(self) -> bool:
+        """Whether it is of integers, which is exact in any order, or of three or more different arrays."""
+        arrays = set()
+        for factor in self.factors:
+            is_square = factor.op == "mul" and not is_product(factor)
+            arrays.update(factor.args[0].args if is_square and is_product(factor.args[0]) else [factor])
+        return self.dtype == "int64" or sum(bool(array.free) for array in arrays) >= 3
 
     def of(self, factors: Sequence[Node]) -> Node:
         """Multiplies first what varies least, so that it can be computed less often."""
@@ -126,6 +183,15 @@ class Product:
             rest[first] = compute(self.op, rest[first], rest[second])
             del rest[second]
         return rest[0]
+
+    def scaled(self, factors: Sequence[Node]) -> list[Node]:
+        """With each scale on the factor where it costs least; of equals, the last."""
+        rest = list(factors)
+        for op, scale in reversed(self.scales):
+            costs = [volume(factor.free | scale.free) // volume(factor.free) for factor in rest]
+            place = min(reversed(range(len(rest))), key=costs.__getitem__)
+            rest[place] = compute(op, rest[place], scale)
+        return rest
 
 
 def elimination_order(factors: Sequence[frozenset[Axis]], axes: Sequence[Axis]) -> tuple[int, tuple[Axis, ...]]:
@@ -145,37 +211,45 @@ def elimination_order(factors: Sequence[frozenset[Axis]], axes: Sequence[Axis]) 
     return best(frozenset(factors), tuple(axes))
 
 
-def factored_sum(node: Node) -> Node:
-    term, _, mask, *counts = node.args
-    axes = node.detail.axes
-    plain = mask is ALWAYS and is_rectangular(node)
-    if plain and is_splittable(term):
-        return compute("add", *(factored(reducer("sum", axes, part)) for part in term.args))
-    product = Product(term, axes)
-    # Outside a sum that may be empty, a factor that is not finite must not spoil its 0.
-    outside = [
-        f for f in product.factors if f.free.isdisjoint(axes) and (plain or product.op == "mulz" or is_finite(f))
-    ]
-    if product.divisors and not plain:
+def factored(node: Node) -> Node:
+    if node.op != "sum" or node.detail.ordered:
         return node
+    term, gain = without_gain(node.args[0], axes := node.detail.axes)
+    product, outside = Product(term, axes), [] if gain == 1 else [constant(gain, node.dtype)]
+    if node.args[2] is not ALWAYS or not is_rectangular(node):
+        return product.of(outside + uneven_sum_factors(node, term, product))
+    outside += [convert(axis.count, node.dtype) for axis in axes if axis not in term.free]
+    factors = contracted(product, axes) if product.may_be_reordered else []
+    return product.of(outside + (factors or [reducer("sum", [axis for axis in axes if axis in term.free], term)]))
+
+
+def uneven_sum_factors(node: Node, term: Node, product: Product) -> list[Node]:
+    """It may be empty, so only a `mulz` can take a factor outside: an infinite one must not spoil its 0."""
+    outside = []
+    if product.may_be_reordered and not product.scales:
+        invariant = [factor for factor in product.factors if factor.free.isdisjoint(node.detail.axes)]
+        if product.op == "mulz" or not invariant:
+            outside, term = invariant, product.of([factor for factor in product.factors if factor not in invariant])
+    return [*outside, binder("sum", node.detail, term, NOUGHT, node.args[2], node.args[3:])]
+
+
+def contracted(product: Product, axes: Sequence[Axis]) -> list[Node]:
+    """The factors of its sum along the axes that it varies with, in the cheapest order. None if that gains little."""
+    outside = [factor for factor in product.factors if factor.free.isdisjoint(axes)]
     inside = [factor for factor in product.factors if factor not in outside]
-    if not plain:
-        return product.of([*outside, binder("sum", node.detail, product.of(inside), NOUGHT, mask, counts)])
     used = [axis for axis in axes if axis in varying_in(inside)]
-    outside += [convert(axis.count, node.dtype) for axis in axes if axis not in used]
     cost, order = elimination_order([factor.free for factor in inside], used)
-    first = [factor.free for factor in inside if order and order[0] in factor.free]
-    is_matrix_product = len(first) == 2 < len(inside) and not (first[0] <= first[1] or first[1] <= first[0])
-    if 2 * cost > volume(varying_in(inside)) and not is_matrix_product:
-        inside = [reducer("sum", used, product.of(inside))]
-    else:
-        for axis in order:
-            varying = [factor for factor in inside if axis in factor.free]
-            inside = [factor for factor in inside if axis not in factor.free] + [summed(axis, product.of(varying))]
-    result = product.of(outside + inside)
-    for divisor in product.divisors:
-        result = compute("div", result, divisor)
-    return result
+    first = [factor for factor in inside if order and order[0] in factor.free]
+    if not order or (2 * cost > volume(varying_in(inside)) and not (len(inside) > 2 and is_outer_product(first))):
+        is_rescaled = bool(outside) and product.op == "mul" and not is_outer_product(inside)
+        if product.scales or is_rescaled:
+            return []
+        return [*outside, reducer("sum", used, product.of(inside))]
+    for axis in order:
+        varying = [factor for factor in inside if axis in factor.free]
+        term = product.of(product.scaled(varying) if axis is order[-1] else varying)
+        inside = [factor for factor in inside if axis not in factor.free] + [summed(axis, term)]
+    return outside + inside
 
 
 def summed(axis: Axis, term: Node) -> Node:
@@ -184,41 +258,34 @@ def summed(axis: Axis, term: Node) -> Node:
     return reducer("sum", [axis], term)
 
 
-def is_finite(node: Node) -> bool:
-    return node.op == "const" and abs(node.detail) < float("inf")
-
-
-def is_splittable(term: Node) -> bool:
-    """A sum with a product in it, whose sides vary differently. A difference is never taken apart."""
-    if term.op != "add" or term.args[0].free == term.args[1].free:
-        return False
-    return any(side.op in ("mul", "mulz") and all(factor.free for factor in side.args) for side in term.args)
-
-
-def factored(node: Node) -> Node:
-    return factored_sum(node) if node.op == "sum" and not node.detail.ordered else node
-
-
 def with_sums_factored(nest: Nest) -> Nest:
-    return nest._replace(effects=transform(transform(nest.effects, with_common_factor_shared), factored))
+    effects = transform(transform(nest.effects, with_common_factor_shared), factored)
+    return nest._replace(effects=transform(effects, with_reciprocals))
 
 
 def with_common_factor_shared(node: Node) -> Node:
-    """Two products with one matrix as one: `sum(a * m) + sum(b * m)` is `sum((a + b) * m)`."""
+    """Two products with one matrix as one: `sum(mulz(a, m)) + sum(mulz(b, m))` is `sum(mulz(a + b, m))`.
+
+    Only for a derivative, whose cotangents the chain rule adds first too: `a + b` may overflow where `a * m` does not.
+    """
     if node.op != "add" or not all(side.op == "sum" and not side.detail.ordered for side in node.args):
         return node
     first, second = node.args
     if first.detail != second.detail or first.args[1:] != second.args[1:]:
         return node
-    products = [Product(side.args[0], side.detail.axes) for side in node.args]
-    if any(product.divisors or product.op != products[0].op for product in products):
-        return node
-    for common in (factor for factor in products[0].factors if factor in products[1].factors):
-        rests = [list(product.factors) for product in products]
+    sides = []
+    for term, gain in (without_gain(side.args[0], first.detail.axes) for side in node.args):
+        product = Product(term, first.detail.axes)
+        if product.op != "mulz" or not is_product(term):
+            return node
+        factors = product.factors if product.may_be_reordered and not product.scales else term.args
+        sides.append([*factors, constant(gain, node.dtype)])
+    for common in (factor for factor in sides[0] if factor in sides[1]):
+        rests = [list(factors) for factors in sides]
         for rest in rests:
             rest.remove(common)
         if not common.free <= varying_in(rests[0] + rests[1]):
-            term = compute(products[0].op, compute("add", *map(Product.of, products, rests)), common)
+            term = compute("mulz", compute("add", *map(product.of, rests)), common)
             return binder("sum", first.detail, term, NOUGHT, first.args[2], first.args[3:])
     return node
 

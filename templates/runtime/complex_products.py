@@ -34,7 +34,6 @@ def as_complex_product(real: Node, imaginary: Node) -> tuple[list[Node], Contrac
     (p, u), (q, v) = first
     if second.keys() != {(p, v), (q, u)} or first[p, u] * first[q, v] == second[p, v] * second[q, u]:
         return None
-    # BLAS may turn an infinite part into a NaN in both. That suits complex numbers, but not two real sums.
     if not any(node.op == "load" and buffer_of(node).is_complex for node in graph_nodes([p, u])):
         return None
     left = [signed(first[p, u], p), signed(second[q, u], q)]

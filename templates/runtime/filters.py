@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from .algebra import is_rectangular
 from .graph import (
     ALWAYS,
+    Nest,
     Node,
     binder,
     compute,
@@ -14,7 +15,9 @@ from .graph import (
     conjoin,
     constant,
     equals,
+    transform,
     with_args,
+    with_detail,
 )
 from .survey import Survey
 from .triangles import diagonals_of, support_of
@@ -46,6 +49,19 @@ def with_factor_filtered(total: Node, factor: Node) -> Node:
     )
 
 
+def with_zeroed_reads_marked(nest: Nest, zeroed: Container[tuple[Node, Node]]) -> Nest:
+    """`zeroed` has reads, each with a filter that it is 0 outside of. Only a sum with that very filter may know."""
+
+    def rule(node: Node) -> Node:
+        if node.op != "sum" or node.args[0].op not in ("mul", "mulz"):
+            return node
+        term, position, mask, *counts = node.args
+        factors = [with_detail(arg, filtered=True) if (arg, mask) in zeroed else arg for arg in term.args]
+        return with_args(node, [with_args(term, factors), position, mask, *counts])
+
+    return nest._replace(effects=transform(nest.effects, rule))
+
+
 def with_mask_on_factors(node: Node) -> Node | None:
     """A filtered product, or sum of products, as a plain one whose factors are 0 where the filter fails."""
     if node.op == "select" and equals(node.args[2], 0):
@@ -53,7 +69,8 @@ def with_mask_on_factors(node: Node) -> Node | None:
     if node.op != "sum" or node.args[2] is ALWAYS or not all(axis.exact for axis in node.detail.axes):
         return None
     term, position, mask, *counts = node.args
-    product = masked_product(term, mask)
+    is_zeroed = term.op == "mul" and any(factor.op == "load" and factor.detail.filtered for factor in term.args)
+    product = term if is_zeroed else masked_product(term, mask)
     position = support_of(diagonals_of(mask)) if diagonals_of(mask) else position
     return product and binder("sum", node.detail, product, position, ALWAYS, counts)
 
@@ -62,8 +79,6 @@ def masked_product(product: Node, mask: Node) -> Node | None:
     """Only if each test is made less often than the product: by a read that has it already, or for a shared factor."""
     if product.op != "mul":
         return None
-    if any(factor.op == "load" and factor.detail.filtered and mask.free <= factor.free for factor in product.args):
-        return product
     factors, tests, left = [], conditions_of(mask), set(conditions_of(mask))
     for factor in product.args:
         made = conditions_of(factor.args[1]) if factor.op == "load" else []

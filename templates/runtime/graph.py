@@ -161,6 +161,11 @@ class Nest(NamedTuple):
     outer: tuple[Axis, ...]
     effects: tuple[Node, ...]
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether running it, or a part of it, twice does no harm."""
+        return all(effect.op != "update" and not effect.volatile for effect in self.effects)
+
 
 interned_nodes: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 
@@ -337,6 +342,17 @@ def float_node(op: str, args: tuple[Node, ...], dtype: str) -> Node:
     return new_node(op, args, dtype)
 
 
+def separable_sum(first: Node, second: Node) -> Node:
+    """An addition whose operands an enclosing sum may take as terms of its own, since their sizes bound its error."""
+    total = compute("add", first, second)
+    is_new = total.op == "add" and total.args == (first, second) and total.dtype != "int64"
+    return new_node("add", total.args, total.dtype, "separable") if is_new else total
+
+
+def is_separable(node: Node) -> bool:
+    return node.op == "add" and node.detail == "separable"
+
+
 def integer_node(op: str, args: tuple[Node, ...]) -> Node:
     a, b = args[0], args[-1]
     op = "mul" if op == "mulz" else op
@@ -390,6 +406,8 @@ def with_args(node: Node, args: Sequence[Node]) -> Node:
         return load_node(node.detail, *args)
     if node.op == "cast":
         return convert(args[0], node.dtype)
+    if is_separable(node):
+        return separable_sum(*args)
     if node.op in ("check", "ranked", "previous", "stage", "aside", "support", "exchange", "foreseen"):
         return new_node(node.op, tuple(args), node.dtype, node.detail, (node.low, node.high))
     return compute(node.op, *args)
@@ -506,6 +524,11 @@ def previous_step(store: Node) -> Node:
 
 def store_node(buffer: Buffer, offset: Node, value: Node, mask: Node = ALWAYS) -> Node:
     return binder("store", Over((), buffer), convert(value, buffer.dtype), offset, mask)
+
+
+def alarm_node(flag: Buffer, condition: Node, axes: Iterable[Axis] = ()) -> Node:
+    """Sets the flag if the condition holds anywhere."""
+    return binder("alarm", Over(tuple(axes), flag), constant(1), NOUGHT, condition)
 
 
 def update_node(op: str, buffer: Buffer, offset: Node, value: Node, mask: Node = ALWAYS) -> Node:

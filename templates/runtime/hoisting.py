@@ -8,7 +8,7 @@ import os
 from collections.abc import Container
 from functools import partial
 
-from .filters import filtered_factors, is_under_filter, with_factor_filtered
+from .filters import filtered_factors, is_under_filter, with_factor_filtered, with_zeroed_reads_marked
 from .graph import (
     EFFECTS,
     SMALL_EXTENT,
@@ -19,7 +19,6 @@ from .graph import (
     in_order,
     strides_of,
     volume,
-    with_detail,
 )
 from .panels import plan_in_panels
 from .steps import StepList, replaced
@@ -138,8 +137,7 @@ def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
         return True
     row_bytes = {node: stored_bytes(node) // volume(node.free.intersection(nest.outer)) for node in values}
     large = [node for node in values if stored_bytes(node) > panel_bytes(steps, row_bytes[node])]
-    is_repeatable = all(effect.op != "update" and not effect.volatile for effect in nest.effects)
-    for node in (node for node in large if is_repeatable and row_bytes[node] <= budget):
+    for node in (node for node in large if nest.is_repeatable and row_bytes[node] <= budget):
         axis = next((axis for axis in nest.outer if axis in node.free and axis.extent > 1), None)
         if axis and all(axis in other.free for other in values if other not in large):
             together = sum(stored_bytes(other) for other in values if other.free == node.free)
@@ -171,8 +169,8 @@ def hoist_repeated_values(steps: StepList, survey: Survey) -> bool:
     is_whole = rows or any(node in filtered.values() for node in nodes)
     needed = support_of(() if is_whole else needed_where(nest.effects, nodes))
     loads = steps.materialise(f"{nest.name}_shared", nodes, axes, rows, padded=True, needed=needed)
-    loads |= {node: with_detail(loads[node], filtered=True) for node in filtered.values() if node in loads}
-    steps.add(replaced(nest, loads))
+    zeroed = {(loads[factor], total.args[2]) for total, factor in filtered.items() if factor in loads}
+    steps.add(with_zeroed_reads_marked(replaced(nest, loads), zeroed))
     return True
 
 

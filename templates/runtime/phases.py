@@ -28,6 +28,7 @@ from .graph import (
     load_node,
     rebind,
     reducer,
+    separable_sum,
     strides_of,
     substituted,
     transform,
@@ -110,7 +111,7 @@ def without_dead_terms(node: Node) -> Node:
         value, holds = substituted([term, mask], dict(zip(short, map(constant, point), strict=True)))
         (value,) = transform([value], partial(unguarded, tests=conditions_of(holds)))
         terms += [compute("select", holds, value, constant(0, node.dtype))] * (holds is not NEVER)
-    total = reduce(partial(compute, "add"), terms) if terms else constant(0, node.dtype)
+    total = reduce(separable_sum, terms) if terms else constant(0, node.dtype)
     return reducer("sum", [axis for axis in node.detail.axes if axis not in short], total)
 
 

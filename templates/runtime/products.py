@@ -5,8 +5,20 @@ from __future__ import annotations
 import math
 
 from .algebra import is_rectangular
-from .gemms import BLAS_LONGEST_SUM, Contraction, as_contraction, plan_gemm
-from .graph import ALWAYS, Nest, Node, buffer_of, compute, reducer, volume
+from .gemms import BLAS_LONGEST_SUM, Contraction, RealParts, as_contraction, plan_gemm
+from .graph import (
+    ALWAYS,
+    Nest,
+    Node,
+    alarm_node,
+    buffer_of,
+    compute,
+    in_order,
+    is_separable,
+    reducer,
+    substituted,
+    volume,
+)
 from .hoisting import WIDEST_STAGED, stored_bytes
 from .panels import plan_in_panels
 from .steps import StepList, replaced
@@ -38,7 +50,7 @@ def send_product_to_blas(steps: StepList, survey: Survey) -> bool:
         if not is_rectangular(node) or node.volatile or not all(axis.exact for axis in node.free):
             continue
         term, axes = node.args[0], node.detail.axes
-        parts = term.args if term.op == "add" else (term,)  # the halves of a complex product
+        parts = term.args if is_separable(term) else (term,)  # the halves of a complex product
         products = [as_contraction(part, axes) for part in parts]
         if not all(product and is_blas_sized(steps, product, budget) for product in products):
             continue
@@ -49,8 +61,8 @@ def send_product_to_blas(steps: StepList, survey: Survey) -> bool:
         if len(parts) == 1:
             assert products[0]
             plan_product_first(steps, nest, [node], products[0])
-        elif whole := with_other_half(survey, node):
-            plan_product_first(steps, nest, *whole)
+        elif nest.is_repeatable and (whole := with_other_half(survey, node)):
+            plan_complex_product(steps, nest, *whole)
         else:
             steps.add(replaced(nest, {node: compute("add", *(reducer("sum", axes, part) for part in parts))}))
         return True
@@ -65,20 +77,31 @@ def with_other_half(survey: Survey, half: Node) -> tuple[list[Node], Contraction
     return next(filter(None, (as_complex_product(half, other) for other in survey.binders)), None)
 
 
-def plan_product_first(steps: StepList, nest: Nest, sums: list[Node], product: Contraction) -> None:
-    """`sums` are the product's real part, and its imaginary part if it has one."""
+def plan_product_first(steps: StepList, nest: Nest, sums: list[Node], product: Contraction) -> RealParts:
+    """`sums` are the product's real part, and its imaginary part if it has one. Gives what stands for them."""
     fastest = next((axis for axis in reversed(nest.outer) if axis in sums[0].free), None)
     plain = [e for e in nest.effects if e.op == "store" and (e.args[2] is ALWAYS or e.args[2].op == "support")]
     stores = [store for node in sums for store in [e for e in plain if e.args[0] is node][:1]]
     results, written = plan_gemm(steps, nest.name, product, stores if len(stores) == len(sums) else [], fastest)
     rest = nest._replace(effects=tuple(effect for effect in nest.effects if effect not in written))
     steps.add(replaced(rest, dict(zip(sums, results, strict=True))))
+    return results
+
+
+def plan_complex_product(steps: StepList, nest: Nest, sums: list[Node], product: Contraction) -> None:
+    """BLAS may turn an infinite part into a NaN in both, so a NaN has the nest run again without it."""
+    re, im = plan_product_first(steps, nest, sums, product)
+    flag, fresh = steps.new_flag(f"{nest.name}_has_nan"), {axis: axis.twin() for axis in in_order(re.free)}
+    alarm = alarm_node(flag, compute("or", compute("ne", re, re), compute("ne", im, im)))
+    steps.add(Nest(f"{nest.name}_check", tuple(fresh.values()), substituted([alarm], fresh)))
+    with steps.only_if(flag):
+        steps.add(nest._replace(name=f"{nest.name}_repair"))
 
 
 def plan_in_wide_panels(steps: StepList, nest: Nest, product: Node) -> bool:
     axis = max((axis for axis in nest.outer if axis in product.free), key=lambda axis: axis.extent, default=None)
     rows = steps.budget * axis.extent // stored_bytes(product) if axis else 0
-    if not axis or rows < BLAS_PANELED_SUM or any(e.op == "update" or e.volatile for e in nest.effects):
+    if not axis or rows < BLAS_PANELED_SUM or not nest.is_repeatable:
         return False
     plan_in_panels(steps, nest, axis, rows)
     return True

@@ -53,7 +53,14 @@ def looked_up(node: Node, values: ScratchArray, positions: ScratchArray, count: 
     array = values if node.detail == "value" else positions
     exists = conjoin(compute("ge", rank, 0), compute("lt", rank, size_node(("ranks", array), count)))
     found = array.load([compute("select", exists, rank, 0), *array.axes[1:]])
-    return compute("select", exists, found, identity_of(winner.op, node.dtype) if array is values else constant(-1))
+    found = compute("select", exists, found, identity_of(winner.op, node.dtype) if array is values else constant(-1))
+    best, first = (one.load([NOUGHT, *one.axes[1:]]) for one in (values, array))
+    return unless_nan(best, first, found)
+
+
+def unless_nan(best: Node, first: Node, ranked: Node) -> Node:
+    """`first`, which belongs to rank 0, if the best term is NaN: that wins at every rank."""
+    return ranked if best.dtype == "int64" else compute("select", compute("ne", best, best), first, ranked)
 
 
 def precedes(op: str, a: Node, a_position: Node, b: Node, b_position: Node) -> Node:
@@ -72,7 +79,7 @@ def ranked_by_counting(node: Node) -> Node:
     rival, rival_position, rival_mask, *rival_counts = substituted(winner.args, others)
     ahead = conjoin(rival_mask, precedes(winner.op, rival, rival_position, value, position))
     place = binder("sum", Over(tuple(others.values())), constant(1), NOUGHT, ahead, rival_counts)
-    chosen = conjoin(mask, compute("eq", place, rank))
+    chosen = conjoin(mask, compute("eq", place, unless_nan(winning_value(winner), NOUGHT, rank)))
     if node.detail == "value":
         return binder(winner.op[3:], winner.detail, value, NOUGHT, chosen, counts)
     return binder(winner.op, winner.detail, value, position, chosen, counts)

@@ -9,22 +9,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
+from .algebra import is_product, is_rectangular
 from .filters import with_mask_on_factors
 from .graph import (
-    NOUGHT,
+    ALWAYS,
     Axis,
     Buffer,
     Nest,
     Node,
-    Over,
-    binder,
+    alarm_node,
     compute,
-    constant,
     equals,
     graph_nodes,
+    reducer,
+    transform,
     volume,
     with_args,
 )
+from .hoisting import is_long_reducer
+from .scales import plan_with_scales_outside
 from .steps import StepList
 from .survey import Survey
 
@@ -50,7 +53,8 @@ class Repair:
         self.careful: list[Nest] = []
         for survey in surveys:
             nest, effects = survey.nest, effects_without_tests(steps, survey)
-            alarms = nan_alarms([effect for effect in effects if effect not in nest.effects], self.flag)
+            changed = [effect for effect in effects if effect.op == "store" and effect not in nest.effects]
+            alarms = nan_alarms(changed, self.flag)
             self.plain.append(nest._replace(effects=effects + alarms))
             self.careful += [nest._replace(name=f"{nest.name}_repair")] * bool(alarms or self.careful)
 
@@ -63,6 +67,11 @@ class Repair:
 
 
 def plan_with_repair(steps: StepList, survey: Survey) -> bool:
+    """Plan a quicker form of the nest, and the nest itself for the case that it raises a flag."""
+    return plan_with_scales_outside(steps, survey) or plan_without_tests(steps, survey)
+
+
+def plan_without_tests(steps: StepList, survey: Survey) -> bool:
     repair = Repair(steps, [survey])
     if repair.careful:
         steps.add(repair.plain[0])
@@ -76,7 +85,7 @@ def effects_without_tests(steps: StepList, survey: Survey) -> tuple[Node, ...]:
     outputs = volume(outer) * sum(volume(effect.detail.axes) for effect in nest.effects)
     if steps.gate or not steps.is_worthwhile(survey.work, 16) or survey.work < LEAST_WORK_AN_OUTPUT * outputs:
         return nest.effects
-    if any(effect.op == "update" or effect.volatile for effect in nest.effects):
+    if not nest.is_repeatable:
         return nest.effects
     plain: dict[Node, Node] = {}
     spared: list[Node] = []
@@ -93,14 +102,32 @@ def effects_without_tests(steps: StepList, survey: Survey) -> tuple[Node, ...]:
             ):
                 plain[node] = unmasked
                 spared.append(node)
+            if carriers and (early := without_waiting(plain[node])):
+                plain[node] = early
+                spared.append(node)
             spared.extend([node] * (node.op == "mulz" and not node.free <= outer))
         return plain[node]
 
     effects = tuple(map(without_tests, nest.effects))
+    floats = {node: new for node, new in plain.items() if "float" in node.dtype}
+    # An alarm for what is not finite may watch the plain value: that is NaN wherever it differs.
+    effects = tuple(transform([effect], given=floats)[0] if effect.op == "alarm" else effect for effect in effects)
     factors = graph_nodes(spared, lambda node: node.op in ("mul", "mulz", "neg"))
     # A distance's gradient meets 0 times infinity on every diagonal, and would always run twice.
     is_futile = any(node.free & outer and is_singular(node, outer) for node in factors)
     return effects if spared and not is_futile else nest.effects
+
+
+def without_waiting(node: Node) -> Node | None:
+    """A sum without the factor that needs another long sum, so that one pass does both. NaN if it overflows."""
+    if node.op != "sum" or node.args[2] is not ALWAYS or not is_rectangular(node) or not is_product(node.args[0]):
+        return None
+    term, axes = node.args[0], node.detail.axes
+    for scale, rest in (term.args, term.args[::-1]):
+        if scale.free.isdisjoint(axes) and any(map(is_long_reducer, graph_nodes([scale]))):
+            total = reducer("sum", axes, rest)
+            return compute("mul", scale, compute("add", total, compute("sub", total, total)))
+    return None
 
 
 def is_singular(node: Node, outer: frozenset[Axis]) -> bool:
@@ -120,7 +147,7 @@ def nan_alarms(stores: list[Node], flag: Buffer) -> tuple[Node, ...]:
     for axes in dict.fromkeys(store.detail.axes for store in stores):
         values = [before_rounding(store.args[0]) for store in stores if store.detail.axes == axes]
         is_nan = reduce(lambda a, b: compute("or", a, b), (compute("ne", value, value) for value in values))
-        alarms.append(binder("alarm", Over(axes, flag), constant(1), NOUGHT, is_nan))
+        alarms.append(alarm_node(flag, is_nan, axes))
     return tuple(alarms)
 
 

@@ -20,12 +20,15 @@ from .graph import (
     compute,
     conjoin,
     constant,
+    convert,
     graph_nodes,
+    is_separable,
     rebind,
     reducer,
     size_node,
     substituted,
     transform,
+    with_args,
 )
 from .guards import with_tail_guard
 
@@ -254,15 +257,20 @@ def in_pieces(roots: Sequence[Node], strips: Sequence[Strip]) -> tuple[Node, ...
 
 
 def addends_of(term: Node) -> list[Node]:
-    """A sum of products goes into its accumulator one product at a time, each in one instruction."""
+    """A separable sum of products goes into its accumulator one product at a time, each in one instruction.
+
+    Any other is added up first: its products may cancel, and would each leave their rounding in the accumulator.
+    """
     parts: list[Node] = []
     pending = [term]
     while pending and len(parts) + len(pending) <= MOST_ADDENDS and pending[-1].op in ("add", "mul"):
         node = pending.pop()
         if node.op == "mul":
             parts.append(node)
-        else:
+        elif is_separable(node):
             pending += node.args[::-1]
+        else:
+            return [term]
     return [term] if pending or term.dtype == "int64" else parts
 
 
@@ -306,8 +314,13 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
         each = addends[node.detail.axes]
         if each * math.prod(axis.extent for axis in node.detail.axes) <= longest_chain(node.dtype):
             return node
-        unbounded = any(axis.is_ragged for axis in node.detail.axes)
-        return nested(node, LONGEST_CHAINS[node.dtype][: 2 if unbounded else None], each)
+        if node.dtype == "float64" or not any(axis.is_ragged for axis in node.detail.axes):
+            return nested(node, LONGEST_CHAINS[node.dtype], each)
+        # Most ragged rows are short, so one level in double stands for all the outer ones.
+        outer = nested(node, LONGEST_CHAINS[node.dtype][:1], each)
+        if outer.op != "sum":
+            return outer
+        return convert(with_args(outer, [convert(outer.args[0], "float64"), *outer.args[1:]]), node.dtype)
 
     return transform(roots, rule)
 

@@ -30,6 +30,7 @@ from .graph import (
     load_node,
     new_node,
     rebind,
+    separable_sum,
     size_node,
     store_node,
     strides_of,
@@ -188,6 +189,14 @@ def mask_of(when: Value | bool) -> Node:
     return as_value(when, "bool").re
 
 
+def is_complex_product(re: Node, im: Node) -> bool:
+    """Whether they are p u - q v and p v + q u. None of those four products is larger than the whole in magnitude."""
+    if re.op != "add" or im.op != "add" or any(part.op not in ("mul", "mulz") for part in (*re.args, *im.args)):
+        return False
+    (p, v), (q, u) = (part.args for part in im.args)
+    return [part.args for part in re.args] == [(p, u), (compute("neg", q), v)]
+
+
 class Accumulator:
     """A reducer over the loops that lie between its creation and its one `add`."""
 
@@ -198,6 +207,8 @@ class Accumulator:
         loops = self.tracer.open[self.depth :]
         self.start = Value(loops[0][1])
         mask = mask_of(when)
+        if self.op == "sum" and term.im and is_complex_product(term.re, term.im):
+            term = Value(separable_sum(*term.re.args), separable_sum(*term.im.args))
 
         def reduced(op: str, value: Node, position: Node = NOUGHT, part: int = 0) -> Node:
             over = Over((), part=part, ordered=self.ordered or op == "cprod")
