@@ -35,6 +35,11 @@ SCANS = {  # the right side, and the same with NumPy
         "h[pad(b - 1), t] + h[b, pad(t - 1)] - h[pad(b - 1), pad(t - 1)] + x[b, t] scan b, t",
         lambda x: x.cumsum(0).cumsum(1),
     ),
+    "switched": ("(x[b, t] < 2) * h[b, pad(t - 1)] + x[b, t] scan t", lambda x: x.cumsum(1)),
+    "beside_another_rule": (
+        "h[b, pad(t - 1)] + (x[b, t] if b == 0 else 0 * tanh(h[0, pad(t - 1)])) scan t",
+        lambda x: x.cumsum(1) * [[1], [0]],
+    ),
     "coupled": ("h[wrap(b - 1), pad(t - 1)] + x[b, t] scan t", shifted),
 }
 SPEC = "".join(

@@ -25,6 +25,7 @@ from .graph import (
 )
 from .steps import Gemm, Matrix, ScratchArray, StepList
 from .tiling import steps_over
+from .wide_sums import LONGEST_PLAIN_SUM
 from .widening import multiple_of
 
 BLAS_LONGEST_SUM = {"float32": 512, "float64": 8192}  # real terms that one call may take, for the promised accuracy
@@ -152,6 +153,14 @@ def plan_gemm(
         call(0, longest, Matrix(partial.buffer, NOUGHT, m, m * n), whole)
         if rest:
             call(whole * longest, rest, Matrix(partial.buffer, constant(whole * m * n * width), m, 0))
+        return [reducer("sum", [piece], load) for load in parts_along(partial.load(), part)], []
+    if whole > LONGEST_PLAIN_SUM[left[0].dtype]:  # each call rounds all that the earlier ones have added
+        length = longest * LONGEST_PLAIN_SUM[left[0].dtype]
+        piece = Axis("piece", steps_over(k, length))
+        partial = ScratchArray(f"{name}_partial", left[0], [piece, *batch, *rows, *columns, *within])
+        for first in range(0, k, longest):
+            share = Matrix(partial.buffer, constant(first // length * count * m * n * width), m, m * n)
+            call(first, min(longest, k - first), share, accumulates=first % length > 0)
         return [reducer("sum", [piece], load) for load in parts_along(partial.load(), part)], []
     if target:
         results, target = [load_node(Reach(target.buffer), s.args[1]) for s in stores], target._replace(operation="N")
