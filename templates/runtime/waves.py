@@ -2,12 +2,20 @@
 
 Each piece of the range has both passes while it is in the cache, about its own mean or peak. Moving the pieces'
 results to the common one afterwards loses no accuracy.
+
+    top = max[j](x[j])              peak[p] = max[k](x[p, k]);  weight[p] = sum[k](exp(x[p, k] - peak[p]))
+    sum[j](exp(x[j] - top))         top = max[p](peak[p]);  sum[p](weight[p] * exp(peak[p] - top))
+
+Precondition: both reducers take every term of the same box, in any order, and the centre is the same for all terms.
+A piece's peak is one of its terms, so its factor overflows only where that term does. A piece's squares about its own
+mean are no larger than about any other centre, and what is added to them cannot make them negative or NaN.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from .algebra import is_rectangular
@@ -25,7 +33,6 @@ from .graph import (
     substituted,
     transform,
     volume,
-    with_args,
 )
 from .hoisting import is_long_reducer
 from .rows import FEWEST_ROWS
@@ -51,16 +58,30 @@ def waves_of(survey: Survey) -> Waves | None:
     for second in (node for node in plain if node.op == "sum" and "float" in node.dtype):
         term = second.args[0]
         op = "max" if term.op == "exp" else "sum" if term.op == "mul" and term.args[0] is term.args[1] else None
-        if op and term.args[0].op == "sub":
-            value, centre = term.args[0].args
+        gap = difference_in(term.args[0]) if op == "max" else term.args[0] if op else None
+        if op and gap and gap.op == "sub":
+            value, centre = gap.args
             first = reducer(op, second.detail.axes, value)
             if first in plain and first in graph_nodes([centre]) and is_own_centre(centre, first):
                 return Waves(first, second, centre)
     return None
 
 
+def careful_difference(a: Node, b: Node) -> Node:
+    """The language's `subz`, which is 0 between equal infinities."""
+    return compute("select", compute("ne", a, b), compute("sub", a, b), constant(0, a.dtype))
+
+
+def difference_in(gap: Node) -> Node:
+    """The plain difference, if `gap` is a careful one."""
+    is_careful = gap.op == "select" and gap.args[1].op == "sub" and gap is careful_difference(*gap.args[1].args)
+    return gap.args[1] if is_careful else gap
+
+
 def is_own_centre(centre: Node, first: Node) -> bool:
     """The mean, or the peak, which may have been replaced where it is not finite."""
+    if not centre.free.isdisjoint(first.detail.axes):
+        return False
     if first.op == "max":
         return centre is first or (centre.op == "select" and centre.args[1] is first and centre.args[2].op == "const")
     count = centre.args[1] if centre.op == "div" and centre.args[0] is first else first
@@ -114,15 +135,15 @@ def merged_pieces(steps: StepList, name: str, waves: Waves, length: int, is_cont
         return reducer(op, [*others, piece], value)
 
     if first.op == "max":
-        is_finite = compute("lt", compute("abs", own), constant(math.inf, dtype))
-        shift = compute("select", is_finite, own, constant(0, dtype))
-        exponential = second.args[0]
-        peak, weight = stored(
-            own, reducer("sum", [member], with_args(exponential, [compute("sub", term, shift)]), mask)
-        )
+        minus: Callable[..., Node]
+        if second.args[0].args[0].op == "sub":
+            is_finite = compute("lt", compute("abs", own), constant(math.inf, dtype))
+            shift, minus = compute("select", is_finite, own, constant(0, dtype)), partial(compute, "sub")
+        else:
+            shift, minus = own, careful_difference
+        peak, weight = stored(own, reducer("sum", [member], compute("exp", minus(term, shift)), mask))
         new = {first: total("max", peak)}
-        (centre,) = transform([centre], given=new)
-        scale = with_args(exponential, [compute("sub", peak, centre)])
+        scale = compute("exp", minus(peak, *transform([centre], given=new)))
         return new | {second: total("sum", compute("mul", weight, scale))}
     mean = compute("div", own, count)
     gap = compute("sub", term, mean)
@@ -130,4 +151,7 @@ def merged_pieces(steps: StepList, name: str, waves: Waves, length: int, is_cont
     new = {first: total("sum", whole)}
     move = compute("sub", compute("div", whole, count), *transform([centre], given=new))
     moved = compute("mul", move, compute("add", compute("mul", move, count), compute("add", rest, rest)))
-    return new | {second: total("sum", compute("add", squares, moved))}
+    zero, both = constant(0, dtype), compute("add", squares, moved)
+    both = compute("select", compute("lt", both, zero), zero, both)  # where the squares have underflowed
+    both = compute("select", compute("eq", squares, constant(math.inf, dtype)), squares, both)
+    return new | {second: total("sum", both)}

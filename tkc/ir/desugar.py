@@ -1,4 +1,10 @@
-"""Spell `mean` and `logsumexp` with `sum` and `max`."""
+"""Spells `mean` and `logsumexp` with `sum` and `max`; logsumexps.py has the latter.
+
+    mean[i](x[i])          sum[i](x[i]) / N
+
+Precondition: none, since that is the definition. The count is a product of lengths only where no filter and no range
+can leave out a term of the box; otherwise the terms are counted.
+"""
 
 from __future__ import annotations
 
@@ -6,28 +12,24 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from tkc.ir import build
+from tkc.ir.logsumexps import split_logsumexps
 from tkc.ir.nodes import Expr, Kernel, Reduce
 from tkc.ir.scopes import outer_indices, step_count, unshadowed
 from tkc.ir.walk import map_expressions, rewrite
 
 
 def desugar(kernel: Kernel) -> Kernel:
-    statements = []
+    kernel, statements = split_logsumexps(kernel), []
     for statement in kernel.statements:
-        plain = map_expressions(statement, lambda root: rewrite(root, partial(_desugared, kernel)))
+        plain = map_expressions(statement, lambda root: rewrite(root, partial(_as_sum, kernel)))
         statements.append(statement if plain == statement else unshadowed(plain))
     return replace(kernel, statements=tuple(statements))
 
 
-def _desugared(kernel: Kernel, node: Expr) -> Expr:
-    if not isinstance(node, Reduce) or node.op not in ("mean", "logsumexp"):
+def _as_sum(kernel: Kernel, node: Expr) -> Expr:
+    if not isinstance(node, Reduce) or node.op != "mean":
         return node
-    if node.op == "mean":
-        return build.apply("div", replace(node, op="sum"), _term_count(kernel, node))
-    peak = build.apply("stop_gradient", build.reduce("max", node.loops, build.apply("real", node.body), node.condition))
-    shift = build.select(build.apply("isfinite", peak), peak, 0)
-    total = replace(node, op="sum", body=build.apply("exp", build.sub(node.body, shift)))
-    return build.add(shift, build.apply("log", total))
+    return build.apply("div", replace(node, op="sum"), _term_count(kernel, node))
 
 
 def _term_count(kernel: Kernel, node: Reduce) -> Expr:

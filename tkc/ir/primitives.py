@@ -22,6 +22,7 @@ _B, _I, _R, _C = Kind.BOOL, Kind.INT, Kind.REAL, Kind.COMPLEX
 _ROWS = {
     # `mulz` is a product that is exactly 0 where either factor is, even if the other is not finite.
     "add sub mul mulz": Primitive(2, _I, _C, mixed=True),
+    "subz": Primitive(2, _R, _R, cost=2),  # a difference that is 0 between equal values, even infinite ones
     "div": Primitive(2, _R, _C, mixed=True, cost=8),
     "pow": Primitive(2, _R, _C, cost=40),
     "powi": Primitive(2, _I, _C),  # the exponent is an integer literal, and stays one
