@@ -27,6 +27,9 @@ class ShardedLibrary(DistributedLibrary):
     def release(self, array: Any) -> Any:
         return self.local.release(array.full_tensor()) if isinstance(array, self.api.DTensor) else array
 
+    def private_copy(self, array: Any) -> Any:
+        return self.local.private_copy(array) if isinstance(array, self.api.DTensor) else array.copy()
+
     def move(self, array: Any, device: str) -> Any:
         if array.device.type != device.partition(":")[0]:
             raise TypeError("a DTensor stays on the devices of its mesh; move its .full_tensor() instead")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -65,6 +66,8 @@ def _with_compared_ordered(statements: Sequence[Statement], large: set[Array]) -
 def _compared(node: Expr) -> tuple[Expr, ...]:
     if not isinstance(node, Apply) or not node.args[0].type.is_float:
         return ()
+    if node.op in COMPARISONS and any(build.is_const(arg, end) for arg in node.args for end in (-math.inf, math.inf)):
+        return ()  # like `isfinite`, it does not depend on the last bits
     return node.args if node.op in _DISCONTINUOUS or (node.op == "cast" and not node.type.is_float) else ()
 
 
