@@ -29,8 +29,8 @@ kernel ragged(start: real[K, D], x: real[N, D], at: int[N], ptr: int[R + 1]) -> 
     y[k, d] = start[k, d]
     y[at[n], d] += x[n, d] where r in 0:R, n in ptr[r]:ptr[r + 1]
 
-kernel segments(x: real[N, D], ptr: int[R + 1]) -> y:
-    y[r, d] = sum[n in ptr[r]:ptr[r + 1]](x[n, d])
+kernel segments(x: real[2, D], ptr: int[R + 1]) -> y:
+    y[r, d] = sum[n in ptr[r]:ptr[r + 1]](x[min(max(n, 0), 1), d])
 
 kernel lookup(table: real[K, D], at: int[N]) -> y:
     y[n, d] = table[at[n], d]
@@ -146,6 +146,6 @@ def test_many_owners_that_keep_their_order(device):
 
 
 @pytest.mark.heavy
-def test_a_ragged_sum_of_the_most_terms(cpu):
-    x = np.broadcast_to(np.float32([0.1, 0.3, 0.7, 1.1] * 4), (10**8, 16))
-    check(cpu.load(SPEC).segments(x, np.array([0, 10**8])), 10**8 * x[:1].astype(float))
+def test_a_very_long_ragged_sum(cpu):
+    x = np.float32([[1], [2.0**-39.1]]).repeat(16, 1)
+    check(cpu.load(SPEC).segments(x, np.array([0, 2 * 10**7])), 1 + 2e7 * x[1:].astype(float))
