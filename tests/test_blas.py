@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from templates.runtime import cpu_blas
 from templates.runtime.cpu_blas import cpu_gemm
 from templates.runtime.cuda_blas import cuda_gemm
 from tests.routines import REAL_GPU
@@ -38,6 +39,19 @@ def test_gemm(device, dtype):
             stream.synchronize()
             memory = copy.get()
         np.testing.assert_allclose(memory[2].mT, expected, atol=100 * np.finfo(dtype).eps, rtol=0)
+
+
+@pytest.mark.parametrize(("transa", "transb"), ["NN", "TC", "CN", "NT"])
+def test_a_large_product_is_cut_into_tiles(monkeypatch, transa, transb):
+    monkeypatch.setattr(cpu_blas, "LARGEST_BLAS_CALL", 2**17)
+    rng = np.random.default_rng(0)
+    memory = rng.normal(size=(3, 2, 300, 300)) + 1j * rng.normal(size=(3, 2, 300, 300))
+    a, b, c = memory.mT
+    expected = c.copy()
+    expected[:, :290, :270] += OPERATIONS[transa](a)[:, :290, :5] @ OPERATIONS[transb](b)[:, :5, :270]
+    left, right, result = ((part.ctypes.data, 300, 300**2) for part in memory)
+    cpu_gemm("complex128", transa, transb, 290, 270, 5, *left, *right, 1, *result, 2)
+    np.testing.assert_allclose(c, expected, atol=1e-13, rtol=0)
 
 
 def test_sizes_beyond_32_bits_are_refused():

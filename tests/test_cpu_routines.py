@@ -5,10 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from templates.runtime.disk_cache import cached_bytes
+from templates.runtime.cpu_driver import driver_module
+from templates.runtime.cpu_native import optimised_module
+from templates.runtime.cpu_target import CpuTarget
+from templates.runtime.disk_cache import CACHE_BYTES, cached_bytes
 from tests.devices import fenced
 from tests.routines import Sketch
 
@@ -40,9 +44,10 @@ def check(blocks, calls=1):
 UNDER_LOAD = """
 from concurrent.futures import ThreadPoolExecutor
 import multiprocessing
+if os.environ["THREADS_OF"] == "openmp":
+    import numba.np.ufunc.omppool
 for blocks in (0, 1, 2, 3, 100, 30001):
     check(blocks)
-assert sys.modules["numba"].threading_layer() == os.environ["NUMBA_THREADING_LAYER"]
 multiprocessing.set_start_method("spawn")
 with ThreadPoolExecutor(8) as threads:
     running = [threads.submit(check, 1000 + k, 50) for k in range(8)]
@@ -52,7 +57,6 @@ with ThreadPoolExecutor(8) as threads:
     assert os.waitpid(child, 0)[1] == 0
     for each in running:
         each.result()
-sys.modules["numba"].set_num_threads(2)
 check(1000)
 """
 
@@ -69,15 +73,17 @@ def finish(process):
     return output
 
 
-@pytest.mark.parametrize("layer", ["omp", "workqueue"])
-def test_every_block_runs_once_under_threads_and_fork(tmp_path, layer):
-    finish(start(UNDER_LOAD, tmp_path, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS="3", OMP_WAIT_POLICY="passive"))
+@pytest.mark.parametrize(
+    ("threads_of", "count", "policy"), [("openmp", "3", "passive"), ("tkc", "3", "passive"), ("tkc", "2", "active")]
+)
+def test_every_block_runs_once_under_threads_and_fork(tmp_path, threads_of, count, policy):
+    finish(start(UNDER_LOAD, tmp_path, THREADS_OF=threads_of, NUMBA_NUM_THREADS=count, OMP_WAIT_POLICY=policy))
 
 
-def test_processes_share_the_cache_and_a_serial_hit_needs_no_numba(tmp_path):
-    script = "check(1); assert 'numba' not in sys.modules"
+def test_processes_share_the_cache_and_a_hit_needs_no_numba(tmp_path):
+    script = "check(9); assert 'numba' not in sys.modules"
     assert "compiled\n" in [finish(process) for process in [start(script, tmp_path) for _ in range(3)]]
-    assert len(list(tmp_path.iterdir())) == 1
+    assert len(list(tmp_path.iterdir())) == 2  # the routine and the driver
     assert finish(start(script, tmp_path)) == ""
     assert finish(start(script, tmp_path, NUMBA_CPU_NAME="generic")) == "compiled\n"
 
@@ -91,6 +97,42 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch, damage):
     entry.write_bytes(damage(entry.read_bytes()))
     assert cached_bytes(("key",), lambda: b"third") == b"third"
     assert cached_bytes(("key",), lambda: b"fourth") == b"third"
+
+
+def test_an_entry_that_others_could_write_is_not_trusted(tmp_path, monkeypatch):
+    monkeypatch.setenv("TKC_CACHE_DIR", str(folder := tmp_path / "new"))
+    cached_bytes(("key",), lambda: b"first")
+    (entry,) = folder.iterdir()
+    assert (folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o600)
+    for mode in (0o620, 0o602):
+        entry.chmod(mode)
+        assert cached_bytes(("key",), lambda: b"%o" % mode) == b"%o" % mode  # noqa: B023
+    folder.chmod(0o777)
+    assert cached_bytes(("key",), lambda: b"in the user's own folder") == b"in the user's own folder"
+    assert cached_bytes(("key",), lambda: b"again") == b"in the user's own folder"
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    assert cached_bytes(("key",), lambda: b"another user's") == b"another user's"
+
+
+def test_a_full_cache_loses_its_oldest_entries_and_no_other_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path))
+    paths = [tmp_path / "notes.bin", *(tmp_path / f"{number:040x}.bin" for number in range(8))]
+    for age, path in enumerate(paths):
+        path.touch()
+        os.truncate(path, CACHE_BYTES // 4)  # a sparse file
+        os.utime(path, (age, age))
+    cached_bytes(("key",), lambda: b"first")
+    assert [path.exists() for path in paths] == [True] + [False] * 5 + [True] * 3
+    assert cached_bytes(("key",), lambda: b"second") == b"first"
+
+
+@pytest.mark.parametrize("triple", ["x86_64-linux-gnu", "aarch64-linux-gnu", "powerpc64le-linux-gnu"])
+def test_the_driver_sets_the_floating_point_mode_on_each_architecture(triple):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(triple).create_target_machine()
+    assembly = machine.emit_assembly(optimised_module(driver_module(CpuTarget(triple, "", "")), machine))
+    assert {"x": "ldmxcsr", "a": "FPCR", "p": "mtfs"}[triple[0]] in assembly
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):

@@ -90,8 +90,7 @@ def test_eight_threads_make_the_first_call_at_once(device):
         list(pool.map(work, range(8)))
 
 
-@pytest.mark.parametrize("layer", ["default", "workqueue"])
-def test_two_modules_under_threads_and_after_a_fork(start, layer):
+def test_two_modules_under_threads_and_after_a_fork(start):
     script = """
         import multiprocessing
         from concurrent.futures import ThreadPoolExecutor
@@ -110,7 +109,7 @@ def test_two_modules_under_threads_and_after_a_fork(start, layer):
             assert all(pool.map_async(first_call_in_child, range(2)).get(100))
         both(0)
     """
-    finish(start(script, NUMBA_THREADING_LAYER=layer))
+    finish(start(script))
 
 
 def test_spawned_processes_take_pickled_kernels(start):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -14,6 +16,8 @@ _FRAMES = 100_000
 _STACK_BYTES = 128 << 20  # address space; only what is touched takes memory
 
 _lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit it from a thread that the child does not have
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _limits: list[int] = []  # the recursion limit that each running call found; the first is the caller's own
 
 
@@ -21,10 +25,16 @@ class _DeepThread(threading.Thread):
     pass
 
 
+def _use_default_float_mode() -> None:
+    """A new thread inherits its creator's mode, in which constants might be flushed to zero or rounded upwards."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).fesetenv(ctypes.c_void_p(-1))  # FE_DFL_ENV
+
+
 def with_deep_stack(
     function: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> _Result:
-    """Call `function` on a thread with a large stack, with the recursion limit raised meanwhile."""
+    """Call `function` on a thread with a large stack, in IEEE arithmetic, with the recursion limit raised."""
     if isinstance(threading.current_thread(), _DeepThread):
         return function(*args, **kwargs)
     results: list[_Result] = []
@@ -35,6 +45,7 @@ def with_deep_stack(
             _limits.append(sys.getrecursionlimit())
             sys.setrecursionlimit(max(_FRAMES, _limits[0]))
         try:
+            _use_default_float_mode()
             results.append(function(*args, **kwargs))
         except BaseException as failure:
             failures.append(failure)

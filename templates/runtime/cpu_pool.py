@@ -1,166 +1,157 @@
-"""Runs a routine's blocks on Numba's thread pool, or on the calling thread when the pool cannot be used."""
+"""The threads that run a launch: tkc's own, which spin briefly and then sleep, or those of PyTorch's or Numba's OpenMP.
+
+OpenMP's threads spin for milliseconds after each of their tasks, and would take the cores from any others. So where
+they exist they are borrowed, without changing any of their settings. They do not survive a fork, but tkc's start anew.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import sys
-import types
-from typing import Any
+from pathlib import Path
 
+from .cpu_driver import driver_module
 from .cpu_native import NativeLibrary, machine_code, native_image
+from .cpu_target import host_target
+from .process_state import COMPILE_LOCK, around_fork, held_native_lock, process_wide, python_address, python_function
 
-# Each worker owns an equal share of the blocks, so that it finds its data in its cache from call to call. It claims
-# them in short runs through the share's counter, and then helps with the other shares, which evens out uneven work.
-# The table starts with the number of blocks, `run_blocks` and the pool: {busy flag, parallel_for, get_num_threads}.
-POOL_DRIVER = """
-%share = type { i64, i64, [14 x i64] }  ; the next block and the end, alone on their cache lines
-%job = type { ptr, ptr, ptr, i64, i64 }  ; table, run_blocks, shares, workers, blocks in a run
-
-define internal void @work(ptr %arguments, ptr %counts, ptr %steps, ptr %data) nounwind {
-entry:
-  %me = load i64, ptr %arguments
-  %fields = load %job, ptr %data
-  %table = extractvalue %job %fields, 0
-  %body = extractvalue %job %fields, 1
-  %shares = extractvalue %job %fields, 2
-  %workers = extractvalue %job %fields, 3
-  %run = extractvalue %job %fields, 4
-  br label %visit
-visit:
-  %visited = phi i64 [0, %entry], [%following, %leave]
-  %turn = add i64 %me, %visited
-  %owner = urem i64 %turn, %workers
-  %counter = getelementptr %share, ptr %shares, i64 %owner
-  %limit = getelementptr %share, ptr %counter, i64 0, i32 1
-  %end = load i64, ptr %limit
-  %seen = load atomic i64, ptr %counter monotonic, align 8
-  %open = icmp slt i64 %seen, %end
-  br i1 %open, label %claim, label %leave
-claim:
-  %first = atomicrmw add ptr %counter, i64 %run monotonic
-  %got = icmp slt i64 %first, %end
-  br i1 %got, label %compute, label %leave
-compute:
-  %full = add i64 %first, %run
-  %last = call i64 @llvm.smin.i64(i64 %full, i64 %end)
-  call void %body(ptr %table, i64 %first, i64 %last)
-  br label %claim
-leave:
-  %following = add i64 %visited, 1
-  %more = icmp slt i64 %following, %workers
-  br i1 %more, label %visit, label %exit
-exit:
-  ret void
-}
-
-define void @run_parallel(ptr %table) nounwind {
-entry:
-  %header = load { i64, ptr, ptr }, ptr %table
-  %blocks = extractvalue { i64, ptr, ptr } %header, 0
-  %body = extractvalue { i64, ptr, ptr } %header, 1
-  %pool = extractvalue { i64, ptr, ptr } %header, 2
-  %for.slot = getelementptr ptr, ptr %pool, i64 1
-  %parallel_for = load ptr, ptr %for.slot
-  %threads.slot = getelementptr ptr, ptr %pool, i64 2
-  %get_num_threads = load ptr, ptr %threads.slot
-  %threads = call i32 %get_num_threads()
-  %several = icmp sgt i32 %threads, 1
-  br i1 %several, label %acquire, label %alone
-acquire:
-  %busy = atomicrmw xchg ptr %pool, i64 1 acquire
-  %free = icmp eq i64 %busy, 0
-  br i1 %free, label %prepare, label %alone
-alone:
-  call void %body(ptr %table, i64 0, i64 %blocks)
-  ret void
-prepare:
-  %workers = zext i32 %threads to i64
-  %shares = alloca %share, i64 %workers, align 128
-  br label %deal
-deal:
-  %worker = phi i64 [0, %prepare], [%following, %deal]
-  %start = phi i64 [0, %prepare], [%end, %deal]
-  %following = add i64 %worker, 1
-  %scaled = mul i64 %following, %blocks
-  %end = udiv i64 %scaled, %workers
-  %counter = getelementptr %share, ptr %shares, i64 %worker
-  %limit = getelementptr %share, ptr %counter, i64 0, i32 1
-  store i64 %start, ptr %counter
-  store i64 %end, ptr %limit
-  %more = icmp slt i64 %following, %workers
-  br i1 %more, label %deal, label %launch
-launch:
-  %each = udiv i64 %blocks, %workers
-  %part = lshr i64 %each, 4
-  %run = add i64 %part, 1
-  %job0 = insertvalue %job undef, ptr %table, 0
-  %job1 = insertvalue %job %job0, ptr %body, 1
-  %job2 = insertvalue %job %job1, ptr %shares, 2
-  %job3 = insertvalue %job %job2, i64 %workers, 3
-  %job4 = insertvalue %job %job3, i64 %run, 4
-  %data = alloca %job
-  store %job %job4, ptr %data
-  ; One array of bytes at address 0, with an element for each worker: its address is the worker's number.
-  %arguments = alloca i64
-  %counts = alloca i64
-  %steps = alloca i64
-  store i64 0, ptr %arguments
-  store i64 %workers, ptr %counts
-  store i64 1, ptr %steps
-  call void %parallel_for(ptr @work, ptr %arguments, ptr %counts, ptr %steps, ptr %data, i64 0, i64 1, i32 %threads)
-  store atomic i64 0, ptr %pool release, align 8
-  ret void
-}
-
-declare i64 @llvm.smin.i64(i64, i64)
-"""
+SPINS_BEFORE_SLEEP = 2**16  # about a millisecond, which bridges the Python between two launches
+OPENMP_USERS = ("torch._C", "numba.np.ufunc.omppool")  # extension modules
+OPENMP_SOFT_PAUSE = 1
+FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
+MOST_THREADS = 1024
 
 
-def shared_pool_state() -> Any:
-    """The pool's three words, one set for all the generated modules of the process.
-
-    Numba's workqueue layer aborts when two threads enter it, so a caller that finds the flag set works alone. GNU
-    OpenMP does not survive a fork, so there the flag stays set in the child.
-    """
-    fresh: Any = types.ModuleType("_tkc_pool_v1")
-    fresh.words = (ctypes.c_int64 * 3)()
-    words = sys.modules.setdefault(fresh.__name__, fresh).words
-
-    def retire() -> None:
-        if words[1] or "numba.np.ufunc.omppool" in sys.modules or "torch" in sys.modules:
-            words[0] = 1
-
-    if words is fresh.words and hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=retire)
-        processes = sys.modules.get("multiprocessing")
-        if processes and processes.parent_process() and processes.get_start_method(allow_none=True) == "fork":
-            retire()  # imported after the fork
-    return words
+class PoolWords(ctypes.Structure):
+    _fields_ = [
+        ("busy", ctypes.c_int64),
+        ("next_worker", ctypes.c_void_p),
+        ("spins", ctypes.c_int64),
+        ("callers_lock", ctypes.c_void_p),
+        ("acquire_lock", ctypes.c_void_p),
+        ("release_lock", ctypes.c_void_p),
+        ("openmp_parallel", ctypes.c_void_p),
+        ("openmp_thread_number", ctypes.c_void_p),
+    ]
 
 
-POOL_WORDS = shared_pool_state()
+class WorkerWords(ctypes.Structure):
+    _fields_ = [
+        ("state", ctypes.c_int64),
+        ("job", ctypes.c_void_p),
+        ("next_worker", ctypes.c_void_p),
+        ("pool", ctypes.c_void_p),
+        ("lock", ctypes.c_void_p),
+        ("number", ctypes.c_int64),
+        ("padding", ctypes.c_char * 128),  # so that no two spin on one cache line
+    ]
 
 
-def start_pool() -> None:
-    import multiprocessing
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-    import llvmlite.binding as llvm
-    from numba.np.ufunc import parallel
 
-    undecided = multiprocessing.get_start_method(allow_none=True) is None
-    parallel._launch_threads()
-    if undecided:  # Numba settles the start method in passing, which would make the user's own choice an error
-        multiprocessing.set_start_method(None, force=True)
-    POOL_WORDS[1:] = [llvm.address_of_symbol(name) for name in ("numba_parallel_for", "get_num_threads")]
+def threads_in_environment(variable: str) -> int:
+    """0 if it is not set. OpenMP lists a number for each level of nesting."""
+    text = os.environ.get(variable, "").partition(",")[0].strip()
+    return int(text) if text.isdecimal() else 0
+
+
+class ThreadCount:
+    """NUMBA_NUM_THREADS, else PyTorch's number, else OMP_NUM_THREADS, else all; `numba.set_num_threads` lowers it."""
+
+    def __init__(self) -> None:
+        self.fixed = threads_in_environment("NUMBA_NUM_THREADS")
+        self.usual = threads_in_environment("OMP_NUM_THREADS") or usable_cores()
+
+    def current(self) -> int:
+        """Imports neither library, and starts neither's threads. Another thread may be importing them."""
+        of_torch = getattr(sys.modules.get("torch._C"), "get_num_threads", None)
+        count = self.fixed or (of_torch() if of_torch else self.usual)
+        numba = sys.modules.get("numba.np.ufunc.parallel")
+        if (
+            numba
+            and getattr(numba, "_is_initialized", False)
+            and (mask := numba._get_num_threads()) < numba.NUM_THREADS
+        ):
+            count = min(count, mask)
+        return max(1, min(count, MOST_THREADS))
+
+
+def was_never_forked() -> bool:
+    """Asks Linux, since a fork may have come before this module was loaded. Sandboxes that do not know say 0."""
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except OSError:
+        return False
+    return flags != 0 and not flags & FORKED_WITHOUT_EXEC
+
+
+class ThreadPool:
+    def __init__(self, driver: str) -> None:
+        self.library = NativeLibrary(native_image(driver, lambda: machine_code(driver)))
+        self.run_launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.library.address("run_launch"))
+        self.words = PoolWords(
+            acquire_lock=python_address("PyThread_acquire_lock"), release_lock=python_address("PyThread_release_lock")
+        )
+        self.address = ctypes.addressof(self.words)
+        self.reset()
+        around_fork(before=self.stop_openmp, after_in_child=self.reset)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # the workers use its code and words until the very end
+
+    def reset(self) -> None:
+        """To no threads, as in a new process."""
+        self.words.busy, self.words.next_worker, self.words.openmp_parallel = 0, None, None
+        self.words.callers_lock = held_native_lock()
+        self.workers: list[WorkerWords] = []
+        self.openmp: ctypes.CDLL | None = None
+        self.openmp_candidates = list(OPENMP_USERS) if was_never_forked() else []
+
+    def provide(self, threads: int, interruptible: bool) -> None:
+        """Sees to it that so many threads, with the caller, can run a launch."""
+        for name in self.openmp_candidates:
+            if name in sys.modules:
+                self.borrow_openmp(name)
+        if len(self.workers) < threads - 1 and (interruptible or not self.openmp):
+            self.start_workers(threads - 1)
+
+    def borrow_openmp(self, name: str) -> None:
+        with COMPILE_LOCK:
+            self.openmp_candidates = [other for other in self.openmp_candidates if other != name]
+            with contextlib.suppress(AttributeError, OSError):  # not every build has OpenMP
+                library = ctypes.CDLL(sys.modules[name].__file__)
+                parallel, number = library.GOMP_parallel, library.omp_get_thread_num
+                if not self.openmp:
+                    self.words.openmp_thread_number = ctypes.cast(number, ctypes.c_void_p)
+                    self.words.openmp_parallel = ctypes.cast(parallel, ctypes.c_void_p)
+                    self.openmp, self.openmp_candidates = library, []
+
+    def stop_openmp(self) -> None:
+        """Ends the team that a launch may have started, for which the child's own use of OpenMP would wait for ever."""
+        if pause := getattr(self.openmp, "omp_pause_resource_all", None):
+            pause(OPENMP_SOFT_PAUSE)
+
+    def start_workers(self, count: int) -> None:
+        """If the system refuses a thread, the others take its share."""
+        start = python_function("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+        is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive" or count >= usable_cores()
+        with COMPILE_LOCK:
+            self.words.spins = 0 if is_passive else SPINS_BEFORE_SLEEP
+            while len(self.workers) < count:
+                last = self.workers[-1] if self.workers else self.words
+                worker = WorkerWords(pool=self.address, lock=held_native_lock(), number=len(self.workers) + 1)
+                self.workers.append(worker)
+                start(self.library.address("serve"), ctypes.addressof(worker))
+                last.next_worker = ctypes.addressof(worker)
 
 
 @functools.cache
-def pool_driver() -> NativeLibrary | None:
-    """The library of `run_parallel(table)`, or None in a forked child that cannot start the pool."""
-    if not POOL_WORDS[1]:
-        if POOL_WORDS[0]:
-            return None
-        start_pool()
-    return NativeLibrary(native_image(POOL_DRIVER, lambda: machine_code(POOL_DRIVER)))
+def thread_pool() -> ThreadPool:
+    """One for all the modules of the process that have this driver."""
+    driver = driver_module(host_target())
+    with COMPILE_LOCK:
+        return process_wide(f"thread_pool_{hashlib.sha256(driver.encode()).hexdigest()}", lambda: ThreadPool(driver))

@@ -3,50 +3,75 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
+import threading
+import time
 from collections.abc import Callable
 
 from .cpu_emitter import CPU_TABLE_HEADER, CpuEmitter
+from .cpu_interrupts import CANCELLED_WORD, CancellableEmitter, run_interruptibly
 from .cpu_native import NativeLibrary, machine_code, native_image
-from .cpu_pool import POOL_WORDS, pool_driver
-from .cpu_target import host_target, host_threads
+from .cpu_pool import ThreadCount, thread_pool
+from .cpu_target import host_target
 from .llvm_emitter import argument_formats
 from .loops import Routine
 from .process_state import COMPILE_LOCK
+
+DRIVER_HEADER = 3  # words before the routine's table: the pool, the threads, and whether the launch is interruptible
+LONG_LAUNCH_SECONDS = 0.2  # Ctrl-C waits for a launch that took less the last time
 
 
 class CpuRoutine:
     def __init__(self, image: bytes) -> None:
         formats, _, code = image.partition(b"\n")
-        self.table = struct.Struct(b"q" * CPU_TABLE_HEADER + formats)
+        self.table = struct.Struct(b"q" * (DRIVER_HEADER + CPU_TABLE_HEADER) + formats)
         self.library = NativeLibrary(code)
 
-    def bind(self, blocks: int, parallel: bool) -> Callable[..., None]:
+    def bind(self, blocks: int, parallel: bool, may_be_long: bool = False) -> Callable[..., None]:
         """Gives `run(*arguments)`, which releases the GIL and returns when all the blocks have run."""
         with COMPILE_LOCK:
-            driver = pool_driver() if parallel and blocks > 1 and host_threads() > 1 else None
-            address = driver.address("run_parallel") if driver else self.library.address("run_all")
-            body, pool = self.library.address("run_blocks"), ctypes.addressof(POOL_WORDS)
-        enter = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
-        vars(enter)["libraries"] = self.library, driver  # keeps the code loaded
-        pack = self.table.pack
+            pool, body = thread_pool(), self.library.address("run_blocks")
+        enter, pack, words = pool.run_launch, self.table.pack, pool.address
+        count = ThreadCount() if parallel and blocks > 1 else None
+        seconds = math.inf
+
+        def team_size(interruptible: bool) -> int:
+            threads = count.current() if count else 1
+            if threads > 1:
+                pool.provide(threads, interruptible)
+            return threads
 
         def run(*arguments: float) -> None:
-            enter(pack(blocks, body, pool, *arguments))
+            enter(pack(words, team_size(False) if count else 1, 0, blocks, body, 0, *arguments))
 
-        return run
+        def run_timed(*arguments: float) -> None:
+            nonlocal seconds
+            start = time.perf_counter()
+            if seconds < LONG_LAUNCH_SECONDS or threading.get_ident() != threading.main_thread().ident:
+                run(*arguments)
+            else:
+                table = ctypes.create_string_buffer(pack(words, team_size(True), 1, blocks, body, 0, *arguments))
+                cancelled = ctypes.c_int64.from_buffer(table, 8 * (DRIVER_HEADER + CANCELLED_WORD))
+                run_interruptibly(lambda: enter(table), cancelled)
+            seconds = time.perf_counter() - start
+
+        vars(run)["library"] = self.library  # keeps the code loaded
+        return run_timed if may_be_long else run
 
 
 CPU_ROUTINES: dict[str, CpuRoutine] = {}
 
 
-def load_cpu_routine(key: str, make: Callable[[], Routine]) -> CpuRoutine:
+def load_cpu_routine(key: str, make: Callable[[], Routine], long_blocks: bool = False) -> CpuRoutine:
     """The routine that `key` stands for: from memory, else from disk, else compiled from `make()`."""
 
     def build() -> bytes:
-        routine = make()
-        return argument_formats(routine) + b"\n" + machine_code(CpuEmitter(routine, host_target()).module())
+        routine, emitter = make(), CancellableEmitter if long_blocks else CpuEmitter
+        return argument_formats(routine) + b"\n" + machine_code(emitter(routine, host_target()).module())
 
+    if long_blocks:
+        key += " cancellable"
     if key not in CPU_ROUTINES:
         with COMPILE_LOCK:
             if key not in CPU_ROUTINES:

@@ -59,11 +59,3 @@ def host_vector_bytes() -> int:
 def host_vector_registers() -> int:
     target = host_target()
     return 32 if target.avx512 or target.arm else 16
-
-
-def host_threads() -> int:
-    """The size of Numba's pool, found without importing Numba."""
-    wanted = os.environ.get("NUMBA_NUM_THREADS", "").strip()
-    if wanted.isdigit():
-        return max(1, int(wanted))
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

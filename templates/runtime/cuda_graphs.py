@@ -9,7 +9,7 @@ import collections
 import ctypes
 from typing import Any
 
-from .process_state import COMPILE_LOCK, process_wide, python_function
+from .process_state import COMPILE_LOCK, held_native_lock, process_wide, python_address, python_function
 
 
 class GraphMemory:
@@ -34,10 +34,9 @@ class GraphMemory:
         self.blocks = blocks
 
         # The driver releases this lock once the graph and its replays are gone. Its thread must not run Python code.
-        self.lock = python_function("PyThread_allocate_lock", ctypes.c_void_p)()
+        self.lock = held_native_lock()
         self.acquire = python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
-        self.acquire(self.lock, 0)
-        release = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, ctypes.c_void_p).value
+        release = python_address("PyThread_release_lock")
         flags = CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
         (token,) = driver_results(*cuUserObjectCreate(self.lock, release, 1, flags))
         driver_results(*cuGraphRetainUserObject(graph, token, 1, CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE))

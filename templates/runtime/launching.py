@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any
 
 from .blas import cublas_workspace_bytes
-from .graph import Axis, Buffer, Node, constant, graph_nodes, transform
+from .graph import Axis, Buffer, Node, constant, graph_nodes, transform, volume
 from .interface import Request
 from .loops import Routine
 from .lowering import NestLowering
@@ -23,6 +23,8 @@ from .version import RUNTIME_DIGEST
 
 Action = Callable[[list[Any], int], None]  # takes the table of addresses and numbers, and the stream
 SCRATCH_ALIGNMENT = 256
+LONG_LAUNCH_OPERATIONS = 2**25  # below this a launch on the CPU is surely over before Ctrl-C would seem slow
+LONG_BLOCK_OPERATIONS = 2**29  # above this a block looks out for Ctrl-C itself
 
 
 def fingerprint(nest: TiledNest) -> tuple[str, list[Buffer | Node]]:
@@ -61,6 +63,14 @@ def fingerprint(nest: TiledNest) -> tuple[str, list[Buffer | Node]]:
         rows.append((number(node), node.op, node.dtype, fits_32_bits(node), detail, *map(number, node.args)))
     rows.append([number(root) for root in roots])
     return hashlib.sha256(repr(rows).encode()).hexdigest(), list(parameters)
+
+
+def duration_hints(step: Launch) -> tuple[bool, bool]:
+    """Whether the launch may be long, as it always may if data bounds a loop; and whether each block is."""
+    nodes = list(graph_nodes(step.nest.effects))
+    operations = sum(volume(node.free) for node in nodes)
+    is_ragged = any(isinstance(node, Axis) and node.is_ragged for node in nodes)
+    return is_ragged or operations > LONG_LAUNCH_OPERATIONS, operations > LONG_BLOCK_OPERATIONS * step.blocks
 
 
 def lifetimes(steps: Sequence[Step], start: int = 0) -> tuple[dict[Buffer, tuple[int, int]], int]:
@@ -193,7 +203,9 @@ class Launcher:
             if run is None:
                 from .cpu_routines import load_cpu_routine
 
-                run = load_cpu_routine(key, lowered).bind(step.blocks, step.parallel)
+                with self.lowering_context():
+                    may_be_long, long_blocks = duration_hints(step)
+                run = load_cpu_routine(key, lowered, long_blocks).bind(step.blocks, step.parallel, may_be_long)
             run(*pick(table))
 
         flag = self.place_of(step.gate) if step.gate else None

@@ -38,3 +38,14 @@ COMPILE_LOCK = process_wide("compile_lock", lock_that_survives_fork)
 def python_function(name: str, result: Any, *parameters: Any) -> Any:
     """A function of Python's C interface, whose threads and locks need no interpreter and work on every system."""
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def python_address(name: str) -> int | None:
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
+
+
+def held_native_lock() -> int:
+    """A lock that native code on any thread can release, to wake whoever waits for it."""
+    lock = python_function("PyThread_allocate_lock", ctypes.c_void_p)()
+    python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 0)
+    return int(lock)
