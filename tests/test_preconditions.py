@@ -87,12 +87,38 @@ kernel updated(x: real[N, D], w: real[N, E], at: int[N]) -> before, after:
     before[d, e] = sum[i](sin(t[i, d]) * w[i, e])
     t[at[i], d] += before[d, 0]
     after[d, e] = sum[i](sin(t[i, d]) * w[i, e])
+kernel waiting(x: real[N, M], z: real[N, M]) -> y:
+    m[i] = sum[j](z[i, j])
+    y[i] = sum[j](mulz(m[i], x[i, j]))
+kernel bilinear(a: real[M, K], b: real[K, N]) -> y:
+    y[i, j] := a[i, k] * b[k, j]
+kernel scanned_ranks(x: real[T, N]) -> h:
+    h: real[T, N]
+    h[t, i] = x[t, i] + min[j](h[pad(t - 1), j], rank=1) scan t
 kernel ranks(x: real[B, N], K: int) -> low, high, at:
     low[b, k] = min[n](x[b, n], rank=k) where k in 0:K
     high[b] = max[n if n != 1](x[b, n], rank=2)
     at[b, k] = argmin[n](x[b, n], rank=k) where k in 0:K
 kernel ragged_ranks(x: real[N], ptr: int[R + 1]) -> y:
     y[r] = min[p in ptr[r]:ptr[r + 1]](x[p], rank=1)
+"""
+
+
+NEAR_MISSES = """
+kernel joined(x: real[N, M]) -> y:
+    y = sum[i, j](x[i, j]**2)
+kernel copied(x: real[N, N]) -> y:
+    t[i, j] = sum[k](x[i, k] * sin(x[k, j]))
+    y[i, j] = t[j, i]
+kernel phased(x: real[N]) -> halves, blocks:
+    halves[h] = x[h // 2] * (3 * h % 2) + x[(h + h // 2) // 3] where h in 0:N
+    blocks[h] = x[h // 7] * (h % 7) where h in 0:N
+kernel gaps(x: real[N], k: real[P]) -> y:
+    y[h] = sum[p if h > p](x[pad(h + 4 * p - 1)] * k[p]) where h in 0:4
+kernel twins(u: real[N], v: real[M]) -> y:
+    y[i] = sum[j]((u[i] - u[j])**2) + sum[k]((u[i] - v[k]) * (v[k] - u[i]))
+kernel winner(x: real[N]) -> at:
+    at = argmin[j](x[j])
 """
 
 
@@ -253,6 +279,36 @@ def test_a_stored_value_is_not_reused_after_its_array_is_updated(tuned):
     assert_close(after, np.sin(x + before[:, 0]).T @ w, scaled=1e-12)
 
 
+def test_a_factor_that_waits_for_another_sum_keeps_its_terms_in_range(tuned):
+    for size in 1, 1e38:
+        x, z = single(size * near_one(2, 70), 1e-10 * near_one(2, 70))
+        wanted = z.sum(1, dtype=float) * x.sum(1, dtype=float)
+        assert_close(tuned.call(tuned.load(SPEC).waiting, x, z)[0], wanted, rtol=1e-5)
+
+
+def test_the_tangent_of_a_matrix_product(tuned):
+    a, b, ta, tb = near_one(6, 20), near_one(20, 5), near_one(6, 20)[::-1], -near_one(20, 5)[::-1]
+    _, tangent = tuned.load(SPEC).bilinear.jvp(*tuned.put([(a, b), (ta, tb)]))
+    assert_close(tuned.get(tangent), ta @ b + a @ tb, atol=1e-12)
+
+
+def test_rewrites_of_axes_that_just_do_not_apply(tuned):
+    module, x, u = tuned.load(NEAR_MISSES, order=0), near_one(20, 21), near_one(22)
+    square, h, p = x[:, :20], np.arange(22), np.arange(5)
+    assert_close(tuned.call(module.joined, square)[0], np.array((square**2).sum()), rtol=1e-12)
+    assert_close(tuned.call(module.copied, square)[0], (square @ np.sin(square)).T, rtol=1e-12)
+    halves, blocks = tuned.call(module.phased, u)
+    assert_close(halves, u[h // 2] * (h % 2) + u[(h + h // 2) // 3], rtol=1e-12)
+    assert_close(blocks, u[h // 7] * (h % 7), rtol=1e-12)
+    wanted = (u[h[:4, None] + 4 * p - 1] * (h[:4, None] > p)) @ u[:5]
+    assert_close(tuned.call(module.gaps, u, u[:5])[0], wanted, rtol=1e-12)
+    for v in u[::-1].copy(), x[0]:
+        wanted = ((u[:, None] - u) ** 2).sum(1) - ((u[:, None] - v) ** 2).sum(1)
+        assert_close(tuned.call(module.twins, u, v)[0], wanted, atol=1e-12)
+    for best in 0, np.nan:  # in the two groups that overlap
+        assert tuned.call(module.winner, np.array([1, 1, 1, 1, 1, best, best]))[0] == 5
+
+
 def check_ranks(device, terms, count):
     x = near_one(3, terms)
     x[1, [3, terms - 1]] = x[2, 1] = np.nan
@@ -275,6 +331,8 @@ def test_a_nan_is_the_extreme_at_every_rank(backend):
     (y,), gradients = backend.pull(backend.load(SPEC).ragged_ranks, [x, ptr], [np.ones(2)])
     assert_close(y, np.array([np.nan, 4]))
     assert_close(gradients["x"], np.array([0, 0, 1, 0, 0, 1.0]))
+    (h,) = backend.call(backend.load(SPEC).scanned_ranks, np.array([[3, 1, 2], [np.nan, 0, 1], [0, 0, 0]]))
+    assert_close(h, np.array([[3, 1, 2], [np.nan, 2, 3], [np.nan] * 3]))
 
 
 @pytest.mark.heavy

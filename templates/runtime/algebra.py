@@ -167,10 +167,13 @@ class Product:
     @property
     def may_be_reordered(self) -> bool:
         """Whether it is of integers, which is exact in any order, or of three or more different arrays."""
-        arrays = set()
+        arrays: set[Node] = set()
         for factor in self.factors:
-            is_square = factor.op == "mul" and not is_product(factor)
-            arrays.update(factor.args[0].args if is_square and is_product(factor.args[0]) else [factor])
+            if factor.op == "mul" and not is_product(factor):  # a square has the arrays of its root
+                root = factor.args[0]
+                arrays.update(root.args if is_product(root) else [root])
+            else:
+                arrays.add(factor)
         return self.dtype == "int64" or sum(bool(array.free) for array in arrays) >= 3
 
     def of(self, factors: Sequence[Node]) -> Node:

@@ -1,6 +1,11 @@
 """Carries out the `collect` effects of a tiled nest: each block sums a stretch of rows, into partial sums of its own.
 
 Where a block has no loop over the columns the sums stay in registers. Otherwise a CPU adds them up in memory.
+
+    collect(t[r, n])  ->  partial[block, n] = sum[r in block](t[r, n]); total[n] = sum[block](partial[block, n])
+
+Precondition: `loops_in_block` accepts the schedule. A row that two tiles overlap counts only in its own, and no stretch
+is longer than the accuracy allows.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Finds a complex matrix product again in the two real sums that tracing has made of it."""
+"""Finds a complex matrix product again in the two real sums that tracing has made of it.
+
+    sum[k](p * u - q * v), sum[k](p * v + q * u)  ->  sum[k]((p + i q) * (u + i v))
+
+Precondition: both sums have the same axes and filter, and just these four factors with these signs, up to conjugates.
+"""
 
 from __future__ import annotations
 

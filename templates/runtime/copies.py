@@ -1,4 +1,10 @@
-"""Drops a store that only copies a temporary to an output: the temporary is computed in the output's memory."""
+"""Drops a store that only copies a temporary to an output: the temporary is computed in the output's memory.
+
+    t[i] = f(i); y[i] = t[i]  ->  y[i] = f(i)
+
+Precondition: every element keeps its offset and its dtype, under no mask. The source is no input and no other output,
+and nothing later changes it or reads the copy.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Marks the loads and stores of a tiled nest that a CPU has a better way to make than lane by lane."""
+"""Marks the loads and stores of a tiled nest that a CPU has a better way to make than lane by lane.
+
+    a gather of x[3 * lane + d] for each d  ->  three plain loads, shuffled
+
+Precondition: the strides that it relies on are constants of the routine, and whole records lie inside the array. The
+nest does not read what it writes there.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Gives an innermost loop a second body without masks, for the steps that lie away from the arrays' edges."""
+"""Gives an innermost loop a second body without masks, for the steps that lie away from the arrays' edges.
+
+    load(x, i, mask)  ->  load(x, i) if all(mask) else load(x, i, mask)
+
+Precondition: the mask follows from the position alone. The plain body runs only in the steps where every such mask
+holds in every lane.
+"""
 
 from __future__ import annotations
 

@@ -6,6 +6,11 @@ regular loop gets none: with cached rows they can double its time.
 
 A `foreseen` node is the subscript that is its first argument. The others are offsets to prefetch, and its detail has
 the buffer and the length in bytes for each.
+
+    x[col[p], d]  ->  the same, and prefetch(x[col[p + 8], 0])
+
+Precondition: the later subscript is read from inside its array, which the nest does not write, and needs no further
+check or unsafe read. A prefetch never faults, and changes no value.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Asks early for the memory of large arrays, which keeps more of it in flight than a CPU's hardware would."""
+"""Asks early for the memory of large arrays, which keeps more of it in flight than a CPU's hardware would.
+
+    x[i, j]  ->  the same, and prefetch(x[i + 1, j])
+
+Precondition: the offset needs no read and no reducer. A prefetch never faults, and changes no value.
+"""
 
 from __future__ import annotations
 

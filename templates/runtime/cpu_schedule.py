@@ -1,4 +1,7 @@
-"""Chooses a nest's SIMD axis, register tile, packed operands and chunks, by estimated cycles."""
+"""Chooses a nest's SIMD axis, register tile, packed operands and chunks, by estimated cycles.
+
+It rewrites nothing itself: tiling.py and finishing.py carry a schedule out, and say what it must respect.
+"""
 
 from __future__ import annotations
 

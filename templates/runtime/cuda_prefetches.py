@@ -1,4 +1,9 @@
-"""Marks the loads that a GPU asks for early: those of a loop whose steps wait for each other."""
+"""Marks the loads that a GPU asks for early: those of a loop whose steps wait for each other.
+
+    u[t]  ->  the same, and prefetch(u[t + 16])
+
+Precondition: the offset and the mask need no read, check or reducer. A prefetch never faults, and changes no value.
+"""
 
 from __future__ import annotations
 

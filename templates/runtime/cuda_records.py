@@ -1,6 +1,10 @@
 """Lets a GPU block write short rows through its shared memory, so that neighbouring threads write side by side.
 
 A thread that stored its own row, one element at a time, would send a whole sector to the cache for each.
+
+    y[thread, d] = v  ->  tile[thread, d] = v; barrier; y.flat[element] = tile.flat[element]
+
+Precondition: the nest has no loop, and its unmasked stores write each element of a contiguous row just once.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Chooses which axes a nest's threads run along, each thread's tile and the chunks, by estimated cycles."""
+"""Chooses which axes a nest's threads run along, each thread's tile and the chunks, by estimated cycles.
+
+It rewrites nothing itself: tiling.py and finishing.py carry a schedule out, and say what it must respect.
+"""
 
 from __future__ import annotations
 

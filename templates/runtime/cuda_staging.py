@@ -1,6 +1,11 @@
 """Lets a GPU block compute a tile of an operand together, into shared memory, from where its threads read it.
 
 The block fetches the tile in the order of the array's memory, whatever order its threads need it in.
+
+    sum[k](f(a[i, k]) * b[k, j])  ->  tile[i, k] = f(a[i, k]); barrier; sum[k](tile[i, k] * b[k, j])
+
+Precondition: all loops have fixed counts, so every thread meets every barrier. The operand has no reducer, and is no
+product that would be fused with an addition, so its bits stay the same.
 """
 
 from __future__ import annotations

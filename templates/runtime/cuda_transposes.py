@@ -1,4 +1,7 @@
-"""Chooses a GPU block's tile for a nest that reads across the rows that it writes."""
+"""Chooses a GPU block's tile for a nest that reads across the rows that it writes.
+
+It rewrites nothing itself: tiling.py and finishing.py carry a schedule out, and say what it must respect.
+"""
 
 from __future__ import annotations
 

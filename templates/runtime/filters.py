@@ -1,4 +1,11 @@
-"""Moves the filter of a sum of products onto its factors, where it is tested less often."""
+"""Moves the filter of a sum of products onto its factors, where it is tested less often.
+
+    sum[j if c[j]](a[i, j] * b[j, k])  ->  sum[j](a[i, j] * (b[j, k] if c[j] else 0))
+
+Precondition: every condition of the filter zeroes a factor. A stored factor counts as zeroed only in a sum with the
+very filter that it was stored under. The other factor may not be finite, so the filter goes only on trial (repair.py),
+where a NaN brings it back.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Turns a nest and its schedule into launches: tiles, packed copies, chunks, the grid and wide accesses."""
+"""Turns a nest and its schedule into launches: tiles, packed copies, chunks, the grid and wide accesses.
+
+    y = sum[j](t[j])  ->  partial[c] = sum[j in chunk c](t[j]); y = sum[c](partial[c])
+
+Precondition: only `Survey.divisible` is cut into chunks, which are merged in a fixed order. A packed operand is a read
+that the nest does not write.
+"""
 
 from __future__ import annotations
 

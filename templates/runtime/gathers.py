@@ -1,4 +1,10 @@
-"""Copies a transposed array whose rows are picked by data, so that each row is then read in one piece."""
+"""Copies a transposed array whose rows are picked by data, so that each row is then read in one piece.
+
+    x[at[e], d] in a transposed x  ->  rows[n, d] = x[n, d]; rows[at[e], d]
+
+Precondition: the row has one axis, whose stride is longer than the way from the first row to the last, and on which the
+mask does not depend. The nest does not write the array.
+"""
 
 from __future__ import annotations
 

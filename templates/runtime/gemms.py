@@ -1,4 +1,10 @@
-"""Turns a sum of products into calls of BLAS, on the arrays as they lie where their strides allow."""
+"""Turns a sum of products into calls of BLAS, on the arrays as they lie where their strides allow.
+
+    sum[k](a[i, k] * exp(b[k, j]))  ->  e[k, j] = exp(b[k, j]); gemm(a, e), in pieces of k
+
+Precondition: both factors vary with every summed axis. One is used in place only if it is an unmasked read whose
+strides are those of a matrix. No call takes more terms than the accuracy allows.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,12 @@
 
 Nodes are interned, and integers carry their range. Sizes and strides are `size` nodes, whose value the
 planner sees and the compiled code receives as a parameter, so one routine serves many shapes.
+
+    x * 1  ->  x      absent * x  ->  absent      i < N  ->  True, for i in 0:N
+
+Precondition: a fold gives the value that the operation would, in its own dtype. Real constants are folded only with
+each other, never regrouped. An integer whose range may wrap around has none, and what may raise an error is never
+folded away. Only `absent`, which stands for no term at all, cancels an infinity.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""Finds a winner at nearly the cost of a minimum: first the group of terms that holds it, then its place there."""
+"""Finds a winner at nearly the cost of a minimum: first the group of terms that holds it, then its place there.
+
+    argmin[j](t[j])  ->  g = argmin[g](min[m](t[8 * g + m])); 8 * g + argmin[m](t[8 * g + m])
+
+Precondition: one axis of fixed extent, no filter, and terms that read nothing that the nest writes. Both searches take
+the first of equals and the first NaN, and a term has the same bits in both.
+"""
 
 from __future__ import annotations
 

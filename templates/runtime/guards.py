@@ -1,4 +1,10 @@
-"""Makes a traced graph total: every node may then be evaluated anywhere, whatever branch it was under."""
+"""Makes a traced graph total: every node may then be evaluated anywhere, whatever branch it was under.
+
+    x[i - 1] if i > 0 else 0  ->  select(i > 0, load(x, i - 1, mask=i > 0), 0)
+
+Precondition: only reads and bounds checks can do harm in an untaken branch. A read goes without a mask only if its
+whole range of offsets lies inside its array, and the nest does not write that.
+"""
 
 from __future__ import annotations
 

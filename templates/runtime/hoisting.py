@@ -1,4 +1,11 @@
-"""Computes apart what a nest would compute again and again: whole if it is small, else in panels."""
+"""Computes apart what a nest would compute again and again: whole if it is small, else in panels.
+
+    y[i, e] = sum[j](exp(s[i, j]) * v[j, e])  ->  p[i, j] = exp(s[i, j]); y[i, e] = sum[j](p[i, j] * v[j, e])
+
+Precondition: the value reads nothing that the nest writes, and has no ragged axis; panels need a repeatable nest. It is
+left out only where every use of it is under a linear condition that fails. It is stored in the dtype that it is
+computed in.
+"""
 
 from __future__ import annotations
 

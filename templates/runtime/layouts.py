@@ -1,4 +1,9 @@
-"""Finds the transposed arguments that a CPU had better copy once than turn in each of several passes."""
+"""Finds the transposed arguments that a CPU had better copy once than turn in each of several passes.
+
+    f(x.T); g(x.T)  ->  c = a row-major copy of x.T; f(c); g(c)
+
+Precondition: it is an input, which no nest writes. The copy holds the same values, so the rest is a matter of time.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Cuts an axis into panels, for each of which the same steps are repeated."""
+"""Cuts an axis into panels, for each of which the same steps are repeated.
+
+    for i in 0:N: f(i)  ->  for each start: for r in 0:rows: f(start + r)
+
+Precondition: the axis is parallel. Panels overlap only where the steps are repeatable; a sum that is carried from one
+to the next needs disjoint ones.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,11 @@
 """Separates the phases of an axis that is divided by a constant, as in the adjoint of a strided read.
 
 With `h = 2 * a + 1`, `h // 2` is `a` and `h % 2` is 1: gathers become plain reads, and tests fold away.
+
+    y[h] = x[h // 2]  ->  y[2 * a] = x[a]; y[2 * a + 1] = x[a], where that exists
+
+Precondition: the nest only stores single elements, and the divisor is known and positive. A division folds only if the
+divisor divides every stride of its dividend; an axis is cut into blocks only if it divides the extent.
 """
 
 from __future__ import annotations

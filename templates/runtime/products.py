@@ -1,4 +1,11 @@
-"""Decides which sums of products go to BLAS or cuBLAS."""
+"""Decides which sums of products go to BLAS or cuBLAS.
+
+    y[i, j] = f(sum[k](a[i, k] * b[k, j]))  ->  c = gemm(a, b); y[i, j] = f(c[i, j])
+
+Precondition: an unfiltered, unordered sum over a rectangle, of a product of two factors that read nothing that the nest
+writes. A term of two products is taken apart only if it is separable. A complex product goes on trial, in a repeatable
+nest.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Plans `rank=`: one pass keeps the best terms, sorted, in registers; more ranks than fit take more passes."""
+"""Plans `rank=`: one pass keeps the best terms, sorted, in registers; more ranks than fit take more passes.
+
+    min[j](t[j], rank=k)  ->  best[:] = the smallest t, sorted; best[k]
+
+Precondition: the terms read nothing that the nest writes, and the ranks and the free axes are bounded; otherwise they
+are counted. Groups need one unfiltered axis of fixed extent. Equals keep their order, and the first NaN wins at every
+rank.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,12 @@
 
 Plain products give the same result unless one meets 0 times a non-finite value, and then some output is
 NaN. So the plain nest runs first and raises a flag on NaN, and only then does the careful one run.
+
+    y[i] = sum[j](mulz(a[i, j], b[j]))  ->  y[i] = sum[j](a[i, j] * b[j]), and again with mulz if some y is NaN
+
+Precondition: the nest is repeatable, and only `NAN_CARRIERS` lie between a changed node and its store, so that no NaN
+is swallowed on its way to the alarm. Filters move onto factors, and a factor that waits for another sum leaves its own,
+by the same trial.
 """
 
 from __future__ import annotations

@@ -2,6 +2,12 @@
 
 The gradients of a normalisation's scale, of a bias and of the second of two point clouds are such sums. Apart, they
 would read the large arrays, or compute the pairs, a second time.
+
+    dx[r, n] = f(r, n); db[n] = sum[r](g(r, n))  ->  one nest over r and n that stores dx and collects g
+
+Precondition: both nests only store, over rectangles of equal extents, and the rider's long reducers are sums. Its terms
+read nothing that the host writes, except the value that is being stored, and keep their filters. Only the order of a
+sum changes.
 """
 
 from __future__ import annotations

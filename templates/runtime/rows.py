@@ -1,4 +1,10 @@
-"""The rows that one parallel iteration writes: unrolled, made parallel too, or kept together."""
+"""The rows that one parallel iteration writes: unrolled, made parallel too, or kept together.
+
+    for i: (m = max[j](x[i, j]); for j: y[i, j] = x[i, j] - m)  ->  for i: m[i] = ...; for i, j: y[i, j] = ...
+
+Precondition: the elements of a row do not depend on each other, so it is no update and no scan. Only a rectangular row
+is unrolled. No value is computed differently.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,12 @@
 
 If it is too large to store, they go through its panels together. The first nest owns the rows of a panel, and the
 others add up their sums over those rows from panel to panel.
+
+    dq = f(exp(s)); dk = g(exp(s))  ->  p = exp(s); dq = f(p); dk = g(p)
+
+Precondition: the values have the same structure, masks included, and are left out only where no nest needs them. The
+nests only store. A later one does nothing with the first one's rows but sum over them, and reads of the earlier results
+only the first one's, row by row.
 """
 
 from __future__ import annotations

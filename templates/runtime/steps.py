@@ -182,7 +182,8 @@ class StepList:
         """Compute `nodes` into row-major scratch arrays, and give the loads that can stand for them.
 
         The same nest computes `rows`, which have further axes, and carries out the effects `beside`.
-        Outside the support `needed`, the arrays may hold anything.
+        Outside the support `needed`, the arrays may hold anything. One that an earlier nest has stored is used again
+        only if that was done everywhere and under no flag.
         """
         outer = in_order(frozenset().union(*(node.free for node in nodes))) if axes is None else list(axes)
         loads, added, effects = {}, {}, list(beside)

@@ -1,4 +1,11 @@
-"""Applies a schedule to a nest. Every transform is a rewrite of the graph that splits an axis into parts."""
+"""Applies a schedule to a nest. Every transform is a rewrite of the graph that splits an axis into parts.
+
+    sum[j](t[j])  ->  sum[lane](sum[step](t[8 * step + lane]))
+
+Precondition: the axis is parallel, or all its reducers may be reordered. A last tile overlaps its neighbour only if the
+nest reads nothing that it writes, and counts only its own elements. Each term is computed whole, unless it is
+separable.
+"""
 
 from __future__ import annotations
 

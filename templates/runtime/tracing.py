@@ -197,6 +197,14 @@ def is_complex_product(re: Node, im: Node) -> bool:
     return [part.args for part in re.args] == [(p, u), (compute("neg", q), v)]
 
 
+def is_product_rule(term: Node) -> bool:
+    """Whether it is `ta * b + tb * a` for an argument `a` and its tangent, whose sum the chain rule takes as two."""
+    if term.op != "add" or any(part.op not in ("mul", "mulz") for part in term.args):
+        return False
+    first, second = ({arg.detail.buffer.name for arg in part.args if arg.op == "load"} for part in term.args)
+    return any(f"tan:{name}" in others for own, others in ((first, second), (second, first)) for name in own)
+
+
 class Accumulator:
     """A reducer over the loops that lie between its creation and its one `add`."""
 
@@ -209,6 +217,8 @@ class Accumulator:
         mask = mask_of(when)
         if self.op == "sum" and term.im and is_complex_product(term.re, term.im):
             term = Value(separable_sum(*term.re.args), separable_sum(*term.im.args))
+        elif self.op == "sum" and not term.im and is_product_rule(term.re):
+            term = Value(separable_sum(*term.re.args))
 
         def reduced(op: str, value: Node, position: Node = NOUGHT, part: int = 0) -> Node:
             over = Over((), part=part, ordered=self.ordered or op == "cprod")

@@ -2,6 +2,11 @@
 
 A `support` node holds conditions that need no test. As a store's mask it says where the value is needed, and as a
 sum's position where its terms may differ from 0.
+
+    sum[j in 0:i + 1](t)  ->  sum[j if j <= i](t), over the tiles that hold some j <= i
+
+Precondition: the condition is linear in its axes and cannot wrap around, and every reducer over that axis has it. A
+range becomes a filter only for an unordered sum, minimum or maximum whose count follows the parallel axes alone.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""Marks the loads and stores of a tiled nest that can move several elements of an unrolled axis at once."""
+"""Marks the loads and stores of a tiled nest that can move several elements of an unrolled axis at once.
+
+    x[4 * n], ..., x[4 * n + 3]  ->  one access of 16 bytes
+
+Precondition: the array and the offset are aligned to the width, the whole group lies inside the array, and one mask
+holds for all of it. The nest does not read what it writes there.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Copies once, with its borders, an array that a window slides over. The window's reads then need no tests."""
+"""Copies once, with its borders, an array that a window slides over. The window's reads then need no tests.
+
+    sum[p](x[pad(h + p - 1)] * k[p])  ->  b[n] = x[pad(n - 1)]; sum[p](b[h + p] * k[p])
+
+Precondition: the read's offset and its mask know the two axes only as one combination of them, whose values leave no
+gaps. It checks no subscript, and the nest does not write its array.
+"""
 
 from __future__ import annotations
 
