@@ -209,6 +209,7 @@ def test_ranks_among_the_best_groups(tuned, terms):
     x = np.round(normal(9, terms) * 2)
     x[1], x[2, -1], x[3, 5], x[4, -3:] = -np.inf, 99, np.nan, np.nan
     places = np.argsort(np.where(np.isnan(x), -1000, -x), kind="stable")[:, :2]
+    places[3:5, 1] = places[3:5, 0]  # the first NaN wins at every rank
     found = tuned.call(tuned.load(SPEC).best, x, 2)
     assert_array_equal(found[1], places)
     assert_array_equal(found[0], np.take_along_axis(x, places, 1))
