@@ -5,7 +5,8 @@ import pickle
 import numpy as np
 import pytest
 
-from tkc.diagnostics import SpecError
+import tkc
+from tkc.diagnostics import SpecError, SpecWarning
 from tkc.ir.interpreter import run_kernel
 from tkc.syntax import read_spec
 
@@ -240,6 +241,13 @@ def test_what_only_resembles_a_fault(body, same):
         return run_kernel(kernel, {"x": np.array([0.25, 0.5, 2.0]), **ones})[0].tolist()
 
     assert value(body) == value(same or body.replace("^", "**"))
+
+
+@pytest.mark.parametrize("compiler", [tkc.load, tkc.compile_source])
+def test_python_shows_a_warning_at_the_caller(compiler):
+    with pytest.warns(SpecWarning, match="once for each `k`") as caught:
+        compiler(f"{HEADER}\n    y[i] := a[i, k] * w[k] + x[i]", order=0)
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_an_error_can_cross_processes():

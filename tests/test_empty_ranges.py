@@ -16,6 +16,15 @@ CASES = {
     "y: real[N]; y[i] = sum[j in 0:i](x[i - 1] * x[j])": lambda x, i: sum(x[i - 1] * x[j] for j in BEFORE(i)),
     "y: real[N]; y[i] = prod[j in i + 1:N](x[i + 1] * x[j])": lambda x, i: np.prod([x[i + 1] * x[j] for j in AFTER(i)]),
     "y[i] = x[i] + sum[j in i + 1:N](x[i + 1] * x[j])": lambda x, i: x[i] + sum(x[i + 1] * x[j] for j in AFTER(i)),
+    "y[i] = x[i] + sum[j in 0:i](log(x[i - 1]) * x[j] / x[i - 1])": lambda x, i: (
+        x[i] + sum(np.log(x[i - 1]) * x[:i] / x[i - 1])
+    ),
+    "y[i] = logaddexp(x[i], logsumexp[j in 0:i](x[j] / x[i - 1]))": lambda x, i: np.log(
+        np.exp(x[i]) + sum(np.exp(x[:i] / x[i - 1]))
+    ),
+    "y: real[N]; y[i] = x[i] + sum[j in 0:i](y[i - 1] * x[j]) scan i": lambda x, i: sum(
+        x[k] * np.prod([sum(x[:m]) for m in range(k + 1, i + 1)]) for k in range(i + 1)
+    ),
     "y[i] = max(x[i], max[j in 0:i](x[i - 1] * x[j]))": lambda x, i: max([x[i], *(x[i - 1] * x[:i])]),
     "y[i] = x[i] + sum[j in 0:n[i]](x[i - 2] * x[j])": lambda x, i: x[i] + sum(x[i - 2] * x[: ENDS[i]]),
     "y[i] = x[i] + sum[j in 0:i](x[j] * sum[k](sin(x[i - 1] * x[k])))": lambda x, i: (

@@ -51,7 +51,7 @@ def _lines(spec: Spec, given: Mapping[str, int]) -> Iterator[str]:
         yield f"    {statement.array.name}: {', '.join(map(_range, loops)) or 'a scalar'}"
     if derived := adjoint(kernel):
         yield "  adjoint"
-        yield from (f"    {line}" for line in format_kernel(derived).splitlines())
+        yield from (f"    {line}" for line in format_kernel(derived, kernel).splitlines())
     sizes = _sizes(kernel, given)
     at = "".join(f", {name} = {value}" for name, value in sizes.items())
     yield f"  schedules for dense single precision{at} (choose others with --size)"
