@@ -71,6 +71,7 @@ def test_the_value_and_two_derivatives(body):
     check_derivatives(kernel, arguments, order=2)
 
 
+@pytest.mark.filterwarnings("ignore::tkc.diagnostics.SpecWarning")
 def test_the_compiled_value_and_gradient(tuned):
     module, weights = tuned.load(spec_of([*CASES, *STRAYS])), np.arange(1.0, N + 1)
     for number, (body, entry) in enumerate(CASES.items()):

@@ -8,6 +8,7 @@ import re
 import sys
 import time
 import traceback
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from itertools import count, islice
@@ -16,7 +17,7 @@ import tkc
 from tests.programs import random_program
 from tests.test_diagnostics import HEADER, IN_A_BODY, OTHER
 from tests.test_syntax import HELPERS, VALUES
-from tkc.diagnostics import SpecError
+from tkc.diagnostics import SpecError, SpecWarning
 from tkc.stack import with_deep_stack
 
 SLICE = 1000
@@ -72,7 +73,9 @@ def distinct_mutants() -> Iterator[str]:
 def is_accepted(spec: str) -> bool:
     """Raises unless the spec gives a module that imports, or a diagnostic."""
     try:
-        module = tkc.load(spec)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SpecWarning)
+            module = tkc.load(spec)
     except SpecError as error:
         assert _DIAGNOSTIC.match(str(error)), spec
         return False
