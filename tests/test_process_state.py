@@ -200,6 +200,23 @@ def test_a_fork_while_other_threads_plan_and_multiply(run):
     run(script, OMP_NUM_THREADS="4,2", OPENBLAS_NUM_THREADS="2")
 
 
+def test_a_fork_while_another_thread_compiles_a_spec(run):
+    script = """
+        import tkc
+
+        def load():
+            assert tkc.load("kernel f(x: real) -> y:\\n    y = 2 * x\\n", target="cpu", order=0).f(3.0) == 6
+
+        thread = threading.Thread(target=load)
+        thread.start()
+        while threading.active_count() < 3 and thread.is_alive():
+            thread.join(0.001)
+        in_child(load)
+        thread.join()
+    """
+    run(script, PRELUDE.replace("import ops\n", ""))
+
+
 @pytest.mark.parametrize("threads", ["1", "3"])
 def test_ctrl_c_ends_a_launch_that_would_take_days(run, threads):
     script = """

@@ -15,14 +15,23 @@ _Result = TypeVar("_Result")
 _FRAMES = 100_000
 _STACK_BYTES = 128 << 20  # address space; only what is touched takes memory
 
-_lock = threading.Lock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit it from a thread that the child does not have
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = threading.Condition()
 _limits: list[int] = []  # the recursion limit that each running call found; the first is the caller's own
 
 
 class _DeepThread(threading.Thread):
     pass
+
+
+def _wait_for_other_calls() -> None:
+    """Before a fork: they may hold the locks of imports and of cached properties, which no child would release."""
+    own_calls = int(isinstance(threading.current_thread(), _DeepThread))
+    _lock.acquire()
+    _lock.wait_for(lambda: len(_limits) <= own_calls)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_wait_for_other_calls, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def _use_default_float_mode() -> None:
@@ -52,6 +61,7 @@ def with_deep_stack(
         finally:
             with _lock:
                 sys.setrecursionlimit(_limits.pop())
+                _lock.notify_all()
 
     thread = _DeepThread(target=run, name="tkc", daemon=True)  # a daemon, so that Ctrl-C ends the process
     with _lock:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from .blas import BLAS_LETTERS, blas_scalar, check_blas_sizes
 from .float_mode import default_float_environment, default_float_mode, in_default_float_mode
-from .process_state import COMPILE_LOCK, around_fork, process_wide, python_function
+from .process_state import COMPILE_LOCK, FORK_GUARD, process_wide, python_function
 
 # Real multiply-adds in one call, since Ctrl-C waits for it. No bit may depend on the number of threads.
 LARGEST_BLAS_CALL = 2**32 * min(os.cpu_count() or 1, 8)
@@ -29,7 +29,9 @@ class BlasThreads:
         self.in_default_mode = 1  # so many threads, with the caller
         self.gate = threading.RLock()
         self.callers: set[int] = set()
-        around_fork(before=self.wait_for_callers, after_in_parent=self.reopen, after_in_child=self.reopen)
+        FORK_GUARD.before.append(self.wait_for_callers)
+        FORK_GUARD.after_in_parent.append(self.reopen)
+        FORK_GUARD.after_in_child.append(self.reopen)
 
     def wait_for_callers(self) -> None:
         self.gate.acquire()

@@ -13,15 +13,12 @@ import threading
 from collections.abc import Callable
 
 from .cpu_emitter import CpuEmitter
+from .cpu_interiors import has_loop
 from .llvm_text import LlvmValue
 from .loops import Instruction
 
 CANCELLED_WORD = 2  # in a routine's table
 SIGNAL_POLL_SECONDS = 0.05  # a signal that another thread receives does not wake the main one
-
-
-def contains_loop(body: list[Instruction]) -> bool:
-    return any(instruction.op == "loop" or contains_loop(instruction.body) for instruction in body)
 
 
 class CancellableEmitter(CpuEmitter):
@@ -30,7 +27,7 @@ class CancellableEmitter(CpuEmitter):
     loop_depth = 0
 
     def emit_loop(self, instruction: Instruction, *bounds: list[LlvmValue]) -> list[LlvmValue]:
-        if self.loop_depth == 0 or contains_loop(instruction.body):
+        if self.loop_depth == 0 or has_loop(instruction.body):
             instruction.body = [Instruction("return_if_cancelled"), *instruction.body]
         self.loop_depth += 1
         parts = super().emit_loop(instruction, *bounds)

@@ -17,7 +17,7 @@ from pathlib import Path
 from .cpu_driver import driver_module
 from .cpu_native import NativeLibrary, machine_code, native_image
 from .cpu_target import host_target
-from .process_state import COMPILE_LOCK, around_fork, held_native_lock, process_wide, python_address, python_function
+from .process_state import COMPILE_LOCK, FORK_GUARD, held_native_lock, process_wide, python_address, python_function
 
 SPINS_BEFORE_SLEEP = 2**16  # about a millisecond, which bridges the Python between two launches
 OPENMP_USERS = ("torch._C", "numba.np.ufunc.omppool")  # extension modules
@@ -100,7 +100,8 @@ class ThreadPool:
         )
         self.address = ctypes.addressof(self.words)
         self.reset()
-        around_fork(before=self.stop_openmp, after_in_child=self.reset)
+        FORK_GUARD.before.append(self.stop_openmp)
+        FORK_GUARD.after_in_child.append(self.reset)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # the workers use its code and words until the very end
 
     def reset(self) -> None:

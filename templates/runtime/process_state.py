@@ -19,20 +19,46 @@ def process_wide(name: str, make: Callable[[], SharedValue]) -> SharedValue:
     return values[name] if name in values else values.setdefault(name, make())
 
 
-def around_fork(**hooks: Callable[[], Any]) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(**hooks)
+class ForkGuard:
+    """Makes a fork wait for the lock, so that no child inherits what another thread is half-way through.
+
+    The hooks are added and run under the lock. Python's own lists could gain one while a fork is waiting.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.before: list[Callable[[], None]] = []
+        self.after_in_parent: list[Callable[[], None]] = []
+        self.after_in_child: list[Callable[[], None]] = []
+        self.forking_thread: int | None = None
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self.enter,
+                after_in_parent=lambda: self.leave(self.after_in_parent),
+                after_in_child=lambda: self.leave(self.after_in_child),
+            )
+
+    def enter(self) -> None:
+        self.lock.acquire()
+        self.forking_thread = threading.get_ident()
+        for hook in self.before:
+            hook()
+
+    def leave(self, hooks: list[Callable[[], None]]) -> None:
+        if self.forking_thread != threading.get_ident():  # the fork began before this guard was made
+            return
+        self.forking_thread = None
+        try:
+            for hook in hooks:
+                hook()
+        finally:
+            self.lock.release()
 
 
-def lock_that_survives_fork() -> Any:
-    """A fork waits for it, so that no child inherits what another thread is half-way through."""
-    lock = threading.RLock()
-    around_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-    return lock
-
+FORK_GUARD = process_wide("fork_guard", ForkGuard)
 
 # Planning and compiling call each other, so with a lock for each, a fork could not take both in a safe order.
-COMPILE_LOCK = process_wide("compile_lock", lock_that_survives_fork)
+COMPILE_LOCK = FORK_GUARD.lock
 
 
 def python_function(name: str, result: Any, *parameters: Any) -> Any:
