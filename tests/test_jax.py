@@ -10,6 +10,7 @@ from jax import grad, hessian, jacfwd, jacrev, jit, jvp, vjp, vmap
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
+import tkc
 from tests import api_kernels
 from tests.api_kernels import SPEC, module, normal
 
@@ -215,3 +216,82 @@ def test_gpu_data_stays_there(ops):
         ops.wave(x, w)
     assert [gradient.devices() for gradient in ops.wave.grad(x, w, device="cuda")] == [{gpu}, {host}]
     assert ops.gpu(x) is x and ops.cpu(x).devices() == {host}
+
+
+INTEGERS = """
+kernel segments(x: int[N], s: int[N], S: int) -> lo, hi, total:
+    lo[k] = min[i if s[i] == k](x[i]) where k in 0:S
+    hi[k] = max[i if s[i] == k](x[i]) where k in 0:S
+    total = sum[i](x[i])
+
+kernel scaled(x: int[N], w: real[N]) -> n, z:
+    n = sum[i](x[i])
+    z = n * w[0] * w[0]
+
+kernel large(t: real[N], at: int[M]) -> y:
+    y[i] = t[at[i]] > 100
+
+kernel label(t: int[N], at: int[M]) -> y:
+    y[i] = t[at[i]]
+"""
+
+
+@pytest.mark.usefixtures("place")
+def test_empty_extremes_are_those_of_int32(cpu):
+    x, s = jnp.array([2**31 - 1, -7, 9]), jnp.array([0, 0, 2])
+    call = partial(cpu.load(INTEGERS, order=2).segments, S=3)
+    expected = [[-7, 2**31 - 1, 9], [2**31 - 1, -(2**31), 9], 1 - 2**31]
+    for found in (call(x, s), jit(call)(x, s), [one[0] for one in vmap(call)(x[None], s[None])]):
+        assert [one.dtype for one in found] == [jnp.int32] * 3
+        assert [one.tolist() for one in found] == expected
+
+
+@pytest.mark.usefixtures("place")
+def test_derivatives_read_integers_that_have_not_wrapped_around(cpu):
+    kernel, x, w = cpu.load(INTEGERS, order=2).scaled, jnp.array([2**31 - 1, 5]), jnp.ones(2)
+
+    def z(w):
+        return kernel(x, w)[1]
+
+    slopes = [
+        grad(z)(w)[0],
+        jit(vmap(grad(z)))(w[None])[0, 0],
+        grad(lambda w: vmap(z)(w).sum())(w[None])[0, 0],
+        kernel.vjp(x, w)[1](None, 1.0).w[0],
+        vmap(lambda w: kernel.vjp(x, w)[1](None, 1.0).w)(w[None])[0, 0],
+        jvp(z, (w,), (w,))[1],
+        hessian(z)(w)[0, 0],
+    ]
+    assert_allclose(slopes, 2.0 * (2**31 + 4), rtol=1e-6)
+
+
+@pytest.mark.usefixtures("place")
+@pytest.mark.parametrize(("name", "right", "unchecked"), [("large", [True, False], False), ("label", [200, 7], -1)])
+def test_a_bad_index_raises_under_jit_where_a_result_cannot_hold_nan(cpu, name, right, unchecked):
+    kernel, table = getattr(cpu.load(INTEGERS, order=2), name), jnp.array([7, 200])
+    assert jit(kernel)(table, jnp.array([1, 0])).tolist() == right
+    with pytest.raises((RuntimeError, ValueError), match="subscript 5 is out of range"):
+        jit(kernel)(table, jnp.array([1, 5])).block_until_ready()
+    assert jit(partial(kernel, check=False))(table, jnp.array([1, 5])).tolist() == [unchecked] * 2
+
+
+@pytest.mark.usefixtures("place")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "jax.extend.core.Primitive",
+        "jax.core.ShapedArray",
+        "jax.core.Tracer",
+        "jax.interpreters.mlir.lower_fun",
+        "jax.interpreters.ad.primitive_jvps",
+        "jax.interpreters.batching.primitive_batchers",
+        "jax.experimental.buffer_callback.buffer_callback",
+    ],
+)
+def test_plain_calls_outlive_an_unstable_interface(monkeypatch, name):
+    monkeypatch.delattr(name)
+    kernel = tkc.load("kernel f(t: real[N], at: int[M]) -> y, n:\n    y[i] = 2 * t[at[i]]\n    n = max[i](at[i])\n").f
+    for call in (kernel, jit(kernel)):
+        assert [one.tolist() for one in call(jnp.arange(3.0), jnp.array([2, 1]))] == [[4, 2], 2]
+    with pytest.raises(IndexError):
+        kernel(jnp.arange(3.0), jnp.array([2, 3]))

@@ -147,7 +147,7 @@ class Binding:
             raise TypeError(f"{declaration.name}: '{name}' is {declared}, which needs the option jax_enable_x64")
         by_type = {
             "bool": "bool",
-            "int": "int64" if self.double else "int32",
+            "int": "int64",
             "real": self.storage,
             "wide_real": self.precision,
             "complex": "complex128" if self.precision == "float64" else "complex64",
@@ -230,6 +230,11 @@ class BoundTask:
         task, definition = self.task, self.task.definition
         kind, _, result = task.program.partition(":")
         formats = [self.format_of(slot) for slot in task.outputs]
+        if poison and definition.checked and task.settings.check and any(f and f[1] == "bool" for f in formats):
+            raise RuntimeError(
+                f"{task.declaration.name}: a captured graph cannot raise, and a boolean result cannot show that a"
+                f" subscript was out of range; pass {task.declaration.option_names['check']}=False to accept False then"
+            )
         return Request(
             program=definition.entry[result] if kind == "entry" else getattr(definition, kind),
             kernel=task.declaration.name,

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from .declaration import KERNELS_BY_NAME, Declaration, KernelTask, describe_type, unpack_results
 from .interface import Definition
 from .libraries import ArrayLibrary
 from .placement import LIBRARY_OF_CALL, library_of, place_values
+from .plain_arrays import require_plain
 from .standalone import reduce_kernel
 from .torch_compile import GraphNodeKernel
 from .version import MODULE_DIGEST
@@ -18,7 +21,7 @@ Takes NumPy, CuPy, PyTorch, JAX or Dask arrays, and returns the same kind on the
 
 {out}: where to write the result; a tuple for several.
 {device}: "cpu" or "cuda", to run there wherever the arrays are.
-{check}: False fills the results with NaN (integers: -1) after a bad subscript, instead of raising IndexError.
+{check}: False fills the results with NaN (integers: -1, booleans: False) after a bad subscript, and does not raise.
 {deterministic}: True avoids atomic sums on the GPU.
 
 Derivatives: .vjp, .grad, .value_and_grad, .jvp and .hvp.
@@ -89,6 +92,8 @@ class CompiledKernel(GraphNodeKernel):
                 devices = ": one is on cpu and the other on cuda" if elsewhere else ""
                 message = f"{self.declaration.name}: result '{name}' is a {library.name} array, but out is {found}"
                 raise (ValueError if elsewhere else TypeError)(message + devices)
+            if isinstance(target, np.ndarray) and type(target) is not np.ndarray:
+                require_plain(target, f"{self.declaration.name}: out for result '{name}'")
         return targets
 
     def _linearize(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

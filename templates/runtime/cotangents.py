@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 from .interface import Shape
+from .plain_arrays import require_plain
 
 
 class OneHot:
@@ -14,6 +15,7 @@ class OneHot:
     __slots__ = ("index", "value")
 
     def __init__(self, index: int | tuple[int, ...], value: Any = 1.0) -> None:
+        require_plain(index, "the index of a OneHot")
         try:
             self.index = tuple(map(operator.index, index if isinstance(index, tuple | list) else (index,)))
         except TypeError:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .interface import Argument, Definition
+from .plain_arrays import require_plain
 
 COMPLEX_SPEC_TYPES = frozenset({"complex", "c64", "c128"})
 DISCRETE_TYPES = frozenset({"bool", "int"})
@@ -182,6 +183,8 @@ class Declaration:
 
     def _integer(self, name: str, value: Any) -> int:
         if type(value) is not int:
+            if isinstance(value, np.ndarray):
+                require_plain(value, f"{self.name}: argument '{name}'")
             try:
                 if isinstance(value, bool | np.bool_) or getattr(value, "ndim", 0) > 0:
                     raise TypeError

@@ -29,7 +29,7 @@ def linearize_task(library: Any, task: KernelTask, primals: Sequence[Any], tange
     given = {slot: value for slot, value in zip(task.inputs, tangents, strict=True) if not isinstance(value, Zero)}
     moving, sloped = differentiable_inputs(task, tuple(given)), task.differentiable_outputs
     extended, kept = with_residuals(task, moving)
-    outputs = dict(zip(extended.outputs, library.run(extended, primals), strict=True))
+    outputs = dict(zip(extended.outputs, library.run_in_rule(extended, primals), strict=True))
     kinds = {slot: library.jax.typeof(outputs[slot]).to_tangent_aval() for slot in task.outputs}
     fixed = [*primals, *(outputs[slot] for slot in kept)]
 

@@ -36,6 +36,10 @@ class Framework(ArrayLibrary):
     def axis_to_front(self, array: Any, axis: int) -> Any:
         raise NotImplementedError
 
+    def run_in_rule(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
+        """As `run`, with the outputs in the form in which the framework's transformations handle them."""
+        return self.run(task, values)
+
     def run_mapped(self, task: KernelTask, values: Sequence[Any], axes: Sequence[int | None]) -> Sequence[Any]:
         """Runs a batch in one launch. Every output has the batch as its first axis."""
         broadcast_to = self.namespace.broadcast_to
@@ -43,7 +47,7 @@ class Framework(ArrayLibrary):
         inputs = {slot: value if axis is None else self.axis_to_front(value, axis) for slot, value, axis in given}
         mapped = tuple(slot for slot, _, axis in given if axis is not None)
         if not task.mapped:
-            return self.run(task._replace(mapped=mapped), list(inputs.values()))
+            return self.run_in_rule(task._replace(mapped=mapped), list(inputs.values()))
 
         # A batch of batches runs as one.
         outer, inner = inputs[mapped[0]].shape[0], inputs[task.mapped[0]].shape[int(task.mapped[0] in mapped)]
@@ -54,5 +58,5 @@ class Framework(ArrayLibrary):
             inputs[slot] = broadcast_to(value, (outer, inner, *value.shape[2:])).reshape(
                 (outer * inner, *value.shape[2:])
             )
-        outputs = self.run(task._replace(mapped=merged), list(inputs.values()))
+        outputs = self.run_in_rule(task._replace(mapped=merged), list(inputs.values()))
         return [output.reshape((outer, inner, *output.shape[1:])) for output in outputs]

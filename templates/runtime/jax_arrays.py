@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,42 +15,101 @@ from .declaration import KernelTask
 from .frameworks import Framework, output_formats
 from .interface import Shape
 from .libraries import NUMBER_TYPES, common_device, made_once, numpy_dtype, plan_task
-from .numpy_arrays import numpy_address
+from .numpy_arrays import NUMPY_LIBRARY, numpy_address
 
-# JAX has no 64-bit arrays by default, so such a residual travels as unsigned words along a further axis.
+# JAX has no 64-bit arrays by default, so such an output travels as unsigned words along a further axis.
 PACKED_DTYPES = {"int64": ("uint32", 2), "float64": ("uint16", 4), "complex128": ("uint16", 8)}
 UNPACKED_DTYPES = {packed: dtype for dtype, packed in PACKED_DTYPES.items()}
+
+
+def narrowed_integers(words: Any) -> Any:
+    """Packed int64 as int32. They wrap around, except the extremes, which an empty min or max gives."""
+    low, high = words[..., 0].view("int32"), words[..., 1].view("int32")
+    is_extreme = ((low == -1) & (high == 2**31 - 1)) | ((low == 0) & (high == -(2**31)))
+    return words.__array_namespace__().where(is_extreme, high, low)
+
+
+@lru_cache(maxsize=256)
+def is_tracer_type(kind: type) -> bool:
+    """By name, as the class has no stable place in JAX."""
+    return any(base.__name__ == "Tracer" for base in kind.__mro__)
 
 
 class JaxLibrary(Framework):
     name = "JAX"
 
     def __init__(self, jax: Any) -> None:
-        from jax.extend.core import Primitive
-        from jax.interpreters import ad, batching, mlir
-
         self.jax, self.namespace = jax, jax.numpy
-        self.primitive = primitive = Primitive("tkc")
+        self._jitted = lru_cache(maxsize=256)(self._jit)
+        self._narrowed = jax.jit(narrowed_integers)
+        self.primitive = None
+        with suppress(AttributeError, ImportError):  # JAX does not promise to keep these interfaces
+            self._define_primitive()
+
+    def _define_primitive(self) -> None:
+        """Without the primitive, a task is a plain callback on the host. Without a rule, JAX says what is missing."""
+        from jax.core import ShapedArray
+        from jax.experimental.buffer_callback import buffer_callback
+        from jax.extend.core import Primitive
+        from jax.interpreters import mlir
+
+        primitive = Primitive("tkc")
         primitive.multiple_results = True
         primitive.def_impl(self._evaluate)
-        primitive.def_abstract_eval(self._abstract_outputs)
+        primitive.def_abstract_eval(partial(self._abstract_outputs, ShapedArray))
         for platform in ("cpu", "cuda"):
-            lowering = mlir.lower_fun(partial(self._call_back, platform), multiple_results=True)
+            lowering = mlir.lower_fun(partial(self._call_back, buffer_callback, platform), multiple_results=True)
             mlir.register_lowering(primitive, lowering, platform=platform)
-        batching.primitive_batchers[primitive] = self._batch
+        self.primitive = primitive
+
+        from jax.interpreters import ad, batching
+
         ad.primitive_jvps[primitive] = self._differentiate
-        self._jitted = lru_cache(maxsize=256)(self._jit)
+        batching.primitive_batchers[primitive] = self._batch
 
     def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
+        outputs = self.run_in_rule(task, values)
+        return [
+            self._narrowed(output) if slot in task.declaration.results and output.dtype == np.uint32 else output
+            for slot, output in zip(task.outputs, outputs, strict=True)
+        ]
+
+    def run_in_rule(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
+        """Integer results keep their 64 bits, packed if need be, so that derivatives can read them."""
         if task.program == "backward":
             from .derivative_rules import complete_backward
 
-            task, values = complete_backward(self.run, task, values)
+            task, values = complete_backward(self.run_in_rule, *self._without_narrowed(task, values))
         fixed = [self.device_of(value) if self._is_committed(value) else None for value in values]
         common_device(task, fixed)
         count = sum(not slot.startswith("at:") for slot in task.inputs)
         arrays = [self._from_number(value) if isinstance(value, NUMBER_TYPES) else value for value in values[:count]]
-        return self.primitive.bind(*arrays, task=task, at=tuple(values[count:]), failures=None)
+        bind = self._evaluate if self.primitive is None and not self.is_traced(arrays) else self._bind
+        return bind(*arrays, task=task, at=tuple(values[count:]), failures=None)
+
+    def _without_narrowed(self, task: KernelTask, values: Sequence[Any]) -> tuple[KernelTask, Sequence[Any]]:
+        """Drops the residuals that may have wrapped around, so that they are computed again."""
+        inputs = dict(zip(task.inputs, values, strict=True))
+        for slot in task.extras:
+            if slot in task.declaration.results and inputs[slot].dtype == np.int32:
+                del inputs[slot]
+        extras, mapped = (tuple(slot for slot in slots if slot in inputs) for slots in (task.extras, task.mapped))
+        return task._replace(extras=extras, mapped=mapped), list(inputs.values())
+
+    def _bind(self, *arrays: Any, **parameters: Any) -> Sequence[Any]:
+        if self.primitive is None:
+            return self._call_back(self._host_callback, "cpu", *arrays, **parameters)
+        return self.primitive.bind(*arrays, **parameters)
+
+    def _host_callback(self, launch: Callable[..., None], formats: Sequence[Any]) -> Callable[..., Any]:
+        """As `buffer_callback`, by JAX's stable interface, which copies the arrays through the host."""
+
+        def compute(*inputs: Any) -> list[np.ndarray]:
+            outputs = [NUMPY_LIBRARY.allocator(like.shape, like.dtype.name, "cpu")() for like in formats]
+            launch(None, outputs, *(np.array(array, order="C") for array in inputs))
+            return outputs
+
+        return partial(self.jax.pure_callback, compute, formats)
 
     def _from_number(self, number: Any) -> Any:
         """An integer here stands for a real, and may not fit in JAX's."""
@@ -63,7 +123,7 @@ class JaxLibrary(Framework):
         raise TypeError(f"{task.declaration.name}: JAX arrays are immutable, so a call on them takes no out")
 
     def is_traced(self, values: Sequence[Any]) -> bool:
-        return any(isinstance(value, self.jax.core.Tracer) for value in values)
+        return any(map(is_tracer_type, map(type, values)))
 
     @property
     def _has_double(self) -> bool:
@@ -73,7 +133,8 @@ class JaxLibrary(Framework):
         operands = []
         for slot, array in zip(task.inputs, arrays, strict=False):
             dtype, shape = array.dtype.name, array.shape
-            if slot.startswith("saved:") and shape and (dtype, shape[-1]) in UNPACKED_DTYPES:
+            is_residual = slot.startswith("saved:") or slot in task.declaration.results
+            if is_residual and shape and (dtype, shape[-1]) in UNPACKED_DTYPES:
                 dtype, shape = UNPACKED_DTYPES[dtype, shape[-1]], shape[:-1]
             operands.append(dense_operand(dtype, shape, "xla")._replace(weak=array.weak_type))
         return operands + [self.describe(position) for position in at]
@@ -84,19 +145,23 @@ class JaxLibrary(Framework):
             shape = (*shape, words)
         return shape, numpy_dtype(dtype)
 
-    def _abstract_outputs(self, *arrays: Any, task: KernelTask, at: tuple[int, ...], failures: Any) -> list[Any]:
-        if any(array.manual_axis_type.varying for array in arrays):  # their gradients would miss a sum over devices
+    def _abstract_outputs(
+        self, shaped: Any, *arrays: Any, task: KernelTask, at: tuple[int, ...], failures: Any
+    ) -> list[Any]:
+        manual_axes = [getattr(array, "manual_axis_type", None) for array in arrays]
+        if any(getattr(axes, "varying", ()) for axes in manual_axes):  # their gradients would miss a sum over devices
             raise TypeError(f"{task.declaration.name}: inside jax.shard_map a kernel needs check_vma=False")
         formats = output_formats(task, self._operands(task, arrays, at), self._has_double)
-        return [self.jax.core.ShapedArray(*self._packed(shape, dtype)) for shape, dtype in formats]
+        return [shaped(*self._packed(shape, dtype)) for shape, dtype in formats]
 
     def _call_back(
-        self, platform: str, *arrays: Any, task: KernelTask, at: tuple[int, ...], failures: Any
+        self, callback: Any, platform: str, *arrays: Any, task: KernelTask, at: tuple[int, ...], failures: Any
     ) -> list[Any]:
-        from jax.experimental.buffer_callback import buffer_callback
-
+        """Under `jit` a bad subscript gives NaN, or an error of XLA if some result cannot hold NaN."""
+        declaration = task.declaration
+        holds_nan = all(slot in declaration.float_results for slot in task.outputs if slot in declaration.results)
         bound = BoundTask(task, self._operands(task, arrays, at), self._has_double)
-        plan = plan_task(bound, platform, poison=failures is None)
+        plan = plan_task(bound, platform, poison=failures is None and holds_nan)
         address = host_buffer_address if platform == "cpu" else device_buffer_address
 
         def launch(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
@@ -110,11 +175,11 @@ class JaxLibrary(Framework):
 
         formats = (*plan.outputs, ((max(plan.workspace, 1),), "uint8"))
         outputs = [self.jax.ShapeDtypeStruct(*self._packed(shape, dtype)) for shape, dtype in formats]
-        return list(buffer_callback(launch, outputs)(*arrays)[:-1])
+        return list(callback(launch, outputs)(*arrays)[:-1])
 
     def _jit(self, task: KernelTask, at: tuple[int, ...]) -> tuple[Callable[..., Any], CallbackFailures | None]:
         failures = CallbackFailures() if task.definition.checked and task.settings.check else None
-        return self.jax.jit(partial(self.primitive.bind, task=task, at=at, failures=failures)), failures
+        return self.jax.jit(partial(self._bind, task=task, at=at, failures=failures)), failures
 
     def _evaluate(self, *arrays: Any, task: KernelTask, at: tuple[int, ...], failures: Any) -> Sequence[Any]:
         function, failures = self._jitted(task, at)
@@ -134,7 +199,7 @@ class JaxLibrary(Framework):
 
     def _differentiate(self, primals: Sequence[Any], tangents: Sequence[Any], *, task: KernelTask, **_: Any) -> Any:
         if not task.differentiable_outputs:
-            outputs = self.run(task, primals)
+            outputs = self.run_in_rule(task, primals)
             return outputs, [self.jax.interpreters.ad.Zero(self.jax.typeof(one).to_tangent_aval()) for one in outputs]
         task.declaration.require_order(1)
         from .derivatives_jax import linearize_task
@@ -175,7 +240,10 @@ class JaxLibrary(Framework):
         narrow = self.jax.dtypes.canonicalize_dtype(array.dtype) if array.dtype.kind in "iu" else array.dtype
         if narrow != array.dtype and not np.array_equal(array.astype(narrow), array):  # JAX would wrap them around
             raise ValueError(f"a NumPy array has integers beyond {narrow}, which need the option jax_enable_x64")
-        return self.namespace.asarray(array)
+        return self.namespace.asarray(array.copy())  # JAX may share the memory, and reads it when it likes
+
+    def private_copy(self, array: Any) -> Any:
+        return array
 
     def release(self, array: Any) -> Any:
         return array if self.is_traced([array]) else np.array(array)

@@ -11,6 +11,7 @@ import numpy as np
 from .declaration import Declaration
 from .libraries import NUMBER_TYPES, ArrayLibrary, mixed_devices
 from .numpy_arrays import NUMPY_LIBRARY, without_repeats
+from .plain_arrays import require_plain
 
 LIBRARY_OF_TYPE: dict[type, ArrayLibrary] = {np.ndarray: NUMPY_LIBRARY}
 LIBRARY_OF_CALL: dict[tuple[type, ...], ArrayLibrary] = {}  # for the calls in which nothing needs converting
@@ -49,6 +50,8 @@ def library_of(value: Any) -> ArrayLibrary | None:
 
 def as_operand(value: Any, what: str, dtype_if_empty: str = "float64") -> Any:
     """A number or an array. A NumPy array without axes becomes a number, and so belongs to no device."""
+    if isinstance(value, np.ndarray | list | tuple):
+        require_plain(value, what)
     if isinstance(value, list | tuple | range):
         try:
             value = np.asarray(value)
@@ -56,8 +59,6 @@ def as_operand(value: Any, what: str, dtype_if_empty: str = "float64") -> Any:
             raise ValueError(f"{what} is not a rectangular array: {error}") from None
         value = value if value.size else value.astype(dtype_if_empty)
     if isinstance(value, np.ndarray):
-        if hasattr(value, "mask"):
-            raise TypeError(f"{what} is a masked array, whose mask a kernel would ignore; pass .filled(value)")
         if value.dtype.kind in "OSUMm":
             raise TypeError(f"{what} must hold numbers, but has dtype {value.dtype}")
         return np.asarray(value) if value.ndim else value[()]

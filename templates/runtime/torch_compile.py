@@ -26,8 +26,9 @@ class GraphNodeKernel:
     _modules = sys.modules
 
     def _is_traced(self) -> bool:
-        torch = self._modules.get("torch")
-        return torch is not None and torch.compiler.is_dynamo_compiling()
+        """Another thread may be half-way through importing PyTorch, so a module may still lack its functions."""
+        is_compiling = getattr(self._modules.get("torch.compiler"), "is_dynamo_compiling", None)
+        return is_compiling is not None and is_compiling()
 
     def _as_graph_node(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._allow_node()

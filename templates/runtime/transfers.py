@@ -13,6 +13,7 @@ from .cotangents import OneHot
 from .libraries import NUMBER_TYPES
 from .numpy_arrays import NUMPY_LIBRARY
 from .placement import as_operand, library_of, resolve_device
+from .plain_arrays import require_plain
 
 
 def tree_children(tree: Any) -> dict[Any, Any] | None:
@@ -60,15 +61,18 @@ class Transfer:
         return f"<transfer {self.__name__}(tree)>"
 
     def __call__(self, tree: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():  # which cannot trace the libraries
-            return map_tree(lambda leaf: leaf.to(self.device) if isinstance(leaf, torch.Tensor) else leaf, tree)
+        is_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", None)
+        if is_compiling is not None and is_compiling():  # TorchDynamo cannot trace the libraries
+            tensor_type = sys.modules["torch"].Tensor
+            return map_tree(lambda leaf: leaf.to(self.device) if isinstance(leaf, tensor_type) else leaf, tree)
         moved: dict[int, Any] = {}
 
         def move(leaf: Any) -> Any:
             library = library_of(leaf)
             if library is None:
                 return leaf
+            if library is NUMPY_LIBRARY and self.device != "cpu":
+                require_plain(leaf, f"{self.__name__}: an array of the tree")
             if id(leaf) not in moved:
                 moved[id(leaf)] = library.move(leaf, resolve_device(self.device, library, [library.device_of(leaf)]))
             return moved[id(leaf)]
