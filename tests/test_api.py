@@ -220,7 +220,7 @@ def test_cotangents(ops, put, same):
         (ops.OneHot((1,), value=put(np.array(-2.0))), [0, -2, 0, 0]),
     ]:
         same(pullback(cotangent), wave_gradients(X, W, meaning)[:2])
-    assert "change neither before its last call" in " ".join(pullback.__doc__.split())
+    assert "changed in place" in " ".join(pullback.__doc__.split())
 
 
 def test_cotangents_of_several_results(ops, put, same):

@@ -260,7 +260,7 @@ def test_opcheck(ops, new):
                 calls.append(
                     (
                         operator,
-                        ([tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in args[0]], args[1]),
+                        ([tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in args[0]], *args[1:]),
                     )
                 )
             return operator(*args, **(kwargs or {}))

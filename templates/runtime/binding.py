@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .declaration import COMPLEX_SPEC_TYPES, Declaration, KernelTask, Settings, describe_type
+from .declaration import COMPLEX_SPEC_TYPES, Declaration, KernelTask, Settings, SymbolicInteger, describe_type
 from .interface import Layout, Request, Shape, Sizes
 
 DTYPE_OF_PINNED = {"f32": "float32", "f64": "float64", "c64": "complex64", "c128": "complex128"}
@@ -87,7 +87,8 @@ class Binding:
                     f"{declaration.name}: argument '{name}' is declared {describe_type(argument)}, of rank"
                     f" {len(argument.extents)}, but has shape {operand.shape}, of rank {len(operand.shape)}"
                 )
-        self.sizes, self.shapes = self._bind_sizes(dict(zip(declaration.integers, settings.integers, strict=True)))
+        integers = [int(value) if isinstance(value, SymbolicInteger) else value for value in settings.integers]
+        self.sizes, self.shapes = self._bind_sizes(dict(zip(declaration.integers, integers, strict=True)))
         declaration.definition.require(self.sizes)
         self.storage = self._choose_storage()
         self.precision = "float64" if self.storage == "float64" else "float32"

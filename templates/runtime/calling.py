@@ -14,6 +14,7 @@ from .placement import LIBRARY_OF_CALL, library_of, place_values
 from .plain_arrays import require_plain
 from .standalone import reduce_kernel
 from .torch_compile import GraphNodeKernel
+from .torch_exports import offer_operators
 from .version import MODULE_DIGEST
 
 KERNEL_HELP = """
@@ -34,7 +35,7 @@ class CompiledKernel(GraphNodeKernel):
     digest = MODULE_DIGEST
 
     def __init__(self, name: str, definition: Definition) -> None:
-        self.declaration = declaration = Declaration(definition)
+        self.declaration = declaration = Declaration(definition, self.digest)
         self.__name__ = self.__qualname__ = name
         self.__module__ = __name__
         self.__signature__ = declaration.signature("out")
@@ -43,6 +44,7 @@ class CompiledKernel(GraphNodeKernel):
         options = KERNEL_HELP.format_map(declaration.option_names).strip()
         self.__doc__ = "\n\n".join(part for part in (definition.doc.strip(), header, options) if part)
         KERNELS_BY_NAME[name] = self
+        offer_operators(self)
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}({', '.join(self.declaration.python_names.values())})>"
@@ -109,7 +111,7 @@ class CompiledKernel(GraphNodeKernel):
         if self._is_traced():
             return self._as_graph_node("vjp", args, kwargs)
         call = self._linearize("vjp", args, kwargs)
-        return unpack_results(call.results), call.pullback
+        return unpack_results(call.release_results()), call.pullback
 
     def grad(self, /, *args: Any, **kwargs: Any) -> Any:
         """The gradients of the result's sum, as a named tuple. `wrt` names the arguments to differentiate."""
@@ -154,6 +156,20 @@ class CompiledKernel(GraphNodeKernel):
         from .dask_arrays import PortableTask
 
         return PortableTask(self, *fields)
+
+    def has_torch_operator(self, namespace: str, name: str) -> bool:
+        from .torch_operators import operator_name
+
+        family = self.declaration.family.values()
+        return namespace == self.declaration.torch_namespace and name.partition("_")[2] in map(operator_name, family)
+
+    def define_torch_operators(self) -> None:
+        """All those that a saved program may name."""
+        from .torch_operators import public_operator, task_operator
+
+        public_operator(self)
+        for declaration in self.declaration.family.values():
+            task_operator(declaration)
 
     @property
     def torch_op(self) -> Any:

@@ -21,10 +21,25 @@ WARM_CALLS_KEPT = 512
 KERNELS_BY_NAME: dict[str, Any] = {}
 
 
+class SymbolicInteger:
+    """An `int` argument that a framework traces as a symbol. Unlike the symbol, it can be hashed."""
+
+    def __init__(self, symbol: Any) -> None:
+        self.symbol = symbol
+
+    def __index__(self) -> int:
+        """The value, to which the framework then ties its graph."""
+        return int(self.symbol)
+
+
+def is_integer_symbol(value: Any) -> bool:
+    return type(value).__name__ == "SymInt"
+
+
 class Settings(NamedTuple):
     """What a call fixes besides its operands."""
 
-    integers: tuple[int, ...] = ()  # the `int` scalar arguments
+    integers: tuple[Any, ...] = ()  # the `int` scalar arguments: ints or SymbolicIntegers
     check: bool = True
     deterministic: bool = False
 
@@ -75,8 +90,10 @@ def describe_type(argument: Argument) -> str:
 class Declaration:
     """What the calling layer works out once for a kernel, and its memo of warm calls."""
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, digest: str) -> None:
+        """`digest` is that of the kernel's module."""
         self.definition = definition
+        self.torch_namespace = f"tkc_{digest}"  # copies of one module share their operators
         self.name = definition.name
         self.arguments = {argument.name: argument for argument in definition.arguments}
         self.results = {result.name: result for result in definition.results}
@@ -101,10 +118,10 @@ class Declaration:
             ours = (*self.arguments, *self.float_results, *self.float_arguments)
             self.origins = dict(zip(theirs, ours, strict=True))
 
-        self.stages = {cut.size: tuple(map(Declaration, cut.stages)) for cut in definition.cuts}
+        self.stages = {cut.size: tuple(Declaration(stage, digest) for stage in cut.stages) for cut in definition.cuts}
         self.family: dict[str, Declaration] = {self.name: self}
-        self.masked = Declaration(definition.masked) if definition.masked else None
-        self.census = Declaration(definition.census) if definition.census else None
+        self.masked = Declaration(definition.masked, digest) if definition.masked else None
+        self.census = Declaration(definition.census, digest) if definition.census else None
         for relative in filter(None, (self.masked, self.census, *sum(self.stages.values(), ()))):
             self.family |= relative.family
 
@@ -181,8 +198,10 @@ class Declaration:
         wanted += [self.python_names[name] for name in self.integers + self.operands]
         return operator.itemgetter(*map(given.index, wanted))
 
-    def _integer(self, name: str, value: Any) -> int:
+    def _integer(self, name: str, value: Any) -> int | SymbolicInteger:
         if type(value) is not int:
+            if is_integer_symbol(value):
+                return SymbolicInteger(value)
             if isinstance(value, np.ndarray):
                 require_plain(value, f"{self.name}: argument '{name}'")
             try:

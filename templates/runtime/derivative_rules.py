@@ -6,7 +6,7 @@ a shortcut, and have no derivative of their own. Complex gradients follow PyTorc
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +21,19 @@ BySlot = Mapping[str, Any]
 def differentiable_inputs(task: KernelTask, slots: tuple[str, ...]) -> tuple[str, ...]:
     floats = {argument.name for argument in task.definition.arguments if argument.type not in DISCRETE_TYPES}
     return tuple(slot for slot in slots if slot in floats or slot.startswith(("cot:", "tan:")))
+
+
+def inputs_beyond_order(task: KernelTask, slots: tuple[str, ...]) -> tuple[str, ...]:
+    """A derivative of the highest compiled order can be differentiated only in its cotangents or tangents."""
+    is_highest = task.of_adjoint or task.definition.adjoint is None
+    if task.program not in ("backward", "tangent") or not is_highest:
+        return ()
+    return tuple(slot for slot in differentiable_inputs(task, slots) if not slot.startswith(("cot:", "tan:")))
+
+
+def needs_only_linearity(task: KernelTask, slots: Iterable[str]) -> bool:
+    """A backward task is linear in its cotangents, so its derivatives in those need no further order."""
+    return task.definition.tangent is not None and all(slot.startswith("cot:") for slot in slots)
 
 
 @lru_cache(maxsize=1024)
@@ -82,6 +95,10 @@ def as_adjoint(task: KernelTask, inputs: BySlot) -> tuple[KernelTask, dict[str, 
 
 def push_forward(library: Framework, task: KernelTask, inputs: BySlot, tangents: BySlot) -> dict[str, Any]:
     """The tangents of the differentiable outputs, from those of some differentiable inputs."""
+    if task.program == "backward" and needs_only_linearity(task, tangents):
+        mapped = [slot for slot in tangents if slot in task.mapped]
+        derived, values = extend_task(task, inputs, "backward", task.outputs, tangents, mapped)
+        return dict(zip(task.outputs, library.run(derived, list(values.values())), strict=True))
     if task.program == "backward":
         adjoint, values, renamed = as_adjoint(task, inputs)
         found = push_forward(library, adjoint, values, {renamed[slot]: value for slot, value in tangents.items()})
@@ -109,6 +126,8 @@ def pull_back(
     library: Framework, task: KernelTask, inputs: BySlot, residuals: BySlot, cotangents: BySlot, wanted: Sequence[str]
 ) -> dict[str, Any]:
     """The gradients of the `wanted` inputs, from the cotangents of some differentiable outputs."""
+    if task.program == "backward" and needs_only_linearity(task, wanted):
+        return transposed_backward(library, task, inputs, cotangents, wanted)
     if task.program == "backward":
         adjoint, values, renamed = as_adjoint(task, inputs)
         cotangents = {renamed[slot]: value for slot, value in cotangents.items()}
@@ -130,6 +149,17 @@ def pull_back(
     if curved:
         found |= gradient_of_tangent(library, task, inputs, added, curved)
     return {slot: fit_gradient(library, found[slot], inputs[slot], slot in task.mapped) for slot in wanted}
+
+
+def transposed_backward(
+    library: Framework, task: KernelTask, inputs: BySlot, cotangents: BySlot, wanted: Sequence[str]
+) -> dict[str, Any]:
+    """The gradients of a backward task's cotangents, which are the tangents of the results."""
+    tangents = {f"tan:{slot.removeprefix('grad:')}": value for slot, value in cotangents.items()}
+    outputs = [f"tan:{slot.removeprefix('cot:')}" for slot in wanted]
+    derived, values = extend_task(task, inputs, "tangent", outputs, tangents, list(tangents) if task.mapped else [])
+    found = zip(wanted, library.run(derived, list(values.values())), strict=True)
+    return {slot: fit_gradient(library, slope, inputs[slot], slot in task.mapped) for slot, slope in found}
 
 
 def gradient_of_tangent(

@@ -21,6 +21,7 @@ from .declaration import (
 from .libraries import ArrayLibrary, common_device
 from .numpy_arrays import NUMPY_LIBRARY
 from .placement import as_operand, library_of, place_values, send_home
+from .snapshots import Snapshot
 
 
 def choose_wrt(declaration: Declaration, wrt: Any) -> tuple[str, ...]:
@@ -69,17 +70,26 @@ def residual_slots(declaration: Declaration, of_adjoint: bool, wrt: tuple[str, .
 
 
 @lru_cache(maxsize=1024)
-def forward_task(declaration: Declaration, settings: Settings, wrt: tuple[str, ...], with_results: bool) -> KernelTask:
+def forward_tasks(
+    declaration: Declaration, settings: Settings, wrt: tuple[str, ...], with_results: bool
+) -> tuple[KernelTask, KernelTask]:
+    """With all residuals, and with only those that are results."""
     results = declaration.results if with_results or declaration.definition.checked else ()
-    outputs = dict.fromkeys((*results, *residual_slots(declaration, False, wrt)))
-    return KernelTask(declaration, settings, "forward", tuple(outputs))
+    outputs = tuple(dict.fromkeys((*results, *residual_slots(declaration, False, wrt))))
+    task = KernelTask(declaration, settings, "forward", outputs)
+    return task, task._replace(outputs=tuple(slot for slot in outputs if slot in declaration.results))
+
+
+@lru_cache(maxsize=1024)
+def kept_slots(forward: KernelTask, wrt: tuple[str, ...]) -> tuple[str, ...]:
+    """The residuals that `forward` gives."""
+    return tuple(slot for slot in residual_slots(forward.declaration, False, wrt) if slot in forward.outputs)
 
 
 @lru_cache(maxsize=1024)
 def backward_task(forward: KernelTask, wrt: tuple[str, ...], results: tuple[str, ...]) -> KernelTask:
     """Its values are those of `forward`, the residuals, then a cotangent for each of `results`."""
-    residuals = residual_slots(forward.declaration, forward.of_adjoint, wrt)
-    added = (*residuals, *(f"cot:{name}" for name in results))
+    added = (*kept_slots(forward, wrt), *(f"cot:{name}" for name in results))
     return forward._replace(
         program="backward",
         outputs=tuple(f"grad:{name}" for name in wrt),
@@ -117,12 +127,24 @@ class Linearization:
         self.declaration = declaration = kernel.declaration
         self.arguments, settings, self.device, wrt = declaration.split_call(args, kwargs, "wrt")
         self.wrt = choose_wrt(declaration, wrt)
-        self.forward = forward_task(declaration, settings, self.wrt, with_results)
+        self.forward, unsaved = forward_tasks(declaration, settings, self.wrt, with_results)
         self.library, self.values = place_values(declaration, declaration.operands, self.arguments, self.device)
+        if self.library.is_symbolic(self.forward, self.values):
+            self.forward = unsaved
         slots = self.forward.outputs
         outputs = self.library.run(self.forward, self.values) if slots else ()
         self.results = outputs[: len(declaration.results)] if with_results else ()
-        self.residuals = [outputs[slots.index(slot)] for slot in residual_slots(declaration, False, self.wrt)]
+        self.residuals = [outputs[slots.index(slot)] for slot in kept_slots(self.forward, self.wrt)]
+        self.snapshot: Snapshot | None = None
+
+    def release_results(self) -> Sequence[Any]:
+        """The results, for a caller who may change them, or the arguments, before the pullback runs."""
+        self.snapshot = Snapshot(self.library, self.forward, self.values)
+        self.values = self.snapshot.values
+        for position, slot in enumerate(kept_slots(self.forward, self.wrt)):
+            if slot in self.declaration.results:
+                self.residuals[position] = self.library.private_copy(self.residuals[position])
+        return self.results
 
     def gradient_of_sum(self) -> Any:
         task = backward_task(self.forward, self.wrt, self.declaration.float_results)
@@ -132,8 +154,8 @@ class Linearization:
         """The gradients, given a cotangent for each result.
 
         A cotangent is an array, anything that broadcasts to the result, a OneHot, or None for zero and for an
-        integer result. The pullback refers to the call's arguments and results without copying them: change
-        neither before its last call.
+        integer result. The results may have been changed in place since the call. If an argument of over a
+        megabyte was, this raises RuntimeError, or gives NaN on a GPU that is too busy to tell in time.
         """
         declaration = self.declaration
         if len(cotangents) != len(declaration.results):
@@ -177,7 +199,12 @@ class Linearization:
 
     def _run(self, task: KernelTask, extras: Sequence[Any]) -> Any:
         library, values = place_values(self.declaration, task.inputs, [*self.values, *extras], self.device)
-        return self._finish(library, run_derivative(library, task, values))
+        if self.snapshot is None:
+            return self._finish(library, run_derivative(library, task, values))
+        self.snapshot.check_before()
+        gradients = run_derivative(library, task, values)
+        self.snapshot.check_after(gradients if library is self.library else ())
+        return self._finish(library, gradients)
 
     def _finish(self, library: ArrayLibrary, gradients: Sequence[Any]) -> Any:
         return finish_gradients(self.kernel, library, self.wrt, gradients, self.arguments)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .binding import BoundTask, Operand
-from .declaration import KernelTask
+from .declaration import KernelTask, SymbolicInteger
 from .interface import Shape
 from .libraries import ArrayLibrary
 from .planner import make_plan
@@ -15,7 +15,8 @@ from .version import MODULE_TARGETS
 
 def output_formats(task: KernelTask, operands: Sequence[Operand], double: bool = True) -> Sequence[tuple[Shape, str]]:
     """The shape and dtype of each output. Extents may be symbolic, and stay so unless residuals are asked for."""
-    bound = BoundTask(task, operands, double)
+    symbols = tuple(value.symbol if isinstance(value, SymbolicInteger) else value for value in task.settings.integers)
+    bound = BoundTask(task._replace(settings=task.settings._replace(integers=symbols)), operands, double)
     formats = [found for found in map(bound.format_of, task.outputs) if found is not None]
     if len(formats) == len(task.outputs):
         return formats

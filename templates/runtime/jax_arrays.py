@@ -12,6 +12,7 @@ import numpy as np
 
 from .binding import BoundTask, Operand, dense_operand
 from .declaration import KernelTask
+from .float_mode import in_default_float_mode
 from .frameworks import Framework, output_formats
 from .interface import Shape
 from .libraries import NUMBER_TYPES, common_device, made_once, numpy_dtype, plan_task
@@ -114,7 +115,7 @@ class JaxLibrary(Framework):
     def _from_number(self, number: Any) -> Any:
         """An integer here stands for a real, and may not fit in JAX's."""
         is_integer = type(number) is int or isinstance(number, np.integer)
-        return self.namespace.asarray(float(number) if is_integer else number)
+        return in_default_float_mode(self.namespace.asarray, float(number) if is_integer else number)
 
     def _is_committed(self, value: Any) -> bool:
         return isinstance(value, self.jax.Array) and not self.is_traced([value]) and value.committed
@@ -240,7 +241,8 @@ class JaxLibrary(Framework):
         narrow = self.jax.dtypes.canonicalize_dtype(array.dtype) if array.dtype.kind in "iu" else array.dtype
         if narrow != array.dtype and not np.array_equal(array.astype(narrow), array):  # JAX would wrap them around
             raise ValueError(f"a NumPy array has integers beyond {narrow}, which need the option jax_enable_x64")
-        return self.namespace.asarray(array.copy())  # JAX may share the memory, and reads it when it likes
+        # JAX may share the memory, and reads it when it likes.
+        return in_default_float_mode(self.namespace.asarray, array.copy())
 
     def private_copy(self, array: Any) -> Any:
         return array

@@ -13,6 +13,7 @@ import numpy as np
 from .binding import Operand
 from .declaration import KernelTask
 from .eager_libraries import EagerLibrary, has_whole_elements, strided_operand
+from .float_mode import default_float_mode
 from .interface import Shape
 from .libraries import ArrayLibrary, numpy_dtype
 
@@ -75,6 +76,13 @@ class NumpyLibrary(EagerLibrary):
             for value in values
         ]
 
+    def private_copy(self, array: Any) -> Any:
+        if array.nbytes < ALIGN_ARRAYS_FROM or not array.flags.c_contiguous:
+            return array.copy("K")
+        copy = empty_on_cache_line(array.shape, array.dtype, array.nbytes)
+        copy[...] = array
+        return copy
+
     def is_writable(self, array: Any) -> bool:
         return bool(array.flags.writeable)
 
@@ -93,7 +101,8 @@ class NumpyLibrary(EagerLibrary):
 
     def filled(self, shape: Shape, dtype: str, device: str | None, index: Any, value: Any) -> Any:
         array = np.zeros(shape, numpy_dtype(dtype))
-        array[index] = value
+        with default_float_mode():
+            array[index] = value
         return array
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .declaration import Declaration
+from .declaration import Declaration, is_integer_symbol
+from .float_mode import in_default_float_mode
 from .libraries import NUMBER_TYPES, ArrayLibrary, mixed_devices
 from .numpy_arrays import NUMPY_LIBRARY, without_repeats
 from .plain_arrays import require_plain
@@ -54,7 +55,7 @@ def as_operand(value: Any, what: str, dtype_if_empty: str = "float64") -> Any:
         require_plain(value, what)
     if isinstance(value, list | tuple | range):
         try:
-            value = np.asarray(value)
+            value = in_default_float_mode(np.asarray, value)
         except ValueError as error:
             raise ValueError(f"{what} is not a rectangular array: {error}") from None
         value = value if value.size else value.astype(dtype_if_empty)
@@ -64,6 +65,8 @@ def as_operand(value: Any, what: str, dtype_if_empty: str = "float64") -> Any:
         return np.asarray(value) if value.ndim else value[()]
     if isinstance(value, NUMBER_TYPES) or library_of(value):
         return value
+    if is_integer_symbol(value):  # for a real, which is a constant of the graph
+        return int(value)
     kinds = "a NumPy, CuPy, PyTorch, JAX or Dask array"
     raise TypeError(f"{what} must be a number or {kinds}, but is {type(value).__name__}")
 
@@ -86,6 +89,11 @@ def move_operand(library: ArrayLibrary, array: Any, device: str) -> Any:
         return library.move(array, device)
     moved = library.move(without_repeats(array), device)
     return np.broadcast_to(moved, array.shape)  # dispatches to CuPy for its arrays
+
+
+def copy_without_repeats(array: np.ndarray) -> np.ndarray:
+    copy = without_repeats(array).copy("K")
+    return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
 
 
 def is_native(library: ArrayLibrary, value: Any) -> bool:
@@ -121,9 +129,12 @@ def place_values(
     if len(LIBRARY_OF_CALL) < 4096 and all(is_native(library, value) for value in values):
         LIBRARY_OF_CALL[types] = library
 
-    placed = [
-        library.adopt(value) if owner is NUMPY_LIBRARY else value for value, owner in zip(placed, owners, strict=True)
-    ]
+    if NUMPY_LIBRARY in owners:
+        is_kept = library.is_traced(placed)  # for a backward pass, whose framework cannot see a NumPy array change
+        placed = [
+            library.adopt(copy_without_repeats(value) if is_kept else value) if owner is NUMPY_LIBRARY else value
+            for value, owner in zip(placed, owners, strict=True)
+        ]
     if library.is_distributed:
         if device is not None:
             raise TypeError(f"{kernel}: {library.name} arrays are computed where their pieces lie; drop device")
@@ -141,7 +152,7 @@ def place_values(
 
 def send_home(library: ArrayLibrary, gradient: Any, argument: Any) -> Any:
     """A gradient as an array of its argument's kind, on its argument's device."""
-    if isinstance(argument, NUMBER_TYPES):
+    if isinstance(argument, NUMBER_TYPES) or is_integer_symbol(argument):
         return gradient
     home = library_of(argument) or NUMPY_LIBRARY
     if home is NUMPY_LIBRARY:

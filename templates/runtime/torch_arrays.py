@@ -11,11 +11,15 @@ import numpy as np
 from .binding import Operand, dense_operand
 from .declaration import KernelTask
 from .eager_libraries import EagerLibrary, WarmCall
+from .float_mode import default_float_mode
 from .frameworks import Framework, output_formats
 from .interface import Shape
 from .libraries import check_target, common_device, made_once, numpy_dtype
 from .numpy_arrays import without_repeats
-from .torch_autograd import TaskHandle, autograd_functions
+from .torch_autograd import autograd_functions, barrier_function, handle_of
+from .torch_internals import TorchInternals
+
+LEGACY_VMAP_LEVELS = 64
 
 
 class TensorWithoutData(RuntimeError):
@@ -30,56 +34,79 @@ class TorchLibrary(Framework, EagerLibrary):
         self.tensor_type = torch.Tensor
         self.plain_types = (torch.Tensor, torch.nn.Parameter)
         self.address = torch.Tensor.data_ptr
-        self.transforms_are_active = torch._C._are_functorch_transforms_active
+        self.internals = TorchInternals(torch)
         self.function, self.transformable_function = autograd_functions(self)
+        self.barrier = barrier_function(torch)
 
         # An eager backward pass may run inside a compiled function, and TorchDynamo would trace the runtime itself.
-        # torch.compiler.disable prevents that too, but takes seconds to import and slows every call.
-        frames = torch._C._dynamo.eval_frame
-        untraced = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        for entry in (self.function.backward, self.run, self.compute_eagerly):
-            frames.set_code_exec_strategy(entry.__code__, untraced)
+        self.internals.hide_from_dynamo(self.function.backward, self.run, self.compute_eagerly)
 
     def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
-        transformed = self.transforms_are_active()
+        if task.program != "forward" and any(map(self.internals.is_legacy_batched, values)):
+            return self._run_legacy_batch(task, values)
+        transformed = self.internals.is_transformed(values)
         if not transformed and not self.is_differentiated(values):
             return self.compute(task, values)
+        inputs = dict(zip(task.inputs, values, strict=True))
+        wanted = tuple([slot for slot, value in inputs.items() if getattr(value, "requires_grad", False)])
+        handle = handle_of(
+            task, wanted if self.torch.is_grad_enabled() else (), not self.is_symbolic(task, values), not transformed
+        )
+        for slot in handle.barred:
+            inputs[slot] = self.barrier.apply(handle, inputs[slot])
         function = self.transformable_function if transformed else self.function
-        handle = TaskHandle(task, ())
-        if task.declaration.definition.backward is not None and self.torch.is_grad_enabled():
-            from .derivative_rules import with_residuals
+        return function.apply(handle, *inputs.values())[: len(task.outputs)]
 
-            wanted = [
-                slot for slot, value in zip(task.inputs, values, strict=True) if getattr(value, "requires_grad", 0)
-            ]
-            handle = TaskHandle(*with_residuals(task, tuple(wanted), not self._has_symbolic_shapes(values)))
-        return function.apply(handle, *values)[: len(task.outputs)]
+    def _run_legacy_batch(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
+        """PyTorch's older vmap has no rules for functions, so its batch is taken apart here."""
+        torch, is_batched = self.torch, self.internals.is_legacy_batched
+        axes = [0 if is_batched(value) else None for value in values]
+        for level in range(1, LEGACY_VMAP_LEVELS):  # a tensor does not tell its level
+            plain = [torch._remove_batch_dim(value, level, 1, 0) if is_batched(value) else value for value in values]
+            if not any(map(is_batched, plain)):
+                return [torch._add_batch_dim(output, 0, level) for output in self.run_mapped(task, plain, axes)]
+        raise TypeError(f"{task.declaration.name}: for batches of batched gradients use torch.func.vmap")
 
     def is_differentiated(self, values: Sequence[Any]) -> bool:
-        torch = self.torch
-        if torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
-            return True
-        return bool(torch.is_grad_enabled() and torch._C._any_requires_grad(*values))
+        if self.torch.is_grad_enabled():
+            for value in values:
+                if getattr(value, "requires_grad", False):
+                    return True
+        return self.internals.may_have_tangents(values)
 
     def is_traced(self, values: Sequence[Any]) -> bool:
-        return bool(self.transforms_are_active() or self.is_differentiated(values))
+        return self.internals.is_transformed(values) or self.is_differentiated(values)
 
-    def _has_symbolic_shapes(self, values: Sequence[Any]) -> bool:
+    def is_symbolic(self, task: KernelTask, values: Sequence[Any]) -> bool:
         """Residuals are then computed again in the backward pass, as their shapes would fix the sizes."""
-        return any(
-            type(extent) is not int
-            for value in values
-            if type(value) not in self.plain_types
-            for extent in getattr(value, "shape", ())
-        )
+        shapes = [getattr(value, "shape", ()) for value in values if type(value) not in self.plain_types]
+        return any(type(size) is not int for sizes in (task.settings.integers, *shapes) for size in sizes)
 
-    def _is_intercepted(self) -> bool:
-        internals = self.torch._C
-        return bool(internals._len_torch_dispatch_stack() or internals._is_tracing())
+    def has_data(self, values: Sequence[Any]) -> bool:
+        if self.internals.is_transformed(values) or self.internals.may_be_intercepted():
+            return False
+        tensors = [value for value in values if isinstance(value, self.tensor_type)]
+        try:
+            return all(type(one) in self.plain_types and (one.data_ptr() or not one.numel()) for one in tensors)
+        except RuntimeError:  # it has no storage
+            return False
+
+    def private_copy(self, array: Any) -> Any:
+        with self.torch.enable_grad():  # the copy may be used where gradients are recorded
+            return array.clone()
+
+    def version_of(self, array: Any) -> int | None:
+        return None if array.is_inference() else getattr(array, "_version", None)
+
+    def _as_configured(self, task: KernelTask) -> KernelTask:
+        """PyTorch's switch counts when a task runs, so also in a backward pass and in a compiled graph."""
+        if self.torch.are_deterministic_algorithms_enabled() and not task.settings.deterministic:
+            return task._replace(settings=task.settings._replace(deterministic=True))
+        return task
 
     def compute(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
         """Runs a task below autograd. It goes through a registered operator only if something must see it."""
-        if not self._is_intercepted():
+        if not self.internals.may_be_intercepted():
             try:
                 return self.compute_eagerly(task, values)
             except TensorWithoutData:
@@ -89,6 +116,7 @@ class TorchLibrary(Framework, EagerLibrary):
         return run_as_operator(task, values)
 
     def compute_eagerly(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
+        task = self._as_configured(task)
         if task.program == "backward":
             from .derivative_rules import complete_backward
 
@@ -121,12 +149,15 @@ class TorchLibrary(Framework, EagerLibrary):
         if call.device == "cpu":
             return self.launch(call, call.launch, addresses, outputs, 0)
         torch = self.torch
-        if torch._C._cuda_getDevice() != call.ordinal:
+        if torch.cuda.current_device() != call.ordinal:
             with torch.cuda.device(call.ordinal):
                 return self.execute(call, addresses, outputs)
         capturing = call.waits and torch.cuda.is_current_stream_capturing()
         launch = call.plan_without_waiting.launch if capturing else call.launch
-        return self.launch(call, launch, addresses, outputs, torch._C._cuda_getCurrentRawStream(call.ordinal))
+        return self.launch(call, launch, addresses, outputs, self.internals.stream_on(call.ordinal))
+
+    def stream_on(self, ordinal: int) -> int:
+        return int(self.internals.stream_on(ordinal))
 
     def describe_array(self, array: Any) -> Operand:
         if array.device.type not in ("cpu", "cuda"):
@@ -160,9 +191,9 @@ class TorchLibrary(Framework, EagerLibrary):
                 f"{task.declaration.name}: a call with out cannot be differentiated or transformed;"
                 " drop out, or use torch.no_grad()"
             )
-        if not self._is_intercepted():
+        if not self.internals.may_be_intercepted():
             try:
-                super().run_into(task, values, targets)
+                super().run_into(self._as_configured(task), values, targets)
                 self.torch.autograd.graph.increment_version([out for out in targets if not out.is_inference()])
                 return
             except TensorWithoutData:
@@ -210,7 +241,8 @@ class TorchLibrary(Framework, EagerLibrary):
 
     def filled(self, shape: Shape, dtype: str, device: str | None, index: Any, value: Any) -> Any:
         array = self.torch.zeros(shape, dtype=getattr(self.torch, dtype), device=device)
-        array[index] = value.item() if isinstance(value, np.generic) else value
+        with default_float_mode():
+            array[index] = value.item() if isinstance(value, np.generic) else value
         return array
 
     def axis_to_front(self, array: Any, axis: int) -> Any:

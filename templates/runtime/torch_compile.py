@@ -15,10 +15,18 @@ def run_while_tracing(function: Callable[..., Any]) -> Any:
     return function
 
 
-class GraphNodeKernel:
-    """TorchDynamo traces only `_is_traced` and `_as_graph_node`, and records the call as one node.
+def without_symbols(torch: Any, tree: Any, keep_integers: bool = False) -> Any:
+    """Symbolic numbers as their values, which become constants of the graph."""
+    concrete: dict[type, type] = {torch.SymFloat: float, torch.SymBool: bool}
+    if not keep_integers:
+        concrete[torch.SymInt] = int
+    return torch.utils._pytree.tree_map_only(tuple(concrete), lambda number: concrete[type(number)](number), tree)
 
-    Those two name no global, since TorchDynamo would look for it in a module that may not be importable.
+
+class GraphNodeKernel:
+    """TorchDynamo traces only `_is_traced`, `_as_graph_node` and `_copied`, and records the call as one node.
+
+    Those name no global, since TorchDynamo would look for it in a module that may not be importable.
     """
 
     __name__: str
@@ -35,6 +43,7 @@ class GraphNodeKernel:
         if method == "vjp":  # the pullback runs what it needs of the forward pass again
             plain = {key: value for key, value in kwargs.items() if key != self.declaration.option_names["wrt"]}
             results = self._as_graph_node("__call__", args, plain)
+            args, kwargs = self._modules["torch"].utils._pytree.tree_map(self._copied, (args, kwargs))
             return results, lambda *cotangents: self._as_graph_node("pullback", (args, cotangents), kwargs)
         outputs = self._node(self.__name__, method, args, kwargs)
         torch = self._modules["torch"]
@@ -48,17 +57,20 @@ class GraphNodeKernel:
         named = getattr(self, self._store_gradients_type(self.__name__, wrt))
         return (outputs[0], named(*outputs[1])) if method == "value_and_grad" else named(*outputs)
 
+    def _copied(self, leaf: Any) -> Any:
+        """The compiler drops the copy again, unless the original is changed in place."""
+        if isinstance(leaf, self._modules["torch"].Tensor):
+            return leaf.clone()
+        return leaf.copy() if isinstance(leaf, self._modules["numpy"].ndarray) else leaf
+
     @staticmethod
     def _node(name: str, method: str, args: Any, kwargs: Any) -> Any:
         """The later stages of torch.compile run this on fake tensors, and see the registered operators."""
         import torch
 
-        concrete = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-        args, kwargs = torch.utils._pytree.tree_map_only(
-            tuple(concrete), lambda number: concrete[type(number)](number), (args, kwargs)
-        )
+        args, kwargs = without_symbols(torch, (args, kwargs), keep_integers=True)
         if method == "pullback":
-            return tuple(KERNELS_BY_NAME[name].vjp(*args[0], **kwargs)[1](*args[1]))
+            return tuple(KERNELS_BY_NAME[name]._linearize("vjp", args[0], kwargs).pullback(*args[1]))
         outputs = getattr(KERNELS_BY_NAME[name], method)(*args, **kwargs)
         if method == "value_and_grad":
             return outputs[0], tuple(outputs[1])
