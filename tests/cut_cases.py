@@ -36,6 +36,19 @@ kernel softmax(a: real[N, M]) -> p, total:
     total[i] = logsumexp[j](a[i, j])
     p[i, j] = exp(a[i, j] - total[i])
 
+kernel weights(a: real[N, M]) -> p:
+    total[i] = logsumexp[j](a[i, j])
+    p[i, j] = exp(a[i, j] - total[i])
+
+kernel attention(q: real[N, D], k: real[M, D], v: real[M, E], bias: real[N, M]) -> y:
+    s[i, j] = sum[d](q[i, d] * k[j, d]) + bias[i, j]
+    z[i] = logsumexp[j](s[i, j])
+    y[i, e] = sum[j](exp(s[i, j] - z[i]) * v[j, e])
+
+kernel total(a: f64[N, M], keep: bool[N, M]) -> z, low:
+    z[i] = logsumexp[j if keep[i, j]](a[i, j])
+    low[i] = min[j](a[i, j])
+
 kernel centre(a: real[N, M]) -> y:
     y[i] = mean[j](a[i, j]) * N
 
@@ -68,6 +81,7 @@ EDGES = np.array(
         [1000, 1001, 1002, 1000, 999],
     ]
 )
+OFFSETS = np.array([[0], [1e9], [-1e20], [1e300]])
 LATE_TERMS = np.arange(6) >= np.array([[4], [1], [6], [0]])  # a piece without terms, before one with an infinite term
 
 
@@ -85,7 +99,10 @@ CASES = {
     "most": [np.array([[0.0, 1, 2, 3, 7], [7, 0, 0, 0, 0], [0, 0, 0, 0, 0], [7, 7, 7, 7, 7]])],
     "chamfer": [EDGES],
     "softmin": [np.vstack([EDGES, [-INF, 0, 1, 2, 3], [0, -INF, 1, 2, -INF]])],
-    "softmax": [normal(4, 5)],
+    "softmax": [normal(4, 5) + OFFSETS],
+    "weights": [normal(4, 5) + OFFSETS],
+    "attention": [normal(4, 2), normal(5, 2), normal(5, 2), np.zeros(5) + OFFSETS * [[1], [0], [1], [1]]],
+    "total": [np.vstack([np.full((3, 6), -1e20), [INF, 0, INF, INF, -INF, INF]]), LATE_TERMS],
     "centre": [normal(4, 5)],
     "ramp": [normal(4, 5)],
     "message": [normal(4, 5), normal(9), RNG.integers(0, 4, 9), RNG.integers(0, 4, 9)],

@@ -49,12 +49,56 @@ def test_logsumexp_over_an_odd_number_of_chunks(ops):
     np.testing.assert_allclose(ops.softmin(da.from_array(a, 1)).compute(), -np.log(np.exp(-a).sum(1)))
 
 
+def test_a_cut_logsumexp_shares_its_gradient_by_entry(ops):
+    a = np.array([[1e9], [-1e9], [-np.inf], [np.inf]], np.float32).repeat(12, 1)
+    lazy = da.from_array(a, (3, (1, 2, 9)))
+    found = ops.softmin.grad(lazy).a.compute()
+    np.testing.assert_allclose(found, np.array([[1], [1], [1], [0]], np.float32).repeat(12, 1) / 12, rtol=1e-6)
+    weights = ops.weights(lazy[:2])
+    assert weights.chunks[1] == (1, 2, 9)
+    np.testing.assert_allclose(weights.compute(), 1 / 12, rtol=1e-6)
+
+
+@pytest.fixture
+def cupy(gpu, monkeypatch):
+    """CuPy, or the stand-in with the protocols through which Dask works on its chunks."""
+    if gpu.simulated:
+
+        def ufunc(self, function, method, *operands, **options):
+            if any(isinstance(operand, da.Array) for operand in operands):
+                return NotImplemented
+            return self.__array_function__(getattr(function, method), (), operands, options)
+
+        monkeypatch.setattr(gpu.xp.ndarray, "__array_ufunc__", ufunc)
+        for name in ("eq", "and", "or", "truediv"):
+            method = getattr(np.lib.mixins.NDArrayOperatorsMixin, f"__{name}__")
+            monkeypatch.setattr(gpu.xp.ndarray, f"__{name}__", method, raising=False)
+        monkeypatch.setattr(da.chunk_types, "_HANDLED_CHUNK_TYPES", [da.Array, np.ndarray, gpu.xp.ndarray])
+        da.dispatch.concatenate_lookup.register(gpu.xp.ndarray, np.concatenate)
+    with dask.config.set(scheduler="sync"):
+        yield gpu.xp
+
+
+@pytest.mark.parametrize("name", ["gauss", "chamfer", "filtered", "weights"])
+def test_cupy_chunks_stay_cupy_chunks(ops, gpu, cupy, name):
+    kernel, (first, *others) = getattr(gpu.load(SPEC), name), CASES[name]
+    expected, cotangents, gradients = uncut(getattr(ops, name), CASES[name])
+    lazy = da.from_array(first, 3).map_blocks(cupy.asarray, meta=cupy.empty((0, 0), first.dtype))
+    results, pullback = kernel.vjp(lazy, *others)
+    found = [*as_tuple(results), *pullback(*cotangents)]
+    assert all(isinstance(one._meta, cupy.ndarray) for one in found)
+    assert_same(gpu.get(dask.compute(*found)), [*expected, *gradients])
+
+
 def test_unequal_and_empty_chunks_beside_numpy(ops):
     x, y, v = CASES["gauss"]
     check(ops.gauss, [x, y, v], [x, da.from_array(y, ((0, 2, 5), (1, 3))), da.from_array(v, 4)])
 
 
-@pytest.mark.parametrize(("name", "pieces"), [("gauss", 2 * 3), ("affine", 2 * 2 * 2 + 2 * 2), ("ramp", 2)])
+@pytest.mark.parametrize(
+    ("name", "pieces"),
+    [("gauss", 2 * 3), ("affine", 2 * 2 * 2 + 2 * 2), ("ramp", 2), ("attention", 2 * 4), ("total", 4 + 2)],
+)
 def test_there_is_a_task_for_each_combination_of_chunks(ops, name, pieces):
     graph = as_tuple(getattr(ops, name)(*chunked(CASES[name])))[0].dask
     assert sum(len(layer) for key, layer in graph.layers.items() if "_forward-" in key) == pieces

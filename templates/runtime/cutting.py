@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from .binding import BoundTask
@@ -28,6 +29,11 @@ def run_piece(task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
 def ordered_merge(cuts: Sequence[SizeCut | None], result: str) -> SizeCut | None:
     """The cut, of which there is at most one, whose pieces of that result merge by min, max or logsumexp."""
     return next((cut for cut in cuts if cut and cut.merges.get(result, "sum") != "sum"), None)
+
+
+def shifts_of(cut: SizeCut) -> dict[str, str]:
+    """A logsumexp is two results, whose sum it is: for each rest, the shift, which is its largest term or else 0."""
+    return {rest: shift for shift, rest in pairwise(cut.merges) if cut.merges[rest] == "logsumexp"}
 
 
 class CutCall:
@@ -62,8 +68,8 @@ class CutCall:
     def origin(self, slot: str) -> str:
         return self.masks.get(slot) or self.bound.origin(slot) or slot
 
-    def forward_task(self, result: str) -> KernelTask:
-        return self.task._replace(program="forward", outputs=(result,), extras=())
+    def forward_task(self, *results: str) -> KernelTask:
+        return self.task._replace(program="forward", outputs=results, extras=())
 
     def census_task(self, result: str) -> KernelTask | None:
         """Gives 0 for the entries of a min or max that have a term, unless a piece is sure to have one for each."""
@@ -92,7 +98,7 @@ class DistributedLibrary(ArrayLibrary):
         """The merged outputs."""
         raise NotImplementedError
 
-    def device_of(self, array: Any) -> None:
+    def device_of(self, array: Any) -> str | None:
         return None
 
     def is_traced(self, values: Sequence[Any]) -> bool:

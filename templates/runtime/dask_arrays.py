@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import operator
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .binding import Operand, dense_operand
-from .cutting import CutCall, DistributedLibrary, ordered_merge, run_piece
+from .cutting import CutCall, DistributedLibrary, ordered_merge, run_piece, shifts_of
 from .declaration import KERNELS_BY_NAME, KernelTask, Settings
 from .interface import Shape, SizeCut
 from .libraries import NUMBER_TYPES, made_once, numpy_dtype
@@ -52,17 +54,44 @@ class DaskLibrary(DistributedLibrary):
     def release(self, array: Any) -> Any:
         return array  # the gradient of a NumPy argument is lazy too
 
+    def device_of(self, array: Any) -> str | None:
+        """`cuda` for CuPy chunks, on whichever GPU their worker has. NumPy chunks follow the others."""
+        return "cuda" if isinstance(array._meta, getattr(sys.modules.get("cupy"), "ndarray", ())) else None
+
+    def common_device(self, values: Iterable[Any]) -> str:
+        is_on_gpu = any(isinstance(value, self.namespace.Array) and self.device_of(value) for value in values)
+        return "cuda" if is_on_gpu else "cpu"
+
+    def current_gpu(self) -> str:
+        return "cuda"
+
+    def empty_chunk(self, rank: int, dtype: Any, device: str) -> Any:
+        """From which Dask knows the type of an array's chunks."""
+        return (np if device == "cpu" else importlib.import_module("cupy")).empty((0,) * rank, dtype)
+
     def move(self, array: Any, device: str) -> Any:
-        if device != "cpu":
-            raise TypeError("kernels run Dask arrays on the cpu; call .compute() before moving one to a GPU")
-        return array
+        if device not in ("cpu", "cuda"):
+            raise TypeError(f"a Dask array's chunks lie on the GPUs of its workers, so it cannot move to {device}")
+        if device == self.common_device([array]):
+            return array
+        cupy = importlib.import_module("cupy")
+        convert = cupy.asnumpy if device == "cpu" else cupy.asarray
+        return array.map_blocks(convert, meta=self.empty_chunk(array.ndim, array.dtype, device))
 
     def filled(self, shape: Shape, dtype: str, device: str | None, index: Any, value: Any) -> Any:
         array = self.namespace.zeros(shape, dtype=numpy_dtype(dtype))
-        if not shape:
-            return (array + value).astype(array.dtype)
-        array[index] = value
-        return array
+        value = self.move(value, "cpu") if isinstance(value, self.namespace.Array) else value
+        if shape:
+            array[index] = value
+        else:
+            array = (array + value).astype(array.dtype)
+        return self.move(array, device or "cpu")
+
+    def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
+        """Beside CuPy chunks, NumPy chunks become CuPy chunks."""
+        device = self.common_device(values)
+        moved = [self.move(value, device) if isinstance(value, self.namespace.Array) else value for value in values]
+        return super().run(task, moved)
 
     def cast(self, array: Any, dtype: str) -> Any:
         return array.astype(numpy_dtype(dtype))
@@ -88,19 +117,19 @@ class DaskLibrary(DistributedLibrary):
             from .dask_ordered import share_cotangents
 
             task, inputs = share_cotangents(self, call, cuts)
-        outputs = []
-        for slot, parts in zip(task.outputs, self.pieces(call, task, inputs, cuts), strict=True):
+        outputs = dict(zip(task.outputs, self.pieces(call, task, inputs, cuts), strict=True))
+        for slot, parts in outputs.items():
             axes = tuple(range(sum(call.axis(cut, slot) is None for cut in cuts)))
             cut = ordered_merge(cuts, slot)
             op = cut.merges[slot] if cut else "sum"
-            if op == "logsumexp":
+            if cut and op == "logsumexp":
                 from .dask_ordered import merged_logsumexp
 
-                parts = merged_logsumexp(parts)
-            elif axes:
-                parts = getattr(parts, op)(axes)
-            outputs.append(parts)
-        return outputs
+                shift = shifts_of(cut)[slot]
+                outputs[shift], outputs[slot] = merged_logsumexp(outputs[shift], parts)
+            elif axes and op != "shift":
+                outputs[slot] = getattr(parts, op)(axes)
+        return list(outputs.values())
 
     def pieces(self, call: CutCall, task: KernelTask, inputs: Mapping[str, Any], cuts: Sequence[SizeCut]) -> list[Any]:
         """Each output, with a leading axis of chunks for every cut that it lacks. An input may have one too."""
@@ -144,7 +173,7 @@ class DaskLibrary(DistributedLibrary):
             layout = {
                 "new_axes": {axis: extent for axis, extent in zip(axes, shape, strict=True) if axis not in chunks},
                 "adjust_chunks": chunks | dict.fromkeys(lacking, 1),
-                "meta": np.empty((0,) * len(indices), numpy_dtype(dtype)),
+                "meta": self.empty_chunk(len(indices), numpy_dtype(dtype), self.common_device(inputs.values())),
             }
             one = da.blockwise(operator.itemgetter(position), indices, grid, (*chunks,), **layout)
             pick = operator.itemgetter((*[None] * len(lacking), ...))

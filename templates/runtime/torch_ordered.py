@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from .cutting import CutCall, ordered_merge, run_piece
+from .cutting import CutCall, ordered_merge, run_piece, shifts_of
 from .interface import SizeCut
 from .torch_sharded import ShardedLibrary
 
@@ -44,15 +45,24 @@ def run_and_merge(
                     masks.append(torch.ones_like(piece, dtype=torch.bool))
         task = task._replace(declaration=task.declaration.masked)
 
-    def merged(slot: str, piece: Any) -> Any:
-        if not (cut := ordered_merge(cuts, slot)):
-            return piece
+    def merged_logsumexp(shifts: Any, rests: Any) -> tuple[Any, Any]:
+        """The shift and the rest of the whole, from those of the ranks."""
+        peaks = shifts.masked_fill(rests == -math.inf, -math.inf)
+        peak = peaks.amax(0)
+        is_empty = peak == -math.inf
+        shift = peak.masked_fill(is_empty, 0)
+        gaps = (peaks - shift).masked_fill(peaks == shift, 0) + rests  # they may be infinite
+        return shift, gaps.masked_fill(is_empty, 0).logsumexp(0).masked_fill(is_empty, -math.inf)
+
+    outputs = dict(zip(task.outputs, run_piece(task, [*shards, *masks]), strict=True))
+    for slot, piece in outputs.items():
+        if not (cut := ordered_merge(cuts, slot)) or cut.merges[slot] == "shift":
+            continue
         parts = gathered(slot, piece)
         if slot in winners:
-            return parts.gather(0, winners[slot][None])[0]
-        if cut.merges[slot] != "logsumexp":
-            return getattr(parts, cut.merges[slot])(0).values
-        top = parts.detach().amax(0)  # an infinite result has no gradient
-        return torch.where(top.isinf(), top, parts.masked_fill(top.isinf(), 0).logsumexp(0))
-
-    return list(map(merged, task.outputs, run_piece(task, [*shards, *masks])))
+            outputs[slot] = parts.gather(0, winners[slot][None])[0]
+        elif shift := shifts_of(cut).get(slot):
+            outputs[shift], outputs[slot] = merged_logsumexp(gathered(shift, outputs[shift].detach()), parts)
+        else:
+            outputs[slot] = getattr(parts, cut.merges[slot])(0).values
+    return list(outputs.values())

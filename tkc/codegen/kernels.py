@@ -155,7 +155,7 @@ class _Emitter:
         self.used.add("SizeCut")
         axes = ", ".join(f"{_text(name)}: {axis}" for name, axis in cut.axes.items())
         merges = ", ".join(f"{_text(name)}: {_text(op)}" for name, op in cut.merges.items())
-        stages = [self.definition(stage, order, find_cuts(stage, staged=False), is_stage=True) for stage in cut.stages]
+        stages = [self.definition(stage.kernel, order, stage.cuts, is_stage=True) for stage in cut.stages]
         return f"SizeCut({_text(cut.size)}, {{{axes}}}, {{{merges}}}{f', stages={_tuple(stages)}' * bool(stages)})"
 
     def derivatives(self, kernel: Kernel, ready: Kernel, order: int) -> dict[str, str | list[str]]:

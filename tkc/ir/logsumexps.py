@@ -65,14 +65,20 @@ class _Addend(NamedTuple):
     path: tuple[int, ...]  # of operands, from the root of its sum
 
 
+def stored_parts(statement: Define, names: Names) -> StoredParts:
+    array = statement.array
+    shift, rest = (names.array(f"{array.name}_{role}", array.type, array.shape) for role in Parts._fields)
+    return StoredParts(shift, rest, statement.value)
+
+
 def split_logsumexps(kernel: Kernel, given: Mapping[Array, StoredParts] | None = None) -> Kernel:
-    """`given` has the arrays that no statement writes, since their parts are arguments."""
+    """`given` has the arrays whose parts are arguments, and which no statement writes, or else are results."""
     roots = (root for statement in kernel.statements for root in expressions(statement))
     if not given and not any(map(_is_logsumexp, nodes(*roots))):
         return kernel
     splitter = _Splitter(Names(kernel), given or {})
     choices = [splitter.spellings(statement) for statement in kernel.statements]
-    live: set[Array] = set()
+    live = set(kernel.results)
     kept: list[Statement] = []
     for plain, in_parts in reversed(choices):
         chosen = in_parts if any(part.array in live for part in in_parts if part.array != plain.array) else [plain]
@@ -194,7 +200,7 @@ class _Match(NamedTuple):
 
 class _Splitter:
     def __init__(self, names: Names, given: Mapping[Array, StoredParts]) -> None:
-        self.names = names
+        self.names, self.given = names, given
         self.stored: dict[Array, StoredParts] = dict(given)
         self.sums: dict[Array, Expr] = {}  # each a sum of constants and of arrays of its own shape
         self.written: dict[Array, Expr] = {}  # the addends that those arrays hold
@@ -227,12 +233,13 @@ class _Splitter:
         array, indices = statement.array, statement.indices
         shift, rest = self.parts(statement.value)
         assert rest is not None
-        arrays = [self.names.array(f"{array.name}_{role}", array.type, array.shape) for role in Parts._fields]
-        self.stored[array] = StoredParts(arrays[0], arrays[1], statement.value)
-        reads = Parts(*(build.read(one, indices) for one in arrays))
+        if array not in self.stored:
+            self.stored[array] = stored_parts(statement, self.names)
+        stored = self.stored[array]
+        reads = Parts(build.read(stored.shift, indices), build.read(stored.rest, indices))
         return [
-            Define(arrays[0], indices, shift),
-            Define(arrays[1], indices, replaced(rest, {shift: reads.shift}) if shift.children else rest),
+            Define(stored.shift, indices, shift),
+            Define(stored.rest, indices, replaced(rest, {shift: reads.shift}) if shift.children else rest),
             replace(statement, value=reads.whole),
         ]
 
@@ -258,7 +265,8 @@ class _Splitter:
 
     def whole(self, node: Expr) -> Expr:
         if node not in self.wholes:
-            if _is_logsumexp(node) or (_is_sum(node) and len(node.children) == 2):
+            is_given = isinstance(node, Read) and node.array in self.given
+            if is_given or _is_logsumexp(node) or (_is_sum(node) and len(node.children) == 2):
                 self.wholes[node] = self.parts(node).whole
             else:
                 self.wholes[node] = with_children(node, [self.whole(child) for child in node.children])

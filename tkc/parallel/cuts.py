@@ -1,11 +1,21 @@
-"""Finds the sizes along which a call can be cut into smaller calls, and how their results merge."""
+"""Finds the sizes along which a call can be cut into smaller calls, and how their results merge.
+
+    y[i] = tanh(sum[j](a[i, j]))    over M:   partial[i] = sum[j](a[i, j])    in each chunk, and merged by sum
+                                    after M:  y[i] = tanh(partial[i])
+
+Precondition: the size is used only as the whole range of one loop at a time, whose index is used only as the subscript
+of axes of that size. Merging then only reorders a sum, and keeps the first winner of a `min` or `max`. A `logsumexp` is
+merged, and passed on, as its shift and its rest, since a chunk's rounded value would lose the number of its terms.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tkc.ir import build
+from tkc.ir.logsumexps import StoredParts, split_logsumexps, stored_parts
 from tkc.ir.nodes import (
     Apply,
     Array,
@@ -24,7 +34,8 @@ from tkc.ir.nodes import (
     Update,
     bounds_of,
 )
-from tkc.ir.types import BOOL, COMPLEX, INT, REAL
+from tkc.ir.scopes import Names
+from tkc.ir.types import BOOL, COMPLEX, F32, F64, INT, REAL
 from tkc.ir.walk import (
     arrays_in,
     expressions,
@@ -40,9 +51,15 @@ from tkc.ir.walk import (
 _MERGEABLE = ("sum", "min", "max", "logsumexp")
 
 
+class Stage(NamedTuple):
+    kernel: Kernel
+    cuts: list[Cut]
+
+
 @dataclass(frozen=True)
 class Cut:
     """`axes` has the arguments and results that are cut. The other results merge, by the reducer in `merges`.
+    A result that merges as `logsumexp` is a rest, and the one before it, which merges as `shift`, is its shift.
 
     Where work follows the reducers, `stages` has a kernel for their states and one for that work.
     """
@@ -50,14 +67,24 @@ class Cut:
     size: str
     axes: Mapping[str, int]
     merges: Mapping[str, str]
-    stages: tuple[Kernel, ...] = ()
+    stages: tuple[Stage, ...] = ()
 
 
-def find_cuts(kernel: Kernel, staged: bool = True) -> list[Cut]:
-    required = _sizes_in(requirement.condition for requirement in kernel.requirements)
-    sizes = [size for size in dict.fromkeys(Size(source.name) for source in kernel.sizes) if size not in required]
-    found = (_direct_cut(kernel, size) or (_staged_cut(kernel, size) if staged else None) for size in sizes)
+def find_cuts(kernel: Kernel) -> list[Cut]:
+    found = (_plain_cut(kernel, size) or _staged_cut(kernel, size) for size in _free_sizes(kernel))
     return [cut for cut in found if cut]
+
+
+def _free_sizes(kernel: Kernel) -> list[Size]:
+    """Those that an axis binds and no requirement tests."""
+    required = _sizes_in(requirement.condition for requirement in kernel.requirements)
+    return [size for size in dict.fromkeys(Size(source.name) for source in kernel.sizes) if size not in required]
+
+
+def _plain_cut(kernel: Kernel, size: Size) -> Cut | None:
+    """A direct cut whose results merge as they are."""
+    cut = _direct_cut(kernel, size)
+    return cut if cut and "logsumexp" not in cut.merges.values() else None
 
 
 def masked(kernel: Kernel, cuts: Iterable[Cut]) -> Kernel | None:
@@ -185,7 +212,7 @@ def _states_and_rest(kernel: Kernel, size: Size) -> tuple[list[Define], list[Sta
             state = Array(fresh_name("partial", taken), node.type, tuple(loop.stop for loop in free))
             if (
                 _merges(partial.op, node.loops, size)
-                and node.type in (REAL, COMPLEX)
+                and node.type in ((REAL, F32, F64) if node.op == "logsumexp" else (REAL, COMPLEX))
                 and after.isdisjoint(arrays_in(node))
                 and any(_fits_in(state, array) for array in (*kernel.arguments, *kernel.results))
             ):
@@ -206,17 +233,44 @@ def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
     arguments, (states, rest) = list(kernel.arguments), _states_and_rest(kernel, size)
     if not states:
         return None
+    names = Names(replace(kernel, statements=(*kernel.statements, *states)))
+    parts = {
+        state.array: stored_parts(state, names)
+        for state in states
+        if isinstance(state.value, Reduce) and state.value.op == "logsumexp"
+    }
     results = tuple(state.array for state in states)
-    before = _stage(f"{kernel.name}_over_{size.name}", arguments, [*kernel.statements, *states], results)
-    later = _stage(f"{kernel.name}_after_{size.name}", [*arguments, *results], rest, kernel.results)
-    used = {*before.arguments, *later.arguments}
+    over = _stage(f"{kernel.name}_over_{size.name}", arguments, [*kernel.statements, *states], results)
+    before = _in_parts(over, parts)
+    given = [*arguments, *before.kernel.results]
+    if parts:
+        whole = replace(kernel, parameters=tuple(map(Parameter, [*given, *parts])), statements=tuple(rest))
+        rest = list(split_logsumexps(whole, parts).statements)
+    later = _stage(f"{kernel.name}_after_{size.name}", given, rest, kernel.results)
+    after = Stage(later, [cut for other in _free_sizes(later) if (cut := _plain_cut(later, other))])
+    used = {*over.arguments, *later.arguments}
     if any(array.type.is_float and array not in used for array in arguments):  # no stage would give its gradient
         return None
     still_cut = size in _sizes_in(extent for array in later.arrays for extent in array.shape)
-    for stage in (before, later)[: 1 + still_cut]:
-        if size.name not in (source.name for source in stage.sizes) or not _direct_cut(stage, size):
-            return None
-    return Cut(size.name, _axes(arguments, size), {}, (before, later))
+    if not all(any(cut.size == size.name for cut in stage.cuts) for stage in (before, after)[: 1 + still_cut]):
+        return None
+    return Cut(size.name, _axes(arguments, size), {}, (before, after))
+
+
+def _in_parts(kernel: Kernel, parts: Mapping[Array, StoredParts]) -> Stage:
+    """The kernel and its direct cuts, with a shift and a rest in place of each of those results."""
+    results = tuple(one for result in kernel.results for one in (parts[result][:2] if result in parts else [result]))
+    cuts = []
+    for cut in filter(None, (_direct_cut(kernel, size) for size in _free_sizes(kernel))):
+        axes, merges = dict(cut.axes), dict(cut.merges)
+        for whole, (shift, rest, _) in parts.items():
+            if merges.pop(whole.name, None):
+                merges |= {shift.name: "shift", rest.name: "logsumexp"}
+            else:
+                axes |= dict.fromkeys((shift.name, rest.name), axes.pop(whole.name))
+        cuts.append(Cut(cut.size, axes, merges))
+    split = split_logsumexps(replace(kernel, results=results), parts) if parts else kernel
+    return Stage(without_dead_statements(split), cuts)
 
 
 def _fits_in(state: Array, array: Array) -> bool:
