@@ -35,7 +35,7 @@ from tkc.ir.nodes import (
     bounds_of,
 )
 from tkc.ir.scopes import Names
-from tkc.ir.types import BOOL, COMPLEX, F32, F64, INT, REAL
+from tkc.ir.types import BOOL, C64, C128, COMPLEX, F32, F64, INT, REAL
 from tkc.ir.walk import (
     arrays_in,
     expressions,
@@ -49,6 +49,7 @@ from tkc.ir.walk import (
 )
 
 _MERGEABLE = ("sum", "min", "max", "logsumexp")
+_STATE_TYPES = (REAL, F32, F64, COMPLEX, C64, C128)  # those that an argument can be declared with
 
 
 class Stage(NamedTuple):
@@ -212,7 +213,7 @@ def _states_and_rest(kernel: Kernel, size: Size) -> tuple[list[Define], list[Sta
             state = Array(fresh_name("partial", taken), node.type, tuple(loop.stop for loop in free))
             if (
                 _merges(partial.op, node.loops, size)
-                and node.type in ((REAL, F32, F64) if node.op == "logsumexp" else (REAL, COMPLEX))
+                and node.type in _STATE_TYPES
                 and after.isdisjoint(arrays_in(node))
                 and any(_fits_in(state, array) for array in (*kernel.arguments, *kernel.results))
             ):
