@@ -140,7 +140,7 @@ BROKEN_NESTS = {
     "its mask must be a bool": storing(reducer("sum", [COLUMN], ELEMENT, COLUMN)),
     "`counts` holds int64": effect("store", Over((), COUNTS), FIRST, ROW, ALWAYS),
     "needs a buffer": effect("store", Over(()), FIRST, ROW, ALWAYS),
-    "combines by sum, min or max": effect("update", Over((), Y, "prod"), FIRST, ROW, ALWAYS),
+    "cannot combine by 'prod'": effect("update", Over((), Y, "prod"), FIRST, ROW, ALWAYS),
 }
 
 
@@ -202,6 +202,7 @@ BROKEN_BODIES = [
     ("the address must be of pointer", [Instruction("store", "void", 4, (ONE, VECTOR), Access())]),
     ("writes constant memory", [Instruction("store", "void", 4, (POINTER, VECTOR), Access(constant=True))]),
     ("an address for each lane", [Instruction("update", "void", 4, (POINTER, VECTOR), "max")]),
+    ("the value must be of float32 or float64", [Instruction("fetch_add", "int64", 1, (POINTER, ONE))]),
     ("only get and set take a variable", [Instruction("neg", "float32", 4, (VARIABLE,))]),
     ("the value must be of float32", [Instruction("set", args=(VARIABLE, ONE))]),
     ("the step must be positive", [loop_of(step=ZERO)]),

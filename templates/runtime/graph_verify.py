@@ -38,7 +38,8 @@ op (args; detail)
     ranked (winner, rank; "value" or "position")    of the rank-th best term of an argmin or argmax; not after planning
   Effects (value, offset, mask, a count for each axis; Over), of dtype void
     store                     `target[offset] = value`
-    update                    combines `value` with `target[offset]`, by `combine`: sum, min or max
+    update                    combines `value` with `target[offset]`, by `combine`: sum, min, max, or
+                              compensated, a sum that adds each of its rounding errors to the next element
     alarm                     sets the flag `target` if the mask holds anywhere
     collect                   adds `value` to column sum number `part`, at the column `offset`; not after planning
   Scheduling
@@ -61,6 +62,7 @@ GRAPH_FLOATS = ("float32", "float64")
 GRAPH_NUMBERS = ("int64", *GRAPH_FLOATS)
 GRAPH_VALUES = ("bool", *GRAPH_NUMBERS)
 GRAPH_REDUCERS = ("sum", "prod", "min", "max", "argmin", "argmax", "cprod", "ranks")
+UPDATE_COMBINES = ("sum", "compensated", "min", "max")
 AXIS_KINDS = ("loop", "scan", "block", "unrolled", "lanes", "threads", "guard")
 # The numbers of operands, and their dtypes.
 GRAPH_ARITHMETIC: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
@@ -209,7 +211,7 @@ def verify_binder(node: Node) -> None:
         demand_of_node(op == "collect" or isinstance(over.target, Buffer), "it needs a buffer to write")
         if op in ("store", "update"):
             demand_of_node(value.dtype == over.target.dtype, f"`{over.target.name}` holds {over.target.dtype}")
-        demand_of_node(op != "update" or over.combine in ("sum", "min", "max"), "it combines by sum, min or max")
+        demand_of_node(op != "update" or over.combine in UPDATE_COMBINES, f"it cannot combine by {over.combine!r}")
         return
     demand_of_node(value.dtype in GRAPH_NUMBERS, f"it cannot reduce {value.dtype}")
     if op in ("cprod", "ranks"):

@@ -38,7 +38,7 @@ LOOP_OPERAND_COUNTS = {
     **dict.fromkeys(("permute", "offset", "leap", "set"), (2,)),
     **dict.fromkeys(("select", "loop"), (3,)),
     **dict.fromkeys(("load", "prefetch"), (1, 2)),
-    **dict.fromkeys(("store", "update"), (2, 3)),
+    **dict.fromkeys(("store", "update", "fetch_add"), (2, 3)),
 }
 VOID_INSTRUCTIONS = ("store", "update", "prefetch", "set", "if", "barrier")
 
@@ -108,7 +108,7 @@ def verify_instruction(instruction: Instruction, routine: Routine) -> None:
             demand_type(arg, args[0].dtype, lanes, "an operand")
         demand_type(instruction, "bool" if op in LOOP_PREDICATES else args[0].dtype, lanes, "the result")
         demand_of_instruction(op != "call" or instruction.detail in ELEMENTARY, "there is no such function")
-    elif op in ("offset", "leap", "load", "store", "update", "prefetch", "scratch"):
+    elif op in ("offset", "leap", "load", "store", "update", "fetch_add", "prefetch", "scratch"):
         verify_memory_instruction(instruction)
     elif op in ("select", "cast", "bits", "splat", "extract", "join", "permute", "any", "exchange"):
         verify_data_movement(instruction)
@@ -161,7 +161,7 @@ def verify_memory_instruction(instruction: Instruction) -> None:
         demand_type(instruction, "pointer", max(pointer.lanes, rest[0].lanes), "the result")
         demand_of_instruction(detail in STORED_BITS if op == "offset" else isinstance(detail, int), "it needs a unit")
         return
-    if op in ("store", "update"):
+    if op in ("store", "update", "fetch_add"):
         value, *rest = rest
         demand_type(value, list(STORED_BITS), lanes, "the value")
     for mask in rest:
@@ -169,6 +169,9 @@ def verify_memory_instruction(instruction: Instruction) -> None:
     if op in ("load", "store"):
         demand_of_instruction(isinstance(detail, Access), "its detail must be an `Access`")
         demand_of_instruction(op == "load" or not detail.constant, "it writes constant memory")
+    if op == "fetch_add":
+        demand_type(value, LOOP_FLOATS, pointer.lanes, "the value")
+        demand_type(instruction, value.dtype, lanes, "the result")
     if op == "update":
         demand_of_instruction(detail in ("sum", "min", "max"), "it combines by sum, min or max")
         is_wide_sum = detail == "sum" and value.dtype == "float32" and lanes in (2, 4)
