@@ -18,6 +18,7 @@ op (args; detail)
   Arithmetic, on operands of one dtype
     add sub mul neg abs min max floordiv mod    as in the loop IR; div and fma are of floats
     quotient remainder        of integers known to be >= 0 and > 0
+    add (a, b; "separable")   an enclosing sum may take `a` and `b` as terms of its own
     mulz (a, b)               a product of floats that is 0 where either factor is
     lt le gt ge eq ne         give a bool            and or xor not: of bools
     any of ELEMENTARY         of floats              binade (a): the power of two at or below a magnitude
