@@ -3,6 +3,9 @@
 A row takes the result and the operands, and gives for each operand the steps that a cotangent goes
 through; a tangent goes through them backwards. An expression is a step that multiplies by it. A
 cotangent takes the conjugate of each factor, and a real value keeps the real part: PyTorch's convention.
+
+A factor has a small relative error wherever it is a normal number, so no row subtracts a saturated result from its
+limit, or squares a large operand. Where a derivative has no limit, it is PyTorch's.
 """
 
 from __future__ import annotations
@@ -16,9 +19,13 @@ from tkc.ir import build
 from tkc.ir.build import add, apply, mul, select, sub
 from tkc.ir.nodes import Apply, Array, Const, Expr, Read, Reduce, Select
 from tkc.ir.types import Kind
-from tkc.ir.walk import nodes
+from tkc.ir.walk import nodes, reads_data
 
 _Partial = Sequence[Step | build.Operand] | None  # None where the derivative is 0
+
+# Below TINY a reciprocal may overflow, and times BOOST no number is subnormal. All suit both precisions.
+_TINY, _BOOST = 2.0**-100, 2.0**60
+_SATURATING = 0.5  # from here on, `1 - tanh(x)**2` starts to cancel
 
 
 def _imaginary(value: Expr) -> Expr:
@@ -43,12 +50,69 @@ def _square(x: Expr) -> Expr:
     return apply("powi", x, 2)
 
 
-def _one_minus_square(x: Expr) -> Expr:
-    return mul(sub(1, x), add(1, x))  # exact near 1
+def _times_i(z: Expr) -> Expr:
+    return apply("complex", apply("neg", apply("imag", z)), apply("real", z))
+
+
+def _zero_at(point: Expr, vanishing: Expr, elsewhere: Expr) -> Expr:
+    """A factor without a limit at `point`, where `vanishing` is 0. It is 0 there, and its own derivative NaN."""
+    return select(point, apply("mulz", vanishing, math.nan), elsewhere)
+
+
+def _over(x: Expr, *factors: build.Operand) -> list[Step | build.Operand]:
+    """Times `factors` and over x, also where `1 / x` alone would overflow."""
+    if _is_complex(x) or not reads_data(x):
+        return [_inverse(x), *factors]
+    boost = select(apply("lt", apply("abs", x), _TINY), _BOOST, 1.0)
+    return [_inverse(mul(x, boost)), *factors, Map(partial(mul, b=boost), partial(mul, b=boost))]
+
+
+def _quotient(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
+    if b.free < y.free:  # the reciprocal of a shared divisor is one factor, which can leave loops and sums
+        return [[_inverse(b)], [_inverse(b), y, _NEGATE]]
+    return [_over(b), [*_over(b, y), _NEGATE]]
+
+
+def _around_one(op: Callable[[Expr], Expr], x: Expr) -> Expr:
+    """The reciprocal, or reciprocal root, of `1 - x**2`. It is exact near 1, and keeps the side of a branch cut."""
+    if _is_complex(x):
+        return mul(op(apply("neg", sub(x, 1))), op(sub(x, -1)))
+    return op(mul(sub(1, x), add(1, x)))
+
+
+_arcsine_slope = partial(_around_one, partial(apply, "rsqrt"))
+
+
+def _sigmoid(y: Expr, x: Expr) -> list[_Partial]:
+    # The exponential is the one that the value takes.
+    rest = select(apply("gt", apply("real", x), 0), mul(apply("exp", apply("neg", x)), y), sub(1, y))
+    return [[mul(y, rest)]]
+
+
+def _sech_squared(x: Expr, near_zero: Expr) -> Expr:
+    real = apply("real", x)
+    decay = apply("exp", select(apply("lt", real, 0), x, apply("neg", x)))
+    tail = _square(apply("div", mul(2, decay), add(1, _square(decay))))
+    return select(apply("lt", apply("abs", real), _SATURATING), near_zero, tail)
+
+
+def _tan(y: Expr, x: Expr) -> list[_Partial]:
+    plain = add(1, _square(y))
+    return [[_sech_squared(_times_i(x), plain) if _is_complex(x) else plain]]
 
 
 def _power_below(x: Expr, exponent: Expr) -> Expr:
     return x if build.is_const(exponent, 2) else apply("pow", x, sub(exponent, 1))
+
+
+def _power(y: Expr, x: Expr, p: Expr) -> list[_Partial]:
+    at_origin = build.all_of([apply("eq", x, 0), apply("eq", p, 0)])
+    return [[p, _power_below(x, p)], [y, _zero_at(at_origin, p, apply("log", x))]]
+
+
+def _xlogy(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
+    no_logarithm = build.all_of([apply("eq", a, 0), apply("le", b, 0)])
+    return [[_zero_at(no_logarithm, a, apply("log", b))], _over(b, a)]
 
 
 def _unless(op: str, a: Expr, b: build.Operand) -> Gate:
@@ -68,7 +132,25 @@ def _clip(y: Expr, x: Expr, low: Expr, high: Expr) -> list[_Partial]:
 
 
 def _angle(z: Expr) -> list[Step | build.Operand]:
-    return [_IMAGINARY_PART, Gate(apply("ne", z, 0)), _inverse(z)]
+    return [_IMAGINARY_PART, _zero_at(apply("eq", z, 0), z, _inverse(z))]
+
+
+def _abs(y: Expr, z: Expr) -> list[_Partial]:
+    direction = apply("conj", apply("sign", z))
+    return [[_zero_at(apply("eq", z, 0), z, direction) if _is_complex(z) else direction]]
+
+
+def _hypot(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
+    """The sides are scaled, since a length that is subnormal or has overflowed no longer gives their direction."""
+    scale = select(apply("lt", add(apply("abs", a), apply("abs", b)), 1), _BOOST, 0.5)
+    length = apply("hypot", mul(a, scale), mul(b, scale))
+
+    def cosine(side: Expr, other: Expr) -> Expr:
+        is_whole = build.all_of([apply("eq", apply("abs", side), math.inf), apply("isfinite", other)])
+        ratio = select(is_whole, apply("sign", side), apply("div", mul(side, scale), length))
+        return _zero_at(apply("eq", length, 0), side, ratio)
+
+    return [[cosine(a, b)], [cosine(b, a)]]
 
 
 def _atan2(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
@@ -77,7 +159,9 @@ def _atan2(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
 
 
 def _logaddexp(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
-    return [[_unless("eq", y, -math.inf), apply("sigmoid", sub(own, other))] for own, other in ((a, b), (b, a))]
+    both_infinite = build.all_of([apply("eq", a, math.inf), apply("eq", b, math.inf)])
+    gaps = (select(both_infinite, 0, sub(own, other)) for own, other in ((a, b), (b, a)))
+    return [[_unless("eq", y, -math.inf), apply("sigmoid", gap)] for gap in gaps]
 
 
 def _sinc(y: Expr, x: Expr) -> list[_Partial]:
@@ -85,7 +169,8 @@ def _sinc(y: Expr, x: Expr) -> list[_Partial]:
     angle = mul(math.pi, x)
     coefficients = [math.pi * (-1) ** k * 2 * k / math.factorial(2 * k + 1) for k in range(9, 0, -1)]
     series = reduce(lambda rest, c: add(mul(rest, _square(angle)), c), coefficients[1:], build.expr(coefficients[0]))
-    closed = apply("div", sub(apply("cos", angle), y), x)
+    periods = apply("round", mul(apply("real", x), 0.5))  # taken off exactly, before pi is rounded into the angle
+    closed = apply("div", sub(apply("cos", mul(math.pi, sub(x, mul(2, periods)))), y), x)
     return [[select(apply("lt", apply("abs", angle), 1), mul(series, angle), closed)]]
 
 
@@ -97,15 +182,15 @@ _ROWS: dict[str, Callable[..., Sequence[_Partial]]] = {
     "neg": lambda y, x: [[_NEGATE]],
     "mul": lambda y, a, b: [[Scale(b, singular=False)], [Scale(a, singular=False)]],
     "mulz": lambda y, a, b: [[b], [a]],
-    "div": lambda y, a, b: [[_inverse(b)], [_inverse(b), y, _NEGATE]],
+    "div": _quotient,
     "mod": lambda y, a, b: [[], [apply("floordiv", a, b), _NEGATE]],
     "powi": lambda y, x, n: [None if n is build.ZERO else [n.value, _power_below(x, n)], None],
-    "pow": lambda y, x, p: [[p, _power_below(x, p)], [y, apply("log", x)]],
+    "pow": _power,
     "conj": lambda y, z: [[_CONJUGATE]],
     "real": lambda y, z: [[]],
     "imag": lambda y, z: [[_IMAGINARY_PART] if _is_complex(z) else None],
     "complex": lambda y, a, b: [[], [_TIMES_I]],
-    "abs": lambda y, z: [[apply("conj", apply("sign", z))]],
+    "abs": _abs,
     "abs2": lambda y, z: [[2, apply("conj", z)]],
     "angle": lambda y, z: [_angle(z) if _is_complex(z) else None],
     "sign": lambda y, z: [[y, _TIMES_I, *_angle(z)] if _is_complex(z) else None],
@@ -115,33 +200,33 @@ _ROWS: dict[str, Callable[..., Sequence[_Partial]]] = {
     "clip": _clip,
     "relu": lambda y, x: [[_unless("le", x, 0)]],
     "sqrt": lambda y, x: [[0.5, _inverse(y)]],
-    "rsqrt": lambda y, x: [[-0.5, apply("powi", y, 3)]],
+    "rsqrt": lambda y, x: [[mul(mul(-0.5, y), _square(y))]],
     "exp": lambda y, x: [[y]],
     "exp2": lambda y, x: [[math.log(2), y]],
     "expm1": lambda y, x: [[apply("exp", x)]],
-    "log": lambda y, x: [[_inverse(x)]],
-    "log2": lambda y, x: [[1 / math.log(2), _inverse(x)]],
-    "log10": lambda y, x: [[1 / math.log(10), _inverse(x)]],
+    "log": lambda y, x: [_over(x)],
+    "log2": lambda y, x: [_over(x, 1 / math.log(2))],
+    "log10": lambda y, x: [_over(x, 1 / math.log(10))],
     "log1p": lambda y, x: [[_inverse(add(1, x))]],
-    "sigmoid": lambda y, x: [[mul(y, sub(1, y))]],
+    "sigmoid": _sigmoid,
     "softplus": lambda y, x: [[apply("sigmoid", x)]],
     "logaddexp": _logaddexp,
-    "xlogy": lambda y, a, b: [[apply("log", b)], [a, _inverse(b)]],
+    "xlogy": _xlogy,
     "sin": lambda y, x: [[apply("cos", x)]],
     "cos": lambda y, x: [[apply("sin", x), _NEGATE]],
-    "tan": lambda y, x: [[add(1, _square(y))]],
+    "tan": _tan,
     "sinc": _sinc,
-    "asin": lambda y, x: [[apply("rsqrt", _one_minus_square(x))]],
-    "acos": lambda y, x: [[apply("rsqrt", _one_minus_square(x)), _NEGATE]],
-    "atan": lambda y, x: [[_inverse(add(1, _square(x)))]],
+    "asin": lambda y, x: [[_arcsine_slope(x)]],
+    "acos": lambda y, x: [[_arcsine_slope(x), _NEGATE]],
+    "atan": lambda y, x: [[_around_one(_inverse, _times_i(x)) if _is_complex(x) else _inverse(add(1, _square(x)))]],
     "atan2": _atan2,
-    "hypot": lambda y, a, b: [[_unless("eq", y, 0), apply("div", side, y)] for side in (a, b)],
+    "hypot": _hypot,
     "sinh": lambda y, x: [[apply("cosh", x)]],
     "cosh": lambda y, x: [[apply("sinh", x)]],
-    "tanh": lambda y, x: [[sub(1, _square(y))]],
-    "asinh": lambda y, x: [[apply("rsqrt", add(1, _square(x))) if _is_complex(x) else _inverse(apply("hypot", x, 1))]],
-    "acosh": lambda y, x: [[apply("rsqrt", sub(x, 1)), apply("rsqrt", add(x, 1))]],
-    "atanh": lambda y, x: [[_inverse(_one_minus_square(x))]],
+    "tanh": lambda y, x: [[_sech_squared(x, sub(1, _square(y)))]],
+    "asinh": lambda y, x: [[_arcsine_slope(_times_i(x)) if _is_complex(x) else _inverse(apply("hypot", x, 1))]],
+    "acosh": lambda y, x: [[apply("rsqrt", sub(x, 1)), apply("rsqrt", sub(x, -1))]],
+    "atanh": lambda y, x: [[_around_one(_inverse, x)]],
     "erf": lambda y, x: [[2 / math.sqrt(math.pi), apply("exp", apply("neg", _square(x)))]],
     "erfc": lambda y, x: [[-2 / math.sqrt(math.pi), apply("exp", apply("neg", _square(x)))]],
     "lgamma": lambda y, x: [[apply("digamma", x)]],
