@@ -2,30 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from tkc.gradient.linear import Linear, Scale, total
-from tkc.gradient.products import other_factors
-from tkc.gradient.rules import partials, varying_nodes
-from tkc.gradient.winners import at_winner, contest, pinned_loops
-from tkc.ir import build
+from tkc.gradient.linear import Derivative
+from tkc.gradient.second import SecondSweep
+from tkc.gradient.tangents import TangentSweep
 from tkc.ir.desugar import desugar
 from tkc.ir.inline import inline_large
-from tkc.ir.nodes import (
-    Apply,
-    Array,
-    Define,
-    Expr,
-    Kernel,
-    Parameter,
-    Read,
-    Reduce,
-    Scan,
-    Select,
-    Statement,
-    Update,
-    floats,
-)
+from tkc.ir.nodes import Kernel, Parameter, floats
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.walk import without_dead_statements
 from tkc.parallel.gather import gather
@@ -37,105 +21,19 @@ def tangent(kernel: Kernel) -> Kernel | None:
     if not arguments or not results:
         return None
     forward = inline_large(desugar(kernel))
-    sweep = _Sweep(Names(replace(kernel, statements=kernel.statements + forward.statements)))
+    names = Names(replace(kernel, statements=kernel.statements + forward.statements))
+    sweep = SecondSweep(names) if isinstance(kernel, Derivative) else TangentSweep(names)
     given = [sweep.declare(argument) for argument in arguments]
     for statement in forward.statements:
         sweep.differentiate(statement)
     tangents = [sweep.tangent_or_zeros(result) for result in results]
-    derived = replace(
-        forward,
+    derived = Derivative(
         name=f"{kernel.name}_jvp",
         doc=f"The results of {kernel.name} and their tangents.",
         parameters=(*kernel.parameters, *map(Parameter, given)),
+        sizes=kernel.sizes,
+        requirements=kernel.requirements,
         statements=(*forward.statements, *map(unshadowed, sweep.statements)),
         results=(*kernel.results, *tangents),
     )
     return gather(without_dead_statements(derived))
-
-
-@dataclass
-class _Sweep:
-    names: Names
-    statements: list[Statement] = field(default_factory=list)
-    tangents: dict[Array, Array] = field(default_factory=dict)
-    tainted: set[Array] = field(default_factory=set)
-
-    def like(self, array: Array, suffix: str = "") -> Array:
-        return self.names.array(f"t{array.name}{suffix}", array.type, array.shape)
-
-    def declare(self, array: Array) -> Array:
-        self.tangents[array] = self.like(array)
-        return self.tangents[array]
-
-    def tangent_or_zeros(self, array: Array) -> Array:
-        if array in self.tangents:
-            return self.tangents[array]
-        self.statements.append(self.names.filled(self.like(array)))
-        return self.statements[-1].array
-
-    def differentiate(self, statement: Statement) -> None:
-        array, change = statement.array, self.of(statement.value)
-        if isinstance(statement, Update):
-            self.differentiate_update(statement, change)
-        elif change:
-            declared = self.declare(array)
-            if isinstance(statement, Scan):
-                # Its own tangent now exists, and passes its taint on to itself.
-                if (self.of(statement.value) or change).tainted:
-                    self.tainted.add(array)
-                change = self.of(statement.value) or change
-            self.statements.append(replace(statement, array=declared, value=build.cast(change.value, array.type)))
-        if change and change.tainted:
-            self.tainted.add(array)
-
-    def differentiate_update(self, update: Update, change: Linear | None) -> None:
-        if not change and update.previous not in self.tangents:
-            return
-        array, start, condition = update.array, self.tangent_or_zeros(update.previous), update.condition
-        if update.previous in self.tainted:
-            self.tainted.add(array)
-        if update.op != "sum":
-            winners, axes = contest(update, self.names), self.names.axes(array)
-            kept = build.select(winners.existing_wins(axes), build.read(start, axes), 0)
-            start, condition = self.like(array, "_kept"), build.all_of([condition, winners.wins])
-            self.statements += [*winners.statements, Define(start, axes, kept)]
-        if change:
-            value = build.cast(change.value, array.type)
-            self.statements.append(
-                replace(update, array=self.declare(array), previous=start, op="sum", value=value, condition=condition)
-            )
-        else:
-            axes = self.names.axes(array)
-            self.statements.append(Define(self.declare(array), axes, build.read(start, axes)))
-
-    def of(self, root: Expr) -> Linear | None:
-        """The tangent of an expression, unless it is 0."""
-        done: dict[Expr, Linear] = {}
-        for node in varying_nodes(root, self.tangents):
-            if change := self.of_node(node, done):
-                done[node] = change.fitted(node.type)
-        return done.get(root)
-
-    def of_node(self, node: Expr, done: dict[Expr, Linear]) -> Linear | None:
-        match node:
-            case Read():
-                return Linear(replace(node, array=self.tangents[node.array]), node.array in self.tainted)
-            case Apply():
-                terms = []
-                for operand, steps in partials(node):
-                    if term := done.get(operand):
-                        for step in reversed(steps):
-                            term = step.push(term)
-                        terms.append(term)
-                return total(terms) if terms else None
-            case Select() if node.then in done or node.otherwise in done:
-                a, b = (done.get(branch, Linear(build.ZERO)) for branch in (node.then, node.otherwise))
-                return Linear(build.select(node.condition, a.value, b.value), a.tainted or b.tainted)
-            case Reduce(op="min" | "max") if node.body in done:
-                return replace(done[node.body], value=at_winner(pinned_loops(node), done[node.body].value, 0))
-            case Reduce() if node.body in done:
-                term = done[node.body]
-                if node.op == "prod":
-                    term = Scale(other_factors(node), singular=False).push(term)
-                return replace(term, value=build.reduce("sum", node.loops, term.value, node.condition))
-        return None

@@ -8,8 +8,15 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Const, Expr
+from tkc.ir.nodes import Apply, Array, Const, Expr, Kernel
 from tkc.ir.types import Kind, Type
+
+
+@dataclass(frozen=True)
+class Derivative(Kernel):
+    """A tangent or an adjoint, whose own derivatives are second derivatives."""
+
+    gradients: tuple[Array, ...] = ()  # of an adjoint: one for each float argument of the original
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from tkc.gradient.backward import Contribution, contributions
 from tkc.gradient.flows import Flow
-from tkc.gradient.linear import Linear, Scale
+from tkc.gradient.linear import Derivative, Linear, Scale
 from tkc.gradient.normalisers import normalisers
 from tkc.gradient.rules import varying_nodes
 from tkc.gradient.scans import reversed_scan
+from tkc.gradient.second import hessian_products
 from tkc.gradient.winners import contest
 from tkc.ir import build
 from tkc.ir.desugar import desugar
@@ -34,21 +35,29 @@ def adjoint(kernel: Kernel) -> Kernel | None:
     cotangents = [names.array(f"d{result.name}", result.type, result.shape) for result in results]
     gradients = [names.array(f"d{argument.name}", argument.type, argument.shape) for argument in arguments]
 
-    sweep = _Sweep(forward, names, _varying_arrays(forward, arguments))
+    # The Hessian is symmetric, so an adjoint's gradient by the original's arguments is its tangent along the
+    # cotangents. Only forward mode tells the zeros at a pole apart. The other arguments enter linearly.
+    curved = len(results) if isinstance(kernel, Derivative) and kernel.gradients == kernel.results else 0
+    sweep = _Sweep(forward, names, _varying_arrays(forward, arguments[curved:]))
+    if curved:
+        directions = dict(zip(arguments[:curved], cotangents, strict=True))
+        sweep.statements += hessian_products(forward, names, directions, gradients[:curved])
     for result, cotangent in zip(results, cotangents, strict=True):
         sweep.add_whole(result, _Cotangent(cotangent, tainted=False))
     for statement in reversed(forward.statements):
         sweep.transpose(statement)
-    for argument, gradient in zip(arguments, gradients, strict=True):
+    for argument, gradient in zip(arguments[curved:], gradients[curved:], strict=True):
         sweep.accumulate(argument, gradient)
 
-    derived = replace(
-        forward,
+    derived = Derivative(
         name=f"{kernel.name}_vjp",
         doc=f"The adjoint of {kernel.name}.",
         parameters=(*kernel.parameters, *map(Parameter, cotangents)),
+        sizes=kernel.sizes,
+        requirements=kernel.requirements,
         statements=(*forward.statements, *sweep.statements),
         results=tuple(gradients),
+        gradients=tuple(gradients),
     )
     gathered = gather(without_dead_statements(derived), derived={statement.array for statement in sweep.statements})
     # Definitions were renamed as they were made. Doing the rest last lets `gather` recognise the winners.
