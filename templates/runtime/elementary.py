@@ -184,9 +184,10 @@ class Elementary(ABC):
         reflected, sign, scale = x < 0, (-1) ** (order + 1), math.factorial(order)
         y = reflected.pick(1 - x, x)
         steps = (10 if double else 4) + order
-        total = x.like(0)
+        # The factorial goes inside the powers, which would otherwise underflow before it scales them.
+        total, root = x.like(0), x.like(scale ** (1 / (order + 1)))
         for step in reversed(range(steps)):
-            total = total + self.whole_power(self.divide(x.like(1), y + step if step else y), order + 1)
+            total = total + self.whole_power(self.divide(root, y + step if step else y), order + 1)
         y = y + steps
         inverse = self.divide(x.like(1), y)
         series = [
@@ -195,10 +196,11 @@ class Elementary(ABC):
         ]
         tail = horner(inverse * inverse, series).fma(inverse, scale / 2) * inverse
         if order:
-            tail = (tail + math.factorial(order - 1)) * self.whole_power(inverse, order)
+            leading = math.factorial(order - 1)
+            tail = tail.fma(1 / leading, 1) * self.whole_power(inverse * leading ** (1 / order), order)
         else:
             tail = tail - self.apply("log", y)
-        value = total.fma(scale, tail) * sign
+        value = (total + tail) * sign
         return self.code.replace(reflected.any(), value, lambda: reflected.pick(self.reflect(order, x, value), value))
 
     def reflect(self, order: int, x: LlvmValue, mirrored: LlvmValue) -> LlvmValue:

@@ -1,4 +1,13 @@
-"""The scalars that a nest's source computes with. Operating on them records a graph."""
+"""The scalars that a nest's source computes with. Operating on them records a graph.
+
+A few operations are rewritten on the way. None may overflow or underflow where the formula as written does not:
+
+    x / sqrt(y)     x * (1 / sqrt(y))       a root is 0, infinite, or far inside the range, and so is its reciprocal
+    x**n            x * x * ...             each partial product lies between x and the result; n is at most 32
+    x**-n           (1 / x)**n              likewise between 1 / x and the result
+    r**1.5          r * sqrt(r)             likewise; -0 and -inf are first made positive, as `pow` takes them
+    x / r**1.5      x * rsqrt(r)**3         if r**1.5 cannot be subnormal; else a small r is scaled first
+"""
 
 from __future__ import annotations
 
@@ -10,6 +19,8 @@ from .graph import Node, absent, compute, constant, convert
 
 inf, nan = math.inf, math.nan
 DTYPE_ORDER = ("bool", "int64", "float32", "float64")
+MOST_MULTIPLIED = 32  # the largest exponent; beyond it, squaring would pile up rounding errors
+LEAST_PLAIN_DIVISOR = 2.0**-100  # below it, the reciprocal of a half power may overflow
 
 
 def arithmetic(op: str, flipped: bool = False) -> Callable[[Value, Any], Value]:
@@ -63,11 +74,20 @@ class Value:
 class HalfPower(Value):
     """Such as `r ** 1.5`. Dividing by it takes one reciprocal root, and no quotient."""
 
-    __slots__ = ("inverse",)
+    __slots__ = ("base", "halves")
 
-    def __init__(self, value: Value, inverse: Value) -> None:
-        super().__init__(value.re)
-        self.inverse = inverse
+    def __init__(self, base: Value, halves: int) -> None:
+        super().__init__((base ** (halves // 2) * sqrt(base)).re)
+        self.base, self.halves = base, halves
+
+    def dividing(self, dividend: Value) -> Value:
+        least, root = LEAST_PLAIN_DIVISOR ** (2 / self.halves), rsqrt(self.base)
+        if (lower_bound(self.base.re) or 0) >= least:
+            return dividend * root**self.halves
+        # About 2**60 in all makes any subnormal normal. The rounded product keeps later passes from undoing that.
+        small, scale = self.base < least, 2.0 ** (60 // self.halves)
+        inverse = where(small, root * (1 / scale), root) ** self.halves
+        return as_stored(dividend * inverse) * where(small, as_value(scale**self.halves, root.re.dtype), 1)
 
 
 def as_value(value: Any, dtype: str) -> Value:
@@ -98,17 +118,20 @@ def operate(op: str, *operands: Any) -> Value:
     if op == "div" and values[1].re.op == "sqrt" and not values[0].re.free <= values[1].re.free:
         return values[0] * (1 / values[1])  # the division then leaves the inner loops
     if op == "div" and isinstance(operands[1], HalfPower) and operands[1].re is values[1].re:
-        return values[0] * operands[1].inverse
+        return operands[1].dividing(values[0])
     return Value(compute(op, *(value.re for value in values)))
 
 
-def is_unsigned(node: Node, depth: int = 4) -> bool:
-    """Whether it is sure to be neither negative nor -0, as a sum of squares is."""
+def lower_bound(node: Node, depth: int = 4) -> float | None:
+    """Of what is sure to be neither negative nor -0, as a sum of squares is; None for anything else."""
     if node.op == "const":
-        return math.copysign(1, node.detail) > 0
-    if node.op in ("add", "sum") and depth:
-        return all(is_unsigned(arg, depth - 1) for arg in node.args[: 1 + (node.op == "add")])
-    return node.op == "abs" or (node.op == "mul" and node.args[0] is node.args[1])
+        return node.detail if math.copysign(1, node.detail) > 0 else None
+    if node.op == "add" and depth:
+        first, second = (lower_bound(arg, depth - 1) for arg in node.args)
+        return None if first is None or second is None else first + second
+    if node.op == "sum" and depth:
+        return None if lower_bound(node.args[0], depth - 1) is None else 0
+    return 0 if node.op == "abs" or (node.op == "mul" and node.args[0] is node.args[1]) else None
 
 
 def power(base: Any, exponent: Any) -> Value:
@@ -118,19 +141,20 @@ def power(base: Any, exponent: Any) -> Value:
     if isinstance(exponent, float) and exponent.is_integer() and abs(exponent) <= 16:
         exponent = int(exponent)
     if isinstance(exponent, int):
-        if abs(exponent) <= 32 or base.re.dtype == "int64" or base.im:
+        if abs(exponent) <= MOST_MULTIPLIED or base.re.dtype == "int64":
             return base**exponent
-        exponent = float(exponent)  # squaring would pile up rounding errors
+        if base.im:
+            return as_value(as_value(base, "float64") ** exponent, base.re.dtype)
+        exponent = float(exponent)
     base, exponent = in_common_dtype(base, exponent)
     halves = 0 if base.im or exponent.im or exponent.re.op != "const" else 2 * exponent.re.detail
     if halves == 1:
         return sqrt(base)
     if halves % 2 != 1 or abs(halves) > 9:
         return operate("pow", base, exponent)
-    if not is_unsigned(base.re):
+    if lower_bound(base.re) is None:
         base = where(base == -inf, inf, base + 0.0)  # as `pow` takes them; the sum turns -0 into 0
-    inverse = rsqrt(base) ** int(abs(halves))
-    return HalfPower(base ** int(halves // 2) * sqrt(base), inverse) if halves > 0 else inverse
+    return HalfPower(base, int(halves)) if halves > 0 else rsqrt(base) ** int(-halves)
 
 
 def where(condition: Value, then: Any, otherwise: Any) -> Value:

@@ -59,12 +59,22 @@ def _zero_at(point: Expr, vanishing: Expr, elsewhere: Expr) -> Expr:
     return select(point, apply("mulz", vanishing, math.nan), elsewhere)
 
 
+def _times(scale: Expr) -> Map:
+    """For a real that is neither 0 nor infinite."""
+    return Map(partial(mul, b=scale), partial(mul, b=scale))
+
+
+def _safe_scale(a: Expr, b: Expr) -> Expr:
+    """After it, the length of these sides neither is subnormal nor overflows."""
+    return select(apply("lt", add(apply("abs", a), apply("abs", b)), 1), _BOOST, 0.5)
+
+
 def _over(x: Expr, *factors: build.Operand) -> list[Step | build.Operand]:
     """Times `factors` and over x, also where `1 / x` alone would overflow."""
-    if _is_complex(x) or not reads_data(x):
+    if not reads_data(x):
         return [_inverse(x), *factors]
     boost = select(apply("lt", apply("abs", x), _TINY), _BOOST, 1.0)
-    return [_inverse(mul(x, boost)), *factors, Map(partial(mul, b=boost), partial(mul, b=boost))]
+    return [_inverse(mul(x, boost)), *factors, _times(boost)]
 
 
 def _quotient(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
@@ -107,7 +117,11 @@ def _power_below(x: Expr, exponent: Expr) -> Expr:
 
 def _power(y: Expr, x: Expr, p: Expr) -> list[_Partial]:
     at_origin = build.all_of([apply("eq", x, 0), apply("eq", p, 0)])
-    return [[p, _power_below(x, p)], [y, _zero_at(at_origin, p, apply("log", x))]]
+    in_base = [p, _power_below(x, p)]
+    if reads_data(p):  # beside a small exponent, the lower power may overflow where the slope does not
+        is_small = build.all_of([apply("lt", apply("abs", p), 0.5), apply("lt", apply("abs", x), 1), apply("ne", x, 0)])
+        in_base = [select(is_small, apply("div", mul(p, y), x), apply("mulz", *in_base))]
+    return [in_base, [y, _zero_at(at_origin, p, apply("log", x))]]
 
 
 def _xlogy(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
@@ -141,8 +155,7 @@ def _abs(y: Expr, z: Expr) -> list[_Partial]:
 
 
 def _hypot(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
-    """The sides are scaled, since a length that is subnormal or has overflowed no longer gives their direction."""
-    scale = select(apply("lt", add(apply("abs", a), apply("abs", b)), 1), _BOOST, 0.5)
+    scale = _safe_scale(a, b)
     length = apply("hypot", mul(a, scale), mul(b, scale))
 
     def cosine(side: Expr, other: Expr) -> Expr:
@@ -154,12 +167,14 @@ def _hypot(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
 
 
 def _atan2(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
-    scale = _inverse(apply("hypot", a, b))
-    return [[scale, b, scale], [scale, a, scale, _NEGATE]]
+    scale = _safe_scale(a, b)
+    a, b = mul(a, scale), mul(b, scale)
+    inverse = _inverse(apply("hypot", a, b))
+    return [[apply("mulz", mul(apply("mulz", side, inverse), scale), inverse)] for side in (b, apply("neg", a))]
 
 
 def _logaddexp(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
-    both_infinite = build.all_of([apply("eq", a, math.inf), apply("eq", b, math.inf)])
+    both_infinite = build.all_of([apply("eq", a, math.inf), apply("eq", b, math.inf)])  # they share evenly
     gaps = (select(both_infinite, 0, sub(own, other)) for own, other in ((a, b), (b, a)))
     return [[_unless("eq", y, -math.inf), apply("sigmoid", gap)] for gap in gaps]
 

@@ -26,7 +26,7 @@ from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.types import Kind
 from tkc.ir.walk import reads_data
 
-_LINEAR = ("add", "sub", "neg", "cast", "conj", "real", "imag", "complex")
+_LINEAR = ("add", "sub", "subz", "neg", "cast", "conj", "real", "imag", "complex")
 
 
 def hessian_products(

@@ -1,0 +1,224 @@
+"""Each function and operator against mpmath, from subnormals to the largest numbers: values, and slopes both ways."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import mpmath
+import numpy as np
+import pytest
+
+mp = mpmath.mp.clone()
+mp.prec = 120
+BOUND = {"float32": 1e-5, "float64": 1e-12}
+DENSITY = 1
+
+
+class Case(NamedTuple):
+    """`exact` gives the value and the slope in each argument.
+
+    Beside a zero the error is absolute: `floor` gives the size below which it is. Points outside `domain` are left out.
+    """
+
+    exact: Callable
+    floor: Callable = lambda *point: 0
+    domain: Callable = lambda *point: True
+
+
+def waves(x):
+    return abs(x.real) > 2**-8
+
+
+def exp(x):
+    """Far out, mpmath's is slow; there only the overflow or underflow matters."""
+    return mp.exp(x - x.real + max(min(x.real, 5000), -5000)) if abs(x.real) > 5000 else mp.exp(x)
+
+
+def near(x):
+    return x if abs(x) < 5000 else mp.sign(x) * 5000
+
+
+def power(x, p):
+    value = exp(p * mp.log(x))
+    return value, p * value / x, value * mp.log(x)
+
+
+def literal_power(p):
+    return Case(lambda x: (x**p, p * x ** (p - 1)))
+
+
+def polygamma(order):
+    return Case(
+        lambda x: (mp.psi(order, x), mp.psi(order + 1, x)),
+        floor=lambda x: mp.factorial(order) * 2**order * (x < 0) + (x < 2 and not order),
+        domain=lambda x: x > 0 or (x > -9 and x != int(x)),
+    )
+
+
+def sinc(x):
+    slope = (mp.cospi(x) - mp.sincpi(x)) / x if abs(x) > 1e-9 else -(mp.pi**2) * x / 3
+    return mp.sincpi(x), slope
+
+
+def logaddexp(a, b):
+    return max(a, b) + mp.log1p(exp(-abs(a - b))), 1 / (1 + exp(b - a)), 1 / (1 + exp(a - b))
+
+
+def sech_squared(x):
+    return 4 / (exp(x) + exp(-x)) ** 2
+
+
+def precisely(function):
+    """mpmath's inverse functions cancel at tiny and huge complex arguments."""
+
+    def evaluate(x):
+        with mp.workprec(120 + 2 * abs(mp.mag(x))):
+            return function(x)
+
+    return evaluate
+
+
+EITHER = {
+    "exp(x)": Case(lambda x: (exp(x), exp(x))),
+    "exp2(x)": Case(lambda x: (exp(x * mp.ln2), exp(x * mp.ln2) * mp.ln2), domain=lambda x: abs(x.imag) < 1e3),
+    "expm1(x)": Case(lambda x: (mp.expm1(x) if abs(x) < 1 else exp(x) - 1, exp(x)), floor=lambda x: waves(x.imag)),
+    "log(x)": Case(lambda x: (mp.log(x), 1 / x)),
+    "log2(x)": Case(lambda x: (mp.log(x) / mp.ln2, 1 / x / mp.ln2)),
+    "log10(x)": Case(lambda x: (mp.log(x) / mp.ln10, 1 / x / mp.ln10)),
+    "log1p(x)": Case(lambda x: (mp.log1p(x), 1 / (1 + x))),
+    "sqrt(x)": literal_power(0.5),
+    "rsqrt(x)": literal_power(-0.5),
+    "sigmoid(x)": Case(lambda x: (1 / (1 + exp(-x)), sech_squared(x / 2) / 4)),
+    "sin(x)": Case(lambda x: (mp.sin(x), mp.cos(x)), waves, lambda x: abs(x.imag) < 5000),
+    "cos(x)": Case(lambda x: (mp.cos(x), -mp.sin(x)), waves, lambda x: abs(x.imag) < 5000),
+    "tan(x)": Case(lambda x: (mp.tan(x), mp.sec(x) ** 2), domain=lambda x: abs(x.imag) < 5000),
+    "sinc(x)": Case(sinc, lambda x: (abs(x) > 0.3) / abs(x), lambda x: abs(x.imag) < 25 and abs(x) < 1e37),
+    "sinh(x)": Case(lambda x: (mp.sinh(x), mp.cosh(x)), lambda x: waves(x.imag), lambda x: abs(x.real) < 5000),
+    "cosh(x)": Case(lambda x: (mp.cosh(x), mp.sinh(x)), lambda x: waves(x.imag), lambda x: abs(x.real) < 5000),
+    "tanh(x)": Case(lambda x: (mp.tanh(x) if abs(x.real) < 5000 else mp.sign(x.real), sech_squared(x))),
+    "asin(x)": Case(precisely(lambda x: (mp.asin(x), 1 / mp.sqrt(1 - x * x)))),
+    "acos(x)": Case(precisely(lambda x: (mp.acos(x), -1 / mp.sqrt(1 - x * x)))),
+    "atan(x)": Case(precisely(lambda x: (mp.atan(x), 1 / (1 + x * x)))),
+    "asinh(x)": Case(precisely(lambda x: (mp.asinh(x), 1 / mp.sqrt(1 + x * x)))),
+    "acosh(x)": Case(precisely(lambda x: (mp.log(x + mp.sqrt(x - 1) * mp.sqrt(x + 1)), 1 / mp.sqrt(x - 1) / mp.sqrt(x + 1)))),
+    "atanh(x)": Case(precisely(lambda x: (mp.atanh(x), 1 / (1 - x * x)))),
+    "abs(x)": Case(lambda x: (abs(x), mp.conj(x) / abs(x))),
+    "abs2(x)": Case(lambda x: (abs(x) ** 2, 2 * mp.conj(x))),
+    **{f"x ** {p}": literal_power(p) for p in (2, 7, -1, -3, 40, 1.5, -2.5, 0.25)},
+    "x * y": Case(lambda x, y: (x * y, y, x)),
+    "x / y": Case(lambda x, y: (x / y, 1 / y, -x / y**2)),
+    # The phase of a complex power is as uncertain as its exponent is large.
+    "x ** y": Case(power, domain=lambda x, y: x.real > 0 if isinstance(x, mp.mpf) else abs(y * mp.log(x)) < 1e3),
+}
+CASES = {
+    "real": EITHER
+    | {
+        "softplus(x)": Case(lambda x: logaddexp(x, 0)[:2]),
+        "erf(x)": Case(lambda x: (mp.erf(near(x)), 2 * exp(-x * x) / mp.sqrt(mp.pi))),
+        "erfc(x)": Case(lambda x: (mp.erfc(near(x)), -2 * exp(-x * x) / mp.sqrt(mp.pi))),
+        "lgamma(x)": Case(lambda x: (mp.loggamma(x).real, mp.psi(0, x)), lambda x: 1, polygamma(0).domain),
+        **{f"polygamma({order}, x)": polygamma(order) for order in (0, 2, 12)},
+        "logaddexp(x, y)": Case(logaddexp, floor=lambda x, y: 0.5 * (-1 < max(x, y) < 0 and abs(x - y) < 9)),
+        "xlogy(x, y)": Case(lambda x, y: (x * mp.log(y), mp.log(y), x / y)),
+        "hypot(x, y)": Case(lambda x, y: (mp.hypot(x, y), x / mp.hypot(x, y), y / mp.hypot(x, y))),
+        "atan2(x, y)": Case(lambda x, y: (mp.atan2(x, y), y / (x * x + y * y), -x / (x * x + y * y))),
+    },
+    "complex": EITHER | {"angle(x)": Case(lambda x: (mp.arg(x), -1j / x))},
+}
+ARITY = {formula: 1 + (" y" in formula) for cases in CASES.values() for formula in cases}
+
+
+def spec_of(kind):
+    kernels = []
+    for n, formula in enumerate(CASES[kind]):
+        parameters = ", ".join(f"{name}: {kind}[N]" for name in "xy"[: ARITY[formula]])
+        kernels.append(f"kernel f{n}({parameters}) -> z:\n    z[i] = " + re.sub(r"\b[xy]\b", r"\g<0>[i]", formula))
+    return "\n".join(kernels) + "\n"
+
+
+@cache
+def points(kind, precision, arity):
+    """Every magnitude, both ends of the range, where functions saturate or overflow, and beside 1 and pi / 2."""
+    rng, limits = np.random.default_rng(0), np.finfo(precision)
+    least, tiny, top = float(limits.smallest_subnormal), float(limits.tiny), float(limits.max)
+    ends = [3 * least, tiny / 999, tiny / 9, tiny, tiny**0.5 / 3, 3 * top**0.5, top / 3, top * 0.99, 0.7, 3]
+    sizes = [
+        *ends,
+        *np.exp(rng.uniform(np.log(least), np.log(top), 30 * DENSITY)),
+        *(rng.uniform(0, high) for high in (1, 4, 12, 45, 1.05 * np.log(top)) for _ in range(8 * DENSITY)),
+        *(np.log(top) * share + step for share in (0.5, 1) for step in (-1.5, -0.5, 0.2)),
+        *(centre + side * 10.0**-n for centre in (1, np.pi / 2) for side in (-1, 1) for n in (2, 4, 6)),
+    ]
+
+    def part():
+        return rng.permutation([*sizes, *np.negative(sizes)])
+
+    x, y = part(), part()
+    pairs = np.array([(a, b) for a in ends for b in ends]).T * rng.choice([1, 1, -1], (2, len(ends) ** 2))
+    x, y = np.concatenate([[x, y], [x, x * rng.uniform(0.1, 1, x.size)], pairs], axis=1)
+    if kind == "real":
+        return [rng.permutation(x).astype(precision)] if arity == 1 else [x.astype(precision), y.astype(precision)]
+    z = (x + 1j * y).astype(np.result_type(precision, 1j))
+    z = np.where((z.real == 0) | (z.imag == 0), 1 + 1j, z)  # mpmath has no signed zero to pick the side of a cut
+    return [z, rng.permutation(z)][:arity]
+
+
+@cache
+def reference(kind, precision, formula):
+    """The exact value and slopes at each point, NaN where there are none, and the floors."""
+    case, inputs = CASES[kind][formula], points(kind, precision, ARITY[formula])
+
+    @cache
+    def at(*numbers):
+        point = [mp.mpmathify(number) for number in numbers]
+        if 0 in numbers or not case.domain(*point):
+            return [np.nan] * (len(point) + 2)
+        exact = case.exact(*point)
+        if kind == "real" and any(part.imag for part in exact):
+            return [np.nan] * (len(point) + 2)
+        return [*map(complex, exact), float(case.floor(*point))]
+
+    return np.array([at(*numbers) for numbers in zip(*(x.tolist() for x in inputs), strict=True)]).T
+
+
+def evaluate(device, kind, precision, formula):
+    """The value, and for each argument the gradient and the tangent along it."""
+    kernel = getattr(device.load(spec_of(kind)), f"f{list(CASES[kind]).index(formula)}")
+    inputs = points(kind, precision, ARITY[formula])
+    (value,), gradients = device.pull(kernel, inputs, [1.0])
+    directions = [[np.full_like(x, x is moved) for x in inputs] for moved in inputs]
+    tangents = [device.get(kernel.jvp(device.put(inputs), device.put(along))[1]) for along in directions]
+    return value, zip(gradients.values(), tangents, strict=True)
+
+
+def complaint(what, found, exact, floor, precision, inputs):
+    limits, bound = np.finfo(precision), BOUND[precision]
+    size = np.hypot(exact.real / float(limits.max), exact.imag / float(limits.max))  # of the largest number
+    is_right = abs(found - exact) <= bound * np.maximum(abs(exact), floor) + float(limits.tiny)
+    if found.dtype.kind == "f":
+        is_right |= (size > 1 - bound) & (found == np.copysign(np.inf, exact.real))
+    is_right |= np.isnan(exact) | ((size > 1 - bound) & (inputs[0].dtype.kind == "c") & ~np.isfinite(found))
+    wrong = np.flatnonzero(~is_right)
+    return [f"{what} at {[x[k].item() for x in inputs]} is {found[k]}, not {exact[k]}" for k in wrong[:3]]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("precision", BOUND)
+@pytest.mark.parametrize(("kind", "formula"), [(kind, formula) for kind in CASES for formula in CASES[kind]])
+def test_value_and_slopes(device, kind, formula, precision):
+    value, slopes = evaluate(device, kind, precision, formula)
+    exact_value, *exact_slopes, floor = reference(kind, precision, formula)
+    rest = floor.real, precision, points(kind, precision, ARITY[formula])
+    assert np.isfinite(exact_value).sum() > 10
+    complaints = complaint("the value", value, exact_value, *rest)
+    for name, (gradient, tangent), exact in zip("xy", slopes, exact_slopes, strict=False):
+        if (formula, name) == ("x ** y", "y"):  # a multiple of the value, which may have been flushed to 0
+            exact = np.where(abs(exact_value) < float(np.finfo(precision).tiny), np.nan, exact)
+        # A slope of a value that has overflowed need not be finite.
+        exact = np.where(abs(exact_value) < float(np.finfo(precision).max), exact, np.nan)
+        complaints += complaint(f"the gradient in {name}", gradient, exact.conj(), *rest)
+        complaints += complaint(
+            f"the tangent in {name}", tangent, exact if value.dtype.kind == "c" else exact.real, *rest
+        )
+    assert not complaints, "\n".join(complaints)
