@@ -12,7 +12,6 @@ import pytest
 mp = mpmath.mp.clone()
 mp.prec = 120
 BOUND = {"float32": 1e-5, "float64": 1e-12}
-DENSITY = 1
 
 
 class Case(NamedTuple):
@@ -101,7 +100,9 @@ EITHER = {
     "acos(x)": Case(precisely(lambda x: (mp.acos(x), -1 / mp.sqrt(1 - x * x)))),
     "atan(x)": Case(precisely(lambda x: (mp.atan(x), 1 / (1 + x * x)))),
     "asinh(x)": Case(precisely(lambda x: (mp.asinh(x), 1 / mp.sqrt(1 + x * x)))),
-    "acosh(x)": Case(precisely(lambda x: (mp.log(x + mp.sqrt(x - 1) * mp.sqrt(x + 1)), 1 / mp.sqrt(x - 1) / mp.sqrt(x + 1)))),
+    "acosh(x)": Case(
+        precisely(lambda x: (mp.log(x + mp.sqrt(x - 1) * mp.sqrt(x + 1)), 1 / mp.sqrt(x - 1) / mp.sqrt(x + 1)))
+    ),
     "atanh(x)": Case(precisely(lambda x: (mp.atanh(x), 1 / (1 - x * x)))),
     "abs(x)": Case(lambda x: (abs(x), mp.conj(x) / abs(x))),
     "abs2(x)": Case(lambda x: (abs(x) ** 2, 2 * mp.conj(x))),
@@ -145,8 +146,8 @@ def points(kind, precision, arity):
     ends = [3 * least, tiny / 999, tiny / 9, tiny, tiny**0.5 / 3, 3 * top**0.5, top / 3, top * 0.99, 0.7, 3]
     sizes = [
         *ends,
-        *np.exp(rng.uniform(np.log(least), np.log(top), 30 * DENSITY)),
-        *(rng.uniform(0, high) for high in (1, 4, 12, 45, 1.05 * np.log(top)) for _ in range(8 * DENSITY)),
+        *np.exp(rng.uniform(np.log(least), np.log(top), 30)),
+        *(rng.uniform(0, high) for high in (1, 4, 12, 45, 1.05 * np.log(top)) for _ in range(8)),
         *(np.log(top) * share + step for share in (0.5, 1) for step in (-1.5, -0.5, 0.2)),
         *(centre + side * 10.0**-n for centre in (1, np.pi / 2) for side in (-1, 1) for n in (2, 4, 6)),
     ]
@@ -203,6 +204,7 @@ def complaint(what, found, exact, floor, precision, inputs):
     return [f"{what} at {[x[k].item() for x in inputs]} is {found[k]}, not {exact[k]}" for k in wrong[:3]]
 
 
+@pytest.mark.heavy  # and the simulator has functions of its own
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("precision", BOUND)
 @pytest.mark.parametrize(("kind", "formula"), [(kind, formula) for kind in CASES for formula in CASES[kind]])
@@ -215,10 +217,36 @@ def test_value_and_slopes(device, kind, formula, precision):
     for name, (gradient, tangent), exact in zip("xy", slopes, exact_slopes, strict=False):
         if (formula, name) == ("x ** y", "y"):  # a multiple of the value, which may have been flushed to 0
             exact = np.where(abs(exact_value) < float(np.finfo(precision).tiny), np.nan, exact)
-        # A slope of a value that has overflowed need not be finite.
-        exact = np.where(abs(exact_value) < float(np.finfo(precision).max), exact, np.nan)
+        top = float(np.finfo(precision).max)
+        exact = np.where(abs(exact_value) < top, exact, np.nan)  # a value that has overflowed has no slope
+        along = exact if value.dtype == gradient.dtype else np.where(abs(exact) < top, exact.real, np.nan)
         complaints += complaint(f"the gradient in {name}", gradient, exact.conj(), *rest)
-        complaints += complaint(
-            f"the tangent in {name}", tangent, exact if value.dtype.kind == "c" else exact.real, *rest
-        )
+        complaints += complaint(f"the tangent in {name}", tangent, along, *rest)
     assert not complaints, "\n".join(complaints)
+
+
+QUOTIENTS = """
+kernel f(x: real[N], y: real[M]) -> root, three, nine, softened, barely, total:
+    root[i, j] = x[i] / sqrt(y[j])
+    three[i, j] = x[i] / y[j]**1.5
+    nine[i, j] = x[i] / y[j]**4.5
+    softened[i, j] = x[i] / (abs(y[j]) + 1e-20)**1.5
+    barely[i, j] = x[i] / (abs(y[j]) + 1e-26)**1.5
+    total[j] = sum[i](x[i] * x[i] / y[j]**1.5)
+"""
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("precision", BOUND)
+def test_a_quotient_by_a_root_where_the_reciprocal_overflows(backend, precision):
+    limits = np.finfo(precision)
+    subnormal = float(limits.tiny) / 16
+    x = np.array([0, 1e-15, -3e-9], precision)
+    y = np.array([subnormal ** (1 / p) for p in (1, 1.5, 4.5)] + [1e-21, 1e-20, 0.3, 1e8], precision)
+    found = backend.call(backend.load(QUOTIENTS, order=0).f, x, y)
+    a, b = x.astype(float)[:, None], y.astype(float)
+    divisors = [b**0.5, b**1.5, b**4.5, (b + 1e-20) ** 1.5, (b + 1e-26) ** 1.5, b**1.5]
+    for result, dividend, divisor in zip(found, [a] * 5 + [(a * a).sum()], divisors, strict=True):
+        kept = divisor > subnormal / 2
+        expected = (dividend / divisor).astype(precision)
+        np.testing.assert_allclose(result[..., kept], expected[..., kept], rtol=BOUND[precision], atol=limits.tiny)

@@ -43,6 +43,23 @@ GRADIENTS = [
     (X + "y: real[N]; y[t] = sqrt(y[pad(t - 1)] * x[t]) + x[t]**2 scan t", [0, 0], [0, 0]),
     (X + "y = hypot(x[0], x[1]) + atan2(x[0], x[1])", [0, 0], [0, 0]),
     (X + "y = x[0]**x[1]", [0, 2], [0, 0]),
+    (X + "y = x[0]**x[1]", [0, 0], [0, 0]),
+    (X + "y = x[0]**x[1]", [0, 0.25], [inf, 0]),
+    (X + "y = xlogy(x[0], x[1])", [0, 0], [0, 0]),
+    (X + "y = xlogy(x[0], x[1])", [0, -1], [0, 0]),
+    (X + "y = xlogy(x[0], x[1])", [1, 0], [-inf, inf]),
+    (X + "y[i] = xlogy(x[i], x[i])", [1e-320], [np.log(1e-320) + 1]),
+    (X + "y = hypot(x[0], x[1])", [-inf, 3], [-1, 0]),
+    (X + "y = atan2(x[0], x[1])", [-inf, 3], [0, 0]),
+    (X + "y[i] = sigmoid(x[i]) + tanh(x[i]) + atan(x[i]) + erf(x[i]) + asinh(x[i])", [-inf, inf], [0, 0]),
+    (X + "y[i] = softplus(x[i])", [-inf, inf], [0, 1]),
+    *(
+        (X + formula, x, expected)
+        for formula in ("y = logaddexp(x[0], x[1])", "y = logsumexp[i](x[i])")
+        for x, expected in [([3, inf], [0, 1]), ([inf, -inf], [1, 0]), ([inf, inf], [0.5, 0.5]), ([-inf, -inf], [0, 0])]
+    ),
+    (X + "y = max(x[0], x[1]) + 4 * min(x[0], x[1])", [inf, 3], [1, 4]),
+    (X + "y = max(x[0], x[1]) + 4 * min(x[0], x[1])", [inf, inf], [2.5, 2.5]),
     (PRODUCT, [], []),
     (PRODUCT, [0], [1]),
     (PRODUCT, [2, 0, 3], [0, 6, 0]),
@@ -67,6 +84,10 @@ def test_both_modes(source, x, expected):
     forward = tangent(kernel)
     slopes = [run_kernel(forward, {"x": x, "tx": unit.reshape(x.shape)})[1].sum() for unit in np.eye(x.size)]
     assert_allclose(slopes, np.ravel(expected))
+
+
+def test_the_gradient_of_an_entropy_at_a_subnormal_probability():
+    assert_allclose(gradient(kernel_of(X + "y = x[0] * log(x[0])"), np.array([1e-320])), np.log(1e-320) + 1)
 
 
 @pytest.mark.parametrize(("x", "expected"), [([2, inf, 3], [inf, 6, inf]), ([inf, -inf, inf], [-inf, inf, -inf])])

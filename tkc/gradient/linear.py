@@ -40,6 +40,11 @@ def total(parts: Iterable[Linear]) -> Linear:
     return reduce(lambda a, b: Linear(_plus(a.value, b.value), a.tainted or b.tainted), parts)
 
 
+def is_harmless(factor: Expr) -> bool:
+    """Whether it is sure to be neither 0 nor infinite."""
+    return isinstance(factor, Const) and factor.value != 0 and cmath.isfinite(factor.value)
+
+
 @dataclass(frozen=True)
 class Scale:
     """Times `factor`, which is `singular` unless it is merely the other operand of a product."""
@@ -49,8 +54,7 @@ class Scale:
 
     def push(self, linear: Linear) -> Linear:
         factor = self.factor
-        is_harmless = isinstance(factor, Const) and factor.value != 0 and cmath.isfinite(factor.value)
-        if is_harmless or not (self.singular or linear.tainted):
+        if is_harmless(factor) or not (self.singular or linear.tainted):
             return Linear(build.mul(linear.value, factor), linear.tainted)
         return Linear(build.apply("mulz", linear.value, factor), True)
 

@@ -15,13 +15,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
-from tkc.gradient.linear import Gate, Linear, Scale, Step
+from tkc.gradient.linear import Gate, Linear, Scale, Step, is_harmless
 from tkc.gradient.poles import Poles
 from tkc.gradient.rules import partials
 from tkc.gradient.tangents import TangentSweep
 from tkc.gradient.winners import at_winner, pinned_loops
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Kernel, Read, Reduce, Select, Statement
+from tkc.ir.nodes import Apply, Array, Define, Expr, Kernel, Read, Reduce, Select, Statement
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.types import Kind
 from tkc.ir.walk import reads_data
@@ -56,7 +56,7 @@ class SecondSweep(TangentSweep):
 
     def pushed(self, node: Expr, operand: Expr, steps: Sequence[Step], term: Linear) -> Linear:
         factors = [step.factor for step in steps if isinstance(step, Scale)]
-        if not self.poles.within(node) or all(isinstance(factor, Const) and factor.value for factor in factors):
+        if not self.poles.within(node) or all(map(is_harmless, factors)):
             return super().pushed(node, operand, steps, term)
         for step in reversed(steps):
             term = Linear(build.mul(term.value, step.factor)) if isinstance(step, Scale) else step.push(term)
