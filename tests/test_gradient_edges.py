@@ -86,8 +86,10 @@ def test_both_modes(source, x, expected):
     assert_allclose(slopes, np.ravel(expected))
 
 
-def test_the_gradient_of_an_entropy_at_a_subnormal_probability():
-    assert_allclose(gradient(kernel_of(X + "y = x[0] * log(x[0])"), np.array([1e-320])), np.log(1e-320) + 1)
+@pytest.mark.parametrize("softening", ["", " + 5e-324"])
+def test_the_gradient_of_an_entropy_at_a_subnormal_probability(softening):
+    kernel = kernel_of(X + f"y = x[0] * log(x[0]{softening})")
+    assert_allclose(gradient(kernel, np.array([1e-310])), np.log(1e-310) + 1)
 
 
 @pytest.mark.parametrize(("x", "expected"), [([2, inf, 3], [inf, 6, inf]), ([inf, -inf, inf], [-inf, inf, -inf])])

@@ -69,9 +69,21 @@ def _safe_scale(a: Expr, b: Expr) -> Expr:
     return select(apply("lt", add(apply("abs", a), apply("abs", b)), 1), _BOOST, 0.5)
 
 
+def _least_nonzero(x: Expr) -> float:
+    """A bound on its magnitude unless it is 0, in single precision."""
+    match x:
+        case Apply(op="add" | "sub", args=(Const(value=term), _) | (_, Const(value=term))) if not _is_complex(x):
+            return min(abs(term), 1) * 2.0**-25  # cancelling leaves at least the literal's last place
+        case Apply(op="pow" | "powi", args=(base, Const(value=int(p) | float(p)))) if p > 0:
+            return float(_least_nonzero(base) ** p)
+        case Apply(op="sqrt"):
+            return _TINY
+    return 0
+
+
 def _over(x: Expr, *factors: build.Operand) -> list[Step | build.Operand]:
     """Times `factors` and over x, also where `1 / x` alone would overflow."""
-    if not reads_data(x):
+    if not reads_data(x) or _least_nonzero(x) >= _TINY:
         return [_inverse(x), *factors]
     boost = select(apply("lt", apply("abs", x), _TINY), _BOOST, 1.0)
     return [_inverse(mul(x, boost)), *factors, _times(boost)]
