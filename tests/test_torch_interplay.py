@@ -21,6 +21,9 @@ kernel bins(x: real[E], g: int[E], G: int) -> y:
     y: real[G]
     y[g[e]] += x[e] * logsumexp[j](x[j])
 
+kernel ramp(N: int) -> y:
+    y[i] = i / 2 where i in 0:N
+
 kernel take(t: real[N], at: int[M]) -> y:
     y[i] = t[at[i]]
 
@@ -89,6 +92,12 @@ def test_sizes_stay_symbolic_as_int_arguments(cpu, x):
         assert_close(found, expected)
         assert_close((*torch.autograd.grad(found.sum(), x), slope), torch.autograd.grad(expected.sum(), x) * 2)
     assert graphs.frame_count == 1
+
+
+def test_a_size_may_be_the_only_argument(cpu):
+    kernel = cpu.load(SPEC).ramp
+    compiled = torch.compile(lambda x: x + torch.as_tensor(kernel(len(x))), fullgraph=True, backend="aot_eager")
+    assert [compiled(torch.ones(count)).tolist() for count in (2, 3)] == [[1, 1.5], [1, 1.5, 2]]
 
 
 def test_compiled_autograd(cpu, x):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -184,7 +184,7 @@ class JaxLibrary(Framework):
 
     def _evaluate(self, *arrays: Any, task: KernelTask, at: tuple[int, ...], failures: Any) -> Sequence[Any]:
         function, failures = self._jitted(task, at)
-        with self.jax.disable_jit(False):
+        with self.jax.disable_jit(False), interrupts_restored():
             if failures is None:
                 return function(*arrays)
             with failures.lock:
@@ -269,6 +269,17 @@ class CallbackFailures:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.errors: list[IndexError] = []
+
+
+@contextmanager
+def interrupts_restored() -> Iterator[None]:
+    """XLA keeps only the text of what a callback raises, and `except Exception` would then swallow a Ctrl-C."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if "\nKeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        raise
 
 
 def host_buffer_address(buffer: Any) -> int:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from .declaration import KERNELS_BY_NAME, Declaration
 
 
@@ -74,7 +76,9 @@ class GraphNodeKernel:
         outputs = getattr(KERNELS_BY_NAME[name], method)(*args, **kwargs)
         if method == "value_and_grad":
             return outputs[0], tuple(outputs[1])
-        return tuple(outputs) if method in ("grad", "hvp") else outputs
+        if method in ("grad", "hvp"):
+            return tuple(outputs)
+        return torch.utils._pytree.tree_map_only(np.ndarray, torch.tensor, outputs)  # of a call on numbers alone
 
     @staticmethod
     @run_while_tracing
