@@ -60,6 +60,8 @@ GRADIENTS = [
     ),
     (X + "y = max(x[0], x[1]) + 4 * min(x[0], x[1])", [inf, 3], [1, 4]),
     (X + "y = max(x[0], x[1]) + 4 * min(x[0], x[1])", [inf, inf], [2.5, 2.5]),
+    (X + "y = sum[k in 0:N - 2](sum[j](x[j] * x[j]))", [1, inf], [0, 0]),
+    (X + "t = sum[j](x[j] * x[j]); y = sum[k in 0:N - 2](t)", [1, inf], [0, 0]),
     (PRODUCT, [], []),
     (PRODUCT, [0], [1]),
     (PRODUCT, [2, 0, 3], [0, 6, 0]),

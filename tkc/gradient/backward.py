@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
-from tkc.gradient.flows import Flow, contracted, merged
+from tkc.gradient.flows import Flow, contracted, merged, spans_an_axis
 from tkc.gradient.linear import Scale
 from tkc.gradient.products import other_factors
 from tkc.gradient.rules import partials, varying_nodes
@@ -30,6 +30,12 @@ class Contribution:
     @property
     def depends_on_data(self) -> bool:
         return any(map(reads_data, self.target.subscripts)) or any(map(bounds_read_data, self.flow.loops))
+
+    @property
+    def may_be_skipped(self) -> bool:
+        """Whether a 0 that it leaves may stand for no contribution."""
+        summed = [loop for loop in self.flow.loops if loop.index not in self.target.free]
+        return bool(self.flow.conditions) or not all(map(spans_an_axis, summed))
 
     def update(self, array: Array, previous: Array) -> Update:
         value, condition = build.cast(self.flow.cotangent.value, array.type), build.all_of(self.flow.conditions)

@@ -9,7 +9,7 @@ from functools import reduce
 from tkc.gradient.linear import Linear, total
 from tkc.gradient.winners import Pinned, has_terms
 from tkc.ir import build
-from tkc.ir.nodes import Expr, Index, Loop
+from tkc.ir.nodes import Const, Expr, Index, Loop, Size
 from tkc.ir.safety import is_safe
 from tkc.ir.scopes import bounds_read_data, guarded, is_rectangular, outer_indices
 from tkc.ir.walk import reads_data, substitute
@@ -101,7 +101,8 @@ def contracted(flow: Flow, node: Expr) -> Flow:
     value = build.reduce("sum", dropped, flow.cotangent.value, build.all_of(inner))
 
     if is_safe(build.select(build.all_of(outer), node, 0), kept):
-        return Flow(kept, tuple(outer), Linear(value, flow.cotangent.tainted or not is_box))
+        may_be_skipped = not is_box or not all(map(spans_an_axis, dropped))
+        return Flow(kept, tuple(outer), Linear(value, flow.cotangent.tainted or may_be_skipped))
     # The node may be read only if some term did read it.
     if is_box:
         reached = [build.apply("lt", loop.start, loop.stop) for loop in dropped]
@@ -109,6 +110,13 @@ def contracted(flow: Flow, node: Expr) -> Flow:
         reached = [has_terms(dropped, build.all_of(flow.conditions))]
     conditions = build.all_of([*(one for one in outer if not reads_data(one)), *reached, *outer])
     return Flow(kept, (), Linear(value, flow.cotangent.tainted)).where(conditions)
+
+
+def spans_an_axis(loop: Loop) -> bool:
+    """Whether it has steps unless a size is 0."""
+    if isinstance(loop.start, Const) and isinstance(loop.stop, Const):
+        return loop.start.value.real < loop.stop.value.real
+    return loop.start is build.ZERO and isinstance(loop.stop, Size)
 
 
 def _unused_loops(loops: tuple[Loop, ...], node: Expr) -> list[Loop]:

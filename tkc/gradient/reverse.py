@@ -137,7 +137,8 @@ class _Sweep:
         else:
             self.statements.append(self.names.filled(versions[0]))
         self.statements += [part.update(versions[n + 1], versions[n]) for n, part in enumerate(parts)]
-        return _Cotangent(gradient, any(part.flow.cotangent.tainted for part in parts) or bool(whole and whole.tainted))
+        tainted = any(part.flow.cotangent.tainted or part.may_be_skipped for part in parts)
+        return _Cotangent(gradient, tainted or bool(whole and whole.tainted))
 
     def stored(self, flow: Flow) -> Flow:
         value = build.select(build.all_of(flow.conditions), flow.cotangent.value, 0)
