@@ -1,4 +1,12 @@
-"""The derivative of a sum by what scales all its terms alike follows from the sum, with no pass over the terms."""
+"""The derivative of a sum by what scales all its terms alike follows from the sum, with no pass over the terms.
+
+    y[i] = sum[j](exp(s[i, j] - t[i]) * v[j])
+    dt[i] = -sum[j](dy[i] * exp(s[i, j] - t[i]) * v[j])         dt[i] = -dy[i] * y[i]
+
+Precondition: `t` is real, is the same for all terms, and occurs once in the term, as a divisor or subtracted in an
+exponent. Then only the cotangent leaves a sum that the value has already taken. It is read at the statement's own
+indices, so it is in bounds even where the sum has no terms; the sum is then 0, which cancels an infinite `1 / t`.
+"""
 
 from __future__ import annotations
 

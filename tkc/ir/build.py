@@ -1,7 +1,14 @@
-"""Constructors of expressions, which promote types and fold what is exactly foldable."""
+"""Constructors of expressions, which promote types and fold what is exactly foldable.
+
+    2 * 3 * x[i] / 1 + -(-y[i])         6 * x[i] + y[i]
+
+Precondition: a fold holds for every value, infinities, NaN and -0 included. So `x * 0`, `x - x` and a real `x + 0`
+stay, and nothing is regrouped. Literals are combined in double precision, and integers wrap as they do in a call.
+"""
 
 from __future__ import annotations
 
+import cmath
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
@@ -112,7 +119,8 @@ def _folded(op: str, args: tuple[Expr, ...], result: Type) -> Expr | None:
     values = [arg.value for arg in args if isinstance(arg, Const)]
     if len(values) == len(args):
         fold = _FOLDS.get(op) or (_INTEGER_FOLDS.get(op) if first.type == INT else None)
-        if fold:
+        # Python would multiply an infinite part by the imaginary 0 that it gives to a real factor.
+        if fold and not (op == "mul" and result.kind is Kind.COMPLEX and not all(map(cmath.isfinite, values))):
             return const(fold(*values), result)
     if op in ("mul", "mulz", "div", "powi") and is_const(last, 1) and first.type == result:
         return first

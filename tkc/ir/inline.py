@@ -1,4 +1,12 @@
-"""Recompute, rather than store, the temporaries that could far outgrow a kernel's arguments and results."""
+"""Recomputes, rather than stores, the temporaries that could far outgrow a kernel's arguments and results.
+
+    d[i, j] = sum[c](x[i, c] * y[j, c])
+    r[i] = min[j](d[i, j])                      r[i] = min[j](sum[c](x[i, c] * y[j, c]))
+
+Precondition: the temporary is a definition that is no result and that no update continues. Its formula replaces the
+read whole, with its conversions, and a checked read keeps its test. Where its last bits decide a comparison or a
+rounding, its sums are marked `ordered`, so that every read gives the same bits.
+"""
 
 from __future__ import annotations
 

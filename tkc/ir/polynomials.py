@@ -1,4 +1,10 @@
-"""Integer expressions as polynomials, which gives them a normal form. Integers are taken to be unbounded."""
+"""Integer expressions as polynomials, which gives them a normal form.
+
+    (N - 1) + 1 + (2 * i + 1) // 2          i + N
+
+Precondition: only integers are touched. Sums and products hold when they wrap too, but `//`, `%`, `min` and `max` take
+integers to be unbounded, so the caller must know that their operands do not overflow; see overflow.py.
+"""
 
 from __future__ import annotations
 

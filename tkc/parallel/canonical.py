@@ -1,4 +1,10 @@
-"""Names for indices under which equal expressions are the same node."""
+"""Names for indices under which equal expressions are the same node.
+
+    sum[j](x[i, j]) and sum[k](x[r, k])         both are sum[@](x[#0, @])
+
+Precondition: two reducers share an index only if they have the same bounds and equally many loops inside them, so that
+neither encloses the other, and no name is captured. Nothing else about an expression changes.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""Groups statements into loop nests, and says which loops of each are parallel."""
+"""Groups statements into loop nests, and says which loops of each are parallel.
+
+    for r: m[r] = max[n](x[r, n])               for r:
+    for r, n: y[r, n] = x[r, n] - m[r]              m[r] = max[n](x[r, n])
+                                                    for n: y[r, n] = x[r, n] - m[r]
+
+Preconditions: a definition joins a nest that comes no earlier than its inputs, and reads that nest's arrays only at the
+entries that the same iteration writes. No arithmetic changes, except that a sum which is not `ordered` may run
+backwards, and that an update's loops which neither move its destination nor occur in its filter become a reducer.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,12 @@
-"""Turn scatters into gathers: an update whose subscripts depend on no data becomes a definition.
+"""Turns scatters into gathers: an update whose subscripts depend on no data becomes a definition.
 
-`dx[i + k] += g[i] * w[k]` has steps that collide. `dx[i] = sum[k if 0 <= i - k < M](g[i - k] * w[k])`
-is the same, at the same cost, and is parallel over `i`.
+    dx[i + k] += g[i] * w[k]            dx[i] = sum[k if 0 <= i - k < M](g[i - k] * w[k])
+
+The first has steps that collide. The second is the same, at the same cost, and is parallel over `i`.
+
+Precondition: the subscripts read no data, cannot overflow, and have no range error left to report. Each entry then
+gets exactly the terms that the scatter gives it, in another order. A step that does not reach it is skipped, and never
+multiplied by 0.
 """
 
 from __future__ import annotations

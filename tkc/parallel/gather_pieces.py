@@ -1,4 +1,10 @@
-"""Split an update with piecewise subscripts, such as `clamp` and `reflect`, into updates with simpler ones."""
+"""Splits an update with piecewise subscripts, such as `clamp` and `reflect`, into updates with simpler ones.
+
+    y[min(i, K)] += x[i]            y[i] += x[i] if i <= K;  y[K] += x[i] if i > K
+
+Precondition: the piecewise operation is on integers and reads no data. Its cases exclude each other and cover every
+step, so each term is given once.
+"""
 
 from __future__ import annotations
 

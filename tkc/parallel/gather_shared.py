@@ -1,7 +1,10 @@
-"""Store the reducers that overlapping windows share, before gathering shifts them.
+"""Stores the reducers that overlapping windows share, before gathering shifts them.
 
 In `dx[i + k] += f(sum[q](x[i + q])) * w[k]` the sum is computed once for each `i`. Gathered, it
-would be `sum[q](x[i - k + q])`, which looks like another value for each `k`.
+would be `sum[q](x[i - k + q])`, which looks like another value for each `k`. So it becomes `shared[i - k]`.
+
+Precondition: the part is small enough to store, and its reads are in bounds under those conditions that speak of its
+own indices alone. It moves whole, and is read only where it was evaluated before.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""Solve an update's subscripts for its loops: which of its steps reach a given entry."""
+"""Solves an update's subscripts for its loops: which of its steps reach a given entry.
+
+    2 * i + k == n, for k in 0:K            k = n % 2 + 2 * turn,  i = n // 2 - turn
+
+Precondition: the integers do not overflow, which gather_split.py sees to. The range of each eliminated loop stays as a
+constraint, and an equation that cannot be solved stays as a test.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""The expression for all that an update gives to one entry."""
+"""The expression for all that an update gives to one entry.
+
+    y[2 * i] max= x[i]          for the entry n:  x[n // 2] if n % 2 == 0 and n // 2 < N else -inf
+
+Precondition: that of gather.py. A condition is dropped only if it reads no data, and follows in 64 bits from the ranges
+and the conditions before it. What is assumed of a stride's sign is tested in the call.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,15 @@
 """Gives a nested reducer a statement of its own, so that it is computed once for the value and all gradients.
 
+    y[i, j] = x[i, j] / sum[k](x[i, k])         y_sum[i] = sum[k](x[i, k])
+                                                y[i, j] = x[i, j] / y_sum[i]
+
 Only what is small enough to store is hoisted. The rest stays inside its loops, where the runtime
 recomputes it or works through it in panels.
+
+Precondition: the reducer's free indices run over a box, and it does not read the array that is being written. It moves
+whole, so its arithmetic is unchanged. It leaves the conditions and loops around it behind only if its reads are in
+bounds without them. What it then computes in vain is never read, and gets a cotangent of 0 that cancels even infinite
+factors.
 """
 
 from __future__ import annotations

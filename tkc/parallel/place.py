@@ -1,4 +1,12 @@
-"""Decides what is stored: cheap temporaries are recomputed where read, and winners are found with their values."""
+"""Decides what is stored: cheap temporaries are recomputed where read, and winners are found with their values.
+
+    t[i] = a[i] * b[i];  y[i] = exp(t[i])                   y[i] = exp(a[i] * b[i])
+    y = min[i](x[i]);  later, at = argmin[i](x[i])          both in one pass
+
+Preconditions: a temporary is inlined whole, with its conversions, and in all its readers or in none, so that they agree
+on its bits. No read of it is checked, and its own checks do not move under a condition. A search joins a `min` or `max`
+with the same terms, filter, rank and extents. An update overwrites an array only if nothing else reads that.
+"""
 
 from __future__ import annotations
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from tkc.gradient import adjoint, entry_adjoint, tangent
-from tkc.ir import build
 from tkc.ir.desugar import desugar
 from tkc.ir.inline import inline_large
-from tkc.ir.nodes import Apply, Array, Expr, Kernel, Statement, Update, floats
-from tkc.ir.walk import fresh_name, inputs_of, map_expressions, needed_for, rewrite
+from tkc.ir.nodes import Array, Kernel, Statement, Update, floats
+from tkc.ir.walk import fresh_name, inputs_of, needed_for
+from tkc.parallel.differences import with_exact_differences
 from tkc.parallel.fuse import LoopNest, fuse
 from tkc.parallel.gather import gather
 from tkc.parallel.hoist import Hoister
@@ -60,13 +60,6 @@ def _fresh_names(taken: set[str]) -> Iterator[str]:
 
 def _prefixed(prefix: str, arrays: Sequence[Array], originals: Sequence[Array]) -> dict[Array, str]:
     return {array: f"{prefix}:{original.name}" for array, original in zip(arrays, floats(originals), strict=True)}
-
-
-def _subz_as_select(node: Expr) -> Expr:
-    """Only after the derivatives are taken, since a select would have no slope between equal operands."""
-    if not isinstance(node, Apply) or node.op != "subz":
-        return node
-    return build.select(build.apply("ne", *node.args), build.sub(*node.args), 0)
 
 
 def prepared(kernel: Kernel) -> Kernel:
@@ -134,7 +127,7 @@ def _program(
     forward, backward = with_winners_beside_values(hoister.hoisted(forward), hoister.hoisted(backward))
     statements = with_cheap_temporaries_inlined(needed_for(slots, [*forward, *backward]), slots)
     statements = needed_for(slots, in_place(statements, slots, _fresh_names(hoister.taken)))
-    statements = [map_expressions(one, lambda root: rewrite(root, _subz_as_select)) for one in statements]
+    statements = list(map(with_exact_differences, statements))
     if not apart:
         return Program(slots, fuse(statements))
     ahead = {one.array for one in forward}
