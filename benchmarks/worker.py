@@ -28,10 +28,10 @@ def value_and_gradients(kernel: Any, arrays: list[Any], cotangent: Any) -> Any:
 
 
 class Tkc:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, emit: str = "default") -> None:
         import tkc
 
-        self.ops, self.xp, self.wait = tkc.load(specification()), array_module(device), waiter(device)
+        self.ops, self.xp, self.wait = tkc.load(specification(), emit=emit), array_module(device), waiter(device)
         self.first_call = 0.0
         self.cotangent: Array = None
 
@@ -75,7 +75,7 @@ def measure(job: str, contestant: Any, device: str, workload: Workload) -> Row:
         contestant.wait(both())
         return {}
     row = {"value": median_seconds(value, contestant.wait), "grad": median_seconds(both, contestant.wait)}
-    return row | ({"first": contestant.first_call} if job == "tkc" else {})
+    return row | ({"first": contestant.first_call} if job in ("tkc", "numba") else {})
 
 
 def release_gpu_memory() -> None:
@@ -87,6 +87,8 @@ def release_gpu_memory() -> None:
 def main(job: str, device: str, *names: str) -> None:
     if job in ("tkc", "check"):
         contestant: Any = Tkc(device)
+    elif job == "numba":
+        contestant = Tkc(device, emit="numba")
     elif job == "keops":
         contestant = KeOps(device)
     else:

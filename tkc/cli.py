@@ -143,14 +143,22 @@ _device = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="
 @click.option("-o", "--output", metavar="OPS.py", help="Where to write; - prints it.  [default: SPEC.py]")
 @click.option("--target", type=click.Choice(["all", "cpu", "cuda"]), default="all", show_default=True)
 @click.option("--order", type=click.IntRange(0, 2), default=1, show_default=True, help="The highest derivative.")
+@click.option(
+    "--emit",
+    type=click.Choice(["default", "numba"]),
+    default="default",
+    help="numba: a short module of plain Numba kernels to read or edit, slower and with no runtime.",
+)
 @click.option("--force", is_flag=True, help="Overwrite a file that tkc did not generate.")
-def compile_(spec: str, output: str | None, target: str, order: int, force: bool) -> None:
+def compile_(spec: str, output: str | None, target: str, order: int, emit: str, force: bool) -> None:
     """Write one standalone module with the kernels and their derivatives."""
+    if emit == "numba" and order > 1:
+        raise click.UsageError("--emit numba has first derivatives only, so --order must be 0 or 1")
     with _rare_collections():
         from tkc.compiler import GENERATED_MARK, compile_spec
         from tkc.output import ForeignFileError, write_generated
 
-        text = compile_spec(_read(spec), filename=_name(spec), target=target, order=order)
+        text = compile_spec(_read(spec), filename=_name(spec), target=target, order=order, emit=emit)
     if output == "-" or (output is None and spec == "-"):
         return _print(text)
     path = Path(spec).with_suffix(".py") if output is None else Path(output)
@@ -209,7 +217,7 @@ def adjoint(spec: str) -> None:
     parts = []
     for kernel in _read(spec).kernels:
         found = gradient.adjoint(kernel)
-        parts.append(format_kernel(found) if found else f"# {kernel.name} has nothing to differentiate.\n")
+        parts.append(format_kernel(found, kernel) if found else f"# {kernel.name} has nothing to differentiate.\n")
     _print("\n".join(parts))
 
 
