@@ -102,6 +102,18 @@ def test_complex_function(device, function, precision):
     check_values(device, f"complex_{function}", (COMPLEX | BINARY)[function], precision, *inputs)
 
 
+@pytest.mark.parametrize("function", ["exp", "expm1", "log", "sqrt", "tanh", "asin", "acos", "acosh", "atanh", "sign"])
+def test_complex_limits_and_the_sides_of_cuts(device, function):
+    parts = [0.0, -0.0, 0.5, 1, -1, 2, -2, np.inf, -np.inf]
+    z = np.array([complex(re, im) for re in parts for im in parts])
+    (found,) = device.call(getattr(device.load(SPEC), f"complex_{function}"), z)
+    with np.errstate(all="ignore"):
+        expected = COMPLEX[function](z)
+    exists = ~np.isnan(expected)
+    for part in (np.real, np.imag):
+        assert_close(part(found[exists]), part(expected[exists]), rtol=1e-12, atol=1e-12, inputs=[z[exists]])
+
+
 @pytest.mark.parametrize(
     "name",
     [f"real_{f}" for f in REAL | BINARY if not f.startswith("is")]

@@ -77,7 +77,9 @@ def complex_quotient(a: Value, b: Value) -> Value:
 
 
 def complex_sign(z: Value) -> Value:
-    scaled = z * safe_scale(largest_part(z))
+    size = largest_part(z)
+    axis = from_parts(*(where(isfinite(part), 0, copysign(1, part)) for part in (z.real, z.imag)))
+    scaled = where(size == inf, axis, z * safe_scale(size))
     return where(z == 0, 0, scaled / abs(scaled))
 
 
@@ -94,13 +96,13 @@ def complex_exp(z: Value) -> Value:
         return from_parts(cos(z.imag), sin(z.imag))
     huge = z.real > LARGEST_PLAIN_EXPONENT
     size = exp(where(huge, z.real * 0.5, z.real))
-    rest = where(huge, size, 1)
-    return from_parts(size * cos(z.imag) * rest, where(z.imag == 0, z.imag, size * sin(z.imag) * rest))
+    rest, phase = where(huge, size, 1), where((z.real == -inf) & (abs(z.imag) == inf), 0, z.imag)
+    return from_parts(size * cos(phase) * rest, where(phase == 0, phase, size * sin(phase) * rest))
 
 
 def complex_expm1(z: Value) -> Value:
     plain, near = complex_exp(z), expm1(z.real) * cos(z.imag) - 2 * sin(z.imag * 0.5) ** 2
-    return from_parts(where(z.real > LARGEST_PLAIN_EXPONENT, plain.real, near), plain.imag)
+    return from_parts(where(abs(z.real) > LARGEST_PLAIN_EXPONENT, plain.real - 1, near), plain.imag)
 
 
 def complex_log(z: Value) -> Value:
@@ -154,7 +156,7 @@ def complex_sinc(z: Value) -> Value:
 
 def complex_tanh(z: Value) -> Value:
     """Kahan's form: near a pole a tangent keeps its relative accuracy, and a cosine does not."""
-    x, t = z.real, tan(z.imag)
+    x, t = z.real, tan(where((abs(z.real) == inf) & (abs(z.imag) == inf), 0, z.imag))
     secant_squared = 1 + t * t
     far, scale = abs(x) > 20, 1 + secant_squared * sinh(x) ** 2
     re = where(far, copysign(1, x), secant_squared * sinh(x) * cosh(x) / scale)
@@ -183,18 +185,21 @@ def asinh_of_products(a: Value, b: Value, c: Value, d: Value) -> Value:
 def complex_asin(z: Value) -> Value:
     a, b = roots_around_one(z)
     scale = safe_scale(largest_part(z))
-    re = atan2(z.real * scale, a.real * scale * b.real - a.imag * scale * b.imag)
+    cosine = where(largest_part(z) == inf, abs(z.imag), a.real * scale * b.real - a.imag * scale * b.imag)
+    re = atan2(z.real * scale, cosine)
     return from_parts(re, asinh_of_products(a.real, b.imag, -a.imag, b.real))
 
 
 def complex_acos(z: Value) -> Value:
     a, b = roots_around_one(z)
-    return from_parts(2 * atan2(a.real, b.real), asinh_of_products(b.real, a.imag, -b.imag, a.real))
+    re = where(largest_part(z) == inf, atan2(abs(z.imag), z.real), 2 * atan2(a.real, b.real))
+    return from_parts(re, asinh_of_products(b.real, a.imag, -b.imag, a.real))
 
 
 def complex_acosh(z: Value) -> Value:
     a, b = complex_sqrt(z - 1), complex_sqrt(z + 1)
-    return from_parts(asinh_of_products(a.real, b.real, a.imag, b.imag), 2 * atan2(a.imag, b.real))
+    im = where(largest_part(z) == inf, atan2(z.imag, z.real), 2 * atan2(a.imag, b.real))
+    return from_parts(asinh_of_products(a.real, b.real, a.imag, b.imag), im)
 
 
 def complex_sigmoid(z: Value) -> Value:
