@@ -9,7 +9,7 @@ from enum import IntEnum
 from tkc.ir.affine import is_nonnegative
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Read, Reduce, Scan, Select, Statement, Update
 from tkc.ir.types import INT, Kind
-from tkc.ir.walk import reads_data
+from tkc.ir.walk import inputs_of, reads_data
 
 # With the operand that must be positive to keep clear of the pole.
 _AT_ZERO = dict.fromkeys(("sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p", "lgamma", "digamma"), 0)
@@ -28,10 +28,12 @@ class Poles:
 
     arrays: set[Array] = field(default_factory=set)
     definitions: dict[Array, _Sign] = field(default_factory=dict)
+    extents: dict[Expr, None] = field(default_factory=dict)  # in order
     found: dict[Expr, bool] = field(default_factory=dict)
     signs: dict[Expr, _Sign] = field(default_factory=dict)
 
     def learn(self, statement: Statement) -> None:
+        self.extents |= dict.fromkeys(extent for array in inputs_of(statement) for extent in array.shape)
         if self.within(statement.value) or (isinstance(statement, Update) and statement.previous in self.arrays):
             self.arrays.add(statement.array)
             if isinstance(statement, Scan):  # its reads of itself were taken for harmless
@@ -76,7 +78,9 @@ class Poles:
             case Const():
                 return _Sign.POSITIVE if node.value.real > 0 else _Sign.UNSIGNED if node.value == 0 else _Sign.ANY
             case _ if node.type == INT:
-                return _Sign.UNSIGNED if not reads_data(node) and is_nonnegative(node) else _Sign.ANY
+                return (
+                    _Sign.UNSIGNED if not reads_data(node) and is_nonnegative(node, extents=self.extents) else _Sign.ANY
+                )
             case Read():
                 return self.definitions.get(node.array, _Sign.ANY)
             case Select():
