@@ -33,6 +33,7 @@ from .graph import (
     substituted,
     transform,
     volume,
+    with_args,
 )
 from .hoisting import is_long_reducer
 from .rows import FEWEST_ROWS
@@ -136,14 +137,15 @@ def merged_pieces(steps: StepList, name: str, waves: Waves, length: int, is_cont
 
     if first.op == "max":
         minus: Callable[..., Node]
-        if second.args[0].args[0].op == "sub":
+        exponential = second.args[0]
+        if exponential.args[0].op == "sub":
             is_finite = compute("lt", compute("abs", own), constant(math.inf, dtype))
             shift, minus = compute("select", is_finite, own, constant(0, dtype)), partial(compute, "sub")
         else:
             shift, minus = own, careful_difference
-        peak, weight = stored(own, reducer("sum", [member], compute("exp", minus(term, shift)), mask))
+        peak, weight = stored(own, reducer("sum", [member], with_args(exponential, [minus(term, shift)]), mask))
         new = {first: total("max", peak)}
-        scale = compute("exp", minus(peak, *transform([centre], given=new)))
+        scale = with_args(exponential, [minus(peak, *transform([centre], given=new))])
         return new | {second: total("sum", compute("mul", weight, scale))}
     mean = compute("div", own, count)
     gap = compute("sub", term, mean)
