@@ -10,27 +10,29 @@ INF, NAN = np.inf, np.nan
 OFFSETS = np.array([0, 1e4, -1e9, 3e30, np.finfo(np.float32).min], np.float32)
 Z, ROW = "z[r] = logsumexp[j](x[r, j])", "x[r, i] - logsumexp[j](x[r, j])"
 
-# Each defines `{y}` as the softmax of the rows of `x`.
+# Each defines `y` as the softmax of the rows of `x`.
 SPELLINGS = {
-    "temporary": f"{Z}; {{y}}[r, i] = exp(x[r, i] - z[r])",
-    "inline": f"{{y}}[r, i] = exp({ROW})",
-    "negated": f"{Z}; {{y}}[r, i] = exp(-z[r] + x[r, i])",
-    "reversed": f"{Z}; {{y}}[r, i] = exp(-(z[r] - x[r, i]))",
-    "einstein": "logsumexp z[r] := x[r, j]; {y}[r, i] = exp(x[r, i] - z[r])",
-    "by_def": f"{Z}; def minus(a, b) = a - b; {{y}}[r, i] = exp(minus(x[r, i], z[r]))",
-    "called": "z = rows(x); {y}[r, i] = exp(x[r, i] - z[r])",
-    "copied": f"{Z}; a[r] = -z[r]; b[r, i] = a[r] where i in 0:N; {{y}}[r, i] = exp(b[r, i] + x[r, i])",
-    "mean": "t[r] = logsumexp[j](x[r, j]) - log(N); {y}[r, i] = exp(x[r, i] - t[r]) / N",
-    "logarithm": f"l[r, i] = {ROW}; {{y}}[r, i] = exp(l[r, i])",
-    "chosen": f"{Z}; {{y}}[r, i] = exp(x[r, i] - (z[r] if isfinite(z[r]) else 0))",
-    "padded": f"{Z}; {{y}}[r, i] = exp(x[r, i] - z[pad(r)])",
-    "updated": f"{Z}; l[r, i] = x[r, i]; l[r, i] -= z[r]; {{y}}[r, i] = exp(l[r, i])",
-    "other_term": f"{Z}; u[r, i] = x[r, i]; {{y}}[r, i] = exp(u[r, i] - z[r])",
-    "widened": f"{Z}; {{y}}[r, i] = f32(exp(f64(x[r, i]) - z[r]))",
-    "halved": f"{Z}; {{y}}[r, i] = exp(x[r, i] / 2 - z[r] / 2)**2",
-    "nested": "z[r] = logsumexp[a in 0:2](logsumexp[j if j % 2 == a](x[r, j])); {y}[r, i] = exp(x[r, i] - z[r])",
-    "complex": f"{Z}; {{y}}[r, i] = abs(exp(1j + x[r, i] - z[r]))",
-    "scanned": f"{{y}}: real[B, N]; {{y}}[r, i] = exp({ROW}) + 0 * {{y}}[pad(r - 1), i] scan r",
+    "temporary": f"{Z}; y[r, i] = exp(x[r, i] - z[r])",
+    "inline": f"y[r, i] = exp({ROW})",
+    "negated": f"{Z}; y[r, i] = exp(-z[r] + x[r, i])",
+    "reversed": f"{Z}; y[r, i] = exp(-(z[r] - x[r, i]))",
+    "einstein": "logsumexp z[r] := x[r, j]; y[r, i] = exp(x[r, i] - z[r])",
+    "by_def": f"{Z}; def minus(a, b) = a - b; y[r, i] = exp(minus(x[r, i], z[r]))",
+    "called": "z = rows(x); y[r, i] = exp(x[r, i] - z[r])",
+    "copied": f"{Z}; a[r] = -z[r]; b[r, i] = a[r] where i in 0:N; y[r, i] = exp(b[r, i] + x[r, i])",
+    "mean": "t[r] = logsumexp[j](x[r, j]) - log(N); y[r, i] = exp(x[r, i] - t[r]) / N",
+    "logarithm": f"l[r, i] = {ROW}; y[r, i] = exp(l[r, i])",
+    "chosen": f"{Z}; y[r, i] = exp(x[r, i] - (z[r] if isfinite(z[r]) else 0))",
+    "padded": f"{Z}; y[r, i] = exp(x[r, i] - z[pad(r)])",
+    "updated": f"{Z}; l[r, i] = x[r, i]; l[r, i] -= z[r]; y[r, i] = exp(l[r, i])",
+    "other_term": f"{Z}; u[r, i] = x[r, i]; y[r, i] = exp(u[r, i] - z[r])",
+    "widened": f"{Z}; y[r, i] = f32(exp(f64(x[r, i]) - z[r]))",
+    "halved": f"{Z}; y[r, i] = exp(x[r, i] / 2 - z[r] / 2)**2",
+    "nested": "z[r] = logsumexp[a in 0:2](logsumexp[j if j % 2 == a](x[r, j])); y[r, i] = exp(x[r, i] - z[r])",
+    "complex": f"{Z}; y[r, i] = abs(exp(1j + x[r, i] - z[r]))",
+    "in_a_scan": "z: real[B]; z[r] = logsumexp[j](x[r, j] + 0 * z[pad(r - 1)]) scan r; "
+    "y[r, i] = exp(x[r, i] + 0 * z[pad(r - 1)] - z[r])",
+    "scanned": f"y: real[B, N]; y[r, i] = exp({ROW}) + 0 * y[pad(r - 1), i] scan r",
 }
 
 
@@ -39,7 +41,7 @@ def kernel(name, signature, results, body):
 
 
 ROWS = kernel("rows", "x: real[B, N]", "z", Z)
-SPELLED = ROWS + "".join(kernel(name, "x: real[B, N]", "y", body.format(y="y")) for name, body in SPELLINGS.items())
+SPELLED = ROWS + "".join(kernel(name, "x: real[B, N]", "y", body) for name, body in SPELLINGS.items())
 
 SPEC = f"""{ROWS}
 kernel softmax(x: real[B, N]) -> y, z:

@@ -22,7 +22,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Read, Reduce, Select, Statement, Update
+from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Read, Reduce, Scan, Select, Statement, Update
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.types import Kind, wider
 from tkc.ir.walk import (
@@ -202,6 +202,7 @@ class _Splitter:
     def __init__(self, names: Names, given: Mapping[Array, StoredParts]) -> None:
         self.names, self.given = names, given
         self.stored: dict[Array, StoredParts] = dict(given)
+        self.scanned: dict[Array, StoredParts] = {}
         self.sums: dict[Array, Expr] = {}  # each a sum of constants and of arrays of its own shape
         self.written: dict[Array, Expr] = {}  # the addends that those arrays hold
         self.done: dict[Expr, Parts] = {}
@@ -212,8 +213,10 @@ class _Splitter:
         statement = self.as_definition(original) if isinstance(original, Update) else original
         plain = map_expressions(statement, self.whole)
         plain = statement if plain == original else unshadowed(plain)
-        if not isinstance(statement, Define) or self.parts(statement.value).rest is None:
+        if isinstance(statement, Update) or self.parts(statement.value).rest is None:
             return plain, []
+        if isinstance(statement, Scan):
+            return plain, [plain, *map(unshadowed, self.after_scan(statement))]
         addends = _few_addends(statement.value)
         in_parts = self.by_addends(statement, addends) if len(addends) > 1 else self.by_parts(statement)
         return plain, list(map(unshadowed, in_parts))
@@ -242,6 +245,12 @@ class _Splitter:
             Define(stored.rest, indices, replaced(rest, {shift: reads.shift}) if shift.children else rest),
             replace(statement, value=reads.whole),
         ]
+
+    def after_scan(self, scan: Scan) -> list[Statement]:
+        """Its steps read rounded values, so its parts are computed again, and only for readers of its own terms."""
+        *statements, _ = self.by_parts(Define(scan.array, scan.indices, scan.value))
+        self.scanned[scan.array] = self.stored.pop(scan.array)
+        return statements
 
     def by_addends(self, statement: Define, addends: Sequence[_Addend]) -> list[Statement]:
         """A reader may cancel any one of them, as `x[i] - t` does the shift in `t = z - log(N)`."""
@@ -280,11 +289,10 @@ class _Splitter:
     def split(self, node: Expr) -> Parts:
         if isinstance(node, Reduce) and node.op == "logsumexp":
             return self.split_reducer(node)
-        if isinstance(node, Read) and (node.array in self.stored or node.array in self.sums):
-            if node.array in self.sums:
-                return self.parts(self.opened(node))
-            at = tuple(map(self.whole, node.subscripts))
-            return Parts(*(build.read(array, at, node.checked) for array in self.stored[node.array][:2]))
+        if isinstance(node, Read) and node.array in self.sums:
+            return self.parts(self.opened(node))
+        if isinstance(node, Read) and node.array in self.stored:
+            return self.read_parts(node, self.stored[node.array])
         operands = {operand: self.parts(operand) for operand in _carried_operands(node)}
         if _is_sum(node) and (regrouped := self.regrouped(node)):
             return regrouped if node.type.kind is Kind.REAL else Parts(regrouped.whole)
@@ -297,6 +305,10 @@ class _Splitter:
         zero = build.const(0, node.type)
         rests = [operands[child].rest or zero if child in operands else self.whole(child) for child in node.children]
         return Parts(with_children(node, shifts), with_children(node, rests))
+
+    def read_parts(self, read: Read, stored: StoredParts) -> Parts:
+        at = tuple(map(self.whole, read.subscripts))
+        return Parts(build.read(stored.shift, at, read.checked), build.read(stored.rest, at, read.checked))
 
     def split_reducer(self, node: Reduce) -> Parts:
         term = self.parts(node.body)
@@ -318,8 +330,8 @@ class _Splitter:
         """If the node is a logsumexp or its negative: the sign and the term."""
         if isinstance(node, Reduce) and node.op == "logsumexp":
             return 1, node.body
-        if isinstance(node, Read) and node.array in self.stored:
-            return self.term_of(self.stored[node.array].written)
+        if isinstance(node, Read) and (stored := self.stored.get(node.array) or self.scanned.get(node.array)):
+            return self.term_of(stored.written)
         if isinstance(node, Apply) and node.op == "neg" and (found := self.term_of(node.args[0])):
             return -found[0], found[1]
         if isinstance(node, Select):
@@ -340,7 +352,9 @@ class _Splitter:
         matches = (match for version in versions for match in self.matches(version))
         if not (match := max(matches, key=lambda match: len(match.paths), default=None)):
             return None
-        own, other = self.parts(match.term), self.parts(match.logsumexp.value)
+        own, other = self.parts(match.term), self.parts(value := match.logsumexp.value)
+        if isinstance(value, Read) and value.array in self.scanned:
+            other = self.read_parts(value, self.scanned[value.array])
         gap = _added(own, _opposite(other) if match.sign > 0 else other).whole
         gap = gap if match.sign * match.logsumexp.sign < 0 else _reversed(gap)
         others = _with_addends(match.total, dict.fromkeys([match.logsumexp.path, *match.paths]))
