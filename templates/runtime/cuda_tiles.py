@@ -59,7 +59,8 @@ def product_shape(survey: Survey, least: int) -> ProductShape | None:
     sides = [tileable(survey, axes) for axes in (rows, columns)]
     looped = [axis for side in sides for axis in side if axis not in survey.nest.outer]
     owners = {frozenset(node for node in survey.binders if axis in node.detail.axes) for axis in looped}
-    if min(map(volume, sides)) < least or len(owners) > 1 or any(node.detail.ordered for node in reducers):
+    is_reordered = any(node.detail.ordered and node.detail.axes[1:] for node in reducers)  # one axis keeps its order
+    if min(map(volume, sides)) < least or len(owners) > 1 or is_reordered:
         return None
     return ProductShape(reducers, *sides)
 

@@ -109,7 +109,11 @@ def plan_with_own_sums_riding(steps: StepList, nest: Nest) -> bool:
 def is_plain_definition(nest: Nest) -> bool:
     binders = [node for node in graph_nodes(nest.effects) if isinstance(node.detail, Over)]
     is_stored = all(effect.op == "store" and not effect.volatile for effect in nest.effects)
-    return is_stored and all(map(is_rectangular, binders)) and all(axis.extent for axis in nest.outer)
+    # A short ordered sum within a term moves with it, whole.
+    in_terms = [node for node in binders if node.op == "sum" and not node.free <= set(nest.outer)]
+    whole = [node for node in in_terms if not is_long_reducer(node) and all(axis.exact for axis in node.detail.axes)]
+    are_boxes = all(is_rectangular(node) or node in whole for node in binders)
+    return is_stored and are_boxes and all(axis.extent for axis in nest.outer)
 
 
 def reads_of(nest: Nest) -> set[object]:
