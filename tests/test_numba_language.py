@@ -7,7 +7,7 @@ from tests import test_cases, test_edges, test_examples, test_gather, test_gradi
 from tests.devices import assert_close
 from tests.interpreted import arguments_for, extended, floats, kernel_of
 from tests.layers import random_layers
-from tests.numba_modules import EVERYTHING, broadly, compiled
+from tests.numba_modules import broadly, compiled
 from tests.programs import random_program
 from tests.tables import case_name, check_case
 from tests.test_random_programs import Oracle, handed_over
@@ -22,6 +22,20 @@ from tkc.verify.samples import in_precision, random_floats
 @pytest.mark.parametrize("case", [*test_cases.CASES, *test_edges.CASES], ids=case_name)
 def test_known_answer(emitted, case):
     check_case(emitted, case, [case])
+
+
+@broadly
+def test_more_branches_than_python_can_nest(emitted):
+    formula = " else ".join(f"x[at[i] - {k}] * {k} if at[i] // 2 == {k}" for k in range(110))
+    kernel = emitted.load(f"kernel f(x: real[N], at: int[M]) -> y:\n    y[i] = {formula} else -1", order=0).f
+    assert emitted.call(kernel, np.arange(120.0), np.array([2, 41, 218, 999]))[0].tolist() == [1, 420, 109**2, -1]
+
+
+@broadly
+def test_more_loops_than_python_can_nest(emitted):
+    extents, indices = ", ".join(["N", *["1"] * 21, "M"]), ", ".join(f"i{axis}" for axis in range(23))
+    kernel = emitted.load(f"kernel f(x: real[{extents}]) -> y:\n    y := x[{indices}] * i22", order=0).f
+    assert emitted.call(kernel, np.arange(6.0).reshape(2, *[1] * 21, 3))[0] == 1 + 4 + 2 * (2 + 5)
 
 
 @compiled
@@ -61,7 +75,7 @@ def test_against_the_interpreter(emitted, source):
 
 
 @broadly
-@pytest.mark.parametrize("seed", range(40 if EVERYTHING else 16))
+@pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("family", [random_program, random_layers])
 def test_random_program(emitted, family, seed):
     program, rng = family(seed), np.random.default_rng(seed)

@@ -12,7 +12,6 @@ from tkc.codegen.numba_module.rows import row_sum
 from tkc.codegen.numba_module.running_sums import running_sum
 from tkc.codegen.numba_module.values import Check, ValueWriter
 from tkc.ir import build
-from tkc.ir.formulas import PRODUCT
 from tkc.ir.nodes import Array, Define, Expr, Loop, Reduce, Scan, Size, Update
 from tkc.ir.scopes import length
 from tkc.ir.types import Kind
@@ -51,7 +50,8 @@ class _NestWriter(ValueWriter):
 
     def write(self) -> NestBody:
         counts = [_step_count(loop, self.nest.statements) for loop in self.nest.parallel]
-        counter = self.unravel(self.nest.parallel, counts)
+        counter = self.counter(self.nest.parallel)
+        self.unravel(counter, self.nest.parallel, counts)
         first = self.nest.statements[0]
         inner = [loop for loop in loops_of(first) if loop not in self.nest.parallel]
         if isinstance(first, Update):
@@ -66,22 +66,6 @@ class _NestWriter(ValueWriter):
         sizes = dict(sorted(self.sizes.items(), key=lambda item: item[1]))
         count = reduce(build.mul, counts, build.expr(1))
         return NestBody(counter, count, self.arrays, sizes, self.checks, self.zeroed, self.lines)
-
-    def unravel(self, loops: Sequence[Loop], counts: Sequence[Expr]) -> str:
-        """Finds the parallel indices from the number of the iteration, whose name it returns."""
-        self.loops = tuple(loops)
-        if not loops:
-            return "_"
-        names = [self.names.of(loop.index, loop.index.name) for loop in loops]
-        counter = rest = names[0] if len(loops) == 1 else self.names.fresh("point")
-        for name, count in zip(names[:0:-1], counts[:0:-1], strict=True):
-            extent = self.operand(count).at(PRODUCT + 1)
-            self.line(f"{names[0]}, {name} = {rest} // {extent}, {rest} % {extent}")
-            rest = names[0]
-        for name, loop in zip(names, loops, strict=True):
-            if loop.start is not build.ZERO:
-                self.line(f"{name} += {self.code(loop.start).text}")
-        return counter
 
     def definitions(self, waiting: list[Define]) -> None:
         def row_of(statement: Define) -> list[Loop]:

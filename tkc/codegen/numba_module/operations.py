@@ -14,6 +14,7 @@ from tkc.ir import build
 from tkc.ir.formulas import AND, ATOM, CHOICE, COMPARE, NOT, OR, POWER, PRODUCT, SIGN, SUM
 from tkc.ir.nodes import Apply, Const, Expr, Number, Select
 from tkc.ir.types import LOWEST, Kind, Precision, Type
+from tkc.ir.walk import is_static
 
 _MOST_MULTIPLIED = 16  # a higher power of a real would pile up rounding errors
 
@@ -23,6 +24,7 @@ _INFIX = {
     **{"lt": ("<", COMPARE), "le": ("<=", COMPARE), "gt": (">", COMPARE), "ge": (">=", COMPARE)},
     **{"eq": ("==", COMPARE), "ne": ("!=", COMPARE)},
 }
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _IN_MATH = "exp log log10 sqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 
 
@@ -127,6 +129,11 @@ def _is_literal(node: Expr, low: float, high: float) -> bool:
     return isinstance(node, Const) and low <= node.value.real <= high
 
 
+def _constancy(node: Expr) -> int:
+    """A comparison reads best with the more constant side on the right."""
+    return 2 if isinstance(node, Const) else int(is_static(node) and not node.free)
+
+
 def operation(node: Apply, operands: Sequence[Code]) -> Code:
     op, first, last = node.op, operands[0], operands[-1]
     if op == "cast":
@@ -151,6 +158,8 @@ def operation(node: Apply, operands: Sequence[Code]) -> Code:
             positive = Apply(op, (inverse, build.apply("neg", node.args[1])), node.type)
             base = operation(inverse, [Code(f"{dtype_name(node.type)}(1)"), first])
             return operation(positive, [base, Code(last.text.removeprefix("-"))])
+    if op in _MIRRORED and _constancy(node.args[0]) > _constancy(node.args[1]):
+        op, first, last = _MIRRORED[op], last, first
     if op == "mulz" and kind is Kind.INT:
         op = "mul"
     pattern = _BY_KIND[kind].get(op)

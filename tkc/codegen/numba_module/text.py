@@ -62,6 +62,8 @@ def wrapped(line: str) -> str:
     margin = line.removesuffix(code)
     if (parts := _STATEMENT.fullmatch(code)) and not _CALL.match(code):
         head, body, tail = f"{parts[1]}(", parts[2], f"){parts[3]}"
+    elif "(" not in code:
+        return line
     else:
         start, stop = code.index("(") + 1, code.rindex(")")
         head, body, tail = code[:start], code[start:stop], code[stop:]

@@ -9,7 +9,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
+from itertools import takewhile
 from typing import NamedTuple
 
 from tkc.codegen.numba_module.operations import Code, choice, constant, operation
@@ -17,17 +18,17 @@ from tkc.codegen.numba_module.reducers import Rank, accumulator
 from tkc.codegen.numba_module.rows import is_costly
 from tkc.codegen.numba_module.text import INDENT, Names
 from tkc.ir import build
-from tkc.ir.formulas import SUM
+from tkc.ir.formulas import PRODUCT, SUM
 from tkc.ir.nodes import Apply, Array, Const, Expr, Index, Loop, Read, Reduce, Select, Size, bounds_of
 from tkc.ir.safety import is_safe
-from tkc.ir.scopes import is_certain
+from tkc.ir.scopes import is_certain, is_rectangular, length
 from tkc.ir.types import Kind
 from tkc.ir.walk import arrays_in, holds_reducer, nodes, per_node, reachable
 
 _LONGEST_OPERAND = 48  # characters; a longer one gets a line of its own
 _SMALLEST_SHARED = 5  # nodes; less is repeated and not named
 _SMALLEST_SPECULATED = 16  # nodes; less is repeated in each branch that needs it
-_DEEPEST_BRANCH = 8  # below this, what is safe is computed ahead, since Python limits the depth of blocks
+_DEEPEST_BLOCK = 10  # Python limits the depth, so beyond this, loops and branches are flattened
 
 
 class Check(NamedTuple):
@@ -111,6 +112,12 @@ class ValueWriter:
             return body()
         loop, roots_below = loops[0], [*bounds_of(loops[1:]), *roots]
         self.speculate(roots_below, is_costly)
+        box = list(takewhile(lambda one: is_rectangular(one) and one.index not in backwards, loops))
+        if len(box) > 1 and self.depth + len(loops) > _DEEPEST_BLOCK:
+            counts, counter = [build.apply("max", length(one), 0) for one in box], self.counter(box)
+            with self.block(f"for {counter} in range({self.operand(reduce(build.mul, counts)).text}):"):
+                self.unravel(counter, box, counts)
+                return self.nested(loops[len(box) :], roots, body, backwards)
         if loop.index in backwards:
             bounds = [build.sub(loop.stop, 1), build.sub(loop.start, 1), build.const(-1)]
         else:
@@ -122,6 +129,24 @@ class ValueWriter:
             self.nested(loops[1:], roots, body, backwards)
         if not any(name in re.findall(r"\w+", line) for line in self.lines[header + 1 :]) and name.isascii():
             self.lines[header] = self.lines[header].replace(f"for {name} ", "for _ ", 1)
+
+    def counter(self, loops: Sequence[Loop]) -> str:
+        """A name for the number of an iteration of all these loops."""
+        if len(loops) == 1:
+            return self.names.of(loops[0].index, loops[0].index.name)
+        return self.names.fresh("point") if loops else "_"
+
+    def unravel(self, counter: str, loops: Sequence[Loop], counts: Sequence[Expr]) -> None:
+        """Finds the indices from the number of the iteration."""
+        names = [self.names.of(loop.index, loop.index.name) for loop in loops]
+        for name, count in zip(names[:0:-1], counts[:0:-1], strict=True):
+            extent = self.operand(count).at(PRODUCT + 1)
+            self.line(f"{names[0]}, {name} = {counter} // {extent}, {counter} % {extent}")
+            counter = names[0]
+        for name, loop in zip(names, loops, strict=True):
+            if loop.start is not build.ZERO:
+                self.line(f"{name} += {self.code(loop.start).text}")
+        self.loops += tuple(loops)
 
     def is_ready(self, node: Expr) -> bool:
         return node not in self.known and node.free <= self.bound and self.unwritten.isdisjoint(arrays_in(node))
@@ -269,9 +294,11 @@ class ValueWriter:
 
     def select(self, node: Select) -> Code:
         def is_wanted(part: Expr) -> bool:
-            is_worth_it = self.is_shared(part) or self.depth > _DEEPEST_BRANCH
+            is_worth_it = self.is_shared(part) or self.depth > _DEEPEST_BLOCK
             return is_worth_it and _size(part) >= _SMALLEST_SPECULATED and not holds_reducer(part)
 
+        if self.depth > _DEEPEST_BLOCK // 2 and isinstance(node.otherwise, Select):
+            return self.cascade(node)
         condition = self.operand(node.condition)
         self.speculate([node.then, node.otherwise], is_wanted)
         (then_lines, then), (other_lines, otherwise) = self.branch(node.then), self.branch(node.otherwise)
@@ -282,6 +309,27 @@ class ValueWriter:
             with self.block(header):
                 self.lines += lines
                 self.line(f"{name} = {value.text}")
+        self.known[node] = Code(name)
+        return Code(name)
+
+    def cascade(self, node: Select) -> Code:
+        """A chain of alternatives, each at the same depth."""
+        name, is_open = self.names.fresh("t"), self.names.fresh("is_open")
+        self.line(f"{name}, {is_open} = {constant(build.const(0, node.type)).text}, True")
+
+        def take(value: Expr) -> None:
+            self.prepare([value])
+            self.line(f"{name} = {self.code(value).text}")
+
+        rest: Expr = node
+        while isinstance(rest, Select):
+            with self.block(f"if {is_open}:"):
+                self.line(f"{is_open} = {self.code(build.apply('not', rest.condition)).text}")
+                with self.block(f"if not {is_open}:"):
+                    take(rest.then)
+            rest = rest.otherwise
+        with self.block(f"if {is_open}:"):
+            take(rest)
         self.known[node] = Code(name)
         return Code(name)
 
