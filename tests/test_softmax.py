@@ -187,3 +187,21 @@ def test_infinite_terms_share_the_gradient(backend):
 def test_infinite_terms_with_a_logsumexp_in_them_share_evenly(cpu):
     twins = cpu.load(SPEC).twins
     assert twins.grad([[INF, 0, INF], [-INF] * 3]).x.tolist() == [[0.5, 0, 0.5], [0, 0, 0]]
+
+
+PRODUCTS = """
+kernel weights(q: real[N, D], k: real[M, D]) -> y:
+    z[i] = logsumexp[j](sum[d](q[i, d] * k[j, d]) * 0.3)
+    y[i, j] = exp(sum[d](q[i, d] * k[j, d]) * 0.3 - z[i])
+
+kernel mixture(q: real[N, D], k: real[M, D], prior: real[M]) -> z:
+    z[i] = logsumexp[j](prior[j] - sum[d]((q[i, d] - k[j, d])**2))
+"""
+
+
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(19, 23, 20), (5, 40, 100), (9, 8, 420)])
+def test_terms_that_are_long_sums_have_the_same_bits_in_every_pass(backend, rows, columns, depth):
+    ops, q, k = backend.load(PRODUCTS), 1000 * normal(rows, depth), 1000 * normal(columns, depth)
+    assert_close(backend.call(ops.weights, q, k)[0].sum(1), np.ones(rows), rtol=1e-5)
+    _, gradients = backend.pull(ops.mixture, [q, k, normal(columns)], [1.0])
+    assert gradients["prior"].sum() == pytest.approx(rows, rel=1e-5)

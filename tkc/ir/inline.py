@@ -63,7 +63,7 @@ def _with_compared_ordered(statements: Sequence[Statement], large: set[Array]) -
         # The adjoint of `min=` and `max=` finds the winner by comparing each term with the result.
         is_contest = isinstance(statement, Update) and statement.op != "sum" and statement.array.type.is_float
         if is_contest or (statement.array in large and statement.array in compared):
-            statement = replace(statement, value=rewrite(statement.value, _ordered))
+            statement = replace(statement, value=rewrite(statement.value, as_ordered))
             compared.update(arrays_in(statement.value))
         if large:
             compared.update(arrays_in(*(arg for node in nodes(*expressions(statement)) for arg in _compared(node))))
@@ -79,7 +79,7 @@ def _compared(node: Expr) -> tuple[Expr, ...]:
     return node.args if node.op in _DISCONTINUOUS or (node.op == "cast" and not node.type.is_float) else ()
 
 
-def _ordered(node: Expr) -> Expr:
+def as_ordered(node: Expr) -> Expr:
     if isinstance(node, Reduce) and node.type.is_float and node.op not in ("min", "max"):
         return replace(node, ordered=True)
     return node

@@ -22,6 +22,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tkc.ir import build
+from tkc.ir.inline import as_ordered
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Read, Reduce, Scan, Select, Statement, Update
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.types import Kind, wider
@@ -87,6 +88,25 @@ def split_logsumexps(kernel: Kernel, given: Mapping[Array, StoredParts] | None =
                 live.update(inputs_of(statement))
                 kept.append(statement)
     return replace(kernel, statements=tuple(reversed(kept)))
+
+
+def with_terms_ordered(kernel: Kernel) -> Kernel:
+    """Gives the same bits, wherever they are recomputed, to the sums and products that a logsumexp's terms still hold.
+
+    A term is off by its last bits times its size, and a weight by the exponential of that, unless the shift is too.
+    """
+    found = list(nodes(*(root for statement in kernel.statements for root in expressions(statement))))
+    terms = [node.body for node in found if isinstance(node, Reduce) and node.op == "logsumexp"]
+    terms += [node.args[0] for node in found if isinstance(node, Apply) and node.op == "subz"]
+    outlines = {_outline(node) for node in nodes(*terms) if isinstance(node, Reduce)}
+
+    def rule(node: Expr) -> Expr:
+        return as_ordered(node) if isinstance(node, Reduce) and _outline(node) in outlines else node
+
+    if not outlines:
+        return kernel
+    statements = (map_expressions(statement, lambda root: rewrite(root, rule)) for statement in kernel.statements)
+    return replace(kernel, statements=tuple(statements))
 
 
 def _is_logsumexp(node: Expr) -> bool:

@@ -9,6 +9,7 @@ from itertools import count
 from tkc.gradient import adjoint, entry_adjoint, tangent
 from tkc.ir.desugar import desugar
 from tkc.ir.inline import inline_large
+from tkc.ir.logsumexps import with_terms_ordered
 from tkc.ir.nodes import Array, Kernel, Statement, Update, floats
 from tkc.ir.walk import fresh_name, inputs_of, needed_for
 from tkc.parallel.differences import with_exact_differences
@@ -65,7 +66,7 @@ def _prefixed(prefix: str, arrays: Sequence[Array], originals: Sequence[Array]) 
 def prepared(kernel: Kernel) -> Kernel:
     """With its storable reducers named, so that derivatives read them and do not repeat them."""
     plain = inline_large(desugar(kernel))
-    return replace(plain, statements=tuple(Hoister(plain, plain.names).hoisted(plain.statements)))
+    return with_terms_ordered(replace(plain, statements=tuple(Hoister(plain, plain.names).hoisted(plain.statements))))
 
 
 def main_program(kernel: Kernel, differentiate: bool) -> Program:
@@ -90,7 +91,7 @@ def main_program(kernel: Kernel, differentiate: bool) -> Program:
 
 def entry_program(kernel: Kernel, result: Array) -> Program | None:
     """The gradients for a OneHot cotangent of `result`, where they can be had from that entry's terms alone."""
-    derived = entry_adjoint(kernel, result) if result.type.is_float else None
+    derived = entry_adjoint(with_terms_ordered(kernel), result) if result.type.is_float else None
     if derived is None:
         return None
     arguments = kernel.arguments
