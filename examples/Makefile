@@ -1,12 +1,13 @@
 TKC ?= tkc
 PYTHON ?= python
+RUNTIME := tkc_runtime
 MODULES := $(patsubst %.tk,%.py,$(wildcard *.tk))
 
 .PHONY: all first fit_forces sinkhorn gaussian_process graph_network clean
 all: $(MODULES)
 
 %.py: %.tk
-	$(TKC) compile $< -o $@ $(TKCFLAGS)
+	$(TKC) compile $< -o $@ --runtime $(RUNTIME) $(TKCFLAGS)
 
 lennard_jones.py: TKCFLAGS += --order 2
 
@@ -26,4 +27,4 @@ graph_network: neighbours.py
 	$(PYTHON) graph_network.py
 
 clean:
-	rm -f $(MODULES)
+	rm -rf $(MODULES) $(RUNTIME)

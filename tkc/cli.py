@@ -149,30 +149,58 @@ _device = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="
     default="default",
     help="numba: a short module of plain Numba kernels to read or edit, slower and with no runtime.",
 )
+@click.option("--runtime", metavar="DIR", help="Write the runtime as a package beside the module, which imports it.")
 @click.option("--force", is_flag=True, help="Overwrite a file that tkc did not generate.")
-def compile_(spec: str, output: str | None, target: str, order: int, emit: str, force: bool) -> None:
+def compile_(
+    spec: str, output: str | None, target: str, order: int, emit: str, runtime: str | None, force: bool
+) -> None:
     """Write one standalone module with the kernels and their derivatives."""
+    from tkc.codegen.runtime_package import locate_package, write_package
+    from tkc.output import write_generated
+
+    is_printed = output == "-" or (output is None and spec == "-")
     if emit == "numba" and order > 1:
         raise click.UsageError("--emit numba has first derivatives only, so --order must be 0 or 1")
+    if runtime is not None and emit == "numba":
+        raise click.UsageError("a module of --emit numba has no runtime, so drop --runtime")
+    if runtime is not None and is_printed:
+        raise click.UsageError("--runtime writes a package beside the module, so name the module with -o")
+    checked, package = _read(spec), None
+    path = Path(spec).with_suffix(".py") if output is None else Path(output)
+    if runtime is not None:
+        try:
+            folder, package = locate_package(runtime, path)
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--runtime") from None
     with _rare_collections():
         from tkc.compiler import GENERATED_MARK, compile_spec
-        from tkc.output import ForeignFileError, write_generated
 
-        text = compile_spec(_read(spec), filename=_name(spec), target=target, order=order, emit=emit)
-    if output == "-" or (output is None and spec == "-"):
+        text = compile_spec(checked, filename=_name(spec), target=target, order=order, emit=emit, package=package)
+    if is_printed:
         return _print(text)
-    path = Path(spec).with_suffix(".py") if output is None else Path(output)
-    try:
+    with _writing(path, "module", "-o"):
         if spec != "-" and path.exists() and path.samefile(spec):
             raise Failure(path, "the output would overwrite the spec", "name another file with -o")
+        if runtime is not None:  # first, so that `make` never finds the module without it
+            path.parent.stat()
+            with _writing(folder, "runtime", "--runtime"):
+                write_package(folder, force)
         write_generated(path, text, GENERATED_MARK, force)
-    except ForeignFileError:
-        raise Failure(
-            path, "tkc did not generate this file", "name another with -o, or overwrite it with --force"
-        ) from None
+
+
+@contextmanager
+def _writing(path: Path, what: str, option: str) -> Iterator[None]:
+    from tkc.output import ForeignFileError
+
+    try:
+        yield
+    except ForeignFileError as error:
+        advice = f"name another with {option}, or overwrite it with --force"
+        kind = "folder" if error.args[0].is_dir() else "file"
+        raise Failure(error.args[0], f"tkc did not generate this {kind}", advice) from None
     except OSError as error:
         advice = "the output must be a file in a writable folder that exists and has room"
-        raise Failure(path, f"cannot write the module: {error.strerror}", advice) from None
+        raise Failure(path, f"cannot write the {what}: {error.strerror}", advice) from None
 
 
 @_command("check")

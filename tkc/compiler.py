@@ -5,14 +5,13 @@ from __future__ import annotations
 import linecache
 import os
 import warnings
-from functools import lru_cache
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 
-from tkc.codegen.bundle import digest_of
-from tkc.codegen.module import GENERATED_MARK, SECTION_RULE, emit_module
+from tkc.codegen.module import emit_module
 from tkc.codegen.numba_module import emit_numba_module
 from tkc.diagnostics import SpecWarning
+from tkc.runtime.sources import GENERATED_MARK, digest_of
 from tkc.stack import with_deep_stack
 from tkc.syntax import Spec, read_spec
 
@@ -20,27 +19,35 @@ __all__ = ["GENERATED_MARK", "compile_source", "compile_spec", "load"]
 
 TARGETS = ("all", "cpu", "cuda")
 ORDERS = (0, 1, 2)
-EMITTERS = {"default": emit_module, "numba": emit_numba_module}
+EMITTERS = ("default", "numba")
+INSTALLED_RUNTIME = "tkc.runtime"
 
 
-def compile_spec(spec: Spec, *, filename: str, target: str = "all", order: int = 1, emit: str = "default") -> str:
-    """The module's source. Only the last part of `filename` is used, so the bytes do not depend on the folder."""
+def compile_spec(
+    spec: Spec, *, filename: str, target: str = "all", order: int = 1, emit: str = "default", package: str | None = None
+) -> str:
+    """The module's source, which imports the runtime from `package` or else carries it.
+
+    Only the last part of `filename` is used, so the bytes do not depend on the folder.
+    """
     if target not in TARGETS:
         raise ValueError(f"target must be one of {TARGETS}, but is {target!r}")
     if order not in ORDERS:
         raise ValueError(f"order must be one of {ORDERS}, but is {order!r}")
     if emit not in EMITTERS:
-        raise ValueError(f"emit must be one of {tuple(EMITTERS)}, but is {emit!r}")
+        raise ValueError(f"emit must be one of {EMITTERS}, but is {emit!r}")
     if emit == "numba" and order > 1:
         raise ValueError('emit="numba" has first derivatives only, so order must be 0 or 1')
-    return EMITTERS[emit](spec.kernels, filename=Path(filename).name, target=target, order=order)
+    if emit == "numba":
+        return emit_numba_module(spec.kernels, filename=Path(filename).name, target=target, order=order)
+    return emit_module(spec, filename=Path(filename).name, target=target, order=order, package=package)
 
 
 def compile_source(
     text: str | bytes, *, target: str = "all", order: int = 1, filename: str = "<spec>", emit: str = "default"
 ) -> str:
     """The source of the module for a spec."""
-    return _compile(text, filename, target, order, emit)
+    return _compile(text, filename, target, order, emit, None)
 
 
 def load(
@@ -48,32 +55,27 @@ def load(
 ) -> ModuleType:
     """Compiles a spec and returns its module, writing no file. A string is a path if it is one line ending in .tk."""
     if isinstance(path_or_text, str) and ("\n" in path_or_text or not path_or_text.endswith(".tk")):
-        source = _compile(path_or_text, "<spec>", target, order, emit)
+        source = _compile(path_or_text, "<spec>", target, order, emit, INSTALLED_RUNTIME)
     else:
         path = Path(path_or_text)
-        source = _compile(path.read_bytes(), str(path), target, order, emit)
+        source = _compile(path.read_bytes(), str(path), target, order, emit, INSTALLED_RUNTIME)
     return with_deep_stack(lambda: as_module(source))
 
 
-def _compile(text: str | bytes, filename: str, target: str, order: int, emit: str) -> str:
+def _compile(text: str | bytes, filename: str, target: str, order: int, emit: str, package: str | None) -> str:
     """Warns at the line that called `load` or `compile_source`."""
     spec = with_deep_stack(lambda: read_spec(text, filename))
     for diagnostic in spec.warnings:
         warnings.warn(str(diagnostic), SpecWarning, stacklevel=3)
-    return with_deep_stack(lambda: compile_spec(spec, filename=filename, target=target, order=order, emit=emit))
+    return with_deep_stack(
+        lambda: compile_spec(spec, filename=filename, target=target, order=order, emit=emit, package=package)
+    )
 
 
 def as_module(source: str) -> ModuleType:
     module = ModuleType(f"tkc_{digest_of([source])}")
     vars(module)["__source__"] = source  # lets kernels be pickled by value
-    for section in source.split(f"\n{SECTION_RULE}\n"):
-        exec(_compile_section(section), vars(module))
+    origin = f"<{module.__name__}>"
+    linecache.cache[origin] = (len(source), None, source.splitlines(keepends=True), origin)  # for tracebacks
+    exec(compile(source, origin, "exec"), vars(module))
     return module
-
-
-@lru_cache(maxsize=256)
-def _compile_section(code: str) -> CodeType:
-    """Modules have most of the runtime in common, so Python need compile it only once."""
-    origin = f"<tkc {digest_of([code])[:8]}>"
-    linecache.cache[origin] = (len(code), None, code.splitlines(keepends=True), origin)  # for tracebacks
-    return compile(code, origin, "exec")  # it inherits this file's `from __future__ import annotations`

@@ -27,7 +27,7 @@ def write_generated(path: Path, text: str, mark: str, force: bool = False) -> No
     if mode is not None and not stat.S_ISREG(mode):  # a pipe or a device is written to, never replaced
         path.write_bytes(data)
         return
-    if mode is not None and not force and not _is_generated(path, mark):
+    if mode is not None and not force and not is_generated(path, mark):
         raise ForeignFileError(path)
     target = path.resolve()
     temporary = target.with_name(f".tkc-{secrets.token_hex(8)}.tmp")
@@ -45,7 +45,8 @@ def write_generated(path: Path, text: str, mark: str, force: bool = False) -> No
     _forget_bytecode(path)
 
 
-def _is_generated(path: Path, mark: str) -> bool:
+def is_generated(path: Path, mark: str) -> bool:
+    """Or empty, so that nothing is lost with it."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         return file.read(len(mark)) in ("", mark)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 import threading
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
+
+from tkc.runtime.float_mode import default_float_mode
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -34,12 +35,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_wait_for_other_calls, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def _use_default_float_mode() -> None:
-    """A new thread inherits its creator's mode, in which constants might be flushed to zero or rounded upwards."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).fesetenv(ctypes.c_void_p(-1))  # FE_DFL_ENV
-
-
 def with_deep_stack(
     function: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> _Result:
@@ -54,8 +49,8 @@ def with_deep_stack(
             _limits.append(sys.getrecursionlimit())
             sys.setrecursionlimit(max(_FRAMES, _limits[0]))
         try:
-            _use_default_float_mode()
-            results.append(function(*args, **kwargs))
+            with default_float_mode():  # a new thread inherits its creator's mode
+                results.append(function(*args, **kwargs))
         except BaseException as failure:
             failures.append(failure)
         finally:

@@ -31,14 +31,13 @@ class Code(NamedTuple):
         return self.text if self.level >= level else f"({self.text})"
 
 
-def literal(value: Number, used: set[str]) -> Code:
+def literal(value: Number) -> Code:
     if isinstance(value, complex):
         if not (math.isfinite(value.real) and math.isfinite(value.imag)):
-            return Code(f"complex({literal(value.real, used).text}, {literal(value.imag, used).text})", is_number=True)
+            return Code(f"complex({literal(value.real).text}, {literal(value.imag).text})", is_number=True)
         text = f"{value.imag!r}j" if value.real == 0 else repr(value)
     else:
-        text = repr(value)
-        used.update({text.lstrip("-")} & {"inf", "nan"})
+        text = repr(value).replace("inf", "tk.inf").replace("nan", "tk.nan")
     return Code(text, _UNARY if text.startswith("-") else _ATOM, is_number=True)
 
 
@@ -61,13 +60,13 @@ def _is_small_integer(node: Expr) -> bool:
     return isinstance(node, Const) and type(node.value) is int and abs(node.value) <= 16
 
 
-def traced(node: Apply | Select, operands: Sequence[Code], used: set[str]) -> Code:
-    """An operation on symbols. `used` gains the runtime's functions that it calls."""
+def traced(node: Apply | Select, operands: Sequence[Code]) -> Code:
+    """An operation on symbols."""
     args = list(operands)
 
     def call(name: str) -> Code:
-        used.update({name} - {"abs"})
-        return Code(f"{name}({', '.join(arg.text for arg in args)})")
+        function = name if name == "abs" else f"tk.{name}"
+        return Code(f"{function}({', '.join(arg.text for arg in args)})")
 
     if isinstance(node, Select):
         args[0] = symbolic(args[0], node.condition)
@@ -81,7 +80,7 @@ def traced(node: Apply | Select, operands: Sequence[Code], used: set[str]) -> Co
     if all(arg.is_number for arg in args):
         args[0] = symbolic(args[0], node.args[0])
     if node.op in ("pow", "powi") and not _is_small_integer(node.args[1]):
-        return call("power")  # so that a module with only squares and cubes holds no logarithm
+        return call("power")
     if node.op in _INFIX:
         return _infix(*_INFIX[node.op], *args)
     if node.op in ("neg", "not"):
@@ -112,7 +111,7 @@ _ON_INTEGERS = {
 def on_sizes(node: Expr, name_of: Callable[[Size], str]) -> Code:
     """An expression of sizes and literals, in plain Python."""
     if isinstance(node, Const):
-        return literal(node.value, set())
+        return literal(node.value)
     if isinstance(node, Size):
         return Code(name_of(node))
     args = [on_sizes(child, name_of) for child in node.children]

@@ -11,7 +11,7 @@ import jinja2
 from tkc.codegen.expressions import literal, on_sizes
 from tkc.codegen.names import LocalNames, type_name
 from tkc.codegen.nests import write_nest
-from tkc.codegen.pieces import TEMPLATES
+from tkc.codegen.templates import TEMPLATES
 from tkc.gradient import adjoint
 from tkc.ir.nodes import Array, Const, Define, Expr, Kernel, Read, Reduce, Select, Size, Update
 from tkc.ir.printer import format_expr
@@ -23,13 +23,10 @@ from tkc.parallel.cuts import Cut, find_cuts, masked
 from tkc.parallel.fuse import LoopNest
 from tkc.parallel.programs import Program, entry_program, main_program, prepared, tangent_program
 
-_ANNOTATIONS = ("Argument", "Definition", "Elements", "Planner", "Result", "Shapes", "Sizes", "Tracer", "Value")
-
 
 class EmittedKernel(NamedTuple):
     source: str
-    definition: str
-    runtime_names: frozenset[str]
+    definition: str  # an expression
 
 
 class Function(NamedTuple):
@@ -45,7 +42,7 @@ def emit_kernel(kernel: Kernel, order: int, taken: set[str]) -> EmittedKernel:
     emitter = _Emitter(taken)
     name = emitter.definition(kernel, order, find_cuts(kernel))
     source = _template().render(functions=emitter.functions, definitions=emitter.definitions)
-    return EmittedKernel(source, name, frozenset(emitter.used))
+    return EmittedKernel(source, name)
 
 
 def _tuple(items: Iterable[str]) -> str:
@@ -99,7 +96,7 @@ class _SizeReader:
 
 class _Emitter:
     def __init__(self, taken: set[str]) -> None:
-        self.taken, self.used = taken, set(_ANNOTATIONS)
+        self.taken = taken
         self.functions: list[Function] = []
         self.definitions: list[tuple[str, dict[str, str | list[str]]]] = []
         self.nest_names: dict[tuple[str, ...], str] = {}
@@ -122,7 +119,7 @@ class _Emitter:
             "name": _text(kernel.name),
             "doc": _text(kernel.doc),
             "arguments": [self.argument(parameter.array, parameter.default) for parameter in kernel.parameters],
-            "results": [f"Result({_text(array.name)}, {_text(type_name(array.type))})" for array in kernel.results],
+            "results": [f"tk.Result({_text(array.name)}, {_text(type_name(array.type))})" for array in kernel.results],
             "bindings": _tuple(
                 _tuple([_text(s.name), _text(s.parameter), *map(str, (s.axis, s.scale, s.offset))])
                 for s in kernel.sizes
@@ -149,14 +146,13 @@ class _Emitter:
         if cuts:
             fields["cuts"] = [self.cut(cut, order) for cut in cuts]
         self.definitions.append((self.claim(f"{kernel.name}_definition"), fields))
-        return self.definitions[-1][0]
+        return f"{self.definitions[-1][0]}()"
 
     def cut(self, cut: Cut, order: int) -> str:
-        self.used.add("SizeCut")
         axes = ", ".join(f"{_text(name)}: {axis}" for name, axis in cut.axes.items())
         merges = ", ".join(f"{_text(name)}: {_text(op)}" for name, op in cut.merges.items())
         stages = [self.definition(stage.kernel, order, stage.cuts, is_stage=True) for stage in cut.stages]
-        return f"SizeCut({_text(cut.size)}, {{{axes}}}, {{{merges}}}{f', stages={_tuple(stages)}' * bool(stages)})"
+        return f"tk.SizeCut({_text(cut.size)}, {{{axes}}}, {{{merges}}}{f', stages={_tuple(stages)}' * bool(stages)})"
 
     def derivatives(self, kernel: Kernel, ready: Kernel, order: int) -> dict[str, str | list[str]]:
         fields: dict[str, str | list[str]] = {}
@@ -177,7 +173,7 @@ class _Emitter:
 
     def argument(self, array: Array, default: complex | None) -> str:
         parts = [_text(array.name), _text(type_name(array.type)), _tuple(_text(format_expr(e)) for e in array.shape)]
-        return f"Argument({', '.join(parts + ([] if default is None else [literal(default, self.used).text]))})"
+        return f"tk.Argument({', '.join(parts + ([] if default is None else [literal(default).text]))})"
 
     @staticmethod
     def needs(program: Program) -> str:
@@ -193,9 +189,9 @@ class _Emitter:
         sizes = _SizeReader(LocalNames())
         groups: list[Sequence[Array]] = [[parameter.array for parameter in kernel.parameters], kernel.results]
         shapes = [_tuple(_tuple(map(sizes.code, array.shape)) for array in group) for group in groups]
-        lines = [*sizes.lines("sizes[{}]"), f"return Shapes(sizes, {', '.join(shapes)})"]
+        lines = [*sizes.lines("sizes[{}]"), f"return tk.Shapes(sizes, {', '.join(shapes)})"]
         return self.function(
-            f"{kernel.name}_shapes", ["sizes: Sizes"], "Of the arguments and the results.", lines, "Shapes"
+            f"{kernel.name}_shapes", ["sizes: tk.Sizes"], "Of the arguments and the results.", lines, "tk.Shapes"
         )
 
     def requirements(self, kernel: Kernel) -> str:
@@ -205,10 +201,9 @@ class _Emitter:
             lines.append(f"if not ({sizes.code(requirement.condition)}):")
             lines.append(f"    raise {requirement.error}({_text(requirement.message)}{values})")
         if not lines:
-            self.used.add("any_sizes")
-            return "any_sizes"
+            return "tk.any_sizes"
         doc = "Refuse sizes that do not fit together."
-        return self.function(f"{kernel.name}_require", ["sizes: Sizes"], doc, sizes.lines("sizes[{}]") + lines)
+        return self.function(f"{kernel.name}_require", ["sizes: tk.Sizes"], doc, sizes.lines("sizes[{}]") + lines)
 
     def program(self, kernel: str, suffix: str, program: Program, doc: str) -> str:
         statements, storage = program.statements, program.storage
@@ -238,13 +233,12 @@ class _Emitter:
                 declare("array", storage.get(statement.array, statement.array))
             arguments = [name, *(names.given[array] for array in arrays), *map(sizes.name, used_sizes)]
             lines.append(f"plan.run({', '.join(arguments + ['atomic=True'] * _follows_data(nest, winners))})")
-        return self.function(f"{kernel}_{suffix}", ["plan: Planner"], doc, sizes.lines("plan.sizes[{}]") + lines)
+        return self.function(f"{kernel}_{suffix}", ["plan: tk.Planner"], doc, sizes.lines("plan.sizes[{}]") + lines)
 
     def nest(self, kernel: str, nest: LoopNest, program: Program) -> tuple[str, list[Array], list[Size]]:
         source = write_nest(nest, program.storage)
-        self.used |= source.runtime_names
-        parameters = ["nest: Tracer", *(f"{name}: Elements" for name in source.arrays.values())]
-        parameters += [f"{name}: Value" for name in source.sizes.values()]
+        parameters = ["nest: tk.Tracer", *(f"{name}: tk.Elements" for name in source.arrays.values())]
+        parameters += [f"{name}: tk.Value" for name in source.sizes.values()]
         key = (*parameters, *source.lines)
         if key not in self.nest_names:
             arrays = [statement.array for statement in nest.statements]

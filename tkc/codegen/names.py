@@ -5,19 +5,14 @@ from __future__ import annotations
 import keyword
 from collections.abc import Hashable, Iterable
 
-from tkc.ir.primitives import PRIMITIVES
 from tkc.ir.types import BY_NAME, Kind, Precision, Type
 from tkc.ir.walk import fresh_name
 
 # The runtime's spelling, where it is not the language's.
 FUNCTION_NAMES = {"min": "minimum", "max": "maximum", "round": "rint", "complex": "from_parts"}
-_RESERVED = {
-    *keyword.kwlist,
-    *PRIMITIVES,
-    *FUNCTION_NAMES.values(),
-    *("where", "power", "as_stored", "inf", "nan", "nest", "plan", "sizes", "int", "_", "__debug__"),
-    *("Shapes", "Sizes", "Planner", "Tracer", "Elements", "Value", "ValueError", "IndexError"),
-}
+RUNTIME_ALIAS = "tk"
+BUILTINS_USED = ("abs", "complex", "int", "max", "min", "IndexError", "ValueError")
+_RESERVED = {*keyword.kwlist, *BUILTINS_USED, RUNTIME_ALIAS, "nest", "plan", "sizes", "_", "__debug__"}
 
 
 class LocalNames:

@@ -29,7 +29,6 @@ class NestSource(NamedTuple):
     arrays: dict[Array, str]  # its parameters, then `sizes`
     sizes: dict[Size, str]
     lines: list[str]
-    runtime_names: set[str]
 
 
 def _state_of(node: Reduce) -> Reduce:
@@ -44,7 +43,7 @@ def _may_be_product(value: Expr) -> bool:
 class _Writer:
     def __init__(self, nest: LoopNest, storage: Mapping[Array, Array]) -> None:
         self.nest, self.storage, self.names = nest, storage, LocalNames()
-        self.source = NestSource({}, {}, [], set())
+        self.source = NestSource({}, {}, [])
         self.depth = 0
         self.bound: frozenset[Index] = frozenset()
         self.variables: dict[Expr, str] = {}
@@ -96,8 +95,7 @@ class _Writer:
                 name = self.names.fresh(f"{statement.array.name}_here")
                 text = symbolic(value, statement.value).text
                 if _may_be_product(statement.value):
-                    self.source.runtime_names.add("as_stored")
-                    text = f"as_stored({text})"
+                    text = f"tk.as_stored({text})"
                 self.line(f"{name} = {text}")
                 value, self.variables[build.read(statement.array, statement.indices)] = Code(name), name
                 self.variables[build.read(statement.array, statement.indices, checked=True)] = name
@@ -196,7 +194,7 @@ class _Writer:
         if node in self.variables:
             return Code(self.variables[node])
         if isinstance(node, Const):
-            return literal(node.value, self.source.runtime_names)
+            return literal(node.value)
         if isinstance(node, Index | Size):
             return Code(self.names.of(node, node.name))
         if isinstance(node, Read):
@@ -207,7 +205,7 @@ class _Writer:
             return Code(f"{part}_at({self.operand(node.rank).text})" if node.rank else part)
         else:
             assert isinstance(node, Apply | Select)
-            code = traced(node, [self.operand(child) for child in node.children], self.source.runtime_names)
+            code = traced(node, [self.operand(child) for child in node.children])
         return self.named(node, code) if self.uses[node] > 1 and len(code.text) > 16 else code
 
 

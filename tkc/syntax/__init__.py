@@ -20,10 +20,11 @@ from tkc.syntax.source import decode
 class Spec:
     kernels: tuple[Kernel, ...]
     warnings: tuple[Diagnostic, ...] = ()
+    text: str = ""
 
 
 def read_spec(source: str | bytes, filename: str = "<spec>") -> Spec:
     """Parse and check a spec, or raise a `SpecError` with all that is wrong with it."""
     report = Report(decode(source, filename))
     kernels = with_deep_stack(lambda: check_file(parse_file(report), report))
-    return Spec(kernels, report.finish())
+    return Spec(kernels, report.finish(), report.source.text)

@@ -10,13 +10,14 @@ from functools import cache
 import jinja2
 
 from tkc import __version__
-from tkc.codegen.module import GENERATED_MARK, python_names
+from tkc.codegen.module import python_names
 from tkc.codegen.numba_module.programs import write_kernel
 from tkc.codegen.numba_module.text import INDENT, Names, identifiers, renamed, string, wrapped
-from tkc.codegen.pieces import TEMPLATES
+from tkc.codegen.templates import TEMPLATES
 from tkc.ir.nodes import Kernel
 from tkc.ir.types import INT, Kind, Precision
 from tkc.ir.walk import expressions, nodes
+from tkc.runtime.sources import GENERATED_MARK
 
 _MODULES = ("cmath", "functools", "math", "sys", "np", "namedtuple", "mock", "Parameter", "Signature", "njit", "prange")
 _DEFINED = ("Call", "Kernel", "scalar", "on_cpu", "on_gpu", "PINNED")

@@ -1,1 +1,0 @@
-"""The runtime, whose files are pasted into generated modules as they need them."""

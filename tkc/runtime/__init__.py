@@ -1,0 +1,34 @@
+"""The run-time half of tkc: it plans, compiles and launches the kernels of generated modules, which know it as `tk`.
+
+A name below is imported from its file when it is first used.
+"""
+
+from __future__ import annotations
+
+import builtins  # noqa: F401  # for a module with a kernel that hides one of them
+import importlib
+from typing import Any
+
+_NAMES = {
+    "sources": "RUNTIME_DIGEST",
+    "interface": "Argument Definition Result Shapes SizeCut Sizes any_sizes",
+    "kernel": "CompiledKernel",
+    "call.module": "Module",
+    "call.one_hot": "OneHot",
+    "call.transfers": "to_cpu to_gpu",
+    "plan.planner": "Planner",
+    "trace.tracer": "Elements Tracer",
+    "trace.values": """
+        Value abs2 acos acosh angle as_stored asin asinh atan atan2 atanh ceil cis clamp clip conj copysign cos cosh
+        digamma erf erfc exp exp2 expm1 floor from_parts hypot inf isfinite isnan lgamma log log10 log1p log2
+        logaddexp maximum minimum mulz nan polygamma power reflect relu rint rsqrt sigmoid sign sin sinc sinh
+        softplus sqrt tan tanh where wrap xlogy
+    """,
+}
+_HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

@@ -1,0 +1,188 @@
+"""How a task runs on arrays that hold data: a warm call is one lookup, the allocations and the launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..float_mode import default_float_mode, is_default_float_mode
+from ..interface import Plan, Shape
+from .binding import BoundTask, Operand, dtype_bytes
+from .library import ArrayLibrary, check_target, common_device, plan_task
+from .signature import KernelTask
+from .workspaces import KEPT_WORKSPACE, borrowed_workspace
+
+
+def strided_operand(array: Any, address: int, device: str) -> Operand:
+    """Describes an array with strides in bytes."""
+    size = array.dtype.itemsize or 1
+    strides = tuple(stride // size for stride in array.strides)
+    return Operand(array.dtype.name, array.shape, strides, address % 16 == 0, device=device)
+
+
+def has_whole_elements(array: Any, address: int) -> bool:
+    """Whether the elements are in the machine's byte order, at multiples of their size."""
+    size = array.dtype.itemsize
+    steps = [stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1]
+    return array.dtype.isnative and (not array.size or all(offset % size == 0 for offset in (address, *steps)))
+
+
+def byte_span(operand: Operand) -> tuple[int, int]:
+    """The range of bytes that an array touches, from its first element."""
+    if operand.device is None or 0 in operand.shape:
+        return 0, 0
+    size = dtype_bytes(operand.dtype)
+    reaches = [(extent - 1) * stride * size for extent, stride in zip(operand.shape, operand.strides, strict=True)]
+    return sum(reach for reach in reaches if reach < 0), size + sum(reach for reach in reaches if reach > 0)
+
+
+class WarmCall:
+    """All that a warm call needs, for one task and one set of layouts."""
+
+    def __init__(self, library: EagerLibrary, task: KernelTask, bound: BoundTask, device: str) -> None:
+        self.bound = bound
+        self.device = device
+        self.ordinal = int(device.partition(":")[2] or 0)
+        self.waits = task.definition.checked and task.settings.check
+        self.plan = plan_task(bound, device)
+        self.launch = self.plan.launch
+        self.allocators = [library.allocator(shape, dtype, device) for shape, dtype in self.plan.outputs]
+        self.workspace = library.allocator((self.plan.workspace,), "uint8", device) if self.plan.workspace else None
+        self.borrows_workspace = device == "cpu" and self.plan.workspace in KEPT_WORKSPACE
+        self.numbers = [
+            (position, bound.number_type(slot))
+            for position, (slot, operand) in enumerate(bound.operands.items())
+            if operand.device is None
+        ]
+        self.direct_targets: dict[Any, list[int]] = {}  # layouts of `out` that need no temporary: their bytes
+        spans = enumerate(map(byte_span, bound.operands.values()))
+        self.input_spans = [(position, low, high) for position, (low, high) in spans if high]
+        self._plan_without_waiting: Plan | None = None
+
+    @property
+    def plan_without_waiting(self) -> Plan:
+        if self._plan_without_waiting is None:  # in Python 3.11, `cached_property` has a lock that a fork leaves held
+            self._plan_without_waiting = plan_task(self.bound, self.device, poison=True)
+        return self._plan_without_waiting
+
+
+class EagerLibrary(ArrayLibrary):
+    """A library whose arrays have addresses."""
+
+    address: Callable[[Any], int]
+
+    def probe(self, task: KernelTask, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+        """A key that holds all that a warm call depends on, and each value's address or the number itself."""
+        raise NotImplementedError
+
+    def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
+        raise NotImplementedError
+
+    def readable(self, values: Sequence[Any]) -> list[Any]:
+        """The values, with copies of the arrays that kernels cannot read in place."""
+        raise NotImplementedError
+
+    def default_device(self) -> str:
+        return "cpu"
+
+    def has_data(self, values: Sequence[Any]) -> bool:
+        return True
+
+    def stream_on(self, ordinal: int) -> int:
+        """The address of the current stream of that GPU."""
+        raise NotImplementedError
+
+    def keep_if_captured(self, ordinal: int, arrays: Sequence[Any]) -> None:
+        """Keeps the memory of arrays that a graph under capture touches, if the library's allocator does not."""
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+    def assign(self, target: Any, source: Any) -> None:
+        target[...] = source
+
+    def execute(self, call: WarmCall, addresses: list[Any], outputs: Sequence[Any] | None = None) -> Sequence[Any]:
+        return self.launch(call, call.launch, addresses, outputs, 0)
+
+    def launch(
+        self, call: WarmCall, launch: Any, addresses: list[Any], outputs: Sequence[Any] | None, stream: int
+    ) -> Sequence[Any]:
+        if call.numbers and not is_default_float_mode():  # converting a number may flush or round it
+            with default_float_mode():
+                return self.launch(call, launch, addresses, outputs, stream)
+        for position, convert in call.numbers:
+            addresses[position] = convert(addresses[position])
+        if outputs is None:
+            outputs = [allocate() for allocate in call.allocators]
+        addresses += map(self.address, outputs)
+        if call.borrows_workspace:
+            with borrowed_workspace(call.plan.workspace) as address:
+                launch([*addresses, address], stream)
+            return outputs
+        if call.workspace is None:
+            addresses.append(0)
+        else:
+            workspace = call.workspace()  # on a GPU, the pool reuses it only in the order of the stream
+            addresses.append(self.address(workspace))
+        launch(addresses, stream)
+        return outputs
+
+    def prepare(self, task: KernelTask, values: Sequence[Any]) -> tuple[WarmCall, list[Any], Sequence[Any]]:
+        """The warm call, the addresses, and the values, which must be kept alive as they may be copies."""
+        warm_calls = task.declaration.warm_calls
+        key, addresses = self.probe(task, values)
+        call = warm_calls.get(key)
+        if call is None:
+            values = self.readable(values)
+            key, addresses = self.probe(task, values)
+            call = warm_calls.get(key)
+        if call is None:
+            operands = [self.describe(value) for value in values]
+            device = common_device(task, [operand.device for operand in operands]) or self.default_device()
+            call = WarmCall(self, task, BoundTask(task, operands), device)
+            task.declaration.remember(key, call)
+        return call, addresses, values
+
+    def run_eagerly(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
+        key, addresses = self.probe(task, values)
+        call = task.declaration.warm_calls.get(key)
+        if call is None:
+            call, addresses, values = self.prepare(task, values)
+        return self.execute(call, addresses)
+
+    run = run_eagerly
+
+    def run_into(self, task: KernelTask, values: Sequence[Any], targets: Sequence[Any]) -> None:
+        call, addresses, values = self.prepare(task, values)
+        key, starts = self.probe(task, targets)
+        sizes = call.direct_targets.get(key)
+        if sizes is None:
+            sizes = self._check_targets(task, call, targets)
+            if sizes is not None and len(call.direct_targets) < 8:
+                call.direct_targets[key] = sizes
+        if not all(map(self.is_writable, targets)):
+            raise ValueError(f"{task.declaration.name}: out must be writable, but is read-only")
+
+        direct = sizes is not None
+        used = [(addresses[position] + low, addresses[position] + high) for position, low, high in call.input_spans]
+        for start, size in zip(starts, sizes or (), strict=False):
+            direct = direct and not any(start < high and low < start + size for low, high in used)
+            used.append((start, start + size))
+        if direct:
+            self.execute(call, addresses, targets)
+        else:
+            for target, output in zip(targets, self.execute(call, addresses), strict=True):
+                self.assign(target, output)
+
+    def _check_targets(self, task: KernelTask, call: WarmCall, targets: Sequence[Any]) -> list[int] | None:
+        """Their sizes in bytes if kernels can write them in place."""
+        direct = all(copy is target for copy, target in zip(self.readable(targets), targets, strict=True))
+        for slot, target, (shape, dtype) in zip(task.outputs, targets, call.plan.outputs, strict=True):
+            operand = self.describe(target)
+            check_target(task, slot, operand, shape, dtype, call.device)
+            size = math.prod(shape)
+            steps = zip(shape, operand.strides, strict=True)
+            contiguous = all(n == 1 or step == math.prod(shape[axis + 1 :]) for axis, (n, step) in enumerate(steps))
+            direct = direct and operand.aligned and not operand.conjugated and (contiguous or not size)
+        return [math.prod(shape) * dtype_bytes(dtype) for shape, dtype in call.plan.outputs] if direct else None

@@ -1,0 +1,46 @@
+"""What belongs to one generated module. All else is shared by the modules of a process."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ..sources import RUNTIME_END, RUNTIME_START
+
+
+class Module:
+    def __init__(self, namespace: Mapping[str, Any], digest: str, devices: Sequence[str]) -> None:
+        self.name, self.digest, self.devices = namespace["__name__"], digest, devices
+        self.kernels: dict[str, Any] = {}
+        runtime = sys.modules[__name__.removesuffix(".call.module")]
+        self.runtime_alias = next(name for name, value in namespace.items() if value is runtime)
+        self.source = self._own_source(namespace)
+
+    def _own_source(self, namespace: Mapping[str, Any]) -> str | None:
+        """Without the runtime. Read at import, since the file may be gone by the time that a kernel is pickled."""
+        source = namespace.get("__source__")
+        if source is None:
+            with suppress(AttributeError, ImportError, KeyError, OSError, ValueError):
+                source = namespace["__loader__"].get_source(self.name)
+        if not source:
+            return None
+        names = source[source.rfind(f"\n{RUNTIME_END}\n") :]
+        return (
+            source[: source.find(f"\n{RUNTIME_START}\n")] + f"\n{RUNTIME_START}\n{names}"
+            if self.digest in names
+            else None
+        )
+
+    def require_device(self, device: str) -> None:
+        if device.partition(":")[0] not in self.devices:
+            raise RuntimeError(
+                "this module was generated without the code for this call; run tkc compile with --target all"
+            )
+
+    def target(self, device: str) -> Any:
+        """The `Target` that plans for this module are made for."""
+        from ..plan.targets import target_of
+
+        return target_of(device)

@@ -1,0 +1,222 @@
+"""A kernel's signature as Python sees it, and the computations that can be asked of it."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..interface import Argument, Definition
+from .module import Module
+from .plain_arrays import require_plain
+
+COMPLEX_SPEC_TYPES = frozenset({"complex", "c64", "c128"})
+DISCRETE_TYPES = frozenset({"bool", "int"})
+OPTION_DEFAULTS = {"out": None, "wrt": None, "device": None, "check": True, "deterministic": False}
+WARM_CALLS_KEPT = 512
+
+
+class SymbolicInteger:
+    """An `int` argument that a framework traces as a symbol. Unlike the symbol, it can be hashed."""
+
+    def __init__(self, symbol: Any) -> None:
+        self.symbol = symbol
+
+    def __index__(self) -> int:
+        """The value, to which the framework then ties its graph."""
+        return int(self.symbol)
+
+
+def is_integer_symbol(value: Any) -> bool:
+    return type(value).__name__ == "SymInt"
+
+
+class Settings(NamedTuple):
+    """What a call fixes besides its operands."""
+
+    integers: tuple[Any, ...] = ()  # the `int` scalar arguments: ints or SymbolicIntegers
+    check: bool = True
+    deterministic: bool = False
+
+
+class KernelTask(NamedTuple):
+    """One run of one program. Its values are the kernel's operands, then one for each of `extras`."""
+
+    declaration: Declaration
+    settings: Settings
+    program: str  # forward, backward, tangent, curvature or entry:<result>
+    outputs: tuple[str, ...]
+    extras: tuple[str, ...] = ()
+    of_adjoint: bool = False  # the program is the adjoint kernel's, whose cotangent arguments are extras
+    mapped: tuple[str, ...] = ()  # the inputs that have a leading batch axis; if there are any, every output has
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.declaration.operands + self.extras
+
+    @property
+    def definition(self) -> Definition:
+        return self.declaration.require_order(2 if self.of_adjoint else 0)
+
+    @property
+    def differentiable_outputs(self) -> tuple[str, ...]:
+        if self.program != "forward":
+            return self.outputs
+        declaration = self.declaration
+        floats = declaration.origins if self.of_adjoint else declaration.float_results
+        return () if declaration.is_constant else tuple([slot for slot in self.outputs if slot in floats])
+
+
+def unused_name(name: str, taken: Iterable[str]) -> str:
+    taken = set(taken)
+    while name in taken or keyword.iskeyword(name):
+        name += "_"
+    return name
+
+
+def unpack_results(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def describe_type(argument: Argument) -> str:
+    return f"{argument.type}[{', '.join(argument.extents)}]" if argument.extents else argument.type
+
+
+class Declaration:
+    """What the calling layer works out once for a kernel, and its memo of warm calls."""
+
+    def __init__(self, definition: Definition, module: Module) -> None:
+        self.definition, self.module = definition, module
+        self.torch_namespace = f"tkc_{module.digest}"  # copies of one module share their operators
+        self.name = definition.name
+        self.arguments = {argument.name: argument for argument in definition.arguments}
+        self.results = {result.name: result for result in definition.results}
+        self.integers = tuple(a.name for a in definition.arguments if a.type == "int" and not a.extents)
+        self.operands = tuple(name for name in self.arguments if name not in self.integers)
+        self.float_arguments = tuple(a.name for a in definition.arguments if a.type not in DISCRETE_TYPES)
+        self.float_results = tuple(r.name for r in definition.results if r.type not in DISCRETE_TYPES)
+        self.is_constant = not (self.float_arguments and self.float_results)  # and so has no derivative programs
+
+        self.python_names: dict[str, str] = {}
+        for name in self.arguments:
+            others = {*self.arguments, *self.python_names.values()} - {name}
+            self.python_names[name] = unused_name(name, others)
+        self.option_names = {option: unused_name(option, self.python_names.values()) for option in OPTION_DEFAULTS}
+        self._defaults = (*(argument.default for argument in definition.arguments), *OPTION_DEFAULTS.values())
+        self._pickers: dict[Any, Callable[[Any], tuple[Any, ...]]] = {}
+
+        # The adjoint's arguments and results have the shapes of this kernel's: name there -> name here.
+        self.origins: dict[str, str] = {}
+        if definition.adjoint is not None:
+            theirs = [a.name for a in definition.adjoint.arguments] + [r.name for r in definition.adjoint.results]
+            ours = (*self.arguments, *self.float_results, *self.float_arguments)
+            self.origins = dict(zip(theirs, ours, strict=True))
+
+        self.stages = {cut.size: tuple(Declaration(stage, module) for stage in cut.stages) for cut in definition.cuts}
+        self.family: dict[str, Declaration] = {self.name: self}
+        self.masked = Declaration(definition.masked, module) if definition.masked else None
+        self.census = Declaration(definition.census, module) if definition.census else None
+        for relative in filter(None, (self.masked, self.census, *sum(self.stages.values(), ()))):
+            self.family |= relative.family
+
+        self.plain_call = KernelTask(self, Settings(), "forward", tuple(self.results))
+        self.warm_calls: dict[Any, Any] = {}
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def require_order(self, order: int) -> Definition:
+        """The definition whose `backward` and `tangent` are derivatives of that order."""
+        definition = self.definition.adjoint if order == 2 else self.definition
+        if order > 2:
+            raise RuntimeError(f"{self.name}: there are no third derivatives; the highest order is --order 2")
+        if definition is None or (order and definition.backward is None and not self.is_constant):
+            which = "a second derivative" if order == 2 else "a derivative"
+            raise RuntimeError(f"{self.name}: {which} needs a module from tkc compile --order {order}")
+        return definition
+
+    def remember(self, key: Any, call: Any) -> None:
+        if len(self.warm_calls) >= WARM_CALLS_KEPT:
+            with suppress(KeyError, RuntimeError, StopIteration):  # another thread got there first
+                del self.warm_calls[next(iter(self.warm_calls))]
+        self.warm_calls[key] = call
+
+    def signature(self, *options: str) -> inspect.Signature:
+        kind = inspect.Parameter
+        parameters = [
+            kind(
+                self.python_names[name],
+                kind.POSITIONAL_OR_KEYWORD,
+                default=kind.empty if a.default is None else a.default,
+            )
+            for name, a in self.arguments.items()
+        ]
+        parameters += [
+            kind(self.option_names[option], kind.KEYWORD_ONLY, default=OPTION_DEFAULTS[option])
+            for option in (*options, "device", "check", "deterministic")
+        ]
+        # A spec may put an argument without a default after one that has it.
+        return inspect.Signature(parameters, __validate_parameters__=False)
+
+    def split_call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], option: str | None
+    ) -> tuple[Sequence[Any], Settings, Any, Any]:
+        """The operands, the settings, `device`, and the one further option that this kind of call takes."""
+        if not kwargs and len(args) == len(self.operands) and not self.integers:
+            return args, self.plain_call.settings, None, None
+        shape = (len(args), option, *kwargs)
+        pick = self._pickers.get(shape) or self._pickers.setdefault(shape, self._picker(len(args), kwargs, option))
+        extra, device, check, deterministic, *values = pick((*args, *kwargs.values(), *self._defaults))
+        if check is True and deterministic is False and not self.integers:
+            return values, self.plain_call.settings, device, extra
+        integers = tuple(map(self._integer, self.integers, values))
+        return values[len(integers) :], Settings(integers, bool(check), bool(deterministic)), device, extra
+
+    def _picker(self, count: int, keywords: Iterable[str], option: str | None) -> Callable[[Any], tuple[Any, ...]]:
+        """Picks the options, the integers and the operands out of what was passed and the defaults that follow it."""
+        if count > len(self.arguments):
+            raise TypeError(f"{self.name}: takes {len(self.arguments)} arguments, but {count} were given")
+        taken = self.signature(*([option] if option else [])).parameters
+        given = list(taken)[:count]
+        for key in keywords:
+            if key not in taken:
+                raise TypeError(f"{self.name}: unexpected argument '{key}'; this call takes {', '.join(taken)}")
+            if key in given:
+                raise TypeError(f"{self.name}: argument '{key}' was given twice")
+            given.append(key)
+        for name, argument in self.arguments.items():
+            if self.python_names[name] not in given and argument.default is None:
+                raise TypeError(f"{self.name}: argument '{name}: {describe_type(argument)}' is missing")
+        given += (*self.python_names.values(), *self.option_names.values())
+        wanted = [self.option_names[name] for name in (option or "out", "device", "check", "deterministic")]
+        wanted += [self.python_names[name] for name in self.integers + self.operands]
+        return operator.itemgetter(*map(given.index, wanted))
+
+    def _integer(self, name: str, value: Any) -> int | SymbolicInteger:
+        if type(value) is not int:
+            if is_integer_symbol(value):
+                return SymbolicInteger(value)
+            if isinstance(value, np.ndarray):
+                require_plain(value, f"{self.name}: argument '{name}'")
+            try:
+                if isinstance(value, bool | np.bool_) or getattr(value, "ndim", 0) > 0:
+                    raise TypeError
+                value = operator.index(value)
+            except TypeError:
+                raise TypeError(
+                    f"{self.name}: argument '{name}' is declared int, but got {type(value).__name__};"
+                    " it may decide shapes, so it must be an integer known at the call (static under jax.jit)"
+                ) from None
+        if not -(2**63) <= value < 2**63:
+            raise ValueError(f"{self.name}: argument '{name}' is {value}, but an int has 64 bits")
+        return value
+
+    def describe_slot(self, slot: str) -> str:
+        prefix, _, name = slot.rpartition(":")
+        role = {"": "argument", "cot": "the cotangent of", "tan": "the tangent of"}.get(prefix, prefix)
+        return f"{'result' if slot in self.results else role} '{name}'"

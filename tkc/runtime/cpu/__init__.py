@@ -1,0 +1,1 @@
+"""The CPU back end: schedules, SIMD code and the threads that run it."""

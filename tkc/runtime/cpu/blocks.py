@@ -1,0 +1,28 @@
+"""Gives each block of a CPU launch work enough to be worth handing to a thread."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..graph.nodes import Axis, Node, size_node
+from ..schedule.schedule import ceil_div
+from ..schedule.tiling import Strip, under
+
+CYCLES_A_BLOCK = 10_000
+
+
+def in_cpu_blocks(grid: list[Axis], effects: Sequence[Node], cycles: float) -> tuple[list[Axis], tuple[Node, ...]]:
+    """Move the fastest axes of the grid inside the block, until it has work enough."""
+    tiles = math.prod(axis.extent for axis in grid)
+    wanted = math.ceil(CYCLES_A_BLOCK * tiles / cycles) if cycles else tiles
+    loops: list[Axis] = []
+    while len(grid) > 1 and grid[-1].extent <= wanted:
+        wanted //= max(grid[-1].extent, 1)
+        loops.insert(0, grid.pop())
+    if not grid:
+        return grid, tuple(effects)
+    loops.insert(0, grid.pop())
+    piece = Axis("block", ceil_div(loops[0].extent, wanted), "block")
+    strip = Strip(loops[0], piece, size_node(("length", piece), wanted), may_be_even=False)
+    return [*grid, piece], tuple(strip.within_piece(under(loops, [axis.count for axis in loops], e)) for e in effects)

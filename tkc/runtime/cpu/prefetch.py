@@ -1,0 +1,64 @@
+"""Asks early for the memory of large arrays, which keeps more of it in flight than a CPU's hardware would.
+
+    x[i, j]  ->  the same, and prefetch(x[i + 1, j])
+
+Precondition: the offset needs no read and no reducer. A prefetch never faults, and changes no value.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ..graph.nodes import Nest, Node, Prefetch, graph_nodes, offset_of, transform, with_detail
+from ..schedule.nest_stats import AccessStats, NestStats
+from ..tuning import Tuning
+from .prefetch_rows import with_picked_rows_foreseen
+from .shuffles import lane_step
+
+BYTES_AHEAD = 2048
+FAR_JUMP = 512  # bytes from one step to the next, which the hardware does not foresee
+SHORT_ROW = 2**15  # bytes; the next such row is fetched while this one is worked on
+
+
+def with_cpu_prefetches(nest: Nest, tuning: Tuning) -> tuple[Node, ...]:
+    stats = NestStats(nest, roughly=True)
+    transposes = any(use.node.detail.across and (use.is_load or lane_step(use.node)[1] is None) for use in stats.uses)
+    marked: dict[Node, Node] = {}
+    for use in sorted(stats.uses, key=lambda use: not use.is_load):
+        if (
+            use.node.op != "update"
+            and is_direct(use.node)
+            and (ahead := fetch_ahead(use, transposes, tuning.least_prefetched_bytes))
+        ):
+            node = use.node if use.is_load else transform([use.node], given=marked)[0]
+            marked[use.node] = with_detail(node, ahead=ahead)
+    effects = transform(nest.effects, given=marked)
+    if not any(node.op == "check" for node in stats.nodes):
+        return effects
+    return with_picked_rows_foreseen(
+        NestStats(nest._replace(effects=effects), roughly=True), tuning.least_prefetched_bytes
+    )
+
+
+def is_direct(access: Node) -> bool:
+    return not any(node.op == "load" or node.is_reducer for node in graph_nodes([offset_of(access)]))
+
+
+def fetch_ahead(use: AccessStats, transposes: bool, large: int) -> Prefetch | None:
+    """So many rows as a transpose has would evict each other's early lines from the first level."""
+    loops = [axis for axis in use.loops if axis.kind == "loop" and axis.extent > 1 and use.strides.get(axis)]
+    jump = abs(use.strides[loops[-1]] or 0) * use.itemsize if loops else 0
+    if jump < 64 or use.footprint < large / 4:
+        return None
+    if transposes:
+        return Prefetch(loops[-1], 4, level=2)
+    if not use.is_load:
+        return None
+    if not use.is_streamed or use.footprint < large:
+        return Prefetch(loops[-1], 8) if jump >= FAR_JUMP else None
+    if jump >= 4 * FAR_JUMP and loops[1:]:
+        return Prefetch(loops[-2], 1, level=2)  # down the columns: the same rows, in the next tile
+    if jump * loops[-1].extent <= SHORT_ROW and loops[1:]:
+        return Prefetch(loops[-2], 1)
+    copies = math.prod(axis.extent for axis in use.strides if axis.kind == "unrolled")
+    return Prefetch(loops[-1], max(BYTES_AHEAD // (64 * copies), 1))

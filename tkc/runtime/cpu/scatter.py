@@ -1,0 +1,69 @@
+"""Makes a scatter free of races on a CPU: each block gets its own rows, or its own copy of the destination."""
+
+from __future__ import annotations
+
+from ..graph.affine import strides_of
+from ..graph.nodes import ZERO, Axis, Nest, compute, rebind, size_node, substituted, volume, with_detail
+from ..passes.scatter import is_long_sum, plan_accurately, private_copies
+from ..schedule.nest_stats import NestStats
+from ..schedule.schedule import ceil_div
+from ..schedule.steps import StepList
+from ..schedule.tiling import Strip
+
+
+def plan_cpu_scatter(steps: StepList, stats: NestStats) -> None:
+    nest = stats.nest
+    if copies := copies_for_threads(steps, stats):
+        add_to_private_copies(steps, nest, copies, is_long_sum(nest.effects[0], copies))
+    else:
+        plan_accurately(steps, stats, add_on_cpu)
+
+
+def has_too_few_owners(steps: StepList, stats: NestStats) -> bool:
+    """Whether the parallel axes leave cores idle, and the work is worth sharing out in another way."""
+    nest, update = stats.nest, stats.nest.effects[0]
+    strides = strides_of(update.args[1])
+    side_by_side = volume(axis for axis in nest.outer if abs(strides.get(axis) or 0) <= 2)
+    owners = volume(nest.outer) // min(side_by_side, 128)
+    return bool(update.detail.axes) and owners < 2 * steps.target.processors and steps.is_worthwhile(stats.work, 4)
+
+
+def copies_for_threads(steps: StepList, stats: NestStats) -> int:
+    """0 where they do not pay."""
+    nest, over = stats.nest, stats.nest.effects[0].detail
+    if not has_too_few_owners(steps, stats) or not over.axes[0].exact or over.target.nbytes > 2**20:
+        return 0
+    copies = min(volume([*nest.outer, *over.axes]) // (8 * max(over.target.last + 1, 1)), over.axes[0].extent, 64)
+    return copies if copies >= 2 and steps.allows("private_copies") else 0
+
+
+def add_on_cpu(steps: StepList, nest: Nest) -> None:
+    """In the precision of the destination."""
+    stats = steps.stats(nest)
+    if nest.effects[0].detail.combine != "compensated" and (copies := copies_for_threads(steps, stats)):
+        add_to_private_copies(steps, nest, copies, is_wide=False)
+    elif has_too_few_owners(steps, stats):
+        owners = 1 << min(steps.target.processors, 16).bit_length() - 1
+        steps.add(with_destination_shared_out(nest, owners, steps.tuning.owned_elements))
+    else:
+        steps.add(nest)
+
+
+def add_to_private_copies(steps: StepList, nest: Nest, copies: int, is_wide: bool) -> None:
+    axis = nest.effects[0].detail.axes[0]
+    length = ceil_div(axis.extent, copies)
+    piece = Axis("copy", ceil_div(axis.extent, length), "block")
+    strip = Strip(axis, piece, size_node(("length", piece), length))
+    with private_copies(steps, nest, piece, piece.extent, is_wide) as effects:
+        steps.add(Nest(nest.name, (piece, *nest.outer), tuple(map(strip.guarded_piece, effects))))
+
+
+def with_destination_shared_out(nest: Nest, owners: int, run: int) -> Nest:
+    """Every block goes through all the terms, in order, and takes those that land in its own runs."""
+    owner, effects = Axis("owner", owners, "block"), []
+    for update in nest.effects:
+        linear = [axis for axis, stride in strides_of(update.args[1]).items() if stride and axis in nest.outer]
+        (row,) = substituted([update.args[1]], dict.fromkeys(linear, ZERO))
+        is_own = compute("eq", compute("remainder", compute("quotient", row, run), owners), owner)
+        effects.append(with_detail(rebind(update, update.detail.axes, update.args[3:], is_own), ordered=True))
+    return Nest(nest.name, (owner, *nest.outer), tuple(effects))

@@ -1,0 +1,344 @@
+"""Chooses a nest's SIMD axis, register tile, packed operands and chunks, by estimated cycles.
+
+It rewrites nothing itself: tiling.py and finishing.py carry a schedule out, and say what it must respect.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ..graph.affine import strides_of
+from ..graph.nodes import SMALL_EXTENT, TRUE, Axis, Node, buffer_of, volume
+from ..loops.instructions import LONGEST_STEP
+from ..schedule.nest_stats import AccessStats, NestStats, copies, distinct_copies, trips
+from ..schedule.schedule import UNTILED, Schedule, Tiling, Tilings, ceil_div
+from ..schedule.search import first_tiles, hill_climb
+from ..schedule.target import Target
+from .shuffles import WIDEST_RECORD
+
+CPU_CODE_LIMIT = 2500  # operations in one tile
+CYCLES_AN_OPERATION = 0.35
+BYTES_A_CYCLE = 10  # from memory, for one core
+THOROUGH_CYCLES = 2**20  # beyond which the search starts twice
+CYCLES_A_ROW_MASK = 8  # where the rows of a tile need different masks, which the scalar unit makes
+CYCLES_A_FAR_VECTOR = 1.2  # read from the second-level cache
+CYCLES_A_PARTIAL_STORE = 10  # without AVX-512
+OPERATIONS_A_SPILL = 6  # a store and a load of a vector that has no register
+LINE_BYTES, FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 64, 2**15, 2**20
+FIRST_LEVEL_WAYS = 8
+FEWEST_BLOCKED_TERMS = 512
+ROWS_A_CHUNK = 32  # of a walk down the columns of a large array
+
+
+def is_plain_product(node: Node) -> bool:
+    factors = node.args[0].args if node.op == "sum" and node.args[0].op == "mul" else ()
+    return bool(factors) and all(factor.op == "load" and factor.free < node.args[0].free for factor in factors)
+
+
+class CpuScheduler:
+    def __init__(self, stats: NestStats, vector_bytes: int, registers: int, may_pack: bool, target: Target) -> None:
+        self.launch_cycles = target.tuning.launch_cycles
+        self.stats, self.registers, self.may_pack = stats, registers, may_pack
+        itemsize = 8 if any(node.dtype == "float64" and node.free for node in stats.nodes) else 4
+        self.lanes, self.line = vector_bytes // itemsize, LINE_BYTES // itemsize
+        self.cores = target.processors
+        self.short = stats.unrolled(CPU_CODE_LIMIT // 8)
+        # The tile of a plain product has work enough for its loop, and unrolling it only spoils the packed copies.
+        self.contracted = {axis for node in stats.binders if is_plain_product(node) for axis in node.detail.axes}
+        self.divisible = stats.divisible
+        self.reads = Counter(buffer_of(use.node) for use in stats.uses if use.is_load)
+        self.large = list(
+            {buffer_of(u.node): u for u in stats.uses if u.is_streamed and u.footprint > SECOND_LEVEL_BYTES}.values()
+        )
+        self.large_bytes = sum(math.prod(axis.nominal for axis in use.loops) * use.itemsize for use in self.large)
+
+    def choose(self) -> Schedule:
+        candidates = [(*self.best_tile(vectors), vectors) for vectors in self.vector_choices()]
+        _, sizes, vectors = min(candidates, key=lambda candidate: candidate[0])
+        return self.completed(vectors, sizes)
+
+    def completed(self, vectors: Sequence[Axis], sizes: dict[Axis, int]) -> Schedule:
+        tilings = self.tilings(vectors, sizes)
+        cycles = self.cycles(tilings)
+        packed = [use for use in self.stats.uses if self.access_cycles(use, tilings)[1]]
+        streamed = [use for use in self.stats.uses if use not in packed]
+        order = sorted(self.stats.nest.outer, key=lambda axis: -self.fresh_lines(axis, tilings))
+        across = "outputs" if set(vectors) & set(order) else "the inner loops"
+        reason = f"lanes across {across} cost least" if vectors else "no axis suits SIMD"
+        chunks = self.chunks(cycles, tilings, streamed)
+        return Schedule(
+            tilings,
+            order,
+            packed=[node for use in packed for node in (use.node, *use.twins)],
+            chunks=chunks,
+            cycles=cycles,
+            reason=reason,
+        )
+
+    def vector_choices(self) -> Iterator[list[Axis]]:
+        stats = self.stats
+        yield from ([axis] for axis in stats.nest.outer if self.may_vectorise([axis]))
+        chosen: list[Axis] = []
+        short = {axis: axis.extent for axis in self.short}
+        best = self.cycles(self.tilings(chosen, short))
+        while True:
+            trials = [[*chosen, axis] for axis in stats.inner if axis not in chosen and stats.may_reorder(axis)]
+            scored = [
+                (self.cycles(self.tilings(trial, {a: n for a, n in short.items() if a not in trial})), trial)
+                for trial in trials
+                if self.may_vectorise(trial)
+            ]
+            if not chosen:  # a tile can redeem an axis that is slow alone, as in a transpose
+                yield from (trial for _, trial in scored if len(stats.top) == 1)
+            if not scored or min(cost for cost, _ in scored) >= best:
+                break
+            best, chosen = min(scored, key=lambda pair: pair[0])
+        if len(chosen) != 1 or len(stats.top) != 1:
+            yield chosen
+
+    def may_vectorise(self, axes: Sequence[Axis]) -> bool:
+        return (
+            axes[-1].extent > 2
+            and axes[-1].kind == "loop"
+            and all(len(varying.intersection(axes)) <= 1 for varying in self.stats.varying)
+        )
+
+    def tilings(self, vectors: Sequence[Axis], sizes: dict[Axis, int]) -> dict[Axis, Tiling]:
+        tilings = {axis: Tiling(width=size) for axis, size in sizes.items() if size > 1}
+        lanes = {axis: min(self.lanes, 1 << (axis.extent - 1).bit_length()) for axis in vectors}
+        return tilings | {axis: Tiling(sizes.get(axis, 1), 1, lanes[axis], vector=True) for axis in vectors}
+
+    def options(self, vectors: Sequence[Axis]) -> dict[Axis, list[int]]:
+        stats, options = self.stats, {}
+        for axis in (*stats.nest.outer, *stats.inner):
+            if axis in vectors:
+                is_long = axis in stats.inner and axis.nominal > 8 * self.lanes  # three vectors seldom divide it
+                whole = min(ceil_div(axis.nominal, self.lanes), 8)
+                counts = (1, 2, 4, 8) if is_long else sorted({1, 2, 3, 4, whole})
+                options[axis] = [count for count in counts if count <= whole]
+            elif axis in self.short:
+                options[axis] = [1, axis.extent]
+            elif axis in stats.nest.outer and axis.kind == "loop" and not self.is_batch(axis):
+                sizes = {1, 2, 4, 6, 8, 12, self.lanes, self.line, axis.extent if axis.extent <= SMALL_EXTENT else 1}
+                options[axis] = sorted(size for size in sizes if size <= axis.extent)
+            elif axis in stats.inner and axis.exact and stats.may_reorder(axis):
+                unrolls = (1, self.lanes) if axis in self.contracted else (1, 2, 4, 8, self.line)
+                options[axis] = [size for size in unrolls if size <= axis.extent]
+        return options
+
+    def is_batch(self, axis: Axis) -> bool:
+        """Whether a tile along it would share no operand and no cache line, and crowd out a tile that does."""
+        outer = self.stats.nest.outer
+        looped = [use for use in self.stats.uses if use.is_load and use.loops != outer]
+        sharing = [other for other in outer if any(other not in use.strides for use in looped)]
+        return volume(sharing) > 4 * self.lanes and all(abs(use.strides.get(axis) or 0) >= self.line for use in looped)
+
+    def best_tile(self, vectors: Sequence[Axis]) -> tuple[float, dict[Axis, int]]:
+        def cost(sizes: dict[Axis, int]) -> float:
+            return self.cycles(self.tilings(vectors, sizes))
+
+        options = self.options(vectors)
+        short = {axis: axis.extent for axis in self.short if axis not in vectors}
+        starts = first_tiles({axis: sizes for axis, sizes in options.items() if axis not in vectors})
+        likeliest = min((short | start for start in starts), key=cost)
+        is_worth_more = cost(likeliest) > THOROUGH_CYCLES and likeliest != short
+        results = [hill_climb(start, options, cost) for start in [likeliest] + [short] * is_worth_more]
+        return min(results, key=lambda result: result[0])
+
+    def cycles(self, tilings: Tilings) -> float:
+        stats, tiles = self.stats, trips(tilings, self.stats.nest.outer)
+        operations = sum(cost * trips(tilings, loops) * copies(tilings, axes) for axes, loops, cost in stats.operations)
+        arithmetic = CYCLES_AN_OPERATION * operations
+        accesses = sum(self.access_cycles(use, tilings)[0] for use in stats.uses)
+        accesses += sum(self.collecting_cycles(node, tilings) for node in stats.collected)
+        total, waiting = max(arithmetic, accesses) + 0.2 * min(arithmetic, accesses) + 2 * tiles, 0.0
+        for node in stats.binders:
+            runs = trips(tilings, stats.loops_around(node.free))
+            steps = trips(tilings, node.detail.axes)
+            if node.is_reducer and any(tilings.get(axis, UNTILED).vector for axis in node.detail.axes):
+                total += 8 * runs * copies(tilings, node.free)
+            if steps > 1:
+                total += runs * (0.25 * steps + 4)
+                waiting = max(waiting, runs * steps * self.latency(node, tilings) * min(steps / 32, 1))
+        total = math.hypot(max(total, waiting), self.memory_cycles(tilings))
+        idle = 1 if self.divisible else max(min(self.cores, total / self.launch_cycles) / tiles, 1)
+        size = stats.code_size(tilings)
+        return total * self.spilling(tilings, size) * idle * (1 + size / 6000 + 4 * max(size / CPU_CODE_LIMIT - 1, 0))
+
+    def spilling(self, tilings: Tilings, size: float) -> float:
+        """The slowdown from a lack of registers, which is small where each term takes many operations."""
+        live = self.live_vectors(tilings)
+        if (crowding := live / (self.registers * 0.75)) <= 1:
+            return 1.0
+        terms = sum(copies(tilings, node.args[0].free) for node in self.stats.binders if node.is_reducer)
+        return min(crowding**2, 1 + (1 - 1 / crowding) * OPERATIONS_A_SPILL * max(live, terms) / size)
+
+    def collecting_cycles(self, collect: Node, tilings: Tilings) -> float:
+        """Sums along a loop of columns are in memory, and lanes that lie along the rows must first be added up."""
+        columns = self.stats.columns_of(collect)
+        if trips(tilings, columns) == 1:
+            return 0.0
+        each = 2 if any(tilings.get(axis, UNTILED).vector for axis in columns) else 12
+        return each * trips(tilings, [*self.stats.nest.outer, *collect.detail.axes]) * copies(tilings, columns)
+
+    def live_vectors(self, tilings: Tilings) -> int:
+        """The accumulators, the window that a stencil slides along its tile, and the terms of sums in memory."""
+        stats = self.stats
+        sliding = [use for use in stats.uses if distinct_copies(tilings, use) < copies(tilings, use.strides)]
+        window = max((copies(tilings, set(use.strides).intersection(stats.nest.outer)) for use in sliding), default=0)
+        shared = max(
+            (2 * copies(tilings, node.args[0].free) for node in stats.collected if node.detail.axes), default=0
+        )
+        return max(stats.accumulators(tilings), window) + window + shared
+
+    def memory_cycles(self, tilings: Tilings) -> float:
+        """A core fetches a few rows side by side faster than one, but loses track of many."""
+        if not self.large:
+            return 0.0
+        rows = sum(copies(tilings, [a for a, s in use.strides.items() if s and abs(s) > 256]) for use in self.large)
+        return self.large_bytes / BYTES_A_CYCLE * (1 + 0.3 / rows + rows / 200)
+
+    @staticmethod
+    def latency(node: Node, tilings: Tilings) -> float:
+        """Of one iteration, through its accumulator."""
+        if not node.is_reducer:
+            return 8 * node.volatile
+        in_sequence = [axis for axis in node.detail.axes if not tilings.get(axis, UNTILED).vector]
+        return (4 if node.op in ("sum", "prod") else 8) * copies(tilings, in_sequence)
+
+    def access_cycles(self, use: AccessStats, tilings: Tilings) -> tuple[float, bool]:
+        """In all, and whether that is with packing."""
+        lane = next((axis for axis in use.strides if tilings.get(axis, UNTILED).vector), None)
+        lanes, stride = (tilings[lane].width, use.strides[lane]) if lane else (1, 0)
+        units = [axis for axis, step in use.strides.items() if step == 1 and axis in tilings]
+        each = self.vector_cycles(use, tilings, lane) if lane else 0.5
+        is_turned = abs(stride or 0) > WIDEST_RECORD  # so that each copy makes its own reads
+        runs = trips(tilings, use.loops) * (
+            copies(tilings, use.strides) if is_turned else distinct_copies(tilings, use)
+        )
+        least = (
+            CYCLES_A_FAR_VECTOR if lane and use.is_load and self.tile_bytes(use, tilings) > FIRST_LEVEL_BYTES else 0.7
+        )
+        each = max(each, least) if lane else each
+        masking, is_hoisted = self.mask_cycles(use, tilings, lane)
+        each += masking
+        if use.is_load and not lane and self.rows_in_one_set(use, tilings) > FIRST_LEVEL_WAYS:
+            each += 0.3
+        is_reread = volume(use.loops) * use.itemsize >= 128 * use.footprint  # by many tiles
+        # The taps of a window share their cache lines, which a packed copy for each would undo.
+        taps = self.reads[buffer_of(use.node)] if is_hoisted and stride == 1 else 1
+        walked = self.walked_axis(use, tilings)
+        # Unrolling a short walk would hide it, but only a loop sheds its masks away from the edges.
+        if walked and not (is_hoisted and walked.nominal <= SMALL_EXTENT):
+            run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
+            line = 6 if lane else 20 if is_reread and use.footprint > SECOND_LEVEL_BYTES else 2
+            each += line * min(lanes * use.itemsize / run, 1) / taps
+        if self.may_pack and taps == 1 and (lane or (walked and is_reread)) and use.is_packable(tilings):
+            elements = trips(tilings, use.strides) * math.prod(tilings.get(axis, UNTILED).span for axis in use.strides)
+            packing = elements * use.itemsize / (8 if stride == 1 else 4) + self.launch_cycles / 2
+            if (packed := runs * (least if lane else 0.5) + packing) < 0.8 * runs * each:
+                return packed, True
+        return runs * each, False
+
+    def mask_cycles(self, use: AccessStats, tilings: Tilings, lane: Axis | None) -> tuple[float, bool]:
+        """That its mask adds to one read, and whether the mask is made outside the read's inner loops."""
+        if not use.is_load or (mask := use.node.args[1]) is TRUE:
+            return 0.0, False
+        outer = self.stats.nest.outer
+        is_looped, tested = use.loops != outer, mask.free.intersection(outer)
+        is_hoisted = is_looped and tested == mask.free
+        if not lane:
+            return 0.2 if is_hoisted else 1.5, is_hoisted
+        differs_by_row = is_looped and lane in tested and copies(tilings, tested - {lane}) > 1
+        return 0.7 + differs_by_row * CYCLES_A_ROW_MASK, is_hoisted
+
+    @staticmethod
+    def rows_in_one_set(use: AccessStats, tilings: Tilings) -> int:
+        """Of the first-level cache, where more rows than it has ways evict each other."""
+        period = FIRST_LEVEL_BYTES // FIRST_LEVEL_WAYS
+        return copies(tilings, [a for a, step in use.strides.items() if step and step * use.itemsize % period == 0])
+
+    def vector_cycles(self, use: AccessStats, tilings: Tilings, lane: Axis) -> float:
+        """To move one vector between the registers and the first-level cache."""
+        lanes, stride, is_update = tilings[lane].width, use.strides[lane], use.node.op == "update"
+        units = [(axis, tilings.get(axis, UNTILED).width) for axis, step in use.strides.items() if step == 1]
+        if stride == 0 and not is_update:
+            return 0.5
+        if stride == 1:
+            is_partial = not use.is_load and self.lanes < self.line and tilings[lane].span > lane.extent
+            return 0.7 + is_partial * CYCLES_A_PARTIAL_STORE / tilings[lane].unroll
+        is_record = stride and 2 <= stride <= WIDEST_RECORD and not is_update
+        if stride and is_record and (not units or any(width >= min(axis.extent, stride) for axis, width in units)):
+            return min(0.5 + 0.5 * stride, 3.5 if stride >= lanes else math.inf)
+        if stride and abs(stride) <= LONGEST_STEP:
+            return 1.5 * abs(stride) + (0 if use.is_load else 4)
+        if not is_update and (squares := [width for _, width in units if width % lanes == 0]):
+            is_cut = use.footprint > SECOND_LEVEL_BYTES and max(squares) < self.line
+            return (5.5 if is_cut else 3.5) * (1 if use.is_load else 2)  # the rest of each cache line is fetched again
+        if use.is_load and stride is None and strides_of(use.node.args[0], roughly=True).get(lane) == 1:
+            return 4 + 24 * lanes / max(lane.nominal, lanes)  # gathers, but only at the edges
+        return lanes * (1.5 if use.is_load else 3)
+
+    def tile_bytes(self, use: AccessStats, tilings: Tilings) -> int:
+        """That one tile of outputs goes through."""
+        outer = self.stats.nest.outer
+        spans = (
+            tilings.get(a, UNTILED).span if a in outer else a.nominal for a, step in use.strides.items() if step != 0
+        )
+        return min(math.prod(spans) * use.itemsize, use.footprint)
+
+    def walked_axis(self, use: AccessStats, tilings: Tilings) -> Axis | None:
+        """The innermost loop, if each of its steps jumps to new cache lines far away."""
+        inner = use.loops[len(self.stats.nest.outer) :]
+        axis = next((axis for axis in reversed(inner) if trips(tilings, [axis]) > 1), None)
+        if axis is None:
+            return None
+        jump = abs(use.strides.get(axis) or 0) * use.itemsize
+        whole = max(
+            (tilings[unit].span for unit, step in use.strides.items() if step == 1 and unit in tilings), default=1
+        )
+        is_far = jump > max(128, whole * use.itemsize)
+        return axis if is_far and jump * axis.nominal > FIRST_LEVEL_BYTES else None
+
+    def fresh_lines(self, axis: Axis, tilings: Tilings) -> float:
+        """The memory that one step along an outer axis brings in; less where it continues the step before."""
+        total = 0.0
+        for use in self.stats.uses:
+            if axis in use.strides:
+                spans = {
+                    a: tilings.get(a, UNTILED).span if a in self.stats.nest.outer else a.nominal for a in use.strides
+                }
+                run = max(
+                    (spans[a] for a, step in use.strides.items() if step and abs(step) <= LONGEST_STEP), default=1
+                )
+                lines = math.prod(spans.values()) / run * math.ceil(run * use.itemsize / 64)
+                stride = use.strides[axis]
+                continues = stride is not None and abs(stride) <= run * LONGEST_STEP
+                is_cached = 3 * use.footprint <= SECOND_LEVEL_BYTES
+                weight = (0.03 if is_cached else 1) if use.is_load else 0.3 if continues else 1.1
+                jump = 6 if stride and stride * use.itemsize % 1024 == 0 else 2  # such lines evict each other
+                total += lines * (min(run * use.itemsize / 64, 1) if continues else jump) * weight
+        return total
+
+    def chunks(self, cycles: float, tilings: Tilings, streamed: Sequence[AccessStats]) -> int:
+        if not self.divisible:
+            return 1
+        axes = self.divisible[0].detail.axes
+        wanted = min(8 * self.cores, cycles / self.launch_cycles) / trips(tilings, self.stats.nest.outer)
+        for use in streamed:
+            is_large = volume(use.strides) * use.itemsize > 2 * SECOND_LEVEL_BYTES
+            if is_large and self.walked_axis(use, tilings) in axes[:1] and set(use.loops) <= set(use.strides):
+                wanted = max(wanted, axes[0].nominal / ROWS_A_CHUNK)
+        wanted = max(wanted, self.cache_blocks(tilings))
+        return max(min(int(wanted), trips(tilings, axes) // 8), 1)
+
+    def cache_blocks(self, tilings: Tilings) -> float:
+        """The chunks of a long sum within which the operands that many tiles read stay in the second-level cache."""
+        stats, axes = self.stats, self.divisible[0].detail.axes
+        shared = [use for use in stats.uses if not use.is_streamed and any(use.strides.get(axis) for axis in axes)]
+        needed = sum(self.tile_bytes(use, tilings) for use in shared) / (2 * FIRST_LEVEL_BYTES)
+        room = sum(use.footprint for use in shared) / (8 * len(self.divisible) * volume(stats.nest.outer))
+        is_cheap = all(copies(tilings, node.args[0].free) > 4 for node in self.divisible)
+        return min(needed, room, volume(axes) / FEWEST_BLOCKED_TERMS) if needed > 4 and is_cheap else 1

@@ -1,0 +1,104 @@
+"""Marks the loads and stores of a tiled nest that a CPU has a better way to make than lane by lane.
+
+    a gather of x[3 * lane + d] for each d  ->  three plain loads, shuffled
+
+Precondition: the strides that it relies on are constants of the routine, and whole records lie inside the array. The
+nest does not read what it writes there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..cuda.vector_access import unit_axis
+from ..graph.affine import spread_of, strides_of
+from ..graph.nodes import TRUE, Axis, Node, binder, compute, graph_nodes, offset_of, transform, with_args, with_detail
+from ..loops.instructions import LONGEST_STEP
+
+WIDEST_RECORD = 16  # elements that are interleaved by shuffles
+
+
+def with_cpu_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
+    def within_aside(node: Node) -> Node:
+        return with_args(node, with_records_stored_together(node.args)) if node.op == "aside" else node
+
+    return transform(with_records_stored_together(transform(effects, within_aside)), shuffled)
+
+
+def is_fixed_in(access: Node, axis: Axis) -> bool:
+    """A stride that is a parameter of the routine may be another in its next use."""
+    scaled = (node for node in graph_nodes([offset_of(access)]) if node.op == "mul" and axis in node.free)
+    return not any(arg.op == "size" for node in scaled for arg in node.args)
+
+
+def lane_step(access: Node) -> tuple[Axis | None, int | None]:
+    lanes = next((axis for axis in offset_of(access).free if axis.kind == "lanes"), None)
+    if lanes is None:
+        return None, 0
+    return lanes, strides_of(offset_of(access))[lanes] if is_fixed_in(access, lanes) else None
+
+
+def shuffled(node: Node) -> Node:
+    """Where lanes are records of a few elements, move whole records. Where they are rows, turn a square of them."""
+    if node.op not in ("load", "store") or node.volatile:
+        return node
+    (lanes, step), across = lane_step(node), unit_axis(node)
+    if lanes is None or step in (0, 1, -1):
+        return node
+    is_record = step is not None and 2 <= step <= WIDEST_RECORD
+    is_gather = step is None or abs(step) > LONGEST_STEP
+    is_square = across and across.extent % lanes.extent == 0  # or several squares
+    if node.op == "store":
+        is_whole = is_record and across and is_fixed_in(node, across) and across.extent == step
+        is_turned = not is_record and is_gather and is_square and across and is_fixed_in(node, across)
+        return turned(node, across) if is_whole or is_turned else node
+    buffer = node.detail.buffer
+    if is_record and step and node.args[1] is TRUE and spread_of(node.args[0], step):
+        inside = (
+            buffer.first <= node.args[0].low // step * step
+            and (node.args[0].high // step + 1) * step <= buffer.last + 1
+        )
+        if inside:
+            return with_detail(node, width=step)
+    if is_gather and is_square and not any(part.is_reducer for part in graph_nodes(node.args)):
+        return turned(node, across)
+    return node
+
+
+def turned(access: Node, across: Axis | None) -> Node:
+    """Its offset, and a load's mask, are computed for one lane at a time, so their own loads cannot be shuffled."""
+
+    def plain(node: Node) -> Node:
+        return with_detail(node, across=None, width=1) if node.op == "load" else node
+
+    args, by_lane = list(access.args), slice(0, 2) if access.op == "load" else slice(1, 2)
+    args[by_lane] = transform(args[by_lane], plain)
+    return with_detail(with_args(access, args), across=across)
+
+
+def with_records_stored_together(effects: Sequence[Node]) -> list[Node]:
+    """The stores of each element of a record, such as the parts of a complex number, as one over a new axis."""
+    rows: dict[object, dict[int, Node]] = {}
+    for effect in effects:
+        step = lane_step(effect)[1] if effect.op == "store" and not effect.volatile else None
+        if step and 2 <= step <= WIDEST_RECORD and (spread := spread_of(effect.args[1], 1)):
+            first = min(spread[0])
+            shape = frozenset(number - first for number in spread[0])
+            rows.setdefault((effect.detail, effect.args[3:], spread[1], shape, step), {})[first] = effect
+    merged: dict[Node, Node | None] = {}
+    for row in rows.values():
+        for first in sorted(row):
+            places = range(first, first + (lane_step(row[first])[1] or 0))
+            if row[first] not in merged and all(place in row for place in places):
+                merged |= dict.fromkeys(row[place] for place in places)
+                merged[row[first]] = as_one_store([row[place] for place in places])
+    return [kept for effect in effects if (kept := merged.get(effect, effect))]
+
+
+def as_one_store(record: Sequence[Node]) -> Node:
+    element, (value, offset, mask, *counts) = Axis("element", len(record), "unrolled"), record[0].args
+    for place, store in enumerate(record[1:], 1):
+        is_here = compute("eq", element, place)
+        value, mask = compute("select", is_here, store.args[0], value), compute("select", is_here, store.args[2], mask)
+    over = record[0].detail._replace(axes=(*record[0].detail.axes, element))
+    return binder("store", over, value, compute("add", offset, element), mask, [*counts, element.count])

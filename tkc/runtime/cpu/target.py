@@ -1,0 +1,102 @@
+"""The CPU as the planner sees it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..debug import Switches
+from ..graph.nodes import Axis, Buffer, Nest, Node, graph_nodes, volume
+from ..loops.instructions import Routine
+from ..lower.nests import NestLowering
+from ..schedule.launches import Launch, TiledNest
+from ..schedule.nest_stats import OPERATION_COSTS, NestStats
+from ..schedule.schedule import Schedule
+from ..schedule.steps import StepList
+from ..schedule.target import Run, Target
+from ..tuning import CPU_TUNING, Tuning
+from .blas import cpu_gemm
+from .blocks import in_cpu_blocks
+from .emitter import CpuEmitter
+from .host import Processor, host_processor
+from .launch import load_cpu_routine
+from .prefetch import with_cpu_prefetches
+from .scatter import plan_cpu_scatter
+from .schedule import CpuScheduler
+from .shuffles import with_cpu_accesses
+from .unmask_interiors import with_interiors_unmasked
+
+LONG_LAUNCH_OPERATIONS = 2**25  # below this a launch on the CPU is surely over before Ctrl-C would seem slow
+LONG_BLOCK_OPERATIONS = 2**29  # above this a block looks out for Ctrl-C itself
+
+
+class CpuTarget(Target):
+    name = "cpu"
+    operation_costs = OPERATION_COSTS
+    threads_iterations = False
+    transposes_slow_blas = False
+    pads_rows = True
+
+    def __init__(self, tuning: Tuning, switches: Switches, processor: Processor) -> None:
+        super().__init__(tuning, switches)
+        self.processor, self.processors = processor, os.cpu_count() or 1
+
+    def stats(self, nest: Nest) -> NestStats:
+        return NestStats(nest)
+
+    def plan_scatter(self, steps: StepList, stats: NestStats) -> None:
+        plan_cpu_scatter(steps, stats)
+
+    def plain_schedule(self, stats: NestStats) -> Schedule:
+        return Schedule(order=stats.nest.outer)
+
+    def best_schedule(self, steps: StepList, stats: NestStats) -> Schedule:
+        vector_bytes, registers = self.processor.vector_bits // 8, self.processor.vector_registers
+        may_pack = steps.may_pack and steps.allows("pack_operands")
+        return CpuScheduler(stats, vector_bytes, registers, may_pack, self).choose()
+
+    def finish(self, steps: StepList, nest: TiledNest, schedule: Schedule) -> TiledNest:
+        grid, effects = in_cpu_blocks(list(nest.grid), nest.effects, schedule.cycles)
+        nest = nest._replace(grid=tuple(grid), effects=effects)
+        if not schedule.cycles:
+            return nest
+        nest = steps.rewritten("vector_access", nest, lambda nest: with_cpu_accesses(nest.effects))
+        return steps.rewritten(
+            "prefetch", nest, lambda nest: with_cpu_prefetches(Nest(nest.name, nest.grid, nest.effects), self.tuning)
+        )
+
+    def lower(self, nest: TiledNest, parameters: Sequence[Buffer | Node]) -> Routine:
+        routine = NestLowering(nest, parameters).routine()
+        if self.switches.allows("unmask_interiors"):
+            return replace(routine, body=with_interiors_unmasked(routine.body))
+        return routine
+
+    def llvm_text(self, routine: Routine) -> str:
+        return CpuEmitter(routine, self.processor).module()
+
+    def load(self, step: Launch, key: str, lower: Callable[[], Routine]) -> Run:
+        if not self.switches.allows("unmask_interiors"):  # the one pass that the nest's fingerprint does not show
+            key += " masked"
+        may_be_long, long_blocks = duration_hints(step)
+        return load_cpu_routine(key, lower, long_blocks).bind(step.blocks, step.parallel, may_be_long)
+
+    def gemm(self, place: tuple[int, int, int], *arguments: Any) -> None:
+        cpu_gemm(*arguments)
+
+    def read(self, address: int, count: int, stream: int) -> Sequence[int]:
+        return (ctypes.c_int64 * count).from_address(address)[:]
+
+
+def host_cpu(switches: Switches) -> CpuTarget:
+    return CpuTarget(CPU_TUNING, switches, host_processor())
+
+
+def duration_hints(step: Launch) -> tuple[bool, bool]:
+    """Whether the launch may be long, as it always may if data bounds a loop; and whether each block is."""
+    nodes = list(graph_nodes(step.nest.effects))
+    operations = sum(volume(node.free) for node in nodes)
+    is_ragged = any(isinstance(node, Axis) and node.is_ragged for node in nodes)
+    return is_ragged or operations > LONG_LAUNCH_OPERATIONS, operations > LONG_BLOCK_OPERATIONS * step.blocks

@@ -1,0 +1,104 @@
+"""Routines compiled for the GPU, which CuPy loads and launches on raw pointers."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable
+
+from ..cache import cached_bytes
+from ..llvm.emitter import argument_formats
+from ..loops.instructions import Routine
+from ..process_state import COMPILE_LOCK
+from .compiler import cuda_ptx, cuda_toolchain, link_cubin
+from .device import device_properties
+
+CUDA_ARGUMENT_LIMIT = 512  # words; a launch takes 4 KB
+
+
+class LaunchArguments(threading.local):
+    """Where a thread packs its arguments, and the pointers to each that the driver copies them through."""
+
+    def __init__(self) -> None:
+        words = (ctypes.c_int64 * CUDA_ARGUMENT_LIMIT)()
+        first = ctypes.addressof(words)
+        self.pointers = (ctypes.c_int64 * len(words))(*range(first, first + ctypes.sizeof(words), 8))
+        self.places = words, ctypes.addressof(self.pointers)
+
+
+LAUNCH_ARGUMENTS = LaunchArguments()
+
+
+def cuda_read(address: int, count: int, stream: int) -> tuple[int, ...]:
+    """Waits for the stream, and reads so many int64 from the device."""
+    import cupy
+
+    runtime, words = cupy.cuda.runtime, (ctypes.c_int64 * count)()
+    runtime.memcpyAsync(ctypes.addressof(words), address, 8 * count, runtime.memcpyDeviceToHost, stream)
+    runtime.streamSynchronize(stream)
+    return tuple(words)
+
+
+class CudaRoutine:
+    def __init__(self, key: str, make: Callable[[], Routine]) -> None:
+        self.key, self.make = key, make
+        self.loaded: dict[int, tuple[int, int, Callable[..., None]]] = {}  # context: function, threads, packer
+        self.load()
+
+    def image(self, cc: tuple[int, int]) -> bytes:
+        routine = self.make()
+        if len(routine.parameters) > CUDA_ARGUMENT_LIMIT:
+            raise ValueError(f"{routine.name} needs more than the {CUDA_ARGUMENT_LIMIT} arguments of a GPU launch")
+        return b"%d\n%s\n%s" % (routine.threads, argument_formats(routine), cuda_ptx(routine, cc).encode())
+
+    def load(self) -> tuple[int, int, Callable[..., None]]:
+        """Loads the routine into the current context, for good: a captured graph may outlive this object."""
+        import cupy
+
+        driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
+        device = runtime.getDevice()
+        if not driver.ctxGetCurrent():  # a thread that has not used the device yet
+            runtime.setDevice(device)
+        context = driver.ctxGetCurrent()
+        with COMPILE_LOCK:
+            if context not in self.loaded:
+                cc = device_properties(device).capability
+                identity = (self.key, cc, cuda_toolchain())
+                threads, formats, ptx = cached_bytes(("ptx", *identity), lambda: self.image(cc)).split(b"\n", 2)
+                try:
+                    module = driver.moduleLoadData(ptx)
+                except driver.CUDADriverError:  # the PTX is newer than the driver
+                    module = driver.moduleLoadData(cached_bytes(("cubin", *identity), lambda: link_cubin(ptx, cc)))
+                name = ptx.partition(b".entry ")[2].partition(b"(")[0].decode().strip()
+                function = driver.moduleGetFunction(module, name)
+                self.loaded[context] = function, int(threads), struct.Struct(formats).pack_into
+        return self.loaded[context]
+
+    def bind(self, blocks: int) -> Callable[..., None]:
+        """Gives `run(stream, *arguments)`, which enqueues the blocks on the current device."""
+        import cupy
+
+        if blocks >= 2**31:
+            raise ValueError(f"a GPU launch cannot have {blocks} blocks")
+        launch, context, loaded = cupy.cuda.driver.launchKernel, cupy.cuda.driver.ctxGetCurrent, self.loaded.get
+
+        def run(stream: int, *arguments: float) -> None:
+            function, threads, pack = loaded(context()) or self.load()
+            words, pointers = LAUNCH_ARGUMENTS.places
+            pack(words, 0, *arguments)
+            launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, 0)
+
+        return run if blocks > 0 else lambda *_: None
+
+
+CUDA_ROUTINES: dict[str, CudaRoutine] = {}
+
+
+def load_cuda_routine(key: str, make: Callable[[], Routine]) -> CudaRoutine:
+    """The routine that `key` stands for: from memory, else from disk, else compiled from `make()`."""
+    if key not in CUDA_ROUTINES:
+        with COMPILE_LOCK:
+            if key not in CUDA_ROUTINES:
+                CUDA_ROUTINES[key] = CudaRoutine(key, make)
+    return CUDA_ROUTINES[key]

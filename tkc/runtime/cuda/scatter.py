@@ -1,0 +1,125 @@
+"""Makes a scatter free of races on a GPU: by atomics, by a thread for each destination, or in fixed point."""
+
+from __future__ import annotations
+
+import math
+
+from ..graph.nodes import (
+    Axis,
+    Buffer,
+    LoadInfo,
+    Nest,
+    Node,
+    compute,
+    conjoin,
+    constant,
+    convert,
+    load_node,
+    rebind,
+    size_node,
+    substituted,
+    volume,
+    with_detail,
+)
+from ..passes.long_scatter import combine_into, in_few_blocks
+from ..passes.scatter import is_long_sum, plan_accurately, private_copies, with_parts
+from ..schedule.nest_stats import NestStats
+from ..schedule.schedule import ceil_div
+from ..schedule.steps import StepList
+
+
+def plan_gpu_scatter(steps: StepList, stats: NestStats) -> None:
+    nest, over = stats.nest, stats.nest.effects[0].detail
+    if steps.may_use_atomics or over.combine != "sum" or "int" in over.target.dtype:
+        if copies := copies_against_contention(steps, nest):
+            add_atomically_to_copies(steps, nest, copies, is_long_sum(nest.effects[0]))
+        else:
+            plan_accurately(steps, stats, add_atomically)
+    elif volume(nest.outer) >= steps.tuning.enough_owners or volume(over.axes) <= steps.tuning.short_owned_loop:
+        plan_accurately(steps, stats, add_in_order)
+    else:
+        add_in_fixed_point(steps, nest)
+
+
+def add_in_order(steps: StepList, nest: Nest) -> None:
+    """Each thread owns the elements that it adds to. Counts need no order, and have few owners."""
+    if nest.effects[0].args[0].dtype == "int64":
+        return add_atomically(steps, nest)
+    steps.add(nest._replace(effects=tuple(with_detail(effect, ordered=True) for effect in nest.effects)))
+
+
+def copies_against_contention(steps: StepList, nest: Nest) -> int:
+    """0 where they do not pay."""
+    over = nest.effects[0].detail
+    terms, size = volume([*nest.outer, *over.axes]), max(over.target.last + 1, 1)
+    copies = min(terms // (64 * size), steps.tuning.uncontended_elements // size)
+    return (
+        copies
+        if over.axes and copies >= 4 and steps.allows("private_copies") and steps.is_worthwhile(terms, 0.02)
+        else 0
+    )
+
+
+def add_atomically(steps: StepList, nest: Nest) -> None:
+    """In the precision of the destination."""
+    if nest.effects[0].detail.combine != "compensated" and (copies := copies_against_contention(steps, nest)):
+        add_atomically_to_copies(steps, nest, copies, is_wide=False)
+    else:
+        steps.add(in_few_blocks(steps, with_loops_parallel(nest)))
+
+
+def add_atomically_to_copies(steps: StepList, nest: Nest, copies: int, is_wide: bool) -> None:
+    over = nest.effects[0].detail
+    copy = compute("remainder", compute("quotient", over.axes[0], 32), size_node(("copies", over.target), copies))
+    with private_copies(steps, nest, copy, copies, is_wide) as effects:
+        steps.add(in_few_blocks(steps, with_loops_parallel(nest._replace(effects=effects))))
+
+
+def with_loops_parallel(nest: Nest) -> Nest:
+    axes = nest.effects[0].detail.axes
+    whole = [axis for axis in axes if axis.exact]
+    fresh = {axis: axis.twin() for axis in whole}
+    effects = []
+    for effect in nest.effects:
+        kept = [(axis, count) for axis, count in zip(axes, effect.args[3:], strict=True) if axis not in fresh]
+        effects.append(rebind(effect, [axis for axis, _ in kept], [count for _, count in kept]))
+    return Nest(nest.name, (*nest.outer, *fresh.values()), substituted(effects, fresh))
+
+
+def add_in_fixed_point(steps: StepList, nest: Nest) -> None:
+    """Integer sums do not depend on their order. Each destination takes its scale from its largest term."""
+    target, name = nest.effects[0].detail.target, nest.name
+    dtype = target.dtype
+    terms = min(math.prod(axis.extent for axis in nest.effects[0].detail.axes), 2**36).bit_length()
+    bits, precision, tiny = 61 - terms, 24 if dtype == "float32" else 53, 2.0 ** (-126 if dtype == "float32" else -1022)
+    largest = Buffer(f"{name}_largest", dtype, 0, target.last)
+    places = [size_node(("digit", largest, n), n * (target.last + 1)) for n in range(ceil_div(terms + precision, bits))]
+    digits = Buffer(f"{name}_digits", "int64", 0, places[-1].low + target.last)
+    radix = convert(size_node(("radix", largest), 2**bits), dtype)
+
+    def scale(offset: Node, mask: Node) -> Node:
+        return compute("max", compute("binade", load_node(LoadInfo(largest), offset, mask)), constant(tiny, dtype))
+
+    measure, add = [], []
+    for update in nest.effects:
+        value, offset, mask = update.args[:3]
+        size = compute("abs", value)
+        finite = compute("lt", size, constant(math.inf, dtype))
+        counts = conjoin(mask, finite, compute("ne", value, constant(0, dtype)))
+        measure.append(with_parts(update, size, offset, counts, largest, "max"))
+        measure.append(with_parts(update, value, offset, conjoin(mask, compute("not", finite)), target, "sum"))
+        rest = compute("div", value, scale(offset, counts))
+        for place in places:
+            rest = compute("mul", rest, radix)
+            whole = compute("round", rest)
+            add.append(with_parts(update, whole, compute("add", place, offset), counts, digits, "sum"))
+            rest = compute("sub", rest, whole)
+    steps.fill(f"{name}_clear", [largest], 0)
+    steps.fill(f"{name}_clear", [digits], 0)
+    add_atomically(steps, Nest(f"{name}_measure", nest.outer, tuple(measure)))
+    add_atomically(steps, Nest(name, nest.outer, tuple(add)))
+    element, total = Axis("k", target.last + 1), constant(0, dtype)
+    for place in reversed(places):
+        digit = load_node(LoadInfo(digits), compute("add", place, element))
+        total = compute("div", compute("add", total, convert(digit, dtype)), radix)
+    combine_into(steps, name, target, element, "add", compute("mul", total, scale(element, conjoin())))

@@ -1,0 +1,111 @@
+"""A GPU as the planner sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..debug import Switches
+from ..graph.nodes import ZERO, Axis, Buffer, LoadInfo, Nest, Node, compute, load_node
+from ..loops.instructions import Routine
+from ..lower.nests import NestLowering
+from ..schedule.launches import Gemm, Launch, TiledNest
+from ..schedule.nest_stats import NestStats, trips
+from ..schedule.schedule import Schedule
+from ..schedule.steps import StepList
+from ..schedule.target import Run, Target
+from ..schedule.tiling import Split
+from ..tuning import CUDA_TUNING, Tuning
+from .blas import cublas_workspace_bytes, cuda_gemm
+from .coalesce_stores import staged_records
+from .compiler import cuda_ptx, nvvm_text
+from .costs import GPU_OPERATION_COSTS
+from .device import GpuProperties, device_properties, import_cupy
+from .launch import cuda_read, load_cuda_routine
+from .parallel_scan import plan_linear_scan
+from .prefetch import with_gpu_prefetches
+from .scatter import plan_gpu_scatter
+from .schedule import best_cuda_schedule, plain_cuda_schedule
+from .shared_memory import with_operands_staged
+from .unroll_loops import unroll_hints
+from .vector_access import with_vector_accesses
+
+
+class CudaTarget(Target):
+    name = "cuda"
+    operation_costs = GPU_OPERATION_COSTS
+    threads_iterations = True
+    transposes_slow_blas = True
+    pads_rows = False
+
+    def __init__(self, tuning: Tuning, switches: Switches, properties: GpuProperties) -> None:
+        super().__init__(tuning, switches)
+        self.processors, self.capability = properties
+
+    def stats(self, nest: Nest) -> NestStats:
+        return NestStats(nest, self.operation_costs, roughly=True)
+
+    def plan_scatter(self, steps: StepList, stats: NestStats) -> None:
+        plan_gpu_scatter(steps, stats)
+
+    def plan_parallel_scan(self, steps: StepList, scan: Nest, in_order: Nest) -> bool:
+        return plan_linear_scan(steps, scan, in_order)
+
+    def plain_schedule(self, stats: NestStats) -> Schedule:
+        return plain_cuda_schedule(stats)
+
+    def best_schedule(self, steps: StepList, stats: NestStats) -> Schedule:
+        schedule = best_cuda_schedule(steps, stats)
+        if steps.gate and trips(schedule.tilings, stats.nest.outer) >= self.tuning.unsplit_fallback_blocks:
+            schedule.chunks = 1  # a merge would cost its launch in every call, though it seldom runs
+        return schedule
+
+    def stage_operands(self, nest: Nest, schedule: Schedule, splits: Mapping[Axis, Split]) -> tuple[Nest, list[Axis]]:
+        return with_operands_staged(nest, schedule, splits)
+
+    def coalesce_stores(
+        self, effects: Sequence[Node], outer: Sequence[Split], threads: int
+    ) -> tuple[list[Node], list[Node]]:
+        return staged_records(effects, outer, threads, self.tuning)
+
+    def finish(self, steps: StepList, nest: TiledNest, schedule: Schedule) -> TiledNest:
+        nest = steps.rewritten("vector_access", nest, lambda nest: with_vector_accesses(nest.effects))
+        nest = steps.rewritten("prefetch", nest, lambda nest: with_gpu_prefetches(nest.effects, self.tuning))
+        if steps.gate:  # the routine tests the flag itself, so that the host need not wait
+            nest = nest._replace(gate=compute("ne", load_node(LoadInfo(steps.gate), ZERO), 0))
+        if schedule.cycles and steps.allows("unroll_loops") and (hints := unroll_hints(nest.effects)):
+            steps.record("unroll_loops", nest.name)
+            nest = nest._replace(unroll=hints)
+        return nest
+
+    def lower(self, nest: TiledNest, parameters: Sequence[Buffer | Node]) -> Routine:
+        return NestLowering(nest, parameters).routine()
+
+    def llvm_text(self, routine: Routine) -> str:
+        return nvvm_text(routine, self.capability)
+
+    def ptx(self, routine: Routine) -> str:
+        return cuda_ptx(routine, self.capability)
+
+    def load(self, step: Launch, key: str, lower: Callable[[], Routine]) -> Run:
+        return self.load_routine(key, lower, step.blocks)
+
+    def load_routine(self, key: str, make: Callable[[], Routine], blocks: int) -> Run:
+        return load_cuda_routine(key, make).bind(blocks)
+
+    def blas_workspace(self, step: Gemm) -> Buffer:
+        m, n, _, batch = step.extents
+        size = cublas_workspace_bytes(m * n * batch * step.parts * step.c.buffer.itemsize)
+        return Buffer("cublas", "uint8", 0, size - 1)
+
+    def gemm(self, place: tuple[int, int, int], *arguments: Any) -> None:
+        cuda_gemm(place, *arguments)
+
+    def read(self, address: int, count: int, stream: int) -> Sequence[int]:
+        return cuda_read(address, count, stream)
+
+
+def installed_gpu(switches: Switches, ordinal: int | None) -> CudaTarget:
+    """None is the current device. Making another one current to ask it would start a context there."""
+    runtime = import_cupy().cuda.runtime
+    return CudaTarget(CUDA_TUNING, switches, device_properties(runtime.getDevice() if ordinal is None else ordinal))

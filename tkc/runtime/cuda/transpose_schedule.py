@@ -1,0 +1,47 @@
+"""Chooses a GPU block's tile for a nest that reads across the rows that it writes.
+
+It rewrites nothing itself: tiling.py and finishing.py carry a schedule out, and say what it must respect.
+"""
+
+from __future__ import annotations
+
+from ..graph.nodes import Axis
+from ..schedule.nest_stats import AccessStats, NestStats
+from ..schedule.schedule import Schedule, Tiling
+from ..schedule.steps import StepList
+from .shared_memory import SHARED_BYTES, TileSource, tile_bytes
+
+GPU_BYTES_A_CYCLE = 2000
+
+
+def staged_transpose(steps: StepList, stats: NestStats) -> Schedule | None:
+    """Not where 16 bytes can move at a time: a thread then turns its own square as quickly."""
+    if stats.inner or any(effect.op not in ("store", "collect") or effect.volatile for effect in stats.nest.effects):
+        return None
+    side = steps.tuning.transposed_side
+
+    def unit_of(use: AccessStats) -> Axis | None:
+        return next((axis for axis, step in use.strides.items() if step in (1, 2) and 2 * axis.extent >= side), None)
+
+    written = max((use for use in stats.uses if not use.is_load), key=lambda use: use.footprint)
+    along = unit_of(written)
+    crossing = [use for use in stats.uses if use.is_plain and use.is_streamed and unit_of(use) not in (None, along)]
+    crossing = [use for use in crossing if along in use.strides and use.node.dtype in ("float32", "float64")]
+    across = crossing and unit_of(crossing[0])
+    if not along or not across:
+        return None
+    staged = [use.node for use in crossing if unit_of(use) is across]
+    is_wide = along.extent % 4 == 0 and all(TileSource(node).width == 4 for node in staged)
+    if not steps.decide("stage_tiles", stats.nest, not is_wide):
+        return None
+    width, rows = side // 2, side // 8
+    tilings = {along: Tiling(2, width), across: Tiling(8, rows)}
+    while tile_bytes(staged, tilings) > SHARED_BYTES / 2:
+        if tilings[across].unroll == 2:
+            return None
+        tilings = {along: Tiling(1, width), across: Tiling(4 if tilings[along].unroll > 1 else 2, rows)}
+    order = [axis for axis in stats.nest.outer if axis is not along] + [along]
+    cycles, reason = sum(use.footprint for use in stats.uses) / GPU_BYTES_A_CYCLE, "reads lie across the writes"
+    return Schedule(
+        tilings, order, {along: 1, across: width}, width * rows, staged=staged, cycles=cycles, reason=reason
+    )

@@ -1,0 +1,70 @@
+"""Marks the loads and stores of a tiled nest that can move several elements of an unrolled axis at once.
+
+    x[4 * n], ..., x[4 * n + 3]  ->  one access of 16 bytes
+
+Precondition: the array and the offset are aligned to the width, the whole group lies inside the array, and one mask
+holds for all of it. The nest does not read what it writes there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..graph.affine import multiple_of, spread_of, strides_of
+from ..graph.nodes import (
+    ZERO,
+    Axis,
+    Node,
+    buffer_of,
+    graph_nodes,
+    load_node,
+    offset_of,
+    substituted,
+    transform,
+    with_detail,
+)
+
+
+def unit_axis(access: Node) -> Axis | None:
+    strides = strides_of(offset_of(access))
+    return next((axis for axis, stride in strides.items() if stride == 1 and axis.kind == "unrolled"), None)
+
+
+def with_vector_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
+    """On a GPU, fetch the aligned 8 or 16 bytes around an element, where the thread needs most of them."""
+    loads = [node for node in graph_nodes(effects) if node.op == "load" and not node.volatile]
+    widths: dict[Node, int] = {}
+    for width in (2, 4):
+        groups: dict[object, tuple[set[int], list[Node]]] = {}
+        for load in loads:
+            buffer, (offset, mask) = load.detail.buffer, load.args
+            is_whole = buffer.aligned and buffer.first % width == 0 and (buffer.last + 1) % width == 0
+            if is_whole and width * buffer.itemsize in (8, 16) and (spread := spread_of(offset, width)):
+                strides = strides_of(offset)
+                if all(axis.kind != "unrolled" or (strides.get(axis) or 0) % width == 0 for axis in mask.free):
+                    constants, members = groups.setdefault((buffer, spread[1], mask), (set(), []))
+                    constants |= spread[0]
+                    members.append(load)
+        for constants, members in groups.values():
+            if 2 * len(constants) > width * len({number // width for number in constants}):
+                widths |= dict.fromkeys(members, width)
+    done: dict[Node, Node] = {}
+    for load in (load for load in loads if load in widths):
+        done[load] = load_node(load.detail._replace(width=widths[load]), *transform(load.args, given=done))
+    return transform(effects, with_vector_store, done)
+
+
+def is_widenable(effect: Node) -> bool:
+    is_float_sum = effect.op == "update" and effect.detail.combine == "sum" and effect.args[0].dtype == "float32"
+    return effect.op == "store" or is_float_sum
+
+
+def with_vector_store(node: Node) -> Node:
+    if not is_widenable(node) or node.volatile or not (across := unit_axis(node)) or across in node.args[2].free:
+        return node
+    buffer, (start,) = buffer_of(node), substituted([offset_of(node)], {across: ZERO})
+    if across.extent not in (2, 4) or across.extent * buffer.itemsize not in (8, 16):
+        return node
+    if not buffer.aligned or multiple_of(start) % across.extent:
+        return node
+    return with_detail(node, across=across)

@@ -1,0 +1,1 @@
+"""Adapters for the arrays of other libraries."""

@@ -1,0 +1,1 @@
+"""CuPy's arrays and CUDA graphs."""

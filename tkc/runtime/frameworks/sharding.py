@@ -1,0 +1,155 @@
+"""What Dask and DTensor share: a call is cut along the sizes that the compiler allows, and its pieces are merged."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from ..call.binding import BoundTask
+from ..call.library import NUMBER_TYPES, ArrayLibrary
+from ..call.placement import library_of, place_values
+from ..call.signature import Declaration, KernelTask
+from ..call.task_derivatives import complete_backward
+from ..interface import SizeCut
+
+
+def run_piece(task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
+    """Runs a task on the chunks at hand. Residuals never travel: a backward task computes its own."""
+    library, values = place_values(task.declaration, task.inputs, values, None)
+    if task.program == "backward":
+        if task.definition.checked and task.settings.check:  # the gradients may not read every subscript
+            plain = task.declaration.plain_call._replace(settings=task.settings)
+            library.run(plain, values[: len(plain.inputs)])
+        task, values = complete_backward(library.run, task, values)
+    return library.run(task, values)
+
+
+def ordered_merge(cuts: Sequence[SizeCut | None], result: str) -> SizeCut | None:
+    """The cut, of which there is at most one, whose pieces of that result merge by min, max or logsumexp."""
+    return next((cut for cut in cuts if cut and cut.merges.get(result, "sum") != "sum"), None)
+
+
+def shifts_of(cut: SizeCut) -> dict[str, str]:
+    """A logsumexp is two results, whose sum it is: for each rest, the shift, which is its largest term or else 0."""
+    return {rest: shift for shift, rest in pairwise(cut.merges) if cut.merges[rest] == "logsumexp"}
+
+
+class CutCall:
+    """A task and its inputs, without residuals, and with every array at its full shape."""
+
+    def __init__(self, library: DistributedLibrary, task: KernelTask, values: Sequence[Any]) -> None:
+        declaration = task.declaration
+        self.bound = BoundTask(task, [(library_of(one) or library).describe(one, layout=False) for one in values])
+        binding = self.bound.binding
+        self.inputs: dict[str, Any] = {}
+        self.masks: dict[str, str] = {}  # argument of the masked kernel: result
+        if declaration.masked:
+            merges = [item for cut in declaration.definition.cuts for item in cut.merges.items()]
+            contested = [name for name in declaration.results if {(name, "min"), (name, "max")} & {*merges}]
+            self.masks = dict(zip(declaration.masked.operands[len(declaration.operands) :], contested, strict=True))
+        for slot, value in zip(task.inputs, values, strict=True):
+            if slot.startswith("saved:") or slot in declaration.results:
+                continue
+            if not isinstance(value, NUMBER_TYPES):
+                value = library.spread(value, binding.shapes[self.origin(slot)])
+                if getattr(declaration.arguments.get(slot), "type", "") in ("real", "complex") and value.ndim:
+                    value = library.cast(value, self.widened(self.bound.operands[slot].dtype))
+            self.inputs[slot] = value
+        outputs = tuple(slot for slot in task.outputs if not slot.startswith("saved:"))
+        self.task = task._replace(outputs=outputs, extras=tuple(self.inputs)[len(declaration.operands) :])
+
+    def widened(self, dtype: str) -> str:
+        """Every piece and stage must compute in the call's precision, and no half may be merged."""
+        double = self.bound.binding.precision == "float64"
+        return (("float32", "float64"), ("complex64", "complex128"))[dtype.startswith("complex")][double]
+
+    def origin(self, slot: str) -> str:
+        return self.masks.get(slot) or self.bound.origin(slot) or slot
+
+    def forward_task(self, *results: str) -> KernelTask:
+        return self.task._replace(program="forward", outputs=results, extras=())
+
+    def census_task(self, result: str) -> KernelTask | None:
+        """Gives 0 for the entries of a min or max that have a term, unless a piece is sure to have one for each."""
+        census = self.task.declaration.census
+        return self.forward_task(result)._replace(declaration=census) if census and result in census.results else None
+
+    def axis(self, cut: SizeCut, slot: str) -> int | None:
+        return cut.axes.get(self.origin(slot))
+
+
+class DistributedLibrary(ArrayLibrary):
+    is_distributed = True
+    ordered_programs: tuple[str, ...]  # those that may be cut across a min, max or logsumexp
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        raise NotImplementedError
+
+    def spread(self, array: Any, shape: Sequence[int]) -> Any:
+        raise NotImplementedError
+
+    def choose(self, call: CutCall, cuts: Sequence[SizeCut]) -> Sequence[SizeCut | None]:
+        """The cuts that the inputs' layouts ask for."""
+        raise NotImplementedError
+
+    def run_pieces(self, call: CutCall, cuts: Sequence[Any]) -> Sequence[Any]:
+        """The merged outputs."""
+        raise NotImplementedError
+
+    def device_of(self, array: Any) -> str | None:
+        return None
+
+    def is_traced(self, values: Sequence[Any]) -> bool:
+        return True
+
+    def run_into(self, task: KernelTask, values: Sequence[Any], targets: Sequence[Any]) -> None:
+        raise TypeError(f"{task.declaration.name}: there is no out for {self.name} arrays; use the result")
+
+    def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
+        call, definition = CutCall(self, task, values), task.declaration.definition
+        found = {}
+        if call.task.outputs:
+            allowed = [
+                cut
+                for cut in definition.cuts
+                if (task.settings.check or not definition.checked)  # else a bad subscript fills whole results
+                and (task.program == "forward" or (task.program == "backward" and call.task.extras) or not cut.stages)
+                and (task.program in self.ordered_programs or set(cut.merges.values()) <= {"sum"})
+            ]
+            cuts = self.choose(call, allowed)
+            if staged := next((cut for cut in cuts if cut and cut.stages), None):
+                outputs = run_stages(self, call, staged)
+            else:
+                outputs = self.run_pieces(call, cuts)
+            found = dict(zip(call.task.outputs, outputs, strict=True))
+        formats = zip(task.outputs, map(call.bound.format_of, task.outputs), strict=True)
+        return [self.cast(found[slot], like[1]) if like else 0.0 for slot, like in formats]
+
+
+def run_stages(library: DistributedLibrary, call: CutCall, cut: SizeCut) -> Sequence[Any]:
+    """Merges the reducers' states, then runs what follows them, once. Gradients go through both in reverse."""
+    task, binding = call.task, call.bound.binding
+    before, after = task.declaration.stages[cut.size]
+    known = dict(call.inputs)
+
+    def run_stage(stage: Declaration, outputs: Sequence[str], cotangents: Mapping[str, Any]) -> dict[str, Any]:
+        settings = task.settings._replace(integers=tuple(binding.sizes[name] for name in stage.integers))
+        staged = KernelTask(stage, settings, "backward" if cotangents else "forward", (*outputs,), (*cotangents,))
+        values = [*(known[name] for name in stage.operands), *cotangents.values()]
+        return dict(zip(outputs, library.run(staged, values) if outputs else (), strict=True))
+
+    for name, state in run_stage(before, tuple(before.results), {}).items():
+        is_generic = before.results[name].type in ("real", "complex")
+        known[name] = library.cast(state, call.widened(library.outline(state).dtype)) if is_generic else state
+    cotangents = {slot: call.inputs[slot] for slot in task.extras}
+    if task.program == "forward":
+        return list(run_stage(after, task.outputs, {}).values())
+    shifts = {shift for own in before.definition.cuts for shift in shifts_of(own).values()}
+    varying = [name for name in before.results if name not in shifts]  # a logsumexp's gradient goes through its rest
+    wanted = [*task.outputs, *(f"grad:{name}" for name in varying)]
+    late = run_stage(after, [slot for slot in wanted if slot.removeprefix("grad:") in after.arguments], cotangents)
+    states = {f"cot:{name}": late[f"grad:{name}"] for name in varying}
+    early = run_stage(before, [slot for slot in task.outputs if slot.removeprefix("grad:") in before.arguments], states)
+    found = early | late | {slot: early[slot] + late[slot] for slot in early if slot in late}
+    return [found[slot] for slot in task.outputs]

@@ -1,0 +1,122 @@
+"""Makes a traced graph total: every node may then be evaluated anywhere, whatever branch it was under.
+
+    x[i - 1] if i > 0 else 0  ->  select(i > 0, load(x, i - 1, mask=i > 0), 0)
+
+Precondition: only reads and bounds checks can do harm in an untaken branch. A read goes without a mask only if its
+whole range of offsets lies inside its array, and the nest does not write that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from .affine import strides_of
+from .nodes import (
+    TRUE,
+    Axis,
+    BinderInfo,
+    Node,
+    compute,
+    conditions_of,
+    conjoin,
+    graph_nodes,
+    is_safe_load,
+    size_node,
+    transform,
+    with_args,
+)
+
+
+def only_where(node: Node, condition: Node) -> Node:
+    """A load that could stray, or a bounds check, that does nothing unless `condition` holds."""
+    if node.op != "check" and (node.op != "load" or is_safe_load(node)):
+        return node
+    if (
+        node.op == "load"
+        and not node.volatile
+        and (not condition.free <= node.free or waits_needlessly(node, condition))
+    ):
+        # Staying inside the array will do, and spares the load the condition's other axes and reads.
+        offset, buffer = node.args[0], node.detail.buffer
+        first, last = (size_node((buffer, end), getattr(buffer, end)) for end in ("first", "last"))
+        condition = conjoin(compute("ge", offset, first), compute("le", offset, last))
+    return with_args(node, [*node.args[:-1], conjoin(condition, node.args[-1])])
+
+
+def waits_needlessly(load: Node, condition: Node) -> bool:
+    reads = [any(part.op == "load" for part in graph_nodes([node])) for node in (load.args[0], condition)]
+    return reads == [False, True]
+
+
+def guarded(effects: Sequence[Node]) -> tuple[Node, ...]:
+    """Push the conditions of selects, filters and uneven loops down to the reads below them."""
+    versions: dict[Node, list[tuple[set[Node], Node]]] = {}
+
+    def visit(node: Node, path: Node) -> Node:
+        if not node.risky:
+            return node
+        conditions = set(conditions_of(path))
+        for needed, version in versions.setdefault(node, []):
+            if needed <= conditions:
+                return version
+        version = only_where(with_args(node, visit_args(node, path)), path)
+        versions[node].append((conditions, version))
+        return version
+
+    def visit_args(node: Node, path: Node) -> list[Node]:
+        if isinstance(node.detail, BinderInfo):
+            counts, inside = [], path
+            for axis, count in zip(node.detail.axes, node.args[3:], strict=True):
+                counts.append(visit(count, inside))
+                inside = conjoin(inside, TRUE if axis.exact else compute("lt", axis, counts[-1]))
+            mask = visit(node.args[2], path)
+            return [*(visit(arg, conjoin(inside, mask)) for arg in node.args[:2]), mask, *counts]
+        if node.op not in ("select", "and", "or"):
+            return [visit(arg, path) for arg in node.args]
+        first = visit(node.args[0], path)
+        holds, fails = conjoin(path, first), conjoin(path, compute("not", first))
+        paths = {"select": (holds, fails), "and": (holds,), "or": (fails,)}[node.op]
+        return [first, *map(visit, node.args[1:], paths)]
+
+    return tuple(visit(effect, TRUE) for effect in effects)
+
+
+def with_tail_guard(
+    roots: Sequence[Node], axis: Axis, inside: Node, everywhere: bool = False, safe: Container[Node] = ()
+) -> tuple[Node, ...]:
+    """Guard what depends on `axis`, which is about to run past its extent except where `inside` holds.
+
+    `everywhere` includes the reducers that bind it. What is `safe` stays as it is.
+    """
+
+    def guard(node: Node) -> Node:
+        if node in safe:
+            return node
+        if axis in node.free and node.op in ("load", "check"):
+            return with_args(node, [*node.args[:-1], conjoin(inside, node.args[-1])])
+        if isinstance(node.detail, BinderInfo) and any(axis in count.free for count in node.args[3:]):
+            counts = [compute("select", inside, count, 0) if axis in count.free else count for count in node.args[3:]]
+            return with_args(node, [*node.args[:3], *counts])
+        return node
+
+    unaffected = [
+        node for node in graph_nodes(roots, lambda node: everywhere or axis in node.free) if axis not in node.free
+    ]
+    return transform(roots, guard, None if everywhere else dict(zip(unaffected, unaffected, strict=True)))
+
+
+def at_most_one_stray(axis: Axis, count: Node, body: Node) -> Node:
+    """End a loop whose bounds come from data once it is sure to have met a bad subscript."""
+    is_filtered = any(condition.op != "check" for condition in conditions_of(body.args[2]))
+    pending, seen = list(body.args[2 if is_filtered else 0 :]), set()
+    while pending:
+        node = pending.pop()
+        if node.op == "check" and strides_of(node.args[0]).get(axis):
+            return compute("min", count, compute("add", node.args[1], 1))
+        if node not in seen and axis in node.free and not isinstance(node.detail, BinderInfo):
+            seen.add(node)
+            is_lazy = node.op in ("select", "or") or (
+                node.op == "and" and any(c.op != "check" for c in conditions_of(node))
+            )
+            pending += node.args[:1] if is_lazy else node.args
+    return count

@@ -1,0 +1,127 @@
+"""Sums over part of a rectangle, such as `j <= i`: they are tiled like the whole, and skip the tiles without terms.
+
+A `support` node holds conditions that need no test. As a store's mask it says where the value is needed, and as a
+sum's position where its terms may differ from 0.
+
+    sum[j in 0:i + 1](t)  ->  sum[j if j <= i](t), over the tiles that hold some j <= i
+
+Precondition: the condition is linear in its axes and cannot wrap around, and every reducer over that axis has it. A
+range becomes a filter only for an unordered sum, minimum or maximum whose count follows the parallel axes alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from .affine import strides_of
+from .nodes import (
+    SMALL_EXTENT,
+    TRUE,
+    ZERO,
+    Axis,
+    BinderInfo,
+    Nest,
+    Node,
+    binder,
+    compute,
+    conditions_of,
+    conjoin,
+    graph_nodes,
+    is_known,
+    new_node,
+    substituted,
+    transform,
+    volume,
+)
+
+
+def slack_of(condition: Node) -> Node | None:
+    """An integer that is linear in its axes, and not negative just where the condition holds."""
+    if condition.op not in ("lt", "le", "gt", "ge") or condition.args[0].dtype != "int64":
+        return None
+    low, high = condition.args if condition.op in ("lt", "le") else condition.args[::-1]
+    slack = compute("sub", compute("sub", high, low), int(condition.op in ("lt", "gt")))
+    is_plain = all(
+        node.op in ("add", "sub", "mul", "neg", "min", "step", "axis") or is_known(node)
+        for node in graph_nodes([slack])
+    )
+    return slack if is_plain and slack.magnitude < 2**60 and all(strides_of(slack).values()) else None
+
+
+def diagonals_of(mask: Node) -> list[Node]:
+    """Its conditions that are linear in several axes."""
+    parts = conditions_of(mask.args[0] if mask.op == "support" else mask)
+    return [part for part in parts if len(part.free) > 1 and slack_of(part)]
+
+
+def support_of(conditions: Iterable[Node]) -> Node:
+    joined = conjoin(*conditions)
+    return joined if joined is TRUE else new_node("support", (joined,), "bool")
+
+
+def signature_of(condition: Node, axes: Sequence[Axis]) -> tuple[object, ...]:
+    """Equal for conditions that say the same of these axes."""
+    slack = slack_of(condition)
+    assert slack
+    (rest,) = substituted([slack], dict.fromkeys(slack.free, ZERO))
+    return *map(strides_of(slack).get, axes), rest.low if is_known(rest) else rest
+
+
+def needed_where(effects: Sequence[Node], values: Sequence[Node]) -> list[Node]:
+    """The linear conditions on their axes that hold wherever one of the values is used."""
+    holding: dict[Node, list[Node]] = {effect: [] for effect in effects}
+    for node in reversed(list(graph_nodes(effects, lambda node: node not in values))):
+        is_bound = isinstance(node.detail, BinderInfo)
+        added = diagonals_of(node.args[2 * is_bound]) if is_bound or node.op == "select" else []
+        for place, arg in enumerate(() if node in values else node.args):
+            here = holding[node] + added if place == (not is_bound) else holding[node]
+            here = [one for one in here if one.free <= arg.free]
+            holding[arg] = common_to([here, holding.get(arg, here)])
+    return common_to([holding.get(value, []) if "float" in value.dtype else [] for value in values])
+
+
+def common_to(lists: Sequence[Sequence[Node]]) -> list[Node]:
+    return [one for first in lists[:1] for one in first if all(one in others for others in lists)]
+
+
+def with_ranges_as_filters(nest: Nest, shortest: int) -> Nest:
+    """A loop whose length follows a parallel index runs over its whole extent, if its terms are shared or costly."""
+    binders = [node for node in graph_nodes(nest.effects) if isinstance(node.detail, BinderInfo)]
+    for axis in dict.fromkeys(axis for node in binders for axis in node.detail.axes if not axis.exact):
+        own = [node for node in binders if axis in node.detail.axes]
+        if axis.is_ragged or axis.extent < shortest or not all(is_triangular(node, axis, nest) for node in own):
+            continue
+        if any(
+            node.is_reducer and axis in node.free and volume(node.detail.axes) > SMALL_EXTENT for node in binders
+        ) or any(sum(free.extent > SMALL_EXTENT for free in node.free) > 1 for node in own):
+            return with_ranges_as_filters(with_whole_extent(nest, axis), shortest)
+    return nest
+
+
+def is_triangular(node: Node, axis: Axis, nest: Nest) -> bool:
+    count = node.args[3 + node.detail.axes.index(axis)]
+    is_free = node.op in ("sum", "min", "max") and not node.detail.ordered and not node.volatile
+    return is_free and count.free <= set(nest.outer) and compute("lt", axis, count) in diagonals_of(node.args[2])
+
+
+def with_whole_extent(nest: Nest, axis: Axis) -> Nest:
+    """One that is counted from the end is turned round, to run as its neighbours do."""
+    whole = axis.twin()
+    turned = [
+        node
+        for node in graph_nodes(nest.effects)
+        if node.free == {axis} and node.op == "sub" and (node.low, node.high) == (0, axis.high)
+        if strides_of(node) == {axis: -1}
+    ]
+    given: dict[Node, Node] = dict.fromkeys(turned, whole)
+    given[axis] = compute("sub", compute("sub", whole.count, 1), whole) if turned else whole
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node.detail, BinderInfo) or axis not in node.detail.axes:
+            return node
+        axes, counts = list(node.detail.axes), list(node.args[3:])
+        counts[axes.index(axis)], axes[axes.index(axis)] = whole.count, whole
+        value, position, mask = node.args[:3]
+        return binder(node.op, node.detail._replace(axes=tuple(axes)), value, position, mask, counts)
+
+    return nest._replace(effects=transform(nest.effects, rule, given))

@@ -1,0 +1,231 @@
+"""The rules of the graph IR, whose nodes are in `graph.py`. Every pass takes and gives a nest that keeps them.
+
+A nest carries out its effects once for each point of its outer axes, in any order. A tiled nest's outer axes are its
+grid and its thread axes. Values have no effect and are total: one may be computed anywhere that its axes are bound, so
+a load that could stray carries its own mask.
+
+An axis is free in a node until a reducer or an effect binds it; none but the outer axes are free in a nest's effects.
+A binder may bind an axis again that encloses it, and then hides the outer one. Arithmetic is on bool, int64, float32
+and float64; other dtypes are only loaded, cast and stored. An int64 lies in `low..high` wherever its value is used.
+
+op (args; detail)
+  Leaves
+    const (; number)          size (; label): an int64 whose value is `low`, passed to the code as a parameter
+    absent ()                 a float zero that annihilates even infinities
+    scalar (; slot, part)     an argument passed by value; part 1 is imaginary
+    step (; identity)         the counter of a `Repeat` around the launch
+    axis (; name)             an `Axis`
+  Arithmetic, on operands of one dtype
+    add sub mul neg abs min max floordiv mod    as in the loop IR; div and fma are of floats
+    quotient remainder        of integers known to be >= 0 and > 0
+    add (a, b; "separable")   an enclosing sum may take `a` and `b` as terms of its own
+    mulz (a, b)               a product of floats that is 0 where either factor is
+    lt le gt ge eq ne         give a bool            and or xor not: of bools
+    any of ELEMENTARY         of floats              binade (a): the power of two at or below a magnitude
+    rounded (a)               `a`, as if stored: a product below it is never fused with an addition
+    select (condition, a, b)  cast (a): to the node's dtype
+  Memory
+    load (offset, mask; LoadInfo)        0 where the mask fails. Of shared memory, the mask is the `stage` that fills it
+    check (position, extent, mask; faults, record)
+                                      whether the mask holds and 0 <= position < extent. Reports a position that strays
+    previous (offset; buffer)         what the scan's store to that offset wrote in the step before
+    foreseen (value, offsets...; a buffer and a length in bytes for each)    `value`, with those rows prefetched
+  Reducers (value, position, mask, a count for each axis; Over), over the points where the mask holds.
+  A count is an int64, or for a guard a bool; of the binder's axes it uses only earlier ones.
+    sum prod min max          of `value`. The position is unused, except that a sum's may be an `aside` or a `support`
+    argmin argmax             the `position` of the first best value, or -1
+    cprod                     `part` 0 (real) or 1 (imaginary) of the product of `value + i * position`
+    ranks                     of the `target` best by `combine`: the k-th value is part 2k, and its position part 2k + 1
+    ranked (winner, rank; "value" or "position")    of the rank-th best term of an argmin or argmax; not after planning
+  Effects (value, offset, mask, a count for each axis; Over), of dtype void
+    store                     `target[offset] = value`
+    update                    combines `value` with `target[offset]`, by `combine`: sum, min, max, or
+                              compensated, a sum that adds each of its rounding errors to the next element
+    alarm                     sets the flag `target` if the mask holds anywhere
+    collect                   adds `value` to column sum number `part`, at the column `offset`; not after planning
+  Scheduling
+    support (condition)       needs no test. As a store's mask it says where the value is needed, and as a sum's
+                              position where the terms may differ from 0
+    stage (stores)            a GPU block fills its shared memory, between barriers
+    aside (effects)           carried out in each step of the sum whose position it is
+    exchange (a, thread axis; distance)    `a` of the thread whose number differs by `xor distance`
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from ..interface import ELEMENTARY
+from .nodes import COMPARE, EFFECTS, Axis, BinderInfo, Buffer, LoadInfo, Node, graph_nodes, in_order
+
+GRAPH_FLOATS = ("float32", "float64")
+GRAPH_NUMBERS = ("int64", *GRAPH_FLOATS)
+GRAPH_VALUES = ("bool", *GRAPH_NUMBERS)
+GRAPH_REDUCERS = ("sum", "prod", "min", "max", "argmin", "argmax", "cprod", "ranks")
+UPDATE_COMBINES = ("sum", "compensated", "min", "max")
+AXIS_KINDS = ("loop", "scan", "block", "unrolled", "lanes", "threads", "guard")
+# The numbers of operands, and their dtypes.
+GRAPH_ARITHMETIC: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
+    **dict.fromkeys(ELEMENTARY, ((1, 2), GRAPH_FLOATS)),
+    **dict.fromkeys(("add", "sub", "mul", "min", "max", "floordiv", "mod"), ((2,), GRAPH_NUMBERS)),
+    **dict.fromkeys(("neg", "abs"), ((1,), GRAPH_NUMBERS)),
+    **dict.fromkeys(("div", "mulz"), ((2,), GRAPH_FLOATS)),
+    **dict.fromkeys(("rounded", "binade"), ((1,), GRAPH_FLOATS)),
+    **dict.fromkeys(("quotient", "remainder"), ((2,), ("int64",))),
+    **dict.fromkeys(COMPARE, ((2,), GRAPH_VALUES)),
+    **dict.fromkeys(("and", "or", "xor"), ((2,), ("bool",))),
+    **dict.fromkeys(("not", "support"), ((1,), ("bool",))),
+    "fma": ((3,), GRAPH_FLOATS),
+}
+
+
+class InvalidNest(Exception):
+    """A fault of the planner, never of a call."""
+
+
+class VerifiableNest(Protocol):
+    """A `Nest`, which also has `outer`; or a `TiledNest`, which has `grid`, `thread_axes` and `gate`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def effects(self) -> tuple[Node, ...]: ...
+
+
+def verify_nest(nest: VerifiableNest) -> None:
+    """Raises `InvalidNest` for the first rule that is broken, and says where."""
+    outer = [axis for attribute in ("outer", "grid", "thread_axes") for axis in getattr(nest, attribute, ())]
+    gates: list[Node] = [nest.gate] if hasattr(nest, "gate") else []
+    if len(set(outer)) < len(outer):
+        raise InvalidNest(f"nest `{nest.name}`: an outer axis is repeated")
+    if any(gate.dtype != "bool" or gate.free for gate in gates):
+        raise InvalidNest(f"nest `{nest.name}`: the gate must be a bool that depends on no axis")
+    seen: set[Node] = set()
+    for number, effect in enumerate(nest.effects, 1):
+        place = f"nest `{nest.name}`, effect {number}"
+        if effect.op not in EFFECTS:
+            raise InvalidNest(f"{place}: `{effect.op}` is no effect")
+        for node in graph_nodes([*outer, *gates, effect], lambda node: node not in seen):
+            try:
+                if node not in seen:
+                    verify_node(node)
+            except InvalidNest as error:
+                operands = ", ".join(f"{arg.op}: {arg.dtype}" for arg in node.args)
+                raise InvalidNest(f"{place}, {node.op}({operands}): {error}") from None
+            seen.add(node)
+        if unbound := in_order(effect.free.difference(outer)):
+            raise InvalidNest(f"{place}: the axis `{unbound[0].detail}` is not bound")
+
+
+def demand_of_node(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise InvalidNest(otherwise)
+
+
+def demand_node_dtypes(node: Node, result: str, *operands: str) -> None:
+    found = tuple(arg.dtype for arg in node.args)
+    demand_of_node(found == operands, f"its args must be ({', '.join(operands)})")
+    demand_of_node(node.dtype == result, f"its dtype must be {result}, not {node.dtype}")
+
+
+def verify_node(node: Node) -> None:
+    op, args, detail = node.op, node.args, node.detail
+    if op in ("stage", "aside"):
+        allowed = ("store",) if op == "stage" else EFFECTS
+        demand_of_node(node.dtype == "bool" and all(arg.op in allowed for arg in args), "it must be a bool of effects")
+        demand_of_node(op == "aside" or all(arg.detail.target.shared for arg in args), "it must fill shared memory")
+        return
+    demand_of_node(all(arg.op not in EFFECTS for arg in args), "an effect is no value")
+    if isinstance(detail, BinderInfo):
+        verify_binder(node)
+    elif op in GRAPH_ARITHMETIC:
+        counts, dtypes = GRAPH_ARITHMETIC[op]
+        demand_of_node(len(args) in counts, "it has the wrong number of args")
+        demand_of_node(args[0].dtype in dtypes, f"it takes only {', '.join(dtypes)}")
+        demand_node_dtypes(node, "bool" if op in COMPARE else args[0].dtype, *[args[0].dtype] * len(args))
+    elif op in ("const", "size", "absent", "scalar", "step", "axis"):
+        verify_leaf(node)
+    else:
+        verify_special_node(node)
+
+
+def verify_leaf(node: Node) -> None:
+    op, dtypes = node.op, {"const": GRAPH_VALUES, "absent": GRAPH_VALUES, "scalar": ("int64", "float64")}
+    demand_of_node(not node.args, "it takes no args")
+    demand_of_node(node.dtype in dtypes.get(op, ("int64",)), f"it cannot be of {node.dtype}")
+    if op == "const":
+        python_type = {"bool": bool, "int64": int}.get(node.dtype, float)
+        demand_of_node(type(node.detail) is python_type, f"{node.detail!r} is no {node.dtype}")
+    if op == "size":
+        demand_of_node(node.low == node.high, "it must have one value")
+    if op == "axis":
+        demand_of_node(isinstance(node, Axis) and node.kind in AXIS_KINDS, "it must be an `Axis` of a known kind")
+
+
+def verify_special_node(node: Node) -> None:
+    args, detail, dtype = node.args, node.detail, node.dtype
+    match node.op:
+        case "select":
+            demand_node_dtypes(node, dtype, "bool", dtype, dtype)
+        case "cast":
+            demand_of_node(len(args) == 1 and args[0].dtype != dtype, "it takes one arg of another dtype")
+        case "load":
+            demand_of_node(isinstance(detail, LoadInfo), "its detail must be a `LoadInfo`")
+            demand_node_dtypes(node, detail.buffer.dtype, "int64", "bool")
+            demand_of_node(args[1].op != "stage" or detail.buffer.shared, "a stage fills only shared memory")
+        case "check":
+            demand_node_dtypes(node, "bool", "int64", "int64", "bool")
+            demand_of_node(0 < detail[1] <= detail[0].last, "its record is outside the buffer of faults")
+        case "previous":
+            demand_of_node(isinstance(detail, Buffer), "its detail must be a buffer")
+            demand_node_dtypes(node, dtype, "int64")
+        case "foreseen":
+            demand_node_dtypes(node, dtype, dtype, *["int64"] * len(detail))
+        case "exchange":
+            demand_node_dtypes(node, dtype, dtype, "int64")
+            demand_of_node(isinstance(args[1], Axis) and detail > 0, "it needs an axis and a distance")
+        case "ranked":
+            demand_node_dtypes(node, dtype, "int64", "int64")
+            demand_of_node(args[0].op in ("argmin", "argmax"), "its first arg must be an argmin or an argmax")
+            expected = {"value": args[0].args[0].dtype, "position": "int64"}.get(detail)
+            demand_of_node(dtype == expected, "it must be the value or the position of its reducer")
+        case _:
+            raise InvalidNest("there is no such op with such a detail")
+
+
+def verify_binder(node: Node) -> None:
+    op, over = node.op, node.detail
+    demand_of_node(op in (*GRAPH_REDUCERS, *EFFECTS), "it is no reducer and no effect")
+    demand_of_node(
+        len(node.args) == 3 + len(over.axes), "it needs a value, a position, a mask and a count for each axis"
+    )
+    value, position, mask, *counts = node.args
+    verify_counts(over.axes, counts)
+    demand_of_node(mask.dtype == "bool", "its mask must be a bool")
+    if op != "sum" or position.op not in ("aside", "support"):
+        expected = value.dtype if op == "cprod" else "int64"
+        demand_of_node(position.dtype == expected, f"its position must be of {expected}")
+    if op in EFFECTS:
+        demand_of_node(node.dtype == "void", "an effect must be void")
+        demand_of_node(op == "collect" or isinstance(over.target, Buffer), "it needs a buffer to write")
+        if op in ("store", "update"):
+            demand_of_node(value.dtype == over.target.dtype, f"`{over.target.name}` holds {over.target.dtype}")
+        demand_of_node(op != "update" or over.combine in UPDATE_COMBINES, f"it cannot combine by {over.combine!r}")
+        return
+    demand_of_node(value.dtype in GRAPH_NUMBERS, f"it cannot reduce {value.dtype}")
+    if op in ("cprod", "ranks"):
+        demand_of_node(0 <= over.part < 2 * (over.target or 1), "it has no such part")
+    expected = "int64" if op.startswith("arg") or (op == "ranks" and over.part % 2) else value.dtype
+    demand_of_node(node.dtype == expected, f"its dtype must be {expected}, not {node.dtype}")
+
+
+def verify_counts(axes: tuple[Axis, ...], counts: Iterable[Node]) -> None:
+    demand_of_node(all(isinstance(axis, Axis) for axis in axes), "it binds something that is no axis")
+    demand_of_node(len(set(axes)) == len(axes), "it binds an axis twice")
+    for place, (axis, count) in enumerate(zip(axes, counts, strict=True)):
+        verify_leaf(axis)
+        expected = "bool" if axis.kind == "guard" else "int64"
+        demand_of_node(count.dtype == expected, f"the count of `{axis.detail}` must be of {expected}")
+        demand_of_node(count.free.isdisjoint(axes[place:]), f"the count of `{axis.detail}` uses an axis not yet bound")

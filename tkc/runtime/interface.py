@@ -1,0 +1,137 @@
+"""What the compiler tells the runtime about a kernel, and what a call asks of the planner.
+
+Types are named as in a spec: bool, int, real, complex, f32, f64, c64, c128. `wide_real` is `real`,
+but never half. dtypes are named as in NumPy, with bfloat16.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Sizes = dict[str, int]
+Shape = tuple[int, ...]
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str
+    extents: tuple[str, ...]  # as written, for messages; a scalar has none
+    default: bool | int | float | complex | None = None
+
+
+class Result(NamedTuple):
+    name: str
+    type: str
+
+
+class Shapes(NamedTuple):
+    sizes: Sizes  # with the `int` scalar arguments
+    arguments: tuple[Shape, ...]  # what each must have
+    results: tuple[Shape, ...]
+
+
+def any_sizes(sizes: Sizes) -> None:
+    """The `require` of a kernel whose signature says all."""
+
+
+Program = Callable[..., None]
+"""Lists the steps of a computation. Its inputs and outputs are named by slot:
+
+x           an argument or a result
+saved:t     a residual, kept from `forward` for `backward`
+cot:y       the cotangent of a result; in an `entry` program, the value of the OneHot
+at:0        the position of the OneHot along that axis, passed by value
+grad:x      the gradient of an argument
+tan:x       the tangent of an argument or a result
+tan:of:s    the tangent of the slot s, along a second direction
+"""
+
+
+class SizeCut(NamedTuple):
+    """A size along which a call can be cut into smaller calls."""
+
+    size: str
+    axes: Mapping[str, int]  # the arguments and results that are cut, and where
+    merges: Mapping[str, str]  # the other results: sum, min, max or logsumexp
+    stages: tuple[Definition, ...] = ()  # if work follows the reducers: a kernel for their states, and one for the rest
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A kernel as the compiler emits it. The programs beyond the compiled order are None."""
+
+    name: str
+    doc: str
+    arguments: tuple[Argument, ...]
+    results: tuple[Result, ...]
+    bindings: tuple[tuple[str, str, int, int, int], ...]  # size, argument, axis, a, b: the extent is a * size + b
+    shapes: Callable[[Sizes], Shapes]
+    require: Callable[[Sizes], None]  # raises what the sizes alone show to be wrong
+    forward: Program  # arguments -> results, saved:
+    checked: bool = False  # some subscripts are checked when read, so `forward` must run in full even for `grad`
+    backward: Program | None = None  # arguments, results, saved:, cot: -> grad:
+    needs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # argument: results and saved: for its grad:
+    entry: Mapping[str, Program] = field(default_factory=dict)  # result: arguments, cot:, at: -> grad:
+    tangent: Program | None = None  # arguments, tan: of arguments -> results, tan: of results
+    curvature: Program | None = None  # as `tangent`, with tan:of: for each input -> tan:of:tan: of results
+    adjoint: Definition | None = None  # arguments, then cotangents of real or complex results -> all gradients
+    cuts: tuple[SizeCut, ...] = ()
+    masked: Definition | None = None  # also takes, for each result that a cut merges by min or max, the entries to do
+    census: Definition | None = None  # such of those results as may have no terms, with 0 for every term
+
+
+class Layout(NamedTuple):
+    """An input as the planner sees it. Any dtype that converts to the slot's type will do."""
+
+    dtype: str
+    shape: Shape
+    strides: Shape  # in elements, of either sign; 0 broadcasts
+    aligned: bool = False  # the first element lies on 16 bytes
+    by_value: bool = False  # a Python number stands for every element, in place of an address
+    conjugated: bool = False  # memory holds the conjugates
+
+
+class Request(NamedTuple):
+    """Everything that a plan depends on."""
+
+    program: Program
+    kernel: str  # for messages
+    precision: str  # float32 or float64: what `real` is computed in
+    sizes: tuple[tuple[str, int], ...]
+    inputs: tuple[tuple[str, Layout], ...]  # a cot: or tan: that is left out is zero
+    outputs: tuple[tuple[str, str | None], ...]  # the wanted slots, with the dtype to store (None for saved:)
+    deterministic: bool = False
+    poison: bool = False  # after a bad subscript fill the outputs with NaN or -1, and neither wait nor raise
+    batch: int | None = None  # every input and output has a leading axis of this extent
+
+
+class FiredPass(NamedTuple):
+    name: str
+    nest: str  # that it changed or planned
+
+
+class Plan(NamedTuple):
+    """What `planner.make_plan(request, target)` gives; nothing is compiled before the first launch.
+
+    `launch(values, stream)` takes an address or number for each input, an address for each output, then
+    the address of `workspace` bytes (anything if 0). Outputs are C-contiguous; they and the workspace
+    are aligned to 16 bytes, hold anything, and overlap nothing. It raises IndexError for a bad subscript,
+    and may be called from several threads at once. On the GPU the caller has made the device current.
+    """
+
+    outputs: tuple[tuple[Shape, str], ...]  # shape and dtype
+    workspace: int
+    launch: Callable[[list[Any], int], None]
+    describe: Callable[[], list[str]]  # each step's schedule, with the reason for it
+    passes: tuple[FiredPass, ...]  # in order
+    steps: Sequence[Any]  # as `schedule/launches.py` has them
+
+
+ELEMENTARY = frozenset(
+    {"sqrt", "rsqrt", "floor", "ceil", "round", "copysign", "pow", "hypot", "atan2"}
+    | {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "logaddexp", "sigmoid", "softplus"}
+    | {"sin", "cos", "tan", "sinc", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
+    | {"erf", "erfc", "lgamma", "digamma", "polygamma"}  # polygamma(order, x), with a constant order
+)

@@ -1,0 +1,1 @@
+"""Writes the loop IR as LLVM text: the part that both back ends share."""

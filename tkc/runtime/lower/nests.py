@@ -1,0 +1,267 @@
+"""From a scheduled nest to the loop IR. The axes' kinds say everything; nothing is decided here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..graph.nodes import EFFECTS, TRUE, ZERO, Axis, Node, binder, graph_nodes, previous_step, substituted
+from ..loops.builder import Builder, Linear, linear_of
+from ..loops.instructions import Instruction, Routine
+from ..schedule.launches import TiledNest
+from ..schedule.tiling import addends_of
+from .accumulators import (
+    COMBINERS,
+    Share,
+    Tally,
+    Term,
+    across_threads,
+    fold_candidate,
+    fold_complex_factor,
+    fold_terms,
+    insert_candidate,
+    start_tally,
+)
+from .expressions import Bindings, ExpressionLowering
+
+
+class Task(NamedTuple):
+    """One instance of a reducer or an effect, whose first `bound` axes have their values."""
+
+    node: Node
+    bindings: Bindings
+    tally: Tally | None = None
+    bound: int = 0
+
+    @property
+    def axis(self) -> Axis | None:
+        axes = self.node.detail.axes
+        return axes[self.bound] if self.bound < len(axes) else None
+
+    @property
+    def is_last_axis(self) -> bool:
+        return self.bound == len(self.node.detail.axes) - 1
+
+    def at(self, value: Linear) -> Task:
+        return Task(self.node, {**self.bindings, self.node.detail.axes[self.bound]: value}, self.tally, self.bound + 1)
+
+
+def by_next_axis(tasks: Sequence[Task]) -> dict[Axis | None, list[Task]]:
+    groups: dict[Axis | None, list[Task]] = {}
+    for task in tasks:
+        groups.setdefault(task.axis, []).append(task)
+    return groups
+
+
+def sibling(node: Node, part: int) -> Node:
+    """Another result of the state that `node` comes from: for a winner, part 0 is its value."""
+    value, position, mask, *counts = node.args
+    if node.op.startswith("arg"):
+        return node if part else binder(node.op[3:], node.detail, value, ZERO, mask, counts)
+    return binder(node.op, node.detail._replace(part=part), value, position, mask, counts)
+
+
+def runs_ahead(node: Node) -> bool:
+    """What is done as soon as its axes are bound, and not where its value is used. An aside is effects in a sum."""
+    return node.is_reducer or node.op in ("stage", "aside")
+
+
+class NestLowering:
+    """Instances that run over the same loop share it: that is what makes unrolled axes a register tile."""
+
+    def __init__(self, nest: TiledNest, parameters: Sequence[Any]) -> None:
+        self.nest, self.build = nest, Builder()
+        self.scalars = ExpressionLowering(self.build, parameters, nest.device)
+        self.nodes = set(graph_nodes(nest.effects))
+        # A minimum whose winner is wanted too comes from the same loop.
+        winners = [node for node in graph_nodes(nest.effects) if node.op.startswith("arg")]
+        self.winners = {value: node for node in winners if (value := sibling(node, 0)).free == node.free}
+        self.reducers_below: dict[Node, list[Node]] = {}
+
+    def routine(self) -> Routine:
+        if self.nest.gate is TRUE:
+            self.run_block()
+        else:
+            with self.build.branch(self.scalars.value(self.nest.gate, {})):
+                self.run_block()
+        body = self.build.scopes[0].body
+        return Routine(self.nest.name, self.scalars.parameter_dtypes, body, self.nest.threads, self.nest.resident)
+
+    def run_block(self) -> None:
+        build, bindings = self.build, {}
+        rest = build.pure("block", "int32" if self.nest.device == "cuda" else "int64", 1)
+        for axis in self.nest.grid[:0:-1]:
+            count = self.scalars.value(axis.count, {}, rest.dtype)
+            bindings[axis], rest = (
+                linear_of(build.apply("remainder", rest, count)),
+                build.apply("quotient", rest, count),
+            )
+        bindings.update(dict.fromkeys(self.nest.grid[:1], linear_of(rest)))
+        for axis in self.nest.thread_axes:
+            number = build.apply("quotient", build.pure("thread", "int32", 1), axis.spacing)
+            is_last = axis.spacing * axis.extent == self.nest.threads
+            bindings[axis] = linear_of(number if is_last else build.apply("remainder", number, axis.extent))
+        self.sweep([Task(effect, bindings) for effect in self.nest.effects])
+
+    def expand(self, tasks: Sequence[Task]) -> Iterator[Task]:
+        """Bind every leading axis that is no loop."""
+        for axis, group in by_next_axis(tasks).items():
+            if axis is None or axis.kind in ("loop", "scan", "block", "guard"):
+                yield from group
+            elif axis.kind == "unrolled":
+                for number in range(axis.extent):
+                    yield from self.expand([task.at(Linear((), number)) for task in group])
+            elif axis.kind == "lanes":
+                yield from self.expand([task.at(self.scalars.lane_numbers(axis.extent)) for task in group])
+            else:
+                yield from self.expand([task.at(task.bindings[axis]) for task in group])
+
+    def sweep(self, tasks: Sequence[Task]) -> None:
+        tasks = list(self.expand(tasks))
+        if tasks and tasks[0].axis and tasks[0].axis.kind == "guard":  # which all the effects of a nest share
+            first = tasks[0]
+            with self.build.branch(self.scalars.value(first.node.args[3 + first.bound], first.bindings)):
+                return self.sweep([task.at(Linear()) for task in tasks])
+        self.reduce_ready(tasks)
+        for axis, group in by_next_axis(tasks).items():
+            if axis is None:
+                for task in group:
+                    self.finish(task)
+                continue
+            count, unroll = self.longest_count(axis, group), self.nest.unroll.get(axis)
+            carries = [(task, self.carrier(task)) for task in group if axis.kind == "scan" and self.is_carried(task)]
+            with self.build.loop(count, unroll) as counter:
+                step = linear_of(counter)
+                for task, carrier in carries:
+                    self.scalars.define(previous_step(task.node), task.at(step).bindings, carrier.get()[0])
+                self.sweep([task.at(step) for task in group])
+                for task, carrier in carries:
+                    stored = task.node.args[0]
+                    carrier.set([self.scalars.value(stored, task.at(step).bindings, stored.dtype)])
+
+    def is_carried(self, store: Task) -> bool:
+        return store.is_last_axis and previous_step(store.node) in self.nodes
+
+    def carrier(self, store: Task) -> Tally:
+        """A register that takes what a scan stores to its next step."""
+        lanes = max((axis.extent for axis in store.bindings if axis.kind == "lanes"), default=1)
+        return Tally(self.build, [self.build.literal(0, store.node.args[0].dtype)], lanes, carried=True)
+
+    def longest_count(self, axis: Axis, group: Sequence[Task]) -> Instruction:
+        """Where counts differ between lanes or instances, the masks switch the surplus terms off."""
+        counts = [(task.node.args[3 + task.bound], task.bindings) for task in group]
+        dtype = max(self.scalars.integer_dtype(node, 1) for node in [axis, *(count for count, _ in counts)])
+        values = list(dict.fromkeys(self.scalars.value(count, bindings, dtype) for count, bindings in counts))
+        longest = values[0]
+        for value in values[1:]:
+            longest = self.build.apply("max", longest, value)
+        return self.build.across_lanes("max", longest)
+
+    def nested_reducers(self, node: Node) -> list[Node]:
+        if node not in self.reducers_below:
+            below = graph_nodes(node.args, lambda inner: not runs_ahead(inner))
+            self.reducers_below[node] = list(filter(runs_ahead, below))
+        return self.reducers_below[node]
+
+    def ready_in(self, node: Node, bindings: Bindings, closed: frozenset[Axis]) -> Iterator[Node]:
+        for inner in self.nested_reducers(node):
+            if inner.free <= bindings.keys() and not inner.free & closed:
+                yield inner
+            elif inner.is_reducer:
+                yield from self.ready_in(inner, bindings, closed | set(inner.detail.axes))
+
+    def reduce_ready(self, tasks: Sequence[Task]) -> None:
+        """Run, side by side, the reducers below `tasks` that need none of the axes still to be bound."""
+        key, ready = self.scalars.key, {}
+        for task in tasks:
+            for node in self.ready_in(task.node, task.bindings, frozenset(task.node.detail.axes[task.bound :])):
+                whole = sibling(node, 0) if node.op in ("cprod", "ranks") else self.winners.get(node, node)
+                if key(whole, task.bindings) not in self.build.known:
+                    needed = {
+                        axis: value
+                        for axis, value in task.bindings.items()
+                        if axis in node.free or axis.kind == "threads"
+                    }
+                    ready[key(whole, task.bindings)] = Task(whole, needed)
+        if not ready:
+            return
+        for stage in (task for task in ready.values() if task.node.op == "stage"):
+            self.fill(stage)
+        for aside in (task for task in ready.values() if task.node.op == "aside"):
+            self.carry_out(aside)
+        self.reduce_ready([task for task in ready.values() if task.node.is_reducer])
+        started = [self.start(task) for found, task in ready.items() if found not in self.build.known]
+        self.sweep(started)
+        self.conclude(started)
+
+    def carry_out(self, aside: Task) -> None:
+        self.sweep([Task(effect, aside.bindings) for effect in aside.node.args])
+        self.scalars.define(aside.node, aside.bindings, self.build.here("variable", dtype="int32"))
+
+    def fill(self, stage: Task) -> None:
+        """The values are on their way while the block waits for the last readers of its shared memory."""
+        stores = list(self.expand([Task(store, stage.bindings) for store in stage.node.args]))
+        self.reduce_ready(stores)
+        self.scalars.is_filling = True
+        for store in stores:
+            self.scalars.value(store.node.args[0], store.bindings)
+        self.scalars.is_filling = False
+        if len(self.build.scopes) > 1:
+            self.build.here("barrier")
+        self.sweep(stores)
+        self.scalars.define(stage.node, stage.bindings, self.build.here("barrier"))
+
+    def start(self, task: Task) -> Task:
+        node, axes = task.node, task.node.detail.axes
+        lanes = max((axis.extent for axis in (*node.free, *axes) if axis.kind == "lanes"), default=1)
+        carried = node.op == "ranks" or any(axis.kind == "loop" for axis in axes)
+        position_dtype = self.scalars.integer_dtype(node.args[1], lanes)
+        tally = start_tally(self.build, node, position_dtype, lanes, carried)
+        if node.op.startswith("arg") and node.args[2] is TRUE:
+            (first,) = substituted([node.args[1]], dict.fromkeys(axes, ZERO))
+            tally.set([tally.values[0], self.scalars.value(first, task.bindings, position_dtype)])
+        return task._replace(tally=tally)
+
+    def finish(self, task: Task) -> None:
+        node, bindings, tally, _ = task
+        if node.op in EFFECTS:
+            return self.scalars.write(node, bindings)
+        assert tally is not None
+        value, position, condition = node.args[:3]
+        mask = self.scalars.mask(condition, bindings)
+        if node.op == "sum":
+            return fold_terms(tally, "sum", [self.addend(part, bindings) for part in addends_of(value)], mask)
+        term = self.scalars.value(value, bindings, value.dtype)
+        if node.op in COMBINERS:
+            return fold_terms(tally, node.op, [term], mask)
+        second = self.scalars.value(position, bindings, tally.values[1].dtype)
+        if node.op == "cprod":
+            return fold_complex_factor(tally, term, second, mask)
+        if node.op == "ranks":
+            return insert_candidate(tally, node.detail.combine, term, second, mask)
+        return fold_candidate(tally, node.op, term, second, mask)
+
+    def addend(self, term: Node, bindings: Bindings) -> Term:
+        if term.dtype != "int64" and term.op == "mul":
+            return self.scalars.value(term.args[0], bindings), self.scalars.value(term.args[1], bindings)
+        return self.scalars.value(term, bindings, term.dtype)
+
+    def conclude(self, tasks: Sequence[Task]) -> None:
+        shared: list[tuple[Task, Share]] = []
+        for task in tasks:
+            node, bindings, tally, _ = task
+            assert tally is not None
+            results, axes = tally.get(), node.detail.axes
+            if node.op not in COMBINERS:
+                for part, result in enumerate(results):
+                    self.scalars.define(sibling(node, part), bindings, result)
+                continue
+            op, result = COMBINERS[node.op], results[0]
+            if lanes := math.prod(axis.extent for axis in axes if axis.kind == "lanes") - 1:
+                result = self.build.across_lanes(op, self.build.widen(result, lanes + 1))
+            group = max((axis.spacing * axis.extent for axis in axes if axis.kind == "threads"), default=1)
+            shared.append((task, Share(op, result, group)))
+        results = across_threads(self.build, [share for _, share in shared], self.nest.threads)
+        for (task, _), result in zip(shared, results, strict=True):
+            self.scalars.define(task.node, task.bindings, result)

@@ -1,0 +1,1 @@
+"""Sends sums of products to BLAS or cuBLAS."""

@@ -1,0 +1,185 @@
+"""Turns a sum of products into calls of BLAS, on the arrays as they lie where their strides allow.
+
+    sum[k](a[i, k] * exp(b[k, j]))  ->  e[k, j] = exp(b[k, j]); gemm(a, e), in pieces of k
+
+Precondition: both factors vary with every summed axis. One is used in place only if it is an unmasked read whose
+strides are those of a matrix. No call takes more terms than the accuracy allows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...graph.affine import multiple_of, strides_of
+from ...graph.nodes import (
+    TRUE,
+    ZERO,
+    Axis,
+    LoadInfo,
+    Node,
+    buffer_of,
+    compute,
+    constant,
+    graph_nodes,
+    in_order,
+    load_node,
+    offset_of,
+    reducer,
+    substituted,
+    volume,
+)
+from ...graph.wide_sums import LONGEST_PLAIN_SUM
+from ...schedule.launches import Gemm, Matrix
+from ...schedule.schedule import ceil_div
+from ...schedule.steps import ScratchArray, StepList
+
+BLAS_LONGEST_SUM = {"float32": 512, "float64": 8192}  # real terms that one call may take, for the promised accuracy
+
+RealParts = Sequence[Node]  # a real value, or the real and the imaginary part of a complex one
+
+
+class Contraction(NamedTuple):
+    left: RealParts
+    right: RealParts
+    batch: list[Axis]
+    rows: list[Axis]  # of the left factor alone
+    columns: list[Axis]
+    summed: list[Axis]
+
+
+def as_contraction(term: Node, axes: Sequence[Axis]) -> Contraction | None:
+    if term.op != "mul" or not all(factor.free.issuperset(axes) for factor in term.args):
+        return None
+    left, right = term.args
+    batch = in_order((left.free & right.free) - set(axes))
+    return Contraction(
+        [left], [right], batch, in_order(left.free - right.free), in_order(right.free - left.free), list(axes)
+    )
+
+
+def joint_stride(strides: dict[Axis, int | None], axes: Sequence[Axis]) -> int | None:
+    """Of several axes taken as one, the first outermost."""
+    steps = [strides.get(axis) for axis in axes]
+    if not all(steps):
+        return None
+    chained = all(
+        outer == (inner or 0) * axis.extent for outer, inner, axis in zip(steps, steps[1:], axes[1:], strict=False)
+    )
+    return (steps[-1] if steps else 0) if chained else None
+
+
+def is_in_memory(accesses: RealParts) -> bool:
+    """Whether they read or write whole elements, as BLAS would."""
+    if not all(one.op == "store" or (one.op == "load" and one.args[1] is TRUE) for one in accesses):
+        return False
+    first, last = accesses[0], accesses[-1]
+    return len(accesses) == 1 or (
+        buffer_of(first).is_complex
+        and buffer_of(first) is buffer_of(last)
+        and multiple_of(offset_of(first)) > 1
+        and offset_of(last) is compute("add", offset_of(first), 1)
+    )
+
+
+def as_matrix(
+    accesses: RealParts, down: Sequence[Axis], across: Sequence[Axis], batch: Sequence[Axis]
+) -> Matrix | None:
+    access, width = accesses[0], len(accesses)
+    if width == 2 and accesses[1].op == "neg":  # BLAS conjugates only what it transposes
+        matrix = as_matrix([access, accesses[1].args[0]], down, across, batch)
+        return matrix._replace(operation="C") if matrix and matrix.transposed else None
+    if not is_in_memory(accesses):
+        return None
+    offset = offset_of(access)
+    if any(node.op in ("load", "scalar") or node.is_reducer for node in graph_nodes([offset])):
+        return None
+    strides = strides_of(offset)
+    first, second, between = (joint_stride(strides, axes) for axes in (down, across, batch))
+    if first is None or second is None or between is None or between < 0 or strides.keys() != {*down, *across, *batch}:
+        return None
+    (start,) = substituted([offset], dict.fromkeys(strides, ZERO))
+    if first == width and volume(down) <= second // width < 2**31:
+        return Matrix(buffer_of(access), start, second // width, between // width)
+    if second == width and volume(across) <= first // width < 2**31:
+        return Matrix(buffer_of(access), start, first // width, between // width, "T")
+    return None
+
+
+def parts_along(value: Node, part: Axis) -> list[Node]:
+    return [substituted([value], {part: constant(number)})[0] for number in range(part.extent)]
+
+
+def plan_gemm(
+    steps: StepList, name: str, product: Contraction, stores: RealParts, fastest: Axis | None
+) -> tuple[RealParts, RealParts]:
+    """What stands for the sum afterwards, and the `stores` of it, if they were carried out."""
+    left, right, batch, rows, columns, summed = product
+    for axes, guides in ((batch, stores or left), (rows, stores or left), (columns, stores or right), (summed, left)):
+        if guides[0].op in ("load", "store"):
+            strides = strides_of(offset_of(guides[0]))
+            axes.sort(key=lambda axis: -abs(strides.get(axis) or 0))  # noqa: B023
+    target = as_matrix(stores, columns, rows, batch) if stores else None
+    if target.transposed if target else fastest in rows:
+        left, right, rows, columns = right, left, columns, rows
+    width = len(left)
+    part = Axis("part", width)
+    within = [part] * (width > 1)  # the axis inside an element
+
+    def operand(factor: RealParts, down: list[Axis], across: list[Axis]) -> Matrix:
+        if matrix := as_matrix(factor, down, across, batch):
+            return matrix
+        value = compute("select", compute("eq", part, 0), factor[0], factor[-1]) if within else factor[0]
+        copy = steps.materialise(f"{name}_operand", [value], [*batch, *across, *down, *within])[value]
+        return Matrix(buffer_of(copy), ZERO, volume(down), volume([*across, *down]))
+
+    # Column-major, the product is computed transposed.
+    a, b = operand(right, columns, summed), operand(left, summed, rows)
+    m, n, k, count = map(volume, (columns, rows, summed, batch))
+    longest = min(BLAS_LONGEST_SUM[left[0].dtype], steps.tuning.blas_longest_sum) // width
+    if k > longest >= 32:  # even pieces, each a multiple of 32
+        longest = 32 * ceil_div(ceil_div(k, ceil_div(k, longest)), 32)
+    a_step, b_step = (1 if a.transposed else a.leading), (b.leading if b.transposed else 1)
+
+    def call(first: int, length: int, c: Matrix, pieces: int = 0, accumulates: bool = False) -> None:
+        a_part, b_part = [
+            matrix._replace(
+                start=compute("add", matrix.start, first * step * width),
+                batch_stride=longest * step if pieces else matrix.batch_stride,
+            )
+            for matrix, step in ((a, a_step), (b, b_step))
+        ]
+        steps.steps.append(Gemm(name, a_part, b_part, c, (m, n, length, pieces or count), accumulates, width))
+
+    whole, rest = divmod(k, longest)
+    if (
+        k > longest
+        and count == 1
+        and (m * n < steps.tuning.blas_busy_outputs or whole > 128)
+        and whole * m * n * width <= 2**24
+    ):
+        piece = Axis("piece", whole + bool(rest))
+        partial = ScratchArray(f"{name}_partial", left[0], [piece, *batch, *rows, *columns, *within])
+        call(0, longest, Matrix(partial.buffer, ZERO, m, m * n), whole)
+        if rest:
+            call(whole * longest, rest, Matrix(partial.buffer, constant(whole * m * n * width), m, 0))
+        return [reducer("sum", [piece], load) for load in parts_along(partial.load(), part)], []
+    if whole > LONGEST_PLAIN_SUM[left[0].dtype]:  # each call rounds all that the earlier ones have added
+        length = longest * LONGEST_PLAIN_SUM[left[0].dtype]
+        piece = Axis("piece", ceil_div(k, length))
+        partial = ScratchArray(f"{name}_partial", left[0], [piece, *batch, *rows, *columns, *within])
+        for first in range(0, k, longest):
+            share = Matrix(partial.buffer, constant(first // length * count * m * n * width), m, m * n)
+            call(first, min(longest, k - first), share, accumulates=first % length > 0)
+        return [reducer("sum", [piece], load) for load in parts_along(partial.load(), part)], []
+    if target:
+        results, target = (
+            [load_node(LoadInfo(target.buffer), s.args[1]) for s in stores],
+            target._replace(operation="N"),
+        )
+    else:
+        array = ScratchArray(f"{name}_product", left[0], [*batch, *rows, *columns, *within])
+        results, stores, target = parts_along(array.load(), part), [], Matrix(array.buffer, ZERO, m, m * n)
+    for first in range(0, k, longest):
+        call(first, min(longest, k - first), target, accumulates=first > 0)
+    return results, stores

@@ -1,0 +1,217 @@
+"""Keeps a scatter accurate however many terms land in one place, by adding those into wide sums.
+
+    y[row[e], d] += x[e, d]      becomes      count[row[e]] += 1
+                                              y[row[e], d] += x[e, d]            where the count is small
+                                              wide[slot[row[e]], d] += x[e, d]   elsewhere, if there is any such row
+                                              y[r, d] += wide[slot[r], d]
+
+Where counting would cost as much as it saves, every term goes to a wide copy of the destination.
+
+Precondition: the effects are sums of floats into one array, which they do not read; and if there are two, they are
+the parts of a complex number. A count is only ever too high, which costs time and no accuracy.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..graph.affine import strides_of
+from ..graph.nodes import (
+    TRUE,
+    ZERO,
+    Axis,
+    BinderInfo,
+    Buffer,
+    LoadInfo,
+    Nest,
+    Node,
+    binder,
+    compute,
+    conditions_of,
+    conjoin,
+    constant,
+    convert,
+    graph_nodes,
+    is_known,
+    load_node,
+    previous_step,
+    rebind,
+    size_node,
+    store_node,
+    substituted,
+    update_node,
+    volume,
+)
+from ..graph.wide_sums import LONGEST_PLAIN_SUM, narrowed
+from ..schedule.nest_stats import NestStats
+from ..schedule.schedule import ceil_div
+from ..schedule.steps import StepList
+from ..schedule.tiling import Strip, under
+from .running_sums import plan_sequences
+
+SHORTEST_COUNTED_ROW = 8  # elements; shorter ones cost as much to count as to add wide
+SHORT_ROW_GROUP = 64  # elements of neighbouring rows that may share a count
+THREADS_IF_FLAGGED = 2**19  # even the blocks that find their flag clear take time to start
+
+ScatterPlanner = Callable[[StepList, Nest], None]  # makes a scatter free of races
+
+
+def most_terms(update: Node) -> int:
+    """That can land in one element."""
+    return math.prod(axis.extent for axis in update.detail.axes)
+
+
+class WideArray:
+    """Cleared room for `size` wide sums of terms in `dtype`."""
+
+    def __init__(self, steps: StepList, name: str, dtype: str, size: int) -> None:
+        self.width = 1 if dtype == "float32" else 2
+        self.buffer = Buffer(f"{name}_wide", "float64", 0, self.width * size - 1)
+        steps.fill(f"{name}_clear", [self.buffer], 0)
+
+    def aimed(self, update: Node, element: Node, mask: Node = TRUE) -> Node:
+        """The update, with its term going to `element` of this array, and only where `mask` holds too."""
+        over = update.detail._replace(target=self.buffer, combine="sum" if self.width == 1 else "compensated")
+        value, offset = convert(update.args[0], "float64"), compute("mul", element, self.width)
+        return binder("update", over, value, offset, conjoin(update.args[2], mask), update.args[3:])
+
+    def total(self, element: Node, mask: Node = TRUE) -> Node:
+        offsets = (compute("add", compute("mul", element, self.width), part) for part in range(self.width))
+        return narrowed(tuple(load_node(LoadInfo(self.buffer), offset, mask) for offset in offsets))
+
+
+def combine_into(steps: StepList, name: str, target: Buffer, element: Axis, op: str, value: Node) -> None:
+    before = convert(load_node(LoadInfo(target, volatile=True), element), value.dtype)
+    steps.add(Nest(f"{name}_merge", (element,), (store_node(target, element, compute(op, before, value)),)))
+
+
+def plan_long_scatter(steps: StepList, stats: NestStats, plan: ScatterPlanner) -> None:
+    nest, target = stats.nest, stats.nest.effects[0].detail.target
+    if target.nbytes and steps.is_worthwhile(stats.work + 8 * target.last, 8) and (rows := rows_to_count(nest)):
+        return plan_with_counts(steps, nest, rows, plan)
+    wide, element = WideArray(steps, nest.name, target.dtype, target.last + 1), Axis("k", target.last + 1)
+    plan(steps, nest._replace(effects=tuple(wide.aimed(update, update.args[1]) for update in nest.effects)))
+    combine_into(steps, nest.name, target, element, "add", wide.total(element))
+
+
+def divisor_of(node: Node) -> int:
+    """The largest number that is sure to divide an integer, or 0 for 0."""
+    if is_known(node):
+        return abs(node.low)
+    if node.op == "mul":
+        return math.prod(map(divisor_of, node.args))
+    return math.gcd(*map(divisor_of, node.args)) if node.op in ("add", "sub", "neg") else 1
+
+
+def exact_quotient(node: Node, divisor: int) -> Node:
+    """Without a division in the compiled code."""
+    if divisor == 1:
+        return node
+    if is_known(node):
+        quotient = node.low // divisor
+        return constant(quotient) if node.op == "const" or quotient == 1 else size_node((node, divisor), quotient)
+    if node.op != "mul":
+        return compute(node.op, *(exact_quotient(arg, divisor) for arg in node.args))
+    share = math.gcd(divisor_of(node.args[0]), divisor)
+    return compute("mul", exact_quotient(node.args[0], share), exact_quotient(node.args[1], divisor // share))
+
+
+class CountedRows(NamedTuple):
+    """The destination as runs of `pitch` elements, each with a count that bounds the terms of all its elements."""
+
+    pitch: int
+    number: Node  # of the run that a term lands in
+    lands: Node  # holds at least wherever a term is added, and only where the run exists
+    outer: tuple[Axis, ...]  # the parallel axes that do not just move along a run
+
+
+def rows_to_count(nest: Nest) -> CountedRows | None:
+    """None if counting is dear, or if most rows must be crowded."""
+    update = nest.effects[0]
+    (offset, mask), size = update.args[1:3], update.detail.target.last + 1
+    strides, in_counts = strides_of(offset), frozenset().union(*(count.free for count in update.args[3:]))
+    along = {axis: stride for axis in nest.outer if (stride := strides.get(axis) or 0) > 0 and axis not in in_counts}
+    while True:
+        (start,) = substituted([offset], dict.fromkeys(along, ZERO))
+        pitch = math.gcd(divisor_of(start), size)
+        if sum(stride * (axis.extent - 1) for axis, stride in along.items()) < pitch:
+            break
+        del along[max(along, key=along.__getitem__)]
+    outer = tuple(axis for axis in nest.outer if axis not in along)
+    mean = volume([*outer, *update.detail.axes]) * pitch / size
+    room = LONGEST_PLAIN_SUM[update.args[0].dtype] / mean  # how many rows would fill one count
+    group = 1 << max(int(min(room / 8, SHORT_ROW_GROUP / pitch)), 1).bit_length() - 1 if pitch < 16 else 1
+    conditions = [condition for condition in conditions_of(mask) if condition.free.isdisjoint(along)]
+    is_dear = any(node.is_reducer for node in graph_nodes([start, *conditions, *update.args[3:]]))
+    # Light terms in single precision that meet most of the short rows are added wide as quickly as they are counted.
+    is_light = update.args[0].dtype == "float32" and not any(node.is_reducer for node in graph_nodes(update.args[:1]))
+    is_needless = is_light and pitch < SHORTEST_COUNTED_ROW and 2 * mean > pitch
+    if is_dear or is_needless or room < 1 or pitch * group < SHORTEST_COUNTED_ROW:
+        return None
+    row = exact_quotient(start, pitch)
+    exists = conjoin(compute("ge", row, 0), compute("lt", row, size_node(("rows", update), size // pitch)))
+    return CountedRows(pitch * group, compute("quotient", row, group), conjoin(*conditions, exists), outer)
+
+
+def plan_with_counts(steps: StepList, nest: Nest, rows: CountedRows, plan: ScatterPlanner) -> None:
+    update, name = nest.effects[0], nest.name
+    target, longest = update.detail.target, LONGEST_PLAIN_SUM[update.args[0].dtype]
+    row = Axis("row", ceil_div(target.last + 1, rows.pitch))
+    counts, flag = Buffer(f"{name}_counts", "int64", 0, row.extent - 1), steps.new_flag(f"{name}_is_crowded")
+
+    def is_crowded(number: Node, mask: Node = TRUE) -> Node:
+        return compute("gt", load_node(LoadInfo(counts), number, mask), longest)
+
+    steps.fill(f"{name}_clear", [counts], 0)
+    one = binder(
+        "update", BinderInfo(update.detail.axes, counts, "sum"), constant(1), rows.number, rows.lands, update.args[3:]
+    )
+    plan(steps, Nest(f"{name}_count", rows.outer, (one,)))
+    steps.add(
+        Nest(f"{name}_flag", (row,), (binder("alarm", BinderInfo((), flag), constant(1), ZERO, is_crowded(row)),))
+    )
+    is_flagged = compute("ne", load_node(LoadInfo(flag), ZERO), 0)
+    is_plain = compute("not", is_crowded(rows.number, conjoin(is_flagged, rows.lands)))
+    plan(steps, nest._replace(effects=tuple(rebind(e, e.detail.axes, e.args[3:], is_plain) for e in nest.effects)))
+
+    slots = min(row.extent, math.prod(axis.extent for axis in rows.outer) * most_terms(update) // longest)
+    pitch = size_node(("pitch", counts), rows.pitch)
+    with steps.only_if(flag):
+        ranks = running_count(steps, f"{name}_rank", row, is_crowded(row))
+
+        def moved(element: Node, number: Node, mask: Node) -> Node:
+            slot = compute("sub", load_node(LoadInfo(ranks), number, mask), 1)
+            return compute("add", element, compute("mul", compute("sub", slot, number), pitch))
+
+        wide, crowded = WideArray(steps, name, target.dtype, slots * rows.pitch), is_crowded(rows.number, rows.lands)
+        updates = tuple(wide.aimed(e, moved(e.args[1], rows.number, rows.lands), crowded) for e in nest.effects)
+        plan(steps, Nest(f"{name}_crowded", nest.outer, updates))
+        within = Axis("k", rows.pitch)
+        element = compute("add", compute("mul", row, pitch), within)
+        mask = conjoin(is_crowded(row), compute("lt", element, size_node(("size", target), target.last + 1)))
+        merge = update_node("sum", target, element, wide.total(moved(element, row, TRUE), mask), mask)
+        steps.add(in_few_blocks(steps, Nest(f"{name}_merge", (row, within), (merge,))))
+
+
+def running_count(steps: StepList, name: str, axis: Axis, holds: Node) -> Buffer:
+    """For each point of `axis`, how often the condition holds up to there."""
+    counts, turn = Buffer(name, "int64", 0, axis.extent - 1), axis.twin("scan")
+    total = compute("add", previous_step(store_node(counts, turn, ZERO)), convert(holds, "int64"))
+    store = store_node(counts, turn, *substituted([total], {axis: turn}))
+    plan_sequences(steps, Nest(name, (), (rebind(store, [turn]),)))
+    return counts
+
+
+def in_few_blocks(steps: StepList, nest: Nest) -> Nest:
+    """Updates that seldom run on a GPU: each thread takes a stretch of the longest parallel axis."""
+    threads = volume([*nest.outer, *nest.effects[0].detail.axes]) if nest.outer else 0
+    if not steps.target.threads_iterations or not steps.gate or threads <= THREADS_IF_FLAGGED:
+        return nest
+    axis = max(nest.outer, key=lambda axis: axis.extent)
+    length = min(ceil_div(threads, THREADS_IF_FLAGGED), axis.extent)
+    piece = Axis(axis.detail, ceil_div(axis.extent, length))
+    strip = Strip(axis, piece, size_node(("length", piece), length))
+    effects = tuple(strip.guarded_piece(under([axis], [axis.count], effect)) for effect in nest.effects)
+    return Nest(nest.name, tuple(piece if other is axis else other for other in nest.outer), effects)

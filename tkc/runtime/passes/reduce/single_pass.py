@@ -1,0 +1,149 @@
+"""Goes through a large array once where a second reducer needs the first one's result, as a variance does its mean.
+
+Each piece of the range has both passes while it is in the cache, about its own mean or peak. Moving the pieces'
+results to the common one afterwards loses no accuracy.
+
+    top = max[j](x[j])              peak[p] = max[k](x[p, k]);  weight[p] = sum[k](exp(x[p, k] - peak[p]))
+    sum[j](exp(x[j] - top))         top = max[p](peak[p]);  sum[p](weight[p] * exp(peak[p] - top))
+
+Precondition: both reducers take every term of the same box, in any order, and the centre is the same for all terms.
+A piece's peak is one of its terms, so its factor overflows only where that term does. A piece's squares about its own
+mean are no larger than about any other centre, and what is added to them cannot make them negative or NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ...graph.nodes import (
+    TRUE,
+    Axis,
+    Node,
+    compute,
+    constant,
+    convert,
+    graph_nodes,
+    in_order,
+    is_long_reducer,
+    is_rectangular,
+    reducer,
+    replaced,
+    size_node,
+    substituted,
+    transform,
+    volume,
+    with_args,
+)
+from ...schedule.nest_stats import NestStats
+from ...schedule.schedule import ceil_div
+from ...schedule.steps import StepList
+
+
+class Waves(NamedTuple):
+    first: Node  # a sum or a maximum of the terms
+    second: Node  # the sum of their squares, or of their exponentials, about `centre`
+    centre: Node
+
+
+def waves_of(stats: NestStats) -> Waves | None:
+    plain = [n for n in stats.top if is_long_reducer(n) and is_rectangular(n) and n.args[2] is TRUE and not n.volatile]
+    for second in (node for node in plain if node.op == "sum" and "float" in node.dtype):
+        term = second.args[0]
+        op = "max" if term.op == "exp" else "sum" if term.op == "mul" and term.args[0] is term.args[1] else None
+        gap = difference_in(term.args[0]) if op == "max" else term.args[0] if op else None
+        if op and gap and gap.op == "sub":
+            value, centre = gap.args
+            first = reducer(op, second.detail.axes, value)
+            if first in plain and first in graph_nodes([centre]) and is_own_centre(centre, first):
+                return Waves(first, second, centre)
+    return None
+
+
+def careful_difference(a: Node, b: Node) -> Node:
+    """The language's `subz`, which is 0 between equal infinities."""
+    return compute("select", compute("ne", a, b), compute("sub", a, b), constant(0, a.dtype))
+
+
+def difference_in(gap: Node) -> Node:
+    """The plain difference, if `gap` is a careful one."""
+    is_careful = gap.op == "select" and gap.args[1].op == "sub" and gap is careful_difference(*gap.args[1].args)
+    return gap.args[1] if is_careful else gap
+
+
+def is_own_centre(centre: Node, first: Node) -> bool:
+    """The mean, or the peak, which may have been replaced where it is not finite."""
+    if not centre.free.isdisjoint(first.detail.axes):
+        return False
+    if first.op == "max":
+        return centre is first or (centre.op == "select" and centre.args[1] is first and centre.args[2].op == "const")
+    count = centre.args[1] if centre.op == "div" and centre.args[0] is first else first
+    return count.op == "cast" and count.args[0].low == count.args[0].high == volume(first.detail.axes)
+
+
+def plan_waves_in_pieces(steps: StepList, stats: NestStats) -> bool:
+    if len(stats.top) < 2 or not (waves := waves_of(stats)):
+        return False
+    axes, below = waves.first.detail.axes, set(graph_nodes(waves.first.args))
+    uses = [use for use in stats.uses if use.node in below and use.is_streamed and use.strides.keys() >= set(axes)]
+    use = max(uses, key=lambda use: use.footprint, default=None)
+    if not use or any(map(is_long_reducer, below)) or use.footprint < steps.tuning.cached_bytes:
+        return False
+    is_contiguous = use.strides[axes[-1]] in (1, 2)
+    are_many = volume(stats.nest.outer) >= steps.tuning.fewest_rows
+    if is_contiguous and are_many and volume(axes) * use.itemsize <= steps.tuning.cached_row_bytes:
+        return False
+    length = steps.tuning.piece_terms[is_contiguous]
+    if volume(axes) < 4 * length or (is_contiguous and 8 * axes[-1].extent < length):
+        return False
+    merged = merged_pieces(steps, stats.nest.name, waves, min(length, axes[-1].extent), is_contiguous)
+    steps.add(replaced(stats.nest, merged))
+    return True
+
+
+def merged_pieces(steps: StepList, name: str, waves: Waves, length: int, is_contiguous: bool) -> dict[Node, Node]:
+    """What stands for the two reducers. The last piece overlaps the one before, whose terms it leaves out."""
+    first, second, centre = waves
+    *others, axis = first.detail.axes
+    piece, member = Axis("piece", ceil_div(axis.extent, length)), Axis(axis.detail, length)
+    size, dtype = size_node(("length", member), length), first.dtype
+    own_start = compute("mul", piece, size)
+    start = compute("min", own_start, compute("sub", axis.count, size)) if axis.extent % length else own_start
+    place = compute("add", start, member)
+    (term,) = substituted(first.args[:1], {axis: place})
+    mask = compute("ge", place, own_start) if axis.extent % length else TRUE
+    count = convert(compute("min", compute("sub", axis.count, own_start), size), dtype)
+    own = reducer(first.op, [member], term, mask)
+
+    def stored(*nodes: Node) -> Sequence[Node]:
+        rows = in_order(first.free)
+        axes = [*rows, *others, piece] if is_contiguous else [*others, piece, *rows]
+        return list(map(steps.materialise(f"{name}_pieces", nodes, axes).__getitem__, nodes))
+
+    def total(op: str, value: Node) -> Node:
+        return reducer(op, [*others, piece], value)
+
+    if first.op == "max":
+        minus: Callable[..., Node]
+        exponential = second.args[0]
+        if exponential.args[0].op == "sub":
+            is_finite = compute("lt", compute("abs", own), constant(math.inf, dtype))
+            shift, minus = compute("select", is_finite, own, constant(0, dtype)), partial(compute, "sub")
+        else:
+            shift, minus = own, careful_difference
+        peak, weight = stored(own, reducer("sum", [member], with_args(exponential, [minus(term, shift)]), mask))
+        new = {first: total("max", peak)}
+        scale = with_args(exponential, [minus(peak, *transform([centre], given=new))])
+        return new | {second: total("sum", compute("mul", weight, scale))}
+    mean = compute("div", own, count)
+    gap = compute("sub", term, mean)
+    whole, rest, squares = stored(own, *(reducer("sum", [member], v, mask) for v in (gap, compute("mul", gap, gap))))
+    new = {first: total("sum", whole)}
+    move = compute("sub", compute("div", whole, count), *transform([centre], given=new))
+    moved = compute("mul", move, compute("add", compute("mul", move, count), compute("add", rest, rest)))
+    zero, both = constant(0, dtype), compute("add", squares, moved)
+    both = compute("select", compute("lt", both, zero), zero, both)  # where the squares have underflowed
+    both = compute("select", compute("eq", squares, constant(math.inf, dtype)), squares, both)
+    return new | {second: total("sum", both)}

@@ -1,0 +1,86 @@
+"""Plans a scan: in one launch with its latest value in a register, or a launch a step where steps are large."""
+
+from __future__ import annotations
+
+from ..graph.affine import strides_of
+from ..graph.nodes import (
+    ZERO,
+    Nest,
+    Node,
+    compute,
+    conjoin,
+    constant,
+    is_known,
+    load_node,
+    previous_step,
+    rebind,
+    substituted,
+    transform,
+    volume,
+    with_detail,
+)
+from ..schedule.nest_stats import NestStats
+from ..schedule.steps import StepList
+from .running_sums import plan_sequences, reserve_wide_arrays, with_sums_kept_wide
+
+
+def plan_scan(steps: StepList, stats: NestStats) -> bool:
+    nest, axes = stats.nest, stats.nest.effects[0].detail.axes
+    scanned, coupled = [a for a in axes if a.kind == "scan"], [a for a in axes if a.kind != "scan"]
+    if not scanned:
+        return False
+    step = stats.work / volume(scanned) / (volume(nest.outer) if steps.target.threads_iterations else 1)
+    is_large = step >= steps.tuning.large_step and volume(nest.outer) < steps.tuning.enough_sequences
+    if coupled and steps.decide("step_by_step", nest, is_large):
+        steps.record("step_by_step", nest.name)
+        wide = with_sums_kept_wide(nest)
+        reserve_wide_arrays(steps, nest, wide)
+        plan_step_by_step(steps, wide)
+    elif coupled:
+        steps.add(with_sums_kept_wide(nest))
+    else:
+        plan_sequences(steps, with_latest_value_carried(nest))
+    return True
+
+
+def plan_step_by_step(steps: StepList, nest: Nest) -> None:
+    axis, *rest = nest.effects[0].detail.axes
+    if axis.kind != "scan":
+
+        def settled(node: Node) -> Node:
+            return with_detail(node, volatile=False) if node.op == "load" else node
+
+        fresh = {axis: axis.twin() for axis in (axis, *rest)}
+        effects = substituted([rebind(effect, ()) for effect in nest.effects], fresh)
+        return steps.add(Nest(nest.name, (*nest.outer, *fresh.values()), transform(effects, settled)))
+    with steps.repeated(axis.extent, f"each step of {axis.detail}") as step:
+        effects = substituted([rebind(effect, rest) for effect in nest.effects], {axis: step})
+        plan_step_by_step(steps, nest._replace(effects=effects))
+
+
+def with_latest_value_carried(nest: Nest) -> Nest:
+    last = nest.effects[0].detail.axes[-1]
+    before = {store: substituted([store.args[1]], {last: compute("sub", last, 1)})[0] for store in nest.effects}
+
+    def rule(node: Node) -> Node:
+        for store, offset in before.items():
+            if node.op == "load" and node.detail.buffer is store.detail.target and is_same_place(node.args[0], offset):
+                carried = compute("select", node.args[1], previous_step(store), constant(0, node.dtype))
+                if len(store.detail.axes) == 1:
+                    return carried
+                # The place before the start of a row may be another row's, and in bounds.
+                starts = compute("eq", last, 0)
+                return compute(
+                    "select", starts, load_node(node.detail, node.args[0], conjoin(starts, node.args[1])), carried
+                )
+        return node
+
+    return nest._replace(effects=transform(nest.effects, rule))
+
+
+def is_same_place(first: Node, second: Node) -> bool:
+    gap = compute("sub", first, second)
+    if any(stride != 0 for stride in strides_of(gap).values()):
+        return False
+    (distance,) = substituted([gap], dict.fromkeys(gap.free, ZERO))
+    return is_known(distance) and distance.low == 0

@@ -1,0 +1,156 @@
+"""Spares heavy nests the zero tests of `mulz`.
+
+Plain products give the same result unless one meets 0 times a non-finite value, and then some output is
+NaN. So the plain nest runs first and raises a flag on NaN, and only then does the careful one run.
+
+    y[i] = sum[j](mulz(a[i, j], b[j]))  ->  y[i] = sum[j](a[i, j] * b[j]), and again with mulz if some y is NaN
+
+Precondition: the nest is repeatable, and only `NAN_CARRIERS` lie between a changed node and its store, so that no NaN
+is swallowed on its way to the alarm. Filters move onto factors, and a factor that waits for another sum leaves its own,
+by the same trial.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from ..graph.nodes import (
+    TRUE,
+    Axis,
+    Buffer,
+    Nest,
+    Node,
+    alarm_node,
+    compute,
+    equals,
+    graph_nodes,
+    is_long_reducer,
+    is_product,
+    is_rectangular,
+    reducer,
+    transform,
+    volume,
+    with_args,
+)
+from ..schedule.nest_stats import NestStats
+from ..schedule.steps import StepList
+from .sink_masks import with_mask_on_factors
+
+LEAST_WORK_AN_OUTPUT = 64
+# Which arguments pass a NaN on, or drop it rightly.
+NAN_CARRIERS: dict[str, tuple[int, ...]] = {
+    "add": (0, 1),
+    "sub": (0, 1),
+    "mul": (0, 1),
+    "mulz": (0, 1),
+    "select": (1, 2),
+}
+NAN_CARRIERS |= dict.fromkeys(("neg", "rounded", "cast", "div", "sum", "store"), (0,))
+SINGULAR_OPERATIONS = ("div", "rsqrt", "log", "pow")
+
+
+class Repair:
+    """Of nests that are planned together. `plain` has what to plan in their place."""
+
+    def __init__(self, steps: StepList, all_stats: Sequence[NestStats]) -> None:
+        self.steps, self.flag = steps, Buffer(f"{all_stats[0].nest.name}_needs_repair", "int64", 0, 0)
+        self.plain: list[Nest] = []
+        self.careful: list[Nest] = []
+        for stats in all_stats:
+            nest, effects = stats.nest, effects_without_tests(steps, stats)
+            changed = [effect for effect in effects if effect.op == "store" and effect not in nest.effects]
+            alarms = nan_alarms(changed, self.flag)
+            self.plain.append(nest._replace(effects=effects + alarms))
+            self.careful += [nest._replace(name=f"{nest.name}_repair")] * bool(alarms or self.careful)
+
+    def finish(self) -> None:
+        """Once the plain nests are planned."""
+        self.steps.flags += [self.flag] * bool(self.careful)
+        with self.steps.only_if(self.flag):
+            for nest in self.careful:
+                self.steps.add(nest)
+
+
+def plan_without_tests(steps: StepList, stats: NestStats) -> bool:
+    repair = Repair(steps, [stats])
+    if repair.careful:
+        steps.add(repair.plain[0])
+        repair.finish()
+    return bool(repair.careful)
+
+
+def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]:
+    """The nest's own, unless sparing the tests pays."""
+    nest, outer = stats.nest, frozenset(stats.nest.outer)
+    outputs = volume(outer) * sum(volume(effect.detail.axes) for effect in nest.effects)
+    if steps.gate or not steps.is_worthwhile(stats.work, 16) or stats.work < LEAST_WORK_AN_OUTPUT * outputs:
+        return nest.effects
+    if not nest.is_repeatable or not steps.allows("speculate_mulz"):
+        return nest.effects
+    plain: dict[Node, Node] = {}
+    spared: list[Node] = []
+
+    def without_tests(node: Node) -> Node:
+        if node not in plain:
+            carriers = NAN_CARRIERS.get(node.op, ()) if node.dtype not in ("int64", "bool") else ()
+            args = [without_tests(arg) if place in carriers else arg for place, arg in enumerate(node.args)]
+            plain[node] = compute("mul", *args) if node.op == "mulz" else with_args(node, args)
+            if (
+                carriers
+                and (node.is_reducer or not node.free <= outer)
+                and (unmasked := with_mask_on_factors(plain[node]))
+            ):
+                plain[node] = unmasked
+                spared.append(node)
+            if carriers and (early := without_waiting(plain[node])):
+                plain[node] = early
+                spared.append(node)
+            spared.extend([node] * (node.op == "mulz" and not node.free <= outer))
+        return plain[node]
+
+    effects = tuple(map(without_tests, nest.effects))
+    floats = {node: new for node, new in plain.items() if "float" in node.dtype}
+    # An alarm for what is not finite may watch the plain value: that is NaN wherever it differs.
+    effects = tuple(transform([effect], given=floats)[0] if effect.op == "alarm" else effect for effect in effects)
+    factors = graph_nodes(spared, lambda node: node.op in ("mul", "mulz", "neg"))
+    # A distance's gradient meets 0 times infinity on every diagonal, and would always run twice.
+    is_futile = any(node.free & outer and is_singular(node, outer) for node in factors)
+    return effects if spared and not is_futile else nest.effects
+
+
+def without_waiting(node: Node) -> Node | None:
+    """A sum without the factor that needs another long sum, so that one pass does both. NaN if it overflows."""
+    if node.op != "sum" or node.args[2] is not TRUE or not is_rectangular(node) or not is_product(node.args[0]):
+        return None
+    term, axes = node.args[0], node.detail.axes
+    for scale, rest in (term.args, term.args[::-1]):
+        if scale.free.isdisjoint(axes) and any(map(is_long_reducer, graph_nodes([scale]))):
+            total = reducer("sum", axes, rest)
+            return compute("mul", scale, compute("add", total, compute("sub", total, total)))
+    return None
+
+
+def is_singular(node: Node, outer: frozenset[Axis]) -> bool:
+    """Whether it is likely to be infinite for some term. A softened distance is not."""
+    if node.op not in SINGULAR_OPERATIONS or node.free <= outer:
+        return False
+    operand = node.args[node.op == "div"]
+    while operand.op in ("sqrt", "select") or (operand.op == "mul" and operand.args[0] is operand.args[1]):
+        operand = operand.args[-1]
+    while operand.op == "add" and equals(operand.args[1], 0):
+        operand = operand.args[0]
+    return operand.op != "add" or all(arg.free - outer for arg in operand.args)
+
+
+def nan_alarms(stores: list[Node], flag: Buffer) -> tuple[Node, ...]:
+    alarms = []
+    for axes in dict.fromkeys(store.detail.axes for store in stores):
+        values = [before_rounding(store.args[0]) for store in stores if store.detail.axes == axes]
+        is_nan = reduce(lambda a, b: compute("or", a, b), (compute("ne", value, value) for value in values))
+        alarms.append(alarm_node(flag, is_nan, axes))
+    return tuple(alarms)
+
+
+def before_rounding(value: Node) -> Node:
+    return value if value.dtype in ("float32", "float64") else value.args[0]

@@ -1,0 +1,86 @@
+"""Takes the last factor of a term out of its sum, on trial, where that saves a loop or leaves a matrix product.
+
+    sum[k](a[i, k] * b[k, j] / s)  ->  sum[k](a[i, k] * b[k, j]) / s
+    sum[i, j](u[i] * v[j])         ->  sum[i](u[i]) * sum[j](v[j])
+
+Precondition: the result is finite. What stays inside is computed as written, so it underflows no sooner; but its sum
+may overflow, and the factor may be infinite. A result that is not finite raises a flag, and the nest runs again as
+written. So the nest must only store, and read nothing that it writes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..graph.nodes import (
+    TRUE,
+    Axis,
+    Node,
+    alarm_node,
+    compute,
+    constant,
+    graph_nodes,
+    in_order,
+    is_product,
+    is_rectangular,
+    reducer,
+    transform,
+    volume,
+)
+from ..schedule.nest_stats import NestStats
+from ..schedule.steps import StepList
+from .factor_sums import factored, is_outer_product
+
+LEAST_SAVING = 2  # the factor by which the terms must become fewer
+
+
+def plan_with_scales_outside(steps: StepList, stats: NestStats) -> bool:
+    nest = stats.nest
+    if steps.gate or not nest.is_repeatable:
+        return False
+    chosen = [
+        (node, quick)
+        for node in stats.binders
+        if node.op == "sum" and node.dtype != "int64" and node.args[2] is TRUE and is_rectangular(node)
+        if all(axis.exact for axis in node.free) and steps.is_worthwhile(stats.terms_of(node), 8)
+        if (quick := quicker_sum(node, nest.outer))
+    ]
+    if not chosen:
+        return False
+    flag, alarms = steps.new_flag(f"{nest.name}_out_of_range"), []
+    for node, quick in chosen:
+        is_finite = compute("lt", compute("abs", quick), constant(math.inf, quick.dtype))
+        alarms.append(alarm_node(flag, compute("not", is_finite), in_order(node.free.difference(nest.outer))))
+    steps.add(nest._replace(effects=transform([*nest.effects, *alarms], given=dict(chosen))))
+    with steps.only_if(flag):
+        steps.add(nest._replace(name=f"{nest.name}_as_written"))
+    return True
+
+
+def quicker_sum(node: Node, outer: Sequence[Axis]) -> Node | None:
+    quick, old = with_scales_outside(node.args[0], node.detail.axes), set(graph_nodes([node]))
+    sums = [part for part in graph_nodes([quick]) if part.op == "sum" and part not in old]
+    if not sums:
+        return None
+    is_parallel = node.free <= set(outer)  # otherwise the alarm has loops of its own, and computes the sum again
+    terms = sum(volume(part.free.union(part.detail.axes)) for part in sums) * (1 if is_parallel else 2)
+    if LEAST_SAVING * terms <= volume(node.free.union(node.detail.axes)):
+        return quick
+    is_bared = len(sums) == 1 and is_matrix_term(sums[0].args[0]) and not is_matrix_term(node.args[0])
+    return quick if is_parallel and is_bared else None
+
+
+def is_matrix_term(term: Node) -> bool:
+    return is_product(term) and is_outer_product(term.args)
+
+
+def with_scales_outside(term: Node, axes: Sequence[Axis]) -> Node:
+    """The sum of `term`. Each factor of its last product leaves the loops that it does not vary with."""
+    product = term.args[0] if term.op == "rounded" else term
+    for scale, rest in (product.args, product.args[::-1]) if is_product(product) else ():
+        if inner := [axis for axis in axes if axis not in scale.free]:
+            scaled = compute(product.op, scale, with_scales_outside(rest, inner))
+            return with_scales_outside(scaled, [axis for axis in axes if axis not in inner])
+    total = reducer("sum", axes, term)
+    return factored(total) if axes else total

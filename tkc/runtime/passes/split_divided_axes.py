@@ -1,0 +1,143 @@
+"""Separates the phases of an axis that is divided by a constant, as in the adjoint of a strided read.
+
+With `h = 2 * a + 1`, `h // 2` is `a` and `h % 2` is 1: gathers become plain reads, and tests fold away.
+
+    y[h] = x[h // 2]  ->  y[2 * a] = x[a]; y[2 * a + 1] = x[a], where that exists
+
+Precondition: the nest only stores single elements, and the divisor is known and positive. A division folds only if the
+divisor divides every stride of its dividend; an axis is cut into blocks only if it divides the extent.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from ..graph.affine import strides_of
+from ..graph.guards import with_tail_guard
+from ..graph.nodes import (
+    FALSE,
+    SMALL_EXTENT,
+    TRUE,
+    ZERO,
+    Axis,
+    Nest,
+    Node,
+    compute,
+    conditions_of,
+    conjoin,
+    constant,
+    graph_nodes,
+    is_known,
+    is_rectangular,
+    is_safe_load,
+    load_node,
+    rebind,
+    reducer,
+    separable_sum,
+    substituted,
+    transform,
+    volume,
+)
+from ..schedule.schedule import ceil_div
+
+DIVISIONS = ("floordiv", "quotient", "mod", "remainder")
+LONGEST_PERIOD = 4
+MOST_PHASES = 16  # stores in the unrolled nest
+
+
+def is_small_division(node: Node) -> bool:
+    return (
+        node.op in DIVISIONS
+        and node.dtype == "int64"
+        and node.args[1].op == "const"
+        and 2 <= node.args[1].low <= LONGEST_PERIOD
+    )
+
+
+def with_phases_unrolled(nest: Nest) -> Nest:
+    if any(effect.op != "store" or effect.volatile or effect.detail.axes for effect in nest.effects):
+        return nest
+    for node in filter(is_small_division, graph_nodes(nest.effects)):
+        period = node.args[1].low
+        for axis, stride in strides_of(node.args[0]).items():
+            is_free = axis in nest.outer and axis.kind == "loop" and axis.extent > SMALL_EXTENT // 2
+            if is_free and stride in (1, -1) and len(node.free) == 1 and len(nest.effects) * period <= MOST_PHASES:
+                return with_phases_unrolled(in_phases(nest, axis, period))
+    for node in (node for node in graph_nodes(nest.effects) if node.op in ("quotient", "remainder")):
+        divisor = node.args[1]
+        for axis in (axis for axis in nest.outer if axis is node.args[0] and axis.kind == "loop" and is_known(divisor)):
+            if LONGEST_PERIOD < divisor.low < axis.extent and axis.extent % divisor.low == 0:
+                return with_phases_unrolled(in_blocks(nest, axis, divisor))
+    return nest
+
+
+def in_blocks(nest: Nest, axis: Axis, period: Node) -> Nest:
+    """With an axis for the quotient and one for the remainder, where the phases are too many to unroll."""
+    block, phase = Axis(axis.detail, axis.extent // period.low), Axis(f"{axis.detail} phase", period.low)
+    index = compute("add", compute("mul", block, period), phase)
+    effects = substituted(nest.effects, {axis: index})
+
+    def rule(node: Node) -> Node:
+        divides = node.op in ("quotient", "remainder") and node.args[0] is index and is_known(node.args[1])
+        return (block if node.op == "quotient" else phase) if divides and node.args[1].low == period.low else node
+
+    outer = [part for other in nest.outer for part in ((block, phase) if other is axis else (other,))]
+    return Nest(nest.name, tuple(outer), transform(effects, rule))
+
+
+def in_phases(nest: Nest, axis: Axis, period: int) -> Nest:
+    cycle, effects = Axis(axis.detail, ceil_div(axis.extent, period)), []
+    whole: set[Node] = set()  # what the phases that never pass the end evaluate, which needs no guard in the others
+    for phase in range(period):
+        index = compute("add", compute("mul", cycle, period), phase)
+        inside = compute("lt", index, axis.count)
+        own = transform(transform(substituted(nest.effects, {axis: index}), without_division), without_dead_terms)
+        if inside is TRUE:
+            whole.update(graph_nodes(own))
+        else:
+            own = with_tail_guard(own, cycle, inside, safe=whole)
+        effects += [rebind(effect, (), mask=inside) for effect in own]
+    return Nest(nest.name, tuple(cycle if other is axis else other for other in nest.outer), tuple(effects))
+
+
+def without_dead_terms(node: Node) -> Node:
+    """Writes out the short axes of a filtered sum: in one phase, the filter rules some of their terms out."""
+    if node.op != "sum" or not is_rectangular(node):
+        return node
+    term, _, mask = node.args[:3]
+    tests = [test.free for test in conditions_of(mask)]
+    short = [axis for axis in node.detail.axes if axis.extent <= LONGEST_PERIOD and any(axis in t for t in tests)]
+    if not short or volume(short) > MOST_PHASES or any(map(is_small_division, graph_nodes([mask]))):
+        return node
+    terms = []
+    for point in itertools.product(*(range(axis.extent) for axis in short)):
+        value, holds = substituted([term, mask], dict(zip(short, map(constant, point), strict=True)))
+        (value,) = transform([value], partial(unguarded, tests=conditions_of(holds)))
+        terms += [compute("select", holds, value, constant(0, node.dtype))] * (holds is not FALSE)
+    total = reduce(separable_sum, terms) if terms else constant(0, node.dtype)
+    return reducer("sum", [axis for axis in node.detail.axes if axis not in short], total)
+
+
+def unguarded(node: Node, tests: Sequence[Node]) -> Node:
+    """A read that can no longer stray, without the tests that its term is under anyway."""
+    if node.op != "load" or not is_safe_load(node):
+        return node
+    return load_node(node.detail, node.args[0], conjoin(*(t for t in conditions_of(node.args[1]) if t not in tests)))
+
+
+def without_division(node: Node) -> Node:
+    if not is_small_division(node):
+        return node
+    dividend, period = node.args[0], node.args[1].low
+    strides = strides_of(dividend)
+    (start,) = substituted([dividend], dict.fromkeys(strides, ZERO))
+    if not is_known(start) or any(stride is None or stride % period for stride in strides.values()):
+        return node
+    if node.op in ("mod", "remainder"):
+        return constant(start.low % period)
+    result = compute("floordiv", start, period)
+    for axis, stride in strides.items():
+        result = compute("add", result, compute("mul", axis, (stride or 0) // period))
+    return result

@@ -1,0 +1,63 @@
+"""Copies a transposed array whose rows are picked by data, so that each row is then read in one piece.
+
+    x[at[e], d] in a transposed x  ->  rows[n, d] = x[n, d]; rows[at[e], d]
+
+Precondition: the row has one axis, whose stride is longer than the way from the first row to the last, and on which the
+mask does not depend. The nest does not write the array.
+"""
+
+from __future__ import annotations
+
+from ...graph.affine import strides_of
+from ...graph.nodes import (
+    ZERO,
+    Axis,
+    Nest,
+    Node,
+    compute,
+    conjoin,
+    graph_nodes,
+    load_node,
+    replaced,
+    size_node,
+    substituted,
+    volume,
+)
+from ...loops.instructions import LONGEST_STEP
+from ...schedule.nest_stats import NestStats
+from ...schedule.steps import StepList
+
+
+def with_picked_rows_contiguous(steps: StepList, stats: NestStats) -> Nest:
+    if not any(use.is_load and None in use.strides.values() for use in stats.uses):
+        return stats.nest
+    loads: dict[Node, Node] = {}
+    for use in (use for use in stats.uses if use.is_load and not use.node.volatile):
+        reads = volume(use.loops)
+        is_worth_it = reads * use.itemsize >= use.node.detail.buffer.nbytes and steps.is_worthwhile(reads, 0.2)
+        if is_worth_it and (row := far_row(use.node)):
+            loads[use.node] = from_copy(steps, stats.nest.name, use.node, *row)
+    return replaced(stats.nest, loads)
+
+
+def far_row(load: Node) -> tuple[Axis, int] | None:
+    """The one axis of a picked row and its stride, if that is longer than the way from the first row to the last."""
+    (offset, mask), buffer = load.args, load.detail.buffer
+    linear = [(axis, stride) for axis, stride in strides_of(offset).items() if stride]
+    if len(linear) != 1 or not any(node.op == "load" for node in graph_nodes([offset])):
+        return None
+    axis, stride = linear[0]
+    is_whole = axis.exact and axis.extent > 1 and axis not in mask.free
+    is_far = stride > LONGEST_STEP and 0 <= buffer.last - buffer.first - stride * (axis.extent - 1) < stride
+    return linear[0] if is_whole and is_far else None
+
+
+def from_copy(steps: StepList, name: str, load: Node, axis: Axis, stride: int) -> Node:
+    (offset, mask), buffer = load.args, load.detail.buffer
+    first, step = size_node((buffer, "first"), buffer.first), size_node((buffer, "stride"), stride)
+    row, column = Axis("row", buffer.last - buffer.first - stride * (axis.extent - 1) + 1), axis.twin()
+    element = load_node(load.detail, compute("add", compute("add", first, row), compute("mul", column, step)))
+    copy = steps.materialise(f"{name}_rows", [element], [row, column])[element]
+    picked = compute("sub", substituted([offset], {axis: ZERO})[0], first)
+    inside = conjoin(mask, compute("ge", picked, 0), compute("lt", picked, row.count))
+    return load_node(copy.detail, substituted(copy.args[:1], {row: picked, column: axis})[0], inside)

@@ -1,0 +1,73 @@
+"""Copies once, with its borders, an array that a window slides over. The window's reads then need no tests.
+
+    sum[p](x[pad(h + p - 1)] * k[p])  ->  b[n] = x[pad(n - 1)]; sum[p](b[h + p] * k[p])
+
+Precondition: the read's offset and its mask know the two axes only as one combination of them, whose values leave no
+gaps. It checks no subscript, and the nest does not write its array.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import permutations
+
+from ...graph.affine import strides_of
+from ...graph.nodes import TRUE, ZERO, Axis, Node, compute, graph_nodes, in_order, replaced, substituted, volume
+from ...schedule.nest_stats import AccessStats, NestStats
+from ...schedule.steps import StepList
+
+
+def linear_parts(roots: Sequence[Node]) -> Iterator[dict[Axis, int | None]]:
+    """The strides of the largest linear expressions."""
+
+    def is_linear(node: Node) -> bool:
+        return node.dtype == "int64" and None not in strides_of(node).values()
+
+    return (strides_of(node) for node in graph_nodes(roots, lambda node: not is_linear(node)) if is_linear(node))
+
+
+def sliding_pair(load: Node) -> tuple[Axis, Axis, int] | None:
+    """Two axes that the read knows only as `first + ratio * second`, which meets some values more than once."""
+    parts = list(linear_parts(load.args))
+    for first, second in permutations(in_order(load.free), 2):
+        steps = [(part.get(first) or 0, part.get(second) or 0) for part in parts]
+        ratio = next((far // near for near, far in steps if near), 0)
+        if 0 < abs(ratio) < first.extent and all(far == ratio * near for near, far in steps):
+            return first, second, ratio
+    return None
+
+
+def bordered(use: AccessStats) -> tuple[Node, dict[Axis, Node]]:
+    """The read over one axis for each sliding pair, and what those axes stand for."""
+    load = use.node
+    positions: dict[Axis, Node] = {}
+    while load.op == "load" and (pair := sliding_pair(load)):
+        first, second, ratio = pair
+        start = ZERO if ratio > 0 else compute("sub", second.count, 1)
+        whole = Axis(first.detail, first.extent + abs(ratio) * (second.extent - 1))
+        (load,) = substituted([load], {first: whole, second: start})
+        step = compute("mul", compute("sub", positions.pop(second, second), start), ratio)
+        positions[whole] = compute("add", positions.pop(first, first), step)
+    return load, positions
+
+
+def copy_windowed_arrays(steps: StepList, stats: NestStats) -> bool:
+    """Plan the nest with such a copy made first, if one is worth it."""
+    for use in stats.uses:
+        if not use.is_plain or steps.gate or not all(axis.exact for axis in use.node.free):
+            continue
+        is_bent = None in strides_of(use.node.args[0]).values()
+        is_masked = use.node.args[1] is not TRUE and steps.tuning.copies_masked_windows
+        if not (is_bent or is_masked) or any(node.op == "check" for node in graph_nodes(use.node.args)):
+            continue
+        load, positions = bordered(use)
+        size = volume(load.free)
+        reads = steps.tuning.least_window_reads
+        is_worth_it = volume(use.loops) >= reads * size and steps.is_worthwhile(size, 0.02)
+        if positions and load.op == "load" and is_worth_it and size * use.itemsize <= 2 * steps.budget:
+            strides = strides_of(load.args[0], roughly=True)
+            axes = sorted(in_order(load.free), key=lambda axis: -abs(strides.get(axis) or 0))
+            copy = steps.materialise(f"{stats.nest.name}_bordered", [load], axes)[load]
+            steps.add(replaced(stats.nest, {use.node: substituted([copy], positions)[0]}))
+            return True
+    return False

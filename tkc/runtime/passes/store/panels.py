@@ -1,0 +1,54 @@
+"""Cuts an axis into panels, for each of which the same steps are repeated.
+
+    for i in 0:N: f(i)  ->  for each start: for r in 0:rows: f(start + r)
+
+Precondition: the axis is parallel. Panels overlap only where the steps are repeatable; a sum that is carried from one
+to the next needs disjoint ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...graph.nodes import Axis, Nest, Node, compute, size_node, substituted
+from ...schedule.schedule import ceil_div
+from ...schedule.steps import StepList
+
+
+class Panel(NamedTuple):
+    row: Axis
+    start: Node
+
+
+def panel_rows(axis: Axis, most: int) -> int:
+    """As even as can be, and a whole number of tiles."""
+    tile = 64 if most >= 512 else 8 if most >= 32 else 1
+    rows = ceil_div(axis.extent, ceil_div(axis.extent, most - most % tile))
+    return min(rows + -rows % tile, axis.extent - 1)
+
+
+def overlapping_panels(steps: StepList, axis: Axis, most: int) -> Iterator[Panel]:
+    """One panel that stands for all: the last overlaps the one before."""
+    rows = panel_rows(axis, most)
+    length = size_node(("rows", axis), rows)
+    with steps.repeated(ceil_div(axis.extent, rows), f"panels of {rows} along {axis.detail}") as number:
+        start = compute("mul", number, length)
+        start = compute("min", start, compute("sub", axis.count, length)) if axis.extent % rows else start
+        yield Panel(Axis(axis.detail, rows), start)
+
+
+def disjoint_panels(steps: StepList, axis: Axis, most: int) -> Iterator[Panel]:
+    """One that stands for all the whole panels, then the rest."""
+    rows = panel_rows(axis, most)
+    count, rest = divmod(axis.extent, rows)
+    with steps.repeated(count, f"panels of {rows} along {axis.detail}") as number:
+        yield Panel(Axis(axis.detail, rows), compute("mul", number, size_node(("rows", axis), rows)))
+    if rest:
+        yield Panel(Axis(axis.detail, rest), size_node(("whole rows", axis), count * rows))
+
+
+def plan_in_panels(steps: StepList, nest: Nest, axis: Axis, most: int) -> None:
+    for row, start in overlapping_panels(steps, axis, most):
+        outer = tuple(row if other is axis else other for other in nest.outer)
+        steps.add(Nest(nest.name, outer, substituted(nest.effects, {axis: compute("add", start, row)})))

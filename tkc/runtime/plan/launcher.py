@@ -1,0 +1,185 @@
+"""Carries out a plan's steps, and compiles each routine when it is first needed."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+from ..graph.nodes import TRUE, Buffer, Node, constant, graph_nodes, transform
+from ..loops.instructions import Routine
+from ..process_state import planning_context
+from ..schedule.launches import Gemm, Launch, Matrix, Repeat, Step, TiledNest, leaf_steps
+from ..schedule.target import Run, Target
+from ..trace.tracer import FAULT_RECORD, Faults, Tensor
+from .fingerprint import fingerprint
+from .workspace import lay_out, lifetimes
+
+Action = Callable[[list[Any], int], None]  # takes the table of addresses and numbers, and the stream
+
+
+def lower_verified(target: Target, nest: TiledNest, parameters: Sequence[Buffer | Node]) -> Routine:
+    with planning_context():
+        routine = target.lower(nest, parameters)
+        if target.switches.debug:
+            from ..loops.verify import verify_routine
+
+            verify_routine(routine)
+    return routine
+
+
+class Launcher:
+    """A launch extends the caller's values to a table, from which each step picks its parameters."""
+
+    def __init__(
+        self,
+        kernel: str,
+        target: Target,
+        steps: list[Step],
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[Buffer],
+        faults: Faults | None,
+    ) -> None:
+        self.kernel, self.target, self.steps, self.faults = kernel, target, steps, faults
+        self.places: dict[Any, int] = {}
+        for place, tensor in enumerate(inputs):
+            if tensor and tensor.given:
+                self.places[tensor.buffer or (tensor.slot, 0)] = place
+        self.places |= {buffer: len(inputs) + place for place, buffer in enumerate(outputs)}
+        spans, end = lifetimes(steps)
+        if faults:
+            spans[faults.buffer] = (0, end)
+        self.blas_workspaces: dict[int, Buffer] = {}  # by the identity of the step
+        for position, step in enumerate(leaf_steps(steps)):
+            if isinstance(step, Gemm) and (buffer := target.blas_workspace(step)):
+                buffer = self.blas_workspaces.setdefault(id(step), buffer)
+                spans[buffer] = spans.get(buffer, (position,))[0], position
+        offsets, self.workspace = lay_out({buffer: span for buffer, span in spans.items() if buffer not in self.places})
+        self.offsets = list(offsets.values())
+        self.complex_numbers = [place for place, t in enumerate(inputs) if t and t.by_value and t.parts == 2]
+        derived = [*offsets, *((inputs[place].slot, 1) for place in self.complex_numbers)]  # type: ignore[union-attr]
+        self.first_constant = len(inputs) + len(outputs) + 1 + len(derived)
+        self.places |= {key: len(inputs) + len(outputs) + 1 + place for place, key in enumerate(derived)}
+        self.constants: list[int] = []
+        self.actions = [self.action(step) for step in steps]
+
+    def place_of(self, parameter: Buffer | Node) -> int:
+        key = parameter.detail if isinstance(parameter, Node) and parameter.op == "scalar" else parameter
+        if key not in self.places:
+            assert isinstance(parameter, Node)
+            self.places[key] = self.first_constant + len(self.constants)
+            self.constants.append(parameter.low)
+        return self.places[key]
+
+    def launch(self, values: list[Any], stream: int) -> None:
+        workspace = values[-1]
+        table = values + [workspace + offset for offset in self.offsets] if self.offsets else values[:]
+        for place in self.complex_numbers:
+            table.append(table[place].imag)
+            table[place] = table[place].real
+        table += self.constants
+        for action in self.actions:
+            action(table, stream)
+        if self.faults:
+            self.raise_fault(self.faults, table[self.places[self.faults.buffer]], stream)
+
+    def action(self, step: Step) -> Action:
+        if isinstance(step, Gemm):
+            return self.gemm_action(step)
+        if isinstance(step, Launch):
+            return self.nest_action(step)
+        counter, actions = self.place_of(step.counter), [self.action(inner) for inner in step.steps]
+
+        def repeat(table: list[Any], stream: int) -> None:
+            for table[counter] in range(step.counter.high + 1):
+                for action in actions:
+                    action(table, stream)
+
+        return repeat
+
+    def nest_action(self, step: Launch) -> Action:
+        key, parameters = fingerprint(step.nest)
+        places = [self.place_of(parameter) for parameter in parameters]
+        pick = itemgetter(*places) if len(places) > 1 else lambda table: [table[place] for place in places]
+        run: Any = None
+
+        # The host tests the flag, unless the routine does so itself.
+        flag = self.place_of(step.gate) if step.gate and step.nest.gate is TRUE else None
+
+        def launch(table: list[Any], stream: int) -> None:
+            nonlocal run
+            if flag is not None and not ctypes.c_int64.from_address(table[flag]).value:
+                return
+            if run is None:
+                run = self.load(step, key, parameters)
+            run(stream, *pick(table))
+
+        return launch
+
+    def load(self, step: Launch, key: str, parameters: Sequence[Buffer | Node]) -> Run:
+        start, target, how = time.perf_counter(), self.target, "found compiled"
+
+        def lower() -> Routine:
+            nonlocal how
+            how = "compiled"
+            return lower_verified(target, step.nest, parameters)
+
+        with planning_context():
+            run = target.load(step, key, lower)
+        target.switches.log(f"{step.nest.name}: {how} for {target.name} in {time.perf_counter() - start:.3f} s")
+        return run
+
+    def gemm_action(self, step: Gemm) -> Action:
+        m, n, k, batch = step.extents
+        operands = [
+            (self.address_finder(matrix), matrix.leading, matrix.batch_stride) for matrix in (step.a, step.b, step.c)
+        ]
+        dtype = step.c.buffer.dtype if step.parts == 1 else f"complex{16 * step.c.buffer.itemsize}"
+        head = (dtype, step.a.operation, step.b.operation, m, n, k)
+        workspace = self.blas_workspaces.get(id(step))
+
+        def multiply(table: list[Any], stream: int) -> None:
+            a, b, c = ((address(table), leading, stride) for address, leading, stride in operands)
+            place = (stream, table[self.places[workspace]], workspace.nbytes) if workspace else (stream, 0, 0)
+            self.target.gemm(place, *head, *a, *b, float(step.accumulates), *c, batch)
+
+        return multiply
+
+    def address_finder(self, matrix: Matrix) -> Callable[[list[Any]], int]:
+        counters = [node for node in graph_nodes([matrix.start]) if node.op == "step"]
+
+        base, places = self.place_of(matrix.buffer), [self.place_of(counter) for counter in counters]
+
+        @cache
+        def start_at(*numbers: int) -> int:
+            with planning_context():
+                (start,) = transform([matrix.start], given=dict(zip(counters, map(constant, numbers), strict=True)))
+            return start.low * matrix.buffer.itemsize
+
+        return lambda table: table[base] + start_at(*(table[place] for place in places))
+
+    def raise_fault(self, faults: Faults, address: int, stream: int) -> None:
+        record = self.target.read(address, faults.buffer.last + 1, stream)
+        for number, (array, axis, extent) in enumerate(faults.sites if record[0] else ()):
+            failed, highest, lowest = record[1 + FAULT_RECORD * number : 1 + FAULT_RECORD * (number + 1)]
+            if failed:
+                raise IndexError(
+                    f"{self.kernel}: subscript {lowest or highest} is out of range "
+                    f"for axis {axis} of {array}, whose extent is {extent}"
+                )
+
+    def describe(self) -> list[str]:
+        return [line for step in self.steps for line in described(step)]
+
+
+def described(step: Step) -> list[str]:
+    if isinstance(step, Repeat):
+        inner = [f"    {line}" for inner in step.steps for line in described(inner)]
+        return [f"{step.counter.high + 1} times, for {step.note}:", *inner]
+    if isinstance(step, Gemm):
+        m, n, k, batch = step.extents
+        return [f"{step.name}: BLAS, {batch} of {n} x {k} times {k} x {m} (a large sum of products)"]
+    return [f"{step.nest.name}{' if flagged' * bool(step.gate)}: {step.note}"]

@@ -1,0 +1,227 @@
+"""The list of passes that a plan goes through, in order, and the loop that runs them.
+
+A pass that has a function gives the rewritten nest; or it says whether it has planned the nest, by handing simpler
+nests to `steps.add`, each of which goes through the stage `nest` again. A pass without one is a choice inside the
+required pass or the stage before it, which asks `steps.allows(name)`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..graph.nodes import Nest, graph_nodes, volume
+from ..graph.triangular import with_ranges_as_filters
+from ..interface import FiredPass
+from ..passes.blas.select import send_product_to_blas
+from ..passes.factor_sums import with_sums_factored
+from ..passes.reduce.fuse_column_sums import plan_with_own_sums_riding, plan_with_rider
+from ..passes.reduce.grouped_argmin import with_winners_found_in_groups
+from ..passes.reduce.join_twin_loops import with_twin_loops_joined
+from ..passes.reduce.single_pass import plan_waves_in_pieces
+from ..passes.reduce.top_k import with_ranks_resolved
+from ..passes.row_loops import split_rows, with_plain_rows_parallel, with_short_rows_unrolled
+from ..passes.scan import plan_scan
+from ..passes.scatter import plan_as_filtered_sums, plan_scatter
+from ..passes.speculate_mulz import plan_without_tests
+from ..passes.speculate_scales import plan_with_scales_outside
+from ..passes.split_divided_axes import with_phases_unrolled
+from ..passes.store.across_nests import plan_together, sharers, with_prologue_planned
+from ..passes.store.copy_picked_rows import with_picked_rows_contiguous
+from ..passes.store.copy_windows import copy_windowed_arrays
+from ..passes.store.hoist import hoist_buried_reducers, hoist_repeated_values, scratch_budget
+from ..passes.tidy_axes import with_axes_tidied, with_small_sizes_fixed
+from ..schedule.apply import choose_schedule, plan_scheduled
+from ..schedule.nest_stats import NestStats
+from ..schedule.steps import StepList, TracedNest
+
+PassFunction = Callable[[StepList, Nest], Nest | bool]
+LOOKAHEAD = 3  # nests that may share a value with the one before them
+
+
+class Pass(NamedTuple):
+    stage: str
+    name: str
+    summary: str
+    run: PassFunction | None = None
+    is_optional: bool = True
+
+
+def on_nest(rewrite: Callable[[Nest], Nest]) -> PassFunction:
+    return lambda steps, nest: rewrite(nest)
+
+
+def on_stats(run: Callable[[StepList, NestStats], Nest | bool]) -> PassFunction:
+    return lambda steps, nest: run(steps, steps.stats(nest))
+
+
+def ranges_to_filters(steps: StepList, nest: Nest) -> Nest:
+    return with_ranges_as_filters(nest, steps.tuning.long_axis)
+
+
+def fuse_column_sums(steps: StepList, nest: Nest) -> bool:
+    following = [one.nest for one in itertools.islice(steps.upcoming, 1)]
+    nodes = graph_nodes(effect for one in (nest, *following) for effect in one.effects)
+    if not steps.allows("tile") or not steps.is_worthwhile(steps.stats(nest).work, 8):
+        return False
+    if not any(node.op == "sum" for node in nodes):
+        return False
+    if following and plan_with_rider(steps, nest, simplified(steps, following[0])):
+        steps.upcoming.popleft()
+        return True
+    return plan_with_own_sums_riding(steps, nest)
+
+
+def share_across_nests(steps: StepList, nest: Nest) -> bool:
+    stats, later = steps.stats(nest), [one.nest for one in itertools.islice(steps.upcoming, LOOKAHEAD)]
+    if not later or stats.work < steps.tuning.least_tuned_work or not any(node.is_reducer for node in stats.binders):
+        return False
+    rest = with_prologue_planned(steps, stats)
+    if group := sharers(steps, rest, (simplified(steps, one) for one in later)):
+        plan_together(steps, group)
+        for _ in group[1:]:
+            steps.upcoming.popleft()
+    elif rest is not stats:
+        steps.add(rest.nest)
+    return bool(group) or rest is not stats
+
+
+def parallel_rows(steps: StepList, nest: Nest) -> Nest:
+    return with_plain_rows_parallel(nest) if steps.target.threads_iterations else nest
+
+
+def tile(steps: StepList, stats: NestStats) -> bool:
+    plan_scheduled(steps, stats, choose_schedule(steps, stats))
+    return True
+
+
+PASSES = (
+    # Once for the whole program.
+    Pass("program", "trace", "runs the kernel's nests on symbols, and drops the unwanted ones", is_optional=False),
+    Pass("program", "copy_transposed", "copies a transposed argument that several loops read across"),
+    Pass("program", "elide_copies", "computes a temporary in the output that it is copied to"),
+    # Once for each nest of the program. `simplify` is skipped for nests with little work.
+    Pass("resolve", "top_k", "turns rank= into passes that keep sorted lists", with_ranks_resolved, is_optional=False),
+    Pass("simplify", "ranges_to_filters", "runs a triangular loop over a rectangle, to tile it", ranges_to_filters),
+    Pass("simplify", "fix_small_sizes", "makes sizes up to 16 constants", on_nest(with_small_sizes_fixed)),
+    Pass("simplify", "factor_sums", "orders a contraction by its sizes", on_nest(with_sums_factored)),
+    Pass(
+        "dispatch",
+        "copy_picked_rows",
+        "copies a transposed array whose rows data picks",
+        on_stats(with_picked_rows_contiguous),
+    ),
+    Pass(
+        "dispatch",
+        "filtered_sums",
+        "turns a scatter into few rows into a sum for each",
+        on_stats(plan_as_filtered_sums),
+    ),
+    Pass(
+        "dispatch",
+        "scatter",
+        "frees an update of races, and bounds its chains",
+        on_stats(plan_scatter),
+        is_optional=False,
+    ),
+    Pass("dispatch", "private_copies", "scatters into copies of a small destination"),
+    Pass(
+        "dispatch",
+        "scan",
+        "carries a scan's state, and keeps running sums wide",
+        on_stats(plan_scan),
+        is_optional=False,
+    ),
+    Pass("dispatch", "step_by_step", "gives each large step of a scan a launch"),
+    Pass("dispatch", "parallel_scan", "runs a linear scan in parallel along its own axis (GPU)"),
+    Pass("dispatch", "fuse_column_sums", "collects column sums in the nest that walks the rows", fuse_column_sums),
+    Pass("dispatch", "share_across_nests", "stores a costly value that several nests need", share_across_nests),
+    # For each nest that is left, and for those that these passes leave in turn. Skipped for nests with little work.
+    Pass("nest", "fix_small_sizes", "does so for the nests that passes have made", on_nest(with_small_sizes_fixed)),
+    Pass("nest", "split_divided_axes", "unrolls an axis by the period of its // and %", on_nest(with_phases_unrolled)),
+    Pass("nest", "parallel_rows", "gives each element of a plain row a thread (GPU)", parallel_rows),
+    Pass("nest", "tidy_axes", "drops, joins and orders axes by their strides", on_nest(with_axes_tidied)),
+    Pass(
+        "nest", "unroll_short_rows", "makes a store for each element of a short row", on_nest(with_short_rows_unrolled)
+    ),
+    Pass("nest", "join_twin_loops", "lets sums over equally long axes share a loop", on_nest(with_twin_loops_joined)),
+    Pass("nest", "hoist", "stores what loops would repeat, in panels if it is large", on_stats(hoist_repeated_values)),
+    Pass("nest", "single_pass", "finds a variance or a logsumexp in one pass", on_stats(plan_waves_in_pieces)),
+    Pass("nest", "split_rows", "makes the loops of long rows parallel", on_stats(split_rows)),
+    Pass(
+        "nest",
+        "hoist_inner_reducers",
+        "stores a reducer that too few threads would run",
+        on_stats(hoist_buried_reducers),
+    ),
+    Pass("nest", "speculate_scales", "takes factors out of a sum, with a fallback", on_stats(plan_with_scales_outside)),
+    Pass("nest", "speculate_mulz", "drops tests for zero and masks, with a fallback", on_stats(plan_without_tests)),
+    Pass("nest", "blas", "sends a large sum of products to BLAS or cuBLAS", on_stats(send_product_to_blas)),
+    Pass("nest", "copy_windows", "copies, with its borders, an array under a window", on_stats(copy_windowed_arrays)),
+    Pass(
+        "nest", "group_argmin", "finds a winner's group first, then its place", on_stats(with_winners_found_in_groups)
+    ),
+    Pass("nest", "tile", "picks lanes or threads and a register tile by a cost model", on_stats(tile)),
+    # For each launch, as its schedule is applied.
+    Pass("schedule", "split_reducers", "cuts long reducers into chunks, and merges them"),
+    Pass("schedule", "skip_empty_tiles", "skips the tiles in which a linear condition leaves no term"),
+    Pass("schedule", "stage_tiles", "computes a block's operands into shared memory (GPU)"),
+    Pass("schedule", "pack_operands", "copies an operand in the order of the tiles"),
+    Pass("schedule", "coalesce_stores", "writes short rows through shared memory (GPU)"),
+    Pass("schedule", "nest_long_sums", "nests long sums, for the promised accuracy", is_optional=False),
+    Pass("schedule", "vector_access", "moves neighbouring elements in one access"),
+    Pass("schedule", "prefetch", "asks early for the memory of large arrays"),
+    Pass("schedule", "unroll_loops", "unrolls the innermost loops (GPU)"),
+    # For each routine that is not compiled yet.
+    Pass("routine", "lower", "turns the tiled graph into the loop IR", is_optional=False),
+    Pass("routine", "unmask_interiors", "runs the iterations away from the edges without masks (CPU)"),
+    Pass("routine", "emit", "writes LLVM text, which becomes machine code or PTX", is_optional=False),
+)
+
+
+def run_stage(steps: StepList, stage: str, nest: Nest) -> Nest | None:
+    """The nest as the passes leave it, or None once one has planned it."""
+    for one in PASSES:
+        if one.stage != stage or not one.run or (one.is_optional and not steps.allows(one.name)):
+            continue
+        place = len(steps.fired)  # a pass is listed before those of the nests that it leaves
+        try:
+            result = one.run(steps, nest)
+        except Exception as error:
+            error.add_note(f"in the pass {one.name}, on the nest {nest.name}")
+            raise
+        if result is False or result == nest:
+            continue
+        steps.fired.insert(place, FiredPass(one.name, nest.name))
+        if isinstance(result, bool):
+            return None
+        steps.verify(nest := result, one.name)
+    return nest
+
+
+def simplified(steps: StepList, nest: Nest) -> Nest:
+    return run_stage(steps, "simplify", nest) or nest
+
+
+def plan_program(steps: StepList, nests: Sequence[TracedNest]) -> None:
+    steps.upcoming.extend(nests)
+    while steps.upcoming:
+        nest, steps.may_use_atomics = steps.upcoming.popleft()
+        steps.verify(nest, "trace")
+        nest = run_stage(steps, "resolve", nest) or nest
+        stats = steps.stats(nest)
+        steps.budget = scratch_budget(steps, stats)
+        if stats.work >= steps.tuning.least_tuned_work:
+            nest = simplified(steps, nest)
+        if left := run_stage(steps, "dispatch", nest):
+            steps.add(left)
+
+
+def plan_nest(steps: StepList, nest: Nest) -> None:
+    steps.verify(nest, "the pass that left this nest")
+    work = steps.stats(nest).work
+    is_tuned = max(work, steps.tuning.serial_weight * work / volume(nest.outer)) >= steps.tuning.least_tuned_work
+    if left := run_stage(steps, "nest", nest) if is_tuned else nest:
+        stats = steps.stats(left)
+        plan_scheduled(steps, stats, steps.target.plain_schedule(stats))

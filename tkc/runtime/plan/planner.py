@@ -1,0 +1,179 @@
+"""Makes the plan of one request: runs the program to list its nests, drops the unwanted ones, schedules the rest."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from ..graph.nodes import Buffer, graph_nodes
+from ..interface import Layout, Plan, Request
+from ..passes.copy_elision import without_copies
+from ..passes.store.copy_transposed import is_transposed, often_turned
+from ..process_state import planning_context
+from ..schedule.steps import StepList, TracedNest
+from ..schedule.target import Target
+from ..trace.tracer import COMPLEX_TYPES, PINNED_DTYPES, Faults, Tensor, Tracer, dense_tensor
+from .launcher import Launcher
+from .pipeline import PASSES, plan_nest, plan_program
+
+COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
+
+
+def make_plan(request: Request, target: Target) -> Plan:
+    start = time.perf_counter()
+    target.switches.check_names(one.name for one in PASSES if one.is_optional)
+    with planning_context():
+        planner = Planner(request, target)
+        request.program(planner)
+        if target.switches.allows("copy_transposed") and (copied := planner.better_copied()):
+            planner = Planner(request, target, copied)
+            request.program(planner)
+        plan = planner.finish()
+    if target.switches.debug:
+        target.switches.log(*describe_plan(request, target, plan, time.perf_counter() - start))
+    return plan
+
+
+def describe_plan(request: Request, target: Target, plan: Plan, seconds: float) -> Iterator[str]:
+    sizes = "".join(f", {name} = {value}" for name, value in request.sizes)
+    outputs = ", ".join(slot for slot, _ in request.outputs)
+    yield f"{request.kernel}: planned {outputs} for {target.name}, {request.precision}{sizes} in {seconds:.3f} s"
+    yield from (f"  pass {name} fired on {nest}" for name, nest in dict.fromkeys(plan.passes))
+    yield from (f"  {line}" for line in plan.describe())
+
+
+class Planner:
+    """The `plan` that a program receives."""
+
+    def __init__(self, request: Request, target: Target, copied: Collection[str] = ()) -> None:
+        """The inputs in the slots `copied` are read from row-major copies."""
+        self.request, self.target, self.faults, self.copied = request, target, Faults(), copied
+        self.sizes, self.layouts, self.wanted = dict(request.sizes), dict(request.inputs), dict(request.outputs)
+        self.tensors: dict[str, Tensor] = {}
+        self.nests: list[TracedNest] = []
+
+    def computed_in(self, type_name: str) -> str:
+        return PINNED_DTYPES.get(type_name, self.request.precision)
+
+    def full_shape(self, extents: tuple[int, ...]) -> tuple[int, ...]:
+        return extents if self.request.batch is None else (self.request.batch, *extents)
+
+    def input(self, slot: str, type_name: str, *extents: int) -> Tensor:
+        """An argument, or a cotangent or tangent, which is zero if it was not given."""
+        dtype, layout = self.computed_in(type_name), self.layouts.get(slot)
+        tensor = strided_tensor(slot, dtype, layout) if layout else Tensor(slot, dtype, self.full_shape(extents))
+        tensor.is_complex = type_name in COMPLEX_TYPES
+        tensor = self.tensors.setdefault(slot, tensor)
+        if slot not in self.copied:
+            return tensor
+        dense = dense_tensor(f"{slot}_copy", dtype, dtype, tensor.parts, tensor.shape)
+        dense.is_complex = tensor.is_complex
+        self.copy(tensor, dense)
+        return dense
+
+    def array(self, slot: str, type_name: str, *extents: int, winners: bool = False) -> Tensor:
+        """What the program computes, unless an earlier plan did and it is given in full precision."""
+        dtype, parts, shape = (
+            self.computed_in(type_name),
+            2 if type_name in COMPLEX_TYPES else 1,
+            self.full_shape(extents),
+        )
+        if (layout := self.layouts.get(slot)) and (
+            COMPLEX_PARTS.get(layout.dtype, layout.dtype) == dtype or dtype == "int64" or slot.startswith("saved:")
+        ):
+            return self.input(slot, type_name)
+        tensor = self.tensors[slot] = dense_tensor(slot, dtype, dtype, parts, shape)
+        tensor.is_complex, asked = parts == 2, self.wanted.get(slot)
+        tensor.narrow = winners and asked is None
+        if asked and (COMPLEX_PARTS.get(asked, asked), 1 + (asked in COMPLEX_PARTS)) != (dtype, parts):
+            tensor.export = dense_tensor(
+                slot, dtype, COMPLEX_PARTS.get(asked, asked), 1 + (asked in COMPLEX_PARTS), shape
+            )
+        return tensor
+
+    def run(self, source: Callable[..., None], *operands: Tensor | int, atomic: bool = False) -> None:
+        """`atomic` marks a sum through subscripts read from data, whose order a GPU need not keep."""
+        tracer = Tracer(self.request.precision, self.request.batch, self.faults)
+        self.nests.append(TracedNest(tracer.trace(source, operands), atomic and not self.request.deterministic))
+
+    def finish(self) -> Plan:
+        outputs = [self.tensors[slot].export or self.tensors[slot] for slot in self.wanted]
+        for tensor in self.tensors.values():
+            if tensor.export and tensor.updated:
+                self.copy(tensor, tensor.export)
+        buffers = [tensor.buffer for tensor in outputs if tensor.buffer]
+        self.check_allocation(max((buffer.nbytes for buffer in buffers), default=0))
+        nests = self.live_nests(set(buffers))
+        given = {tensor.buffer for tensor in self.tensors.values() if tensor.given}
+        steps = StepList(self.target, plan_nest)
+        if self.copied:
+            steps.record("copy_transposed", self.request.kernel)
+        if steps.allows("elide_copies") and (elided := without_copies(nests, buffers, given))[1] != buffers:
+            steps.record("elide_copies", self.request.kernel)
+            nests, buffers = elided
+        checks = any(node.op == "check" for nest, _ in nests for node in graph_nodes(nest.effects))
+        if checks:
+            steps.fill("clear_faults", [self.faults.buffer], 0)
+        plan_program(steps, nests)
+        if checks and self.request.poison:
+            with steps.only_if(self.faults.buffer):
+                for buffer in buffers:
+                    steps.fill(
+                        "poison", [buffer], math.nan if "float" in buffer.dtype else 0 if buffer.dtype == "bool" else -1
+                    )
+        inputs = [self.tensors.get(slot) for slot in self.layouts]
+        faults = self.faults if checks and not self.request.poison else None
+        launcher = Launcher(self.request.kernel, self.target, steps.finished(), inputs, buffers, faults)
+        self.check_allocation(launcher.workspace)
+        formats = tuple(map(described_output, outputs))
+        return Plan(formats, launcher.workspace, launcher.launch, launcher.describe, tuple(steps.fired), launcher.steps)
+
+    def check_allocation(self, nbytes: int) -> None:
+        """CuPy lets the size of such an array wrap around, and allocates what is left of it."""
+        if nbytes >= 2**63:
+            raise MemoryError(f"{self.request.kernel}: cannot allocate an array of {nbytes:.3g} bytes")
+
+    def better_copied(self) -> set[str]:
+        if not (transposed := list(filter(is_transposed, self.tensors.values()))):
+            return set()
+        live = {buffer for slot in self.wanted if (buffer := (self.tensors[slot].export or self.tensors[slot]).buffer)}
+        return often_turned(transposed, [nest for nest, _ in self.live_nests(live)], self.target)
+
+    def copy(self, tensor: Tensor, output: Tensor) -> None:
+        def copy_array(nest: Tracer, target: Any, source: Any, *extents: Any) -> None:
+            ranges = {f"k{axis}": extent for axis, extent in enumerate(extents)}
+            for position in nest.parallel(**ranges) if ranges else [()]:
+                target[position] = source[position]
+
+        self.run(copy_array, output, tensor, *tensor.shape[self.request.batch is not None :])
+
+    def live_nests(self, live: set[Buffer]) -> list[TracedNest]:
+        kept = []
+        for nest, atomic in reversed(self.nests):
+            effects: tuple[Any, ...] = ()
+            while (needed := tuple(effect for effect in nest.effects if effect.detail.target in live)) != effects:
+                effects = needed  # a scan may read what it writes
+                live.update(node.detail.buffer for node in graph_nodes(effects) if node.op == "load")
+            if effects:
+                kept.append(TracedNest(nest._replace(effects=effects), atomic))
+        return kept[::-1]
+
+
+def strided_tensor(slot: str, dtype: str, layout: Layout) -> Tensor:
+    parts = 2 if layout.dtype in COMPLEX_PARTS else 1
+    strides = tuple(parts * stride * (extent > 1) for stride, extent in zip(layout.strides, layout.shape, strict=True))
+    reaches = [stride * (extent - 1) for stride, extent in zip(strides, layout.shape, strict=True)]
+    first, last = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + parts - 1
+    stored = COMPLEX_PARTS.get(layout.dtype, layout.dtype)
+    last = last if all(layout.shape) else first - 1
+    buffer = Buffer(slot, stored, first, last, layout.aligned, is_complex=parts == 2)
+    memory = None if layout.by_value else buffer
+    return Tensor(slot, dtype, layout.shape, strides, memory, parts, layout.by_value, layout.conjugated, given=True)
+
+
+def described_output(tensor: Tensor) -> tuple[tuple[int, ...], str]:
+    assert tensor.buffer
+    whole = {part: name for name, part in COMPLEX_PARTS.items()}
+    return tensor.shape, whole[tensor.buffer.dtype] if tensor.parts == 2 else tensor.buffer.dtype

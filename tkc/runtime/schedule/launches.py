@@ -1,0 +1,88 @@
+"""What a plan is made of: launches, calls of BLAS, and loops around them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..graph.nodes import EFFECTS, TRUE, Axis, BinderInfo, Buffer, LoadInfo, Node, graph_nodes
+
+
+class TiledNest(NamedTuple):
+    name: str
+    device: str
+    grid: tuple[Axis, ...]  # one block for each point, fastest last
+    thread_axes: tuple[Axis, ...]
+    threads: int
+    effects: tuple[Node, ...]
+    unroll: Mapping[Axis, int]
+    gate: Node = TRUE
+    resident: int = 0
+
+
+class Launch(NamedTuple):
+    nest: TiledNest
+    blocks: int
+    parallel: bool
+    note: str
+    gate: Buffer | None  # runs only if this flag is set
+
+
+class Matrix(NamedTuple):
+    buffer: Buffer
+    start: Node  # in the buffer's real numbers; made of sizes and of the counters of `Repeat`s
+    leading: int
+    batch_stride: int
+    operation: str = "N"  # or T for the transpose, C for its conjugate
+
+    @property
+    def transposed(self) -> bool:
+        return self.operation != "N"
+
+
+class Gemm(NamedTuple):
+    """`c = a @ b`, or `c += a @ b`, column-major."""
+
+    name: str
+    a: Matrix
+    b: Matrix
+    c: Matrix
+    extents: tuple[int, int, int, int]  # m, n, k, batch
+    accumulates: bool
+    parts: int  # of an element: 2 if it is complex
+
+
+class Repeat(NamedTuple):
+    counter: Node
+    steps: list[Any]
+    note: str
+
+
+Step = Launch | Gemm | Repeat
+
+
+def buffers_of(step: Step) -> Iterator[Buffer]:
+    if isinstance(step, Repeat):
+        for inner in step.steps:
+            yield from buffers_of(inner)
+    elif isinstance(step, Gemm):
+        yield from (step.a.buffer, step.b.buffer, step.c.buffer)
+    else:
+        yield from [step.gate] if step.gate else []
+        for node in graph_nodes(step.nest.effects):
+            details = node.detail if isinstance(node.detail, BinderInfo | LoadInfo) or node.op == "check" else ()
+            yield from (detail for detail in details if isinstance(detail, Buffer) and not detail.shared)
+
+
+def written_by(step: Step) -> list[Buffer]:
+    if isinstance(step, Repeat):
+        return [buffer for inner in step.steps for buffer in written_by(inner)]
+    if isinstance(step, Gemm):
+        return [step.c.buffer]
+    return list({node.detail.target for node in graph_nodes(step.nest.effects) if node.op in EFFECTS})
+
+
+def leaf_steps(steps: Sequence[Step]) -> Iterator[Launch | Gemm]:
+    """In order, with the body of each `Repeat` once."""
+    for step in steps:
+        yield from leaf_steps(step.steps) if isinstance(step, Repeat) else [step]

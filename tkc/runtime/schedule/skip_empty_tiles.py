@@ -1,0 +1,107 @@
+"""Skips the tiles in which a linear condition, such as `j <= i`, leaves no term."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+
+from ..graph.affine import strides_of
+from ..graph.nodes import (
+    TRUE,
+    ZERO,
+    Axis,
+    BinderInfo,
+    Nest,
+    Node,
+    binder,
+    compute,
+    conjoin,
+    graph_nodes,
+    is_known,
+    substituted,
+    transform,
+    with_args,
+)
+from ..graph.triangular import common_to, diagonals_of, needed_where, slack_of
+from .tiling import Split, under
+
+Window = tuple[Node, Node]  # the first step of a loop, and how many follow
+
+
+class DeadTiles:
+    """What a schedule lets a nest skip. `nest` is without its supports."""
+
+    def __init__(self, nest: Nest, splits: Mapping[Axis, Split], shortest: int) -> None:
+        """Only axes of that extent or more are looked at."""
+        self.outer, self.splits, self.shortest = frozenset(nest.outer), splits, shortest
+        self.nest = nest._replace(effects=transform(nest.effects, without_support))
+        stores = [diagonals_of(effect.args[2]) for effect in nest.effects if effect.op != "alarm"]
+        self.is_live = self.holds_in_tile(common_to(stores))
+        self.windows: dict[Axis, tuple[Axis, Window]] = {}
+        binders = [node for node in graph_nodes(nest.effects) if isinstance(node.detail, BinderInfo)]
+        for axis in dict.fromkeys(axis for node in binders for axis in node.detail.axes):
+            loop = splits[axis].steps if axis in splits else axis
+            own = [node for node in binders if axis in node.detail.axes]
+            if not loop or not axis.exact or axis.extent < shortest or not all(node.is_reducer for node in own):
+                continue
+            known = common_to([diagonals_of(node.args[2]) + diagonals_of(node.args[1]) for node in own])
+            first, count = self.window(axis, loop, [one for one in known if one.free - self.outer == {axis}])
+            if self.is_live is TRUE:
+                count = compute("select", self.holds_in_tile(needed_where(nest.effects, own)), count, 0)
+            if not is_known(count):
+                self.windows[loop] = Axis(loop.detail, loop.extent, exact=False), (first, count)
+
+    def holds_in_tile(self, conditions: Sequence[Node]) -> Node:
+        """False only if one of them fails all over a tile of the parallel axes."""
+        usable = [one for one in conditions if all(a in self.outer and a.extent >= self.shortest for a in one.free)]
+        return conjoin(*(compute("ge", self.most_slack(one), 0) for one in usable))
+
+    def most_slack(self, condition: Node) -> Node:
+        """Anywhere in a tile of the parallel axes."""
+        slack = slack_of(condition)
+        assert slack
+        corner = {
+            axis: compute("add", split.start, split.tiling.span - 1 if (stride or 0) > 0 else 0)
+            for axis, stride in strides_of(slack).items()
+            if axis in self.outer and (split := self.splits.get(axis))
+        }
+        return substituted([slack], corner)[0]
+
+    def window(self, axis: Axis, loop: Axis, conditions: Sequence[Node]) -> Window:
+        span, starts, stops = self.splits[axis].tiling.span if axis in self.splits else 1, [ZERO], [loop.count]
+        for slack in map(self.most_slack, conditions):
+            stride, (rest,) = strides_of(slack)[axis] or 0, substituted([slack], {axis: ZERO})
+            if stride < 0:
+                stops.append(compute("add", compute("floordiv", rest, -stride * span), 1))
+            else:
+                starts.append(compute("floordiv", compute("neg", rest), stride * span))
+        first = compute("min", reduce(partial(compute, "max"), starts), loop.count) if starts[1:] else ZERO
+        return first, compute("max", compute("sub", reduce(partial(compute, "min"), stops), first), 0)
+
+    def loop_for(self, loop: Axis) -> Axis:
+        return self.windows[loop][0] if loop in self.windows else loop
+
+    def skipped(self, effects: Sequence[Node]) -> tuple[Node, ...]:
+        """Of the tiled nest."""
+
+        def rule(node: Node) -> Node:
+            for loop in node.detail.axes if isinstance(node.detail, BinderInfo) else ():
+                if loop in self.windows:
+                    live, (first, count) = self.windows[loop]
+                    args = list(substituted(node.args, {loop: compute("add", first, live)}))
+                    args[3 + node.detail.axes.index(loop)] = count
+                    over = node.detail._replace(axes=tuple(live if a is loop else a for a in node.detail.axes))
+                    node = binder(node.op, over, args[0], args[1], args[2], args[3:])
+            return node
+
+        effects = transform(effects, rule) if self.windows else tuple(effects)
+        if self.is_live is TRUE:
+            return effects
+        guard = Axis("live", 1, "guard")
+        return tuple(under([guard], [self.is_live], effect) for effect in effects)
+
+
+def without_support(node: Node) -> Node:
+    if node.op == "sum" and node.args[1] is TRUE:
+        return with_args(node, [node.args[0], ZERO, *node.args[2:]])
+    return TRUE if node.op == "support" else node

@@ -1,0 +1,224 @@
+"""The steps of a plan, and the list that the planning passes add them to."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from typing import Any, NamedTuple
+
+from ..graph.nodes import (
+    EFFECTS,
+    TRUE,
+    Axis,
+    BinderInfo,
+    Buffer,
+    LoadInfo,
+    Nest,
+    Node,
+    constant,
+    convert,
+    graph_nodes,
+    in_order,
+    load_node,
+    new_node,
+    rebind,
+    row_major,
+    store_node,
+    substituted,
+)
+from ..interface import FiredPass
+from .launches import Launch, Repeat, Step, TiledNest, buffers_of, written_by
+from .nest_stats import NestStats
+from .target import Target
+
+FLAGS_A_LAUNCH = 64
+
+
+def invariant_steps(steps: Sequence[Step], counter: Node) -> tuple[list[Step], list[Step]]:
+    """Those that would store the same in every turn, such as the packing of a shared operand; and the others."""
+    writers, once = Counter(buffer for step in steps for buffer in written_by(step)), []
+    for place, step in enumerate(steps):
+        if not isinstance(step, Launch) or step.gate or not counter.high > 0:
+            continue
+        nodes, earlier = list(graph_nodes(step.nest.effects)), {b for one in steps[:place] for b in buffers_of(one)}
+        only_stores = all(node.op == "store" for node in nodes if node.op in (*EFFECTS, "check"))
+        reads_changes = any(node is counter or (node.op == "load" and writers[node.detail.buffer]) for node in nodes)
+        if only_stores and not reads_changes and all(writers[b] == 1 and b not in earlier for b in written_by(step)):
+            writers.subtract(written_by(step))
+            once.append(step)
+    return [*once], [step for step in steps if not any(step is other for other in once)]
+
+
+class TracedNest(NamedTuple):
+    nest: Nest
+    may_use_atomics: bool  # it is a sum through subscripts read from data, whose order a GPU need not keep
+
+
+class StepList:
+    """The plan so far, and what the passes share while they add to it. `add` plans a nest, in one step or several."""
+
+    def __init__(self, target: Target, planner: Callable[[StepList, Nest], None]) -> None:
+        self.target, self.tuning, self.planner = target, target.tuning, planner
+        self.fired: list[FiredPass] = []
+        self.upcoming: deque[TracedNest] = deque()  # a pass that plans some along with its own nest takes them out
+        self.may_use_atomics = False  # for the nest that is being planned
+        self._latest_stats: NestStats | None = None
+        self.steps: list[Step] = []
+        self.gate: Buffer | None = None
+        self.flags: list[Buffer] = []
+        self.may_pack = True
+        self.budget = 0  # in bytes, for any one scratch array of the nest that is being planned
+        self.computed: dict[tuple[Any, ...], ScratchArray] = {}
+
+    def add(self, nest: Nest) -> None:
+        if nest.effects and all(axis.extent for axis in nest.outer):
+            self.planner(self, nest)
+
+    def stats(self, nest: Nest) -> NestStats:
+        """Most passes leave a nest as it is, so the next one gets the same statistics."""
+        if self._latest_stats is None or self._latest_stats.nest != nest:
+            self._latest_stats = self.target.stats(nest)
+        return self._latest_stats
+
+    def allows(self, name: str) -> bool:
+        return self.target.switches.allows(name)
+
+    def record(self, name: str, nest: str) -> None:
+        self.fired.append(FiredPass(name, nest))
+
+    def decide(self, name: str, nest: Nest, pays: bool) -> bool:
+        return self.allows(name) and self.target.decide(name, nest, pays)
+
+    def rewritten(self, name: str, nest: TiledNest, rewrite: Callable[[TiledNest], Sequence[Node]]) -> TiledNest:
+        """Runs an optional pass that gives a tiled nest's new effects."""
+        if not self.allows(name) or (effects := tuple(rewrite(nest))) == nest.effects:
+            return nest
+        self.record(name, nest.name)
+        self.verify(nest := nest._replace(effects=effects), name)
+        return nest
+
+    def verify(self, nest: Nest | TiledNest, after: str) -> None:
+        if self.target.switches.debug:
+            from ..graph.verify import InvalidNest, verify_nest
+
+            try:
+                verify_nest(nest)
+            except InvalidNest as error:
+                error.add_note(f"after {after}")
+                raise
+
+    def is_worthwhile(self, operations: float, factor: float = 1) -> bool:
+        """Whether so much work repays `factor` launches."""
+        return operations >= factor * self.tuning.launch_work
+
+    @contextmanager
+    def repeated(self, count: int, note: str) -> Iterator[Node]:
+        counter, before = new_node("step", (), "int64", object(), (0, count - 1)), self.steps
+        self.steps = []
+        yield counter
+        once, each_turn = invariant_steps(self.steps, counter)
+        self.steps = [*before, *once, Repeat(counter, each_turn, note)]
+
+    def new_flag(self, name: str) -> Buffer:
+        """One launch clears them all, before the first step. So in a `Repeat` a flag stays set for the later turns."""
+        self.flags.append(Buffer(name, "int64", 0, 0))
+        return self.flags[-1]
+
+    def finished(self) -> list[Step]:
+        planned, self.steps = self.steps, []
+        for first in range(0, len(self.flags), FLAGS_A_LAUNCH):
+            self.fill("clear_flags", self.flags[first : first + FLAGS_A_LAUNCH], 0)
+        return self.steps + planned
+
+    @contextmanager
+    def only_if(self, flag: Buffer) -> Iterator[None]:
+        self.gate = flag
+        yield
+        self.gate = None
+
+    def fill(self, name: str, buffers: Sequence[Buffer], value: float) -> None:
+        """The buffers are equally long."""
+        axis = Axis("k", buffers[0].last + 1)
+        numbers = [constant(value, "float32" if "float" in buffer.dtype else "int64") for buffer in buffers]
+        effects = tuple(store_node(buffer, axis, number) for buffer, number in zip(buffers, numbers, strict=True))
+        self.add(Nest(name, (axis,), effects))
+
+    def materialise(
+        self,
+        name: str,
+        nodes: Sequence[Node],
+        axes: Sequence[Axis] | None = None,
+        rows: Sequence[Node] = (),
+        beside: Sequence[Node] = (),
+        padded: bool = False,
+        needed: Node = TRUE,
+    ) -> dict[Node, Node]:
+        """Compute `nodes` into row-major scratch arrays, and give the loads that can stand for them.
+
+        The same nest computes `rows`, which have further axes, and carries out the effects `beside`.
+        Outside the support `needed`, the arrays may hold anything. One that an earlier nest has stored is used again
+        only if that was done everywhere and under no flag.
+        """
+        outer = in_order(frozenset().union(*(node.free for node in nodes))) if axes is None else list(axes)
+        loads, added, effects = {}, {}, list(beside)
+        twins: dict[Axis, Axis] = {}
+        for node in (*nodes, *rows):
+            inner = in_order(node.free.difference(outer))
+            key = structure_of(node, [*outer, *inner])
+            if (array := self.computed.get(key)) is None or (array.is_padded and not padded):
+                array = ScratchArray(name, node, [*outer, *inner], padded and self.target.pads_rows)
+                own = {axis: twins.setdefault(axis, axis.twin()) for axis in inner}
+                effects.append(rebind(substituted([rebind(array.store(node), (), mask=needed)], own)[0], own.values()))
+                added[key] = array
+            loads[node] = array.load([*outer, *inner])
+        fresh = {axis: axis.twin() for axis in outer}
+        self.add(Nest(name, tuple(fresh.values()), substituted(effects, fresh)))
+        self.computed |= added if needed is TRUE and not self.gate else {}
+        return loads
+
+
+def structure_of(node: Node, axes: Sequence[Axis]) -> tuple[Any, ...]:
+    """Equal for nodes that give the same array over their `axes`, whatever nests they come from."""
+    numbers: dict[Node, int] = {axis: place for place, axis in enumerate(axes)}
+    rows: list[Any] = [tuple(axis.extent for axis in axes)]
+    for part in graph_nodes([node]):
+        detail = part.detail
+        if isinstance(detail, BinderInfo):
+            detail = tuple(numbers.setdefault(axis, len(numbers)) for axis in detail.axes), *detail[1:]
+        elif part.op in ("axis", "size", "const"):
+            detail = repr(detail) if part.op == "const" else part.high
+        rows.append(
+            (numbers.setdefault(part, len(numbers)), part.op, part.dtype, detail, *(numbers[a] for a in part.args))
+        )
+    return tuple(rows)
+
+
+class ScratchArray:
+    """Room in the workspace for a node's value at every point of `axes`."""
+
+    def __init__(self, name: str, like: Node, axes: Sequence[Axis], padded: bool = False) -> None:
+        """The rows of a `padded` one never lie a large power of two apart, where they would evict each other."""
+        self.dtype, self.axes, self.room = like.dtype, axes, list(axes)
+        self.is_padded = padded and len(axes) > 1 and axes[-1].extent % 256 == 0
+        if self.is_padded:
+            self.room[-1] = Axis("pitch", axes[-1].extent + 16)
+        is_narrow = like.dtype == "int64" and like.magnitude < 2**31
+        size = math.prod(axis.extent for axis in self.room)
+        self.buffer = Buffer(name, "int32" if is_narrow else like.dtype, 0, size - 1)
+
+    def flattened(self, element: Axis) -> ScratchArray:
+        flat = copy(self)
+        flat.axes = flat.room = [element]
+        return flat
+
+    def offset(self, positions: Sequence[Node] | None = None) -> Node:
+        return row_major(positions or self.axes, self.room)
+
+    def store(self, value: Node, positions: Sequence[Node] | None = None) -> Node:
+        return store_node(self.buffer, self.offset(positions), value)
+
+    def load(self, positions: Sequence[Node] | None = None) -> Node:
+        return convert(load_node(LoadInfo(self.buffer), self.offset(positions)), self.dtype)

@@ -1,0 +1,88 @@
+"""All that planning and launching need to know of a device. `cpu/target.py` and `cuda/target.py` fill it in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..debug import Switches
+from ..graph.nodes import Axis, Buffer, Nest, Node
+from ..loops.instructions import Routine
+from ..tuning import Tuning
+from .launches import Gemm, Launch, TiledNest
+from .nest_stats import NestStats
+from .schedule import Schedule
+from .tiling import Split
+
+Run = Callable[..., None]  # takes the stream, then the routine's arguments
+
+
+class Target:
+    """A parameter `steps` is the plan's `StepList`, which is built on this class."""
+
+    name: str
+    processors: int  # cores or multiprocessors; never the thread count, on which no bit of a result may depend
+    operation_costs: Mapping[str, float]
+    threads_iterations: bool  # each parallel iteration gets a thread, in place of a turn of a block's loop
+    transposes_slow_blas: bool  # so a stored product is laid out to need none
+    pads_rows: bool  # rows a large power of two apart would evict each other from the cache
+
+    def __init__(self, tuning: Tuning, switches: Switches) -> None:
+        self.tuning, self.switches = tuning, switches
+
+    def decide(self, choice: str, nest: Nest, pays: bool) -> bool:
+        """Whether to take a path that is right either way. By default, if the pass estimates that it pays."""
+        return pays
+
+    def stats(self, nest: Nest) -> NestStats:
+        raise NotImplementedError
+
+    def plan_scatter(self, steps: Any, stats: NestStats) -> None:
+        """Makes an update whose subscripts may collide free of races."""
+        raise NotImplementedError
+
+    def plan_parallel_scan(self, steps: Any, scan: Nest, in_order: Nest) -> bool:
+        """Plans a scan in parallel along its own axis, if the device gains by that."""
+        return False
+
+    def plain_schedule(self, stats: NestStats) -> Schedule:
+        """The same for every small shape, so that they share their code."""
+        raise NotImplementedError
+
+    def best_schedule(self, steps: Any, stats: NestStats) -> Schedule:
+        raise NotImplementedError
+
+    def stage_operands(self, nest: Nest, schedule: Schedule, splits: Mapping[Axis, Split]) -> tuple[Nest, list[Axis]]:
+        """The nest with the schedule's staged values in shared memory, and the thread axes that fill it."""
+        return nest, []
+
+    def coalesce_stores(
+        self, effects: Sequence[Node], outer: Sequence[Split], threads: int
+    ) -> tuple[list[Node], list[Node]]:
+        """The effects that are left for each element of a tile, and those that write for the whole block."""
+        return list(effects), []
+
+    def finish(self, steps: Any, nest: TiledNest, schedule: Schedule) -> TiledNest:
+        """Runs the device's passes over the tiled nest."""
+        raise NotImplementedError
+
+    def lower(self, nest: TiledNest, parameters: Sequence[Buffer | Node]) -> Routine:
+        raise NotImplementedError
+
+    def llvm_text(self, routine: Routine) -> str:
+        raise NotImplementedError
+
+    def load(self, step: Launch, key: str, lower: Callable[[], Routine]) -> Run:
+        """The routine that `key` stands for: from memory, else from disk, else compiled from `lower()`."""
+        raise NotImplementedError
+
+    def blas_workspace(self, step: Gemm) -> Buffer | None:
+        return None
+
+    def gemm(self, place: tuple[int, int, int], *arguments: Any) -> None:
+        """`place` is the stream, and the address and bytes of the workspace. The rest is as for `cpu_gemm`."""
+        raise NotImplementedError
+
+    def read(self, address: int, count: int, stream: int) -> Sequence[int]:
+        """Waits for the stream, and reads so many int64."""
+        raise NotImplementedError

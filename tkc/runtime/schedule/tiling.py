@@ -1,0 +1,287 @@
+"""Applies a schedule to a nest. Every transform is a rewrite of the graph that splits an axis into parts.
+
+    sum[j](t[j])  ->  sum[lane](sum[step](t[8 * step + lane]))
+
+Precondition: the axis is parallel, or all its reducers may be reordered. A last tile overlaps its neighbour only if the
+nest reads nothing that it writes, and counts only its own elements. Each term is computed whole, unless it is
+separable.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from copy import copy
+
+from ..graph.guards import with_tail_guard
+from ..graph.nodes import (
+    EFFECTS,
+    INT_HIGH,
+    TRUE,
+    ZERO,
+    Axis,
+    BinderInfo,
+    Node,
+    binder,
+    compute,
+    conjoin,
+    constant,
+    convert,
+    graph_nodes,
+    is_separable,
+    rebind,
+    reducer,
+    size_node,
+    substituted,
+    transform,
+    with_args,
+)
+from .schedule import Tiling, ceil_div
+
+# How many terms one accumulator may take, at each level, for the promised accuracy.
+LONGEST_CHAINS = {"float32": (256, 128, 128), "float64": (4096, 4096)}
+MOST_ADDENDS = 16
+
+
+def counted_in(count: Node, span: Node) -> Node:
+    """The ceiling of `count / span`, without overflow."""
+    return compute("add", compute("floordiv", compute("sub", compute("max", count, 0), 1), span), 1)
+
+
+class Split:
+    """The parts of one tiled axis.
+
+    A last tile that would stick out is moved back over its neighbour, so that reads need no mask;
+    `fresh` then says which of its elements are its own. Where that cannot be, it sticks out, masked.
+    """
+
+    def __init__(self, axis: Axis, tiling: Tiling, thread: Axis | None, may_overlap: bool, exact: bool) -> None:
+        """Unless `exact`, an axis that the tile divides is treated like any other, to share their code."""
+        span, steps = tiling.span, ceil_div(axis.extent, tiling.span)
+        self.axis, self.exact = axis, exact
+        self.steps = Axis(axis.detail, steps, exact=axis.exact) if steps > 1 else None
+        uneven = axis.extent % span != 0 and axis.extent < INT_HIGH
+        can_move_back = may_overlap and axis.exact and axis.extent > span and not tiling.rolled
+        self.sticks_out, self.uneven = uneven and not can_move_back, uneven or (can_move_back and not exact)
+        self.start = self.own_start = compute("mul", self.steps or ZERO, span)
+        if self.uneven and not self.sticks_out:
+            self.start = compute("min", self.start, compute("sub", axis.count, span))
+        self.deal_out(tiling, thread)
+
+    def deal_out(self, tiling: Tiling, thread: Axis | None) -> None:
+        axis, name, self.tiling, self.thread = self.axis, self.axis.detail, tiling, thread
+        kind = "loop" if tiling.rolled else "unrolled"
+        self.unrolled = Axis(name, tiling.unroll, kind) if tiling.unroll > 1 else None
+        self.inner = Axis(name, tiling.width, "lanes" if tiling.vector else "unrolled") if tiling.width > 1 else None
+        group = compute("add", compute("mul", self.unrolled or ZERO, tiling.threads), thread or ZERO)
+        self.within = compute("add", compute("mul", group, tiling.width), self.inner or ZERO)
+        first = compute("add", self.start, compute("mul", group, tiling.width))
+        self.index = compute("add", first, self.inner or ZERO)
+        tested = first if axis.extent % tiling.width == 0 and (self.exact or not tiling.vector) else self.index
+        inside = compute("lt", tested, axis.count) if self.sticks_out else compute("ge", tested, self.own_start)
+        self.fresh = inside if self.uneven and not tiling.rolled else TRUE
+
+    def regrouped(self, tiling: Tiling, thread: Axis | None) -> Split:
+        """The same tiles, whose elements go to the threads in another way."""
+        other = copy(self)
+        other.deal_out(tiling, thread)
+        return other
+
+    def count_of(self, part: Axis) -> Node:
+        if part.kind != "loop" or not self.sticks_out:
+            return constant(part.extent)
+        return compute("min", compute("sub", self.axis.count, self.start), part.extent)
+
+    @property
+    def parts(self) -> list[Axis]:
+        return [part for part in (self.unrolled, self.thread, self.inner) if part]
+
+    def applied_to(self, roots: Sequence[Node]) -> tuple[Node, ...]:
+        if self.sticks_out and not self.tiling.rolled:
+            roots = with_tail_guard(roots, self.axis, self.fresh, everywhere=True)
+        return transform(roots, given={self.axis: self.index})
+
+
+def first_among_equals(op: str, axes: Sequence[Axis], value: Node, position: Node) -> Node:
+    """The winner over `axes` of their own winners, whose positions are in no order."""
+    best = reducer(op[3:], axes, value)
+    wins = compute("or", compute("eq", value, best), compute("ne", value, value))
+    none = size_node(("beyond", position), min(position.high + 1, INT_HIGH))
+    found = conjoin(wins, compute("ge", position, 0))
+    first = reducer("min", axes, compute("select", found, position, none))
+    return compute("select", compute("lt", first, none), first, -1)
+
+
+def merged(inner: Node, axes: Sequence[Axis], parts: Mapping[Node, Node] | None = None) -> Node:
+    """Finish over `axes` the reducer that `inner` does a share of. `parts` says where its results are kept."""
+    parts = parts or {}
+    if not axes:
+        return inner
+    assert inner.is_reducer  # over no axes it would have become its term, whose `op` is another
+    if inner.op.startswith("arg"):
+        value = winning_value(inner)
+        return first_among_equals(inner.op, axes, parts.get(value, value), parts.get(inner, inner))
+    return reducer(inner.op, axes, parts.get(inner, inner))
+
+
+def winning_value(winner: Node) -> Node:
+    return binder(winner.op[3:], winner.detail, winner.args[0], ZERO, winner.args[2], winner.args[3:])
+
+
+def retiled(node: Node, splits: Mapping[Axis, Split]) -> Node:
+    """A reducer or an effect over the parts of its axes."""
+    over: BinderInfo = node.detail
+    own: list[tuple[Axis, Node]] = []
+    rolled: list[tuple[Axis, Node]] = []  # these follow all the other loops
+    apart: list[Axis] = []  # each element of these has its own accumulator
+    mask = TRUE
+    for axis, count in zip(over.axes, node.args[3:], strict=True):
+        if (split := splits.get(axis)) is None:
+            own.append((axis, count))
+            continue
+        if split.steps:
+            own.append(
+                (split.steps, split.steps.count if axis.exact else counted_in(count, constant(split.tiling.span)))
+            )
+        for part in split.parts:
+            if node.is_reducer and (split.tiling.vector or part is split.thread):
+                apart.append(part)
+            else:
+                (rolled if part.kind == "loop" else own).append((part, split.count_of(part)))
+        mask = conjoin(mask, split.fresh)
+    own += rolled
+    if node.op in ("sum", "prod", "min", "max") and not over.ordered and all(axis.exact for axis in over.axes):
+        # A stencil's loads are then shared by neighbouring instances while they are still in registers.
+        own = [pair for pair in own if pair[0].kind == "loop"] + [pair for pair in own[::-1] if pair[0].kind != "loop"]
+        own.sort(key=lambda pair: pair[0].kind == "lanes")
+    if node.op.startswith("arg") and apart and not own:
+        own.append((once := Axis("once", 1, "unrolled"), once.count))
+    inner = rebind(node, [axis for axis, _ in own], [count for _, count in own], mask)
+    if inner.op != node.op and node.op.startswith("arg"):
+        return inner
+    return merged(inner, apart) if inner.op == node.op and own else reducer(node.op, apart, inner) if apart else inner
+
+
+def split_inner_axes(roots: Sequence[Node], splits: Mapping[Axis, Split]) -> tuple[Node, ...]:
+    def rule(node: Node) -> Node:
+        is_split = isinstance(node.detail, BinderInfo) and any(axis in splits for axis in node.detail.axes)
+        return retiled(node, splits) if is_split else node
+
+    return transform(roots, rule)
+
+
+class Strip:
+    """A loop axis as `piece * length + step`."""
+
+    def __init__(self, axis: Axis, piece: Axis, length: Node, may_be_even: bool = True) -> None:
+        self.axis, self.piece, self.length = axis, piece, length
+        even = may_be_even and axis.exact and piece.extent * length.low == axis.extent
+        self.step = Axis(axis.detail, length.low, exact=even)
+        self.step.typical = min(length.low, axis.typical)
+
+    def within_piece(self, node: Node) -> Node:
+        """The reducer or effect `node` over one piece of the axis."""
+        start, place = compute("mul", self.piece, self.length), node.detail.axes.index(self.axis)
+        args = list(substituted(node.args, {self.axis: compute("add", start, self.step)}))
+        rest = compute("min", compute("sub", args[3 + place], start), self.length)
+        args[3 + place] = self.length if self.step.exact else rest
+        axes = tuple(self.step if axis is self.axis else axis for axis in node.detail.axes)
+        return binder(node.op, node.detail._replace(axes=axes), args[0], args[1], args[2], args[3:])
+
+    def guarded_piece(self, node: Node) -> Node:
+        """As `within_piece`, for a nest that is yet to be tiled, where a loop may run past its own count."""
+        position = compute("add", compute("mul", self.piece, self.length), self.step)
+        inside = compute("lt", position, self.axis.count)
+        if inside is not TRUE:
+            value, place, mask, *counts = with_tail_guard(node.args, self.axis, inside)
+            node = binder(node.op, node.detail, value, place, conjoin(inside, mask), counts)
+        return self.within_piece(node)
+
+
+def in_pieces(roots: Sequence[Node], strips: Sequence[Strip]) -> tuple[Node, ...]:
+    for strip in strips:
+
+        def rule(node: Node, strip: Strip = strip) -> Node:
+            return (
+                strip.within_piece(node)
+                if isinstance(node.detail, BinderInfo) and strip.axis in node.detail.axes
+                else node
+            )
+
+        roots = transform(roots, rule)
+    return tuple(roots)
+
+
+def addends_of(term: Node) -> list[Node]:
+    """A separable sum of products goes into its accumulator one product at a time, each in one instruction.
+
+    Any other is added up first: its products may cancel, and would each leave their rounding in the accumulator.
+    """
+    parts: list[Node] = []
+    pending = [term]
+    while pending and len(parts) + len(pending) <= MOST_ADDENDS and pending[-1].op in ("add", "mul"):
+        node = pending.pop()
+        if node.op == "mul":
+            parts.append(node)
+        elif is_separable(node):
+            pending += node.args[::-1]
+        else:
+            return [term]
+    return [term] if pending or term.dtype == "int64" else parts
+
+
+def longest_chain(dtype: str) -> float:
+    """Of a sum with one level, which takes some of the error that further levels would have."""
+    return 1.5 * LONGEST_CHAINS[dtype][0] if dtype in LONGEST_CHAINS else math.inf
+
+
+def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
+    """Nest each long sum, so that rounding errors grow with the length of a level and not of the whole."""
+    strips: dict[tuple[Axis, int], Strip] = {}
+
+    addends: dict[tuple[Axis, ...], int] = {}  # sums that share their loops must be nested alike
+    for node in (node for node in graph_nodes(roots) if node.op == "sum"):
+        addends[node.detail.axes] = max(addends.get(node.detail.axes, 1), len(addends_of(node.args[0])))
+
+    def nested(node: Node, limits: Sequence[int], chain: int = 1) -> Node:
+        axes = node.detail.axes
+        for place in reversed(range(len(axes))):
+            axis = axes[place]
+            if limits and chain * axis.extent > limits[0] and axis.kind == "loop":
+                length = max(limits[0] // chain, 1)
+                counts = list(node.args[3:])
+                outer_axes, outer_counts = list(axes[: place + 1]), counts[: place + 1]
+                if length == 1:
+                    inner = rebind(node, axes[place + 1 :], counts[place + 1 :])
+                else:
+                    piece = Axis(axis.detail, ceil_div(axis.extent, length), exact=axis.exact)
+                    strip = strips.setdefault((axis, length), Strip(axis, piece, constant(length)))
+                    inner = strip.within_piece(rebind(node, axes[place:], counts[place:]))
+                    outer_axes[-1] = strip.piece
+                    outer_counts[-1] = strip.piece.count if axis.exact else counted_in(counts[place], strip.length)
+                outer = binder("sum", node.detail._replace(axes=tuple(outer_axes)), inner, ZERO, TRUE, outer_counts)
+                return nested(outer, limits[1:]) if outer.op == "sum" else outer
+            chain *= axis.extent
+        return node
+
+    def rule(node: Node) -> Node:
+        if node.op != "sum" or node.dtype not in LONGEST_CHAINS:
+            return node
+        each = addends[node.detail.axes]
+        if each * math.prod(axis.extent for axis in node.detail.axes) <= longest_chain(node.dtype):
+            return node
+        if node.dtype == "float64" or not any(axis.is_ragged for axis in node.detail.axes):
+            return nested(node, LONGEST_CHAINS[node.dtype], each)
+        # Most ragged rows are short, so one level in double stands for all the outer ones.
+        outer = nested(node, LONGEST_CHAINS[node.dtype][:1], each)
+        if outer.op != "sum":
+            return outer
+        return convert(with_args(outer, [convert(outer.args[0], "float64"), *outer.args[1:]]), node.dtype)
+
+    return transform(roots, rule)
+
+
+def under(axes: Sequence[Axis], counts: Sequence[Node], effect: Node, mask: Node = TRUE) -> Node:
+    """The effect inside further loops."""
+    assert effect.op in EFFECTS
+    return rebind(effect, [*axes, *effect.detail.axes], [*counts, *effect.args[3:]], mask)

@@ -1,0 +1,351 @@
+"""Runs a nest's source once, on symbols, to record its graph.
+
+In that source a `for` over `nest.parallel`, `nest.loop` or `nest.scan` stands for the whole loop.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..graph.affine import strides_of
+from ..graph.guards import at_most_one_stray, guarded
+from ..graph.nodes import (
+    INT_HIGH,
+    TRUE,
+    ZERO,
+    Axis,
+    BinderInfo,
+    Buffer,
+    LoadInfo,
+    Nest,
+    Node,
+    absent,
+    compute,
+    conjoin,
+    constant,
+    convert,
+    graph_nodes,
+    is_known,
+    load_node,
+    new_node,
+    rebind,
+    separable_sum,
+    size_node,
+    store_node,
+    substituted,
+    update_node,
+    volume,
+)
+from .values import Value, as_value, where
+
+PINNED_DTYPES = {
+    "bool": "bool",
+    "int": "int64",
+    "f32": "float32",
+    "c64": "float32",
+    "f64": "float64",
+    "c128": "float64",
+}
+COMPLEX_TYPES = ("complex", "c64", "c128")
+FAULT_RECORD = 3  # for each checked subscript: whether it failed, and its highest and lowest bad value
+
+
+@dataclass(eq=False)
+class Tensor:
+    """An array of a plan. With a batch, that is the first axis of its shape and strides."""
+
+    slot: str
+    dtype: str  # that its elements, or their parts, are computed in
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] = ()  # in units of the buffer's dtype
+    buffer: Buffer | None = None  # None where the elements are zero, or one number passed by value
+    parts: int = 1  # 2 where memory holds complex numbers
+    by_value: bool = False
+    conjugated: bool = False
+    given: bool = False  # an input: what would write it is left out
+    is_complex: bool = False  # in the spec, whatever the data
+    updated: bool = False
+    narrow: bool = False  # holds winners, which are kept in fewer bits where they fit
+    export: Tensor | None = None  # the output, where that has another dtype
+
+
+class Faults:
+    """Where the checked subscripts of a plan report."""
+
+    def __init__(self) -> None:
+        self.buffer = Buffer("faults", "int64", 0, 0)  # its first element says whether any failed
+        self.sites: list[tuple[str, int, int]] = []  # array, axis, extent
+
+    def check(self, site: tuple[str, int, int], position: Node, extent: Node) -> Node:
+        if site not in self.sites:
+            self.sites.append(site)
+            self.buffer.last += FAULT_RECORD
+        record = 1 + FAULT_RECORD * self.sites.index(site)
+        return new_node("check", (position, extent, TRUE), "bool", (self.buffer, record))
+
+
+class Tracer:
+    """The `nest` that a nest's source receives."""
+
+    def __init__(self, precision: str, batch: int | None, faults: Faults) -> None:
+        self.precision, self.faults = precision, faults
+        self.batch = [] if batch is None else [Axis("batch", batch)]
+        self.outer: list[Axis] = list(self.batch)
+        self.open: list[tuple[Axis, Node, Node]] = []  # each enclosing inner loop, with its start and count
+        self.loops: dict[tuple[str, Node, Node], tuple[Axis, Node, Node]] = {}
+        self.effects: list[Node] = []
+
+    def trace(self, source: Callable[..., None], operands: Sequence[Tensor | int]) -> Nest:
+        symbols = [
+            Elements(self, operand) if isinstance(operand, Tensor) else Value(size_node(position, operand))
+            for position, operand in enumerate(operands)
+        ]
+        source(self, *symbols)
+        runs = all(axis.extent > 0 for axis in self.outer)
+        effects = [effect for effect in self.effects if runs and all(axis.extent > 0 for axis in effect.detail.axes)]
+        return Nest(source.__name__.lstrip("_"), tuple(self.outer), guarded(effects))
+
+    def parallel(self, /, **ranges: Any) -> Iterator[Any]:
+        """Indices whose iterations are independent. Each range is a stop, or a start and a stop."""
+        loops = [self.bounded(name, bounds, "loop") for name, bounds in ranges.items()]
+        self.outer += [axis for axis, _, _ in loops]
+        yield self.counters(loops)
+
+    def loop(self, /, **ranges: Any) -> Iterator[Any]:
+        """Indices of a reducer or an update, or of the elements that one parallel iteration writes."""
+        loops = [self.bounded(name, bounds, "loop") for name, bounds in ranges.items()]
+        self.open += loops
+        yield self.counters(loops)
+        del self.open[-len(loops) :]
+
+    def scan(self, backwards: bool = False, /, **ranges: Any) -> Iterator[Value]:
+        """An index that runs in order, since its iterations read what earlier ones wrote."""
+        ((name, stop),) = ranges.items()
+        self.open.append(self.bounded(name, stop, "scan"))
+        step = Value(self.open[-1][0])
+        yield stop - 1 - step if backwards else step
+        self.open.pop()
+
+    def bounded(self, name: str, bounds: Any, kind: str) -> tuple[Axis, Node, Node]:
+        """Loops of one name and range are one axis, so that what they have in common is computed once."""
+        start, stop = (as_value(bound, "int64").re for bound in (bounds if isinstance(bounds, tuple) else (0, bounds)))
+        return self.loops.setdefault((name, start, stop), self.new_loop(name, start, stop, kind))
+
+    @staticmethod
+    def new_loop(name: str, start: Node, stop: Node, kind: str) -> tuple[Axis, Node, Node]:
+        length = compute("sub", stop, start)
+        if not any(stride != 0 for stride in strides_of(length).values()):
+            first, last = substituted([start, stop], dict.fromkeys(length.free, ZERO))
+            if is_known(first) and is_known(last):
+                axis = Axis(name, max(last.low - first.low, 0), kind)
+                return axis, start, axis.count
+        longest = stop.high - start.low
+        if longest > INT_HIGH or stop.low - start.high < -INT_HIGH:  # the difference may wrap around
+            unwrapped = compute("select", compute("lt", length, 0), constant(INT_HIGH), length)
+            length = compute("select", compute("gt", stop, start), unwrapped, ZERO)
+        if any(node.op == "load" or node.is_reducer for node in graph_nodes([length])):
+            longest = INT_HIGH
+        return Axis(name, max(min(longest, INT_HIGH), 0), kind, exact=False), start, length
+
+    @staticmethod
+    def counters(loops: Sequence[tuple[Axis, Node, Node]]) -> Any:
+        values = tuple(Value(compute("add", start, axis)) for axis, start, _ in loops)
+        return values if len(values) > 1 else values[0]
+
+    def over_open_loops(self, node: Node, depth: int = 0) -> Node:
+        loops = self.open[depth:]
+        running = conjoin(*(compute("lt", axis, count) for axis, _, count in loops if not axis.exact))
+        value, position, mask = node.args
+        counts = [at_most_one_stray(axis, count, node) if axis.is_ragged else count for axis, _, count in loops]
+        node = new_node(node.op, (value, position, conjoin(running, mask)), node.dtype, node.detail)
+        return rebind(node, [axis for axis, _, _ in loops], counts)
+
+    def cast(self, value: Any, type_name: str) -> Value:
+        result = as_value(value, PINNED_DTYPES.get(type_name, self.precision))
+        if type_name not in COMPLEX_TYPES:
+            return result.real
+        return Value(result.re, result.imag.re)
+
+    def real(self, value: Any) -> Value:
+        return self.cast(value, "real")
+
+    def sum(self, ordered: bool = False) -> Accumulator:
+        return Accumulator(self, "sum", ordered)
+
+    def product(self, ordered: bool = False) -> Accumulator:
+        return Accumulator(self, "prod", ordered)
+
+    def minimum(self) -> Accumulator:
+        return Accumulator(self, "min")
+
+    def maximum(self) -> Accumulator:
+        return Accumulator(self, "max")
+
+
+def mask_of(when: Value | bool) -> Node:
+    return as_value(when, "bool").re
+
+
+def is_complex_product(re: Node, im: Node) -> bool:
+    """Whether they are p u - q v and p v + q u. None of those four products is larger than the whole in magnitude."""
+    if re.op != "add" or im.op != "add" or any(part.op not in ("mul", "mulz") for part in (*re.args, *im.args)):
+        return False
+    (p, v), (q, u) = (part.args for part in im.args)
+    return [part.args for part in re.args] == [(p, u), (compute("neg", q), v)]
+
+
+def is_product_rule(term: Node) -> bool:
+    """Whether it is `ta * b + tb * a` for an argument `a` and its tangent, whose sum the chain rule takes as two."""
+    if term.op != "add" or any(part.op not in ("mul", "mulz") for part in term.args):
+        return False
+    first, second = ({arg.detail.buffer.name for arg in part.args if arg.op == "load"} for part in term.args)
+    return any(f"tan:{name}" in others for own, others in ((first, second), (second, first)) for name in own)
+
+
+class Accumulator:
+    """A reducer over the loops that lie between its creation and its one `add`."""
+
+    def __init__(self, tracer: Tracer, op: str, ordered: bool = False) -> None:
+        self.tracer, self.op, self.ordered, self.depth = tracer, op, ordered, len(tracer.open)
+
+    def add(self, term: Value, when: Value | bool = True) -> None:
+        loops = self.tracer.open[self.depth :]
+        self.start = Value(loops[0][1])
+        mask = mask_of(when)
+        if self.op == "sum" and term.im and is_complex_product(term.re, term.im):
+            term = Value(separable_sum(*term.re.args), separable_sum(*term.im.args))
+        elif self.op == "sum" and not term.im and is_product_rule(term.re):
+            term = Value(separable_sum(*term.re.args))
+
+        def reduced(op: str, value: Node, position: Node = ZERO, part: int = 0) -> Node:
+            over = BinderInfo((), part=part, ordered=self.ordered or op == "cprod")
+            return self.tracer.over_open_loops(new_node(op, (value, position, mask), value.dtype, over), self.depth)
+
+        if self.op == "prod" and term.im:
+            self.value = Value(*(reduced("cprod", term.re, term.im, part) for part in (0, 1)))
+        else:
+            self.value = Value(reduced(self.op, term.re), term.im and reduced(self.op, term.im))
+        if self.op in ("min", "max"):
+            position = ZERO
+            for axis, _, _ in loops:
+                position = compute("add", compute("mul", position, 2**31 if axis.is_ragged else axis.count), axis)
+            self.winner = reduced("arg" + self.op, term.re, position)
+
+    def absolute(self, steps: Node) -> Value:
+        if self.start.re is ZERO:
+            return Value(steps)
+        return Value(steps) + self.start if steps.low >= 0 else where(Value(steps) < 0, -1, Value(steps) + self.start)
+
+    @property
+    def position(self) -> Value:
+        """Of the first winner, or -1."""
+        return self.absolute(self.winner)
+
+    def ranked(self, rank: Any, part: str) -> Node:
+        empty = self.value.re if part == "value" else self.winner
+        if not isinstance(self.winner.detail, BinderInfo):
+            return empty
+        span = (-1, self.winner.high) if part == "position" else ()
+        return new_node("ranked", (self.winner, as_value(rank, "int64").re), empty.dtype, part, span)
+
+    def value_at(self, rank: Any) -> Value:
+        return Value(self.ranked(rank, "value"))
+
+    def position_at(self, rank: Any) -> Value:
+        return self.absolute(self.ranked(rank, "position"))
+
+
+@dataclass(frozen=True)
+class Elements:
+    """An array as a nest's source sees it."""
+
+    tracer: Tracer
+    tensor: Tensor
+    checks: bool = False
+    volatile: bool = False
+
+    @property
+    def checked(self) -> Elements:
+        """With subscripts that are checked as they are used."""
+        return replace(self, checks=True)
+
+    @property
+    def earlier(self) -> Elements:
+        """For a scan's reads of its own array."""
+        return replace(self, volatile=True)
+
+    def locate(self, subscripts: Any) -> tuple[Node, Node]:
+        """The offset of an element, and whether it exists."""
+        tensor, batch = self.tensor, self.tracer.batch
+        given = subscripts if isinstance(subscripts, tuple) else (subscripts,)
+        positions = [*batch, *(as_value(subscript, "int64").re for subscript in given)]
+        offset, exists = ZERO, TRUE
+        for axis, (position, extent) in enumerate(zip(positions, tensor.shape, strict=True)):
+            if self.checks and not 0 <= position.low <= position.high < extent:
+                site = (tensor.slot.rpartition(":")[2], axis - len(batch), extent)
+                limit = size_node((tensor, "extent", axis), extent)
+                exists = conjoin(exists, self.tracer.faults.check(site, position, limit))
+            for ragged in (one for one in position.free if one.is_ragged and strides_of(position)[one] == 1):
+                ragged.typical = max(extent // max(volume(position.free - {ragged}), 1), 1)  # rows share the axis out
+            stride = tensor.strides[axis] if tensor.buffer else 0
+            step = constant(stride) if abs(stride) <= tensor.parts else size_node((tensor, axis), stride)
+            offset = compute("add", offset, compute("mul", position, step))
+        return offset, exists
+
+    def __getitem__(self, subscripts: Any) -> Value:
+        tensor = self.tensor
+        offset, exists = self.locate(subscripts)
+
+        def part(number: int) -> Node:
+            if tensor.buffer:
+                loaded = load_node(LoadInfo(tensor.buffer, self.volatile), compute("add", offset, number), exists)
+                return convert(loaded, tensor.dtype)
+            if tensor.by_value:
+                passed = "float64" if tensor.dtype.startswith("float") else "int64"
+                scalar = new_node("scalar", (), passed, (tensor.slot, number))
+                value = compute("ne", scalar, 0) if tensor.dtype == "bool" else convert(scalar, tensor.dtype)
+            else:
+                value = absent(tensor.dtype)
+            return compute("select", exists, value, constant(0, tensor.dtype))
+
+        if not tensor.is_complex:
+            return Value(part(0))
+        im = part(1) if tensor.parts == 2 else absent(tensor.dtype)
+        return Value(part(0), compute("neg", im) if tensor.conjugated else im)
+
+    def __setitem__(self, subscripts: Any, value: Any) -> None:
+        tensor = self.tensor
+        if tensor.narrow and tensor.buffer and value.re.low >= -(2**31) and value.re.high < 2**31:
+            tensor.buffer.dtype = "int8" if value.re.magnitude < 2**7 else "int32"
+        self.write(subscripts, value, TRUE, store_node)
+        if tensor.export:
+            Elements(self.tracer, tensor.export)[subscripts] = value
+
+    def add_at(self, subscripts: Any, value: Any, when: Value | bool = True, op: str = "sum") -> None:
+        self.tensor.updated = True
+        self.write(subscripts, value, mask_of(when), lambda *args: update_node(op, *args))
+
+    def min_at(self, subscripts: Any, value: Any, when: Value | bool = True) -> None:
+        self.add_at(subscripts, value, when, "min")
+
+    def max_at(self, subscripts: Any, value: Any, when: Value | bool = True) -> None:
+        self.add_at(subscripts, value, when, "max")
+
+    def write(self, subscripts: Any, value: Any, mask: Node, effect: Callable[..., Node]) -> None:
+        tensor = self.tensor
+        if tensor.given or not tensor.buffer:
+            return
+        offset, exists = self.locate(subscripts)
+        number = as_value(value, tensor.dtype)
+        for part, node in enumerate([number.re, number.imag.re][: tensor.parts]):
+            single = effect(tensor.buffer, compute("add", offset, part), node, conjoin(mask, exists))
+            self.tracer.effects.append(self.tracer.over_open_loops(single))
+
+
+def dense_tensor(slot: str, dtype: str, stored: str, parts: int, shape: tuple[int, ...]) -> Tensor:
+    strides = tuple(parts * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    buffer = Buffer(slot, stored, 0, parts * math.prod(shape) - 1, is_complex=parts == 2)
+    return Tensor(slot, dtype, shape, strides, buffer, parts)

@@ -1,0 +1,157 @@
+"""The thresholds from which each pass pays, for each device. No result depends on them beyond its rounding.
+
+Work is counted in additions. The weights of a cost model stand beside the model, and limits that the promised
+accuracy sets stand beside the sums that they bound.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    # Every pass
+    least_tuned_work: int = 4096  # below it a nest gets plain loops that serve every small shape
+    serial_weight: int  # how much more the work of one parallel iteration counts towards that
+    launch_work: int  # that takes as long as a launch
+    long_axis: int = 64  # the extent from which an axis is likely to have several tiles
+
+    # copy_transposed, copy_windows
+    least_transposed_bytes: float  # of an argument that is worth a row-major copy
+    least_window_reads: int  # of each element of a bordered copy
+    copies_masked_windows: bool  # masks cost enough for a copy to pay
+
+    # hoist, hoist_inner_reducers, share_across_nests
+    panel_bytes: int  # that any one scratch array may have, however small the arguments
+    cached_panel_bytes: int  # that stay in the own cache of one processor
+    panel_rows: int = 128  # that a panel needs to be worth tiling
+    least_hoisted_cost: int = 10  # a cheaper value is as quickly computed as loaded
+    least_kept_cost: int  # likewise, for one that is needed just twice
+    widest_staged: int  # columns of a product that one block spans, staging its operands; 0 without shared memory
+    most_staged_cost: int = 32  # of an operand that is computed on its way to shared memory
+    busy_iterations: int  # parallel iterations that keep the device busy
+    inner_reducer_weight: int  # how much more work counts while too few iterations run it
+    carried_sum_work: int = 150  # that takes as long as adding a panel's sum to its total in memory
+
+    # split_rows, single_pass, group_argmin, top_k
+    fewest_rows: int  # for each to stay with one core or block
+    cached_bytes: int  # of an array, whose second pass costs little anyway
+    cached_row_bytes: int  # likewise, of one row
+    piece_terms: tuple[int, int] = (32, 4096)  # where they lie far apart, and where side by side
+    argmin_group: int = 8  # terms
+    least_grouped_terms: int  # that repay the second search, whose reads are gathers
+    kept_ranks: tuple[int, ...] = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)  # the lengths of a sorted list in registers
+    enough_rankings: int  # lists that keep the device busy
+    rank_group: int = 16  # terms
+    rank_group_of_reads: int  # likewise, where every term is read from memory
+    groups_a_rank: int  # the fewest that repay the second search
+    ranked_piece: tuple[int, int] = (32, 8)  # the fewest terms for each rank: plain ones, and extremes of groups
+
+    # fuse_column_sums
+    most_fused_sums: int = 32
+    short_column_axis: int = 8  # whose every element gets a sum of its own
+    least_shared_cost: int = 10  # of the work on each term that the two nests have in common
+    fusion_gain: float = 0.9  # the share of the two nests' time that the joint one must get below
+    column_partial_bytes: int = 2**23  # that the partial sums may take, however small the arguments
+    threads_a_processor: int  # in all its blocks; a CPU's block is one
+
+    # blas: below these a tiled nest wins, as it fuses what follows and on a CPU wakes no second pool of threads
+    blas_least_side: int
+    blas_least_terms: int
+    blas_paneled_sum: int = 256  # terms, from which a product that is too large to store goes to BLAS in panels
+    blas_longest_sum: int = 8192  # real terms in one call, unless the promised accuracy allows fewer
+    blas_busy_outputs: int = 2**21  # fewer leave a GPU idle unless the sum is cut too
+
+    # scatter, filtered_sums
+    most_filtered_rows: int
+    most_filtered_rows_if_atomic: int
+    owned_elements: int = 4096  # in one run of the destination that a CPU thread owns
+    enough_owners: int = 2**16  # GPU threads that each add to elements of their own
+    short_owned_loop: int = 32  # terms that even a few such threads may as well take in order
+    uncontended_elements: int = 2**17  # over which a GPU's atomics no longer queue
+
+    # step_by_step, parallel_scan
+    enough_sequences: int
+    large_step: int  # work; on a GPU, for each sequence
+    shortest_warp_scan: int = 32  # steps
+    shortest_segment: int = 512  # steps, for a warp; a thread takes a sixteenth
+    fewest_segments: int = 8  # that repay reading each twice
+    busy_scan_threads: int = 2**17
+
+    # tile, stage_tiles, and the passes over tiled nests
+    launch_cycles: int  # on a CPU, the least work worth a block of its own
+    cycles_to_go_parallel: int = 40_000
+    cycles_to_specialise: int  # on whether tiles divide their axes
+    unsplit_fallback_blocks: int = 32  # from which a GPU's flagged launch is not cut into chunks
+    transposed_side: int = 64  # of a block's square
+    least_staged_side: int = 8
+    staged_blocks: tuple[range, ...] = (range(96, 257), range(48, 96))  # threads; the first range that has a tile
+    stage_depths: tuple[int, ...] = (32, 16, 8)  # terms
+    least_staged_accumulators: int = 16
+    least_record_bytes: int = 2**22  # of an array whose short rows are written through shared memory
+    least_prefetched_bytes: int  # of an array that is taken to come from memory
+
+
+CPU_TUNING = Tuning(
+    serial_weight=0,
+    launch_work=8 * 4096,
+    least_transposed_bytes=2**20,
+    least_window_reads=16,
+    copies_masked_windows=True,
+    panel_bytes=2**23,
+    cached_panel_bytes=2**19,
+    least_kept_cost=24,
+    widest_staged=0,
+    busy_iterations=128,
+    inner_reducer_weight=1,
+    fewest_rows=32,
+    cached_bytes=2**22,
+    cached_row_bytes=2**19,
+    least_grouped_terms=1024,
+    enough_rankings=256,
+    rank_group_of_reads=16,
+    groups_a_rank=32,
+    threads_a_processor=8,
+    blas_least_side=512,
+    blas_least_terms=2**33,
+    most_filtered_rows=8,
+    most_filtered_rows_if_atomic=8,
+    enough_sequences=32,
+    large_step=200_000,
+    launch_cycles=20_000,
+    cycles_to_specialise=500_000,
+    least_prefetched_bytes=2**21,
+)
+
+CUDA_TUNING = Tuning(
+    serial_weight=16,
+    launch_work=2000 * 4096,
+    least_transposed_bytes=math.inf,
+    least_window_reads=64,
+    copies_masked_windows=False,
+    panel_bytes=65 * 2**20,
+    cached_panel_bytes=2**62,
+    least_kept_cost=64,
+    widest_staged=80,
+    busy_iterations=2**14,
+    inner_reducer_weight=256,
+    fewest_rows=256,
+    cached_bytes=2**25,
+    cached_row_bytes=2**17,
+    least_grouped_terms=512,
+    enough_rankings=2**16,
+    rank_group_of_reads=8,
+    groups_a_rank=8,
+    threads_a_processor=4096,
+    blas_least_side=48,
+    blas_least_terms=2**24,
+    most_filtered_rows=64,
+    most_filtered_rows_if_atomic=4,
+    enough_sequences=2**14,
+    large_step=400,
+    launch_cycles=6000,
+    cycles_to_specialise=20_000,
+    least_prefetched_bytes=2**22,
+)
