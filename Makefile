@@ -3,23 +3,24 @@ PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cpu
 CUDA ?= 13
+BASE ?= HEAD
 
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/installed-
 needs = $(if $(INSTALLED),$(addprefix $(INSTALLED),$(1)))
 project = .$(if $(filter base,$(1)),,[$(1)])
-tests = $(patsubst %,tests/test_%.py,$(1))
+tests = $(patsubst %,tests/%.py,$(1))
 
 LOWEST := $(VENV)-lowest
 LOWEST_TARGETS := $(addprefix test-lowest-,base torch jax dask cuda12 cuda13)
-TESTS_base := -k "not cuda and not simulator" $(call tests,api blas cases cli cpu_routines diagnostics edges syntax)
-TESTS_torch := $(call tests,torch dtensor)
-TESTS_jax := $(call tests,jax)
-TESTS_dask := $(call tests,dask)
-TESTS_cuda12 := $(call tests,cuda_extras cuda_routines elementary)
+TESTS_base := -k "not cuda and not simulator" $(call tests,runtime/call/test_api runtime/passes/test_blas language/test_cases commands/test_cli runtime/cpu/test_launch syntax/test_diagnostics language/test_edges syntax/test_syntax)
+TESTS_torch := $(call tests,runtime/frameworks/test_torch runtime/frameworks/test_dtensor)
+TESTS_jax := $(call tests,runtime/frameworks/test_jax)
+TESTS_dask := $(call tests,runtime/frameworks/test_dask)
+TESTS_cuda12 := $(call tests,runtime/cuda/test_extras runtime/cuda/test_launch runtime/llvm/test_math_functions)
 TESTS_cuda13 := $(TESTS_cuda12)
 
-.PHONY: example test test-gpu test-lowest $(LOWEST_TARGETS) lint bench clean
+.PHONY: example test test-gpu test-lowest $(LOWEST_TARGETS) lint bench replay clean
 
 example: $(call needs,base)
 	$(MAKE) -C examples first TKC=$(BIN)/tkc PYTHON=$(BIN)/python
@@ -46,6 +47,10 @@ lint: $(call needs,dev)
 
 bench: $(call needs,dev $(if $(filter cuda,$(DEVICE)),cuda$(CUDA)))
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ARGS)
+
+# Compares the code that the working tree generates with that of the commit BASE.
+replay: $(call needs,dev)
+	$(BIN)/python -m benchmarks.replay --base $(BASE) $(ARGS)
 
 clean:
 	$(MAKE) -C examples clean
