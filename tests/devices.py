@@ -9,8 +9,10 @@ from functools import cache, partial
 import numpy as np
 
 import tkc
-from tests import fake_cupy, simulator
+from tests import fake_cupy
 from tests.routines import gpu_present
+from tests.targets import SimulatedGpu, adjusted
+from tkc.runtime.plan.targets import target_of
 
 HAS_GPU = gpu_present()
 
@@ -33,17 +35,36 @@ def _as_tuple(results):
     return results if isinstance(results, tuple) else (results,)
 
 
-def _poison_fresh_memory(module):
-    """With NaN or -1, as on the simulated GPU: new pages hold zeros, which pass for an empty sum."""
-    allocator = module.NumpyLibrary.allocator
+def _declarations(module):
+    kernels = (getattr(module, name) for name in module.__all__)
+    return [one for kernel in kernels if hasattr(kernel, "declaration") for one in kernel.declaration.family.values()]
 
-    def poisoned(allocate):
-        array = allocate()
-        ctypes.memset(array.ctypes.data, 0xFF, array.nbytes)
-        return array
 
-    module.NumpyLibrary.allocator = lambda *arguments: partial(poisoned, allocator(*arguments))
-    module.KEPT_WORKSPACE = range(0)
+class _PoisonedCalls(dict):
+    """Warm calls whose fresh memory holds NaN or -1, as on the simulated GPU: zeros would pass for an empty sum."""
+
+    def __setitem__(self, key, call):
+        def poisoned(allocate):
+            array = allocate()
+            if isinstance(array, np.ndarray):
+                ctypes.memset(array.ctypes.data, 0xFF, array.nbytes)
+            return array
+
+        if hasattr(call, "allocators"):
+            call.allocators = [partial(poisoned, allocate) for allocate in call.allocators]
+            call.workspace, call.borrows_workspace = call.workspace and partial(poisoned, call.workspace), False
+        super().__setitem__(key, call)
+
+
+def plans_of(module):
+    """Those of the calls that the module's kernels have had so far."""
+    calls = (call for declaration in _declarations(module) for call in declaration.warm_calls.values())
+    return [call.plan for call in calls if hasattr(call, "plan")]
+
+
+def passes_of(module):
+    """The names of the passes that have fired in those plans, to show that a test reaches what it is meant for."""
+    return [fired.name for plan in plans_of(module) for fired in plan.passes]
 
 
 @dataclass(frozen=True)
@@ -61,14 +82,19 @@ class Device:
     def xp(self):
         return np if self.name == "cpu" else importlib.import_module("cupy")
 
-    def prepare(self, module, ptx=False):
-        if self.tuned:
-            assert hasattr(module, "TUNING_FLOOR")
-            module.TUNING_FLOOR = 0
-            if self.name == "cpu":
-                _poison_fresh_memory(module)
-        if self.simulated:
-            simulator.install(module, ptx=ptx).regions = fake_cupy.allocations
+    def prepare(self, module, ptx=False, **adjustments):
+        """Has the module plan for this device. `adjustments` are `force`, `disable` and thresholds."""
+        routines = {}
+
+        def target(device):
+            is_simulated = self.simulated and device != "cpu"
+            usual = SimulatedGpu(routines, fake_cupy.allocations, ptx) if is_simulated else target_of(device)
+            return adjusted(usual, self.tuned, **adjustments)
+
+        for declaration in _declarations(module):
+            declaration.module.target = target
+            if self.tuned and self.name == "cpu":
+                declaration.warm_calls = _PoisonedCalls()
         return module
 
     def load(self, spec, order=1, ptx=False):
@@ -144,10 +170,10 @@ def check_against_torch(device, kernel, formula, shapes, dtype="float64"):
         np.testing.assert_allclose(found, right, rtol=0, atol=tolerance * float(right.abs().max()))
 
 
-def load_statements(device, signature, *statements, ptx=False):
+def load_statements(device, signature, *statements, ptx=False, **adjustments):
     """A fresh module with the one kernel `f`, whose result is `y`."""
     spec = "\n    ".join([f"kernel f({signature}) -> y:", *statements]) + "\n"
-    return device.prepare(tkc.load(spec, order=1), ptx)
+    return device.prepare(tkc.load(spec, order=1), ptx, **adjustments)
 
 
 def fenced(dtype):
@@ -156,10 +182,3 @@ def fenced(dtype):
     for fence in pages[::2]:
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), mmap.PAGESIZE, 0) == 0
     return pages[1]
-
-
-def calls_of(monkeypatch, owner, name):
-    """A list that gets the arguments of each call, to show that a test reaches what it is meant for."""
-    calls, function = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or function(*arguments))
-    return calls

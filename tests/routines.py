@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from templates.runtime.cpu_routines import load_cpu_routine
-from templates.runtime.cuda_compiler import cuda_ptx, link_cubin
-from templates.runtime.cuda_routines import load_cuda_routine
-from templates.runtime.loops import Access, Instruction, Routine
 from tests.simulator import check_ptx, simulate
+from tkc.runtime.cpu.launch import load_cpu_routine
+from tkc.runtime.cuda.compiler import cuda_ptx, link_cubin
+from tkc.runtime.cuda.launch import load_cuda_routine
+from tkc.runtime.loops.instructions import Access, Instruction, Routine
 
 
 def gpu_present():
@@ -93,7 +93,7 @@ class Sketch:
             addresses = {key: copy.data.ptr for key, copy in copies.items()}
         values = [addresses[id(value)] if dtype == "pointer" else value for dtype, value in self.arguments]
         if backend == "cpu":
-            load_cpu_routine(uuid.uuid4().hex, self.routine).bind(blocks, parallel)(*values)
+            load_cpu_routine(uuid.uuid4().hex, self.routine).bind(blocks, parallel)(0, *values)
         elif backend == "simulator":
             simulate(self.routine(), blocks, values, [(array.ctypes.data, array.nbytes) for array in arrays.values()])
             self.assemble()

@@ -7,13 +7,13 @@ touch one address, one of them writing, with no barrier of their common block be
 
 import ctypes
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from scipy import special
 
-from templates.runtime.loops import Access
 from tests.references import digamma, lgamma
+from tkc.runtime.loops.instructions import Access
 
 THREADS_AT_ONCE = 1 << 15
 SHARED_BASE = 1 << 60  # shared memory has addresses that the host lacks
@@ -339,53 +339,3 @@ def check_ptx(routine, ptx):
     if not computes_in_double(routine.body):
         doubles = re.findall(r"\b(?:add|sub|mul|div|fma|sqrt|rcp)\S*\.f64", kernel)
         assert not doubles, f"{routine.name} computes in double precision: {doubles[0]}"
-
-
-@dataclass
-class SimulatedRoutine:
-    routine: object
-    device: "SimulatedDevice"
-
-    def bind(self, blocks):
-        def run(stream, *arguments):
-            self.device.launches.append((self.routine.name, blocks))
-            simulate(self.routine, blocks, arguments, self.device.regions)
-
-        return run
-
-
-class SimulatedDevice:
-    """Stands in for the GPU. Set `regions` to confine the launches that follow."""
-
-    def __init__(self, ptx, multiprocessors):
-        self.ptx, self.properties = ptx, (multiprocessors, (9, 0))
-        self.routines, self.launches, self.regions = {}, [], None
-
-    def load_cuda_routine(self, key, make):
-        if key not in self.routines:
-            routine = make()
-            if self.ptx:
-                from templates.runtime.cuda_compiler import cuda_ptx
-
-                check_ptx(routine, cuda_ptx(routine, self.properties[1]))
-            self.routines[key] = SimulatedRoutine(routine, self)
-        return self.routines[key]
-
-    def cuda_properties(self):
-        return self.properties
-
-    def cuda_read(self, address, count, stream):
-        return tuple((ctypes.c_int64 * count).from_address(address))
-
-    def cuda_gemm(self, stream, *arguments, **options):
-        from templates.runtime.cpu_blas import cpu_gemm
-
-        cpu_gemm(*arguments, **options)
-
-
-def install(module, ptx=False, multiprocessors=4):
-    """Makes a loaded module run its GPU plans on host memory. With `ptx`, each routine is also compiled and checked."""
-    device = SimulatedDevice(ptx, multiprocessors)
-    for name in ("load_cuda_routine", "cuda_properties", "cuda_read", "cuda_gemm"):
-        setattr(module, name, getattr(device, name))
-    return device

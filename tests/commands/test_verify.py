@@ -1,0 +1,91 @@
+"""`tkc verify` and `tkc bench`."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests import ROOT
+from tkc.compiler import compile_spec
+from tkc.ir.interpreter import run_kernel
+from tkc.syntax import read_spec
+from tkc.verify import bench_spec, verify_spec
+from tkc.verify.samples import choose_arguments, choose_sizes
+
+EXAMPLES = sorted((ROOT / "examples").glob("*.tk"))
+SPEC = """
+kernel lambda(x: real[N], wrt: f32[N], device: real = 2.0) -> y, at:
+    y[i] = device * log(x[i]) * stop_gradient(x[i]) + wrt[i]
+    at = argmax[i](x[i])
+
+kernel csr(w: complex[E], ptr: int[N + 1], col: int[E], x: real[M]) -> y:
+    y[i] = sum[p in ptr[i]:ptr[i + 1]](w[p] * x[col[p]]) where i in 0:N
+
+kernel count(m: bool[N]) -> n:
+    n = sum[i](m[i])
+"""
+DOMAINS = """
+kernel domains(a: real[N], b: real[N]) -> y:
+    y[i] = acosh(a[i]) + atanh(b[i])
+
+kernel shifted(x: real[N], at: int[M]) -> y:
+    y[i] = x[at[i] + 3]
+"""
+
+
+@pytest.mark.parametrize(
+    "source", [DOMAINS, *(path.read_text(encoding="utf-8") for path in EXAMPLES)], ids=lambda _: ""
+)
+def test_samples_give_defined_results(source):
+    for kernel in read_spec(source).kernels:
+        arguments = choose_arguments(kernel, choose_sizes(kernel, {}), partial(run_kernel, kernel))
+        result = run_kernel(kernel, arguments)[0]
+        assert result.any()
+        assert np.isfinite(result).all()
+
+
+def test_samples_of_a_sparse_matrix_are_valid_and_spread_out():
+    kernel = read_spec(SPEC).kernels[1]
+    arguments = choose_arguments(kernel, {"N": 20, "E": 200, "M": 30}, partial(run_kernel, kernel))
+    assert (np.diff(arguments["ptr"]) >= 0).all()
+    assert 150 < arguments["ptr"][-1] <= 200
+    assert 25 < arguments["col"].max() < 30
+
+
+def test_sound_kernels_pass(capsys):
+    assert verify_spec(read_spec(SPEC), "ops.tk", {"N": 9}, "cpu")
+    assert capsys.readouterr().out.splitlines()[::2] == [
+        "lambda(N=9): ok (values and gradients)",
+        "count(N=9): ok (values)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("faulty", "complaint"),
+    [("x[i] * x[i] * 1.001", "but the interpreter gives"), ("x[i] * stop_gradient(x[i])", "the gradient of x")],
+)
+def test_a_miscompiled_kernel_fails(monkeypatch, capsys, faulty, complaint):
+    right, wrong = (read_spec(f"kernel f(x: real[N]) -> y:\n    y[i] = {value}") for value in ("x[i] * x[i]", faulty))
+    monkeypatch.setattr("tkc.compiler.compile_spec", lambda spec, **options: compile_spec(wrong, **options))
+    assert not verify_spec(right, "ops.tk", {}, "cpu")
+    assert complaint in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"), [({"Q": 3}, "no size Q"), ({"N": -1}, "negative"), ({"N": 2}, "no data")]
+)
+def test_misuse(sizes, message):
+    spec = read_spec(DOMAINS)
+    with pytest.raises(ValueError, match=message):
+        verify_spec(replace(spec, kernels=spec.kernels[1:]), "ops.tk", sizes, "cpu")
+
+
+def test_bench_times_each_kernel_and_shows_progress_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    bench_spec(read_spec(SPEC), "ops.tk", {"N": 50, "E": 500, "M": 40}, "cpu")
+    output, progress = capsys.readouterr()
+    assert re.search(r"^csr\(E=500, N=50, M=40\): value \S+ ms, with gradients \S+ ms$", output, re.MULTILINE)
+    assert re.search(r"^count\(N=50\): value \S+ ms$", output, re.MULTILINE)
+    assert "[2/3] csr: timing the gradients" in progress

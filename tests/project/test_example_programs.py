@@ -1,0 +1,49 @@
+"""The larger programs of examples/, at small sizes, against dense NumPy and PyTorch."""
+
+import runpy
+import sys
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+
+import tkc
+from tests import ROOT
+
+EXAMPLES = ROOT / "examples"
+
+
+def program(monkeypatch, name, spec):
+    monkeypatch.setitem(sys.modules, spec, tkc.load(EXAMPLES / f"{spec}.tk"))
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+def test_sinkhorn_finds_a_plan_with_both_marginals(monkeypatch):
+    names = program(monkeypatch, "sinkhorn", "transport")
+    x, y = (cloud.double() for cloud in names["clouds"](60))
+    f, g = names["solve"](x, y, 0.3, 200)
+    plan = ((f[:, None] + g - torch.cdist(x, y) ** 2 / 2) / 0.3**2).exp() / 60
+    torch.testing.assert_close(torch.cat([plan.sum(0), plan.sum(1)]), torch.ones(120).double())
+    torch.testing.assert_close(names["destinations"](x, y, g, 0.3), plan @ y)
+
+
+def test_gaussian_process_reaches_the_greatest_likelihood(monkeypatch):
+    names = program(monkeypatch, "gaussian_process", "covariance")
+    x, y = names["observations"](80)
+
+    def loss(logarithms):
+        length, scale, noise = np.exp(logarithms)
+        covariance = scale**2 * np.exp(-((x - x.T) ** 2) / (2 * length**2)) + noise**2 * np.eye(len(x))
+        return y @ np.linalg.solve(covariance, y) + np.linalg.slogdet(covariance)[1]
+
+    best = np.exp(minimize(loss, np.log([0.5, 1, 0.3])).x)
+    np.testing.assert_allclose(names["fit"](x, y, np.eye(len(x))), best, rtol=1e-2)
+
+
+def test_graph_network_beats_the_features_alone(monkeypatch):
+    names = program(monkeypatch, "graph_network", "neighbours")
+    _, labels, features, edges = names["graph"](600)
+    layers, losses = names["train"](features, edges, np.arange(150), labels[:150], steps=100)
+    assert losses[-1] < losses[0] / 2
+    assert (features.argmax(1) == labels)[150:].mean() < 0.7
+    assert (names["predict"](layers, features, edges).argmax(1) == labels)[150:].mean() > 0.85

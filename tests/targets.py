@@ -1,0 +1,101 @@
+"""Targets for the tests: thresholds that tiny arrays reach, choices that are forced by name, and a simulated GPU."""
+
+import ctypes
+import math
+from dataclasses import replace
+
+from tests.simulator import check_ptx, simulate
+from tkc.runtime.cpu.blas import cpu_gemm
+from tkc.runtime.cuda.device import GpuProperties
+from tkc.runtime.cuda.target import CudaTarget
+from tkc.runtime.debug import Switches
+from tkc.runtime.graph.nodes import Axis, graph_nodes, volume
+from tkc.runtime.tuning import CUDA_TUNING
+
+TINY_THRESHOLDS = dict(  # noqa: C408
+    least_tuned_work=0,
+    launch_work=0,
+    long_axis=3,
+    least_window_reads=2,
+    panel_bytes=2**12,
+    busy_iterations=8,
+    carried_sum_work=0,
+    fewest_rows=3,
+    cached_bytes=0,
+    piece_terms=(5, 5),
+    argmin_group=2,
+    least_grouped_terms=5,
+    kept_ranks=(1, 2),
+    rank_group=2,
+    groups_a_rank=2,
+    ranked_piece=(4, 4),
+    short_column_axis=2,
+    least_shared_cost=0,
+    column_partial_bytes=2**62,
+    blas_longest_sum=8,
+    most_filtered_rows=3,
+    most_filtered_rows_if_atomic=3,
+    owned_elements=2,
+    short_owned_loop=2,
+    shortest_warp_scan=4,
+    shortest_segment=64,
+    fewest_segments=2,
+    launch_cycles=1,
+    cycles_to_go_parallel=-1,
+    cycles_to_specialise=0,
+    transposed_side=8,
+    least_staged_side=2,
+    staged_blocks=(range(2, 257),),
+    stage_depths=(3,),
+    least_staged_accumulators=1,
+    least_record_bytes=0,
+    least_prefetched_bytes=0,
+)
+
+
+def tiny(tuning):
+    """Gives even tiny arrays the schedules of large ones: tiles, packing, splits and threads."""
+    may_copy = math.isfinite(tuning.least_transposed_bytes)
+    return replace(tuning, **TINY_THRESHOLDS, least_transposed_bytes=0 if may_copy else math.inf)
+
+
+def by_extents(choice, nest):
+    """Estimates would always choose alike for tiny arrays. This way the suite's shapes meet both sides of a choice."""
+    axes = {*nest.outer, *(node for node in graph_nodes(nest.effects) if isinstance(node, Axis))}
+    return {
+        "blas": volume(axes) % 2 == 0,
+        "stage_tiles": volume(nest.outer) % 3 == 0,
+        "step_by_step": volume(axis for axis in axes if axis.kind == "scan") % 2 == 1,
+        "fuse_column_sums": True,
+        "group_argmin": True,
+    }[choice]
+
+
+def adjusted(target, is_tiny=False, force=(), disable=(), **thresholds):
+    """The target with other thresholds, and with the named passes switched off, or taken wherever they can be."""
+    target.tuning = replace(tiny(target.tuning) if is_tiny else target.tuning, **thresholds)
+    target.switches = replace(target.switches, disabled=target.switches.disabled.union(disable))
+    target.decide = lambda choice, nest, pays: choice in force or (by_extents(choice, nest) if is_tiny else pays)
+    return target
+
+
+class SimulatedGpu(CudaTarget):
+    """Runs a GPU's plans on host memory, within `regions`. With `compiles`, each routine also becomes checked PTX."""
+
+    def __init__(self, routines, regions, compiles=False):
+        super().__init__(CUDA_TUNING, Switches.from_environment(), GpuProperties(4, (9, 0)))
+        self.routines, self.regions, self.compiles = routines, regions, compiles
+
+    def load_routine(self, key, make, blocks):
+        if key not in self.routines:
+            self.routines[key] = routine = make()
+            if self.compiles:
+                check_ptx(routine, self.ptx(routine))
+        routine = self.routines[key]
+        return lambda stream, *arguments: simulate(routine, blocks, arguments, self.regions)
+
+    def read(self, address, count, stream):
+        return (ctypes.c_int64 * count).from_address(address)[:]
+
+    def gemm(self, place, *arguments):
+        cpu_gemm(*arguments)
