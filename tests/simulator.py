@@ -189,7 +189,7 @@ class Simulation:
     def run_offset(self, instruction, pointer, count):
         return pointer + count.astype(np.int64) * storage(instruction.detail).itemsize
 
-    def run_leap(self, instruction, pointer, count):
+    def run_mad_wide(self, instruction, pointer, count):
         return pointer + count.astype(np.int64) * instruction.detail
 
     def run_prefetch(self, instruction, pointer, mask=None):
@@ -248,10 +248,10 @@ class Simulation:
         access = instruction.detail if isinstance(instruction.detail, tuple) else Access()
         live = self.full(self.active if mask is None else self.active & mask, lanes)
         if instruction.args[0].lanes == 1 and lanes > 1:
-            if access.aligned and access.step == 1:
+            if access.aligned and access.stride == 1:
                 starts = self.full(pointer, 1)[live.any(axis=1)]
                 assert not (starts % min(16, lanes * dtype.itemsize)).any(), "misaligned vector access"
-            pointer = pointer + np.arange(lanes) * access.step * dtype.itemsize
+            pointer = pointer + np.arange(lanes) * access.stride * dtype.itemsize
         addresses = self.full(pointer, lanes)[live]
         if not addresses.size:
             return live, np.empty(0, dtype), addresses

@@ -7,23 +7,9 @@ import pytest
 import tkc
 from tests import ROOT
 from tests.interpreted import arguments_for
-from tkc.runtime.graph.nodes import (
-    TRUE,
-    ZERO,
-    Axis,
-    BinderInfo,
-    Buffer,
-    LoadInfo,
-    Nest,
-    compute,
-    constant,
-    load_node,
-    new_node,
-    rebind,
-    reducer,
-    store_node,
-    update_node,
-)
+from tkc.runtime.graph.arithmetic import compute
+from tkc.runtime.graph.build import load_node, rebind, reducer, store_node, update_node
+from tkc.runtime.graph.nodes import TRUE, ZERO, Axis, BinderInfo, Buffer, LoadInfo, Nest, constant, new_node
 from tkc.runtime.graph.printer import format_nest
 from tkc.runtime.graph.verify import InvalidNest, verify_nest
 from tkc.runtime.loops.instructions import Access, Instruction, Routine
@@ -168,7 +154,7 @@ def loop_of(*body, step=ONE):
 def test_a_routine_has_one_instruction_to_a_line():
     loop = loop_of()
     address = Instruction("offset", "pointer", 1, (POINTER, loop), "float32")
-    loop.body += [address, Instruction("store", "void", 4, (address, VECTOR), Access(step=2))]
+    loop.body += [address, Instruction("store", "void", 4, (address, VECTOR), Access(stride=2))]
     verify_routine(routine_with(loop))
     assert format_routine(routine_with(loop)).splitlines() == [
         "routine f(p0: pointer, p1: int64)",

@@ -12,7 +12,7 @@ from ..schedule.tiling import Strip, under
 CYCLES_A_BLOCK = 10_000
 
 
-def in_cpu_blocks(grid: list[Axis], effects: Sequence[Node], cycles: float) -> tuple[list[Axis], tuple[Node, ...]]:
+def in_blocks(grid: list[Axis], effects: Sequence[Node], cycles: float) -> tuple[list[Axis], tuple[Node, ...]]:
     """Move the fastest axes of the grid inside the block, until it has work enough."""
     tiles = math.prod(axis.extent for axis in grid)
     wanted = math.ceil(CYCLES_A_BLOCK * tiles / cycles) if cycles else tiles

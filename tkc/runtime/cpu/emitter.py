@@ -11,7 +11,7 @@ from .host import Processor
 from .math_functions import CpuElementary
 
 CPU_TABLE_HEADER = 3  # words before the arguments: the number of blocks, then `run_blocks` and the pool for the driver
-WIDEST_SHUFFLED_STEP = 4  # beyond it a gather beats wide loads and shuffles
+WIDEST_SHUFFLED_STRIDE = 4  # beyond it a gather beats wide loads and shuffles
 
 # Without the two widths, LLVM splits 512-bit vectors on Intel's processors.
 CPU_ENTRY = """
@@ -97,15 +97,15 @@ class CpuEmitter(Emitter):
 
     def load(self, dtype: str, lanes: int, pointer: Parts, mask: Parts | None, access: Access) -> Parts:
         address, size = pointer[0], DTYPE_BITS[dtype] // 8
-        if address.lanes == 1 and (lanes == 1 or abs(access.step) == 1) and (not mask or mask[0].lanes == 1):
-            backwards = lanes > 1 and access.step < 0
+        if address.lanes == 1 and (lanes == 1 or abs(access.stride) == 1) and (not mask or mask[0].lanes == 1):
+            backwards = lanes > 1 and access.stride < 0
             address = address.offset(1 - lanes, dtype) if backwards else address
             if mask:  # reading zeros from elsewhere needs no branch
                 self.code.globals["zeros"] = "@zeros = internal constant [64 x i64] zeroinitializer, align 64"
                 address = mask[0].pick(address, LlvmValue(self.code, "pointer", 1, "@zeros"))
             value = self.read(address, dtype, lanes, size, access.constant)
             return [value.shuffle(range(lanes)[::-1]) if backwards else value]
-        if address.lanes > 1 or abs(access.step) != 1 or self.target.has_masked_loads(size):
+        if address.lanes > 1 or abs(access.stride) != 1 or self.target.has_masked_loads(size):
             return self.masked_load(dtype, lanes, address, mask, access)
         assert mask
         zeros, is_whole = self.code.constant(dtype, lanes, 0), ~(~mask[0]).any()
@@ -114,7 +114,7 @@ class CpuEmitter(Emitter):
 
     def masked_load(self, dtype: str, lanes: int, address: LlvmValue, mask: Parts | None, access: Access) -> Parts:
         size = DTYPE_BITS[dtype] // 8
-        address, live, places = self.footprint(address, dtype, lanes, mask, access.step)
+        address, live, places = self.footprint(address, dtype, lanes, mask, access.stride)
         name = f"llvm.masked.{'load' if places else 'gather'}.{llvm_suffix(dtype, live.lanes)}"
         zeros = self.code.constant(dtype, live.lanes, 0)
         value = self.code.call(
@@ -125,11 +125,11 @@ class CpuEmitter(Emitter):
     def store(self, pointer: Parts, value: Parts, mask: Parts | None, access: Access) -> None:
         address, data = pointer[0], value[0]
         dtype, lanes, size = data.dtype, data.lanes, DTYPE_BITS[data.dtype] // 8
-        if address.lanes == 1 and (lanes == 1 or abs(access.step) == 1) and not mask:
-            if lanes > 1 and access.step < 0:
+        if address.lanes == 1 and (lanes == 1 or abs(access.stride) == 1) and not mask:
+            if lanes > 1 and access.stride < 0:
                 address, data = address.offset(1 - lanes, dtype), data.shuffle(range(lanes)[::-1])
             self.put(address, data, size)
-        elif mask and address.lanes == 1 and abs(access.step) == 1 and not self.target.avx512:
+        elif mask and address.lanes == 1 and abs(access.stride) == 1 and not self.target.avx512:
             is_partial = (~mask[0]).any()  # elsewhere a masked store takes as long as ten plain ones
             with self.code.when(~is_partial):
                 self.store(pointer, value, None, access)
@@ -140,24 +140,24 @@ class CpuEmitter(Emitter):
 
     def masked_store(self, address: LlvmValue, data: LlvmValue, mask: Parts | None, access: Access) -> None:
         dtype, lanes, size = data.dtype, data.lanes, DTYPE_BITS[data.dtype] // 8
-        address, live, places = self.footprint(address, dtype, lanes, mask, access.step)
+        address, live, places = self.footprint(address, dtype, lanes, mask, access.stride)
         name = f"llvm.masked.{'store' if places else 'scatter'}.{llvm_suffix(dtype, live.lanes)}"
         data = self.spread(data, places, live.lanes) if places else data
         self.code.call(name + self.pointer_suffix(address), "void", 1, data, address, f"i32 {size}", live)
 
     def footprint(
-        self, address: LlvmValue, dtype: str, lanes: int, mask: Parts | None, step: int
+        self, address: LlvmValue, dtype: str, lanes: int, mask: Parts | None, stride: int
     ) -> tuple[LlvmValue, LlvmValue, list[int]]:
         """The start of one wide access, its mask and each lane's place in it; or pointers, their mask and no places."""
         live = mask[0].splat(lanes) if mask else self.code.constant("bool", lanes, True)
         if address.lanes > 1:
             return address, live, []
-        offsets = [lane * step for lane in range(lanes)]
-        if not 0 < abs(step) <= WIDEST_SHUFFLED_STEP:
+        offsets = [lane * stride for lane in range(lanes)]
+        if not 0 < abs(stride) <= WIDEST_SHUFFLED_STRIDE:
             index = "int32" if abs(offsets[-1]) < 2**31 else "int64"
             return address.offset(self.code.constants(index, offsets), dtype), live, []
         places = [offset - min(offsets) for offset in offsets]
-        return address.offset(min(offsets), dtype), self.spread(live, places, lanes * abs(step)), places
+        return address.offset(min(offsets), dtype), self.spread(live, places, lanes * abs(stride)), places
 
     def spread(self, value: LlvmValue, places: list[int], width: int) -> LlvmValue:
         """Moves each lane to its place in a vector of zeros."""

@@ -4,8 +4,8 @@ A CPU runs ahead of a regular loop by itself, but it mispredicts the end of each
 the rows are cached already the requests cost up to a quarter of the time; elsewhere they save up to half of it. A
 regular loop gets none: with cached rows they can double its time.
 
-A `foreseen` node is the subscript that is its first argument. The others are offsets to prefetch, and its detail has
-the buffer and the length in bytes for each.
+A `prefetch_hint` node is the subscript that is its first argument. The others are offsets to prefetch, and its detail
+has the buffer and the length in bytes for each.
 
     x[col[p], d]  ->  the same, and prefetch(x[col[p + 8], 0])
 
@@ -18,6 +18,8 @@ from __future__ import annotations
 import math
 
 from ..graph.affine import strides_of
+from ..graph.arithmetic import compute
+from ..graph.build import load_node
 from ..graph.nodes import (
     ZERO,
     Axis,
@@ -25,65 +27,62 @@ from ..graph.nodes import (
     LoadInfo,
     Node,
     buffer_of,
-    compute,
     graph_nodes,
     is_safe_load,
-    load_node,
     new_node,
     offset_of,
     size_node,
-    substituted,
-    transform,
 )
+from ..graph.rewrite import substituted, transform
 from ..schedule.nest_stats import AccessStats, NestStats
 
 ROWS_AHEAD = 8
 LONGEST_FETCHED_ROW = 512  # bytes; the hardware goes on from there
 
 
-def with_picked_rows_foreseen(stats: NestStats, least_bytes: int) -> tuple[Node, ...]:
+def with_picked_rows_prefetched(stats: NestStats, least_bytes: int) -> tuple[Node, ...]:
     effects = stats.nest.effects
     if any(effect.op == "update" and effect.detail.ordered for effect in effects):
         return effects  # each block of such a scatter passes most terms by, and would pay for them all
     hints: dict[Node, dict[Node, tuple[Buffer, int]]] = {}
-    for use in stats.uses:
-        if buffer_of(use.node).nbytes >= least_bytes and (found := later_row(stats, use)):
+    for access in stats.accesses:
+        if buffer_of(access.node).nbytes >= least_bytes and (found := later_row(stats, access)):
             subscript, offset, length = found
-            hints.setdefault(subscript, {})[offset] = buffer_of(use.node), length
-    foreseen = {
-        node: new_node("foreseen", (node, *rows), node.dtype, tuple(rows.values()), (node.low, node.high))
+            hints.setdefault(subscript, {})[offset] = buffer_of(access.node), length
+    hinted = {
+        node: new_node("prefetch_hint", (node, *rows), node.dtype, tuple(rows.values()), (node.low, node.high))
         for node, rows in hints.items()
     }
-    return transform(effects, given=foreseen)
+    return transform(effects, given=hinted)
 
 
 def subscripts_of(access: Node) -> list[Node]:
     return [node for node in graph_nodes([offset_of(access)], lambda node: node.op != "load") if node.op == "load"]
 
 
-def later_row(stats: NestStats, use: AccessStats) -> tuple[Node, Node, int] | None:
+def later_row(stats: NestStats, access: AccessStats) -> tuple[Node, Node, int] | None:
     """The subscript whose reading is the time to ask; and the offset and the length of a row to come."""
-    subscript = next(filter(subscripts_of, subscripts_of(use.node)), None)
+    subscript = next(filter(subscripts_of, subscripts_of(access.node)), None)
     if not subscript or any(axis.kind == "lanes" for axis in subscript.free):
         return None
     around = [axis for axis in stats.loops_around(subscript.free) if axis.kind not in ("lanes", "unrolled")]
-    steps = math.ceil(ROWS_AHEAD / math.prod(axis.extent for axis in subscript.free if axis.kind == "unrolled"))
-    if not around or not (later := read_later(subscript, around[-1], steps)):
+    iterations = math.ceil(ROWS_AHEAD / math.prod(axis.extent for axis in subscript.free if axis.kind == "unrolled"))
+    if not around or not (later := read_later(subscript, around[-1], iterations)):
         return None
-    (offset,) = transform([offset_of(use.node)], given={subscript: later})
+    (offset,) = transform([offset_of(access.node)], given={subscript: later})
     row = offset.free.difference(subscript.free, around)
     (start,) = substituted([offset], dict.fromkeys(row, ZERO))
-    return (subscript, start, row_bytes(use, row)) if is_harmless(start, subscript) else None
+    return (subscript, start, row_bytes(access, row)) if is_harmless(start, subscript) else None
 
 
-def read_later(load: Node, loop: Axis, steps: int) -> Node | None:
+def read_later(load: Node, loop: Axis, iterations: int) -> Node | None:
     """It is held within the array and not within the loop, so that it runs on into the next ragged row."""
-    buffer, leap = load.detail.buffer, steps * (strides_of(load.args[0]).get(loop) or 0)
-    if load.volatile or not 0 < leap <= buffer.last - buffer.first:
+    buffer, distance = load.detail.buffer, iterations * (strides_of(load.args[0]).get(loop) or 0)
+    if load.volatile or not 0 < distance <= buffer.last - buffer.first:
         return None
     held = compute("max", load.args[0], size_node((buffer, "first"), buffer.first))
-    held = compute("min", held, size_node((load, "last"), buffer.last - leap))
-    return load_node(LoadInfo(buffer), compute("add", held, size_node((load, "leap"), leap)))
+    held = compute("min", held, size_node((load, "last"), buffer.last - distance))
+    return load_node(LoadInfo(buffer), compute("add", held, size_node((load, "distance"), distance)))
 
 
 def is_harmless(offset: Node, subscript: Node) -> bool:
@@ -95,10 +94,10 @@ def is_harmless(offset: Node, subscript: Node) -> bool:
     )
 
 
-def row_bytes(use: AccessStats, row: frozenset[Axis]) -> int:
+def row_bytes(access: AccessStats, row: frozenset[Axis]) -> int:
     """Of the contiguous run at its start; beyond one line in whole lines, so that similar sizes share their code."""
     run = 1
-    for stride, extent in sorted((stride, axis.extent) for axis in row if (stride := use.strides[axis])):
+    for stride, extent in sorted((stride, axis.extent) for axis in row if (stride := access.strides[axis])):
         run += stride * (extent - 1) if 0 < stride <= 2 * run else 0
-    length = min(run * use.itemsize, LONGEST_FETCHED_ROW)
+    length = min(run * access.itemsize, LONGEST_FETCHED_ROW)
     return length if length <= 64 else length + -length % 64

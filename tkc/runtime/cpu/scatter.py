@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from ..graph.affine import strides_of
-from ..graph.nodes import ZERO, Axis, Nest, compute, rebind, size_node, substituted, volume, with_detail
+from ..graph.arithmetic import compute
+from ..graph.build import rebind
+from ..graph.nodes import ZERO, Axis, Nest, size_node, volume
+from ..graph.rewrite import substituted, with_detail
 from ..passes.scatter import is_long_sum, plan_accurately, private_copies
 from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import ceil_div

@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 
 from ..graph.affine import strides_of
 from ..graph.nodes import SMALL_EXTENT, TRUE, Axis, Node, buffer_of, volume
-from ..loops.instructions import LONGEST_STEP
+from ..loops.instructions import LONGEST_LANE_STRIDE
 from ..schedule.nest_stats import AccessStats, NestStats, copies, distinct_copies, trips
 from ..schedule.schedule import UNTILED, Schedule, Tiling, Tilings, ceil_div
 from ..schedule.search import first_tiles, hill_climb
 from ..schedule.target import Target
-from .shuffles import WIDEST_RECORD
+from .shuffles import WIDEST_INTERLEAVE
 
-CPU_CODE_LIMIT = 2500  # operations in one tile
+CODE_LIMIT = 2500  # operations in one tile
 CYCLES_AN_OPERATION = 0.35
 BYTES_A_CYCLE = 10  # from memory, for one core
 THOROUGH_CYCLES = 2**20  # beyond which the search starts twice
@@ -44,15 +44,19 @@ class CpuScheduler:
         itemsize = 8 if any(node.dtype == "float64" and node.free for node in stats.nodes) else 4
         self.lanes, self.line = vector_bytes // itemsize, LINE_BYTES // itemsize
         self.cores = target.processors
-        self.short = stats.unrolled(CPU_CODE_LIMIT // 8)
+        self.short = stats.unrolled(CODE_LIMIT // 8)
         # The tile of a plain product has work enough for its loop, and unrolling it only spoils the packed copies.
         self.contracted = {axis for node in stats.binders if is_plain_product(node) for axis in node.detail.axes}
-        self.divisible = stats.divisible
-        self.reads = Counter(buffer_of(use.node) for use in stats.uses if use.is_load)
+        self.splittable = stats.splittable
+        self.reads = Counter(buffer_of(access.node) for access in stats.accesses if access.is_load)
         self.large = list(
-            {buffer_of(u.node): u for u in stats.uses if u.is_streamed and u.footprint > SECOND_LEVEL_BYTES}.values()
+            {
+                buffer_of(u.node): u for u in stats.accesses if u.is_streamed and u.footprint > SECOND_LEVEL_BYTES
+            }.values()
         )
-        self.large_bytes = sum(math.prod(axis.nominal for axis in use.loops) * use.itemsize for use in self.large)
+        self.large_bytes = sum(
+            math.prod(axis.nominal for axis in access.loops) * access.itemsize for access in self.large
+        )
 
     def choose(self) -> Schedule:
         candidates = [(*self.best_tile(vectors), vectors) for vectors in self.vector_choices()]
@@ -62,8 +66,8 @@ class CpuScheduler:
     def completed(self, vectors: Sequence[Axis], sizes: dict[Axis, int]) -> Schedule:
         tilings = self.tilings(vectors, sizes)
         cycles = self.cycles(tilings)
-        packed = [use for use in self.stats.uses if self.access_cycles(use, tilings)[1]]
-        streamed = [use for use in self.stats.uses if use not in packed]
+        packed = [access for access in self.stats.accesses if self.access_cycles(access, tilings)[1]]
+        streamed = [access for access in self.stats.accesses if access not in packed]
         order = sorted(self.stats.nest.outer, key=lambda axis: -self.fresh_lines(axis, tilings))
         across = "outputs" if set(vectors) & set(order) else "the inner loops"
         reason = f"lanes across {across} cost least" if vectors else "no axis suits SIMD"
@@ -71,7 +75,7 @@ class CpuScheduler:
         return Schedule(
             tilings,
             order,
-            packed=[node for use in packed for node in (use.node, *use.twins)],
+            packed=[node for access in packed for node in (access.node, *access.twins)],
             chunks=chunks,
             cycles=cycles,
             reason=reason,
@@ -131,9 +135,11 @@ class CpuScheduler:
     def is_batch(self, axis: Axis) -> bool:
         """Whether a tile along it would share no operand and no cache line, and crowd out a tile that does."""
         outer = self.stats.nest.outer
-        looped = [use for use in self.stats.uses if use.is_load and use.loops != outer]
-        sharing = [other for other in outer if any(other not in use.strides for use in looped)]
-        return volume(sharing) > 4 * self.lanes and all(abs(use.strides.get(axis) or 0) >= self.line for use in looped)
+        looped = [access for access in self.stats.accesses if access.is_load and access.loops != outer]
+        sharing = [other for other in outer if any(other not in access.strides for access in looped)]
+        return volume(sharing) > 4 * self.lanes and all(
+            abs(access.strides.get(axis) or 0) >= self.line for access in looped
+        )
 
     def best_tile(self, vectors: Sequence[Axis]) -> tuple[float, dict[Axis, int]]:
         def cost(sizes: dict[Axis, int]) -> float:
@@ -151,21 +157,21 @@ class CpuScheduler:
         stats, tiles = self.stats, trips(tilings, self.stats.nest.outer)
         operations = sum(cost * trips(tilings, loops) * copies(tilings, axes) for axes, loops, cost in stats.operations)
         arithmetic = CYCLES_AN_OPERATION * operations
-        accesses = sum(self.access_cycles(use, tilings)[0] for use in stats.uses)
-        accesses += sum(self.collecting_cycles(node, tilings) for node in stats.collected)
+        accesses = sum(self.access_cycles(access, tilings)[0] for access in stats.accesses)
+        accesses += sum(self.column_sum_cycles(node, tilings) for node in stats.column_sums)
         total, waiting = max(arithmetic, accesses) + 0.2 * min(arithmetic, accesses) + 2 * tiles, 0.0
         for node in stats.binders:
             runs = trips(tilings, stats.loops_around(node.free))
-            steps = trips(tilings, node.detail.axes)
+            iterations = trips(tilings, node.detail.axes)
             if node.is_reducer and any(tilings.get(axis, UNTILED).vector for axis in node.detail.axes):
                 total += 8 * runs * copies(tilings, node.free)
-            if steps > 1:
-                total += runs * (0.25 * steps + 4)
-                waiting = max(waiting, runs * steps * self.latency(node, tilings) * min(steps / 32, 1))
+            if iterations > 1:
+                total += runs * (0.25 * iterations + 4)
+                waiting = max(waiting, runs * iterations * self.latency(node, tilings) * min(iterations / 32, 1))
         total = math.hypot(max(total, waiting), self.memory_cycles(tilings))
-        idle = 1 if self.divisible else max(min(self.cores, total / self.launch_cycles) / tiles, 1)
+        idle = 1 if self.splittable else max(min(self.cores, total / self.launch_cycles) / tiles, 1)
         size = stats.code_size(tilings)
-        return total * self.spilling(tilings, size) * idle * (1 + size / 6000 + 4 * max(size / CPU_CODE_LIMIT - 1, 0))
+        return total * self.spilling(tilings, size) * idle * (1 + size / 6000 + 4 * max(size / CODE_LIMIT - 1, 0))
 
     def spilling(self, tilings: Tilings, size: float) -> float:
         """The slowdown from a lack of registers, which is small where each term takes many operations."""
@@ -175,7 +181,7 @@ class CpuScheduler:
         terms = sum(copies(tilings, node.args[0].free) for node in self.stats.binders if node.is_reducer)
         return min(crowding**2, 1 + (1 - 1 / crowding) * OPERATIONS_A_SPILL * max(live, terms) / size)
 
-    def collecting_cycles(self, collect: Node, tilings: Tilings) -> float:
+    def column_sum_cycles(self, collect: Node, tilings: Tilings) -> float:
         """Sums along a loop of columns are in memory, and lanes that lie along the rows must first be added up."""
         columns = self.stats.columns_of(collect)
         if trips(tilings, columns) == 1:
@@ -186,10 +192,14 @@ class CpuScheduler:
     def live_vectors(self, tilings: Tilings) -> int:
         """The accumulators, the window that a stencil slides along its tile, and the terms of sums in memory."""
         stats = self.stats
-        sliding = [use for use in stats.uses if distinct_copies(tilings, use) < copies(tilings, use.strides)]
-        window = max((copies(tilings, set(use.strides).intersection(stats.nest.outer)) for use in sliding), default=0)
+        sliding = [
+            access for access in stats.accesses if distinct_copies(tilings, access) < copies(tilings, access.strides)
+        ]
+        window = max(
+            (copies(tilings, set(access.strides).intersection(stats.nest.outer)) for access in sliding), default=0
+        )
         shared = max(
-            (2 * copies(tilings, node.args[0].free) for node in stats.collected if node.detail.axes), default=0
+            (2 * copies(tilings, node.args[0].free) for node in stats.column_sums if node.detail.axes), default=0
         )
         return max(stats.accumulators(tilings), window) + window + shared
 
@@ -197,7 +207,9 @@ class CpuScheduler:
         """A core fetches a few rows side by side faster than one, but loses track of many."""
         if not self.large:
             return 0.0
-        rows = sum(copies(tilings, [a for a, s in use.strides.items() if s and abs(s) > 256]) for use in self.large)
+        rows = sum(
+            copies(tilings, [a for a, s in access.strides.items() if s and abs(s) > 256]) for access in self.large
+        )
         return self.large_bytes / BYTES_A_CYCLE * (1 + 0.3 / rows + rows / 200)
 
     @staticmethod
@@ -208,46 +220,50 @@ class CpuScheduler:
         in_sequence = [axis for axis in node.detail.axes if not tilings.get(axis, UNTILED).vector]
         return (4 if node.op in ("sum", "prod") else 8) * copies(tilings, in_sequence)
 
-    def access_cycles(self, use: AccessStats, tilings: Tilings) -> tuple[float, bool]:
+    def access_cycles(self, access: AccessStats, tilings: Tilings) -> tuple[float, bool]:
         """In all, and whether that is with packing."""
-        lane = next((axis for axis in use.strides if tilings.get(axis, UNTILED).vector), None)
-        lanes, stride = (tilings[lane].width, use.strides[lane]) if lane else (1, 0)
-        units = [axis for axis, step in use.strides.items() if step == 1 and axis in tilings]
-        each = self.vector_cycles(use, tilings, lane) if lane else 0.5
-        is_turned = abs(stride or 0) > WIDEST_RECORD  # so that each copy makes its own reads
-        runs = trips(tilings, use.loops) * (
-            copies(tilings, use.strides) if is_turned else distinct_copies(tilings, use)
+        lane = next((axis for axis in access.strides if tilings.get(axis, UNTILED).vector), None)
+        lanes, stride = (tilings[lane].width, access.strides[lane]) if lane else (1, 0)
+        units = [axis for axis, stride in access.strides.items() if stride == 1 and axis in tilings]
+        each = self.vector_cycles(access, tilings, lane) if lane else 0.5
+        is_transposed = abs(stride or 0) > WIDEST_INTERLEAVE  # so that each copy makes its own reads
+        runs = trips(tilings, access.loops) * (
+            copies(tilings, access.strides) if is_transposed else distinct_copies(tilings, access)
         )
         least = (
-            CYCLES_A_FAR_VECTOR if lane and use.is_load and self.tile_bytes(use, tilings) > FIRST_LEVEL_BYTES else 0.7
+            CYCLES_A_FAR_VECTOR
+            if lane and access.is_load and self.tile_bytes(access, tilings) > FIRST_LEVEL_BYTES
+            else 0.7
         )
         each = max(each, least) if lane else each
-        masking, is_hoisted = self.mask_cycles(use, tilings, lane)
+        masking, is_hoisted = self.mask_cycles(access, tilings, lane)
         each += masking
-        if use.is_load and not lane and self.rows_in_one_set(use, tilings) > FIRST_LEVEL_WAYS:
+        if access.is_load and not lane and self.rows_in_one_set(access, tilings) > FIRST_LEVEL_WAYS:
             each += 0.3
-        is_reread = volume(use.loops) * use.itemsize >= 128 * use.footprint  # by many tiles
+        is_reread = volume(access.loops) * access.itemsize >= 128 * access.footprint  # by many tiles
         # The taps of a window share their cache lines, which a packed copy for each would undo.
-        taps = self.reads[buffer_of(use.node)] if is_hoisted and stride == 1 else 1
-        walked = self.walked_axis(use, tilings)
+        taps = self.reads[buffer_of(access.node)] if is_hoisted and stride == 1 else 1
+        walked = self.walked_axis(access, tilings)
         # Unrolling a short walk would hide it, but only a loop sheds its masks away from the edges.
         if walked and not (is_hoisted and walked.nominal <= SMALL_EXTENT):
-            run = max((tilings[axis].span for axis in units), default=1) * use.itemsize
-            line = 6 if lane else 20 if is_reread and use.footprint > SECOND_LEVEL_BYTES else 2
-            each += line * min(lanes * use.itemsize / run, 1) / taps
-        if self.may_pack and taps == 1 and (lane or (walked and is_reread)) and use.is_packable(tilings):
-            elements = trips(tilings, use.strides) * math.prod(tilings.get(axis, UNTILED).span for axis in use.strides)
-            packing = elements * use.itemsize / (8 if stride == 1 else 4) + self.launch_cycles / 2
+            run = max((tilings[axis].span for axis in units), default=1) * access.itemsize
+            line = 6 if lane else 20 if is_reread and access.footprint > SECOND_LEVEL_BYTES else 2
+            each += line * min(lanes * access.itemsize / run, 1) / taps
+        if self.may_pack and taps == 1 and (lane or (walked and is_reread)) and access.is_packable(tilings):
+            elements = trips(tilings, access.strides) * math.prod(
+                tilings.get(axis, UNTILED).span for axis in access.strides
+            )
+            packing = elements * access.itemsize / (8 if stride == 1 else 4) + self.launch_cycles / 2
             if (packed := runs * (least if lane else 0.5) + packing) < 0.8 * runs * each:
                 return packed, True
         return runs * each, False
 
-    def mask_cycles(self, use: AccessStats, tilings: Tilings, lane: Axis | None) -> tuple[float, bool]:
+    def mask_cycles(self, access: AccessStats, tilings: Tilings, lane: Axis | None) -> tuple[float, bool]:
         """That its mask adds to one read, and whether the mask is made outside the read's inner loops."""
-        if not use.is_load or (mask := use.node.args[1]) is TRUE:
+        if not access.is_load or (mask := access.node.args[1]) is TRUE:
             return 0.0, False
         outer = self.stats.nest.outer
-        is_looped, tested = use.loops != outer, mask.free.intersection(outer)
+        is_looped, tested = access.loops != outer, mask.free.intersection(outer)
         is_hoisted = is_looped and tested == mask.free
         if not lane:
             return 0.2 if is_hoisted else 1.5, is_hoisted
@@ -255,90 +271,102 @@ class CpuScheduler:
         return 0.7 + differs_by_row * CYCLES_A_ROW_MASK, is_hoisted
 
     @staticmethod
-    def rows_in_one_set(use: AccessStats, tilings: Tilings) -> int:
+    def rows_in_one_set(access: AccessStats, tilings: Tilings) -> int:
         """Of the first-level cache, where more rows than it has ways evict each other."""
         period = FIRST_LEVEL_BYTES // FIRST_LEVEL_WAYS
-        return copies(tilings, [a for a, step in use.strides.items() if step and step * use.itemsize % period == 0])
+        return copies(
+            tilings, [a for a, stride in access.strides.items() if stride and stride * access.itemsize % period == 0]
+        )
 
-    def vector_cycles(self, use: AccessStats, tilings: Tilings, lane: Axis) -> float:
+    def vector_cycles(self, access: AccessStats, tilings: Tilings, lane: Axis) -> float:
         """To move one vector between the registers and the first-level cache."""
-        lanes, stride, is_update = tilings[lane].width, use.strides[lane], use.node.op == "update"
-        units = [(axis, tilings.get(axis, UNTILED).width) for axis, step in use.strides.items() if step == 1]
+        lanes, stride, is_update = tilings[lane].width, access.strides[lane], access.node.op == "update"
+        units = [(axis, tilings.get(axis, UNTILED).width) for axis, stride in access.strides.items() if stride == 1]
         if stride == 0 and not is_update:
             return 0.5
         if stride == 1:
-            is_partial = not use.is_load and self.lanes < self.line and tilings[lane].span > lane.extent
+            is_partial = not access.is_load and self.lanes < self.line and tilings[lane].span > lane.extent
             return 0.7 + is_partial * CYCLES_A_PARTIAL_STORE / tilings[lane].unroll
-        is_record = stride and 2 <= stride <= WIDEST_RECORD and not is_update
-        if stride and is_record and (not units or any(width >= min(axis.extent, stride) for axis, width in units)):
+        is_interleaved = stride and 2 <= stride <= WIDEST_INTERLEAVE and not is_update
+        if stride and is_interleaved and (not units or any(width >= min(axis.extent, stride) for axis, width in units)):
             return min(0.5 + 0.5 * stride, 3.5 if stride >= lanes else math.inf)
-        if stride and abs(stride) <= LONGEST_STEP:
-            return 1.5 * abs(stride) + (0 if use.is_load else 4)
+        if stride and abs(stride) <= LONGEST_LANE_STRIDE:
+            return 1.5 * abs(stride) + (0 if access.is_load else 4)
         if not is_update and (squares := [width for _, width in units if width % lanes == 0]):
-            is_cut = use.footprint > SECOND_LEVEL_BYTES and max(squares) < self.line
-            return (5.5 if is_cut else 3.5) * (1 if use.is_load else 2)  # the rest of each cache line is fetched again
-        if use.is_load and stride is None and strides_of(use.node.args[0], roughly=True).get(lane) == 1:
+            is_cut = access.footprint > SECOND_LEVEL_BYTES and max(squares) < self.line
+            return (5.5 if is_cut else 3.5) * (
+                1 if access.is_load else 2
+            )  # the rest of each cache line is fetched again
+        if access.is_load and stride is None and strides_of(access.node.args[0], roughly=True).get(lane) == 1:
             return 4 + 24 * lanes / max(lane.nominal, lanes)  # gathers, but only at the edges
-        return lanes * (1.5 if use.is_load else 3)
+        return lanes * (1.5 if access.is_load else 3)
 
-    def tile_bytes(self, use: AccessStats, tilings: Tilings) -> int:
+    def tile_bytes(self, access: AccessStats, tilings: Tilings) -> int:
         """That one tile of outputs goes through."""
         outer = self.stats.nest.outer
         spans = (
-            tilings.get(a, UNTILED).span if a in outer else a.nominal for a, step in use.strides.items() if step != 0
+            tilings.get(a, UNTILED).span if a in outer else a.nominal
+            for a, stride in access.strides.items()
+            if stride != 0
         )
-        return min(math.prod(spans) * use.itemsize, use.footprint)
+        return min(math.prod(spans) * access.itemsize, access.footprint)
 
-    def walked_axis(self, use: AccessStats, tilings: Tilings) -> Axis | None:
+    def walked_axis(self, access: AccessStats, tilings: Tilings) -> Axis | None:
         """The innermost loop, if each of its steps jumps to new cache lines far away."""
-        inner = use.loops[len(self.stats.nest.outer) :]
+        inner = access.loops[len(self.stats.nest.outer) :]
         axis = next((axis for axis in reversed(inner) if trips(tilings, [axis]) > 1), None)
         if axis is None:
             return None
-        jump = abs(use.strides.get(axis) or 0) * use.itemsize
+        jump = abs(access.strides.get(axis) or 0) * access.itemsize
         whole = max(
-            (tilings[unit].span for unit, step in use.strides.items() if step == 1 and unit in tilings), default=1
+            (tilings[unit].span for unit, stride in access.strides.items() if stride == 1 and unit in tilings),
+            default=1,
         )
-        is_far = jump > max(128, whole * use.itemsize)
+        is_far = jump > max(128, whole * access.itemsize)
         return axis if is_far and jump * axis.nominal > FIRST_LEVEL_BYTES else None
 
     def fresh_lines(self, axis: Axis, tilings: Tilings) -> float:
         """The memory that one step along an outer axis brings in; less where it continues the step before."""
         total = 0.0
-        for use in self.stats.uses:
-            if axis in use.strides:
+        for access in self.stats.accesses:
+            if axis in access.strides:
                 spans = {
-                    a: tilings.get(a, UNTILED).span if a in self.stats.nest.outer else a.nominal for a in use.strides
+                    a: tilings.get(a, UNTILED).span if a in self.stats.nest.outer else a.nominal for a in access.strides
                 }
                 run = max(
-                    (spans[a] for a, step in use.strides.items() if step and abs(step) <= LONGEST_STEP), default=1
+                    (spans[a] for a, stride in access.strides.items() if stride and abs(stride) <= LONGEST_LANE_STRIDE),
+                    default=1,
                 )
-                lines = math.prod(spans.values()) / run * math.ceil(run * use.itemsize / 64)
-                stride = use.strides[axis]
-                continues = stride is not None and abs(stride) <= run * LONGEST_STEP
-                is_cached = 3 * use.footprint <= SECOND_LEVEL_BYTES
-                weight = (0.03 if is_cached else 1) if use.is_load else 0.3 if continues else 1.1
-                jump = 6 if stride and stride * use.itemsize % 1024 == 0 else 2  # such lines evict each other
-                total += lines * (min(run * use.itemsize / 64, 1) if continues else jump) * weight
+                lines = math.prod(spans.values()) / run * math.ceil(run * access.itemsize / 64)
+                stride = access.strides[axis]
+                continues = stride is not None and abs(stride) <= run * LONGEST_LANE_STRIDE
+                is_cached = 3 * access.footprint <= SECOND_LEVEL_BYTES
+                weight = (0.03 if is_cached else 1) if access.is_load else 0.3 if continues else 1.1
+                jump = 6 if stride and stride * access.itemsize % 1024 == 0 else 2  # such lines evict each other
+                total += lines * (min(run * access.itemsize / 64, 1) if continues else jump) * weight
         return total
 
     def chunks(self, cycles: float, tilings: Tilings, streamed: Sequence[AccessStats]) -> int:
-        if not self.divisible:
+        if not self.splittable:
             return 1
-        axes = self.divisible[0].detail.axes
+        axes = self.splittable[0].detail.axes
         wanted = min(8 * self.cores, cycles / self.launch_cycles) / trips(tilings, self.stats.nest.outer)
-        for use in streamed:
-            is_large = volume(use.strides) * use.itemsize > 2 * SECOND_LEVEL_BYTES
-            if is_large and self.walked_axis(use, tilings) in axes[:1] and set(use.loops) <= set(use.strides):
+        for access in streamed:
+            is_large = volume(access.strides) * access.itemsize > 2 * SECOND_LEVEL_BYTES
+            if is_large and self.walked_axis(access, tilings) in axes[:1] and set(access.loops) <= set(access.strides):
                 wanted = max(wanted, axes[0].nominal / ROWS_A_CHUNK)
         wanted = max(wanted, self.cache_blocks(tilings))
         return max(min(int(wanted), trips(tilings, axes) // 8), 1)
 
     def cache_blocks(self, tilings: Tilings) -> float:
         """The chunks of a long sum within which the operands that many tiles read stay in the second-level cache."""
-        stats, axes = self.stats, self.divisible[0].detail.axes
-        shared = [use for use in stats.uses if not use.is_streamed and any(use.strides.get(axis) for axis in axes)]
-        needed = sum(self.tile_bytes(use, tilings) for use in shared) / (2 * FIRST_LEVEL_BYTES)
-        room = sum(use.footprint for use in shared) / (8 * len(self.divisible) * volume(stats.nest.outer))
-        is_cheap = all(copies(tilings, node.args[0].free) > 4 for node in self.divisible)
+        stats, axes = self.stats, self.splittable[0].detail.axes
+        shared = [
+            access
+            for access in stats.accesses
+            if not access.is_streamed and any(access.strides.get(axis) for axis in axes)
+        ]
+        needed = sum(self.tile_bytes(access, tilings) for access in shared) / (2 * FIRST_LEVEL_BYTES)
+        room = sum(access.footprint for access in shared) / (8 * len(self.splittable) * volume(stats.nest.outer))
+        is_cheap = all(copies(tilings, node.args[0].free) > 4 for node in self.splittable)
         return min(needed, room, volume(axes) / FEWEST_BLOCKED_TERMS) if needed > 4 and is_cheap else 1

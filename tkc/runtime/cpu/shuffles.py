@@ -12,17 +12,20 @@ from collections.abc import Sequence
 
 from ..cuda.vector_access import unit_axis
 from ..graph.affine import spread_of, strides_of
-from ..graph.nodes import TRUE, Axis, Node, binder, compute, graph_nodes, offset_of, transform, with_args, with_detail
-from ..loops.instructions import LONGEST_STEP
+from ..graph.arithmetic import compute
+from ..graph.build import binder
+from ..graph.nodes import TRUE, Axis, Node, graph_nodes, offset_of
+from ..graph.rewrite import transform, with_args, with_detail
+from ..loops.instructions import LONGEST_LANE_STRIDE
 
-WIDEST_RECORD = 16  # elements that are interleaved by shuffles
+WIDEST_INTERLEAVE = 16  # elements that are interleaved by shuffles
 
 
-def with_cpu_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
-    def within_aside(node: Node) -> Node:
-        return with_args(node, with_records_stored_together(node.args)) if node.op == "aside" else node
+def with_shuffled_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
+    def within_fused_effects(node: Node) -> Node:
+        return with_args(node, with_stores_interleaved(node.args)) if node.op == "fused_effects" else node
 
-    return transform(with_records_stored_together(transform(effects, within_aside)), shuffled)
+    return transform(with_stores_interleaved(transform(effects, within_fused_effects)), shuffled)
 
 
 def is_fixed_in(access: Node, axis: Axis) -> bool:
@@ -31,7 +34,7 @@ def is_fixed_in(access: Node, axis: Axis) -> bool:
     return not any(arg.op == "size" for node in scaled for arg in node.args)
 
 
-def lane_step(access: Node) -> tuple[Axis | None, int | None]:
+def lane_stride(access: Node) -> tuple[Axis | None, int | None]:
     lanes = next((axis for axis in offset_of(access).free if axis.kind == "lanes"), None)
     if lanes is None:
         return None, 0
@@ -42,30 +45,30 @@ def shuffled(node: Node) -> Node:
     """Where lanes are records of a few elements, move whole records. Where they are rows, turn a square of them."""
     if node.op not in ("load", "store") or node.volatile:
         return node
-    (lanes, step), across = lane_step(node), unit_axis(node)
-    if lanes is None or step in (0, 1, -1):
+    (lanes, stride), across = lane_stride(node), unit_axis(node)
+    if lanes is None or stride in (0, 1, -1):
         return node
-    is_record = step is not None and 2 <= step <= WIDEST_RECORD
-    is_gather = step is None or abs(step) > LONGEST_STEP
+    is_interleaved = stride is not None and 2 <= stride <= WIDEST_INTERLEAVE
+    is_gather = stride is None or abs(stride) > LONGEST_LANE_STRIDE
     is_square = across and across.extent % lanes.extent == 0  # or several squares
     if node.op == "store":
-        is_whole = is_record and across and is_fixed_in(node, across) and across.extent == step
-        is_turned = not is_record and is_gather and is_square and across and is_fixed_in(node, across)
-        return turned(node, across) if is_whole or is_turned else node
+        is_whole = is_interleaved and across and is_fixed_in(node, across) and across.extent == stride
+        is_transposed = not is_interleaved and is_gather and is_square and across and is_fixed_in(node, across)
+        return transposed(node, across) if is_whole or is_transposed else node
     buffer = node.detail.buffer
-    if is_record and step and node.args[1] is TRUE and spread_of(node.args[0], step):
+    if is_interleaved and stride and node.args[1] is TRUE and spread_of(node.args[0], stride):
         inside = (
-            buffer.first <= node.args[0].low // step * step
-            and (node.args[0].high // step + 1) * step <= buffer.last + 1
+            buffer.first <= node.args[0].low // stride * stride
+            and (node.args[0].high // stride + 1) * stride <= buffer.last + 1
         )
         if inside:
-            return with_detail(node, width=step)
+            return with_detail(node, width=stride)
     if is_gather and is_square and not any(part.is_reducer for part in graph_nodes(node.args)):
-        return turned(node, across)
+        return transposed(node, across)
     return node
 
 
-def turned(access: Node, across: Axis | None) -> Node:
+def transposed(access: Node, across: Axis | None) -> Node:
     """Its offset, and a load's mask, are computed for one lane at a time, so their own loads cannot be shuffled."""
 
     def plain(node: Node) -> Node:
@@ -76,29 +79,29 @@ def turned(access: Node, across: Axis | None) -> Node:
     return with_detail(with_args(access, args), across=across)
 
 
-def with_records_stored_together(effects: Sequence[Node]) -> list[Node]:
+def with_stores_interleaved(effects: Sequence[Node]) -> list[Node]:
     """The stores of each element of a record, such as the parts of a complex number, as one over a new axis."""
     rows: dict[object, dict[int, Node]] = {}
     for effect in effects:
-        step = lane_step(effect)[1] if effect.op == "store" and not effect.volatile else None
-        if step and 2 <= step <= WIDEST_RECORD and (spread := spread_of(effect.args[1], 1)):
+        stride = lane_stride(effect)[1] if effect.op == "store" and not effect.volatile else None
+        if stride and 2 <= stride <= WIDEST_INTERLEAVE and (spread := spread_of(effect.args[1], 1)):
             first = min(spread[0])
             shape = frozenset(number - first for number in spread[0])
-            rows.setdefault((effect.detail, effect.args[3:], spread[1], shape, step), {})[first] = effect
+            rows.setdefault((effect.detail, effect.args[3:], spread[1], shape, stride), {})[first] = effect
     merged: dict[Node, Node | None] = {}
     for row in rows.values():
         for first in sorted(row):
-            places = range(first, first + (lane_step(row[first])[1] or 0))
+            places = range(first, first + (lane_stride(row[first])[1] or 0))
             if row[first] not in merged and all(place in row for place in places):
                 merged |= dict.fromkeys(row[place] for place in places)
                 merged[row[first]] = as_one_store([row[place] for place in places])
     return [kept for effect in effects if (kept := merged.get(effect, effect))]
 
 
-def as_one_store(record: Sequence[Node]) -> Node:
-    element, (value, offset, mask, *counts) = Axis("element", len(record), "unrolled"), record[0].args
-    for place, store in enumerate(record[1:], 1):
+def as_one_store(stores: Sequence[Node]) -> Node:
+    element, (value, offset, mask, *counts) = Axis("element", len(stores), "unrolled"), stores[0].args
+    for place, store in enumerate(stores[1:], 1):
         is_here = compute("eq", element, place)
         value, mask = compute("select", is_here, store.args[0], value), compute("select", is_here, store.args[2], mask)
-    over = record[0].detail._replace(axes=(*record[0].detail.axes, element))
+    over = stores[0].detail._replace(axes=(*stores[0].detail.axes, element))
     return binder("store", over, value, compute("add", offset, element), mask, [*counts, element.count])

@@ -19,14 +19,14 @@ from ..schedule.steps import StepList
 from ..schedule.target import Run, Target
 from ..tuning import CPU_TUNING, Tuning
 from .blas import cpu_gemm
-from .blocks import in_cpu_blocks
+from .blocks import in_blocks
 from .emitter import CpuEmitter
 from .host import Processor, host_processor
 from .launch import load_cpu_routine
-from .prefetch import with_cpu_prefetches
+from .prefetch import with_prefetches
 from .scatter import plan_cpu_scatter
 from .schedule import CpuScheduler
-from .shuffles import with_cpu_accesses
+from .shuffles import with_shuffled_accesses
 from .unmask_interiors import with_interiors_unmasked
 
 LONG_LAUNCH_OPERATIONS = 2**25  # below this a launch on the CPU is surely over before Ctrl-C would seem slow
@@ -59,13 +59,13 @@ class CpuTarget(Target):
         return CpuScheduler(stats, vector_bytes, registers, may_pack, self).choose()
 
     def finish(self, steps: StepList, nest: TiledNest, schedule: Schedule) -> TiledNest:
-        grid, effects = in_cpu_blocks(list(nest.grid), nest.effects, schedule.cycles)
+        grid, effects = in_blocks(list(nest.grid), nest.effects, schedule.cycles)
         nest = nest._replace(grid=tuple(grid), effects=effects)
         if not schedule.cycles:
             return nest
-        nest = steps.rewritten("vector_access", nest, lambda nest: with_cpu_accesses(nest.effects))
+        nest = steps.rewritten("vector_access", nest, lambda nest: with_shuffled_accesses(nest.effects))
         return steps.rewritten(
-            "prefetch", nest, lambda nest: with_cpu_prefetches(Nest(nest.name, nest.grid, nest.effects), self.tuning)
+            "prefetch", nest, lambda nest: with_prefetches(Nest(nest.name, nest.grid, nest.effects), self.tuning)
         )
 
     def lower(self, nest: TiledNest, parameters: Sequence[Buffer | Node]) -> Routine:

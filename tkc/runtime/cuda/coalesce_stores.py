@@ -14,31 +14,18 @@ import math
 from collections.abc import Sequence
 
 from ..graph.affine import spread_of, strides_of
-from ..graph.nodes import (
-    SMALL_EXTENT,
-    TRUE,
-    ZERO,
-    Axis,
-    BinderInfo,
-    Buffer,
-    LoadInfo,
-    Node,
-    compute,
-    graph_nodes,
-    load_node,
-    new_node,
-    rebind,
-    store_node,
-    substituted,
-)
+from ..graph.arithmetic import compute
+from ..graph.build import load_node, rebind, store_node
+from ..graph.nodes import SMALL_EXTENT, TRUE, ZERO, Axis, BinderInfo, Buffer, LoadInfo, Node, graph_nodes, new_node
+from ..graph.rewrite import substituted
 from ..loops.instructions import WARP
 from ..schedule.tiling import Split
 from ..tuning import Tuning
 
-MOST_RECORD_TILE_BYTES = 2**15
+MOST_ROW_TILE_BYTES = 2**15
 
 
-def staged_records(
+def coalesced_stores(
     effects: Sequence[Node], outer: Sequence[Split], threads: int, tuning: Tuning
 ) -> tuple[list[Node], list[Node]]:
     """The effects that are left for each element of a thread's tile, and those that write the block's rows."""
@@ -46,13 +33,13 @@ def staged_records(
     others = [split for split in outer if split is not rows]
     binders = [node for node in graph_nodes(effects) if isinstance(node.detail, BinderInfo)]
     has_loops = any(axis.kind != "unrolled" for node in binders for axis in node.detail.axes)
-    if not rows or has_loops or any(split.steps for split in others) or any(effect.volatile for effect in effects):
+    if not rows or has_loops or any(split.tiles for split in others) or any(effect.volatile for effect in effects):
         return list(effects), []
-    left, writes, room = list(effects), [], MOST_RECORD_TILE_BYTES
+    left, writes, room = list(effects), [], MOST_ROW_TILE_BYTES
     fields = [part for split in others for part in split.parts]
     for target in dict.fromkeys(effect.detail.target for effect in effects if effect.op == "store"):
         stores = [effect for effect in effects if effect.detail.target is target]
-        length = record_length(stores, rows, fields)
+        length = row_length(stores, rows, fields)
         size = length * rows.tiling.span * target.itemsize
         is_large = target.nbytes >= tuning.least_record_bytes
         if length > 1 and size <= room and is_large and target.dtype in ("float32", "float64", "int64"):
@@ -61,7 +48,7 @@ def staged_records(
     return left, writes
 
 
-def record_length(stores: Sequence[Node], rows: Split, fields: Sequence[Axis]) -> int:
+def row_length(stores: Sequence[Node], rows: Split, fields: Sequence[Axis]) -> int:
     """Of the rows, if the stores write each element of one just once and no wide store would serve; or else 0."""
     strides = strides_of(stores[0].args[1])
     is_plain = all(e.op == "store" and not e.detail.axes and e.args[2] is TRUE for e in stores)
@@ -73,8 +60,8 @@ def record_length(stores: Sequence[Node], rows: Split, fields: Sequence[Axis]) -
     length, first = (strides.get(rows.thread) or 0) // rows.tiling.width, min(e.args[1].low for e in stores)
     if not 1 < length <= 2 * SMALL_EXTENT or len(stores) * math.prod(axis.extent for axis in fields) != length:
         return 0
-    steps = [[(strides.get(axis) or 0) * number for number in range(axis.extent)] for axis in fields]
-    places = {e.args[1].low - first + sum(point) for e in stores for point in itertools.product(*steps)}
+    offsets = [[(strides.get(axis) or 0) * number for number in range(axis.extent)] for axis in fields]
+    places = {e.args[1].low - first + sum(point) for e in stores for point in itertools.product(*offsets)}
     is_one_access = len(stores) == rows.tiling.width == 1 and length * stores[0].detail.target.itemsize in (8, 16)
     return length if places == set(range(length)) and not is_one_access else 0
 

@@ -13,7 +13,7 @@ from ..schedule.schedule import UNTILED, Schedule, Tilings, ceil_div
 from ..tuning import Tuning
 from .vector_access import is_widenable
 
-CUDA_CODE_LIMIT = 2400  # operations in one thread's tile, which also bounds the time to compile it
+CODE_LIMIT = 2400  # operations in one thread's tile, which also bounds the time to compile it
 WIDEST_ACCESS = 16  # bytes
 SHARED_CACHE_BYTES = 24 * 2**20  # that stay in the second-level cache
 RESIDENT_WARPS, WARP_REGISTERS, WARP_OPERATIONS = 64, 2048, 4  # of one multiprocessor
@@ -75,19 +75,27 @@ class CudaCosts:
     def __init__(self, stats: NestStats, multiprocessors: int, may_pack: bool, tuning: Tuning) -> None:
         self.stats, self.multiprocessors, self.may_pack = stats, multiprocessors, may_pack
         self.launch_cycles = tuning.launch_cycles
-        self.divisible = stats.divisible
-        self.divided = set(self.divisible[0].detail.axes) if self.divisible else set()
+        self.splittable = stats.splittable
+        self.divided = set(self.splittable[0].detail.axes) if self.splittable else set()
         self.words = 2 if any(node.dtype == "float64" and node.free for node in stats.nodes) else 1
-        self.touched = sum({buffer_of(use.node): use.footprint for use in stats.uses}.values())
-        self.streamed = {axis for use in stats.uses if use.is_load and use.is_streamed for axis in use.strides}
-        looped = [use for use in stats.uses if use.is_load and len(use.loops) > len(stats.nest.outer)]
-        self.unshared = [axis for axis in stats.nest.outer if looped and all(axis in use.strides for use in looped)]
+        self.touched = sum({buffer_of(access.node): access.footprint for access in stats.accesses}.values())
+        self.streamed = {
+            axis for access in stats.accesses if access.is_load and access.is_streamed for axis in access.strides
+        }
+        looped = [access for access in stats.accesses if access.is_load and len(access.loops) > len(stats.nest.outer)]
         self.unshared = [
-            axis for axis in self.unshared if not any(use.strides[axis] == 1 and use.is_streamed for use in looped)
+            axis for axis in stats.nest.outer if looped and all(axis in access.strides for access in looped)
         ]
-        self.scattered = [use for use in stats.uses if None in use.strides.values()]
-        rows = [axis for axis in stats.nest.outer if all(use.strides.get(axis) in (1, 2) for use in self.scattered)]
-        self.sliced = rows[:1] if sum(use.footprint for use in self.scattered) > SHARED_CACHE_BYTES else []
+        self.unshared = [
+            axis
+            for axis in self.unshared
+            if not any(access.strides[axis] == 1 and access.is_streamed for access in looped)
+        ]
+        self.scattered = [access for access in stats.accesses if None in access.strides.values()]
+        rows = [
+            axis for axis in stats.nest.outer if all(access.strides.get(axis) in (1, 2) for access in self.scattered)
+        ]
+        self.sliced = rows[:1] if sum(access.footprint for access in self.scattered) > SHARED_CACHE_BYTES else []
         passes = [node for node in stats.top if self.streamed.intersection(node.detail.axes)]
         rereads = any(first in passes for node in passes for first in graph_nodes(node.args))
         self.reread = [node.detail.axes for node in passes if rereads]
@@ -104,21 +112,25 @@ class CudaCosts:
         )
         packing, fetched, loops = 0.0, [0, 0], self.innermost_loops(tilings)
         packed: list[Node] = []
-        for use in stats.uses:
-            traffic, again = self.traffic(use, schedule), self.divided.isdisjoint(use.loops)
-            operations[again] += traffic.requests * weights.request * (2 if use.node.args[1].free else 1)
+        for access in stats.accesses:
+            traffic, again = self.traffic(access, schedule), self.divided.isdisjoint(access.loops)
+            operations[again] += traffic.requests * weights.request * (2 if access.node.args[1].free else 1)
             first_level[again] += traffic.first_level
             second_level[again] += traffic.second_level
-            memory += use.is_streamed * use.footprint / weights.memory_bytes * weights.short_run * 32 / traffic.run
             memory += (
-                use.footprint
+                access.is_streamed * access.footprint / weights.memory_bytes * weights.short_run * 32 / traffic.run
+            )
+            memory += (
+                access.footprint
                 / weights.memory_bytes
                 * weights.narrow
-                * (4 / (access_width(use, tilings) * use.itemsize))
+                * (4 / (access_width(access, tilings) * access.itemsize))
             )
-            packing, packed = packing + traffic.packing, packed + [use.node, *use.twins] * bool(traffic.packing)
-            is_held = loops and use.is_load and loops.keys().isdisjoint(use.loops)  # in registers, throughout a loop
-            fetched[bool(is_held)] += use.is_load * distinct_copies(tilings, use)
+            packing, packed = packing + traffic.packing, packed + [access.node, *access.twins] * bool(traffic.packing)
+            is_held = (
+                loops and access.is_load and loops.keys().isdisjoint(access.loops)
+            )  # in registers, throughout a loop
+            fetched[bool(is_held)] += access.is_load * distinct_copies(tilings, access)
         live = 1.5 * stats.accumulators(tilings) + min(weights.registers_a_load * fetched[0], 96) + fetched[1]
         registers = 24 + self.words * live
         resident = min(RESIDENT_WARPS, WARP_REGISTERS // min(registers, 255))
@@ -132,29 +144,31 @@ class CudaCosts:
             life = (waits[0] + 2 * work) / (blocks * chunks) + waits[1] / blocks
             waiting = life * max(share * warps / resident, share / 32, 1)
             running = ((busy * (math.ceil(share) + weights.tail) / share) ** 3 + waiting**3) ** (1 / 3)
-            partials = volume(stats.nest.outer) * len(self.divisible) * chunks * 8 * self.words * weights.partial
+            partials = volume(stats.nest.outer) * len(self.splittable) * chunks * 8 * self.words * weights.partial
             merging = (2 + chunks / 4096) * self.launch_cycles + partials / weights.memory_bytes / self.multiprocessors
             return running * penalty + merging * (chunks > 1) + packing
 
-        steps = trips(tilings, self.divided) if self.divisible else 1
+        iterations = trips(tilings, self.divided) if self.splittable else 1
         if self.reread and blocks >= self.multiprocessors:
-            steps = 1  # a second launch would fetch the rows again
-        choices = choices or [1 << shift for shift in range(14) if not shift or steps >> shift >= 2]
+            iterations = 1  # a second launch would fetch the rows again
+        choices = choices or [1 << shift for shift in range(14) if not shift or iterations >> shift >= 2]
         return Estimate(*min((elapsed(chunks), chunks) for chunks in choices), packed)
 
     def urgency(self, axis: Axis) -> float:
         """Blocks along the most urgent axis run together: they share the arrays that are too large for the cache."""
-        large = (use for use in self.stats.uses if use.footprint > SHARED_CACHE_BYTES)
-        return -1 if axis in self.sliced else sum(use.footprint for use in large if axis not in use.strides)
+        large = (access for access in self.stats.accesses if access.footprint > SHARED_CACHE_BYTES)
+        return -1 if axis in self.sliced else sum(access.footprint for access in large if axis not in access.strides)
 
     def misses(self, tilings: Tilings) -> float:
         """The bytes fetched again for rows met at random. Slices of the rows, taken in turn, may stay in the cache."""
         if not self.scattered:
             return 0.0
         slices = trips(tilings, self.sliced)
-        working = sum(use.footprint for use in self.scattered) / slices
-        met = sum(volume(use.loops) * use.itemsize * (1 if use.is_load else 2) for use in self.scattered)
-        whole = sum(use.footprint for use in self.stats.uses if not any(use.strides.get(a) for a in self.sliced))
+        working = sum(access.footprint for access in self.scattered) / slices
+        met = sum(volume(access.loops) * access.itemsize * (1 if access.is_load else 2) for access in self.scattered)
+        whole = sum(
+            access.footprint for access in self.stats.accesses if not any(access.strides.get(a) for a in self.sliced)
+        )
         return met * max(1 - SHARED_CACHE_BYTES / max(working, 1), 0) + whole * (slices - 1)
 
     def operations(self, tilings: Tilings) -> list[float]:
@@ -172,18 +186,18 @@ class CudaCosts:
     def waits(self, tilings: Tilings) -> list[float]:
         """The cycles that one thread in every block waits for its loads, split likewise."""
         cycles = [0.0, 2 * GPU_WEIGHTS.memory_latency * trips(tilings, self.stats.nest.outer)]
-        for axis, steps in self.innermost_loops(tilings).items():
+        for axis, iterations in self.innermost_loops(tilings).items():
             latency = GPU_WEIGHTS.memory_latency if axis in self.streamed else GPU_WEIGHTS.cache_latency
-            cycles[self.divided.isdisjoint([axis, *self.stats.enclosing[axis]])] += steps * latency / 4
+            cycles[self.divided.isdisjoint([axis, *self.stats.enclosing[axis]])] += iterations * latency / 4
         return cycles
 
     def penalty(self, tilings: Tilings) -> float:
         stats, weights = self.stats, GPU_WEIGHTS
         size = stats.code_size(tilings)
-        total = 1 + weights.code * size / 1000 + 4 * max(size / CUDA_CODE_LIMIT - 1, 0)
+        total = 1 + weights.code * size / 1000 + 4 * max(size / CODE_LIMIT - 1, 0)
         total += weights.idle_tile * math.log2(copies(tilings, self.unshared))
         total += weights.reread * max((math.log2(trips(tilings, axes)) for axes in self.reread), default=0)
-        for axis in (axis for node in stats.collected[:1] for axis in node.detail.axes):
+        for axis in (axis for node in stats.column_sums[:1] for axis in node.detail.axes):
             total *= ceil_div(axis.extent, tilings.get(axis, UNTILED).span) ** 2  # its sums must be in registers
         for node in stats.binders:
             if any(axis.is_ragged for axis in node.detail.axes):
@@ -198,24 +212,26 @@ class CudaCosts:
                 loops[own[-1]] = trips(tilings, [*self.stats.loops_around(node.free), *own])
         return loops
 
-    def traffic(self, use: AccessStats, schedule: Schedule) -> Traffic:
+    def traffic(self, access: AccessStats, schedule: Schedule) -> Traffic:
         tilings, warps = schedule.tilings, ceil_div(schedule.threads, WARP)
-        width = access_width(use, tilings)
-        runs = trips(tilings, use.loops)
-        requests = runs * distinct_copies(tilings, use) / width
-        run, segments, members = width * use.itemsize, 1, 1
-        spread = [(use.strides[axis], axis) for axis in schedule.spacings if use.strides.get(axis, 0) != 0]
+        width = access_width(access, tilings)
+        runs = trips(tilings, access.loops)
+        requests = runs * distinct_copies(tilings, access) / width
+        run, segments, members = width * access.itemsize, 1, 1
+        spread = [(access.strides[axis], axis) for axis in schedule.spacings if access.strides.get(axis, 0) != 0]
         for stride, axis in sorted(spread, key=lambda pair: abs(pair[0] or 2**40)):
             count = min(tilings[axis].threads, ceil_div(WARP, schedule.spacings[axis]))
-            step = abs(stride or 2**40) * tilings[axis].width * use.itemsize
-            run, segments = (run + step * (count - 1), segments) if step < 128 else (run, segments * count)
+            pitch = abs(stride or 2**40) * tilings[axis].width * access.itemsize
+            run, segments = (run + pitch * (count - 1), segments) if pitch < 128 else (run, segments * count)
             members *= count
         lines = max(segments * math.ceil(run / 128), width / 2)
         first_level = requests * warps * lines * GPU_WEIGHTS.line
-        needed = runs * block_elements(use, tilings) * use.itemsize / GPU_WEIGHTS.cache_bytes
-        second_level = needed * max((256 if use in self.scattered else 64) / self.contiguous_bytes(use, tilings), 1)
-        if not use.is_load:  # writes go through, sector by sector
-            sectors = segments * math.ceil(run / 32) * (4 if use.node.op == "update" else 1)
+        needed = runs * block_elements(access, tilings) * access.itemsize / GPU_WEIGHTS.cache_bytes
+        second_level = needed * max(
+            (256 if access in self.scattered else 64) / self.contiguous_bytes(access, tilings), 1
+        )
+        if not access.is_load:  # writes go through, sector by sector
+            sectors = segments * math.ceil(run / 32) * (4 if access.node.op == "update" else 1)
             return Traffic(
                 requests,
                 run,
@@ -224,44 +240,51 @@ class CudaCosts:
                     second_level, requests * warps * sectors * 32 * GPU_WEIGHTS.written_sector / GPU_WEIGHTS.cache_bytes
                 ),
             )
-        is_reused = use.footprint <= SHARED_CACHE_BYTES or volume(use.loops) * use.itemsize >= 128 * use.footprint
-        if self.may_pack and is_reused and use.is_packable(tilings):
+        is_reused = (
+            access.footprint <= SHARED_CACHE_BYTES or volume(access.loops) * access.itemsize >= 128 * access.footprint
+        )
+        if self.may_pack and is_reused and access.is_packable(tilings):
             packing = (
-                3 * use.packed_bytes(tilings) / GPU_WEIGHTS.memory_bytes / self.multiprocessors + 2 * self.launch_cycles
+                3 * access.packed_bytes(tilings) / GPU_WEIGHTS.memory_bytes / self.multiprocessors
+                + 2 * self.launch_cycles
             )
-            ideal = requests * warps * GPU_WEIGHTS.line * max(members * width * use.itemsize / 128, width / 2, 1)
+            ideal = requests * warps * GPU_WEIGHTS.line * max(members * width * access.itemsize / 128, width / 2, 1)
             if (first_level - ideal + second_level - needed) / self.multiprocessors > 4 * packing + 1 and lines >= 4:
                 return Traffic(requests, run, ideal, needed, packing)
         return Traffic(requests, run, first_level, second_level)
 
-    def contiguous_bytes(self, use: AccessStats, tilings: Tilings) -> float:
+    def contiguous_bytes(self, access: AccessStats, tilings: Tilings) -> float:
         """That a block uses side by side, sooner or later."""
         run = 1
-        for stride, axis in sorted(((abs(s), axis) for axis, s in use.strides.items() if s), key=lambda pair: pair[0]):
+        for stride, axis in sorted(
+            ((abs(s), axis) for axis, s in access.strides.items() if s), key=lambda pair: pair[0]
+        ):
             if stride <= max(run, 2):
-                is_swept = use.is_load and axis not in self.stats.nest.outer
+                is_swept = access.is_load and axis not in self.stats.nest.outer
                 run += stride * ((axis.nominal if is_swept else tilings.get(axis, UNTILED).span) - 1)
-        return run * use.itemsize
+        return run * access.itemsize
 
 
-def access_width(use: AccessStats, tilings: Tilings) -> int:
+def access_width(access: AccessStats, tilings: Tilings) -> int:
     """The elements that one instruction can move."""
     run, others = 1, []
-    for stride, axis in sorted(((stride or 0, axis) for axis, stride in use.strides.items()), key=lambda pair: pair[0]):
+    for stride, axis in sorted(
+        ((stride or 0, axis) for axis, stride in access.strides.items()), key=lambda pair: pair[0]
+    ):
         tiling = tilings.get(axis, UNTILED)
-        if stride == run and tiling.width > 1 and (use.is_load or run == 1):
+        if stride == run and tiling.width > 1 and (access.is_load or run == 1):
             run *= tiling.width
             others += [stride * axis.extent] * (tiling.width < axis.extent)
         else:
             others.append(stride)
-    if not buffer_of(use.node).aligned or not (use.is_load or is_widenable(use.node)):
+    if not buffer_of(access.node).aligned or not (access.is_load or is_widenable(access.node)):
         return 1
-    return math.gcd(run, min(WIDEST_ACCESS // use.itemsize, 4), *others)
+    return math.gcd(run, min(WIDEST_ACCESS // access.itemsize, 4), *others)
 
 
-def block_elements(use: AccessStats, tilings: Tilings) -> int:
+def block_elements(access: AccessStats, tilings: Tilings) -> int:
     reach: dict[object, int] = {}
-    for axis, stride in use.strides.items():
+    for axis, stride in access.strides.items():
         key = abs(stride) if stride else axis
         reach[key] = reach.get(key, 1) + (min(tilings.get(axis, UNTILED).span, axis.nominal) - 1) * (stride != 0)
     return math.prod(reach.values())

@@ -74,7 +74,7 @@ class CudaEmitter(Emitter):
         self.code.lines.append(f'call void asm sideeffect "{text}", "l,r"({pointer[0]}, {live}) nounwind')
         return []
 
-    def emit_leap(self, instruction: Instruction, pointer: Parts, count: Parts) -> Parts:
+    def emit_mad_wide(self, instruction: Instruction, pointer: Parts, count: Parts) -> Parts:
         text = f'"mad.wide.s32 $0, $2, {instruction.detail}, $1;", "=l,l,r"({pointer[0]}, {count[0]})'
         address = self.code.assign(f"call i8 addrspace(1)* asm {text} nounwind readnone")
         return [self.code.value("pointer", 1, f"addrspacecast i8 addrspace(1)* {address} to i8*")]
@@ -118,11 +118,11 @@ class CudaEmitter(Emitter):
         self, dtype: str, lanes: int, pointer: Parts, mask: Parts | None, access: Access
     ) -> list[tuple[LlvmValue, range, LlvmValue | None]]:
         """The address, lanes and mask of each memory instruction. The widest moves 16 bytes."""
-        whole = len(pointer) == 1 and len(mask or ()) <= 1 and access.aligned and access.step == 1 and lanes in (2, 4)
+        whole = len(pointer) == 1 and len(mask or ()) <= 1 and access.aligned and access.stride == 1 and lanes in (2, 4)
         width = min(lanes, 128 // DTYPE_BITS[dtype]) if whole else 1
         return [
             (
-                pointer[first] if len(pointer) == lanes else pointer[0].offset(first * access.step, dtype),
+                pointer[first] if len(pointer) == lanes else pointer[0].offset(first * access.stride, dtype),
                 range(first, first + width),
                 mask[first % len(mask)] if mask else None,
             )

@@ -14,14 +14,14 @@ from ..process_state import COMPILE_LOCK
 from .compiler import cuda_ptx, cuda_toolchain, link_cubin
 from .device import device_properties
 
-CUDA_ARGUMENT_LIMIT = 512  # words; a launch takes 4 KB
+ARGUMENT_LIMIT = 512  # words; a launch takes 4 KB
 
 
 class LaunchArguments(threading.local):
     """Where a thread packs its arguments, and the pointers to each that the driver copies them through."""
 
     def __init__(self) -> None:
-        words = (ctypes.c_int64 * CUDA_ARGUMENT_LIMIT)()
+        words = (ctypes.c_int64 * ARGUMENT_LIMIT)()
         first = ctypes.addressof(words)
         self.pointers = (ctypes.c_int64 * len(words))(*range(first, first + ctypes.sizeof(words), 8))
         self.places = words, ctypes.addressof(self.pointers)
@@ -48,8 +48,8 @@ class CudaRoutine:
 
     def image(self, cc: tuple[int, int]) -> bytes:
         routine = self.make()
-        if len(routine.parameters) > CUDA_ARGUMENT_LIMIT:
-            raise ValueError(f"{routine.name} needs more than the {CUDA_ARGUMENT_LIMIT} arguments of a GPU launch")
+        if len(routine.parameters) > ARGUMENT_LIMIT:
+            raise ValueError(f"{routine.name} needs more than the {ARGUMENT_LIMIT} arguments of a GPU launch")
         return b"%d\n%s\n%s" % (routine.threads, argument_formats(routine), cuda_ptx(routine, cc).encode())
 
     def load(self) -> tuple[int, int, Callable[..., None]]:

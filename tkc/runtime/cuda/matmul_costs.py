@@ -64,7 +64,7 @@ class TileCosts:
     def __init__(self, stats: NestStats, reducers: Sequence[Node], multiprocessors: int, tuning: Tuning) -> None:
         self.stats, self.reducers, self.multiprocessors = stats, reducers, multiprocessors
         self.direct = CudaCosts(stats, multiprocessors, may_pack=False, tuning=tuning)
-        self.divisible, self.touched = self.direct.divisible, self.direct.touched
+        self.splittable, self.touched = self.direct.splittable, self.direct.touched
         self.words = max(map(element_bytes, reducers)) // 4
         summed = {axis for node in reducers for axis in node.detail.axes}
         self.invariants = {node for node in graph_nodes(reducers) if summed.isdisjoint(node.free)}  # kept in registers
@@ -106,12 +106,12 @@ class TileCosts:
             shared_bytes += size
             held += weights.held * requests + 1.5 * copies(tilings, value.free - set(self.reducers[0].detail.axes))
             stages[frozenset(loops)] = count
-        for use in (use for use in stats.uses if use.node not in done):
-            traffic = self.direct.traffic(use, schedule)
-            repeats = iterations(tilings, use.loops) / trips(tilings, use.loops)
+        for access in (access for access in stats.accesses if access.node not in done):
+            traffic = self.direct.traffic(access, schedule)
+            repeats = iterations(tilings, access.loops) / trips(tilings, access.loops)
             issued += repeats * traffic.requests * weights.fetch
             written += repeats * max(traffic.first_level * weights.unstaged, traffic.second_level)
-            held += self.words * copies(tilings, use.strides) * (use.node in self.invariants)
+            held += self.words * copies(tilings, access.strides) * (access.node in self.invariants)
         issued += sum(stages.values()) * weights.stage
         return Demand(issued, pipeline, written, sum(stages.values()), fetched, held, shared_bytes)
 
@@ -120,7 +120,7 @@ class TileCosts:
         inner, outer = 0, 0
         for node in (node for node in self.stats.binders if node.is_reducer):
             terms = iterations(tilings, node.detail.axes) * copies(tilings, node.detail.axes)
-            terms //= chunks if node in self.divisible else 1
+            terms //= chunks if node in self.splittable else 1
             inner += copies(tilings, node.free) * (1 + node.op.startswith("arg"))
             outer += copies(tilings, node.free) * (node.op == "sum" and terms > longest_chain(node.dtype))
         needed = TILE_WEIGHTS.spare_registers + demand.registers + self.words * inner
@@ -150,14 +150,14 @@ class TileCosts:
         return ((busy * (math.ceil(share) + weights.tail)) ** 3 + waiting**3) ** (1 / 3)
 
     def merging(self, chunks: int) -> float:
-        partials = volume(self.stats.nest.outer) * len(self.divisible) * chunks * 8 * self.words
+        partials = volume(self.stats.nest.outer) * len(self.splittable) * chunks * 8 * self.words
         return (self.direct.launch_cycles + partials / GPU_WEIGHTS.memory_bytes / self.multiprocessors) * (chunks > 1)
 
     def completed(self, schedule: Schedule) -> Schedule:
         """With its chunks, its limit on registers and its time."""
         demand, tiles = self.demand(schedule), trips(schedule.tilings, self.stats.nest.outer)
-        steps = trips(schedule.tilings, self.divisible[0].detail.axes) if self.divisible else 1
-        choices = [1 << shift for shift in range(1, 12) if steps >> shift >= 2]
+        tiles = trips(schedule.tilings, self.splittable[0].detail.axes) if self.splittable else 1
+        choices = [1 << shift for shift in range(1, 12) if tiles >> shift >= 2]
         choices = [1, *(n for n in choices if 0.5 <= n * tiles / self.multiprocessors <= 24)]
         schedule.cycles, schedule.chunks = min(
             (self.running(schedule, demand, n) + self.merging(n), n) for n in choices

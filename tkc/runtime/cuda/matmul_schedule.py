@@ -51,7 +51,7 @@ def product_shape(stats: NestStats, least: int) -> ProductShape | None:
     if any(node.op in ("ranks", "cprod") or (node.op.startswith("arg") and node.detail.axes[1:]) for node in reducers):
         return None
     summed = {axis for node in reducers for axis in node.detail.axes}
-    operands = [use.node.free & free for use in stats.uses if not summed.isdisjoint(use.strides)]
+    operands = [access.node.free & free for access in stats.accesses if not summed.isdisjoint(access.strides)]
     operands = [axes for axes in operands if axes != free]
     first = max(operands, key=volume, default=frozenset())
     columns = free - first
@@ -108,12 +108,12 @@ def thread_shares(axes: Sequence[Axis], widths: dict[Axis, int], most: int) -> I
         yield from ((count, *rest) for rest in thread_shares(axes[1:], widths, most // count))
 
 
-def nearness(axis: Axis, uses: Sequence[AccessStats]) -> float:
+def nearness(axis: Axis, accesses: Sequence[AccessStats]) -> float:
     """How much of the operands lies side by side along an axis."""
-    return sum(use.footprint / abs(use.strides[axis] or 2**40) for use in uses if axis in use.strides)
+    return sum(access.footprint / abs(access.strides[axis] or 2**40) for access in accesses if axis in access.strides)
 
 
-def side_options(axes: Sequence[Axis], uses: Sequence[AccessStats], widest: int) -> list[Side]:
+def side_options(axes: Sequence[Axis], accesses: Sequence[AccessStats], widest: int) -> list[Side]:
     """For each number of threads and of elements a thread, the tile that wastes least and reads the longest runs."""
 
     def loss(tilings: dict[Axis, Tiling]) -> float:
@@ -122,7 +122,7 @@ def side_options(axes: Sequence[Axis], uses: Sequence[AccessStats], widest: int)
         return covered * (1 + 0.6 / run) * (1 + 0.001 * len(tilings))
 
     short = [axis for axis in axes if axis.extent <= SMALL_EXTENT // 2]
-    long = sorted((axis for axis in axes if axis not in short), key=lambda axis: -nearness(axis, uses))[:3]
+    long = sorted((axis for axis in axes if axis not in short), key=lambda axis: -nearness(axis, accesses))[:3]
     wholes = [chosen for count in range(3) for chosen in itertools.combinations(short, count)]
     best: dict[tuple[int, int, bool], dict[Axis, Tiling]] = {}
     for whole, (wide, size) in itertools.product(wholes, [(None, 1), *itertools.product(long[:2], (2, 4, 8))]):
@@ -144,7 +144,7 @@ def side_options(axes: Sequence[Axis], uses: Sequence[AccessStats], widest: int)
     return [Side(tilings, *key[:2]) for key, tilings in best.items() if loss(tilings) <= 1.3 * least]
 
 
-def stage_depths(reducers: Sequence[Node], uses: Sequence[AccessStats], terms: int) -> dict[Axis, Tiling]:
+def stage_depths(reducers: Sequence[Node], accesses: Sequence[AccessStats], terms: int) -> dict[Axis, Tiling]:
     """The part of the sums that one stage holds: their short axes, and a stretch of the nearest long one."""
     tilings: dict[Axis, Tiling] = {}
     for axes in dict.fromkeys(node.detail.axes for node in reducers):
@@ -154,7 +154,7 @@ def stage_depths(reducers: Sequence[Node], uses: Sequence[AccessStats], terms: i
                 tilings[axis], window = Tiling(width=axis.extent), window * axis.extent
         rest = [axis for axis in axes if axis not in tilings]
         if rest and not any(tilings[axis].rolled for axis in axes if axis in tilings):
-            axis = max(rest, key=lambda axis: nearness(axis, uses))
+            axis = max(rest, key=lambda axis: nearness(axis, accesses))
             length = 1 << ceil_div(terms, window + window // 4).bit_length() - 1 if window > 1 else terms
             length = axis.nominal if axis.nominal <= 1.5 * length else length
             tilings |= {axis: Tiling(length, rolled=True)} if length > 1 else {}
@@ -163,11 +163,11 @@ def stage_depths(reducers: Sequence[Node], uses: Sequence[AccessStats], terms: i
 
 def product_schedules(stats: NestStats, shape: ProductShape, tuning: Tuning, block_sizes: range) -> Iterator[Schedule]:
     reducers, *sides = shape
-    stores = [use for use in stats.uses if not use.is_load]
+    stores = [access for access in stats.accesses if not access.is_load]
 
     def urgency(axes: list[Axis]) -> float:
         """Neighbouring threads finish a reducer together, or else write side by side."""
-        written = sum(use.footprint for use in stores for axis in axes if use.strides.get(axis) in (1, 2))
+        written = sum(access.footprint for access in stores for axis in axes if access.strides.get(axis) in (1, 2))
         return written if set(axes) <= set(stats.nest.outer) else math.inf
 
     sides.sort(key=urgency, reverse=True)
@@ -176,15 +176,17 @@ def product_schedules(stats: NestStats, shape: ProductShape, tuning: Tuning, blo
     # After a short sum the writes matter, and neighbouring threads must make them side by side.
     is_short = volume(reducers[0].detail.axes) <= SHORT_SUM and not any(groups)
     is_misaligned = is_short and any(
-        stride and stride > 1 and stride % 4 for use in stores for stride in use.strides.values()
+        stride and stride > 1 and stride % 4 for access in stores for stride in access.strides.values()
     )
     options = [
-        side_options(sides[0], stats.uses, 1 if is_misaligned else 4 // words),
-        side_options(sides[1], stats.uses, 4 // words),
+        side_options(sides[0], stats.accesses, 1 if is_misaligned else 4 // words),
+        side_options(sides[1], stats.accesses, 4 // words),
     ]
-    depths = [stage_depths(reducers, stats.uses, terms) for terms in tuning.stage_depths]
+    depths = [stage_depths(reducers, stats.accesses, terms) for terms in tuning.stage_depths]
     depths = [depth for place, depth in enumerate(depths) if depth not in depths[:place]]
-    order = sorted(stats.nest.outer, key=lambda a: sum(use.footprint for use in stats.uses if a not in use.strides))
+    order = sorted(
+        stats.nest.outer, key=lambda a: sum(access.footprint for access in stats.accesses if a not in access.strides)
+    )
     operands: dict[frozenset[Axis], list[Node]] = {}
     for near, far in itertools.product(*options):
         threads, accumulators = near.threads * far.threads, near.copies * far.copies * words * len(reducers)
@@ -206,9 +208,11 @@ def product_schedules(stats: NestStats, shape: ProductShape, tuning: Tuning, blo
 def cuts_across_rows(stats: NestStats, shape: ProductShape) -> bool:
     """Whether a large array is contiguous along an axis that no tile spans, so that most of each fetch is wasted."""
     spanned = {*shape.rows, *shape.columns, *(axis for node in shape.reducers for axis in node.detail.axes)}
-    largest = max(use.footprint for use in stats.uses)
+    largest = max(access.footprint for access in stats.accesses)
     units = [
-        {a for a, step in use.strides.items() if step in (1, 2)} for use in stats.uses if 4 * use.footprint > largest
+        {a for a, stride in access.strides.items() if stride in (1, 2)}
+        for access in stats.accesses
+        if 4 * access.footprint > largest
     ]
     return any(axes and axes <= set(stats.nest.outer) - spanned for axes in units)
 

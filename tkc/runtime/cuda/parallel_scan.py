@@ -12,6 +12,8 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from ..graph.affine import strides_of
+from ..graph.arithmetic import compute, conjoin
+from ..graph.build import binder, previous_value, rebind
 from ..graph.guards import with_tail_guard
 from ..graph.nodes import (
     FALSE,
@@ -22,19 +24,13 @@ from ..graph.nodes import (
     Buffer,
     Nest,
     Node,
-    binder,
-    compute,
-    conjoin,
     constant,
     graph_nodes,
     new_node,
-    previous_step,
-    rebind,
     size_node,
-    substituted,
-    transform,
     volume,
 )
+from ..graph.rewrite import substituted, transform
 from ..graph.semiring import NotLinear, Row, Semiring, entrywise
 from ..graph.wide_sums import WideSum, as_wide, narrowed, wide_add, wide_scaled
 from ..loops.instructions import WARP
@@ -52,33 +48,35 @@ class LinearScan(NamedTuple):
     axis: Axis
     ring: Semiring
     state: list[Node]  # what the step before left
-    step: list[Row]
+    transition: list[Row]
     is_wide: bool = False  # the state that each turn leaves for the next
 
     @property
     def only_adds(self) -> bool:
-        return [row[:-1] for row in self.step] == [row[:-1] for row in self.ring.identity(len(self.step))]
+        return [row[:-1] for row in self.transition] == [row[:-1] for row in self.ring.identity(len(self.transition))]
 
 
 def as_linear_scan(nest: Nest) -> LinearScan | None:
     nodes, axes = set(graph_nodes(nest.effects)), nest.effects[0].detail.axes
-    carried = [effect for effect in nest.effects if previous_step(effect) in nodes]
+    carried = [effect for effect in nest.effects if previous_value(effect) in nodes]
     if len(axes) > 1 or len(carried) not in (1, 2) or any(effect.args[2] is not TRUE for effect in nest.effects):
         return None
-    values, state = [effect.args[0] for effect in carried], list(map(previous_step, carried))
+    values, state = [effect.args[0] for effect in carried], list(map(previous_value, carried))
     reads_further_back = any(node.op == "load" and node.volatile for node in nodes)
     if reads_further_back or values[0].dtype not in ("float32", "float64", "int64"):
         return None
     later = substituted(values + state, {axes[0]: compute("add", Axis("later", axes[0].extent - 1), 1)})
     for ring in (Semiring(op, values[0].dtype) for op in ("sum", "max", "min")):
         try:
-            scan = LinearScan(nest, axes[0], ring, state, ring.step_of(values, state))
+            scan = LinearScan(nest, axes[0], ring, state, ring.transition_of(values, state))
             # The first step has nothing before it, so its coefficients do not count.
-            usual = ring.step_of(later[: len(state)], later[len(state) :])
+            usual = ring.transition_of(later[: len(state)], later[len(state) :])
         except NotLinear:
             continue
-        if scan._replace(step=usual).only_adds:
-            return scan._replace(step=[(*row[:-1], own[-1]) for row, own in zip(usual, scan.step, strict=True)])
+        if scan._replace(transition=usual).only_adds:
+            return scan._replace(
+                transition=[(*row[:-1], own[-1]) for row, own in zip(usual, scan.transition, strict=True)]
+            )
         return scan if ring.dtype != "int64" or ring.op == "sum" else None
     return None
 
@@ -127,18 +125,21 @@ def plan_segments(steps: StepList, scan: LinearScan, lanes: int, flag: Buffer | 
     start = [ring.zero] * size
     if segment.extent > 1:
         summary = Sweep(scan, segment, length, lanes).summarise(steps)
-        turn = Axis(segment.detail, segment.extent, "scan")
+        iteration = Axis(segment.detail, segment.extent, "scan")
         ends = [ScratchArray(f"{nest.name}_ends", node, [*nest.outer, segment]) for node in scan.state]
         state = [
-            previous_step(end.store(node, [*nest.outer, turn])) for end, node in zip(ends, scan.state, strict=True)
+            previous_value(end.store(node, [*nest.outer, iteration]))
+            for end, node in zip(ends, scan.state, strict=True)
         ]
-        step = entrywise(lambda entry: substituted([entry], {segment: turn})[0], summary)
-        values = ring.applied(step, state)
-        stores = [rebind(end.store(v, [*nest.outer, turn]), [turn]) for end, v in zip(ends, values, strict=True)]
+        transition = entrywise(lambda entry: substituted([entry], {segment: iteration})[0], summary)
+        values = ring.applied(transition, state)
+        stores = [
+            rebind(end.store(v, [*nest.outer, iteration]), [iteration]) for end, v in zip(ends, values, strict=True)
+        ]
         outline = LinearScan(
-            Nest(f"{nest.name}_ends", nest.outer, tuple(stores)), turn, ring, state, step, scan.is_wide
+            Nest(f"{nest.name}_ends", nest.outer, tuple(stores)), iteration, ring, state, transition, scan.is_wide
         )
-        Sweep(outline, Axis("whole", 1), whole_stretches(turn.extent, WARP), WARP).write(steps, start, None)
+        Sweep(outline, Axis("whole", 1), whole_stretches(iteration.extent, WARP), WARP).write(steps, start, None)
         before = [*nest.outer, compute("max", compute("sub", segment, 1), 0)]
         start = [compute("select", compute("gt", segment, 0), end.load(before), ring.zero) for end in ends]
     Sweep(scan, segment, length, lanes).write(steps, start, flag)
@@ -150,22 +151,22 @@ class Sweep:
     def __init__(self, scan: LinearScan, segment: Axis, length: int, lanes: int) -> None:
         self.scan, self.segment, self.lane = scan, segment, Axis("lane", lanes)
         stretches = math.gcd(STRETCHES, length // lanes) if lanes > 1 else 1
-        self.turn = Axis(scan.axis.detail, length // (lanes * stretches), "scan")
+        self.iteration = Axis(scan.axis.detail, length // (lanes * stretches), "scan")
         first = compute("mul", segment, size_node(("length", segment), length))
-        first = compute("add", first, compute("add", compute("mul", self.turn, lanes * stretches), self.lane))
+        first = compute("add", first, compute("add", compute("mul", self.iteration, lanes * stretches), self.lane))
         self.positions = [compute("add", first, number * lanes) for number in range(stretches)]
 
     def at(self, position: Node, roots: Sequence[Node]) -> tuple[Node, ...]:
         axis = self.scan.axis
         return substituted(with_tail_guard(roots, axis, compute("lt", position, axis.count)), {axis: position})
 
-    def step_at(self, position: Node) -> list[Row]:
-        return [self.at(position, row) for row in self.scan.step]
+    def transition_at(self, position: Node) -> list[Row]:
+        return [self.at(position, row) for row in self.scan.transition]
 
-    def across_lanes(self, step: list[Row]) -> tuple[list[Row], list[Row]]:
+    def across_lanes(self, transition: list[Row]) -> tuple[list[Row], list[Row]]:
         """The steps of the threads before each one composed, and those of the whole warp."""
         ring = self.scan.ring
-        total, before = step, ring.identity(len(self.scan.state))
+        total, before = transition, ring.identity(len(self.scan.state))
         for distance in (1 << shift for shift in range(self.lane.extent.bit_length() - 1)):
             is_upper = compute("ge", compute("remainder", self.lane, 2 * distance), distance)
             choose = partial(compute, "select", is_upper)
@@ -179,12 +180,14 @@ class Sweep:
 
     def carried(self, array: ScratchArray, first: Node) -> Node:
         """What the turn before stored in the array."""
-        return compute("select", compute("gt", self.turn, 0), previous_step(array.store(first)), first)
+        return compute("select", compute("gt", self.iteration, 0), previous_value(array.store(first)), first)
 
     def register(self, like: Node) -> ScratchArray:
         return ScratchArray(f"{self.scan.nest.name}_state", like, [*self.scan.nest.outer, self.segment])
 
-    def carried_wide(self, start: Sequence[Node], turn: Sequence[Row]) -> tuple[list[Node], list[Node], list[Node]]:
+    def carried_wide(
+        self, start: Sequence[Node], iteration: Sequence[Row]
+    ) -> tuple[list[Node], list[Node], list[Node]]:
         """The state before and after a turn, whose steps compose to `turn`; and the effects that keep it wide."""
         ring = self.scan.ring
         firsts = [as_wide(value, ring.dtype) for value in start]
@@ -195,7 +198,7 @@ class Sweep:
             pairs = [pair for pair in zip(before, row[:-1], strict=True) if pair[1] is not ring.zero]
             return reduce(wide_add, [*(wide_scaled("mul", *pair) for pair in pairs), as_wide(row[-1], ring.dtype)])
 
-        after = list(map(applied, turn))
+        after = list(map(applied, iteration))
         kept = [held(*pair) for both in zip(registers, after, strict=True) for pair in zip(*both, strict=True)]
         return list(map(narrowed, before)), list(map(narrowed, after)), kept
 
@@ -213,14 +216,16 @@ class Sweep:
             tuple(self.carried(arrays[m, n], entry) if (m, n) in arrays else entry for n, entry in enumerate(row))
             for m, row in enumerate(identity)
         ]
-        own = [self.step_at(position) for position in self.positions]
+        own = [self.transition_at(position) for position in self.positions]
         own = [reduce(scan.ring.composed, own)] if scan.only_adds else own  # additions go in any order
-        stretches, kept = [self.across_lanes(step)[1] for step in own], list[Node]()
+        stretches, kept = [self.across_lanes(transition)[1] for transition in own], list[Node]()
         total = reduce(scan.ring.composed, stretches, total)
         if scan.is_wide:
             _, ends, kept = self.carried_wide([scan.ring.zero] * len(total), reduce(scan.ring.composed, stretches))
             total = [(*row[:-1], end) for row, end in zip(total, ends, strict=True)]
-        is_last = conjoin(compute("eq", self.lane, 0), compute("eq", self.turn, compute("sub", self.turn.count, 1)))
+        is_last = conjoin(
+            compute("eq", self.lane, 0), compute("eq", self.iteration, compute("sub", self.iteration.count, 1))
+        )
         stores = [rebind(array.store(total[m][n]), (), mask=is_last) for (m, n), array in arrays.items()]
         self.launch(steps, name, kept + stores)
         return [
@@ -230,8 +235,8 @@ class Sweep:
 
     def write(self, steps: StepList, start: Sequence[Node], flag: Buffer | None) -> None:
         scan, ring = self.scan, self.scan.ring
-        stretches = [self.across_lanes(self.step_at(position)) for position in self.positions]
-        registers, effects, doubts = list(map(self.register, scan.state)), [], []
+        stretches = [self.across_lanes(self.transition_at(position)) for position in self.positions]
+        registers, effects, suspects = list(map(self.register, scan.state)), [], []
         if scan.is_wide:
             state, _, kept = self.carried_wide(start, reduce(ring.composed, (total for _, total in stretches)))
         else:
@@ -242,13 +247,13 @@ class Sweep:
             stores = transform(placed[len(state) :], given=dict(zip(placed, ring.applied(before, state), strict=False)))
             effects += [rebind(store, (), mask=inside) for store in stores]
             values = [store.args[0] for store in stores if store.args[0].dtype == ring.dtype and flag]
-            doubts += [conjoin(inside, is_doubtful(ring, value)) for value in values]
+            suspects += [conjoin(inside, is_doubtful(ring, value)) for value in values]
             state = ring.applied(total, state)
         if not scan.is_wide:
             kept = list(map(held, registers, state))
         if flag:
             effects.append(
-                binder("alarm", BinderInfo((), flag), constant(1), ZERO, reduce(partial(compute, "or"), doubts))
+                binder("set_flag", BinderInfo((), flag), constant(1), ZERO, reduce(partial(compute, "or"), suspects))
             )
         self.launch(steps, scan.nest.name, kept + effects)
 
@@ -262,7 +267,7 @@ class Sweep:
         spacings = {axis: spacing for axis, spacing in ((near, 1), (far, width)) if tilings[axis].threads > 1}
         schedule = Schedule(tilings, outer, spacings, SCAN_THREADS, reason="the steps of a linear scan compose")
         schedule.cycles = float(near is not self.lane)  # only a tuned nest's loop is unrolled
-        nest = Nest(name, outer, tuple(rebind(effect, [self.turn]) for effect in effects))
+        nest = Nest(name, outer, tuple(rebind(effect, [self.iteration]) for effect in effects))
         plan_scheduled(steps, steps.stats(nest), schedule)
 
 

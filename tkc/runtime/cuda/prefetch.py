@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..graph.nodes import Axis, Node, Prefetch, graph_nodes, transform, with_detail
+from ..graph.nodes import Axis, Node, Prefetch, graph_nodes
+from ..graph.rewrite import transform, with_detail
 from ..tuning import Tuning
 
-STEPS_AHEAD = {"scan": 16, "aside": 1}
+ITERATIONS_AHEAD = {"scan": 16, "fused_effects": 1}
 
 
-def with_gpu_prefetches(effects: Sequence[Node], tuning: Tuning) -> tuple[Node, ...]:
+def with_prefetches(effects: Sequence[Node], tuning: Tuning) -> tuple[Node, ...]:
     nodes = list(graph_nodes(effects))
     if any(node.op == "exchange" for node in nodes):  # a warp's scan has enough reads in flight
         return tuple(effects)
@@ -23,9 +24,9 @@ def with_gpu_prefetches(effects: Sequence[Node], tuning: Tuning) -> tuple[Node, 
     for node in nodes:
         if node.op == "store" and node.volatile:
             loops = [axis for axis in node.detail.axes if axis.kind in ("loop", "scan")]
-            ahead |= {axis: STEPS_AHEAD["scan"] for axis in loops[-1:] if axis.kind == "scan"}
-        elif node.op == "sum" and node.args[1].op == "aside":
-            ahead[node.detail.axes[0]] = STEPS_AHEAD["aside"]
+            ahead |= {axis: ITERATIONS_AHEAD["scan"] for axis in loops[-1:] if axis.kind == "scan"}
+        elif node.op == "sum" and node.args[1].op == "fused_effects":
+            ahead[node.detail.axes[0]] = ITERATIONS_AHEAD["fused_effects"]
     marked: dict[Node, Node] = {}
     for load in (node for node in nodes if node.op == "load" and not node.volatile):
         loop = next((axis for axis in ahead if axis in load.args[0].free), None)

@@ -4,23 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ..graph.nodes import (
-    Axis,
-    Buffer,
-    LoadInfo,
-    Nest,
-    Node,
-    compute,
-    conjoin,
-    constant,
-    convert,
-    load_node,
-    rebind,
-    size_node,
-    substituted,
-    volume,
-    with_detail,
-)
+from ..graph.arithmetic import compute, conjoin, convert
+from ..graph.build import load_node, rebind
+from ..graph.nodes import Axis, Buffer, LoadInfo, Nest, Node, constant, size_node, volume
+from ..graph.rewrite import substituted, with_detail
 from ..passes.long_scatter import combine_into, in_few_blocks
 from ..passes.scatter import is_long_sum, plan_accurately, private_copies, with_parts
 from ..schedule.nest_stats import NestStats

@@ -23,8 +23,8 @@ from .vector_access import is_widenable
 
 BLOCK_THREADS = 256
 RAGGED_BLOCK_THREADS = 64  # a block lives as long as its longest row
-CUDA_UNROLL_LIMIT = 400  # operations, before any tile
-CUDA_FINALISTS = 4
+UNROLL_LIMIT = 400  # operations, before any tile
+FINALISTS = 4
 NEAR_THE_PEAK = 1.6 / 128  # cycles for an operation, within which a staged tile needs no rival
 DIRECT_OPTIMISM = 1.25  # of the estimate for a product without staging
 
@@ -54,7 +54,7 @@ def best_cuda_schedule(steps: StepList, stats: NestStats) -> Schedule:
     may_stage, staged = may_copy and steps.allows("stage_tiles"), None
     if may_stage and (transpose := staged_transpose(steps, stats)):
         return transpose
-    if may_stage and not stats.collected and any(node.is_reducer and len(node.free) > 1 for node in stats.binders):
+    if may_stage and not stats.column_sums and any(node.is_reducer and len(node.free) > 1 for node in stats.binders):
         staged = staged_product(stats, multiprocessors, steps.tuning)
 
     @cache
@@ -77,13 +77,13 @@ def least_operations(stats: NestStats) -> float:
 class CudaScheduler:
     def __init__(self, stats: NestStats, costs: CudaCosts) -> None:
         self.stats, self.costs = stats, costs
-        self.short = stats.unrolled(CUDA_UNROLL_LIMIT)
+        self.short = stats.unrolled(UNROLL_LIMIT)
         self.options: dict[Axis, list[int]] = {}
         for axis in (*stats.nest.outer, *stats.inner):
             if axis in stats.nest.outer:
                 sizes = {1, 2, 4, 8} | ({axis.extent} if axis.extent <= SMALL_EXTENT else set())
                 if axis.extent % 4 == 0 and any(
-                    not u.is_load and u.strides.get(axis) == 1 and u.itemsize == 4 for u in stats.uses
+                    not u.is_load and u.strides.get(axis) == 1 and u.itemsize == 4 for u in stats.accesses
                 ):
                     sizes.discard(2)  # half a store's width
                 self.options[axis] = sorted(size for size in sizes if size <= axis.extent)
@@ -94,7 +94,7 @@ class CudaScheduler:
 
     def choose(self) -> Schedule:
         starts = [(arrangement, sizes) for arrangement in self.arrangements() for sizes in first_tiles(self.options)]
-        finalists = sorted(starts, key=lambda start: self.cycles(*start))[:CUDA_FINALISTS]
+        finalists = sorted(starts, key=lambda start: self.cycles(*start))[:FINALISTS]
         tuned = [
             (*hill_climb(sizes, self.options, partial(self.cycles, layout)), layout) for layout, sizes in finalists
         ]
@@ -112,8 +112,8 @@ class CudaScheduler:
 
     def closeness(self, axis: Axis) -> float:
         """How much of the memory traffic lies side by side along an axis."""
-        steps = [(use.strides.get(axis), volume(use.strides)) for use in self.stats.uses]
-        return sum(size / math.sqrt(abs(step)) for step, size in steps if step)
+        strides = [(access.strides.get(axis), volume(access.strides)) for access in self.stats.accesses]
+        return sum(size / math.sqrt(abs(stride)) for stride, size in strides if stride)
 
     def arrangements(self) -> Iterator[Arrangement]:
         stats = self.stats
@@ -146,7 +146,7 @@ class CudaScheduler:
         counts: list[int] = []
         # Few long threads are spread over all the multiprocessors.
         most = RAGGED_BLOCK_THREADS if any(axis.is_ragged for axis in self.stats.inner) else BLOCK_THREADS
-        if not arrangement.shared and self.stats.inner and not self.costs.divisible:
+        if not arrangement.shared and self.stats.inner and not self.costs.splittable:
             most = min(max(next_power_of_two(ceil_div(math.prod(needs), self.costs.multiprocessors)), WARP), most)
         for needed in needs:
             room = max(most // math.prod(counts), 1) if counts else arrangement.first
@@ -174,10 +174,10 @@ class CudaScheduler:
 
     def widest(self, axis: Axis, size: int) -> int:
         """How many of a thread's elements are neighbours: those of one access, so that the warp's are contiguous."""
-        units = [use for use in self.stats.uses if use.strides.get(axis) in (1, 2)]
+        units = [access for access in self.stats.accesses if access.strides.get(axis) in (1, 2)]
         if not units:
             return size
-        if any(use.node.op == "update" and not is_widenable(use.node) for use in units):
+        if any(access.node.op == "update" and not is_widenable(access.node) for access in units):
             return 1
-        most = min(WIDEST_ACCESS // max(use.itemsize for use in units), 4)
+        most = min(WIDEST_ACCESS // max(access.itemsize for access in units), 4)
         return math.gcd(size, most, axis.extent if axis.exact else 1)

@@ -14,24 +14,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ..graph.affine import strides_of
-from ..graph.nodes import (
-    TRUE,
-    ZERO,
-    Axis,
-    Buffer,
-    LoadInfo,
-    Nest,
-    Node,
-    compute,
-    graph_nodes,
-    in_order,
-    load_node,
-    new_node,
-    rebind,
-    replaced,
-    store_node,
-    volume,
-)
+from ..graph.arithmetic import compute
+from ..graph.build import load_node, rebind, store_node
+from ..graph.nodes import TRUE, ZERO, Axis, Buffer, LoadInfo, Nest, Node, graph_nodes, in_order, new_node, volume
+from ..graph.rewrite import replaced
 from ..loops.instructions import WARP
 from ..schedule.schedule import Schedule, Tiling, ceil_div
 from ..schedule.tiling import Split
@@ -132,7 +118,7 @@ def with_operands_staged(nest: Nest, schedule: Schedule, splits: Mapping[Axis, S
         store = rebind(
             store, [part for split in reversed(own.values()) for part in split.parts if part.kind != "threads"]
         )
-        loops = frozenset(axis for axis in value.free - set(nest.outer) if axis not in splits or splits[axis].steps)
+        loops = frozenset(axis for axis in value.free - set(nest.outer) if axis not in splits or splits[axis].tiles)
         stages.setdefault(loops, []).append((value, store, place_in_tile(strides, splits)))
     loads: dict[Node, Node] = {}
     for members in stages.values():

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..debug import Switches
-from ..graph.nodes import ZERO, Axis, Buffer, LoadInfo, Nest, Node, compute, load_node
+from ..graph.arithmetic import compute
+from ..graph.build import load_node
+from ..graph.nodes import ZERO, Axis, Buffer, LoadInfo, Nest, Node
 from ..loops.instructions import Routine
 from ..lower.nests import NestLowering
 from ..schedule.launches import Gemm, Launch, TiledNest
@@ -17,13 +19,13 @@ from ..schedule.target import Run, Target
 from ..schedule.tiling import Split
 from ..tuning import CUDA_TUNING, Tuning
 from .blas import cublas_workspace_bytes, cuda_gemm
-from .coalesce_stores import staged_records
+from .coalesce_stores import coalesced_stores
 from .compiler import cuda_ptx, nvvm_text
 from .costs import GPU_OPERATION_COSTS
 from .device import GpuProperties, device_properties, import_cupy
 from .launch import cuda_read, load_cuda_routine
 from .parallel_scan import plan_linear_scan
-from .prefetch import with_gpu_prefetches
+from .prefetch import with_prefetches
 from .scatter import plan_gpu_scatter
 from .schedule import best_cuda_schedule, plain_cuda_schedule
 from .shared_memory import with_operands_staged
@@ -66,11 +68,11 @@ class CudaTarget(Target):
     def coalesce_stores(
         self, effects: Sequence[Node], outer: Sequence[Split], threads: int
     ) -> tuple[list[Node], list[Node]]:
-        return staged_records(effects, outer, threads, self.tuning)
+        return coalesced_stores(effects, outer, threads, self.tuning)
 
     def finish(self, steps: StepList, nest: TiledNest, schedule: Schedule) -> TiledNest:
         nest = steps.rewritten("vector_access", nest, lambda nest: with_vector_accesses(nest.effects))
-        nest = steps.rewritten("prefetch", nest, lambda nest: with_gpu_prefetches(nest.effects, self.tuning))
+        nest = steps.rewritten("prefetch", nest, lambda nest: with_prefetches(nest.effects, self.tuning))
         if steps.gate:  # the routine tests the flag itself, so that the host need not wait
             nest = nest._replace(gate=compute("ne", load_node(LoadInfo(steps.gate), ZERO), 0))
         if schedule.cycles and steps.allows("unroll_loops") and (hints := unroll_hints(nest.effects)):

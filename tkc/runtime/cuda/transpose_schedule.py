@@ -16,21 +16,29 @@ GPU_BYTES_A_CYCLE = 2000
 
 def staged_transpose(steps: StepList, stats: NestStats) -> Schedule | None:
     """Not where 16 bytes can move at a time: a thread then turns its own square as quickly."""
-    if stats.inner or any(effect.op not in ("store", "collect") or effect.volatile for effect in stats.nest.effects):
+    if stats.inner or any(effect.op not in ("store", "column_sum") or effect.volatile for effect in stats.nest.effects):
         return None
     side = steps.tuning.transposed_side
 
-    def unit_of(use: AccessStats) -> Axis | None:
-        return next((axis for axis, step in use.strides.items() if step in (1, 2) and 2 * axis.extent >= side), None)
+    def unit_of(access: AccessStats) -> Axis | None:
+        return next(
+            (axis for axis, stride in access.strides.items() if stride in (1, 2) and 2 * axis.extent >= side), None
+        )
 
-    written = max((use for use in stats.uses if not use.is_load), key=lambda use: use.footprint)
+    written = max((access for access in stats.accesses if not access.is_load), key=lambda access: access.footprint)
     along = unit_of(written)
-    crossing = [use for use in stats.uses if use.is_plain and use.is_streamed and unit_of(use) not in (None, along)]
-    crossing = [use for use in crossing if along in use.strides and use.node.dtype in ("float32", "float64")]
+    crossing = [
+        access
+        for access in stats.accesses
+        if access.is_plain and access.is_streamed and unit_of(access) not in (None, along)
+    ]
+    crossing = [
+        access for access in crossing if along in access.strides and access.node.dtype in ("float32", "float64")
+    ]
     across = crossing and unit_of(crossing[0])
     if not along or not across:
         return None
-    staged = [use.node for use in crossing if unit_of(use) is across]
+    staged = [access.node for access in crossing if unit_of(access) is across]
     is_wide = along.extent % 4 == 0 and all(TileSource(node).width == 4 for node in staged)
     if not steps.decide("stage_tiles", stats.nest, not is_wide):
         return None
@@ -41,7 +49,10 @@ def staged_transpose(steps: StepList, stats: NestStats) -> Schedule | None:
             return None
         tilings = {along: Tiling(1, width), across: Tiling(4 if tilings[along].unroll > 1 else 2, rows)}
     order = [axis for axis in stats.nest.outer if axis is not along] + [along]
-    cycles, reason = sum(use.footprint for use in stats.uses) / GPU_BYTES_A_CYCLE, "reads lie across the writes"
+    cycles, reason = (
+        sum(access.footprint for access in stats.accesses) / GPU_BYTES_A_CYCLE,
+        "reads lie across the writes",
+    )
     return Schedule(
         tilings, order, {along: 1, across: width}, width * rows, staged=staged, cycles=cycles, reason=reason
     )

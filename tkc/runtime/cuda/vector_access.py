@@ -11,18 +11,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..graph.affine import multiple_of, spread_of, strides_of
-from ..graph.nodes import (
-    ZERO,
-    Axis,
-    Node,
-    buffer_of,
-    graph_nodes,
-    load_node,
-    offset_of,
-    substituted,
-    transform,
-    with_detail,
-)
+from ..graph.build import load_node
+from ..graph.nodes import ZERO, Axis, Node, buffer_of, graph_nodes, offset_of
+from ..graph.rewrite import substituted, transform, with_detail
 
 
 def unit_axis(access: Node) -> Axis | None:

@@ -11,20 +11,9 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from .affine import strides_of
-from .nodes import (
-    TRUE,
-    Axis,
-    BinderInfo,
-    Node,
-    compute,
-    conditions_of,
-    conjoin,
-    graph_nodes,
-    is_safe_load,
-    size_node,
-    transform,
-    with_args,
-)
+from .arithmetic import compute, conditions_of, conjoin
+from .nodes import TRUE, Axis, BinderInfo, Node, graph_nodes, is_safe_load, size_node
+from .rewrite import transform, with_args
 
 
 def only_where(node: Node, condition: Node) -> Node:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Protocol
 from .nodes import TRUE, ZERO, Axis, BinderInfo, Buffer, Node, graph_nodes
 
 LONGEST_UNNAMED = 60  # characters
-PRINTED_INDENT = "    "
+INDENT = "    "
 ATOM_PRECEDENCE = 9
 INFIX_OPERATORS = {
     "or": ("or", 1),
@@ -72,16 +72,16 @@ def format_nest(nest: PrintableNest) -> str:
     loops = [root, PrintedLoop(frozenset(outer))] if headers else [root]
     printer.effects(nest.effects, loops)
     if headers:
-        root.lines += [f"{'; '.join(headers)}:", *indented_lines(loops[1].lines)]
-    return "".join(f"{line}\n" for line in (f"nest {nest.name}", *indented_lines(root.lines)))
+        root.lines += [f"{'; '.join(headers)}:", *indented(loops[1].lines)]
+    return "".join(f"{line}\n" for line in (f"nest {nest.name}", *indented(root.lines)))
 
 
-def indented_lines(lines: Iterable[str]) -> list[str]:
-    return [PRINTED_INDENT + line for line in lines]
+def indented(lines: Iterable[str]) -> list[str]:
+    return [INDENT + line for line in lines]
 
 
 def opens_block(node: Node) -> bool:
-    return isinstance(node.detail, BinderInfo) or node.op in ("stage", "aside")
+    return isinstance(node.detail, BinderInfo) or node.op in ("stage", "fused_effects")
 
 
 def enclosing_loops(node: Node, loops: Sequence[PrintedLoop]) -> Sequence[PrintedLoop]:
@@ -149,7 +149,7 @@ class NestPrinter:
             sign, precedence = PREFIX_OPERATORS[op]
             return Phrase(sign + args[0].at(precedence + 1), precedence)
         match op:
-            case "axis" | "step":
+            case "axis" | "counter":
                 return Phrase(self.name_of(node, detail if op == "axis" else op))
             case "const":
                 return Phrase(repr(detail))
@@ -181,7 +181,7 @@ class NestPrinter:
         return f"{{{', '.join(texts)}}}" if texts else ""
 
     def block(self, node: Node, loops: Sequence[PrintedLoop]) -> Phrase:
-        if node.op in ("stage", "aside"):
+        if node.op in ("stage", "fused_effects"):
             inside = PrintedLoop(frozenset())
             self.effects(node.args, [*loops, inside])
             header = node.op
@@ -192,7 +192,7 @@ class NestPrinter:
             inside.lines.append(value.text + at + ("" if node.args[2] is TRUE else f" when {mask.text}"))
             header = f"{node.op}{self.options(node.detail, 1)} over {ranges}"
         name = self.numbered(node.op)
-        loops[-1].lines += [f"{name} = {header}:", *indented_lines(inside.lines)]
+        loops[-1].lines += [f"{name} = {header}:", *indented(inside.lines)]
         return Phrase(name)
 
     def entered(self, node: Node, loops: Sequence[PrintedLoop]) -> tuple[str, PrintedLoop]:
@@ -209,7 +209,7 @@ class NestPrinter:
             for effect in group:
                 line = self.effect(effect, [*loops, inside])
                 inside.lines.append(line)
-            loops[-1].lines += [f"for {ranges}:", *indented_lines(inside.lines)] if axes else inside.lines
+            loops[-1].lines += [f"for {ranges}:", *indented(inside.lines)] if axes else inside.lines
 
     def effect(self, node: Node, loops: Sequence[PrintedLoop]) -> str:
         value, position, mask = (self.phrase(arg, loops) for arg in node.args[:3])

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from typing import NamedTuple
 
-from .nodes import Node, compute, constant, identity_of
+from .arithmetic import compute, identity_of
+from .nodes import Node, constant
 
 Row = tuple[Node, ...]  # a coefficient for each part of the state, then a constant
 
@@ -43,14 +44,14 @@ class Semiring(NamedTuple):
     def dot(self, row: Sequence[Node], column: Sequence[Node]) -> Node:
         return reduce(self.plus, map(self.times, row[::-1], column[::-1]))
 
-    def applied(self, step: Sequence[Row], state: Sequence[Node]) -> list[Node]:
-        return [self.dot(row, [*state, self.one]) for row in step]
+    def applied(self, transition: Sequence[Row], state: Sequence[Node]) -> list[Node]:
+        return [self.dot(row, [*state, self.one]) for row in transition]
 
     def composed(self, first: Sequence[Row], then: Sequence[Row]) -> list[Row]:
         columns = list(zip(*first, (*[self.zero] * len(first), self.one), strict=True))
         return [tuple(self.dot(row, column) for column in columns) for row in then]
 
-    def step_of(self, values: Sequence[Node], state: Sequence[Node]) -> list[Row]:
+    def transition_of(self, values: Sequence[Node], state: Sequence[Node]) -> list[Row]:
         """The map that gives `values`. Raises NotLinear if there is none."""
         units = dict(zip(state, self.identity(len(state)), strict=True))
         adds, scales = (("add",), ("mul", "mulz")) if self.op == "sum" else ((self.op,), ("add",))
@@ -85,5 +86,5 @@ class Semiring(NamedTuple):
         return list(map(row_of, values))
 
 
-def entrywise(change: Callable[..., Node], *steps: Sequence[Row]) -> list[Row]:
-    return [tuple(map(change, *rows)) for rows in zip(*steps, strict=True)]
+def entrywise(change: Callable[..., Node], *transitions: Sequence[Row]) -> list[Row]:
+    return [tuple(map(change, *rows)) for rows in zip(*transitions, strict=True)]

@@ -14,25 +14,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from .affine import strides_of
-from .nodes import (
-    SMALL_EXTENT,
-    TRUE,
-    ZERO,
-    Axis,
-    BinderInfo,
-    Nest,
-    Node,
-    binder,
-    compute,
-    conditions_of,
-    conjoin,
-    graph_nodes,
-    is_known,
-    new_node,
-    substituted,
-    transform,
-    volume,
-)
+from .arithmetic import compute, conditions_of, conjoin
+from .build import binder
+from .nodes import SMALL_EXTENT, TRUE, ZERO, Axis, BinderInfo, Nest, Node, graph_nodes, is_known, new_node, volume
+from .rewrite import substituted, transform
 
 
 def slack_of(condition: Node) -> Node | None:
@@ -42,7 +27,7 @@ def slack_of(condition: Node) -> Node | None:
     low, high = condition.args if condition.op in ("lt", "le") else condition.args[::-1]
     slack = compute("sub", compute("sub", high, low), int(condition.op in ("lt", "gt")))
     is_plain = all(
-        node.op in ("add", "sub", "mul", "neg", "min", "step", "axis") or is_known(node)
+        node.op in ("add", "sub", "mul", "neg", "min", "counter", "axis") or is_known(node)
         for node in graph_nodes([slack])
     )
     return slack if is_plain and slack.magnitude < 2**60 and all(strides_of(slack).values()) else None
@@ -107,14 +92,14 @@ def is_triangular(node: Node, axis: Axis, nest: Nest) -> bool:
 def with_whole_extent(nest: Nest, axis: Axis) -> Nest:
     """One that is counted from the end is turned round, to run as its neighbours do."""
     whole = axis.twin()
-    turned = [
+    reversed_indices = [
         node
         for node in graph_nodes(nest.effects)
         if node.free == {axis} and node.op == "sub" and (node.low, node.high) == (0, axis.high)
         if strides_of(node) == {axis: -1}
     ]
-    given: dict[Node, Node] = dict.fromkeys(turned, whole)
-    given[axis] = compute("sub", compute("sub", whole.count, 1), whole) if turned else whole
+    given: dict[Node, Node] = dict.fromkeys(reversed_indices, whole)
+    given[axis] = compute("sub", compute("sub", whole.count, 1), whole) if reversed_indices else whole
 
     def rule(node: Node) -> Node:
         if not isinstance(node.detail, BinderInfo) or axis not in node.detail.axes:

@@ -32,7 +32,7 @@ op (args; detail)
     foreseen (value, offsets...; a buffer and a length in bytes for each)    `value`, with those rows prefetched
   Reducers (value, position, mask, a count for each axis; Over), over the points where the mask holds.
   A count is an int64, or for a guard a bool; of the binder's axes it uses only earlier ones.
-    sum prod min max          of `value`. The position is unused, except that a sum's may be an `aside` or a `support`
+    sum prod min max          of `value`. Only a sum has a position: its `fused_effects` or its `support`
     argmin argmax             the `position` of the first best value, or -1
     cprod                     `part` 0 (real) or 1 (imaginary) of the product of `value + i * position`
     ranks                     of the `target` best by `combine`: the k-th value is part 2k, and its position part 2k + 1
@@ -59,24 +59,24 @@ from typing import Protocol
 from ..interface import ELEMENTARY
 from .nodes import COMPARE, EFFECTS, Axis, BinderInfo, Buffer, LoadInfo, Node, graph_nodes, in_order
 
-GRAPH_FLOATS = ("float32", "float64")
-GRAPH_NUMBERS = ("int64", *GRAPH_FLOATS)
-GRAPH_VALUES = ("bool", *GRAPH_NUMBERS)
-GRAPH_REDUCERS = ("sum", "prod", "min", "max", "argmin", "argmax", "cprod", "ranks")
+FLOATS = ("float32", "float64")
+NUMBERS = ("int64", *FLOATS)
+VALUES = ("bool", *NUMBERS)
+REDUCERS = ("sum", "prod", "min", "max", "argmin", "argmax", "cprod", "ranks")
 UPDATE_COMBINES = ("sum", "compensated", "min", "max")
 AXIS_KINDS = ("loop", "scan", "block", "unrolled", "lanes", "threads", "guard")
 # The numbers of operands, and their dtypes.
-GRAPH_ARITHMETIC: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
-    **dict.fromkeys(ELEMENTARY, ((1, 2), GRAPH_FLOATS)),
-    **dict.fromkeys(("add", "sub", "mul", "min", "max", "floordiv", "mod"), ((2,), GRAPH_NUMBERS)),
-    **dict.fromkeys(("neg", "abs"), ((1,), GRAPH_NUMBERS)),
-    **dict.fromkeys(("div", "mulz"), ((2,), GRAPH_FLOATS)),
-    **dict.fromkeys(("rounded", "binade"), ((1,), GRAPH_FLOATS)),
+ARITHMETIC: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
+    **dict.fromkeys(ELEMENTARY, ((1, 2), FLOATS)),
+    **dict.fromkeys(("add", "sub", "mul", "min", "max", "floordiv", "mod"), ((2,), NUMBERS)),
+    **dict.fromkeys(("neg", "abs"), ((1,), NUMBERS)),
+    **dict.fromkeys(("div", "mulz"), ((2,), FLOATS)),
+    **dict.fromkeys(("rounded", "binade"), ((1,), FLOATS)),
     **dict.fromkeys(("quotient", "remainder"), ((2,), ("int64",))),
-    **dict.fromkeys(COMPARE, ((2,), GRAPH_VALUES)),
+    **dict.fromkeys(COMPARE, ((2,), VALUES)),
     **dict.fromkeys(("and", "or", "xor"), ((2,), ("bool",))),
     **dict.fromkeys(("not", "support"), ((1,), ("bool",))),
-    "fma": ((3,), GRAPH_FLOATS),
+    "fma": ((3,), FLOATS),
 }
 
 
@@ -119,113 +119,111 @@ def verify_nest(nest: VerifiableNest) -> None:
             raise InvalidNest(f"{place}: the axis `{unbound[0].detail}` is not bound")
 
 
-def demand_of_node(holds: object, otherwise: str) -> None:
+def require(holds: object, otherwise: str) -> None:
     if not holds:
         raise InvalidNest(otherwise)
 
 
-def demand_node_dtypes(node: Node, result: str, *operands: str) -> None:
+def require_dtypes(node: Node, result: str, *operands: str) -> None:
     found = tuple(arg.dtype for arg in node.args)
-    demand_of_node(found == operands, f"its args must be ({', '.join(operands)})")
-    demand_of_node(node.dtype == result, f"its dtype must be {result}, not {node.dtype}")
+    require(found == operands, f"its args must be ({', '.join(operands)})")
+    require(node.dtype == result, f"its dtype must be {result}, not {node.dtype}")
 
 
 def verify_node(node: Node) -> None:
     op, args, detail = node.op, node.args, node.detail
-    if op in ("stage", "aside"):
+    if op in ("stage", "fused_effects"):
         allowed = ("store",) if op == "stage" else EFFECTS
-        demand_of_node(node.dtype == "bool" and all(arg.op in allowed for arg in args), "it must be a bool of effects")
-        demand_of_node(op == "aside" or all(arg.detail.target.shared for arg in args), "it must fill shared memory")
+        require(node.dtype == "bool" and all(arg.op in allowed for arg in args), "it must be a bool of effects")
+        require(op == "fused_effects" or all(arg.detail.target.shared for arg in args), "it must fill shared memory")
         return
-    demand_of_node(all(arg.op not in EFFECTS for arg in args), "an effect is no value")
+    require(all(arg.op not in EFFECTS for arg in args), "an effect is no value")
     if isinstance(detail, BinderInfo):
         verify_binder(node)
-    elif op in GRAPH_ARITHMETIC:
-        counts, dtypes = GRAPH_ARITHMETIC[op]
-        demand_of_node(len(args) in counts, "it has the wrong number of args")
-        demand_of_node(args[0].dtype in dtypes, f"it takes only {', '.join(dtypes)}")
-        demand_node_dtypes(node, "bool" if op in COMPARE else args[0].dtype, *[args[0].dtype] * len(args))
-    elif op in ("const", "size", "absent", "scalar", "step", "axis"):
+    elif op in ARITHMETIC:
+        counts, dtypes = ARITHMETIC[op]
+        require(len(args) in counts, "it has the wrong number of args")
+        require(args[0].dtype in dtypes, f"it takes only {', '.join(dtypes)}")
+        require_dtypes(node, "bool" if op in COMPARE else args[0].dtype, *[args[0].dtype] * len(args))
+    elif op in ("const", "size", "absent", "scalar", "counter", "axis"):
         verify_leaf(node)
     else:
         verify_special_node(node)
 
 
 def verify_leaf(node: Node) -> None:
-    op, dtypes = node.op, {"const": GRAPH_VALUES, "absent": GRAPH_VALUES, "scalar": ("int64", "float64")}
-    demand_of_node(not node.args, "it takes no args")
-    demand_of_node(node.dtype in dtypes.get(op, ("int64",)), f"it cannot be of {node.dtype}")
+    op, dtypes = node.op, {"const": VALUES, "absent": VALUES, "scalar": ("int64", "float64")}
+    require(not node.args, "it takes no args")
+    require(node.dtype in dtypes.get(op, ("int64",)), f"it cannot be of {node.dtype}")
     if op == "const":
         python_type = {"bool": bool, "int64": int}.get(node.dtype, float)
-        demand_of_node(type(node.detail) is python_type, f"{node.detail!r} is no {node.dtype}")
+        require(type(node.detail) is python_type, f"{node.detail!r} is no {node.dtype}")
     if op == "size":
-        demand_of_node(node.low == node.high, "it must have one value")
+        require(node.low == node.high, "it must have one value")
     if op == "axis":
-        demand_of_node(isinstance(node, Axis) and node.kind in AXIS_KINDS, "it must be an `Axis` of a known kind")
+        require(isinstance(node, Axis) and node.kind in AXIS_KINDS, "it must be an `Axis` of a known kind")
 
 
 def verify_special_node(node: Node) -> None:
     args, detail, dtype = node.args, node.detail, node.dtype
     match node.op:
         case "select":
-            demand_node_dtypes(node, dtype, "bool", dtype, dtype)
+            require_dtypes(node, dtype, "bool", dtype, dtype)
         case "cast":
-            demand_of_node(len(args) == 1 and args[0].dtype != dtype, "it takes one arg of another dtype")
+            require(len(args) == 1 and args[0].dtype != dtype, "it takes one arg of another dtype")
         case "load":
-            demand_of_node(isinstance(detail, LoadInfo), "its detail must be a `LoadInfo`")
-            demand_node_dtypes(node, detail.buffer.dtype, "int64", "bool")
-            demand_of_node(args[1].op != "stage" or detail.buffer.shared, "a stage fills only shared memory")
+            require(isinstance(detail, LoadInfo), "its detail must be a `LoadInfo`")
+            require_dtypes(node, detail.buffer.dtype, "int64", "bool")
+            require(args[1].op != "stage" or detail.buffer.shared, "a stage fills only shared memory")
         case "check":
-            demand_node_dtypes(node, "bool", "int64", "int64", "bool")
-            demand_of_node(0 < detail[1] <= detail[0].last, "its record is outside the buffer of faults")
+            require_dtypes(node, "bool", "int64", "int64", "bool")
+            require(0 < detail[1] <= detail[0].last, "its record is outside the buffer of faults")
         case "previous":
-            demand_of_node(isinstance(detail, Buffer), "its detail must be a buffer")
-            demand_node_dtypes(node, dtype, "int64")
-        case "foreseen":
-            demand_node_dtypes(node, dtype, dtype, *["int64"] * len(detail))
+            require(isinstance(detail, Buffer), "its detail must be a buffer")
+            require_dtypes(node, dtype, "int64")
+        case "prefetch_hint":
+            require_dtypes(node, dtype, dtype, *["int64"] * len(detail))
         case "exchange":
-            demand_node_dtypes(node, dtype, dtype, "int64")
-            demand_of_node(isinstance(args[1], Axis) and detail > 0, "it needs an axis and a distance")
+            require_dtypes(node, dtype, dtype, "int64")
+            require(isinstance(args[1], Axis) and detail > 0, "it needs an axis and a distance")
         case "ranked":
-            demand_node_dtypes(node, dtype, "int64", "int64")
-            demand_of_node(args[0].op in ("argmin", "argmax"), "its first arg must be an argmin or an argmax")
+            require_dtypes(node, dtype, "int64", "int64")
+            require(args[0].op in ("argmin", "argmax"), "its first arg must be an argmin or an argmax")
             expected = {"value": args[0].args[0].dtype, "position": "int64"}.get(detail)
-            demand_of_node(dtype == expected, "it must be the value or the position of its reducer")
+            require(dtype == expected, "it must be the value or the position of its reducer")
         case _:
             raise InvalidNest("there is no such op with such a detail")
 
 
 def verify_binder(node: Node) -> None:
     op, over = node.op, node.detail
-    demand_of_node(op in (*GRAPH_REDUCERS, *EFFECTS), "it is no reducer and no effect")
-    demand_of_node(
-        len(node.args) == 3 + len(over.axes), "it needs a value, a position, a mask and a count for each axis"
-    )
+    require(op in (*REDUCERS, *EFFECTS), "it is no reducer and no effect")
+    require(len(node.args) == 3 + len(over.axes), "it needs a value, a position, a mask and a count for each axis")
     value, position, mask, *counts = node.args
     verify_counts(over.axes, counts)
-    demand_of_node(mask.dtype == "bool", "its mask must be a bool")
-    if op != "sum" or position.op not in ("aside", "support"):
+    require(mask.dtype == "bool", "its mask must be a bool")
+    if op != "sum" or position.op not in ("fused_effects", "support"):
         expected = value.dtype if op == "cprod" else "int64"
-        demand_of_node(position.dtype == expected, f"its position must be of {expected}")
+        require(position.dtype == expected, f"its position must be of {expected}")
     if op in EFFECTS:
-        demand_of_node(node.dtype == "void", "an effect must be void")
-        demand_of_node(op == "collect" or isinstance(over.target, Buffer), "it needs a buffer to write")
+        require(node.dtype == "void", "an effect must be void")
+        require(op == "column_sum" or isinstance(over.target, Buffer), "it needs a buffer to write")
         if op in ("store", "update"):
-            demand_of_node(value.dtype == over.target.dtype, f"`{over.target.name}` holds {over.target.dtype}")
-        demand_of_node(op != "update" or over.combine in UPDATE_COMBINES, f"it cannot combine by {over.combine!r}")
+            require(value.dtype == over.target.dtype, f"`{over.target.name}` holds {over.target.dtype}")
+        require(op != "update" or over.combine in UPDATE_COMBINES, f"it cannot combine by {over.combine!r}")
         return
-    demand_of_node(value.dtype in GRAPH_NUMBERS, f"it cannot reduce {value.dtype}")
+    require(value.dtype in NUMBERS, f"it cannot reduce {value.dtype}")
     if op in ("cprod", "ranks"):
-        demand_of_node(0 <= over.part < 2 * (over.target or 1), "it has no such part")
+        require(0 <= over.part < 2 * (over.target or 1), "it has no such part")
     expected = "int64" if op.startswith("arg") or (op == "ranks" and over.part % 2) else value.dtype
-    demand_of_node(node.dtype == expected, f"its dtype must be {expected}, not {node.dtype}")
+    require(node.dtype == expected, f"its dtype must be {expected}, not {node.dtype}")
 
 
 def verify_counts(axes: tuple[Axis, ...], counts: Iterable[Node]) -> None:
-    demand_of_node(all(isinstance(axis, Axis) for axis in axes), "it binds something that is no axis")
-    demand_of_node(len(set(axes)) == len(axes), "it binds an axis twice")
+    require(all(isinstance(axis, Axis) for axis in axes), "it binds something that is no axis")
+    require(len(set(axes)) == len(axes), "it binds an axis twice")
     for place, (axis, count) in enumerate(zip(axes, counts, strict=True)):
         verify_leaf(axis)
         expected = "bool" if axis.kind == "guard" else "int64"
-        demand_of_node(count.dtype == expected, f"the count of `{axis.detail}` must be of {expected}")
-        demand_of_node(count.free.isdisjoint(axes[place:]), f"the count of `{axis.detail}` uses an axis not yet bound")
+        require(count.dtype == expected, f"the count of `{axis.detail}` must be of {expected}")
+        require(count.free.isdisjoint(axes[place:]), f"the count of `{axis.detail}` uses an axis not yet bound")

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 
-from .nodes import Node, absent, compute, constant, convert
+from .arithmetic import compute, convert
+from .nodes import Node, absent, constant
 
 # The terms that may be added one after another, in their own precision, within the promised accuracy.
 LONGEST_PLAIN_SUM = {"float32": 128, "float64": 4096}

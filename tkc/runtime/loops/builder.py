@@ -158,9 +158,9 @@ class Builder:
         levels: dict[int, list[tuple[Instruction, int]]] = {}
         for term in self.by_depth(offset):
             levels.setdefault(term[0].depth, []).append(term)
-        steps = [self.integer(Linear(tuple(terms)), dtype) for terms in levels.values()]
-        for step in steps + [self.literal(offset.constant, dtype)] * bool(offset.constant):
-            base = self.pure("offset", "pointer", max(base.lanes, step.lanes), base, step, detail=element)
+        distances = [self.integer(Linear(tuple(terms)), dtype) for terms in levels.values()]
+        for distance in distances + [self.literal(offset.constant, dtype)] * bool(offset.constant):
+            base = self.pure("offset", "pointer", max(base.lanes, distance.lanes), base, distance, detail=element)
         return base
 
     def lean_address(self, base: Instruction, offset: Linear, element: str, itemsize: int) -> Instruction:
@@ -168,7 +168,7 @@ class Builder:
         strides = [term for term in offset.terms if term[0].op == "cast" and term[0].args[0].op == "parameter"]
         base = self.address(base, Linear(tuple(term for term in offset.terms if term not in strides)), element, "int32")
         for stride, count in sorted(strides, key=lambda term: self.order[term[0]]):
-            base = self.pure("leap", "pointer", 1, base, stride, detail=count * itemsize)
+            base = self.pure("mad_wide", "pointer", 1, base, stride, detail=count * itemsize)
         return self.address(base, Linear((), offset.constant), element, "int32")
 
     def across_lanes(self, op: str, value: Instruction) -> Instruction:

@@ -52,7 +52,7 @@ from typing import Any, NamedTuple
 class Access(NamedTuple):
     """How a load or store reaches memory. A vector of pointers is a gather or scatter, and has no step."""
 
-    step: int = 1  # elements from lane to lane, of either sign; what lies between is not touched
+    stride: int = 1  # elements from lane to lane, of either sign; what lies between is not touched
     aligned: bool = False  # to the size of the whole vector
     constant: bool = False  # nothing writes this memory while the routine runs
     mostly_contiguous: bool = False  # a gather, whose pointers are an `offset` by a vector, and usually neighbours
@@ -79,4 +79,4 @@ class Routine:
 
 
 WARP = 32  # threads that an `exchange` spans
-LONGEST_STEP = 4  # between the lanes of an access that is no gather
+LONGEST_LANE_STRIDE = 4  # between the lanes of an access that is no gather

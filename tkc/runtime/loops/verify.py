@@ -10,33 +10,33 @@ from collections.abc import Sequence
 from ..interface import ELEMENTARY
 from .instructions import Access, Instruction, Routine
 
-LOOP_INTEGERS = ("int32", "int64")
-LOOP_FLOATS = ("float32", "float64")
-LOOP_NUMBERS = (*LOOP_INTEGERS, *LOOP_FLOATS)
-LOOP_VALUES = ("bool", *LOOP_NUMBERS)
+INTEGERS = ("int32", "int64")
+FLOATS = ("float32", "float64")
+NUMBERS = (*INTEGERS, *FLOATS)
+VALUES = ("bool", *NUMBERS)
 STORED_BITS = {
     "bool": 8,
     **{f"{sign}int{bits}": bits for sign in ("", "u") for bits in (8, 16, 32, 64)},
     **{"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64},
 }
-LOOP_PREDICATES = ("lt", "le", "gt", "ge", "eq", "ne", "below")
+PREDICATES = ("lt", "le", "gt", "ge", "eq", "ne", "below")
 # The numbers of operands, and their dtypes.
-LOOP_ARITHMETIC: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
-    **dict.fromkeys(("add", "sub", "mul", "min", "max", "floordiv", "mod"), ((2,), LOOP_NUMBERS)),
-    **dict.fromkeys(("neg", "abs"), ((1,), LOOP_NUMBERS)),
-    **dict.fromkeys(("quotient", "remainder", "shl", "shr", "below"), ((2,), LOOP_INTEGERS)),
-    **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne"), ((2,), LOOP_VALUES)),
-    **dict.fromkeys(("and", "or", "xor"), ((2,), ("bool", *LOOP_INTEGERS))),
-    "not": ((1,), ("bool", *LOOP_INTEGERS)),
-    "div": ((2,), LOOP_FLOATS),
-    "fma": ((3,), LOOP_NUMBERS),
-    "call": ((1, 2), LOOP_FLOATS),
+ARITHMETIC: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
+    **dict.fromkeys(("add", "sub", "mul", "min", "max", "floordiv", "mod"), ((2,), NUMBERS)),
+    **dict.fromkeys(("neg", "abs"), ((1,), NUMBERS)),
+    **dict.fromkeys(("quotient", "remainder", "shl", "shr", "below"), ((2,), INTEGERS)),
+    **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne"), ((2,), VALUES)),
+    **dict.fromkeys(("and", "or", "xor"), ((2,), ("bool", *INTEGERS))),
+    "not": ((1,), ("bool", *INTEGERS)),
+    "div": ((2,), FLOATS),
+    "fma": ((3,), NUMBERS),
+    "call": ((1, 2), FLOATS),
 }
-LOOP_OPERAND_COUNTS = {
-    **{op: counts for op, (counts, _) in LOOP_ARITHMETIC.items()},
+OPERAND_COUNTS = {
+    **{op: counts for op, (counts, _) in ARITHMETIC.items()},
     **dict.fromkeys(("const", "parameter", "iota", "block", "thread", "variable", "scratch", "barrier"), (0,)),
     **dict.fromkeys(("cast", "bits", "splat", "extract", "any", "get", "if", "exchange"), (1,)),
-    **dict.fromkeys(("permute", "offset", "leap", "set"), (2,)),
+    **dict.fromkeys(("permute", "offset", "mad_wide", "set"), (2,)),
     **dict.fromkeys(("select", "loop"), (3,)),
     **dict.fromkeys(("load", "prefetch"), (1, 2)),
     **dict.fromkeys(("store", "update", "fetch_add"), (2, 3)),
@@ -64,8 +64,8 @@ class RoutineVerifier:
     def block(self, body: Sequence[Instruction]) -> None:
         for instruction in body:
             try:
-                demand_of_instruction(instruction not in self.placed, "it is placed twice")
-                demand_of_instruction(self.visible.issuperset(instruction.args), "an operand is not in scope")
+                require(instruction not in self.placed, "it is placed twice")
+                require(self.visible.issuperset(instruction.args), "an operand is not in scope")
                 verify_instruction(instruction, self.routine)
             except InvalidRoutine as error:
                 operands = ", ".join(f"{arg.op}: {arg.dtype}x{arg.lanes}" for arg in instruction.args)
@@ -79,12 +79,12 @@ class RoutineVerifier:
         self.visible.difference_update(body)
 
 
-def demand_of_instruction(holds: object, otherwise: str) -> None:
+def require(holds: object, otherwise: str) -> None:
     if not holds:
         raise InvalidRoutine(otherwise)
 
 
-def demand_type(value: Instruction, dtypes: str | Sequence[str], lanes: int | Sequence[int], what: str) -> None:
+def require_type(value: Instruction, dtypes: str | Sequence[str], lanes: int | Sequence[int], what: str) -> None:
     dtypes, lanes = [dtypes] if isinstance(dtypes, str) else dtypes, [lanes] if isinstance(lanes, int) else lanes
     if value.dtype not in dtypes:
         raise InvalidRoutine(f"{what} must be of {' or '.join(dtypes)}, not {value.dtype}")
@@ -94,22 +94,22 @@ def demand_type(value: Instruction, dtypes: str | Sequence[str], lanes: int | Se
 
 def verify_instruction(instruction: Instruction, routine: Routine) -> None:
     op, args, lanes = instruction.op, instruction.args, instruction.lanes
-    counts = (lanes,) if op == "join" else LOOP_OPERAND_COUNTS.get(op, ())
-    demand_of_instruction(counts, "there is no such op")
-    demand_of_instruction(len(args) in counts, "it has the wrong number of operands")
-    demand_of_instruction(lanes >= 1, "it has no lanes")
-    demand_of_instruction(op in ("loop", "if") or not instruction.body, "only a loop or an if has a body")
+    counts = (lanes,) if op == "join" else OPERAND_COUNTS.get(op, ())
+    require(counts, "there is no such op")
+    require(len(args) in counts, "it has the wrong number of operands")
+    require(lanes >= 1, "it has no lanes")
+    require(op in ("loop", "if") or not instruction.body, "only a loop or an if has a body")
     dtypes = ["void"] if op in VOID_INSTRUCTIONS else ["pointer", *STORED_BITS]
-    demand_of_instruction(instruction.dtype in dtypes, f"it cannot be of {instruction.dtype}")
+    require(instruction.dtype in dtypes, f"it cannot be of {instruction.dtype}")
     values = args[1:] if op in ("get", "set") else args
-    demand_of_instruction(all(arg.op != "variable" for arg in values), "only get and set take a variable")
-    if op in LOOP_ARITHMETIC:
-        demand_type(args[0], LOOP_ARITHMETIC[op][1], lanes, "an operand")
+    require(all(arg.op != "variable" for arg in values), "only get and set take a variable")
+    if op in ARITHMETIC:
+        require_type(args[0], ARITHMETIC[op][1], lanes, "an operand")
         for arg in args[1:]:
-            demand_type(arg, args[0].dtype, lanes, "an operand")
-        demand_type(instruction, "bool" if op in LOOP_PREDICATES else args[0].dtype, lanes, "the result")
-        demand_of_instruction(op != "call" or instruction.detail in ELEMENTARY, "there is no such function")
-    elif op in ("offset", "leap", "load", "store", "update", "fetch_add", "prefetch", "scratch"):
+            require_type(arg, args[0].dtype, lanes, "an operand")
+        require_type(instruction, "bool" if op in PREDICATES else args[0].dtype, lanes, "the result")
+        require(op != "call" or instruction.detail in ELEMENTARY, "there is no such function")
+    elif op in ("offset", "mad_wide", "load", "store", "update", "fetch_add", "prefetch", "scratch"):
         verify_memory_instruction(instruction)
     elif op in ("select", "cast", "bits", "splat", "extract", "join", "permute", "any", "exchange"):
         verify_data_movement(instruction)
@@ -122,61 +122,61 @@ def verify_data_movement(instruction: Instruction) -> None:
     first = args[0]
     match instruction.op:
         case "select":
-            demand_type(first, "bool", (1, lanes), "the mask")
+            require_type(first, "bool", (1, lanes), "the mask")
             for branch in args[1:]:
-                demand_type(branch, dtype, lanes, "a branch")
+                require_type(branch, dtype, lanes, "a branch")
         case "cast" | "bits":
-            demand_type(first, list(STORED_BITS), lanes, "the operand")
-            demand_type(instruction, list(STORED_BITS), lanes, "the result")
+            require_type(first, list(STORED_BITS), lanes, "the operand")
+            require_type(instruction, list(STORED_BITS), lanes, "the result")
             is_as_wide = STORED_BITS[first.dtype] == STORED_BITS[dtype]
-            demand_of_instruction(instruction.op == "cast" or is_as_wide, "the two dtypes must be equally wide")
+            require(instruction.op == "cast" or is_as_wide, "the two dtypes must be equally wide")
         case "splat" | "join":
             for arg in args:
-                demand_type(arg, dtype, 1, "an operand")
+                require_type(arg, dtype, 1, "an operand")
         case "extract":
-            demand_type(instruction, first.dtype, 1, "the result")
-            demand_of_instruction(detail in range(first.lanes), "there is no such lane")
+            require_type(instruction, first.dtype, 1, "the result")
+            require(detail in range(first.lanes), "there is no such lane")
         case "permute":
             for arg in args:
-                demand_type(arg, dtype, first.lanes, "an operand")
+                require_type(arg, dtype, first.lanes, "an operand")
             is_valid = len(detail) == lanes and all(lane in range(2 * first.lanes) for lane in detail)
-            demand_of_instruction(is_valid, "it needs a lane of its operands for each of its own")
+            require(is_valid, "it needs a lane of its operands for each of its own")
         case "any":
-            demand_type(first, "bool", first.lanes, "the mask")
-            demand_type(instruction, "bool", 1, "the result")
+            require_type(first, "bool", first.lanes, "the mask")
+            require_type(instruction, "bool", 1, "the result")
         case "exchange":
-            demand_type(first, dtype, 1, "the operand")
-            demand_of_instruction(lanes == 1 and detail in range(1, 32), "it moves a scalar within a warp")
+            require_type(first, dtype, 1, "the operand")
+            require(lanes == 1 and detail in range(1, 32), "it moves a scalar within a warp")
 
 
 def verify_memory_instruction(instruction: Instruction) -> None:
     op, args, lanes, detail = instruction.op, instruction.args, instruction.lanes, instruction.detail
     if op == "scratch":
-        demand_type(instruction, "pointer", 1, "the result")
-        demand_of_instruction(isinstance(detail, int) and detail >= 0, "it needs a number of bytes")
+        require_type(instruction, "pointer", 1, "the result")
+        require(isinstance(detail, int) and detail >= 0, "it needs a number of bytes")
         return
     pointer, *rest = args
-    demand_type(pointer, "pointer", (1, lanes), "the address")
-    if op in ("offset", "leap"):
-        demand_type(rest[0], LOOP_INTEGERS if op == "offset" else "int32", (1, lanes), "the distance")
-        demand_type(instruction, "pointer", max(pointer.lanes, rest[0].lanes), "the result")
-        demand_of_instruction(detail in STORED_BITS if op == "offset" else isinstance(detail, int), "it needs a unit")
+    require_type(pointer, "pointer", (1, lanes), "the address")
+    if op in ("offset", "mad_wide"):
+        require_type(rest[0], INTEGERS if op == "offset" else "int32", (1, lanes), "the distance")
+        require_type(instruction, "pointer", max(pointer.lanes, rest[0].lanes), "the result")
+        require(detail in STORED_BITS if op == "offset" else isinstance(detail, int), "it needs a unit")
         return
     if op in ("store", "update", "fetch_add"):
         value, *rest = rest
-        demand_type(value, list(STORED_BITS), lanes, "the value")
+        require_type(value, list(STORED_BITS), lanes, "the value")
     for mask in rest:
-        demand_type(mask, "bool", (1, lanes), "the mask")
+        require_type(mask, "bool", (1, lanes), "the mask")
     if op in ("load", "store"):
-        demand_of_instruction(isinstance(detail, Access), "its detail must be an `Access`")
-        demand_of_instruction(op == "load" or not detail.constant, "it writes constant memory")
+        require(isinstance(detail, Access), "its detail must be an `Access`")
+        require(op == "load" or not detail.constant, "it writes constant memory")
     if op == "fetch_add":
-        demand_type(value, LOOP_FLOATS, pointer.lanes, "the value")
-        demand_type(instruction, value.dtype, lanes, "the result")
+        require_type(value, FLOATS, pointer.lanes, "the value")
+        require_type(instruction, value.dtype, lanes, "the result")
     if op == "update":
-        demand_of_instruction(detail in ("sum", "min", "max"), "it combines by sum, min or max")
+        require(detail in ("sum", "min", "max"), "it combines by sum, min or max")
         is_wide_sum = detail == "sum" and value.dtype == "float32" and lanes in (2, 4)
-        demand_of_instruction(pointer.lanes == lanes or is_wide_sum, "it needs an address for each lane")
+        require(pointer.lanes == lanes or is_wide_sum, "it needs an address for each lane")
 
 
 def verify_leaf_or_control(instruction: Instruction, routine: Routine) -> None:
@@ -184,21 +184,21 @@ def verify_leaf_or_control(instruction: Instruction, routine: Routine) -> None:
     match instruction.op:
         case "const":
             is_number = isinstance(detail, int) or (isinstance(detail, float) and "float" in dtype)
-            demand_of_instruction(is_number, f"{detail!r} is no {dtype}")
+            require(is_number, f"{detail!r} is no {dtype}")
         case "parameter":
-            demand_of_instruction(detail in range(len(routine.parameters)), "there is no such parameter")
-            demand_type(instruction, routine.parameters[detail], 1, "the parameter")
+            require(detail in range(len(routine.parameters)), "there is no such parameter")
+            require_type(instruction, routine.parameters[detail], 1, "the parameter")
         case "iota":
-            demand_type(instruction, LOOP_INTEGERS, lanes, "the result")
+            require_type(instruction, INTEGERS, lanes, "the result")
         case "block" | "thread":
-            demand_type(instruction, LOOP_INTEGERS, 1, "the result")
+            require_type(instruction, INTEGERS, 1, "the result")
         case "get" | "set":
-            demand_of_instruction(args[0].op == "variable", "its first operand must be a variable")
-            demand_type(args[1] if args[1:] else instruction, args[0].dtype, args[0].lanes, "the value")
+            require(args[0].op == "variable", "its first operand must be a variable")
+            require_type(args[1] if args[1:] else instruction, args[0].dtype, args[0].lanes, "the value")
         case "loop":
-            demand_type(instruction, LOOP_INTEGERS, 1, "the counter")
+            require_type(instruction, INTEGERS, 1, "the counter")
             for arg in args:
-                demand_type(arg, dtype, 1, "a bound or the step")
-            demand_of_instruction(args[2].op != "const" or args[2].detail > 0, "the step must be positive")
+                require_type(arg, dtype, 1, "a bound or the step")
+            require(args[2].op != "const" or args[2].detail > 0, "the step must be positive")
         case "if":
-            demand_type(args[0], "bool", 1, "the condition")
+            require_type(args[0], "bool", 1, "the condition")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..graph.nodes import Node, identity_of
+from ..graph.arithmetic import identity_of
+from ..graph.nodes import Node
 from ..loops.builder import Builder
 from ..loops.instructions import WARP, Access, Instruction
 
@@ -14,7 +15,7 @@ COMBINERS = {"sum": "add", "prod": "mul", "min": "min", "max": "max"}
 Term = Instruction | tuple[Instruction, Instruction]  # a pair is a product to fuse with its addition
 
 
-class Tally:
+class Accumulator:
     """State in variables where a loop carries it, else in plain values, which may be hoisted."""
 
     def __init__(self, build: Builder, initial: Sequence[Instruction], lanes: int, carried: bool) -> None:
@@ -33,33 +34,33 @@ class Tally:
             self.build.here("set", variable, self.build.widen(value, variable.lanes))
 
 
-def start_tally(build: Builder, node: Node, position_dtype: str, lanes: int, carried: bool) -> Tally:
+def start_accumulator(build: Builder, node: Node, position_dtype: str, lanes: int, carried: bool) -> Accumulator:
     dtype = node.args[0].dtype
     if node.op == "cprod":
-        return Tally(build, [build.literal(1, dtype), build.literal(0, dtype)], lanes, carried)
+        return Accumulator(build, [build.literal(1, dtype), build.literal(0, dtype)], lanes, carried)
     best = build.literal(identity_of(node.detail.combine or node.op, dtype).detail, dtype)
     if node.op in COMBINERS:
-        return Tally(build, [best], lanes, carried)
-    return Tally(build, [best, build.literal(-1, position_dtype)] * (node.detail.target or 1), lanes, carried)
+        return Accumulator(build, [best], lanes, carried)
+    return Accumulator(build, [best, build.literal(-1, position_dtype)] * (node.detail.target or 1), lanes, carried)
 
 
-def fold_terms(tally: Tally, op: str, terms: Sequence[Term], mask: Instruction | None) -> None:
-    build, (before,) = tally.build, tally.get()
-    total = None if tally.untouched and mask is None else before
+def fold_terms(accumulator: Accumulator, op: str, terms: Sequence[Term], mask: Instruction | None) -> None:
+    build, (before,) = accumulator.build, accumulator.get()
+    total = None if accumulator.untouched and mask is None else before
     for term in terms:
         if isinstance(term, tuple):
             total = build.apply("mul", *term) if total is None else build.apply("fma", *term, total)
         else:
             total = term if total is None else build.apply(COMBINERS[op], total, term)
     assert total is not None
-    tally.set([build.select(mask, total, before)])
+    accumulator.set([build.select(mask, total, before)])
 
 
-def fold_complex_factor(tally: Tally, re: Instruction, im: Instruction, mask: Instruction | None) -> None:
-    build, (a, b) = tally.build, tally.get()
+def fold_complex_factor(accumulator: Accumulator, re: Instruction, im: Instruction, mask: Instruction | None) -> None:
+    build, (a, b) = accumulator.build, accumulator.get()
     real = build.apply("sub", build.apply("mul", a, re), build.apply("mul", b, im))
     imaginary = build.apply("add", build.apply("mul", a, im), build.apply("mul", b, re))
-    tally.set([build.select(mask, real, a), build.select(mask, imaginary, b)])
+    accumulator.set([build.select(mask, real, a), build.select(mask, imaginary, b)])
 
 
 def beats(build: Builder, op: str, term: Instruction, best: Instruction) -> Instruction:
@@ -69,31 +70,35 @@ def beats(build: Builder, op: str, term: Instruction, best: Instruction) -> Inst
     return build.apply("and", build.apply("eq", best, best), wins) if "float" in best.dtype else wins
 
 
-def fold_candidate(tally: Tally, op: str, term: Instruction, position: Instruction, mask: Instruction | None) -> None:
+def fold_candidate(
+    accumulator: Accumulator, op: str, term: Instruction, position: Instruction, mask: Instruction | None
+) -> None:
     """Without a mask the position starts at the first term's, so that a row of infinities has a winner."""
-    build, (best, winner) = tally.build, tally.get()
+    build, (best, winner) = accumulator.build, accumulator.get()
     takes = beats(build, op, term, best)
     if mask is not None:
         takes = build.both(mask, build.apply("or", takes, build.apply("lt", winner, 0)))
-    tally.set([build.select(takes, term, best), build.select(takes, position, winner)])
+    accumulator.set([build.select(takes, term, best), build.select(takes, position, winner)])
 
 
-def insert_candidate(tally: Tally, op: str, term: Instruction, position: Instruction, mask: Instruction | None) -> None:
+def insert_candidate(
+    accumulator: Accumulator, op: str, term: Instruction, position: Instruction, mask: Instruction | None
+) -> None:
     """Into a sorted list, behind its equals. Most terms fail the first test and cost no more than a minimum."""
-    build = tally.build
+    build = accumulator.build
 
     def displaces(best: Instruction, winner: Instruction) -> Instruction:
         return build.both(mask, build.apply("or", beats(build, op, term, best), build.apply("lt", winner, 0)))
 
-    last = [build.here("get", v, dtype=v.dtype, lanes=v.lanes) for v in tally.variables[-2:]]
+    last = [build.here("get", v, dtype=v.dtype, lanes=v.lanes) for v in accumulator.variables[-2:]]
     with build.branch(displaces(*last)):
-        state, after = tally.get(), []
+        state, after = accumulator.get(), []
         carried = [term, position]
         for kept in zip(state[::2], state[1::2], strict=True):
             moves = displaces(*kept)
             after += [build.select(moves, new, old) for new, old in zip(carried, kept, strict=True)]
             carried = [build.select(moves, old, new) for new, old in zip((term, position), kept, strict=True)]
-        tally.set(after)
+        accumulator.set(after)
 
 
 class Share(NamedTuple):

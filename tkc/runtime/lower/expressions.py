@@ -6,23 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..graph.affine import strides_of
-from ..graph.nodes import (
-    COMPARE,
-    FALSE,
-    TRUE,
-    Axis,
-    Buffer,
-    Node,
-    buffer_of,
-    compute,
-    conditions_of,
-    is_known,
-    offset_of,
-    with_args,
-)
+from ..graph.arithmetic import compute, conditions_of
+from ..graph.nodes import COMPARE, FALSE, TRUE, Axis, Buffer, Node, buffer_of, is_known, offset_of
+from ..graph.rewrite import with_args
 from ..interface import ELEMENTARY
 from ..loops.builder import Builder, Linear, linear_of
-from ..loops.instructions import LONGEST_STEP, Access, Instruction
+from ..loops.instructions import LONGEST_LANE_STRIDE, Access, Instruction
 from .accumulators import COMBINERS
 
 Bindings = dict[Axis, Linear]
@@ -97,14 +86,14 @@ class ExpressionLowering:
         build, op, args = self.build, node.op, node.args
         if op in ("const", "absent"):
             return build.literal(node.detail or 0, node.dtype)
-        if op in ("size", "scalar", "step"):
+        if op in ("size", "scalar", "counter"):
             parameter = self.parameters[node]
             return build.cast(parameter, self.integer_dtype(node, 1)) if op != "scalar" else parameter
         if op == "load":
             return self.read(node, bindings)
         if op == "check":
             return self.check(node, bindings)
-        if op == "foreseen":
+        if op == "prefetch_hint":
             self.prefetch_rows(node, bindings)
             return self.lowered(args[0], bindings)
         if op == "exchange":
@@ -197,7 +186,7 @@ class ExpressionLowering:
             first = self.build.address(self.base_of(buffer), scalars, buffer.dtype, dtype)
         if not vectors:
             return first, 0
-        if len(vectors) == 1 and vectors[0][0].op == "iota" and abs(vectors[0][1]) <= max(LONGEST_STEP, width):
+        if len(vectors) == 1 and vectors[0][0].op == "iota" and abs(vectors[0][1]) <= max(LONGEST_LANE_STRIDE, width):
             return first, vectors[0][1]
         spread = self.build.integer(Linear(vectors), "int32" if narrow else "int64")
         return self.build.pure("offset", "pointer", spread.lanes, first, spread, detail=buffer.dtype), None
@@ -235,24 +224,24 @@ class ExpressionLowering:
     def prefetch(self, node: Node, bindings: Bindings) -> None:
         if not node.detail.ahead:
             return
-        (loop, steps, level), width = node.detail.ahead, node.detail.width if node.op == "load" else 1
+        (loop, iterations, level), width = node.detail.ahead, node.detail.width if node.op == "load" else 1
         offset = self.lowered(offset_of(node), bindings)
         if offset.lanes == width == 1 and offset.constant * buffer_of(node).itemsize % 64:
             return  # a neighbour asks for the line
         if self.device == "cuda":  # only what a later step will read
             ((counter, _),) = bindings[loop].terms
             last = self.build.apply("sub", counter.args[1], 1)
-            step_ahead = self.build.apply(
-                "add", self.build.apply("min", self.build.apply("sub", last, counter), steps), counter
+            later = self.build.apply(
+                "add", self.build.apply("min", self.build.apply("sub", last, counter), iterations), counter
             )
-            ahead = {**bindings, loop: linear_of(step_ahead)}
+            ahead = {**bindings, loop: linear_of(later)}
             masks = [mask] if (mask := self.mask(node.args[1], ahead)) else []
             self.build.pure("prefetch", "void", 1, self.pointer(node, ahead, width)[0], *masks, detail=level)
             return
-        later, step = self.pointer(node, {**bindings, loop: bindings[loop].plus(Linear((), steps))}, width)
+        later, stride = self.pointer(node, {**bindings, loop: bindings[loop].plus(Linear((), iterations))}, width)
         # A vector that straddles two lines shares the first with its neighbour, which came earlier.
-        tail = (offset.lanes - 1) * buffer_of(node).itemsize if step == 1 else 0
-        for line in range(0 if step is None else width):
+        tail = (offset.lanes - 1) * buffer_of(node).itemsize if stride == 1 else 0
+        for line in range(0 if stride is None else width):
             address = self.build.address(later, Linear((), 64 * line + tail), "int8", "int64")
             self.build.pure("prefetch", "void", 1, address, detail=level)
 
@@ -265,9 +254,9 @@ class ExpressionLowering:
 
     def fetch(self, node: Node, bindings: Bindings) -> Instruction:
         build, mask, width = self.build, self.mask(node.args[1], bindings), node.detail.width
-        pointer, step = self.pointer(node, bindings, width)
+        pointer, stride = self.pointer(node, bindings, width)
         lanes = max(self.lowered(node.args[0], bindings).lanes, width)
-        access = Access(step or 1, width > 1, not node.detail.volatile, step is None and is_mostly_contiguous(node))
+        access = Access(stride or 1, width > 1, not node.detail.volatile, stride is None and is_mostly_contiguous(node))
         self.prefetch(node, bindings)
         if mask is not None and node.detail.buffer.shared:
             return build.load_after(mask, pointer, node.dtype, lanes)
@@ -302,7 +291,7 @@ class ExpressionLowering:
             return  # the first instance writes for all
         if node.args[2] is FALSE:
             return  # a scan's register
-        if node.op == "alarm":
+        if node.op == "set_flag":
             with self.build.branch(self.value(node.args[2], bindings)):
                 flag = self.parameters[node.detail.target]
                 self.build.here("update", flag, self.build.literal(1, "int64"), detail="max")
@@ -315,11 +304,11 @@ class ExpressionLowering:
             self.prefetch(node, bindings)
             self.put(node, bindings, self.value(value, bindings, value.dtype), mask)
         elif self.device == "cpu":
-            self.put_records(node, bindings)
+            self.put_interleaved(node, bindings)
         else:
             self.put(node, {**bindings, across: self.lane_numbers(across.extent)}, self.joined(node, bindings), mask)
 
-    def put_records(self, node: Node, bindings: Bindings) -> None:
+    def put_interleaved(self, node: Node, bindings: Bindings) -> None:
         """Each lane has a run of neighbours to write: short runs are interleaved, and long ones turned by squares."""
         build, across = self.build, node.detail.across
         lane_axis = next(axis for axis in node.args[1].free if axis.kind == "lanes")
@@ -347,10 +336,10 @@ class ExpressionLowering:
         return self.build.pure("join", value.dtype, across.extent, *parts)
 
     def put(self, node: Node, bindings: Bindings, value: Instruction, mask: Instruction | None) -> None:
-        build, (pointer, step) = self.build, self.pointer(node, bindings)
+        build, (pointer, stride) = self.build, self.pointer(node, bindings)
         lanes = self.lowered(node.args[1], bindings).lanes
         masks = [] if mask is None else [mask if lanes > 1 else build.any(mask)]
-        access = Access(step or 1, node.detail.across is not None)
+        access = Access(stride or 1, node.detail.across is not None)
         build.here("store", pointer, build.widen(value, lanes), *masks, lanes=lanes, detail=access)
 
     def update(self, node: Node, bindings: Bindings, mask: Instruction | None) -> None:
@@ -380,16 +369,16 @@ class ExpressionLowering:
     ) -> Instruction:
         """With what lies at the update's offset. If it `fetches`, the result is what lay there before."""
         build, dtype, masks = self.build, node.args[0].dtype, [] if mask is None else [mask]
-        pointer, step = self.pointer(node, bindings)
+        pointer, stride = self.pointer(node, bindings)
         lanes = self.lowered(node.args[1], bindings).lanes
-        if step and self.device == "cpu":
-            before = build.here("load", pointer, *masks, dtype=dtype, lanes=lanes, detail=Access(step))
+        if stride and self.device == "cpu":
+            before = build.here("load", pointer, *masks, dtype=dtype, lanes=lanes, detail=Access(stride))
             self.put(node, bindings, build.apply(COMBINERS[op], before, value), mask)
             return before
         # A term that is the same in every lane still counts once for each.
         lanes = max((axis.extent for axis in node.detail.axes if axis.kind == "lanes"), default=1)
-        if step is not None and lanes > 1:
-            spread = build.integer(Linear().plus(self.lane_numbers(lanes), step), "int32")
+        if stride is not None and lanes > 1:
+            spread = build.integer(Linear().plus(self.lane_numbers(lanes), stride), "int32")
             pointer = build.pure("offset", "pointer", lanes, pointer, build.widen(spread, lanes), detail=dtype)
         if fetches:
             return build.here("fetch_add", pointer, build.widen(value, lanes), *masks, dtype=dtype, lanes=lanes)

@@ -6,22 +6,24 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..graph.nodes import EFFECTS, TRUE, ZERO, Axis, Node, binder, graph_nodes, previous_step, substituted
+from ..graph.build import binder, previous_value
+from ..graph.nodes import EFFECTS, TRUE, ZERO, Axis, Node, graph_nodes
+from ..graph.rewrite import substituted
 from ..loops.builder import Builder, Linear, linear_of
 from ..loops.instructions import Instruction, Routine
 from ..schedule.launches import TiledNest
 from ..schedule.tiling import addends_of
 from .accumulators import (
     COMBINERS,
+    Accumulator,
     Share,
-    Tally,
     Term,
     across_threads,
     fold_candidate,
     fold_complex_factor,
     fold_terms,
     insert_candidate,
-    start_tally,
+    start_accumulator,
 )
 from .expressions import Bindings, ExpressionLowering
 
@@ -31,7 +33,7 @@ class Task(NamedTuple):
 
     node: Node
     bindings: Bindings
-    tally: Tally | None = None
+    accumulator: Accumulator | None = None
     bound: int = 0
 
     @property
@@ -44,7 +46,9 @@ class Task(NamedTuple):
         return self.bound == len(self.node.detail.axes) - 1
 
     def at(self, value: Linear) -> Task:
-        return Task(self.node, {**self.bindings, self.node.detail.axes[self.bound]: value}, self.tally, self.bound + 1)
+        return Task(
+            self.node, {**self.bindings, self.node.detail.axes[self.bound]: value}, self.accumulator, self.bound + 1
+        )
 
 
 def by_next_axis(tasks: Sequence[Task]) -> dict[Axis | None, list[Task]]:
@@ -64,7 +68,7 @@ def sibling(node: Node, part: int) -> Node:
 
 def runs_ahead(node: Node) -> bool:
     """What is done as soon as its axes are bound, and not where its value is used. An aside is effects in a sum."""
-    return node.is_reducer or node.op in ("stage", "aside")
+    return node.is_reducer or node.op in ("stage", "fused_effects")
 
 
 class NestLowering:
@@ -132,21 +136,21 @@ class NestLowering:
             count, unroll = self.longest_count(axis, group), self.nest.unroll.get(axis)
             carries = [(task, self.carrier(task)) for task in group if axis.kind == "scan" and self.is_carried(task)]
             with self.build.loop(count, unroll) as counter:
-                step = linear_of(counter)
+                iteration = linear_of(counter)
                 for task, carrier in carries:
-                    self.scalars.define(previous_step(task.node), task.at(step).bindings, carrier.get()[0])
-                self.sweep([task.at(step) for task in group])
+                    self.scalars.define(previous_value(task.node), task.at(iteration).bindings, carrier.get()[0])
+                self.sweep([task.at(iteration) for task in group])
                 for task, carrier in carries:
                     stored = task.node.args[0]
-                    carrier.set([self.scalars.value(stored, task.at(step).bindings, stored.dtype)])
+                    carrier.set([self.scalars.value(stored, task.at(iteration).bindings, stored.dtype)])
 
     def is_carried(self, store: Task) -> bool:
-        return store.is_last_axis and previous_step(store.node) in self.nodes
+        return store.is_last_axis and previous_value(store.node) in self.nodes
 
-    def carrier(self, store: Task) -> Tally:
+    def carrier(self, store: Task) -> Accumulator:
         """A register that takes what a scan stores to its next step."""
         lanes = max((axis.extent for axis in store.bindings if axis.kind == "lanes"), default=1)
-        return Tally(self.build, [self.build.literal(0, store.node.args[0].dtype)], lanes, carried=True)
+        return Accumulator(self.build, [self.build.literal(0, store.node.args[0].dtype)], lanes, carried=True)
 
     def longest_count(self, axis: Axis, group: Sequence[Task]) -> Instruction:
         """Where counts differ between lanes or instances, the masks switch the surplus terms off."""
@@ -188,16 +192,16 @@ class NestLowering:
             return
         for stage in (task for task in ready.values() if task.node.op == "stage"):
             self.fill(stage)
-        for aside in (task for task in ready.values() if task.node.op == "aside"):
-            self.carry_out(aside)
+        for fused in (task for task in ready.values() if task.node.op == "fused_effects"):
+            self.carry_out(fused)
         self.reduce_ready([task for task in ready.values() if task.node.is_reducer])
         started = [self.start(task) for found, task in ready.items() if found not in self.build.known]
         self.sweep(started)
         self.conclude(started)
 
-    def carry_out(self, aside: Task) -> None:
-        self.sweep([Task(effect, aside.bindings) for effect in aside.node.args])
-        self.scalars.define(aside.node, aside.bindings, self.build.here("variable", dtype="int32"))
+    def carry_out(self, fused: Task) -> None:
+        self.sweep([Task(effect, fused.bindings) for effect in fused.node.args])
+        self.scalars.define(fused.node, fused.bindings, self.build.here("variable", dtype="int32"))
 
     def fill(self, stage: Task) -> None:
         """The values are on their way while the block waits for the last readers of its shared memory."""
@@ -217,30 +221,30 @@ class NestLowering:
         lanes = max((axis.extent for axis in (*node.free, *axes) if axis.kind == "lanes"), default=1)
         carried = node.op == "ranks" or any(axis.kind == "loop" for axis in axes)
         position_dtype = self.scalars.integer_dtype(node.args[1], lanes)
-        tally = start_tally(self.build, node, position_dtype, lanes, carried)
+        accumulator = start_accumulator(self.build, node, position_dtype, lanes, carried)
         if node.op.startswith("arg") and node.args[2] is TRUE:
             (first,) = substituted([node.args[1]], dict.fromkeys(axes, ZERO))
-            tally.set([tally.values[0], self.scalars.value(first, task.bindings, position_dtype)])
-        return task._replace(tally=tally)
+            accumulator.set([accumulator.values[0], self.scalars.value(first, task.bindings, position_dtype)])
+        return task._replace(accumulator=accumulator)
 
     def finish(self, task: Task) -> None:
-        node, bindings, tally, _ = task
+        node, bindings, accumulator, _ = task
         if node.op in EFFECTS:
             return self.scalars.write(node, bindings)
-        assert tally is not None
+        assert accumulator is not None
         value, position, condition = node.args[:3]
         mask = self.scalars.mask(condition, bindings)
         if node.op == "sum":
-            return fold_terms(tally, "sum", [self.addend(part, bindings) for part in addends_of(value)], mask)
+            return fold_terms(accumulator, "sum", [self.addend(part, bindings) for part in addends_of(value)], mask)
         term = self.scalars.value(value, bindings, value.dtype)
         if node.op in COMBINERS:
-            return fold_terms(tally, node.op, [term], mask)
-        second = self.scalars.value(position, bindings, tally.values[1].dtype)
+            return fold_terms(accumulator, node.op, [term], mask)
+        second = self.scalars.value(position, bindings, accumulator.values[1].dtype)
         if node.op == "cprod":
-            return fold_complex_factor(tally, term, second, mask)
+            return fold_complex_factor(accumulator, term, second, mask)
         if node.op == "ranks":
-            return insert_candidate(tally, node.detail.combine, term, second, mask)
-        return fold_candidate(tally, node.op, term, second, mask)
+            return insert_candidate(accumulator, node.detail.combine, term, second, mask)
+        return fold_candidate(accumulator, node.op, term, second, mask)
 
     def addend(self, term: Node, bindings: Bindings) -> Term:
         if term.dtype != "int64" and term.op == "mul":
@@ -250,9 +254,9 @@ class NestLowering:
     def conclude(self, tasks: Sequence[Task]) -> None:
         shared: list[tuple[Task, Share]] = []
         for task in tasks:
-            node, bindings, tally, _ = task
-            assert tally is not None
-            results, axes = tally.get(), node.detail.axes
+            node, bindings, accumulator, _ = task
+            assert accumulator is not None
+            results, axes = accumulator.get(), node.detail.axes
             if node.op not in COMBINERS:
                 for part, result in enumerate(results):
                     self.scalars.define(sibling(node, part), bindings, result)

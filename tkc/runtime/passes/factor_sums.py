@@ -15,23 +15,10 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import combinations
 
-from ..graph.nodes import (
-    TRUE,
-    ZERO,
-    Axis,
-    Nest,
-    Node,
-    binder,
-    compute,
-    constant,
-    convert,
-    is_product,
-    is_rectangular,
-    rebind,
-    reducer,
-    transform,
-    volume,
-)
+from ..graph.arithmetic import compute, convert
+from ..graph.build import binder, rebind, reducer
+from ..graph.nodes import TRUE, ZERO, Axis, Nest, Node, constant, is_product, is_rectangular, volume
+from ..graph.rewrite import transform
 from .reciprocals import with_reciprocals
 
 MOST_FACTORS = 12  # beyond which a product is left as written

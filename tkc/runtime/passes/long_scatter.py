@@ -18,6 +18,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..graph.affine import strides_of
+from ..graph.arithmetic import compute, conditions_of, conjoin, convert
+from ..graph.build import binder, load_node, previous_value, rebind, store_node, update_node
 from ..graph.nodes import (
     TRUE,
     ZERO,
@@ -27,23 +29,13 @@ from ..graph.nodes import (
     LoadInfo,
     Nest,
     Node,
-    binder,
-    compute,
-    conditions_of,
-    conjoin,
     constant,
-    convert,
     graph_nodes,
     is_known,
-    load_node,
-    previous_step,
-    rebind,
     size_node,
-    store_node,
-    substituted,
-    update_node,
     volume,
 )
+from ..graph.rewrite import substituted
 from ..graph.wide_sums import LONGEST_PLAIN_SUM, narrowed
 from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import ceil_div
@@ -170,7 +162,7 @@ def plan_with_counts(steps: StepList, nest: Nest, rows: CountedRows, plan: Scatt
     )
     plan(steps, Nest(f"{name}_count", rows.outer, (one,)))
     steps.add(
-        Nest(f"{name}_flag", (row,), (binder("alarm", BinderInfo((), flag), constant(1), ZERO, is_crowded(row)),))
+        Nest(f"{name}_flag", (row,), (binder("set_flag", BinderInfo((), flag), constant(1), ZERO, is_crowded(row)),))
     )
     is_flagged = compute("ne", load_node(LoadInfo(flag), ZERO), 0)
     is_plain = compute("not", is_crowded(rows.number, conjoin(is_flagged, rows.lands)))
@@ -198,7 +190,7 @@ def plan_with_counts(steps: StepList, nest: Nest, rows: CountedRows, plan: Scatt
 def running_count(steps: StepList, name: str, axis: Axis, holds: Node) -> Buffer:
     """For each point of `axis`, how often the condition holds up to there."""
     counts, turn = Buffer(name, "int64", 0, axis.extent - 1), axis.twin("scan")
-    total = compute("add", previous_step(store_node(counts, turn, ZERO)), convert(holds, "int64"))
+    total = compute("add", previous_value(store_node(counts, turn, ZERO)), convert(holds, "int64"))
     store = store_node(counts, turn, *substituted([total], {axis: turn}))
     plan_sequences(steps, Nest(name, (), (rebind(store, [turn]),)))
     return counts

@@ -10,7 +10,9 @@ from __future__ import annotations
 
 from functools import cache
 
-from ..graph.nodes import Node, compute, constant, with_args
+from ..graph.arithmetic import compute
+from ..graph.nodes import Node, constant
+from ..graph.rewrite import with_args
 
 ORDINARY_DIVISOR = 2.0**64  # up to which, and down to whose reciprocal, a divisor needs no scaling
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from ..graph.build import rebind
 from ..graph.nodes import (
     SMALL_EXTENT,
     Nest,
@@ -20,11 +21,9 @@ from ..graph.nodes import (
     in_order,
     is_long_reducer,
     is_rectangular,
-    rebind,
-    replaced,
-    substituted,
     volume,
 )
+from ..graph.rewrite import replaced, substituted
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList
 
@@ -67,9 +66,9 @@ def keeps_rows_together(steps: StepList, stats: NestStats) -> bool:
     outer = frozenset(stats.nest.outer)
     shared, varying = row_constants([effect for effect in stats.nest.effects if effect.detail.axes], stats.nest)
     is_contiguous = all(
-        any(stride in (1, 2) for axis, stride in use.strides.items() if axis not in outer)
-        for use in stats.uses
-        if use.is_streamed and len(use.loops) > len(outer) and None not in use.strides.values()
+        any(stride in (1, 2) for axis, stride in access.strides.items() if axis not in outer)
+        for access in stats.accesses
+        if access.is_streamed and len(access.loops) > len(outer) and None not in access.strides.values()
     )
     are_many = volume(outer) >= steps.tuning.fewest_rows
     return bool(shared) and is_contiguous and are_many and not any(map(is_long_reducer, varying))

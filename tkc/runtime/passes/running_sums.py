@@ -17,25 +17,10 @@ from enum import Enum, auto
 from functools import cache, partial
 from itertools import product
 
-from ..graph.nodes import (
-    FALSE,
-    ZERO,
-    Buffer,
-    LoadInfo,
-    Nest,
-    Node,
-    binder,
-    compute,
-    constant,
-    equals,
-    graph_nodes,
-    load_node,
-    new_node,
-    row_major,
-    store_node,
-    transform,
-    with_args,
-)
+from ..graph.arithmetic import compute, row_major
+from ..graph.build import binder, load_node, store_node
+from ..graph.nodes import FALSE, ZERO, Buffer, LoadInfo, Nest, Node, constant, equals, graph_nodes, new_node
+from ..graph.rewrite import transform, with_args
 from ..graph.wide_sums import WideSum, as_wide, is_too_long, narrowed, wide_add, wide_scaled
 from ..schedule.steps import StepList
 

@@ -3,22 +3,10 @@
 from __future__ import annotations
 
 from ..graph.affine import strides_of
-from ..graph.nodes import (
-    ZERO,
-    Nest,
-    Node,
-    compute,
-    conjoin,
-    constant,
-    is_known,
-    load_node,
-    previous_step,
-    rebind,
-    substituted,
-    transform,
-    volume,
-    with_detail,
-)
+from ..graph.arithmetic import compute, conjoin
+from ..graph.build import load_node, previous_value, rebind
+from ..graph.nodes import ZERO, Nest, Node, constant, is_known, volume
+from ..graph.rewrite import substituted, transform, with_detail
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList
 from .running_sums import plan_sequences, reserve_wide_arrays, with_sums_kept_wide
@@ -65,7 +53,7 @@ def with_latest_value_carried(nest: Nest) -> Nest:
     def rule(node: Node) -> Node:
         for store, offset in before.items():
             if node.op == "load" and node.detail.buffer is store.detail.target and is_same_place(node.args[0], offset):
-                carried = compute("select", node.args[1], previous_step(store), constant(0, node.dtype))
+                carried = compute("select", node.args[1], previous_value(store), constant(0, node.dtype))
                 if len(store.detail.axes) == 1:
                     return carried
                 # The place before the start of a row may be another row's, and in bounds.

@@ -9,26 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..graph.affine import strides_of
-from ..graph.nodes import (
-    ZERO,
-    Axis,
-    Buffer,
-    LoadInfo,
-    Nest,
-    Node,
-    binder,
-    compute,
-    conjoin,
-    convert,
-    identity_of,
-    is_known,
-    is_rectangular,
-    load_node,
-    reducer,
-    size_node,
-    substituted,
-    volume,
-)
+from ..graph.arithmetic import compute, conjoin, convert, identity_of
+from ..graph.build import binder, load_node, reducer
+from ..graph.nodes import ZERO, Axis, Buffer, LoadInfo, Nest, Node, is_known, is_rectangular, size_node, volume
+from ..graph.rewrite import substituted
 from ..graph.wide_sums import is_too_long
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import ScratchArray, StepList

@@ -11,21 +11,10 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-from ..graph.nodes import (
-    TRUE,
-    Nest,
-    Node,
-    binder,
-    compute,
-    conditions_of,
-    conjoin,
-    constant,
-    equals,
-    is_rectangular,
-    transform,
-    with_args,
-    with_detail,
-)
+from ..graph.arithmetic import compute, conditions_of, conjoin
+from ..graph.build import binder
+from ..graph.nodes import TRUE, Nest, Node, constant, equals, is_rectangular
+from ..graph.rewrite import transform, with_args, with_detail
 from ..graph.triangular import diagonals_of, support_of
 from ..schedule.nest_stats import NestStats
 

@@ -15,24 +15,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
+from ..graph.arithmetic import compute
+from ..graph.build import reducer, set_flag_node
 from ..graph.nodes import (
     TRUE,
     Axis,
     Buffer,
     Nest,
     Node,
-    alarm_node,
-    compute,
     equals,
     graph_nodes,
     is_long_reducer,
     is_product,
     is_rectangular,
-    reducer,
-    transform,
     volume,
-    with_args,
 )
+from ..graph.rewrite import transform, with_args
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList
 from .sink_masks import with_mask_on_factors
@@ -50,34 +48,34 @@ NAN_CARRIERS |= dict.fromkeys(("neg", "rounded", "cast", "div", "sum", "store"),
 SINGULAR_OPERATIONS = ("div", "rsqrt", "log", "pow")
 
 
-class Repair:
+class MulzSpeculation:
     """Of nests that are planned together. `plain` has what to plan in their place."""
 
     def __init__(self, steps: StepList, all_stats: Sequence[NestStats]) -> None:
         self.steps, self.flag = steps, Buffer(f"{all_stats[0].nest.name}_needs_repair", "int64", 0, 0)
         self.plain: list[Nest] = []
-        self.careful: list[Nest] = []
+        self.fallbacks: list[Nest] = []
         for stats in all_stats:
             nest, effects = stats.nest, effects_without_tests(steps, stats)
             changed = [effect for effect in effects if effect.op == "store" and effect not in nest.effects]
-            alarms = nan_alarms(changed, self.flag)
-            self.plain.append(nest._replace(effects=effects + alarms))
-            self.careful += [nest._replace(name=f"{nest.name}_repair")] * bool(alarms or self.careful)
+            checks = nan_checks(changed, self.flag)
+            self.plain.append(nest._replace(effects=effects + checks))
+            self.fallbacks += [nest._replace(name=f"{nest.name}_repair")] * bool(checks or self.fallbacks)
 
     def finish(self) -> None:
         """Once the plain nests are planned."""
-        self.steps.flags += [self.flag] * bool(self.careful)
+        self.steps.flags += [self.flag] * bool(self.fallbacks)
         with self.steps.only_if(self.flag):
-            for nest in self.careful:
+            for nest in self.fallbacks:
                 self.steps.add(nest)
 
 
-def plan_without_tests(steps: StepList, stats: NestStats) -> bool:
-    repair = Repair(steps, [stats])
-    if repair.careful:
-        steps.add(repair.plain[0])
-        repair.finish()
-    return bool(repair.careful)
+def speculate_mulz(steps: StepList, stats: NestStats) -> bool:
+    speculation = MulzSpeculation(steps, [stats])
+    if speculation.fallbacks:
+        steps.add(speculation.plain[0])
+        speculation.finish()
+    return bool(speculation.fallbacks)
 
 
 def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]:
@@ -112,7 +110,7 @@ def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]
     effects = tuple(map(without_tests, nest.effects))
     floats = {node: new for node, new in plain.items() if "float" in node.dtype}
     # An alarm for what is not finite may watch the plain value: that is NaN wherever it differs.
-    effects = tuple(transform([effect], given=floats)[0] if effect.op == "alarm" else effect for effect in effects)
+    effects = tuple(transform([effect], given=floats)[0] if effect.op == "set_flag" else effect for effect in effects)
     factors = graph_nodes(spared, lambda node: node.op in ("mul", "mulz", "neg"))
     # A distance's gradient meets 0 times infinity on every diagonal, and would always run twice.
     is_futile = any(node.free & outer and is_singular(node, outer) for node in factors)
@@ -143,13 +141,13 @@ def is_singular(node: Node, outer: frozenset[Axis]) -> bool:
     return operand.op != "add" or all(arg.free - outer for arg in operand.args)
 
 
-def nan_alarms(stores: list[Node], flag: Buffer) -> tuple[Node, ...]:
-    alarms = []
+def nan_checks(stores: list[Node], flag: Buffer) -> tuple[Node, ...]:
+    checks = []
     for axes in dict.fromkeys(store.detail.axes for store in stores):
         values = [before_rounding(store.args[0]) for store in stores if store.detail.axes == axes]
         is_nan = reduce(lambda a, b: compute("or", a, b), (compute("ne", value, value) for value in values))
-        alarms.append(alarm_node(flag, is_nan, axes))
-    return tuple(alarms)
+        checks.append(set_flag_node(flag, is_nan, axes))
+    return tuple(checks)
 
 
 def before_rounding(value: Node) -> Node:

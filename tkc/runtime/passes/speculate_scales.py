@@ -13,21 +13,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..graph.nodes import (
-    TRUE,
-    Axis,
-    Node,
-    alarm_node,
-    compute,
-    constant,
-    graph_nodes,
-    in_order,
-    is_product,
-    is_rectangular,
-    reducer,
-    transform,
-    volume,
-)
+from ..graph.arithmetic import compute
+from ..graph.build import reducer, set_flag_node
+from ..graph.nodes import TRUE, Axis, Node, constant, graph_nodes, in_order, is_product, is_rectangular, volume
+from ..graph.rewrite import transform
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList
 from .factor_sums import factored, is_outer_product
@@ -48,11 +37,11 @@ def plan_with_scales_outside(steps: StepList, stats: NestStats) -> bool:
     ]
     if not chosen:
         return False
-    flag, alarms = steps.new_flag(f"{nest.name}_out_of_range"), []
+    flag, checks = steps.new_flag(f"{nest.name}_out_of_range"), []
     for node, quick in chosen:
         is_finite = compute("lt", compute("abs", quick), constant(math.inf, quick.dtype))
-        alarms.append(alarm_node(flag, compute("not", is_finite), in_order(node.free.difference(nest.outer))))
-    steps.add(nest._replace(effects=transform([*nest.effects, *alarms], given=dict(chosen))))
+        checks.append(set_flag_node(flag, compute("not", is_finite), in_order(node.free.difference(nest.outer))))
+    steps.add(nest._replace(effects=transform([*nest.effects, *checks], given=dict(chosen))))
     with steps.only_if(flag):
         steps.add(nest._replace(name=f"{nest.name}_as_written"))
     return True

@@ -15,6 +15,8 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from ..graph.affine import strides_of
+from ..graph.arithmetic import compute, conditions_of, conjoin, separable_sum
+from ..graph.build import load_node, rebind, reducer
 from ..graph.guards import with_tail_guard
 from ..graph.nodes import (
     FALSE,
@@ -24,27 +26,19 @@ from ..graph.nodes import (
     Axis,
     Nest,
     Node,
-    compute,
-    conditions_of,
-    conjoin,
     constant,
     graph_nodes,
     is_known,
     is_rectangular,
     is_safe_load,
-    load_node,
-    rebind,
-    reducer,
-    separable_sum,
-    substituted,
-    transform,
     volume,
 )
+from ..graph.rewrite import substituted, transform
 from ..schedule.schedule import ceil_div
 
 DIVISIONS = ("floordiv", "quotient", "mod", "remainder")
 LONGEST_PERIOD = 4
-MOST_PHASES = 16  # stores in the unrolled nest
+MOST_UNROLLED_STORES = 16  # stores in the unrolled nest
 
 
 def is_small_division(node: Node) -> bool:
@@ -56,42 +50,47 @@ def is_small_division(node: Node) -> bool:
     )
 
 
-def with_phases_unrolled(nest: Nest) -> Nest:
+def with_divided_axes_split(nest: Nest) -> Nest:
     if any(effect.op != "store" or effect.volatile or effect.detail.axes for effect in nest.effects):
         return nest
     for node in filter(is_small_division, graph_nodes(nest.effects)):
         period = node.args[1].low
         for axis, stride in strides_of(node.args[0]).items():
             is_free = axis in nest.outer and axis.kind == "loop" and axis.extent > SMALL_EXTENT // 2
-            if is_free and stride in (1, -1) and len(node.free) == 1 and len(nest.effects) * period <= MOST_PHASES:
-                return with_phases_unrolled(in_phases(nest, axis, period))
+            if (
+                is_free
+                and stride in (1, -1)
+                and len(node.free) == 1
+                and len(nest.effects) * period <= MOST_UNROLLED_STORES
+            ):
+                return with_divided_axes_split(unrolled_by_period(nest, axis, period))
     for node in (node for node in graph_nodes(nest.effects) if node.op in ("quotient", "remainder")):
         divisor = node.args[1]
         for axis in (axis for axis in nest.outer if axis is node.args[0] and axis.kind == "loop" and is_known(divisor)):
             if LONGEST_PERIOD < divisor.low < axis.extent and axis.extent % divisor.low == 0:
-                return with_phases_unrolled(in_blocks(nest, axis, divisor))
+                return with_divided_axes_split(in_blocks(nest, axis, divisor))
     return nest
 
 
 def in_blocks(nest: Nest, axis: Axis, period: Node) -> Nest:
     """With an axis for the quotient and one for the remainder, where the phases are too many to unroll."""
-    block, phase = Axis(axis.detail, axis.extent // period.low), Axis(f"{axis.detail} phase", period.low)
-    index = compute("add", compute("mul", block, period), phase)
+    block, residue = Axis(axis.detail, axis.extent // period.low), Axis(f"{axis.detail} residue", period.low)
+    index = compute("add", compute("mul", block, period), residue)
     effects = substituted(nest.effects, {axis: index})
 
     def rule(node: Node) -> Node:
         divides = node.op in ("quotient", "remainder") and node.args[0] is index and is_known(node.args[1])
-        return (block if node.op == "quotient" else phase) if divides and node.args[1].low == period.low else node
+        return (block if node.op == "quotient" else residue) if divides and node.args[1].low == period.low else node
 
-    outer = [part for other in nest.outer for part in ((block, phase) if other is axis else (other,))]
+    outer = [part for other in nest.outer for part in ((block, residue) if other is axis else (other,))]
     return Nest(nest.name, tuple(outer), transform(effects, rule))
 
 
-def in_phases(nest: Nest, axis: Axis, period: int) -> Nest:
+def unrolled_by_period(nest: Nest, axis: Axis, period: int) -> Nest:
     cycle, effects = Axis(axis.detail, ceil_div(axis.extent, period)), []
     whole: set[Node] = set()  # what the phases that never pass the end evaluate, which needs no guard in the others
-    for phase in range(period):
-        index = compute("add", compute("mul", cycle, period), phase)
+    for residue in range(period):
+        index = compute("add", compute("mul", cycle, period), residue)
         inside = compute("lt", index, axis.count)
         own = transform(transform(substituted(nest.effects, {axis: index}), without_division), without_dead_terms)
         if inside is TRUE:
@@ -109,7 +108,7 @@ def without_dead_terms(node: Node) -> Node:
     term, _, mask = node.args[:3]
     tests = [test.free for test in conditions_of(mask)]
     short = [axis for axis in node.detail.axes if axis.extent <= LONGEST_PERIOD and any(axis in t for t in tests)]
-    if not short or volume(short) > MOST_PHASES or any(map(is_small_division, graph_nodes([mask]))):
+    if not short or volume(short) > MOST_UNROLLED_STORES or any(map(is_small_division, graph_nodes([mask]))):
         return node
     terms = []
     for point in itertools.product(*(range(axis.extent) for axis in short)):

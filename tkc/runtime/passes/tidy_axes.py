@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import permutations
 
 from ..graph.affine import strides_of
+from ..graph.build import rebind
 from ..graph.nodes import (
     SMALL_EXTENT,
     ZERO,
@@ -18,10 +19,9 @@ from ..graph.nodes import (
     is_access,
     is_rectangular,
     offset_of,
-    rebind,
-    transform,
     volume,
 )
+from ..graph.rewrite import transform
 
 
 def with_small_sizes_fixed(nest: Nest) -> Nest:
@@ -38,7 +38,7 @@ def with_axes_tidied(nest: Nest) -> Nest:
     strides = [strides_of(offset_of(node)) for node in graph_nodes(nest.effects) if is_access(node)]
 
     def distance(axis: Axis) -> float:
-        return -sum(volume(steps) / abs(stride) for steps in strides if (stride := steps.get(axis)))
+        return -sum(volume(access) / abs(stride) for access in strides if (stride := access.get(axis)))
 
     def rule(node: Node) -> Node:
         reorders = is_rectangular(node) and node.op != "update"
@@ -65,8 +65,8 @@ def redundant_axis(nest: Nest) -> tuple[Axis, Axis | None] | None:
             )
     for major, minor in (pair for group in movable for pair in permutations(group, 2)):
         together = all((major in group) == (minor in group) for group in groups) and fixed.isdisjoint((major, minor))
-        steps = [(access.get(major, 0), access.get(minor, 0)) for access in strides]
-        if together and all(inner is not None and outer == inner * minor.extent for outer, inner in steps):
+        pairs = [(access.get(major, 0), access.get(minor, 0)) for access in strides]
+        if together and all(inner is not None and outer == inner * minor.extent for outer, inner in pairs):
             return major, minor
     return None
 

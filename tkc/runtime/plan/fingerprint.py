@@ -40,7 +40,7 @@ def fingerprint(nest: TiledNest) -> tuple[str, list[Buffer | Node]]:
     roots = [nest.gate, *(axis.count for axis in nest.grid[1:]), *nest.effects]
     rows: list[Any] = [RUNTIME_DIGEST, nest.device, nest.threads, nest.resident, plain((nest.grid, nest.thread_axes))]
     for node in graph_nodes(roots):
-        if node.op in ("size", "scalar", "step"):
+        if node.op in ("size", "scalar", "counter"):
             detail = parameters.setdefault(node, len(parameters))
         else:
             detail = plain(node if isinstance(node, Axis) else node.detail)

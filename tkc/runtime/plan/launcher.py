@@ -9,7 +9,8 @@ from functools import cache
 from operator import itemgetter
 from typing import Any
 
-from ..graph.nodes import TRUE, Buffer, Node, constant, graph_nodes, transform
+from ..graph.nodes import TRUE, Buffer, Node, constant, graph_nodes
+from ..graph.rewrite import transform
 from ..loops.instructions import Routine
 from ..process_state import planning_context
 from ..schedule.launches import Gemm, Launch, Matrix, Repeat, Step, TiledNest, leaf_steps
@@ -149,7 +150,7 @@ class Launcher:
         return multiply
 
     def address_finder(self, matrix: Matrix) -> Callable[[list[Any]], int]:
-        counters = [node for node in graph_nodes([matrix.start]) if node.op == "step"]
+        counters = [node for node in graph_nodes([matrix.start]) if node.op == "counter"]
 
         base, places = self.place_of(matrix.buffer), [self.place_of(counter) for counter in counters]
 

@@ -16,21 +16,21 @@ from ..graph.triangular import with_ranges_as_filters
 from ..interface import FiredPass
 from ..passes.blas.select import send_product_to_blas
 from ..passes.factor_sums import with_sums_factored
-from ..passes.reduce.fuse_column_sums import plan_with_own_sums_riding, plan_with_rider
+from ..passes.reduce.fuse_column_sums import plan_fused_pair, plan_fused_with_own_sums
 from ..passes.reduce.grouped_argmin import with_winners_found_in_groups
 from ..passes.reduce.join_twin_loops import with_twin_loops_joined
-from ..passes.reduce.single_pass import plan_waves_in_pieces
+from ..passes.reduce.single_pass import plan_single_pass
 from ..passes.reduce.top_k import with_ranks_resolved
 from ..passes.row_loops import split_rows, with_plain_rows_parallel, with_short_rows_unrolled
 from ..passes.scan import plan_scan
 from ..passes.scatter import plan_as_filtered_sums, plan_scatter
-from ..passes.speculate_mulz import plan_without_tests
+from ..passes.speculate_mulz import speculate_mulz
 from ..passes.speculate_scales import plan_with_scales_outside
-from ..passes.split_divided_axes import with_phases_unrolled
+from ..passes.split_divided_axes import with_divided_axes_split
 from ..passes.store.across_nests import plan_together, sharers, with_prologue_planned
 from ..passes.store.copy_picked_rows import with_picked_rows_contiguous
 from ..passes.store.copy_windows import copy_windowed_arrays
-from ..passes.store.hoist import hoist_buried_reducers, hoist_repeated_values, scratch_budget
+from ..passes.store.hoist import hoist_inner_reducers, hoist_repeated_values, scratch_budget
 from ..passes.tidy_axes import with_axes_tidied, with_small_sizes_fixed
 from ..schedule.apply import choose_schedule, plan_scheduled
 from ..schedule.nest_stats import NestStats
@@ -67,10 +67,10 @@ def fuse_column_sums(steps: StepList, nest: Nest) -> bool:
         return False
     if not any(node.op == "sum" for node in nodes):
         return False
-    if following and plan_with_rider(steps, nest, simplified(steps, following[0])):
+    if following and plan_fused_pair(steps, nest, simplified(steps, following[0])):
         steps.upcoming.popleft()
         return True
-    return plan_with_own_sums_riding(steps, nest)
+    return plan_fused_with_own_sums(steps, nest)
 
 
 def share_across_nests(steps: StepList, nest: Nest) -> bool:
@@ -139,7 +139,9 @@ PASSES = (
     Pass("dispatch", "share_across_nests", "stores a costly value that several nests need", share_across_nests),
     # For each nest that is left, and for those that these passes leave in turn. Skipped for nests with little work.
     Pass("nest", "fix_small_sizes", "does so for the nests that passes have made", on_nest(with_small_sizes_fixed)),
-    Pass("nest", "split_divided_axes", "unrolls an axis by the period of its // and %", on_nest(with_phases_unrolled)),
+    Pass(
+        "nest", "split_divided_axes", "unrolls an axis by the period of its // and %", on_nest(with_divided_axes_split)
+    ),
     Pass("nest", "parallel_rows", "gives each element of a plain row a thread (GPU)", parallel_rows),
     Pass("nest", "tidy_axes", "drops, joins and orders axes by their strides", on_nest(with_axes_tidied)),
     Pass(
@@ -147,16 +149,16 @@ PASSES = (
     ),
     Pass("nest", "join_twin_loops", "lets sums over equally long axes share a loop", on_nest(with_twin_loops_joined)),
     Pass("nest", "hoist", "stores what loops would repeat, in panels if it is large", on_stats(hoist_repeated_values)),
-    Pass("nest", "single_pass", "finds a variance or a logsumexp in one pass", on_stats(plan_waves_in_pieces)),
+    Pass("nest", "single_pass", "finds a variance or a logsumexp in one pass", on_stats(plan_single_pass)),
     Pass("nest", "split_rows", "makes the loops of long rows parallel", on_stats(split_rows)),
     Pass(
         "nest",
         "hoist_inner_reducers",
         "stores a reducer that too few threads would run",
-        on_stats(hoist_buried_reducers),
+        on_stats(hoist_inner_reducers),
     ),
     Pass("nest", "speculate_scales", "takes factors out of a sum, with a fallback", on_stats(plan_with_scales_outside)),
-    Pass("nest", "speculate_mulz", "drops tests for zero and masks, with a fallback", on_stats(plan_without_tests)),
+    Pass("nest", "speculate_mulz", "drops tests for zero and masks, with a fallback", on_stats(speculate_mulz)),
     Pass("nest", "blas", "sends a large sum of products to BLAS or cuBLAS", on_stats(send_product_to_blas)),
     Pass("nest", "copy_windows", "copies, with its borders, an array under a window", on_stats(copy_windowed_arrays)),
     Pass(

@@ -10,7 +10,7 @@ from typing import Any
 from ..graph.nodes import Buffer, graph_nodes
 from ..interface import Layout, Plan, Request
 from ..passes.copy_elision import without_copies
-from ..passes.store.copy_transposed import is_transposed, often_turned
+from ..passes.store.copy_transposed import is_transposed, often_read_transposed
 from ..process_state import planning_context
 from ..schedule.steps import StepList, TracedNest
 from ..schedule.target import Target
@@ -139,7 +139,7 @@ class Planner:
         if not (transposed := list(filter(is_transposed, self.tensors.values()))):
             return set()
         live = {buffer for slot in self.wanted if (buffer := (self.tensors[slot].export or self.tensors[slot]).buffer)}
-        return often_turned(transposed, [nest for nest, _ in self.live_nests(live)], self.target)
+        return often_read_transposed(transposed, [nest for nest, _ in self.live_nests(live)], self.target)
 
     def copy(self, tensor: Tensor, output: Tensor) -> None:
         def copy_array(nest: Tracer, target: Any, source: Any, *extents: Any) -> None:

@@ -2,7 +2,7 @@
 
     y = sum[j](t[j])  ->  partial[c] = sum[j in chunk c](t[j]); y = sum[c](partial[c])
 
-Precondition: only `NestStats.divisible` is cut into chunks, which are merged in a fixed order. A packed operand is a
+Precondition: only `NestStats.splittable` is cut into chunks, which are merged in a fixed order. A packed operand is a
 read that the nest does not write.
 """
 
@@ -11,25 +11,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from ..graph.nodes import (
-    INT_HIGH,
-    SMALL_EXTENT,
-    TRUE,
-    Axis,
-    Nest,
-    Node,
-    compute,
-    conjoin,
-    graph_nodes,
-    replaced,
-    size_node,
-    transform,
-    volume,
-)
+from ..graph.arithmetic import compute, conjoin
+from ..graph.nodes import INT_HIGH, SMALL_EXTENT, TRUE, Axis, Nest, Node, graph_nodes, size_node, volume
+from ..graph.rewrite import replaced, transform
 from .launches import Launch, TiledNest
 from .nest_stats import NestStats
 from .schedule import UNTILED, Schedule, Tiling, ceil_div, describe_tilings
-from .skip_empty_tiles import DeadTiles
+from .skip_empty_tiles import EmptyTiles
 from .steps import ScratchArray, StepList
 from .tiling import Split, Strip, in_pieces, merged, split_inner_axes, under, winning_value, with_short_chains
 
@@ -49,15 +37,15 @@ def plan_scheduled(steps: StepList, stats: NestStats, schedule: Schedule) -> Non
     if schedule.chunks == 1:
         return add_launch(steps, nest, schedule, {})
     steps.record("split_reducers", nest.name)
-    wave, wanted, pieces = stats.divisible, schedule.chunks, {}
-    for axis in wave[0].detail.axes:
+    splittable, wanted, pieces = stats.splittable, schedule.chunks, {}
+    for axis in splittable[0].detail.axes:
         count = ceil_div(axis.extent, schedule.tilings.get(axis, UNTILED).span)
         if wanted > 1 and count > 1:
             length = ceil_div(count, min(wanted, count))
             pieces[axis] = Axis(f"{axis.detail} chunk", ceil_div(count, length), "block"), length
             wanted //= pieces[axis][0].extent
     numbers = [piece for piece, _ in pieces.values()]
-    states = dict.fromkeys([*wave, *(winning_value(node) for node in wave if node.op.startswith("arg"))])
+    states = dict.fromkeys([*splittable, *(winning_value(node) for node in splittable if node.op.startswith("arg"))])
     arrays = {node: ScratchArray(f"{nest.name}_partial", node, [*numbers, *nest.outer]) for node in states}
     add_launch(
         steps, nest._replace(effects=tuple(array.store(node) for node, array in arrays.items())), schedule, pieces
@@ -96,12 +84,12 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
         if tiling.span > 1
     }
     outer = [splits[axis] for axis in schedule.order if axis in splits]
-    loops = [loop for axis in schedule.order if (loop := splits[axis].steps if axis in splits else axis)]
+    loops = [loop for axis in schedule.order if (loop := splits[axis].tiles if axis in splits else axis)]
     may_skip = schedule.cycles and not regroup and steps.allows("skip_empty_tiles")
-    dead = DeadTiles(nest, splits, steps.tuning.long_axis if may_skip else INT_HIGH)
-    if dead.windows or dead.is_live is not TRUE:
+    empty = EmptyTiles(nest, splits, steps.tuning.long_axis if may_skip else INT_HIGH)
+    if empty.windows or empty.is_live is not TRUE:
         steps.record("skip_empty_tiles", nest.name)
-    nest, fillers = dead.nest, list[Axis]()
+    nest, fillers = empty.nest, list[Axis]()
     if schedule.staged:
         steps.record("stage_tiles", nest.name)
         nest, fillers = steps.target.stage_operands(nest, schedule, splits)
@@ -118,12 +106,12 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
         own, writes = steps.target.coalesce_stores(effects, outer, schedule.threads)
     if writes:
         steps.record("coalesce_stores", nest.name)
-    effects = dead.skipped([*writes, *(under(tile, counts, e, conjoin(fresh, leader_of(group, e))) for e in own)])
+    effects = empty.skipped([*writes, *(under(tile, counts, e, conjoin(fresh, leader_of(group, e))) for e in own)])
     if regroup:
         loops, effects = regroup(loops, effects, splits)
     strips = [
         Strip(
-            dead.loop_for(splits[axis].steps or axis if axis in splits else axis),
+            empty.loop_for(splits[axis].tiles or axis if axis in splits else axis),
             piece,
             size_node(("length", piece), length),
         )
@@ -166,7 +154,7 @@ def with_operands_packed(
     for split in splits.values():
         roots = split.applied_to(roots)
     effects, loads = roots[: len(nest.effects)], roots[len(nest.effects) :]
-    outer = [splits[axis].steps if axis in splits else axis for axis in schedule.order]
+    outer = [splits[axis].tiles if axis in splits else axis for axis in schedule.order]
     last = [
         split.inner for split in splits.values() if split.tiling.vector or (split.thread and split.thread.spacing == 1)
     ]

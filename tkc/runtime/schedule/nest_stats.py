@@ -25,7 +25,9 @@ from .schedule import UNTILED, Tiling, Tilings, ceil_div
 
 OPERATION_COSTS = {
     **dict.fromkeys(ELEMENTARY, 24.0),
-    **dict.fromkeys(("const", "size", "scalar", "step", "absent", "axis", "load", "neg", "previous", "rounded"), 0.0),
+    **dict.fromkeys(
+        ("const", "size", "scalar", "counter", "absent", "axis", "load", "neg", "previous", "rounded"), 0.0
+    ),
     "support": 0.0,
     **dict.fromkeys(("floor", "ceil", "round", "copysign"), 1.0),
     **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2", "quotient", "remainder", "floordiv", "mod"), 12.0),
@@ -84,7 +86,7 @@ class NestStats:
                 self.always_around[axis] = {a: None for a in self.always_around.get(axis, loops) if a in loops}
         self.inner = list(self.enclosing)
         costs: dict[frozenset[Axis], float] = {}
-        self.uses: list[AccessStats] = []
+        self.accesses: list[AccessStats] = []
         # Tests of a read's place are mostly shared within a tile, and are counted with the read.
         computed = {node for node in self.nodes if node.dtype != "bool"}
         computed.update(graph_nodes(nest.effects, lambda node: node.op not in ("load", "support")))
@@ -93,16 +95,16 @@ class NestStats:
             costs[varying] = costs.get(varying, 0.0) + operation_cost(node, prices) * (node in computed)
             if is_access(node):
                 strides = dict.fromkeys(in_order(varying), 0) | strides_of(offset_of(node), roughly)
-                self.uses.append(use_of(node, strides, self.loops_around(varying)))
-        self.uses = without_twins(self.uses)
+                self.accesses.append(access_stats(node, strides, self.loops_around(varying)))
+        self.accesses = without_twins(self.accesses)
         self.operations = [
             (tuple(in_order(axes)), self.loops_around(axes), cost) for axes, cost in costs.items() if cost
         ]
         self.varying = list(costs)
-        self.collected = [node for node in nest.effects if node.op == "collect"]
+        self.column_sums = [node for node in nest.effects if node.op == "column_sum"]
         self.top = [node for node in self.binders if node.free <= set(nest.outer)]
         self.work = sum(cost * volume(loops) for _, loops, cost in self.operations)
-        self.work += sum(volume(use.loops) for use in self.uses)
+        self.work += sum(volume(access.loops) for access in self.accesses)
 
     def loops_around(self, free: Iterable[Axis]) -> tuple[Axis, ...]:
         loops = dict.fromkeys(self.nest.outer)
@@ -137,7 +139,7 @@ class NestStats:
 
     def code_size(self, tilings: Tilings) -> float:
         size = sum(cost * copies(tilings, axes) for axes, _, cost in self.operations)
-        return size + sum(distinct_copies(tilings, use) for use in self.uses)
+        return size + sum(distinct_copies(tilings, access) for access in self.accesses)
 
     def accumulators(self, tilings: Tilings) -> int:
         """The most that one loop carries."""
@@ -148,7 +150,7 @@ class NestStats:
                 own = [axis for axis in node.detail.axes if tilings.get(axis, UNTILED).vector]
                 state = 2 if node.op.startswith("arg") else 1
                 carried[loops[-1]] = carried.get(loops[-1], 0) + state * copies(tilings, [*node.free, *own])
-        held = [node for node in self.collected if trips(tilings, node.detail.axes) == 1]
+        held = [node for node in self.column_sums if trips(tilings, node.detail.axes) == 1]
         columns = sum(copies(tilings, self.columns_of(node)) for node in held)
         return max(carried.values(), default=0) + columns
 
@@ -157,10 +159,10 @@ class NestStats:
         return in_order(collect.args[1].free)
 
     @property
-    def divisible(self) -> list[Node]:
+    def splittable(self) -> list[Node]:
         """The first wave of long reducers, which can be cut into chunks whose results are merged."""
         if any(
-            node.op in ("update", "collect") or any(axis.kind == "scan" for axis in node.detail.axes)
+            node.op in ("update", "column_sum") or any(axis.kind == "scan" for axis in node.detail.axes)
             for node in self.nest.effects
         ):
             return []
@@ -175,12 +177,12 @@ class NestStats:
         if any(axis.is_ragged for node in first for axis in node.detail.axes):
             return []
         longest = max(first, key=lambda node: volume(node.detail.axes))
-        wave = [node for node in first if node.detail.axes == longest.detail.axes]
-        below = graph_nodes(arg for node in wave for arg in node.args)
+        splittable = [node for node in first if node.detail.axes == longest.detail.axes]
+        below = graph_nodes(arg for node in splittable for arg in node.args)
         rebound = any(
             isinstance(node.detail, BinderInfo) and set(node.detail.axes) & set(longest.detail.axes) for node in below
         )
-        return [] if rebound else wave
+        return [] if rebound else splittable
 
 
 def is_in_sequence(node: Node) -> bool:
@@ -188,7 +190,7 @@ def is_in_sequence(node: Node) -> bool:
     return node.detail.ordered or node.op == "ranks" or (node.op.startswith("arg") and len(node.detail.axes) > 1)
 
 
-def use_of(node: Node, strides: dict[Axis, int | None], loops: tuple[Axis, ...]) -> AccessStats:
+def access_stats(node: Node, strides: dict[Axis, int | None], loops: tuple[Axis, ...]) -> AccessStats:
     buffer = buffer_of(node)
     is_plain = node.op == "load" and not node.volatile and not any(axis.is_ragged for axis in strides)
     is_plain = is_plain and not any(part.is_reducer for part in graph_nodes(node.args))
@@ -197,18 +199,20 @@ def use_of(node: Node, strides: dict[Axis, int | None], loops: tuple[Axis, ...])
     return AccessStats(node, strides, loops, buffer.itemsize, is_plain, footprint, is_streamed, [])
 
 
-def without_twins(uses: Sequence[AccessStats]) -> list[AccessStats]:
+def without_twins(accesses: Sequence[AccessStats]) -> list[AccessStats]:
     kept: dict[object, AccessStats] = {}
-    for use in sorted(uses, key=lambda use: -volume(use.strides)):
-        row = [axis for axis, stride in use.strides.items() if stride == 1 and axis.extent <= SMALL_EXTENT]
-        rest = frozenset((axis, stride) for axis, stride in use.strides.items() if axis not in row)
+    for access in sorted(accesses, key=lambda access: -volume(access.strides)):
+        row = [axis for axis, stride in access.strides.items() if stride == 1 and axis.extent <= SMALL_EXTENT]
+        rest = frozenset((axis, stride) for axis, stride in access.strides.items() if axis not in row)
         key = (
-            (buffer_of(use.node), rest) if use.is_plain and all(stride is not None for _, stride in rest) else use.node
+            (buffer_of(access.node), rest)
+            if access.is_plain and all(stride is not None for _, stride in rest)
+            else access.node
         )
         if key in kept and len(kept[key].strides) > len(rest):
-            kept[key].twins.append(use.node)
+            kept[key].twins.append(access.node)
         else:
-            kept[use.node if key in kept else key] = use
+            kept[access.node if key in kept else key] = access
     return list(kept.values())
 
 
@@ -227,10 +231,10 @@ def copies(tilings: Tilings, axes: Iterable[Axis]) -> int:
     return total
 
 
-def distinct_copies(tilings: Tilings, use: AccessStats) -> int:
+def distinct_copies(tilings: Tilings, access: AccessStats) -> int:
     """Unrolled axes of one stride, as in a stencil, mostly meet the same elements."""
     reach: dict[object, int] = {}
-    for axis, stride in use.strides.items():
+    for axis, stride in access.strides.items():
         if axis in tilings:
             overlaps = stride and not tilings[axis].vector and tilings[axis].unroll == 1
             key = abs(stride) if stride and overlaps else axis

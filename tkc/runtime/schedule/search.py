@@ -22,14 +22,14 @@ def hill_climb(
     """Change the tile along one axis at a time while that pays, preferring small steps."""
     sizes, best = start, cost(start)
     while True:
-        steps = []
+        moves = []
         for axis, choices in options.items():
             for size in (size for size in choices if size != sizes.get(axis, 1)):
                 trial = {**sizes, axis: size}
                 if (estimate := cost(trial)) < 0.99 * best:
-                    steps.append(
+                    moves.append(
                         (math.log(best / estimate) / abs(math.log(size / sizes.get(axis, 1))), estimate, trial)
                     )
-        if not steps:
+        if not moves:
             return best, sizes
-        _, best, sizes = max(steps, key=lambda step: step[0])
+        _, best, sizes = max(moves, key=lambda move: move[0])

@@ -6,41 +6,29 @@ from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 
 from ..graph.affine import strides_of
-from ..graph.nodes import (
-    TRUE,
-    ZERO,
-    Axis,
-    BinderInfo,
-    Nest,
-    Node,
-    binder,
-    compute,
-    conjoin,
-    graph_nodes,
-    is_known,
-    substituted,
-    transform,
-    with_args,
-)
+from ..graph.arithmetic import compute, conjoin
+from ..graph.build import binder
+from ..graph.nodes import TRUE, ZERO, Axis, BinderInfo, Nest, Node, graph_nodes, is_known
+from ..graph.rewrite import substituted, transform, with_args
 from ..graph.triangular import common_to, diagonals_of, needed_where, slack_of
 from .tiling import Split, under
 
 Window = tuple[Node, Node]  # the first step of a loop, and how many follow
 
 
-class DeadTiles:
+class EmptyTiles:
     """What a schedule lets a nest skip. `nest` is without its supports."""
 
     def __init__(self, nest: Nest, splits: Mapping[Axis, Split], shortest: int) -> None:
         """Only axes of that extent or more are looked at."""
         self.outer, self.splits, self.shortest = frozenset(nest.outer), splits, shortest
         self.nest = nest._replace(effects=transform(nest.effects, without_support))
-        stores = [diagonals_of(effect.args[2]) for effect in nest.effects if effect.op != "alarm"]
+        stores = [diagonals_of(effect.args[2]) for effect in nest.effects if effect.op != "set_flag"]
         self.is_live = self.holds_in_tile(common_to(stores))
         self.windows: dict[Axis, tuple[Axis, Window]] = {}
         binders = [node for node in graph_nodes(nest.effects) if isinstance(node.detail, BinderInfo)]
         for axis in dict.fromkeys(axis for node in binders for axis in node.detail.axes):
-            loop = splits[axis].steps if axis in splits else axis
+            loop = splits[axis].tiles if axis in splits else axis
             own = [node for node in binders if axis in node.detail.axes]
             if not loop or not axis.exact or axis.extent < shortest or not all(node.is_reducer for node in own):
                 continue

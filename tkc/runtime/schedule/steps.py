@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from copy import copy
 from typing import Any, NamedTuple
 
+from ..graph.arithmetic import convert, row_major
+from ..graph.build import load_node, rebind, store_node
 from ..graph.nodes import (
     EFFECTS,
     TRUE,
@@ -19,16 +21,11 @@ from ..graph.nodes import (
     Nest,
     Node,
     constant,
-    convert,
     graph_nodes,
     in_order,
-    load_node,
     new_node,
-    rebind,
-    row_major,
-    store_node,
-    substituted,
 )
+from ..graph.rewrite import substituted
 from ..interface import FiredPass
 from .launches import Launch, Repeat, Step, TiledNest, buffers_of, written_by
 from .nest_stats import NestStats
@@ -116,7 +113,7 @@ class StepList:
 
     @contextmanager
     def repeated(self, count: int, note: str) -> Iterator[Node]:
-        counter, before = new_node("step", (), "int64", object(), (0, count - 1)), self.steps
+        counter, before = new_node("counter", (), "int64", object(), (0, count - 1)), self.steps
         self.steps = []
         yield counter
         once, each_turn = invariant_steps(self.steps, counter)

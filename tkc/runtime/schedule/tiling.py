@@ -13,29 +13,11 @@ import math
 from collections.abc import Mapping, Sequence
 from copy import copy
 
+from ..graph.arithmetic import compute, conjoin, convert, is_separable
+from ..graph.build import binder, rebind, reducer
 from ..graph.guards import with_tail_guard
-from ..graph.nodes import (
-    EFFECTS,
-    INT_HIGH,
-    TRUE,
-    ZERO,
-    Axis,
-    BinderInfo,
-    Node,
-    binder,
-    compute,
-    conjoin,
-    constant,
-    convert,
-    graph_nodes,
-    is_separable,
-    rebind,
-    reducer,
-    size_node,
-    substituted,
-    transform,
-    with_args,
-)
+from ..graph.nodes import EFFECTS, INT_HIGH, TRUE, ZERO, Axis, BinderInfo, Node, constant, graph_nodes, size_node
+from ..graph.rewrite import substituted, transform, with_args
 from .schedule import Tiling, ceil_div
 
 # How many terms one accumulator may take, at each level, for the promised accuracy.
@@ -43,7 +25,7 @@ LONGEST_CHAINS = {"float32": (256, 128, 128), "float64": (4096, 4096)}
 MOST_ADDENDS = 16
 
 
-def counted_in(count: Node, span: Node) -> Node:
+def ceil_div_node(count: Node, span: Node) -> Node:
     """The ceiling of `count / span`, without overflow."""
     return compute("add", compute("floordiv", compute("sub", compute("max", count, 0), 1), span), 1)
 
@@ -57,13 +39,13 @@ class Split:
 
     def __init__(self, axis: Axis, tiling: Tiling, thread: Axis | None, may_overlap: bool, exact: bool) -> None:
         """Unless `exact`, an axis that the tile divides is treated like any other, to share their code."""
-        span, steps = tiling.span, ceil_div(axis.extent, tiling.span)
+        span, tiles = tiling.span, ceil_div(axis.extent, tiling.span)
         self.axis, self.exact = axis, exact
-        self.steps = Axis(axis.detail, steps, exact=axis.exact) if steps > 1 else None
+        self.tiles = Axis(axis.detail, tiles, exact=axis.exact) if tiles > 1 else None
         uneven = axis.extent % span != 0 and axis.extent < INT_HIGH
         can_move_back = may_overlap and axis.exact and axis.extent > span and not tiling.rolled
         self.sticks_out, self.uneven = uneven and not can_move_back, uneven or (can_move_back and not exact)
-        self.start = self.own_start = compute("mul", self.steps or ZERO, span)
+        self.start = self.own_start = compute("mul", self.tiles or ZERO, span)
         if self.uneven and not self.sticks_out:
             self.start = compute("min", self.start, compute("sub", axis.count, span))
         self.deal_out(tiling, thread)
@@ -139,9 +121,9 @@ def retiled(node: Node, splits: Mapping[Axis, Split]) -> Node:
         if (split := splits.get(axis)) is None:
             own.append((axis, count))
             continue
-        if split.steps:
+        if split.tiles:
             own.append(
-                (split.steps, split.steps.count if axis.exact else counted_in(count, constant(split.tiling.span)))
+                (split.tiles, split.tiles.count if axis.exact else ceil_div_node(count, constant(split.tiling.span)))
             )
         for part in split.parts:
             if node.is_reducer and (split.tiling.vector or part is split.thread):
@@ -176,21 +158,21 @@ class Strip:
     def __init__(self, axis: Axis, piece: Axis, length: Node, may_be_even: bool = True) -> None:
         self.axis, self.piece, self.length = axis, piece, length
         even = may_be_even and axis.exact and piece.extent * length.low == axis.extent
-        self.step = Axis(axis.detail, length.low, exact=even)
-        self.step.typical = min(length.low, axis.typical)
+        self.index = Axis(axis.detail, length.low, exact=even)
+        self.index.typical = min(length.low, axis.typical)
 
     def within_piece(self, node: Node) -> Node:
         """The reducer or effect `node` over one piece of the axis."""
         start, place = compute("mul", self.piece, self.length), node.detail.axes.index(self.axis)
-        args = list(substituted(node.args, {self.axis: compute("add", start, self.step)}))
+        args = list(substituted(node.args, {self.axis: compute("add", start, self.index)}))
         rest = compute("min", compute("sub", args[3 + place], start), self.length)
-        args[3 + place] = self.length if self.step.exact else rest
-        axes = tuple(self.step if axis is self.axis else axis for axis in node.detail.axes)
+        args[3 + place] = self.length if self.index.exact else rest
+        axes = tuple(self.index if axis is self.axis else axis for axis in node.detail.axes)
         return binder(node.op, node.detail._replace(axes=axes), args[0], args[1], args[2], args[3:])
 
     def guarded_piece(self, node: Node) -> Node:
         """As `within_piece`, for a nest that is yet to be tiled, where a loop may run past its own count."""
-        position = compute("add", compute("mul", self.piece, self.length), self.step)
+        position = compute("add", compute("mul", self.piece, self.length), self.index)
         inside = compute("lt", position, self.axis.count)
         if inside is not TRUE:
             value, place, mask, *counts = with_tail_guard(node.args, self.axis, inside)
@@ -258,7 +240,7 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
                     strip = strips.setdefault((axis, length), Strip(axis, piece, constant(length)))
                     inner = strip.within_piece(rebind(node, axes[place:], counts[place:]))
                     outer_axes[-1] = strip.piece
-                    outer_counts[-1] = strip.piece.count if axis.exact else counted_in(counts[place], strip.length)
+                    outer_counts[-1] = strip.piece.count if axis.exact else ceil_div_node(counts[place], strip.length)
                 outer = binder("sum", node.detail._replace(axes=tuple(outer_axes)), inner, ZERO, TRUE, outer_counts)
                 return nested(outer, limits[1:]) if outer.op == "sum" else outer
             chain *= axis.extent

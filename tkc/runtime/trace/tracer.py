@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..graph.affine import strides_of
+from ..graph.arithmetic import compute, conjoin, convert, separable_sum
+from ..graph.build import load_node, rebind, store_node, update_node
 from ..graph.guards import at_most_one_stray, guarded
 from ..graph.nodes import (
     INT_HIGH,
@@ -23,22 +25,14 @@ from ..graph.nodes import (
     Nest,
     Node,
     absent,
-    compute,
-    conjoin,
     constant,
-    convert,
     graph_nodes,
     is_known,
-    load_node,
     new_node,
-    rebind,
-    separable_sum,
     size_node,
-    store_node,
-    substituted,
-    update_node,
     volume,
 )
+from ..graph.rewrite import substituted
 from .values import Value, as_value, where
 
 PINNED_DTYPES = {
@@ -125,8 +119,8 @@ class Tracer:
         """An index that runs in order, since its iterations read what earlier ones wrote."""
         ((name, stop),) = ranges.items()
         self.open.append(self.bounded(name, stop, "scan"))
-        step = Value(self.open[-1][0])
-        yield stop - 1 - step if backwards else step
+        index = Value(self.open[-1][0])
+        yield stop - 1 - index if backwards else index
         self.open.pop()
 
     def bounded(self, name: str, bounds: Any, kind: str) -> tuple[Axis, Node, Node]:
@@ -234,10 +228,10 @@ class Accumulator:
                 position = compute("add", compute("mul", position, 2**31 if axis.is_ragged else axis.count), axis)
             self.winner = reduced("arg" + self.op, term.re, position)
 
-    def absolute(self, steps: Node) -> Value:
+    def absolute(self, index: Node) -> Value:
         if self.start.re is ZERO:
-            return Value(steps)
-        return Value(steps) + self.start if steps.low >= 0 else where(Value(steps) < 0, -1, Value(steps) + self.start)
+            return Value(index)
+        return Value(index) + self.start if index.low >= 0 else where(Value(index) < 0, -1, Value(index) + self.start)
 
     @property
     def position(self) -> Value:
@@ -291,8 +285,8 @@ class Elements:
             for ragged in (one for one in position.free if one.is_ragged and strides_of(position)[one] == 1):
                 ragged.typical = max(extent // max(volume(position.free - {ragged}), 1), 1)  # rows share the axis out
             stride = tensor.strides[axis] if tensor.buffer else 0
-            step = constant(stride) if abs(stride) <= tensor.parts else size_node((tensor, axis), stride)
-            offset = compute("add", offset, compute("mul", position, step))
+            pitch = constant(stride) if abs(stride) <= tensor.parts else size_node((tensor, axis), stride)
+            offset = compute("add", offset, compute("mul", position, pitch))
         return offset, exists
 
     def __getitem__(self, subscripts: Any) -> Value:

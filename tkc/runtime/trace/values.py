@@ -15,7 +15,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..graph.nodes import Node, absent, compute, constant, convert
+from ..graph.arithmetic import compute, convert
+from ..graph.nodes import Node, absent, constant
 
 inf, nan = math.inf, math.nan
 ON_COMPLEX_VALUES: dict[str, Callable[..., Value]] = {}  # complex_math.py builds on this file, and fills it in

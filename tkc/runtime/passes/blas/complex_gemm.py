@@ -7,7 +7,8 @@ Precondition: both sums have the same axes and filter, and just these four facto
 
 from __future__ import annotations
 
-from ...graph.nodes import Node, buffer_of, compute, graph_nodes
+from ...graph.arithmetic import compute
+from ...graph.nodes import Node, buffer_of, graph_nodes
 from .gemm import Contraction, as_contraction
 
 SignedTerms = dict[tuple[Node, Node], int]  # pairs of factors, and the sign of their product

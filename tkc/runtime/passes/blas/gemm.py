@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...graph.affine import multiple_of, strides_of
+from ...graph.arithmetic import compute
+from ...graph.build import load_node, reducer
 from ...graph.nodes import (
     TRUE,
     ZERO,
@@ -19,16 +21,13 @@ from ...graph.nodes import (
     LoadInfo,
     Node,
     buffer_of,
-    compute,
     constant,
     graph_nodes,
     in_order,
-    load_node,
     offset_of,
-    reducer,
-    substituted,
     volume,
 )
+from ...graph.rewrite import substituted
 from ...graph.wide_sums import LONGEST_PLAIN_SUM
 from ...schedule.launches import Gemm, Matrix
 from ...schedule.schedule import ceil_div
@@ -60,13 +59,13 @@ def as_contraction(term: Node, axes: Sequence[Axis]) -> Contraction | None:
 
 def joint_stride(strides: dict[Axis, int | None], axes: Sequence[Axis]) -> int | None:
     """Of several axes taken as one, the first outermost."""
-    steps = [strides.get(axis) for axis in axes]
-    if not all(steps):
+    own = [strides.get(axis) for axis in axes]
+    if not all(own):
         return None
     chained = all(
-        outer == (inner or 0) * axis.extent for outer, inner, axis in zip(steps, steps[1:], axes[1:], strict=False)
+        outer == (inner or 0) * axis.extent for outer, inner, axis in zip(own, own[1:], axes[1:], strict=False)
     )
-    return (steps[-1] if steps else 0) if chained else None
+    return (own[-1] if own else 0) if chained else None
 
 
 def is_in_memory(accesses: RealParts) -> bool:
@@ -139,15 +138,15 @@ def plan_gemm(
     longest = min(BLAS_LONGEST_SUM[left[0].dtype], steps.tuning.blas_longest_sum) // width
     if k > longest >= 32:  # even pieces, each a multiple of 32
         longest = 32 * ceil_div(ceil_div(k, ceil_div(k, longest)), 32)
-    a_step, b_step = (1 if a.transposed else a.leading), (b.leading if b.transposed else 1)
+    a_stride, b_stride = (1 if a.transposed else a.leading), (b.leading if b.transposed else 1)
 
     def call(first: int, length: int, c: Matrix, pieces: int = 0, accumulates: bool = False) -> None:
         a_part, b_part = [
             matrix._replace(
-                start=compute("add", matrix.start, first * step * width),
-                batch_stride=longest * step if pieces else matrix.batch_stride,
+                start=compute("add", matrix.start, first * stride * width),
+                batch_stride=longest * stride if pieces else matrix.batch_stride,
             )
-            for matrix, step in ((a, a_step), (b, b_step))
+            for matrix, stride in ((a, a_stride), (b, b_stride))
         ]
         steps.steps.append(Gemm(name, a_part, b_part, c, (m, n, length, pieces or count), accumulates, width))
 

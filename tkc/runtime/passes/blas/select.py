@@ -11,21 +11,10 @@ from __future__ import annotations
 
 import math
 
-from ...graph.nodes import (
-    TRUE,
-    Nest,
-    Node,
-    alarm_node,
-    buffer_of,
-    compute,
-    in_order,
-    is_rectangular,
-    is_separable,
-    reducer,
-    replaced,
-    substituted,
-    volume,
-)
+from ...graph.arithmetic import compute, is_separable
+from ...graph.build import reducer, set_flag_node
+from ...graph.nodes import TRUE, Nest, Node, buffer_of, in_order, is_rectangular, volume
+from ...graph.rewrite import replaced, substituted
 from ...schedule.nest_stats import NestStats
 from ...schedule.steps import StepList
 from ..store.hoist import stored_bytes
@@ -74,7 +63,7 @@ def send_product_to_blas(steps: StepList, stats: NestStats) -> bool:
 
 
 def with_other_half(stats: NestStats, half: Node) -> tuple[list[Node], Contraction] | None:
-    if not any(use.is_load and buffer_of(use.node).is_complex for use in stats.uses):
+    if not any(access.is_load and buffer_of(access.node).is_complex for access in stats.accesses):
         return None
     return next(filter(None, (as_complex_product(half, other) for other in stats.binders)), None)
 
@@ -94,8 +83,8 @@ def plan_complex_product(steps: StepList, nest: Nest, sums: list[Node], product:
     """BLAS may turn an infinite part into a NaN in both, so a NaN has the nest run again without it."""
     re, im = plan_product_first(steps, nest, sums, product)
     flag, fresh = steps.new_flag(f"{nest.name}_has_nan"), {axis: axis.twin() for axis in in_order(re.free)}
-    alarm = alarm_node(flag, compute("or", compute("ne", re, re), compute("ne", im, im)))
-    steps.add(Nest(f"{nest.name}_check", tuple(fresh.values()), substituted([alarm], fresh)))
+    check = set_flag_node(flag, compute("or", compute("ne", re, re), compute("ne", im, im)))
+    steps.add(Nest(f"{nest.name}_check", tuple(fresh.values()), substituted([check], fresh)))
     with steps.only_if(flag):
         steps.add(nest._replace(name=f"{nest.name}_repair"))
 

@@ -1,4 +1,4 @@
-"""Carries out the `collect` effects of a tiled nest: each block sums a stretch of rows, into partial sums of its own.
+"""Carries out the `column_sum` effects of a tiled nest: each block sums a stretch of rows into its own partial sums.
 
 Where a block has no loop over the columns the sums stay in registers. Otherwise a CPU adds them up in memory.
 
@@ -14,24 +14,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...graph.nodes import (
-    ZERO,
-    Axis,
-    BinderInfo,
-    Node,
-    binder,
-    compute,
-    conditions_of,
-    conjoin,
-    graph_nodes,
-    new_node,
-    rebind,
-    reducer,
-    size_node,
-    transform,
-    update_node,
-    with_args,
-)
+from ...graph.arithmetic import compute, conditions_of, conjoin
+from ...graph.build import binder, rebind, reducer, update_node
+from ...graph.nodes import ZERO, Axis, BinderInfo, Node, graph_nodes, new_node, size_node
+from ...graph.rewrite import transform, with_args
 from ...loops.instructions import WARP
 from ...schedule.schedule import UNTILED, Schedule, ceil_div
 from ...schedule.steps import ScratchArray, StepList
@@ -79,9 +65,9 @@ def is_group(schedule: Schedule, axis: Axis) -> bool:
     return is_lowest and schedule.tilings[axis].threads.bit_count() == 1
 
 
-def with_aside(total: Node, effects: Sequence[Node]) -> Node:
+def with_fused_effects(total: Node, effects: Sequence[Node]) -> Node:
     """The sum, whose loop also carries out the effects."""
-    return with_args(total, [total.args[0], new_node("aside", tuple(effects), "bool"), *total.args[2:]])
+    return with_args(total, [total.args[0], new_node("fused_effects", tuple(effects), "bool"), *total.args[2:]])
 
 
 class ColumnSums:
@@ -99,11 +85,11 @@ class ColumnSums:
         self, grid: Sequence[Axis], effects: Sequence[Node], splits: Mapping[Axis, Split]
     ) -> tuple[list[Axis], tuple[Node, ...]]:
         """The grid and the effects of the launch."""
-        collected = [effect for effect in effects if effect.op == "collect"]
-        others = [effect for effect in effects if effect.op != "collect"]
-        stretch = loops_in_block(self.steps, self.schedule, self.summed, self.columns, len(collected))
+        sum_effects = [effect for effect in effects if effect.op == "column_sum"]
+        others = [effect for effect in effects if effect.op != "column_sum"]
+        stretch = loops_in_block(self.steps, self.schedule, self.summed, self.columns, len(sum_effects))
         assert stretch
-        loop_of = {axis: splits[axis].steps if axis in splits else axis for axis in self.schedule.order}
+        loop_of = {axis: splits[axis].tiles if axis in splits else axis for axis in self.schedule.order}
         row, *inside = (loop for axis in (stretch.axis, *stretch.inside) if (loop := loop_of[axis]))
         piece = Axis("stretch", ceil_div(row.extent, stretch.length), "block")
         grid = [piece if axis is row else axis for axis in grid if axis not in inside]
@@ -113,20 +99,20 @@ class ColumnSums:
         group = [split.thread for split in rows if split.thread and is_group(self.schedule, split.axis)]
         shares = [piece, *(loop for axis in self.summed if (loop := loop_of[axis]) in grid)]
         shares += [split.thread for split in rows if split.thread and split.thread not in group]
-        self.partials = [ScratchArray(f"{self.name}_partial", e.args[0], [*shares, *self.columns]) for e in collected]
+        self.partials = [ScratchArray(f"{self.name}_partial", e.args[0], [*shares, *self.columns]) for e in sum_effects]
         place = [*shares, *(splits[axis].index if axis in splits else axis for axis in self.columns)]
-        kept = [axis for axis in collected[0].detail.axes if axis not in parts]
+        kept = [axis for axis in sum_effects[0].detail.axes if axis not in parts]
         if inside or any(axis.kind == "loop" for axis in kept):
-            effects = self.added_in_memory(collected, others, parts, fresh, kept, place)
+            effects = self.added_in_memory(sum_effects, others, parts, fresh, kept, place)
             effects = [under([row, *inside], [axis.count for axis in (row, *inside)], effect) for effect in effects]
         else:
-            effects = self.kept_in_registers(collected, others, [row, *parts, *group], fresh, kept, place)
+            effects = self.kept_in_registers(sum_effects, others, [row, *parts, *group], fresh, kept, place)
         strip = Strip(row, piece, size_node(("length", piece), stretch.length), may_be_even=False)
         return grid, in_pieces(effects, [strip])
 
     def kept_in_registers(
         self,
-        collected: list[Node],
+        sum_effects: list[Node],
         others: list[Node],
         summed: list[Axis],
         fresh: Node,
@@ -135,14 +121,14 @@ class ColumnSums:
     ) -> list[Node]:
         stores: list[Node] = []
         leads = conjoin(*(compute("eq", axis, 0) for axis in summed if axis.kind == "threads"))
-        for effect, array in zip(collected, self.partials, strict=True):
+        for effect, array in zip(sum_effects, self.partials, strict=True):
             total, mask = summed_over(effect, summed, fresh, [] if stores else others)
             stores.append(rebind(array.store(total, place), kept, mask=conjoin(mask, leads)))
         return stores
 
     def added_in_memory(
         self,
-        collected: list[Node],
+        sum_effects: list[Node],
         others: list[Node],
         summed: list[Axis],
         fresh: Node,
@@ -151,7 +137,7 @@ class ColumnSums:
     ) -> list[Node]:
         self.steps.fill(f"{self.name}_clear", [array.buffer for array in self.partials], 0)
         updates = []
-        for effect, array in zip(collected, self.partials, strict=True):
+        for effect, array in zip(sum_effects, self.partials, strict=True):
             total, mask = summed_over(effect, summed, fresh, [])
             updates.append(rebind(update_node("sum", array.buffer, array.offset(place), total, mask), kept))
         loop = next((axis for axis in kept if axis.kind == "loop"), None)
@@ -159,13 +145,15 @@ class ColumnSums:
         if not sums or any(loop in effect.detail.axes for effect in others):
             return [*others, *updates]
         beside = [rebind(update, [axis for axis in kept if axis is not loop]) for update in updates]
-        return list(transform(others, given={sums[0]: with_aside(sums[0], beside)}))
+        return list(transform(others, given={sums[0]: with_fused_effects(sums[0], beside)}))
 
 
-def summed_over(effect: Node, axes: Sequence[Axis], fresh: Node, aside: Sequence[Node]) -> tuple[Node, Node]:
+def summed_over(effect: Node, axes: Sequence[Axis], fresh: Node, fused: Sequence[Node]) -> tuple[Node, Node]:
     """The sum of what the effect collects, and whether it is this thread's to write. Without rows it is 0."""
     own = tuple(axis for axis in axes if axis.kind not in ("lanes", "threads"))
     total = binder("sum", BinderInfo(own), effect.args[0], ZERO, fresh)
-    total = reducer("sum", [axis for axis in axes if axis not in own], with_aside(total, aside) if aside else total)
+    total = reducer(
+        "sum", [axis for axis in axes if axis not in own], with_fused_effects(total, fused) if fused else total
+    )
     of_rows = conditions_of(fresh)
     return total, conjoin(*(condition for condition in conditions_of(effect.args[2]) if condition not in of_rows))

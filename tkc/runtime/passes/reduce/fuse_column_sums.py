@@ -17,6 +17,8 @@ from functools import partial, reduce
 from itertools import permutations
 from typing import NamedTuple
 
+from ...graph.arithmetic import compute
+from ...graph.build import binder, rebind
 from ...graph.nodes import (
     TRUE,
     ZERO,
@@ -24,25 +26,20 @@ from ...graph.nodes import (
     BinderInfo,
     Nest,
     Node,
-    binder,
-    compute,
     constant,
     graph_nodes,
     in_order,
     is_long_reducer,
     is_rectangular,
-    rebind,
-    replaced,
-    substituted,
-    transform,
     volume,
 )
+from ...graph.rewrite import replaced, substituted, transform
 from ...schedule.apply import add_launch, choose_schedule
 from ...schedule.nest_stats import operation_cost, trips
 from ...schedule.schedule import Schedule
 from ...schedule.steps import StepList, structure_of
 from ..row_loops import keeps_rows_together, nests_of_rows, row_constants, with_short_rows_unrolled
-from ..speculate_mulz import Repair
+from ..speculate_mulz import MulzSpeculation
 from ..store.hoist import repeated_values
 from ..tidy_axes import with_axes_tidied
 from .column_partials import ColumnSums, loops_in_block
@@ -50,49 +47,51 @@ from .column_partials import ColumnSums, loops_in_block
 LOAD_COST = 10  # in additions, of reading a term from memory again
 
 
-class Ride(NamedTuple):
-    host: Nest
-    rider: Nest
+class Fusion(NamedTuple):
+    row_nest: Nest
+    sum_nest: Nest
     places: dict[Axis, Axis]  # the host's axis for each of the rider's
 
 
-def plan_with_rider(steps: StepList, first: Nest, second: Nest) -> bool:
+def plan_fused_pair(steps: StepList, first: Nest, second: Nest) -> bool:
     """Plans both nests, if one can ride in the other and is likely to gain by it."""
     if not all(map(is_plain_definition, (first, second))) or not reads_of(first) & reads_of(second):
         return False
     nests = [flattened(steps, nest) for nest in (first, second)]
-    rides = list(rides_of(steps, *nests)) or list(rides_of(steps, *nests[::-1]))
-    ride = max(rides, key=lambda ride: shared_work(steps, ride), default=None)
-    if not ride or not shared_work(steps, ride) or repeated_values(steps, stats := steps.stats(ride.host)):
+    fusions = list(fusions_of(steps, *nests)) or list(fusions_of(steps, *nests[::-1]))
+    fusion = max(fusions, key=lambda fusion: shared_work(steps, fusion), default=None)
+    if not fusion or not shared_work(steps, fusion) or repeated_values(steps, stats := steps.stats(fusion.row_nest)):
         return False
-    if any(effect.detail.axes for effect in ride.host.effects) and not keeps_rows_together(steps, stats):
-        return ride.host is nests[0] and plan_after_split(steps, ride.host, second)
-    if ride.rider is nests[0] and reads_of(ride.host) & {effect.detail.target for effect in ride.rider.effects}:
+    if any(effect.detail.axes for effect in fusion.row_nest.effects) and not keeps_rows_together(steps, stats):
+        return fusion.row_nest is nests[0] and plan_after_split(steps, fusion.row_nest, second)
+    if fusion.sum_nest is nests[0] and reads_of(fusion.row_nest) & {
+        effect.detail.target for effect in fusion.sum_nest.effects
+    }:
         return False
-    repair = Repair(steps, [steps.stats(nest) for nest in ride[:2]])
-    ride = Ride(repair.plain[0], repair.plain[1], ride.places)
-    if schedule := joint_schedule(steps, ride):
-        plan_ride(steps, ride, schedule)
-        repair.finish()
+    speculation = MulzSpeculation(steps, [steps.stats(nest) for nest in fusion[:2]])
+    fusion = Fusion(speculation.plain[0], speculation.plain[1], fusion.places)
+    if schedule := joint_schedule(steps, fusion):
+        plan_fusion(steps, fusion, schedule)
+        speculation.finish()
     return bool(schedule)
 
 
-def plan_after_split(steps: StepList, host: Nest, rider: Nest) -> bool:
+def plan_after_split(steps: StepList, row_nest: Nest, sum_nest: Nest) -> bool:
     """The rider goes with the rows, once they are a nest of their own."""
-    rows = [effect for effect in host.effects if effect.detail.axes]
-    if len({effect.detail.axes for effect in rows}) > 1 or any(map(is_long_reducer, row_constants(rows, host)[1])):
+    rows = [effect for effect in row_nest.effects if effect.detail.axes]
+    if len({effect.detail.axes for effect in rows}) > 1 or any(map(is_long_reducer, row_constants(rows, row_nest)[1])):
         return False
-    (flat,) = nests_of_rows(steps, host, rows)
+    (flat,) = nests_of_rows(steps, row_nest, rows)
     values = repeated_values(steps, steps.stats(flat))
-    if values and all(node.free == frozenset(host.outer) for node in values):
-        flat = replaced(flat, steps.materialise(f"{host.name}_shared", values))
-    if not plan_with_rider(steps, flat, rider):
+    if values and all(node.free == frozenset(row_nest.outer) for node in values):
+        flat = replaced(flat, steps.materialise(f"{row_nest.name}_shared", values))
+    if not plan_fused_pair(steps, flat, sum_nest):
         steps.add(flat)
-        steps.add(rider)
+        steps.add(sum_nest)
     return True
 
 
-def plan_with_own_sums_riding(steps: StepList, nest: Nest) -> bool:
+def plan_fused_with_own_sums(steps: StepList, nest: Nest) -> bool:
     """Likewise for a nest that has both, as an elementwise gradient and that of its bias are."""
     rows = [effect for effect in nest.effects if effect.detail.axes]
     sums = [effect for effect in nest.effects if not effect.detail.axes]
@@ -101,8 +100,8 @@ def plan_with_own_sums_riding(steps: StepList, nest: Nest) -> bool:
     if not is_plain_definition(nest):
         return False
     fresh = {axis: axis.twin() for axis in (*rows[0].detail.axes, *nest.outer)}
-    host = Nest(nest.name, tuple(fresh.values()), substituted([rebind(effect, ()) for effect in rows], fresh))
-    return plan_with_rider(steps, host, nest._replace(effects=tuple(sums)))
+    row_nest = Nest(nest.name, tuple(fresh.values()), substituted([rebind(effect, ()) for effect in rows], fresh))
+    return plan_fused_pair(steps, row_nest, nest._replace(effects=tuple(sums)))
 
 
 def is_plain_definition(nest: Nest) -> bool:
@@ -141,38 +140,40 @@ def flattened(steps: StepList, nest: Nest) -> Nest:
     return with_axes_tidied(nest._replace(effects=transform(nest.effects, spelled_out)))
 
 
-def column_sums(rider: Nest) -> list[Node]:
+def column_sums(sum_nest: Nest) -> list[Node]:
     """Its outermost sums over the longest axes."""
-    top = [node for node in graph_nodes(rider.effects) if node.is_reducer and node.free <= set(rider.outer)]
+    top = [node for node in graph_nodes(sum_nest.effects) if node.is_reducer and node.free <= set(sum_nest.outer)]
     axes = max((node.detail.axes for node in top), key=volume, default=())
     return [node for node in top if node.detail.axes == axes]
 
 
-def rides_of(steps: StepList, host: Nest, rider: Nest) -> Iterator[Ride]:
+def fusions_of(steps: StepList, row_nest: Nest, sum_nest: Nest) -> Iterator[Fusion]:
     """Each way in which the rider sums along some of the host's parallel axes, and keeps the others and one row's."""
-    sums = column_sums(rider)
-    if not 0 < len(sums) <= steps.tuning.most_fused_sums or any(effect.detail.axes for effect in rider.effects):
+    sums = column_sums(sum_nest)
+    if not 0 < len(sums) <= steps.tuning.most_fused_sums or any(effect.detail.axes for effect in sum_nest.effects):
         return
-    others = [node for node in graph_nodes(rider.effects) if is_long_reducer(node) and node not in sums]
+    others = [node for node in graph_nodes(sum_nest.effects) if is_long_reducer(node) and node not in sums]
     if others or any(node.op != "sum" or not set(sums).isdisjoint(graph_nodes(node.args)) for node in sums):
         return
-    own = [*sums[0].detail.axes, *rider.outer]
-    binders = [node for node in graph_nodes(host.effects) if isinstance(node.detail, BinderInfo)]
-    rows = [node.detail.axes for node in binders[::-1] if len(node.detail.axes) == 1 and node.free <= set(host.outer)]
+    own = [*sums[0].detail.axes, *sum_nest.outer]
+    binders = [node for node in graph_nodes(row_nest.effects) if isinstance(node.detail, BinderInfo)]
+    rows = [
+        node.detail.axes for node in binders[::-1] if len(node.detail.axes) == 1 and node.free <= set(row_nest.outer)
+    ]
     for row in dict.fromkeys([(), *rows]):
-        theirs = [*host.outer, *row]
+        theirs = [*row_nest.outer, *row]
         for order in permutations(theirs) if len(theirs) == len(own) <= 4 else ():
             places = dict(zip(own, order, strict=True))
-            is_summed_in_parallel = all(places[axis] in host.outer for axis in sums[0].detail.axes)
+            is_summed_in_parallel = all(places[axis] in row_nest.outer for axis in sums[0].detail.axes)
             if is_summed_in_parallel and all(axis.extent == place.extent for axis, place in places.items()):
-                yield Ride(host, rider, places)
+                yield Fusion(row_nest, sum_nest, places)
 
 
-def terms_in_host(ride: Ride) -> tuple[Node, ...]:
+def terms_in_row_nest(fusion: Fusion) -> tuple[Node, ...]:
     """The term and the mask of each sum in turn, made of the host's own values where it has them."""
-    own = [node for node in graph_nodes(ride.host.effects) if node.is_reducer and not is_long_reducer(node)]
+    own = [node for node in graph_nodes(fusion.row_nest.effects) if node.is_reducer and not is_long_reducer(node)]
     known = {(node.free, structure_of(node, in_order(node.free))): node for node in own}
-    stored = {(e.detail.target, e.args[1]): e.args[0] for e in ride.host.effects if e.args[2] is TRUE}
+    stored = {(e.detail.target, e.args[1]): e.args[0] for e in fusion.row_nest.effects if e.args[2] is TRUE}
 
     def rule(node: Node) -> Node:
         if node.is_reducer:
@@ -180,61 +181,65 @@ def terms_in_host(ride: Ride) -> tuple[Node, ...]:
         is_whole_read = node.op == "load" and node.args[1] is TRUE
         return stored.get((node.detail.buffer, node.args[0]), node) if is_whole_read else node
 
-    parts = [part for node in column_sums(ride.rider) for part in (node.args[0], node.args[2])]
-    return transform(substituted(parts, ride.places), rule)
+    parts = [part for node in column_sums(fusion.sum_nest) for part in (node.args[0], node.args[2])]
+    return transform(substituted(parts, fusion.places), rule)
 
 
-def shared_work(steps: StepList, ride: Ride) -> float:
+def shared_work(steps: StepList, fusion: Fusion) -> float:
     """For each term, in additions. It is 0 unless the terms are costly or come from memory, and all can be had."""
-    terms, everywhere = list(graph_nodes(terms_in_host(ride))), frozenset(ride.places.values())
-    written = {effect.detail.target for effect in ride.host.effects}
-    row = everywhere.difference(ride.host.outer)
+    terms, everywhere = list(graph_nodes(terms_in_row_nest(fusion))), frozenset(fusion.places.values())
+    written = {effect.detail.target for effect in fusion.row_nest.effects}
+    row = everywhere.difference(fusion.row_nest.outer)
     if any(node.op == "load" and node.detail.buffer in written for node in terms):
         return 0
     if any(is_long_reducer(node) for node in terms) and row.isdisjoint(
-        a for e in ride.host.effects for a in e.detail.axes
+        a for e in fusion.row_nest.effects for a in e.detail.axes
     ):
         return 0
     if any(node.is_reducer and row.intersection(node.detail.axes) for node in terms):
         return 0
-    theirs = set(graph_nodes(ride.host.effects))
+    theirs = set(graph_nodes(fusion.row_nest.effects))
     shared = [node for node in terms if node in theirs and node.free >= everywhere]
     work = sum(LOAD_COST if node.op == "load" else operation_cost(node) for node in shared)
     return work if work >= steps.tuning.least_shared_cost else 0
 
 
-def joint_nest(ride: Ride) -> Nest:
+def joint_nest(fusion: Fusion) -> Nest:
     """A filter goes into its term: as the effect's mask, it could leave a partial sum unwritten."""
-    parts = terms_in_host(ride)
-    row = tuple(place for place in ride.places.values() if place not in ride.host.outer)
-    column = reduce(partial(compute, "add"), axes_of(ride)[1], ZERO)
+    parts = terms_in_row_nest(fusion)
+    row = tuple(place for place in fusion.places.values() if place not in fusion.row_nest.outer)
+    column = reduce(partial(compute, "add"), axes_of(fusion)[1], ZERO)
     pairs = zip(parts[::2], parts[1::2], strict=True)
     terms = [compute("select", mask, term, constant(0, term.dtype)) for term, mask in pairs]
-    collected = [
-        binder("collect", BinderInfo(row, part=number), term, column, TRUE) for number, term in enumerate(terms)
+    sum_effects = [
+        binder("column_sum", BinderInfo(row, part=number), term, column, TRUE) for number, term in enumerate(terms)
     ]
-    return Nest(f"{ride.host.name}_with_sums", ride.host.outer, (*ride.host.effects, *collected))
+    return Nest(f"{fusion.row_nest.name}_with_sums", fusion.row_nest.outer, (*fusion.row_nest.effects, *sum_effects))
 
 
-def axes_of(ride: Ride) -> tuple[Sequence[Axis], Sequence[Axis]]:
+def axes_of(fusion: Fusion) -> tuple[Sequence[Axis], Sequence[Axis]]:
     """Of the host: those that are summed over, and the columns."""
-    summed = column_sums(ride.rider)[0].detail.axes
-    return [ride.places[axis] for axis in summed], [ride.places[axis] for axis in ride.rider.outer]
+    summed = column_sums(fusion.sum_nest)[0].detail.axes
+    return [fusion.places[axis] for axis in summed], [fusion.places[axis] for axis in fusion.sum_nest.outer]
 
 
-def joint_schedule(steps: StepList, ride: Ride) -> Schedule | None:
-    if not shared_work(steps, ride):
+def joint_schedule(steps: StepList, fusion: Fusion) -> Schedule | None:
+    if not shared_work(steps, fusion):
         return None
-    schedule = choose_schedule(steps, steps.stats(joint_nest(ride)))
-    summed, columns = axes_of(ride)
-    if not loops_in_block(steps, schedule, summed, columns, len(column_sums(ride.rider))):
+    schedule = choose_schedule(steps, steps.stats(joint_nest(fusion)))
+    summed, columns = axes_of(fusion)
+    if not loops_in_block(steps, schedule, summed, columns, len(column_sums(fusion.sum_nest))):
         return None
-    apart = sum(choose_schedule(steps, steps.stats(nest)).cycles for nest in ride[:2])
+    apart = sum(choose_schedule(steps, steps.stats(nest)).cycles for nest in fusion[:2])
     pays = schedule.cycles < steps.tuning.fusion_gain * apart and trips(schedule.tilings, summed) > 1
-    return schedule if steps.decide("fuse_column_sums", ride.host, pays) else None
+    return schedule if steps.decide("fuse_column_sums", fusion.row_nest, pays) else None
 
 
-def plan_ride(steps: StepList, ride: Ride, schedule: Schedule) -> None:
-    sums = ColumnSums(steps, schedule, ride.rider.name, *axes_of(ride))
-    add_launch(steps, joint_nest(ride), schedule, {}, sums.regrouped)
-    steps.add(replaced(ride.rider, dict(zip(column_sums(ride.rider), sums.totals(ride.rider.outer), strict=True))))
+def plan_fusion(steps: StepList, fusion: Fusion, schedule: Schedule) -> None:
+    sums = ColumnSums(steps, schedule, fusion.sum_nest.name, *axes_of(fusion))
+    add_launch(steps, joint_nest(fusion), schedule, {}, sums.regrouped)
+    steps.add(
+        replaced(
+            fusion.sum_nest, dict(zip(column_sums(fusion.sum_nest), sums.totals(fusion.sum_nest.outer), strict=True))
+        )
+    )

@@ -8,7 +8,10 @@ the first of equals and the first NaN, and a term has the same bits in both.
 
 from __future__ import annotations
 
-from ...graph.nodes import TRUE, Axis, Nest, Node, compute, reducer, replaced, substituted
+from ...graph.arithmetic import compute
+from ...graph.build import reducer
+from ...graph.nodes import TRUE, Axis, Nest, Node
+from ...graph.rewrite import replaced, substituted
 from ...schedule.nest_stats import NestStats
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
@@ -17,7 +20,7 @@ from ...schedule.tiling import winning_value
 
 def with_winners_found_in_groups(steps: StepList, stats: NestStats) -> Nest:
     size, fewest = steps.tuning.argmin_group, steps.tuning.least_grouped_terms
-    streamed = {axis for use in stats.uses if use.is_load and use.is_streamed for axis in use.strides}
+    streamed = {axis for access in stats.accesses if access.is_load and access.is_streamed for axis in access.strides}
     grouped: dict[Node, Node] = {}
     for node in stats.top:
         if not node.op.startswith("arg") or node.args[2] is not TRUE or node.volatile or len(node.detail.axes) > 1:

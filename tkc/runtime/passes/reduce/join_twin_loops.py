@@ -5,19 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import combinations
 
-from ...graph.nodes import (
-    SMALL_EXTENT,
-    Axis,
-    BinderInfo,
-    Nest,
-    Node,
-    graph_nodes,
-    is_rectangular,
-    rebind,
-    reducer,
-    transform,
-    volume,
-)
+from ...graph.build import rebind, reducer
+from ...graph.nodes import SMALL_EXTENT, Axis, BinderInfo, Nest, Node, graph_nodes, is_rectangular, volume
+from ...graph.rewrite import transform
 from ..factor_sums import factored
 
 

@@ -18,37 +18,33 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ...graph.arithmetic import compute, convert
+from ...graph.build import reducer
 from ...graph.nodes import (
     TRUE,
     Axis,
     Node,
-    compute,
     constant,
-    convert,
     graph_nodes,
     in_order,
     is_long_reducer,
     is_rectangular,
-    reducer,
-    replaced,
     size_node,
-    substituted,
-    transform,
     volume,
-    with_args,
 )
+from ...graph.rewrite import replaced, substituted, transform, with_args
 from ...schedule.nest_stats import NestStats
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
 
 
-class Waves(NamedTuple):
+class DependentReducers(NamedTuple):
     first: Node  # a sum or a maximum of the terms
     second: Node  # the sum of their squares, or of their exponentials, about `centre`
     centre: Node
 
 
-def waves_of(stats: NestStats) -> Waves | None:
+def dependent_reducers(stats: NestStats) -> DependentReducers | None:
     plain = [n for n in stats.top if is_long_reducer(n) and is_rectangular(n) and n.args[2] is TRUE and not n.volatile]
     for second in (node for node in plain if node.op == "sum" and "float" in node.dtype):
         term = second.args[0]
@@ -58,7 +54,7 @@ def waves_of(stats: NestStats) -> Waves | None:
             value, centre = gap.args
             first = reducer(op, second.detail.axes, value)
             if first in plain and first in graph_nodes([centre]) and is_own_centre(centre, first):
-                return Waves(first, second, centre)
+                return DependentReducers(first, second, centre)
     return None
 
 
@@ -83,29 +79,35 @@ def is_own_centre(centre: Node, first: Node) -> bool:
     return count.op == "cast" and count.args[0].low == count.args[0].high == volume(first.detail.axes)
 
 
-def plan_waves_in_pieces(steps: StepList, stats: NestStats) -> bool:
-    if len(stats.top) < 2 or not (waves := waves_of(stats)):
+def plan_single_pass(steps: StepList, stats: NestStats) -> bool:
+    if len(stats.top) < 2 or not (reducers := dependent_reducers(stats)):
         return False
-    axes, below = waves.first.detail.axes, set(graph_nodes(waves.first.args))
-    uses = [use for use in stats.uses if use.node in below and use.is_streamed and use.strides.keys() >= set(axes)]
-    use = max(uses, key=lambda use: use.footprint, default=None)
-    if not use or any(map(is_long_reducer, below)) or use.footprint < steps.tuning.cached_bytes:
+    axes, below = reducers.first.detail.axes, set(graph_nodes(reducers.first.args))
+    accesses = [
+        access
+        for access in stats.accesses
+        if access.node in below and access.is_streamed and access.strides.keys() >= set(axes)
+    ]
+    access = max(accesses, key=lambda access: access.footprint, default=None)
+    if not access or any(map(is_long_reducer, below)) or access.footprint < steps.tuning.cached_bytes:
         return False
-    is_contiguous = use.strides[axes[-1]] in (1, 2)
+    is_contiguous = access.strides[axes[-1]] in (1, 2)
     are_many = volume(stats.nest.outer) >= steps.tuning.fewest_rows
-    if is_contiguous and are_many and volume(axes) * use.itemsize <= steps.tuning.cached_row_bytes:
+    if is_contiguous and are_many and volume(axes) * access.itemsize <= steps.tuning.cached_row_bytes:
         return False
     length = steps.tuning.piece_terms[is_contiguous]
     if volume(axes) < 4 * length or (is_contiguous and 8 * axes[-1].extent < length):
         return False
-    merged = merged_pieces(steps, stats.nest.name, waves, min(length, axes[-1].extent), is_contiguous)
+    merged = merged_pieces(steps, stats.nest.name, reducers, min(length, axes[-1].extent), is_contiguous)
     steps.add(replaced(stats.nest, merged))
     return True
 
 
-def merged_pieces(steps: StepList, name: str, waves: Waves, length: int, is_contiguous: bool) -> dict[Node, Node]:
+def merged_pieces(
+    steps: StepList, name: str, reducers: DependentReducers, length: int, is_contiguous: bool
+) -> dict[Node, Node]:
     """What stands for the two reducers. The last piece overlaps the one before, whose terms it leaves out."""
-    first, second, centre = waves
+    first, second, centre = reducers
     *others, axis = first.detail.axes
     piece, member = Axis("piece", ceil_div(axis.extent, length)), Axis(axis.detail, length)
     size, dtype = size_node(("length", member), length), first.dtype

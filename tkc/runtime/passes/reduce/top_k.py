@@ -11,26 +11,10 @@ from __future__ import annotations
 
 import math
 
-from ...graph.nodes import (
-    TRUE,
-    ZERO,
-    Axis,
-    BinderInfo,
-    Nest,
-    Node,
-    binder,
-    compute,
-    conjoin,
-    constant,
-    graph_nodes,
-    identity_of,
-    in_order,
-    reducer,
-    replaced,
-    size_node,
-    substituted,
-    volume,
-)
+from ...graph.arithmetic import compute, conjoin, identity_of
+from ...graph.build import binder, reducer
+from ...graph.nodes import TRUE, ZERO, Axis, BinderInfo, Nest, Node, constant, graph_nodes, in_order, size_node, volume
+from ...graph.rewrite import replaced, substituted
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import ScratchArray, StepList
 from ...schedule.tiling import Strip, winning_value

@@ -17,6 +17,8 @@ from functools import partial
 from itertools import permutations
 from typing import Any, NamedTuple
 
+from ...graph.arithmetic import compute, convert
+from ...graph.build import load_node, rebind
 from ...graph.nodes import (
     TRUE,
     Axis,
@@ -24,21 +26,14 @@ from ...graph.nodes import (
     LoadInfo,
     Nest,
     Node,
-    compute,
     constant,
-    convert,
     graph_nodes,
     in_order,
     is_long_reducer,
     is_rectangular,
-    load_node,
-    rebind,
-    replaced,
-    substituted,
-    transform,
     volume,
-    with_detail,
 )
+from ...graph.rewrite import replaced, substituted, transform, with_detail
 from ...graph.triangular import needed_where, signature_of, support_of
 from ...schedule.nest_stats import NestStats
 from ...schedule.steps import ScratchArray, StepList, structure_of

@@ -9,34 +9,24 @@ mask does not depend. The nest does not write the array.
 from __future__ import annotations
 
 from ...graph.affine import strides_of
-from ...graph.nodes import (
-    ZERO,
-    Axis,
-    Nest,
-    Node,
-    compute,
-    conjoin,
-    graph_nodes,
-    load_node,
-    replaced,
-    size_node,
-    substituted,
-    volume,
-)
-from ...loops.instructions import LONGEST_STEP
+from ...graph.arithmetic import compute, conjoin
+from ...graph.build import load_node
+from ...graph.nodes import ZERO, Axis, Nest, Node, graph_nodes, size_node, volume
+from ...graph.rewrite import replaced, substituted
+from ...loops.instructions import LONGEST_LANE_STRIDE
 from ...schedule.nest_stats import NestStats
 from ...schedule.steps import StepList
 
 
 def with_picked_rows_contiguous(steps: StepList, stats: NestStats) -> Nest:
-    if not any(use.is_load and None in use.strides.values() for use in stats.uses):
+    if not any(access.is_load and None in access.strides.values() for access in stats.accesses):
         return stats.nest
     loads: dict[Node, Node] = {}
-    for use in (use for use in stats.uses if use.is_load and not use.node.volatile):
-        reads = volume(use.loops)
-        is_worth_it = reads * use.itemsize >= use.node.detail.buffer.nbytes and steps.is_worthwhile(reads, 0.2)
-        if is_worth_it and (row := far_row(use.node)):
-            loads[use.node] = from_copy(steps, stats.nest.name, use.node, *row)
+    for access in (access for access in stats.accesses if access.is_load and not access.node.volatile):
+        reads = volume(access.loops)
+        is_worth_it = reads * access.itemsize >= access.node.detail.buffer.nbytes and steps.is_worthwhile(reads, 0.2)
+        if is_worth_it and (row := far_row(access.node)):
+            loads[access.node] = from_copy(steps, stats.nest.name, access.node, *row)
     return replaced(stats.nest, loads)
 
 
@@ -48,15 +38,15 @@ def far_row(load: Node) -> tuple[Axis, int] | None:
         return None
     axis, stride = linear[0]
     is_whole = axis.exact and axis.extent > 1 and axis not in mask.free
-    is_far = stride > LONGEST_STEP and 0 <= buffer.last - buffer.first - stride * (axis.extent - 1) < stride
+    is_far = stride > LONGEST_LANE_STRIDE and 0 <= buffer.last - buffer.first - stride * (axis.extent - 1) < stride
     return linear[0] if is_whole and is_far else None
 
 
 def from_copy(steps: StepList, name: str, load: Node, axis: Axis, stride: int) -> Node:
     (offset, mask), buffer = load.args, load.detail.buffer
-    first, step = size_node((buffer, "first"), buffer.first), size_node((buffer, "stride"), stride)
+    first, stride = size_node((buffer, "first"), buffer.first), size_node((buffer, "stride"), stride)
     row, column = Axis("row", buffer.last - buffer.first - stride * (axis.extent - 1) + 1), axis.twin()
-    element = load_node(load.detail, compute("add", compute("add", first, row), compute("mul", column, step)))
+    element = load_node(load.detail, compute("add", compute("add", first, row), compute("mul", column, stride)))
     copy = steps.materialise(f"{name}_rows", [element], [row, column])[element]
     picked = compute("sub", substituted([offset], {axis: ZERO})[0], first)
     inside = conjoin(mask, compute("ge", picked, 0), compute("lt", picked, row.count))

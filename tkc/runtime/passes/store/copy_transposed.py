@@ -18,23 +18,23 @@ from ...trace.tracer import Tensor
 def is_transposed(tensor: Tensor) -> bool:
     if not tensor.given or not tensor.buffer:
         return False
-    steps = [abs(stride) for stride, extent in zip(tensor.strides, tensor.shape, strict=True) if extent > 1]
-    return len(steps) > 1 and all(steps) and steps[-1] > min(steps)
+    strides = [abs(stride) for stride, extent in zip(tensor.strides, tensor.shape, strict=True) if extent > 1]
+    return len(strides) > 1 and all(strides) and strides[-1] > min(strides)
 
 
-def fastest_axis(use: AccessStats) -> Axis | None:
-    return min(use.strides, key=lambda axis: abs(use.strides[axis] or 0) or use.footprint, default=None)
+def fastest_axis(access: AccessStats) -> Axis | None:
+    return min(access.strides, key=lambda axis: abs(access.strides[axis] or 0) or access.footprint, default=None)
 
 
-def often_turned(tensors: Sequence[Tensor], nests: Sequence[Nest], target: Target) -> set[str]:
+def often_read_transposed(tensors: Sequence[Tensor], nests: Sequence[Nest], target: Target) -> set[str]:
     """The slots of those that several loops read beside an array of their size in another order."""
     slots = {t.buffer: t.slot for t in tensors if t.buffer and t.buffer.nbytes > target.tuning.least_transposed_bytes}
     passes: dict[Buffer, set[frozenset[Axis]]] = {buffer: set() for buffer in slots}
     for nest in nests if slots else ():
-        uses = [use for use in target.stats(nest).uses if use.is_streamed]
-        others = [use for use in uses if buffer_of(use.node) not in slots]
-        for use in (use for use in uses if buffer_of(use.node) in slots):
-            alike = (other for other in others if other.strides.keys() == use.strides.keys())
-            if any(fastest_axis(other) is not fastest_axis(use) for other in alike):
-                passes[buffer_of(use.node)].add(frozenset(use.strides))
+        accesses = [access for access in target.stats(nest).accesses if access.is_streamed]
+        others = [access for access in accesses if buffer_of(access.node) not in slots]
+        for access in (access for access in accesses if buffer_of(access.node) in slots):
+            alike = (other for other in others if other.strides.keys() == access.strides.keys())
+            if any(fastest_axis(other) is not fastest_axis(access) for other in alike):
+                passes[buffer_of(access.node)].add(frozenset(access.strides))
     return {slots[buffer] for buffer, loops in passes.items() if len(loops) > 1}

@@ -12,7 +12,9 @@ from collections.abc import Iterator, Sequence
 from itertools import permutations
 
 from ...graph.affine import strides_of
-from ...graph.nodes import TRUE, ZERO, Axis, Node, compute, graph_nodes, in_order, replaced, substituted, volume
+from ...graph.arithmetic import compute
+from ...graph.nodes import TRUE, ZERO, Axis, Node, graph_nodes, in_order, volume
+from ...graph.rewrite import replaced, substituted
 from ...schedule.nest_stats import AccessStats, NestStats
 from ...schedule.steps import StepList
 
@@ -30,44 +32,44 @@ def sliding_pair(load: Node) -> tuple[Axis, Axis, int] | None:
     """Two axes that the read knows only as `first + ratio * second`, which meets some values more than once."""
     parts = list(linear_parts(load.args))
     for first, second in permutations(in_order(load.free), 2):
-        steps = [(part.get(first) or 0, part.get(second) or 0) for part in parts]
-        ratio = next((far // near for near, far in steps if near), 0)
-        if 0 < abs(ratio) < first.extent and all(far == ratio * near for near, far in steps):
+        strides = [(part.get(first) or 0, part.get(second) or 0) for part in parts]
+        ratio = next((far // near for near, far in strides if near), 0)
+        if 0 < abs(ratio) < first.extent and all(far == ratio * near for near, far in strides):
             return first, second, ratio
     return None
 
 
-def bordered(use: AccessStats) -> tuple[Node, dict[Axis, Node]]:
+def bordered(access: AccessStats) -> tuple[Node, dict[Axis, Node]]:
     """The read over one axis for each sliding pair, and what those axes stand for."""
-    load = use.node
+    load = access.node
     positions: dict[Axis, Node] = {}
     while load.op == "load" and (pair := sliding_pair(load)):
         first, second, ratio = pair
         start = ZERO if ratio > 0 else compute("sub", second.count, 1)
         whole = Axis(first.detail, first.extent + abs(ratio) * (second.extent - 1))
         (load,) = substituted([load], {first: whole, second: start})
-        step = compute("mul", compute("sub", positions.pop(second, second), start), ratio)
-        positions[whole] = compute("add", positions.pop(first, first), step)
+        shift = compute("mul", compute("sub", positions.pop(second, second), start), ratio)
+        positions[whole] = compute("add", positions.pop(first, first), shift)
     return load, positions
 
 
 def copy_windowed_arrays(steps: StepList, stats: NestStats) -> bool:
     """Plan the nest with such a copy made first, if one is worth it."""
-    for use in stats.uses:
-        if not use.is_plain or steps.gate or not all(axis.exact for axis in use.node.free):
+    for access in stats.accesses:
+        if not access.is_plain or steps.gate or not all(axis.exact for axis in access.node.free):
             continue
-        is_bent = None in strides_of(use.node.args[0]).values()
-        is_masked = use.node.args[1] is not TRUE and steps.tuning.copies_masked_windows
-        if not (is_bent or is_masked) or any(node.op == "check" for node in graph_nodes(use.node.args)):
+        is_bent = None in strides_of(access.node.args[0]).values()
+        is_masked = access.node.args[1] is not TRUE and steps.tuning.copies_masked_windows
+        if not (is_bent or is_masked) or any(node.op == "check" for node in graph_nodes(access.node.args)):
             continue
-        load, positions = bordered(use)
+        load, positions = bordered(access)
         size = volume(load.free)
         reads = steps.tuning.least_window_reads
-        is_worth_it = volume(use.loops) >= reads * size and steps.is_worthwhile(size, 0.02)
-        if positions and load.op == "load" and is_worth_it and size * use.itemsize <= 2 * steps.budget:
+        is_worth_it = volume(access.loops) >= reads * size and steps.is_worthwhile(size, 0.02)
+        if positions and load.op == "load" and is_worth_it and size * access.itemsize <= 2 * steps.budget:
             strides = strides_of(load.args[0], roughly=True)
             axes = sorted(in_order(load.free), key=lambda axis: -abs(strides.get(axis) or 0))
             copy = steps.materialise(f"{stats.nest.name}_bordered", [load], axes)[load]
-            steps.add(replaced(stats.nest, {use.node: substituted([copy], positions)[0]}))
+            steps.add(replaced(stats.nest, {access.node: substituted([copy], positions)[0]}))
             return True
     return False

@@ -15,18 +15,8 @@ from collections.abc import Container
 from functools import partial
 
 from ...graph.affine import strides_of
-from ...graph.nodes import (
-    EFFECTS,
-    SMALL_EXTENT,
-    Axis,
-    BinderInfo,
-    Node,
-    graph_nodes,
-    in_order,
-    is_long_reducer,
-    replaced,
-    volume,
-)
+from ...graph.nodes import EFFECTS, SMALL_EXTENT, Axis, BinderInfo, Node, graph_nodes, in_order, is_long_reducer, volume
+from ...graph.rewrite import replaced
 from ...graph.triangular import needed_where, support_of
 from ...schedule.nest_stats import NestStats, operation_cost
 from ...schedule.steps import StepList
@@ -36,7 +26,7 @@ from .panels import plan_in_panels
 
 def scratch_budget(steps: StepList, stats: NestStats) -> int:
     """No scratch array outgrows both a panel and the arrays that the nest works on."""
-    return max(steps.tuning.panel_bytes, 0, *(use.footprint for use in stats.uses))
+    return max(steps.tuning.panel_bytes, 0, *(access.footprint for access in stats.accesses))
 
 
 def panel_bytes(steps: StepList, row: int) -> int:
@@ -186,10 +176,10 @@ def contiguous_in_factors(value: Node) -> set[Axis]:
     return {axis for factor in factors for axis, stride in strides_of(factor.args[0]).items() if stride == 1}
 
 
-def hoist_buried_reducers(steps: StepList, stats: NestStats) -> bool:
+def hoist_inner_reducers(steps: StepList, stats: NestStats) -> bool:
     """Plan first a long reducer inside loops that are too short, or too ordered, to keep the device busy."""
-    wave = stats.divisible
-    busy = volume(stats.nest.outer) * (volume(wave[0].detail.axes) if wave else 1)
+    splittable = stats.splittable
+    busy = volume(stats.nest.outer) * (volume(splittable[0].detail.axes) if splittable else 1)
     if busy >= steps.tuning.busy_iterations:
         return False
     buried = [

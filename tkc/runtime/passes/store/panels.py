@@ -11,7 +11,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...graph.nodes import Axis, Nest, Node, compute, size_node, substituted
+from ...graph.arithmetic import compute
+from ...graph.nodes import Axis, Nest, Node, size_node
+from ...graph.rewrite import substituted
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
 
