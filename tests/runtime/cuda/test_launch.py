@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from templates.runtime import cuda_routines
 
 import tkc
-from templates.runtime import cuda_routines
 from tests import fake_cupy, simulator
 from tests.routines import REAL_GPU, Sketch
 from tkc.runtime import cuda_properties

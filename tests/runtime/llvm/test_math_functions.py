@@ -6,8 +6,8 @@ import math
 import numpy as np
 import pytest
 from scipy import special
-
 from templates.runtime import cpu_emitter, cpu_native, cpu_routines
+
 from tests.routines import REAL_GPU, Sketch, all_pairs
 from tests.simulator import FUNCTIONS
 from tkc.runtime.cpu.host import host_processor

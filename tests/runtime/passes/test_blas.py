@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-
 from templates.runtime import cpu_blas
+
 from tests.routines import REAL_GPU
 from tkc.runtime.cpu.blas import cpu_gemm
 from tkc.runtime.cuda.blas import cuda_gemm
