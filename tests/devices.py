@@ -13,6 +13,7 @@ from tests import fake_cupy
 from tests.routines import gpu_present
 from tests.targets import SimulatedGpu, adjusted
 from tkc.runtime.plan.targets import target_of
+from tkc.runtime.schedule.launches import Launch, leaf_steps
 
 HAS_GPU = gpu_present()
 
@@ -67,6 +68,26 @@ def passes_of(module):
     return [fired.name for plan in plans_of(module) for fired in plan.passes]
 
 
+def steps_of(module):
+    """The launches and the calls of BLAS in those plans."""
+    return [step for plan in plans_of(module) for step in leaf_steps(plan.steps)]
+
+
+def step_names(module):
+    return [step.nest.name if isinstance(step, Launch) else step.name for step in steps_of(module)]
+
+
+def change_targets(module, change):
+    """Has `change(target)` alter each target that the module plans for from now on."""
+    for owner in {declaration.module for declaration in _declarations(module)}:
+
+        def target(device, usual=owner.target):
+            change(found := usual(device))
+            return found
+
+        owner.target = target
+
+
 @dataclass(frozen=True)
 class Device:
     """A `tuned` one gives even tiny arrays the schedules of large ones: tiles, packing, splits, threads and BLAS."""
@@ -83,7 +104,7 @@ class Device:
         return np if self.name == "cpu" else importlib.import_module("cupy")
 
     def prepare(self, module, ptx=False, **adjustments):
-        """Has the module plan for this device. `adjustments` are `force`, `disable` and thresholds."""
+        """Has the module plan anew for this device. `adjustments` are `force`, `disable`, `verify` and thresholds."""
         routines = {}
 
         def target(device):
@@ -93,8 +114,7 @@ class Device:
 
         for declaration in _declarations(module):
             declaration.module.target = target
-            if self.tuned and self.name == "cpu":
-                declaration.warm_calls = _PoisonedCalls()
+            declaration.warm_calls = _PoisonedCalls() if self.tuned and self.name == "cpu" else {}
         return module
 
     def load(self, spec, order=1, ptx=False):

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from tests.simulator import check_ptx, simulate
-from tkc.runtime.cpu.launch import load_cpu_routine
+from tkc.runtime.cpu.launch import CpuRoutine, load_cpu_routine
 from tkc.runtime.cuda.compiler import cuda_ptx, link_cubin
 from tkc.runtime.cuda.launch import load_cuda_routine
+from tkc.runtime.llvm.emitter import argument_formats
 from tkc.runtime.loops.instructions import Access, Instruction, Routine
 
 
@@ -82,8 +83,8 @@ class Sketch:
         assert link_cubin(ptx.encode(), cc).startswith(b"\x7fELF")
         return ptx
 
-    def run(self, backend, blocks=1, parallel=False):
-        """Changes the arrays in place."""
+    def run(self, backend, blocks=1, parallel=False, build=None):
+        """Changes the arrays in place. `build(routine)` gives a CPU's machine code, in place of this host's."""
         arrays = {id(value): value for dtype, value in self.arguments if dtype == "pointer"}
         addresses = {key: array.ctypes.data for key, array in arrays.items()}
         if backend == "cuda":
@@ -92,7 +93,10 @@ class Sketch:
             copies = {key: cupy.asarray(array) for key, array in arrays.items()}
             addresses = {key: copy.data.ptr for key, copy in copies.items()}
         values = [addresses[id(value)] if dtype == "pointer" else value for dtype, value in self.arguments]
-        if backend == "cpu":
+        if build:
+            image = argument_formats(self.routine()) + b"\n" + build(self.routine())
+            CpuRoutine(image).bind(blocks, parallel)(0, *values)
+        elif backend == "cpu":
             load_cpu_routine(uuid.uuid4().hex, self.routine).bind(blocks, parallel)(0, *values)
         elif backend == "simulator":
             simulate(self.routine(), blocks, values, [(array.ctypes.data, array.nbytes) for array in arrays.values()])

@@ -38,7 +38,7 @@ TINY_THRESHOLDS = dict(  # noqa: C408
     owned_elements=2,
     short_owned_loop=2,
     shortest_warp_scan=4,
-    shortest_segment=64,
+    shortest_segment=48,
     fewest_segments=2,
     launch_cycles=1,
     cycles_to_go_parallel=-1,
@@ -71,10 +71,10 @@ def by_extents(choice, nest):
     }[choice]
 
 
-def adjusted(target, is_tiny=False, force=(), disable=(), **thresholds):
+def adjusted(target, is_tiny=False, force=(), disable=(), verify=False, **thresholds):
     """The target with other thresholds, and with the named passes switched off, or taken wherever they can be."""
     target.tuning = replace(tiny(target.tuning) if is_tiny else target.tuning, **thresholds)
-    target.switches = replace(target.switches, disabled=target.switches.disabled.union(disable))
+    target.switches = Switches(target.switches.disabled.union(disable), target.switches.debug or verify)
     target.decide = lambda choice, nest, pays: choice in force or (by_extents(choice, nest) if is_tiny else pays)
     return target
 
