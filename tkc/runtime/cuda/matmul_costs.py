@@ -156,8 +156,8 @@ class TileCosts:
     def completed(self, schedule: Schedule) -> Schedule:
         """With its chunks, its limit on registers and its time."""
         demand, tiles = self.demand(schedule), trips(schedule.tilings, self.stats.nest.outer)
-        tiles = trips(schedule.tilings, self.splittable[0].detail.axes) if self.splittable else 1
-        choices = [1 << shift for shift in range(1, 12) if tiles >> shift >= 2]
+        stages = trips(schedule.tilings, self.splittable[0].detail.axes) if self.splittable else 1
+        choices = [1 << shift for shift in range(1, 12) if stages >> shift >= 2]
         choices = [1, *(n for n in choices if 0.5 <= n * tiles / self.multiprocessors <= 24)]
         schedule.cycles, schedule.chunks = min(
             (self.running(schedule, demand, n) + self.merging(n), n) for n in choices
