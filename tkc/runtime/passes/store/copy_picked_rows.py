@@ -44,9 +44,9 @@ def far_row(load: Node) -> tuple[Axis, int] | None:
 
 def from_copy(steps: StepList, name: str, load: Node, axis: Axis, stride: int) -> Node:
     (offset, mask), buffer = load.args, load.detail.buffer
-    first, stride = size_node((buffer, "first"), buffer.first), size_node((buffer, "stride"), stride)
+    first, pitch = size_node((buffer, "first"), buffer.first), size_node((buffer, "stride"), stride)
     row, column = Axis("row", buffer.last - buffer.first - stride * (axis.extent - 1) + 1), axis.twin()
-    element = load_node(load.detail, compute("add", compute("add", first, row), compute("mul", column, stride)))
+    element = load_node(load.detail, compute("add", compute("add", first, row), compute("mul", column, pitch)))
     copy = steps.materialise(f"{name}_rows", [element], [row, column])[element]
     picked = compute("sub", substituted([offset], {axis: ZERO})[0], first)
     inside = conjoin(mask, compute("ge", picked, 0), compute("lt", picked, row.count))
