@@ -87,7 +87,8 @@ class Planner:
         tensor = self.tensors[slot] = dense_tensor(slot, dtype, dtype, parts, shape)
         tensor.is_complex, asked = parts == 2, self.wanted.get(slot)
         tensor.narrow = winners and asked is None
-        if asked and (COMPLEX_PARTS.get(asked, asked), 1 + (asked in COMPLEX_PARTS)) != (dtype, parts):
+        is_kept = f"kept:{slot}" in self.wanted  # a second store costs less than a copy afterwards
+        if asked and (is_kept or (COMPLEX_PARTS.get(asked, asked), 1 + (asked in COMPLEX_PARTS)) != (dtype, parts)):
             tensor.export = dense_tensor(
                 slot, dtype, COMPLEX_PARTS.get(asked, asked), 1 + (asked in COMPLEX_PARTS), shape
             )
@@ -98,8 +99,13 @@ class Planner:
         tracer = Tracer(self.request.precision, self.request.batch, self.faults)
         self.nests.append(TracedNest(tracer.trace(source, operands), atomic and not self.request.deterministic))
 
+    def output(self, slot: str) -> Tensor:
+        if slot.startswith("kept:"):
+            return self.tensors[slot.removeprefix("kept:")]
+        return self.tensors[slot].export or self.tensors[slot]
+
     def finish(self) -> Plan:
-        outputs = [self.tensors[slot].export or self.tensors[slot] for slot in self.wanted]
+        outputs = [self.output(slot) for slot in self.wanted]
         for tensor in self.tensors.values():
             if tensor.export and tensor.updated:
                 self.copy(tensor, tensor.export)
@@ -138,7 +144,7 @@ class Planner:
     def better_copied(self) -> set[str]:
         if not (transposed := list(filter(is_transposed, self.tensors.values()))):
             return set()
-        live = {buffer for slot in self.wanted if (buffer := (self.tensors[slot].export or self.tensors[slot]).buffer)}
+        live = {buffer for slot in self.wanted if (buffer := self.output(slot).buffer)}
         return often_read_transposed(transposed, [nest for nest, _ in self.live_nests(live)], self.target)
 
     def copy(self, tensor: Tensor, output: Tensor) -> None:
