@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 from benchmarks.peers import Call, Torch
-from tkc.verify.timing import seconds_once
+from tkc.commands.timing import seconds_once
 
 # The fewest operations, from a kernel's sizes. A multiply-add, a comparison and an elementary function are one each,
 # and a kernel that is not listed has too few to matter.

@@ -17,7 +17,7 @@ from unittest import mock
 import tkc
 from benchmarks.worker import WORKLOADS, value_and_gradients
 from benchmarks.workload import HERE, array_module, random_like, real, specification
-from tkc.verify.timing import median_seconds, seconds_once, waiter
+from tkc.commands.timing import median_seconds, seconds_once, waiter
 
 Rows = Iterator[tuple[str, str]]
 

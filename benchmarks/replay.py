@@ -21,7 +21,7 @@ import tkc
 from benchmarks.main_set import MAIN
 from benchmarks.wider_set import WIDER
 from benchmarks.workload import HERE, Input, specification
-from tkc.dry_run import assumed_target, plans_of, routine_of
+from tkc.commands.dry_run import assumed_target, plans_of, routine_of
 from tkc.runtime.call.binding import Operand, dense_operand
 from tkc.runtime.cuda.target import CudaTarget
 from tkc.runtime.interface import Plan

@@ -15,7 +15,7 @@ from benchmarks.main_set import MAIN
 from benchmarks.peers import Call, Jax, Torch
 from benchmarks.wider_set import WIDER
 from benchmarks.workload import Array, Workload, array_module, random_like, specification
-from tkc.verify.timing import median_seconds, seconds_once, waiter
+from tkc.commands.timing import median_seconds, seconds_once, waiter
 
 WORKLOADS = MAIN | WIDER
 MARK = "result: "  # sets the rows apart from what libraries print

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from tkc.version import __version__
+
 if TYPE_CHECKING:
     from tkc.compiler import compile_source, load
     from tkc.diagnostics import SpecWarning
 
 __all__ = ["SpecWarning", "__version__", "compile_source", "load"]
-__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tkc import __version__
 from tkc.diagnostics import SpecError, did_you_mean
 from tkc.stack import with_deep_stack
+from tkc.version import __version__
 
 if TYPE_CHECKING:
     from tkc.syntax import Spec
@@ -155,8 +155,8 @@ def compile_(
     spec: str, output: str | None, target: str, order: int, emit: str, runtime: str | None, force: bool
 ) -> None:
     """Write one standalone module with the kernels and their derivatives."""
-    from tkc.codegen.runtime_package import locate_package, write_package
-    from tkc.output import write_generated
+    from tkc.commands.output import write_generated
+    from tkc.commands.runtime_package import locate_package, write_package
 
     is_printed = output == "-" or (output is None and spec == "-")
     if emit == "numba" and order > 1:
@@ -190,7 +190,7 @@ def compile_(
 
 @contextmanager
 def _writing(path: Path, what: str, option: str) -> Iterator[None]:
-    from tkc.output import ForeignFileError
+    from tkc.commands.output import ForeignFileError
 
     try:
         yield
@@ -229,7 +229,7 @@ def explain(spec: str, kernel: str | None, sizes: dict[str, int]) -> None:
     if kernel is not None and kernel not in names:
         advice = did_you_mean(kernel, names, "it has " + ", ".join(names))
         raise click.UsageError(f"the spec has no kernel `{kernel}`; {advice}")
-    from tkc import explain
+    from tkc.commands import explain
 
     with _running(spec):
         _print(explain.explain(checked, kernel, sizes))
@@ -256,7 +256,7 @@ def adjoint(spec: str) -> None:
 def verify(spec: str, sizes: dict[str, int], device: str) -> None:
     """Check values against an interpreter, and gradients against finite differences."""
     checked = _read(spec)
-    from tkc.verify import verify_spec
+    from tkc.commands.verify import verify_spec
 
     with _running(spec):
         if not verify_spec(checked, _name(spec), sizes, device):
@@ -270,7 +270,7 @@ def verify(spec: str, sizes: dict[str, int], device: str) -> None:
 def bench(spec: str, sizes: dict[str, int], device: str) -> None:
     """Time each kernel's value and gradient."""
     checked = _read(spec)
-    from tkc.verify import bench_spec
+    from tkc.commands.verify import bench_spec
 
     with _running(spec):
         bench_spec(checked, _name(spec), sizes, device)
@@ -279,7 +279,7 @@ def bench(spec: str, sizes: dict[str, int], device: str) -> None:
 @_command("doctor")
 def doctor() -> None:
     """Say what is installed, what is missing, and the command that adds it."""
-    from tkc.doctor import diagnose
+    from tkc.commands.doctor import diagnose
 
     report, is_usable = diagnose()
     _print(report)

@@ -11,11 +11,11 @@ from tests.layers import random_layers
 from tests.numba_modules import broadly, compiled
 from tests.programs import random_program
 from tests.tables import case_name, check_case
+from tkc.commands.differences import tolerance
+from tkc.commands.samples import in_precision, random_floats
 from tkc.gradient import adjoint
 from tkc.ir.interpreter import run_kernel
 from tkc.syntax import read_spec
-from tkc.verify.differences import tolerance
-from tkc.verify.samples import in_precision, random_floats
 
 
 @broadly

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from tests import ROOT
+from tkc.commands.samples import choose_arguments, choose_sizes
+from tkc.commands.verify import bench_spec, verify_spec
 from tkc.compiler import compile_spec
 from tkc.ir.interpreter import run_kernel
 from tkc.syntax import read_spec
-from tkc.verify import bench_spec, verify_spec
-from tkc.verify.samples import choose_arguments, choose_sizes
 
 EXAMPLES = sorted((ROOT / "examples").glob("*.tk"))
 SPEC = """

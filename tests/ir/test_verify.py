@@ -7,13 +7,13 @@ import pytest
 from tests import ROOT
 from tests.interpreted import kernel_of
 from tests.programs import random_program
+from tkc.gather.rewrite import gather
 from tkc.gradient import adjoint, tangent
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Array, Const, Define, Index, Loop, Reduce, Requirement, Select, Size, SizeSource
 from tkc.ir.types import F64, INT, REAL, Kind, Type
 from tkc.ir.verify import InvalidKernel, verify_kernel
-from tkc.parallel.gather import gather
-from tkc.parallel.programs import prepared
+from tkc.pipeline import prepared
 from tkc.syntax import read_spec
 
 SPECS = {path.stem: path.read_bytes() for path in sorted((ROOT / "examples").glob("*.tk"))}

@@ -15,11 +15,11 @@ import tkc
 from tests.devices import Device
 from tests.layers import random_layers
 from tests.programs import laid_out, random_program
+from tkc.commands import differences
+from tkc.commands.samples import random_floats
 from tkc.gradient import adjoint
 from tkc.ir.interpreter import run_kernel
 from tkc.syntax import read_spec
-from tkc.verify import differences
-from tkc.verify.samples import random_floats
 
 FAMILIES = {"language": random_program, "layers": random_layers}
 FIRST_SEED, COUNT = (int(os.environ.get(name, 0)) for name in ("TKC_FIRST_SEED", "TKC_PROGRAMS"))

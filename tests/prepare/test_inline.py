@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose
 
 from tests.interpreted import arguments_for, assert_well_formed, kernel_of
 from tkc.ir import walk
-from tkc.ir.desugar import desugar
-from tkc.ir.inline import inline_large, is_storable
 from tkc.ir.interpreter import run_kernel
 from tkc.ir.nodes import Reduce
+from tkc.prepare.desugar import desugar
+from tkc.prepare.inline import inline_large, is_storable
 
 CLOUDS = "(x: real[N, D], z: real[M, D]) -> y:; "
 PAIRS = "r[i, j] = sum[d](x[i, d] * z[j, d]); "

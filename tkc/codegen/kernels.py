@@ -17,11 +17,9 @@ from tkc.ir.nodes import Array, Const, Define, Expr, Kernel, Read, Reduce, Selec
 from tkc.ir.printer import format_expr
 from tkc.ir.types import INT
 from tkc.ir.walk import expressions, fresh_name, inputs_of, nodes
-from tkc.parallel.census import census
-from tkc.parallel.curvature import curvature_program
-from tkc.parallel.cuts import Cut, find_cuts, masked
 from tkc.parallel.fuse import LoopNest
-from tkc.parallel.programs import Program, entry_program, main_program, prepared, tangent_program
+from tkc.parallel.sharding import Cut, census, find_cuts, masked
+from tkc.pipeline import Program, curvature_program, entry_program, main_program, prepared, tangent_program
 
 
 class EmittedKernel(NamedTuple):

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import jinja2
 
-from tkc import __version__
 from tkc.codegen.kernels import emit_kernel
 from tkc.codegen.names import BUILTINS_USED, RUNTIME_ALIAS
 from tkc.codegen.templates import TEMPLATES
@@ -29,6 +28,7 @@ from tkc.runtime.sources import (
     digest_of,
 )
 from tkc.syntax import Spec
+from tkc.version import __version__
 
 _ALWAYS_EXPORTED = ("OneHot", "cpu", "gpu")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from tkc.gradient.linear import Linear, total
-from tkc.gradient.winners import Pinned, has_terms
+from tkc.gradient.min_max import Pinned, has_terms
 from tkc.ir import build
 from tkc.ir.nodes import Const, Expr, Index, Loop, Size
 from tkc.ir.safety import is_safe

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tkc.gather.rewrite import gather
 from tkc.gradient.linear import Derivative
 from tkc.gradient.second import SecondSweep
 from tkc.gradient.tangents import TangentSweep
-from tkc.ir.desugar import desugar
-from tkc.ir.inline import inline_large
 from tkc.ir.nodes import Kernel, Parameter, floats
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.walk import without_dead_statements
-from tkc.parallel.gather import gather
+from tkc.prepare.desugar import desugar
+from tkc.prepare.inline import inline_large
 
 
 def tangent(kernel: Kernel) -> Kernel | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tkc.gradient.winners import at_winner, pinned_loops
+from tkc.gradient.min_max import at_winner, pinned_loops
 from tkc.ir import build
 from tkc.ir.build import apply, mul, select
 from tkc.ir.nodes import Expr, Reduce

@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from tkc.gradient.backward import Contribution, contributions
+from tkc.gather.ranges import Prover
+from tkc.gather.rewrite import gather
+from tkc.gradient.expressions import Contribution, contributions
 from tkc.gradient.flows import Flow
 from tkc.gradient.linear import Derivative, Linear, Scale
+from tkc.gradient.min_max import contest
 from tkc.gradient.normalisers import normalisers
 from tkc.gradient.rules import varying_nodes
 from tkc.gradient.scans import reversed_scan
 from tkc.gradient.second import hessian_products
-from tkc.gradient.winners import contest
 from tkc.ir import build
-from tkc.ir.desugar import desugar
-from tkc.ir.inline import inline_large
 from tkc.ir.nodes import Array, Define, Expr, Kernel, Parameter, Scan, Statement, Update, floats
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.storage import tabulated
 from tkc.ir.types import INT
 from tkc.ir.walk import inputs_of, loops_of, substitute, without_dead_statements
-from tkc.parallel.gather import gather
-from tkc.parallel.gather_ranges import Prover
+from tkc.prepare.desugar import desugar
+from tkc.prepare.inline import inline_large
 
 
 def adjoint(kernel: Kernel) -> Kernel | None:

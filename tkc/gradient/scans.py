@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Container
 from functools import reduce
 
-from tkc.gradient.backward import Contribution, contributions
+from tkc.gather.ranges import Prover
+from tkc.gather.rewrite import gathered_in_place
+from tkc.gradient.expressions import Contribution, contributions
 from tkc.gradient.flows import Flow
 from tkc.gradient.linear import Linear
 from tkc.ir import build
 from tkc.ir.nodes import Array, Scan
 from tkc.ir.walk import loops_of
-from tkc.parallel.gather import gathered_in_place
-from tkc.parallel.gather_ranges import Prover
 
 
 def reversed_scan(

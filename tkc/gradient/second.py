@@ -16,10 +16,10 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from tkc.gradient.linear import Gate, Linear, Scale, Step, is_harmless
+from tkc.gradient.min_max import at_winner, pinned_loops
 from tkc.gradient.poles import Poles
 from tkc.gradient.rules import partials
 from tkc.gradient.tangents import TangentSweep
-from tkc.gradient.winners import at_winner, pinned_loops
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Array, Define, Expr, Kernel, Read, Reduce, Select, Statement
 from tkc.ir.scopes import Names, unshadowed

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tkc.gradient.linear import Linear, Scale, Step, total
+from tkc.gradient.min_max import at_winner, contest, pinned_loops
 from tkc.gradient.products import other_factors
 from tkc.gradient.rules import partials, varying_nodes
-from tkc.gradient.winners import at_winner, contest, pinned_loops
 from tkc.ir import build
 from tkc.ir.nodes import (
     Apply,

@@ -16,11 +16,11 @@ from dataclasses import dataclass, replace
 
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
+from tkc.ir.canonical import LoopNames
 from tkc.ir.nodes import Array, Define, Expr, Index, Loop, Read, Reduce, Scan, Statement, Update
 from tkc.ir.scopes import bounds_read_data, is_entered, is_rectangular, length, outer_indices
 from tkc.ir.walk import expressions, fresh_name, inputs_of, loops_of, map_expressions, nodes, rewrite, substitute
-from tkc.parallel.canonical import LoopNames
-from tkc.parallel.hoist import value_of_winner
+from tkc.prepare.hoist import value_of_winner
 
 _MOST_FUSED = 12  # statements in a nest
 _LOOK_BACK = 8  # nests

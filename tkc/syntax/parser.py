@@ -14,7 +14,7 @@ from lark.lark import PostLex
 
 from tkc.diagnostics import Problem, Report
 from tkc.syntax import tree
-from tkc.syntax.habits import syntax_problem
+from tkc.syntax.hints import syntax_problem
 from tkc.syntax.lines import Line, logical_lines, span_of
 from tkc.syntax.tree import Node
 from tkc.syntax.tree_builder import TreeBuilder

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tkc
 from tests.devices import check_against_torch
 from tests.language.test_random_programs import check_program
-from tkc.explain import explain
+from tkc.commands.explain import explain
 from tkc.syntax import read_spec
 
 SPEC = """
@@ -308,7 +308,7 @@ def test_narrower_vectors():
     environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     script = (
         "import numpy as np, tkc, tests.runtime.schedule.test_schedules as t\n"
-        "from tkc.explain import explain; import tkc.syntax as s\n"
+        "from tkc.commands.explain import explain; import tkc.syntax as s\n"
         "w, x = t.normal(70, 90, dtype='f'), t.normal(90, 83, dtype='f')\n"
         "assert np.allclose(tkc.load(t.SPEC).product(w, x), w @ x, atol=1e-4)\n"
         "print(explain(s.read_spec(t.SPEC), 'product', dict(M=200, J=100, K=300)))"

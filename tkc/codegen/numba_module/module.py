@@ -9,7 +9,6 @@ from functools import cache
 
 import jinja2
 
-from tkc import __version__
 from tkc.codegen.module import python_names
 from tkc.codegen.numba_module.programs import write_kernel
 from tkc.codegen.numba_module.text import INDENT, Names, identifiers, renamed, string, wrapped
@@ -18,6 +17,7 @@ from tkc.ir.nodes import Kernel
 from tkc.ir.types import INT, Kind, Precision
 from tkc.ir.walk import expressions, nodes
 from tkc.runtime.sources import GENERATED_MARK
+from tkc.version import __version__
 
 _MODULES = ("cmath", "functools", "math", "sys", "np", "namedtuple", "mock", "Parameter", "Signature", "njit", "prange")
 _DEFINED = ("Call", "Kernel", "scalar", "on_cpu", "on_gpu", "PINNED")

@@ -23,7 +23,7 @@ from tkc.ir.printer import format_expr
 from tkc.ir.types import COMPLEX, INT, REAL, Precision, Type
 from tkc.ir.walk import arrays_in, inputs_of, map_expressions, rewrite
 from tkc.parallel.fuse import LoopNest
-from tkc.parallel.programs import main_program, prepared
+from tkc.pipeline import main_program, prepared
 
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 _Item = TypeVar("_Item")

@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tkc.ir import build
-from tkc.ir.logsumexps import StoredParts, split_logsumexps, stored_parts
 from tkc.ir.nodes import (
     Apply,
     Array,
@@ -47,6 +46,7 @@ from tkc.ir.walk import (
     replaced,
     without_dead_statements,
 )
+from tkc.prepare.logsumexp import StoredParts, split_logsumexps, stored_parts
 
 _MERGEABLE = ("sum", "min", "max", "logsumexp")
 _STATE_TYPES = (REAL, F32, F64, COMPLEX, C64, C128)  # those that an argument can be declared with
@@ -294,3 +294,24 @@ def _stage(name: str, arguments: list[Array], statements: list[Statement], resul
     values += (value for one in kernel.statements for value in (*one.array.shape, *expressions(one)))
     arguments += [Array(size.name, INT, ()) for size in _sizes_in(values) if size not in sources]
     return replace(kernel, parameters=tuple(map(Parameter, arguments)), sizes=tuple(sources.values()))
+
+
+def census(kernel: Kernel, cuts: Iterable[Cut]) -> Kernel | None:
+    """The contested results that a filter or an inner range may leave without terms, with 0 for every term.
+
+    An update needs none: its existing value wins a tie, and every piece starts from that.
+    """
+    contested = {name for cut in cuts for name, op in cut.merges.items() if op in ("min", "max")}
+
+    def counted(statement: Statement) -> Statement:
+        if isinstance(statement, Define) and statement.array.name in contested and statement.array.type.is_float:
+            assert isinstance(root := statement.value, Reduce)
+            if root.condition is not build.TRUE or len(root.loops) > 1:
+                results.append(statement.array)
+                return replace(statement, value=replace(root, body=build.const(0, root.type)))
+        return statement
+
+    results: list[Array] = []
+    statements = tuple(map(counted, kernel.statements))
+    counting = replace(kernel, name=f"{kernel.name}_census", doc="", statements=statements, results=tuple(results))
+    return without_dead_statements(counting) if results else None

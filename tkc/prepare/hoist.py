@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tkc.ir import build
+from tkc.ir.canonical import canonical, free_in_order
 from tkc.ir.nodes import (
     Array,
     Define,
@@ -37,7 +38,6 @@ from tkc.ir.nodes import (
 from tkc.ir.scopes import is_certain, is_entered, is_rectangular, step_count
 from tkc.ir.storage import is_storable
 from tkc.ir.walk import arrays_in, fresh_name, holds_reducer, loops_of, reachable, reads_data, substitute, with_children
-from tkc.parallel.canonical import canonical, free_in_order
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from tkc.gradient.flows import Flow, contracted, merged, spans_an_axis
 from tkc.gradient.linear import Scale
+from tkc.gradient.min_max import Pinned, pinned_loops
 from tkc.gradient.products import other_factors
 from tkc.gradient.rules import partials, varying_nodes
-from tkc.gradient.winners import Pinned, pinned_loops
 from tkc.ir import build
 from tkc.ir.affine import as_affine
 from tkc.ir.nodes import Apply, Array, Expr, Index, Loop, Read, Reduce, Select, Update

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tkc.gather.ranges import Prover, literal_sign, narrowed
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.build import add, apply, mul, sub
@@ -17,7 +18,6 @@ from tkc.ir.nodes import Apply, Expr, Select, Update
 from tkc.ir.scopes import margin
 from tkc.ir.types import INT
 from tkc.ir.walk import nodes, reads_data, replaced
-from tkc.parallel.gather_ranges import Prover, literal_sign, narrowed
 
 _MOST_PIECES = 128
 

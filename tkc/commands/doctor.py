@@ -8,7 +8,7 @@ import sys
 from importlib import metadata
 from typing import NamedTuple
 
-from tkc import __version__
+from tkc.version import __version__
 
 _REQUIRED = ("lark", "jinja2", "numpy", "numba", "llvmlite", "scipy")
 _PROBE_SECONDS = 60

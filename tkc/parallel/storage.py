@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tkc.ir import build
+from tkc.ir.canonical import canonical, free_in_order
 from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Read, Reduce, Select, Statement, Update
 from tkc.ir.primitives import PRIMITIVES
 from tkc.ir.scopes import unshadowed
@@ -31,8 +32,7 @@ from tkc.ir.walk import (
     rewrite,
     substitute,
 )
-from tkc.parallel.canonical import canonical, free_in_order
-from tkc.parallel.hoist import value_of_winner
+from tkc.prepare.hoist import value_of_winner
 
 _MOST_RECOMPUTED = 120  # additions; reading and writing an array costs about as much
 _LARGEST_INLINED = 300  # nodes; without a limit, a chain of n statements takes n * n steps to inline

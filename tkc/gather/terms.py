@@ -13,15 +13,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
+from tkc.gather.piecewise import pieces
+from tkc.gather.ranges import narrowed, separated
+from tkc.gather.solver import Solver, Target
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Read, Update
 from tkc.ir.scopes import bounds_read_data, guarded, is_certain, margin
 from tkc.ir.types import HIGHEST, INT, LOWEST, Type
 from tkc.ir.walk import reads_data, rewrite, substitute, with_children
-from tkc.parallel.gather_pieces import pieces
-from tkc.parallel.gather_ranges import narrowed, separated
-from tkc.parallel.gather_solve import Solver, Target
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,17 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
+from tkc.gather.fallback import has_long_literal, split_at_the_call
+from tkc.gather.ranges import Prover, extremes
+from tkc.gather.shared_reducers import with_shared_stored
+from tkc.gather.solver import Target
+from tkc.gather.terms import Term, combined, gathered_term, identity
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Statement, Update
 from tkc.ir.scopes import Names, axis_stem, unshadowed_in
 from tkc.ir.types import BOOL
 from tkc.ir.walk import arrays_in, expressions, reads_data, substitute
-from tkc.parallel.gather_ranges import Prover, extremes
-from tkc.parallel.gather_shared import with_shared_stored
-from tkc.parallel.gather_solve import Target
-from tkc.parallel.gather_split import has_long_literal, split_at_the_call
-from tkc.parallel.gather_terms import Term, combined, gathered_term, identity
 
 
 def gather(kernel: Kernel, derived: Container[Array] = ()) -> Kernel:

@@ -22,7 +22,6 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tkc.ir import build
-from tkc.ir.inline import as_ordered
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Read, Reduce, Scan, Select, Statement, Update
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.types import Kind, wider
@@ -36,6 +35,7 @@ from tkc.ir.walk import (
     rewrite,
     with_children,
 )
+from tkc.prepare.inline import as_ordered
 
 _MOST_ADDENDS = 32  # of a sum that is searched for a logsumexp's own term
 _LARGEST_SCALE = 2.0**16  # of a literal factor that is applied to the shift and the rest apart

@@ -1,4 +1,4 @@
-"""Spells `mean` and `logsumexp` with `sum` and `max`; logsumexps.py has the latter.
+"""Spells `mean` and `logsumexp` with `sum` and `max`; logsumexp.py has the latter.
 
     mean[i](x[i])          sum[i](x[i]) / N
 
@@ -12,10 +12,10 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from tkc.ir import build
-from tkc.ir.logsumexps import split_logsumexps
 from tkc.ir.nodes import Expr, Kernel, Reduce
 from tkc.ir.scopes import outer_indices, step_count, unshadowed
 from tkc.ir.walk import map_expressions, rewrite
+from tkc.prepare.logsumexp import split_logsumexps
 
 
 def desugar(kernel: Kernel) -> Kernel:

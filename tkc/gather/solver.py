@@ -11,14 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tkc.ir import build
-from tkc.ir.affine import exact_quotient, simplify_int
-from tkc.ir.build import add, apply, mul, sub
-from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Update
-from tkc.ir.scopes import is_certain, is_rectangular, length, outer_indices
-from tkc.ir.storage import growth
-from tkc.ir.walk import fresh_name, nodes, reads_data, substitute
-from tkc.parallel.gather_ranges import (
+from tkc.gather.ranges import (
     Prover,
     extremes,
     has_dependents,
@@ -27,6 +20,13 @@ from tkc.parallel.gather_ranges import (
     literal_sign,
     without,
 )
+from tkc.ir import build
+from tkc.ir.affine import exact_quotient, simplify_int
+from tkc.ir.build import add, apply, mul, sub
+from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Update
+from tkc.ir.scopes import is_certain, is_rectangular, length, outer_indices
+from tkc.ir.storage import growth
+from tkc.ir.walk import fresh_name, nodes, reads_data, substitute
 
 _LONG = 64  # a literal range of this many steps counts as large
 

@@ -6,22 +6,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
+from tkc.gather.rewrite import gather
 from tkc.gradient import adjoint, entry_adjoint, tangent
-from tkc.ir.desugar import desugar
-from tkc.ir.inline import inline_large
-from tkc.ir.logsumexps import with_terms_ordered
 from tkc.ir.nodes import Array, Kernel, Statement, Update, floats
 from tkc.ir.walk import fresh_name, inputs_of, needed_for
-from tkc.parallel.differences import with_exact_differences
+from tkc.parallel.exact_differences import with_exact_differences
 from tkc.parallel.fuse import LoopNest, fuse
-from tkc.parallel.gather import gather
-from tkc.parallel.hoist import Hoister
-from tkc.parallel.place import (
+from tkc.parallel.storage import (
     in_place,
     with_arrays_renamed,
     with_cheap_temporaries_inlined,
     with_winners_beside_values,
 )
+from tkc.prepare.desugar import desugar
+from tkc.prepare.hoist import Hoister
+from tkc.prepare.inline import inline_large
+from tkc.prepare.logsumexp import with_terms_ordered
 
 
 @dataclass(frozen=True)
@@ -138,3 +138,18 @@ def _program(
         fuse([one for one in statements if one.array in ahead]),
         fuse([one for one in statements if one.array not in ahead]),
     )
+
+
+def curvature_program(kernel: Kernel) -> Program | None:
+    """The tangent program of the kernel's tangent, with its slots named after the kernel's own arrays."""
+    first = tangent(kernel)
+    program = tangent_program(prepared(first)) if first else None
+    if first is None or program is None:
+        return None
+    arrays = [*kernel.arguments, *kernel.results]
+    tangents = [*first.arguments[len(kernel.arguments) :], *first.results[len(kernel.results) :]]
+    slots = {array.name: array.name for array in arrays}
+    for array, moved in zip(floats(arrays), tangents, strict=True):
+        slots[moved.name] = f"tan:{array.name}"
+    slots |= {f"tan:{name}": f"tan:of:{slot}" for name, slot in slots.items()}
+    return replace(program, slots={array: slots[slot] for array, slot in program.slots.items()})

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from tkc.commands import differences
+from tkc.commands.samples import Arguments, choose_arguments, choose_sizes, in_precision, random_floats, size_names
+from tkc.commands.timing import median_seconds, waiter
 from tkc.ir.interpreter import run_kernel
 from tkc.ir.nodes import Kernel
 from tkc.syntax import Spec
-from tkc.verify import differences
-from tkc.verify.samples import Arguments, choose_arguments, choose_sizes, in_precision, random_floats, size_names
-from tkc.verify.timing import median_seconds, waiter
 
 
 class _Subject:

@@ -13,6 +13,7 @@ from collections.abc import Container, Iterator
 from dataclasses import replace
 from functools import reduce
 
+from tkc.gather.ranges import Prover
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.nodes import Apply, Const, Expr, Index, Kernel, Update, bounds_of
@@ -20,7 +21,6 @@ from tkc.ir.overflow import LARGEST, Magnitudes
 from tkc.ir.primitives import FOLDING_GUARDS
 from tkc.ir.scopes import Names, guarded, is_rectangular, length, outer_indices, unclamped
 from tkc.ir.walk import is_static, nodes, replaced
-from tkc.parallel.gather_ranges import Prover
 
 _FOLDS = ("mod", *FOLDING_GUARDS)
 _LONGEST_STRIDE, _LONGEST_DIVISOR = 64, 2**16

@@ -6,9 +6,9 @@ import keyword
 import os
 from pathlib import Path
 
-from tkc import __version__
-from tkc.output import ForeignFileError, is_generated, write_generated
+from tkc.commands.output import ForeignFileError, is_generated, write_generated
 from tkc.runtime.sources import GENERATED_MARK, SOURCES
+from tkc.version import __version__
 
 
 def locate_package(given: str, module: Path) -> tuple[Path, str]:

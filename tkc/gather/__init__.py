@@ -1,0 +1,1 @@
+"""Solves scatters into gathers, which are free of races. Start from rewrite.py."""

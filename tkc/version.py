@@ -1,0 +1,3 @@
+"""The version of tkc."""
+
+__version__ = "0.1.0"
