@@ -18,7 +18,7 @@ from tkc.ir.printer import format_expr
 from tkc.ir.types import INT
 from tkc.ir.walk import expressions, fresh_name, inputs_of, nodes
 from tkc.parallel.fuse import LoopNest
-from tkc.parallel.sharding import Cut, census, find_cuts, masked
+from tkc.parallel.sharding import Sharding, find_shardings, has_terms, masked
 from tkc.pipeline import Program, curvature_program, entry_program, main_program, prepared, tangent_program
 
 
@@ -38,7 +38,7 @@ class Function(NamedTuple):
 def emit_kernel(kernel: Kernel, order: int, taken: set[str]) -> EmittedKernel:
     """Its top-level names avoid `taken`, and are added to it."""
     emitter = _Emitter(taken)
-    name = emitter.definition(kernel, order, find_cuts(kernel))
+    name = emitter.definition(kernel, order, find_shardings(kernel))
     source = _template().render(functions=emitter.functions, definitions=emitter.definitions)
     return EmittedKernel(source, name)
 
@@ -108,7 +108,7 @@ class _Emitter:
         self.functions.append(Function(self.claim(stem), parameters, returns, doc, lines))
         return self.functions[-1].name
 
-    def definition(self, kernel: Kernel, order: int, cuts: Sequence[Cut] = (), is_stage: bool = False) -> str:
+    def definition(self, kernel: Kernel, order: int, shardings: Sequence[Sharding] = (), is_stage: bool = False) -> str:
         ready = prepared(kernel)
         program = main_program(ready, differentiate=order > 0)
         what = "value and gradients" if program.backward else "value"
@@ -132,25 +132,26 @@ class _Emitter:
             fields["checked"] = "True"
         if program.backward:
             fields |= {"backward": main, "needs": self.needs(program)}
-            if losing := masked(kernel, cuts):
+            if losing := masked(kernel, shardings):
                 fields["masked"] = self.definition(losing, order, is_stage=True)
-            if counting := census(kernel, cuts):
-                fields["census"] = self.definition(counting, order=0)
+            if counting := has_terms(kernel, shardings):
+                fields["has_terms"] = self.definition(counting, order=0)
             if order > 1 or not is_stage:
                 fields |= self.derivatives(kernel, ready, order)
             if order > 1 and not is_stage and (second := curvature_program(ready)):
                 doc = "The steps of the tangent's own tangent."
                 fields["curvature"] = self.program(f"{kernel.name}_jvp2", "steps", second, doc)
-        if cuts:
-            fields["cuts"] = [self.cut(cut, order) for cut in cuts]
+        if shardings:
+            fields["shardings"] = [self.sharding(sharding, order) for sharding in shardings]
         self.definitions.append((self.claim(f"{kernel.name}_definition"), fields))
         return f"{self.definitions[-1][0]}()"
 
-    def cut(self, cut: Cut, order: int) -> str:
-        axes = ", ".join(f"{_text(name)}: {axis}" for name, axis in cut.axes.items())
-        merges = ", ".join(f"{_text(name)}: {_text(op)}" for name, op in cut.merges.items())
-        stages = [self.definition(stage.kernel, order, stage.cuts, is_stage=True) for stage in cut.stages]
-        return f"tk.SizeCut({_text(cut.size)}, {{{axes}}}, {{{merges}}}{f', stages={_tuple(stages)}' * bool(stages)})"
+    def sharding(self, sharding: Sharding, order: int) -> str:
+        axes = ", ".join(f"{_text(name)}: {axis}" for name, axis in sharding.axes.items())
+        merges = ", ".join(f"{_text(name)}: {_text(op)}" for name, op in sharding.merges.items())
+        stages = [self.definition(stage.kernel, order, stage.shardings, is_stage=True) for stage in sharding.stages]
+        staged = f", stages={_tuple(stages)}" if stages else ""
+        return f"tk.Sharding({_text(sharding.size)}, {{{axes}}}, {{{merges}}}{staged})"
 
     def derivatives(self, kernel: Kernel, ready: Kernel, order: int) -> dict[str, str | list[str]]:
         fields: dict[str, str | list[str]] = {}

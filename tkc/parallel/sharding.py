@@ -54,11 +54,11 @@ _STATE_TYPES = (REAL, F32, F64, COMPLEX, C64, C128)  # those that an argument ca
 
 class Stage(NamedTuple):
     kernel: Kernel
-    cuts: list[Cut]
+    shardings: list[Sharding]
 
 
 @dataclass(frozen=True)
-class Cut:
+class Sharding:
     """`axes` has the arguments and results that are cut. The other results merge, by the reducer in `merges`.
     A result that merges as `logsumexp` is a rest, and the one before it, which merges as `shift`, is its shift.
 
@@ -71,9 +71,9 @@ class Cut:
     stages: tuple[Stage, ...] = ()
 
 
-def find_cuts(kernel: Kernel) -> list[Cut]:
-    found = (_plain_cut(kernel, size) or _staged_cut(kernel, size) for size in _free_sizes(kernel))
-    return [cut for cut in found if cut]
+def find_shardings(kernel: Kernel) -> list[Sharding]:
+    found = (_plain_sharding(kernel, size) or _staged_sharding(kernel, size) for size in _free_sizes(kernel))
+    return [sharding for sharding in found if sharding]
 
 
 def _free_sizes(kernel: Kernel) -> list[Size]:
@@ -82,21 +82,21 @@ def _free_sizes(kernel: Kernel) -> list[Size]:
     return [size for size in dict.fromkeys(Size(source.name) for source in kernel.sizes) if size not in required]
 
 
-def _plain_cut(kernel: Kernel, size: Size) -> Cut | None:
+def _plain_sharding(kernel: Kernel, size: Size) -> Sharding | None:
     """A direct cut whose results merge as they are."""
-    cut = _direct_cut(kernel, size)
-    return cut if cut and "logsumexp" not in cut.merges.values() else None
+    sharding = _direct_sharding(kernel, size)
+    return sharding if sharding and "logsumexp" not in sharding.merges.values() else None
 
 
-def masked(kernel: Kernel, cuts: Iterable[Cut]) -> Kernel | None:
+def masked(kernel: Kernel, shardings: Iterable[Sharding]) -> Kernel | None:
     """The kernel with a further argument for each result that merges by min or max: the entries that a chunk has won.
 
     A cotangent of zero would not do for the others, since a losing term adds nothing even where it is infinite.
     """
-    contested = {name for cut in cuts for name, op in cut.merges.items() if op in ("min", "max")}
+    extrema = {name for sharding in shardings for name, op in sharding.merges.items() if op in ("min", "max")}
     taken = kernel.names
     masks = {}
-    for result in (result for result in kernel.results if result.name in contested):
+    for result in (result for result in kernel.results if result.name in extrema):
         masks[result] = Array(fresh_name("won", taken), BOOL, result.shape)
         taken.add(masks[result].name)
 
@@ -156,7 +156,7 @@ def _merges(op: str, loops: tuple[Loop, ...], size: Size) -> bool:
     return op in _MERGEABLE and any(_spans(loop, size) for loop in (loops if op == "sum" else loops[:1]))
 
 
-def _direct_cut(kernel: Kernel, size: Size) -> Cut | None:
+def _direct_sharding(kernel: Kernel, size: Size) -> Sharding | None:
     """A cut whose chunks are calls of the kernel itself: no statement reads what needs a merge."""
     for array in kernel.arrays:
         if array.shape.count(size) > 1 or size in _sizes_in(extent for extent in array.shape if extent is not size):
@@ -189,7 +189,7 @@ def _direct_cut(kernel: Kernel, size: Size) -> Cut | None:
     if any(size not in result.shape and result.name not in merges for result in kernel.results):
         return None
     merges = {result.name: merges[result.name] for result in kernel.results if result.name in merges}
-    return Cut(size.name, _axes([*kernel.arguments, *kernel.results], size), merges)
+    return Sharding(size.name, _axes([*kernel.arguments, *kernel.results], size), merges)
 
 
 def _exposed_reducers(value: Expr) -> Iterator[Reduce]:
@@ -229,7 +229,7 @@ def _states_and_rest(kernel: Kernel, size: Size) -> tuple[list[Define], list[Sta
     return states, rest
 
 
-def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
+def _staged_sharding(kernel: Kernel, size: Size) -> Sharding | None:
     """Moves the first reducers over the size into a kernel of their own, whose results the rest takes as arguments."""
     arguments, (states, rest) = list(kernel.arguments), _states_and_rest(kernel, size)
     if not states:
@@ -248,30 +248,33 @@ def _staged_cut(kernel: Kernel, size: Size) -> Cut | None:
         whole = replace(kernel, parameters=tuple(map(Parameter, [*given, *parts])), statements=tuple(rest))
         rest = list(split_logsumexps(whole, parts).statements)
     later = _stage(f"{kernel.name}_after_{size.name}", given, rest, kernel.results)
-    after = Stage(later, [cut for other in _free_sizes(later) if (cut := _plain_cut(later, other))])
+    after = Stage(later, [sharding for other in _free_sizes(later) if (sharding := _plain_sharding(later, other))])
     used = {*over.arguments, *later.arguments}
     if any(array.type.is_float and array not in used for array in arguments):  # no stage would give its gradient
         return None
-    still_cut = size in _sizes_in(extent for array in later.arrays for extent in array.shape)
-    if not all(any(cut.size == size.name for cut in stage.cuts) for stage in (before, after)[: 1 + still_cut]):
+    still_sharded = size in _sizes_in(extent for array in later.arrays for extent in array.shape)
+    if not all(
+        any(sharding.size == size.name for sharding in stage.shardings)
+        for stage in (before, after)[: 1 + still_sharded]
+    ):
         return None
-    return Cut(size.name, _axes(arguments, size), {}, (before, after))
+    return Sharding(size.name, _axes(arguments, size), {}, (before, after))
 
 
 def _in_parts(kernel: Kernel, parts: Mapping[Array, StoredParts]) -> Stage:
     """The kernel and its direct cuts, with a shift and a rest in place of each of those results."""
     results = tuple(one for result in kernel.results for one in (parts[result][:2] if result in parts else [result]))
-    cuts = []
-    for cut in filter(None, (_direct_cut(kernel, size) for size in _free_sizes(kernel))):
-        axes, merges = dict(cut.axes), dict(cut.merges)
+    shardings = []
+    for sharding in filter(None, (_direct_sharding(kernel, size) for size in _free_sizes(kernel))):
+        axes, merges = dict(sharding.axes), dict(sharding.merges)
         for whole, (shift, rest, _) in parts.items():
             if merges.pop(whole.name, None):
                 merges |= {shift.name: "shift", rest.name: "logsumexp"}
             else:
                 axes |= dict.fromkeys((shift.name, rest.name), axes.pop(whole.name))
-        cuts.append(Cut(cut.size, axes, merges))
+        shardings.append(Sharding(sharding.size, axes, merges))
     split = split_logsumexps(replace(kernel, results=results), parts) if parts else kernel
-    return Stage(without_dead_statements(split), cuts)
+    return Stage(without_dead_statements(split), shardings)
 
 
 def _fits_in(state: Array, array: Array) -> bool:
@@ -296,15 +299,15 @@ def _stage(name: str, arguments: list[Array], statements: list[Statement], resul
     return replace(kernel, parameters=tuple(map(Parameter, arguments)), sizes=tuple(sources.values()))
 
 
-def census(kernel: Kernel, cuts: Iterable[Cut]) -> Kernel | None:
+def has_terms(kernel: Kernel, shardings: Iterable[Sharding]) -> Kernel | None:
     """The contested results that a filter or an inner range may leave without terms, with 0 for every term.
 
     An update needs none: its existing value wins a tie, and every piece starts from that.
     """
-    contested = {name for cut in cuts for name, op in cut.merges.items() if op in ("min", "max")}
+    extrema = {name for sharding in shardings for name, op in sharding.merges.items() if op in ("min", "max")}
 
     def counted(statement: Statement) -> Statement:
-        if isinstance(statement, Define) and statement.array.name in contested and statement.array.type.is_float:
+        if isinstance(statement, Define) and statement.array.name in extrema and statement.array.type.is_float:
             assert isinstance(root := statement.value, Reduce)
             if root.condition is not build.TRUE or len(root.loops) > 1:
                 results.append(statement.array)
@@ -313,5 +316,5 @@ def census(kernel: Kernel, cuts: Iterable[Cut]) -> Kernel | None:
 
     results: list[Array] = []
     statements = tuple(map(counted, kernel.statements))
-    counting = replace(kernel, name=f"{kernel.name}_census", doc="", statements=statements, results=tuple(results))
+    counting = replace(kernel, name=f"{kernel.name}_has_terms", doc="", statements=statements, results=tuple(results))
     return without_dead_statements(counting) if results else None

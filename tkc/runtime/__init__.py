@@ -11,7 +11,7 @@ from typing import Any
 
 _NAMES = {
     "sources": "RUNTIME_DIGEST",
-    "interface": "Argument Definition Result Shapes SizeCut Sizes any_sizes",
+    "interface": "Argument Definition Result Shapes Sharding Sizes any_sizes",
     "kernel": "CompiledKernel",
     "call.module": "Module",
     "call.one_hot": "OneHot",

@@ -49,11 +49,11 @@ tan:of:s    the tangent of the slot s, along a second direction
 """
 
 
-class SizeCut(NamedTuple):
-    """A size along which a call can be cut into smaller calls."""
+class Sharding(NamedTuple):
+    """A size along which a call can be split into smaller calls, one for each shard."""
 
     size: str
-    axes: Mapping[str, int]  # the arguments and results that are cut, and where
+    axes: Mapping[str, int]  # the arguments and results that are sharded, and along which axis
     merges: Mapping[str, str]  # the other results: sum, min, max or logsumexp
     stages: tuple[Definition, ...] = ()  # if work follows the reducers: a kernel for their states, and one for the rest
 
@@ -77,9 +77,9 @@ class Definition:
     tangent: Program | None = None  # arguments, tan: of arguments -> results, tan: of results
     curvature: Program | None = None  # as `tangent`, with tan:of: for each input -> tan:of:tan: of results
     adjoint: Definition | None = None  # arguments, then cotangents of real or complex results -> all gradients
-    cuts: tuple[SizeCut, ...] = ()
-    masked: Definition | None = None  # also takes, for each result that a cut merges by min or max, the entries to do
-    census: Definition | None = None  # such of those results as may have no terms, with 0 for every term
+    shardings: tuple[Sharding, ...] = ()
+    masked: Definition | None = None  # also takes the entries to do, for each result that shards merge by min or max
+    has_terms: Definition | None = None  # those of these results that may lack terms: 0 wherever there is a term
 
 
 class Layout(NamedTuple):

@@ -117,11 +117,14 @@ class Declaration:
             ours = (*self.arguments, *self.float_results, *self.float_arguments)
             self.origins = dict(zip(theirs, ours, strict=True))
 
-        self.stages = {cut.size: tuple(Declaration(stage, module) for stage in cut.stages) for cut in definition.cuts}
+        self.stages = {
+            sharding.size: tuple(Declaration(stage, module) for stage in sharding.stages)
+            for sharding in definition.shardings
+        }
         self.family: dict[str, Declaration] = {self.name: self}
         self.masked = Declaration(definition.masked, module) if definition.masked else None
-        self.census = Declaration(definition.census, module) if definition.census else None
-        for relative in filter(None, (self.masked, self.census, *sum(self.stages.values(), ()))):
+        self.has_terms = Declaration(definition.has_terms, module) if definition.has_terms else None
+        for relative in filter(None, (self.masked, self.has_terms, *sum(self.stages.values(), ()))):
             self.family |= relative.family
 
         self.plain_call = KernelTask(self, Settings(), "forward", tuple(self.results))

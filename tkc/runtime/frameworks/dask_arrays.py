@@ -15,8 +15,8 @@ import numpy as np
 from ..call.binding import Operand, dense_operand
 from ..call.library import NUMBER_TYPES, made_once, numpy_dtype
 from ..call.signature import KernelTask, Settings
-from ..interface import Shape, SizeCut
-from .sharding import CutCall, DistributedLibrary, ordered_merge, run_piece, shifts_of
+from ..interface import Shape, Sharding
+from .sharding import DistributedLibrary, ShardedCall, ordered_merge, run_piece, shifts_of
 
 
 class PortableTask:
@@ -28,7 +28,7 @@ class PortableTask:
 
     def __call__(self, *chunks: Any) -> Sequence[Any]:
         values = list(chunks)
-        while any(isinstance(value, list) for value in values):  # Dask adds a list for each axis that is not cut
+        while any(isinstance(value, list) for value in values):  # Dask adds a list for each unsharded axis
             values = [value[0] if isinstance(value, list) else value for value in values]
         return tuple(run_piece(self.task, values))
 
@@ -99,42 +99,44 @@ class DaskLibrary(DistributedLibrary):
     def spread(self, array: Any, shape: Sequence[int]) -> Any:
         return self.namespace.broadcast_to(array, shape)
 
-    def _chunks(self, call: CutCall, cut: SizeCut) -> tuple[int, ...]:
+    def _chunks(self, call: ShardedCall, sharding: Sharding) -> tuple[int, ...]:
         """The finest chunks among the axes of that size."""
         found = [
             tuple(filter(None, value.chunks[axis]))
             for slot, value in call.inputs.items()
-            if (axis := call.axis(cut, slot)) is not None and not isinstance(value, NUMBER_TYPES)
+            if (axis := call.axis(sharding, slot)) is not None and not isinstance(value, NUMBER_TYPES)
         ]
         return max(found, key=len, default=())
 
-    def choose(self, call: CutCall, cuts: Sequence[SizeCut]) -> list[SizeCut]:
-        return [cut for cut in cuts if len(self._chunks(call, cut)) > 1]
+    def choose(self, call: ShardedCall, shardings: Sequence[Sharding]) -> list[Sharding]:
+        return [sharding for sharding in shardings if len(self._chunks(call, sharding)) > 1]
 
-    def run_pieces(self, call: CutCall, cuts: Sequence[SizeCut]) -> list[Any]:
+    def run_pieces(self, call: ShardedCall, shardings: Sequence[Sharding]) -> list[Any]:
         task, inputs = call.task, call.inputs
-        if task.program == "backward" and any(ordered_merge(cuts, call.origin(slot)) for slot in task.extras):
-            task, inputs = share_cotangents(self, call, cuts)
-        outputs = dict(zip(task.outputs, self.pieces(call, task, inputs, cuts), strict=True))
+        if task.program == "backward" and any(ordered_merge(shardings, call.origin(slot)) for slot in task.extras):
+            task, inputs = share_cotangents(self, call, shardings)
+        outputs = dict(zip(task.outputs, self.pieces(call, task, inputs, shardings), strict=True))
         for slot, parts in outputs.items():
-            axes = tuple(range(sum(call.axis(cut, slot) is None for cut in cuts)))
-            cut = ordered_merge(cuts, slot)
-            op = cut.merges[slot] if cut else "sum"
-            if cut and op == "logsumexp":
-                shift = shifts_of(cut)[slot]
+            axes = tuple(range(sum(call.axis(sharding, slot) is None for sharding in shardings)))
+            sharding = ordered_merge(shardings, slot)
+            op = sharding.merges[slot] if sharding else "sum"
+            if sharding and op == "logsumexp":
+                shift = shifts_of(sharding)[slot]
                 outputs[shift], outputs[slot] = merged_logsumexp(outputs[shift], parts)
             elif axes and op != "shift":
                 outputs[slot] = getattr(parts, op)(axes)
         return list(outputs.values())
 
-    def pieces(self, call: CutCall, task: KernelTask, inputs: Mapping[str, Any], cuts: Sequence[SizeCut]) -> list[Any]:
-        """Each output, with a leading axis of chunks for every cut that it lacks. An input may have one too."""
-        da, chunks = self.namespace, {cut.size: self._chunks(call, cut) for cut in cuts}
+    def pieces(
+        self, call: ShardedCall, task: KernelTask, inputs: Mapping[str, Any], shardings: Sequence[Sharding]
+    ) -> list[Any]:
+        """Each output, with a leading axis of chunks for every sharding that it lacks. An input may have one too."""
+        da, chunks = self.namespace, {sharding.size: self._chunks(call, sharding) for sharding in shardings}
 
         def label(slot: str, rank: int) -> tuple[list[str], list[str]]:
-            """The sizes of the cuts that the slot lacks, and a name for each of its axes."""
-            sizes = {call.axis(cut, slot): cut.size for cut in cuts}
-            lacking = [cut.size for cut in cuts if call.axis(cut, slot) is None]
+            """The sizes of the shardings that the slot lacks, and a name for each of its axes."""
+            sizes = {call.axis(sharding, slot): sharding.size for sharding in shardings}
+            lacking = [sharding.size for sharding in shardings if call.axis(sharding, slot) is None]
             return lacking, [sizes.get(axis, f"{slot} {axis}") for axis in range(rank)]
 
         arguments: list[Any] = []
@@ -201,23 +203,25 @@ def merged_logsumexp(shifts: Any, rests: Any) -> tuple[Any, Any]:
     return shift, np.where(total == 0, -np.inf, np.log(np.where(total == 0, 1, total)))
 
 
-def share_cotangents(library: DaskLibrary, call: CutCall, cuts: Sequence[SizeCut]) -> tuple[KernelTask, dict[str, Any]]:
+def share_cotangents(
+    library: DaskLibrary, call: ShardedCall, shardings: Sequence[Sharding]
+) -> tuple[KernelTask, dict[str, Any]]:
     """A backward task, and inputs with which each chunk gets its share of the gradient."""
     da, task, inputs, won = library.namespace, call.task, dict(call.inputs), {}
     for slot in task.extras:
         result = call.origin(slot)
-        if not (cut := ordered_merge(cuts, result)):
+        if not (sharding := ordered_merge(shardings, result)):
             continue
-        if shift := shifts_of(cut).get(result):
-            _, weights = chunk_weights(*library.pieces(call, call.forward_task(shift, result), inputs, cuts))
+        if shift := shifts_of(sharding).get(result):
+            _, weights = chunk_weights(*library.pieces(call, call.forward_task(shift, result), inputs, shardings))
             total = weights.sum(0)
             inputs[slot] = weights / np.where(total == 0, 1, total) * inputs[slot]
             continue
         # The first chunk with a term that is the result, or NaN, takes the whole.
-        (parts,) = library.pieces(call, call.forward_task(result), inputs, cuts)
-        attains = (parts == getattr(parts, cut.merges[result])(0)) | np.isnan(parts)
-        if census := call.census_task(result):
-            attains &= library.pieces(call, census, inputs, cuts)[0] == 0
+        (parts,) = library.pieces(call, call.forward_task(result), inputs, shardings)
+        attains = (parts == getattr(parts, sharding.merges[result])(0)) | np.isnan(parts)
+        if has_terms := call.has_terms_task(result):
+            attains &= library.pieces(call, has_terms, inputs, shardings)[0] == 0
         numbers = library.move(da.arange(len(parts), chunks=1), library.common_device([parts]))
         numbers = numbers[(slice(None), *[None] * (parts.ndim - 1))]
         won[result] = da.where(attains, numbers, len(parts)).min(0) == numbers

@@ -1,4 +1,4 @@
-"""What Dask and DTensor share: a call is cut along the sizes that the compiler allows, and its pieces are merged."""
+"""What Dask and DTensor share: a call is sharded along the sizes that the compiler allows, and then merged."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..call.library import NUMBER_TYPES, ArrayLibrary
 from ..call.placement import library_of, place_values
 from ..call.signature import Declaration, KernelTask
 from ..call.task_derivatives import complete_backward
-from ..interface import SizeCut
+from ..interface import Sharding
 
 
 def run_piece(task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
@@ -25,17 +25,17 @@ def run_piece(task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
     return library.run(task, values)
 
 
-def ordered_merge(cuts: Sequence[SizeCut | None], result: str) -> SizeCut | None:
-    """The cut, of which there is at most one, whose pieces of that result merge by min, max or logsumexp."""
-    return next((cut for cut in cuts if cut and cut.merges.get(result, "sum") != "sum"), None)
+def ordered_merge(shardings: Sequence[Sharding | None], result: str) -> Sharding | None:
+    """The sharding, of which there is at most one, whose pieces of that result merge by min, max or logsumexp."""
+    return next((sharding for sharding in shardings if sharding and sharding.merges.get(result, "sum") != "sum"), None)
 
 
-def shifts_of(cut: SizeCut) -> dict[str, str]:
+def shifts_of(sharding: Sharding) -> dict[str, str]:
     """A logsumexp is two results, whose sum it is: for each rest, the shift, which is its largest term or else 0."""
-    return {rest: shift for shift, rest in pairwise(cut.merges) if cut.merges[rest] == "logsumexp"}
+    return {rest: shift for shift, rest in pairwise(sharding.merges) if sharding.merges[rest] == "logsumexp"}
 
 
-class CutCall:
+class ShardedCall:
     """A task and its inputs, without residuals, and with every array at its full shape."""
 
     def __init__(self, library: DistributedLibrary, task: KernelTask, values: Sequence[Any]) -> None:
@@ -45,9 +45,9 @@ class CutCall:
         self.inputs: dict[str, Any] = {}
         self.masks: dict[str, str] = {}  # argument of the masked kernel: result
         if declaration.masked:
-            merges = [item for cut in declaration.definition.cuts for item in cut.merges.items()]
-            contested = [name for name in declaration.results if {(name, "min"), (name, "max")} & {*merges}]
-            self.masks = dict(zip(declaration.masked.operands[len(declaration.operands) :], contested, strict=True))
+            merges = [item for sharding in declaration.definition.shardings for item in sharding.merges.items()]
+            extrema = [name for name in declaration.results if {(name, "min"), (name, "max")} & {*merges}]
+            self.masks = dict(zip(declaration.masked.operands[len(declaration.operands) :], extrema, strict=True))
         for slot, value in zip(task.inputs, values, strict=True):
             if slot.startswith("saved:") or slot in declaration.results:
                 continue
@@ -70,18 +70,22 @@ class CutCall:
     def forward_task(self, *results: str) -> KernelTask:
         return self.task._replace(program="forward", outputs=results, extras=())
 
-    def census_task(self, result: str) -> KernelTask | None:
+    def has_terms_task(self, result: str) -> KernelTask | None:
         """Gives 0 for the entries of a min or max that have a term, unless a piece is sure to have one for each."""
-        census = self.task.declaration.census
-        return self.forward_task(result)._replace(declaration=census) if census and result in census.results else None
+        has_terms = self.task.declaration.has_terms
+        return (
+            self.forward_task(result)._replace(declaration=has_terms)
+            if has_terms and result in has_terms.results
+            else None
+        )
 
-    def axis(self, cut: SizeCut, slot: str) -> int | None:
-        return cut.axes.get(self.origin(slot))
+    def axis(self, sharding: Sharding, slot: str) -> int | None:
+        return sharding.axes.get(self.origin(slot))
 
 
 class DistributedLibrary(ArrayLibrary):
     is_distributed = True
-    ordered_programs: tuple[str, ...]  # those that may be cut across a min, max or logsumexp
+    ordered_programs: tuple[str, ...]  # those that may be sharded across a min, max or logsumexp
 
     def cast(self, array: Any, dtype: str) -> Any:
         raise NotImplementedError
@@ -89,11 +93,11 @@ class DistributedLibrary(ArrayLibrary):
     def spread(self, array: Any, shape: Sequence[int]) -> Any:
         raise NotImplementedError
 
-    def choose(self, call: CutCall, cuts: Sequence[SizeCut]) -> Sequence[SizeCut | None]:
-        """The cuts that the inputs' layouts ask for."""
+    def choose(self, call: ShardedCall, shardings: Sequence[Sharding]) -> Sequence[Sharding | None]:
+        """The shardings that the inputs' layouts ask for."""
         raise NotImplementedError
 
-    def run_pieces(self, call: CutCall, cuts: Sequence[Any]) -> Sequence[Any]:
+    def run_pieces(self, call: ShardedCall, shardings: Sequence[Any]) -> Sequence[Any]:
         """The merged outputs."""
         raise NotImplementedError
 
@@ -107,30 +111,34 @@ class DistributedLibrary(ArrayLibrary):
         raise TypeError(f"{task.declaration.name}: there is no out for {self.name} arrays; use the result")
 
     def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
-        call, definition = CutCall(self, task, values), task.declaration.definition
+        call, definition = ShardedCall(self, task, values), task.declaration.definition
         found = {}
         if call.task.outputs:
             allowed = [
-                cut
-                for cut in definition.cuts
+                sharding
+                for sharding in definition.shardings
                 if (task.settings.check or not definition.checked)  # else a bad subscript fills whole results
-                and (task.program == "forward" or (task.program == "backward" and call.task.extras) or not cut.stages)
-                and (task.program in self.ordered_programs or set(cut.merges.values()) <= {"sum"})
+                and (
+                    task.program == "forward"
+                    or (task.program == "backward" and call.task.extras)
+                    or not sharding.stages
+                )
+                and (task.program in self.ordered_programs or set(sharding.merges.values()) <= {"sum"})
             ]
-            cuts = self.choose(call, allowed)
-            if staged := next((cut for cut in cuts if cut and cut.stages), None):
+            shardings = self.choose(call, allowed)
+            if staged := next((sharding for sharding in shardings if sharding and sharding.stages), None):
                 outputs = run_stages(self, call, staged)
             else:
-                outputs = self.run_pieces(call, cuts)
+                outputs = self.run_pieces(call, shardings)
             found = dict(zip(call.task.outputs, outputs, strict=True))
         formats = zip(task.outputs, map(call.bound.format_of, task.outputs), strict=True)
         return [self.cast(found[slot], like[1]) if like else 0.0 for slot, like in formats]
 
 
-def run_stages(library: DistributedLibrary, call: CutCall, cut: SizeCut) -> Sequence[Any]:
+def run_stages(library: DistributedLibrary, call: ShardedCall, sharding: Sharding) -> Sequence[Any]:
     """Merges the reducers' states, then runs what follows them, once. Gradients go through both in reverse."""
     task, binding = call.task, call.bound.binding
-    before, after = task.declaration.stages[cut.size]
+    before, after = task.declaration.stages[sharding.size]
     known = dict(call.inputs)
 
     def run_stage(stage: Declaration, outputs: Sequence[str], cotangents: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,7 +153,7 @@ def run_stages(library: DistributedLibrary, call: CutCall, cut: SizeCut) -> Sequ
     cotangents = {slot: call.inputs[slot] for slot in task.extras}
     if task.program == "forward":
         return list(run_stage(after, task.outputs, {}).values())
-    shifts = {shift for own in before.definition.cuts for shift in shifts_of(own).values()}
+    shifts = {shift for own in before.definition.shardings for shift in shifts_of(own).values()}
     varying = [name for name in before.results if name not in shifts]  # a logsumexp's gradient goes through its rest
     wanted = [*task.outputs, *(f"grad:{name}" for name in varying)]
     late = run_stage(after, [slot for slot in wanted if slot.removeprefix("grad:") in after.arguments], cotangents)
