@@ -9,6 +9,8 @@ import builtins  # noqa: F401  # for a module with a kernel that hides one of th
 import importlib
 from typing import Any
 
+from .process_state import planning_context
+
 _NAMES = {
     "sources": "RUNTIME_DIGEST",
     "interface": "Argument Definition Result Shapes Sharding Sizes any_sizes",
@@ -31,4 +33,6 @@ _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    with planning_context():  # so that no fork meets the import half-way
+        globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return globals()[name]

@@ -10,14 +10,16 @@ import marshal
 import sys
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import CodeType, ModuleType
 
-CACHE_FILES = ("__init__.py", "cache.py", "float_mode.py", "process_state.py")  # which must load without the cache
+# These find the cached bytecode of the others, so they are compiled in every process.
+CACHE_FILES = ("__init__.py", "cache.py", "float_mode.py", "process_state.py", "sources.py")
 
 
 class SourceImporter:
     def __init__(self, package: str, sources: Mapping[str, str]) -> None:
         self.package, self.sources = package, sources
+        self.bytecode: dict[str, bytes] = {}  # by path
 
     def path_of(self, name: str) -> str:
         parts = name.split(".")[1:]
@@ -38,17 +40,25 @@ class SourceImporter:
 
     def exec_module(self, module: ModuleType) -> None:
         path = self.path_of(module.__name__)
-        module.__file__ = filename = f"{self.package}/{path}"
+        module.__file__ = f"{self.package}/{path}"
+        if path not in CACHE_FILES and path not in self.bytecode:
+            self.load_folder(path.rpartition("/")[0])
+        exec(self.compiled(path) if path in CACHE_FILES else marshal.loads(self.bytecode[path]), vars(module))
 
-        def compiled() -> bytes:
-            return marshal.dumps(compile(self.sources[path], filename, "exec"))
+    def compiled(self, path: str) -> CodeType:
+        return compile(self.sources[path], f"{self.package}/{path}", "exec", dont_inherit=True)
 
-        if path in CACHE_FILES:
-            code = compiled()
-        else:
-            identity = "bytecode", filename, sys.version, sys.flags.optimize
-            code = importlib.import_module(f"{self.package}.cache").cached_bytes(identity, compiled)
-        exec(marshal.loads(code), vars(module))
+    def load_folder(self, folder: str) -> None:
+        """A folder is one entry of the cache, since opening an entry for each file would slow the first call."""
+
+        def build() -> bytes:
+            paths = (path for path in self.sources if path.rpartition("/")[0] == folder and path not in CACHE_FILES)
+            return marshal.dumps({path: marshal.dumps(self.compiled(path)) for path in paths})
+
+        # The name alone would let a module that someone edited give its bytecode to all the others.
+        digest = importlib.import_module(f"{self.package}.sources").RUNTIME_DIGEST
+        identity = "bytecode", self.package, digest, folder, sys.version, sys.flags.optimize
+        self.bytecode |= marshal.loads(importlib.import_module(f"{self.package}.cache").cached_bytes(identity, build))
 
 
 def install(package: str, sources: Mapping[str, str]) -> ModuleType:

@@ -23,7 +23,7 @@ if getattr(kernel, "digest", None) != digest:
         exec(sources["importer.py"], importer)
         module = types.ModuleType(module_name)
         module.__source__ = source
-        setattr(module, runtime_alias, importer["install"](package, sources))
+        vars(module).update(dict.fromkeys(runtime_aliases, importer["install"](package, sources)))
         exec(compile(source, "<" + alias + ">", "exec"), vars(module))
         sys.modules.setdefault(alias, module)
     kernel = getattr(sys.modules[alias], name)
@@ -47,7 +47,7 @@ def reduce_kernel(kernel: Any, module: Module, name: str) -> tuple[Any, ...] | s
         "name": name,
         "digest": module.digest,
         "source": module.source,
-        "runtime_alias": module.runtime_alias,
+        "runtime_aliases": module.runtime_aliases,
         "package": RUNTIME_PACKAGE,
         "runtime": compressed_runtime(),
     }

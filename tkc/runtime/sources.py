@@ -12,7 +12,10 @@ RUNTIME_END = "# The module's names"
 
 
 def digest_of(texts: Iterable[str]) -> str:
-    return hashlib.sha256("\0".join(texts).encode(errors="backslashreplace")).hexdigest()[:20]
+    digest = hashlib.sha256()
+    for text in texts:
+        digest.update(text.encode(errors="backslashreplace") + b"\0")
+    return digest.hexdigest()[:20]
 
 
 def python_files(folder: Any, prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -15,7 +15,8 @@ class Module:
         self.name, self.digest, self.devices = namespace["__name__"], digest, devices
         self.kernels: dict[str, Any] = {}
         runtime = sys.modules[__name__.removesuffix(".call.module")]
-        self.runtime_alias = next(name for name, value in namespace.items() if value is runtime)
+        # After a reload, the namespace also has the name that the module's earlier text gave the runtime.
+        self.runtime_aliases = [name for name, value in namespace.items() if value is runtime]
         self.source = self._own_source(namespace)
 
     def _own_source(self, namespace: Mapping[str, Any]) -> str | None:
@@ -24,14 +25,10 @@ class Module:
         if source is None:
             with suppress(AttributeError, ImportError, KeyError, OSError, ValueError):
                 source = namespace["__loader__"].get_source(self.name)
-        if not source:
+        if not source or self.digest not in (names := source[source.rfind(f"\n{RUNTIME_END}\n") :]):
             return None
-        names = source[source.rfind(f"\n{RUNTIME_END}\n") :]
-        return (
-            source[: source.find(f"\n{RUNTIME_START}\n")] + f"\n{RUNTIME_START}\n{names}"
-            if self.digest in names
-            else None
-        )
+        kernels = source[: source.find(f"\n{RUNTIME_START}\n")]
+        return f"{kernels}\n{RUNTIME_START}\n{names}"
 
     def require_device(self, device: str) -> None:
         if device.partition(":")[0] not in self.devices:
