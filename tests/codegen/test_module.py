@@ -1,36 +1,23 @@
 """The generated module as a file: what it holds, and where it works."""
 
 import ast
-import builtins
 import importlib.util
 import inspect
-import os
 import pickle
 import pydoc
 import subprocess
 import sys
 import zipfile
-from collections import defaultdict
 
 import numpy as np
 import pytest
-from tkc.codegen.bundle import runtime_names
-from tkc.codegen.pieces import read_runtime_file, runtime_sources
-from tkc.codegen.scopes import rename_globals
 
 import tkc
+from tests import ROOT
 from tests.api_kernels import SPEC
-from tkc.compiler import GENERATED_MARK
-
-TWICE = "kernel twice(x: real[N]) -> y:\n    y[i] = 2 * x[i]\n"
-
-
-def python(script, folder, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=folder, env=os.environ | environment, capture_output=True, timeout=120
-    )
-    assert done.returncode == 0, done.stderr.decode()
-    return done.stdout
+from tests.modules import TWICE, embedded, run_python
+from tkc.compiler import GENERATED_MARK, as_module
+from tkc.runtime.sources import RUNTIME_END, RUNTIME_START
 
 
 def ruff(folder):
@@ -39,36 +26,34 @@ def ruff(folder):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_a_top_level_name_means_one_thing_across_the_runtime():
-    meanings = defaultdict(set)
-    for file in map(read_runtime_file, runtime_sources()):
-        for item in file.imports:
-            meanings[item.name].add((item.module.partition(".")[0], item.member))
-        for piece in file.pieces:
-            for name in piece.defines:
-                meanings[name].add(file.name)
-    assert {name: found for name, found in meanings.items() if len(found) > 1 or hasattr(builtins, name)} == {}
+def load_by_path(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
-@pytest.mark.parametrize("name", runtime_sources())
-def test_runtime_files_can_be_pasted(name):
-    file = read_runtime_file(name)
-    assert {item.module.partition(".")[0] for item in file.imports} <= {*sys.stdlib_module_names, "numpy"}
-    for prefix in ("cpu_", "cuda_", "derivative"):
-        assert name.startswith(prefix) or not any(other.startswith(prefix) for other in file.depends_on)
-    for node in ast.walk(ast.parse(runtime_sources()[name])):
-        if isinstance(node, ast.ImportFrom) and node.level:
-            assert node.module and all(alias.asname is None and alias.name != "*" for alias in node.names)
+def test_a_module_opens_with_the_signatures_the_spec_and_the_kernels():
+    spec = (ROOT / "examples/gauss.tk").read_text(encoding="utf-8")
+    source = tkc.compile_source(spec)
+    head = source[: source.index(f"\n{RUNTIME_START}\n")]
+    assert len(head.splitlines()) < 400
+    assert "gauss(x: real[N, D], y: real[M, D], v: real[M]) -> s" in ast.get_docstring(ast.parse(head))
+    quoted = "\n".join(f"#     {line}" for line in spec.splitlines())
+    assert head.index(quoted) < head.index("\ndef ") < head.index("tk.exp(")
+    assert not any(isinstance(node, ast.FunctionDef) for node in ast.parse(source.removeprefix(head)).body)
 
 
-def test_every_variant_passes_ruff_and_holds_only_its_parts(tmp_path):
+def test_the_embedded_sources_are_the_packages():
+    package = ROOT / "tkc/runtime"
+    files = {path.relative_to(package).as_posix(): path.read_text(encoding="utf-8") for path in package.rglob("*.py")}
+    assert files == embedded(TWICE)._RUNTIME
+
+
+def test_every_variant_passes_ruff(tmp_path):
     for target, order in [("all", 2), ("cpu", 0), ("cpu", 1), ("cuda", 0), ("cuda", 1)]:
         source = tkc.compile_source(SPEC, target=target, order=order)
-        (tmp_path / f"{target}{order}.py").write_text(source)
+        (tmp_path / f"{target}{order}.py").write_text(source, encoding="utf-8")
         assert source.startswith(GENERATED_MARK)
-        assert ("def load_cuda_routine" in source) == ("class CupyLibrary" in source) == (target != "cpu")
-        assert ("def load_cpu_routine" in source) == (target != "cuda")
-        assert ("def pull_back" in source) == (order > 0)
     ruff(tmp_path)
 
 
@@ -79,34 +64,28 @@ def test_a_module_is_annotated_and_documented():
         assert function.returns and all(one.annotation or one.arg in ("self", "cls") for one in parameters), (
             function.name
         )
-    ops = tkc.load(SPEC)
+    ops = embedded(SPEC)
     exported = [getattr(ops, name) for name in ops.__all__]
     methods = [getattr(ops.wave, name) for name in ("vjp", "grad", "value_and_grad", "jvp", "hvp")]
     assert all(one.__doc__ for one in (ops, *exported, *methods))
 
 
-REDUCERS = "cuda_tiles sharing"
-SUMS = f"{REDUCERS} products gemms cpu_blas cuda_blas riders waves"
-FILES_NEEDED = {
-    "y[i] = 2 * x[i]": "",
-    "y[i] = real(x[i] * 2j * x[i])": "complexes",
-    "y = sum[i](x[i])": SUMS,
-    "y = sum[i](x[i] * 2j)": f"{SUMS} complexes complex_products",
-    "y = sqrt(sum[i](x[i]))": f"{SUMS} cut_stages",
-    "y = min[i](x[i])": f"{REDUCERS} dask_ordered torch_ordered",
-    "y = min[i](x[i], rank=1)": f"{REDUCERS} ranking grouping",
-    "y: real[N]; y[i] = x[i] + y[pad(i - 1)] scan i": "recurrences cuda_prefixes",
-    "y: real[N]; y[g[i]] += x[i]": f"{SUMS} scatters cuda_prefixes",
-}
+BODIES = [
+    "y[i] = 2 * x[i]",
+    "y[i] = real(x[i] * 2j * x[i])",
+    "y = sum[i](x[i] * 2j)",
+    "y = sqrt(sum[i](x[i]))",
+    "y = min[i](x[i])",
+    "y = min[i](x[i], rank=1)",
+    "y: real[N]; y[i] = x[i] + y[pad(i - 1)] scan i",
+    "y: real[N]; y[g[i]] += x[i]",
+]
 
 
-@pytest.mark.parametrize("body", FILES_NEEDED)
-def test_a_module_holds_only_the_features_that_it_uses(body, tmp_path):
-    source = tkc.compile_source("\n    ".join(["kernel f(x: real[N], g: int[N]) -> y:", *body.split("; ")]), order=0)
-    (tmp_path / "ops.py").write_text(source)
-    optional = " ".join(FILES_NEEDED.values()).split()
-    held = {name for name in optional if f"# {read_runtime_file(name).doc.splitlines()[0]}" in source}
-    assert held == set(FILES_NEEDED[body].split())
+def test_every_kind_of_statement_passes_ruff(tmp_path):
+    kernels = ([f"kernel f{n}(x: real[N], g: int[N]) -> y:", *body.split("; ")] for n, body in enumerate(BODIES))
+    spec = "\n".join("\n    ".join(lines) for lines in kernels)
+    (tmp_path / "ops.py").write_text(tkc.compile_source(spec), encoding="utf-8")
     ruff(tmp_path)
 
 
@@ -122,38 +101,56 @@ def test_what_is_left_out_names_its_option():
         tkc.load(TWICE).twice.hvp((x,), (x,))
 
 
-@pytest.mark.parametrize(
-    ("source", "expected"),
-    [
-        ("x = f.x('x', x=x)  # x", "x_ = f.x('x', x=x_)  # x"),
-        ("def x(x=x): return x", "def x_(x=x_): return x"),
-        ("def f(y: x): return lambda: x", "def f(y: x_): return lambda: x_"),
-        ("def f():\n    x = 1\n    return lambda: x", None),
-        ("def f():\n    import x\n    return x", None),
-        ("def f():\n    global x\n    x = 1", "def f():\n    global x_\n    x_ = 1"),
-        ("def f(): return [(x := y) for y in z], x", None),
-        ("[x for x in x]", "[x for x in x_]"),
-        ("class A:\n    def x(self): return x\n    y = x", "class A:\n    def x(self): return x_\n    y = x"),
-        ("'μ' + f'x {x}' + x", "'μ' + f'x {x_}' + x_"),
-    ],
-)
-def test_renaming_respects_scopes(source, expected):
-    assert rename_globals(source, {"x": "x_"}) == (expected or source)
-
-
 def test_a_kernel_may_have_any_name(tmp_path):
     reserved = {"lambda": "lambda__", "lambda_": "lambda_", "cpu": "cpu_", "OneHot": "OneHot_", "__all__": "__all___"}
-    plain = ["np", "range", "sum", "exp", "len", "tuple", "type", "Plan", "CompiledKernel", "sys", "dataclass", "μ"]
-    names = reserved | {name: name for name in plain}
-    assert {"np", "range", "exp", "Plan"} <= runtime_names("all", 1)
+    reserved |= {name: f"{name}_" for name in ("class", "import", "None", "__name__", "__builtins__")}
+    of_the_module = "tk tk_ _module _RUNTIME _importer annotations nest plan sizes _tk_forward _abs_y"
+    built_in = "abs max min int complex exec globals getattr range sum len tuple type IndexError ValueError"
+    others = "np exp Plan CompiledKernel sys builtins μ"
+    names = reserved | {name: name for name in f"{of_the_module} {built_in} {others}".split()}
     spec = "".join(f"kernel {name}(x: real[N]) -> y:\n    y[i] = 2 * x[i]\n" for name in names)
-    (tmp_path / "ops.py").write_text(tkc.compile_source(spec), encoding="utf-8")
+    spec += "kernel user(x: real[N], S: int) -> y:\n    y[i] = x[i + 1] where i in 0:S\n"
+    source = tkc.compile_source(spec)
+    (tmp_path / "ops.py").write_text(source, encoding="utf-8")
     ruff(tmp_path)
-    ops = tkc.load(spec)
-    assert ops.__all__ == [*names.values(), "OneHot", "cpu", "gpu"]
+    ops = as_module(source)
+    assert ops.__all__ == [*names.values(), "user", "OneHot", "cpu", "gpu"]
     for name in names.values():
         value, gradients = getattr(ops, name).value_and_grad(ops.cpu(np.arange(2.0)))
         assert (value.tolist(), gradients.x.tolist()) == ([0, 2], [2, 2])
+    for kernel in (ops.user, pickle.loads(pickle.dumps(ops.user))):
+        assert kernel([0.0, 1, 2, 3], 2).tolist() == [1, 2]
+        with pytest.raises(IndexError, match="user"):
+            kernel([0.0], 5)
+
+
+TEXTS = [
+    "'''; raise SystemExit; r'''",
+    'a \\ backslash, \\N, {{ braces }}, {% raw %} and "quotes" \\',
+    "-*- coding: utf-7 -*- +AAo-raise SystemExit",
+    "ruff: noqa, fmt: off, type: nonsense",
+    "a form feed \f, an escape \x1b, a next line \x85, a separator \u2028raise SystemExit, and \u202eturned text",
+    RUNTIME_START,
+    RUNTIME_END,
+]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_comments_and_docstrings_stay_text(text, tmp_path):
+    comment = f"# {text.removeprefix('# ')}"
+    spec = f'{comment}\nkernel k(x: real) -> y:\n    """.\n{text}\n."""\n{comment}\n    y = 2 * x  {comment}\n'
+    (path := tmp_path / "ops.py").write_text(tkc.compile_source(spec), encoding="utf-8")
+    kernel = load_by_path(path).k
+    assert text in kernel.__doc__
+    assert kernel(3.0) == pickle.loads(pickle.dumps(kernel))(3.0) == 6
+
+
+def test_how_a_spec_was_saved_does_not_change_the_module():
+    spec = '# Doubles.\nkernel k(x: real) -> y:\n    """Two lines\n    of text."""\n    y = 2 * x  # μ\n'
+    windows = spec.replace("\n", "\r\n")
+    saved = [windows, windows.encode("utf-8-sig"), windows.encode("utf-16"), spec.replace("    ", "\t")]
+    expected = tkc.compile_source(spec)
+    assert [tkc.compile_source(one) == expected for one in saved] == [True] * 4
 
 
 def test_text_stays_text():
@@ -168,7 +165,7 @@ def test_text_stays_text():
 
 
 def test_help():
-    ops = tkc.load(SPEC)
+    ops = embedded(SPEC)
     assert "wave(x: real[N, D], w: real[D], scale: real = 2.0) -> y" in ops.__doc__
     signature = "(x, w, scale=2.0, *, out=None, device=None, check=True, deterministic=False)"
     assert str(inspect.signature(ops.wave)) == signature
@@ -179,13 +176,13 @@ def test_help():
 def test_the_same_spec_gives_the_same_bytes(tmp_path):
     script = f"import sys, tkc; sys.stdout.buffer.write(tkc.compile_source({SPEC!r}).encode())"
     script += "; assert not {'numpy', 'numba'} & set(sys.modules)"
-    assert python(script, tmp_path, PYTHONHASHSEED="1") == tkc.compile_source(SPEC).encode()
+    assert run_python(script, tmp_path, PYTHONHASHSEED="1") == tkc.compile_source(SPEC)
 
 
-def test_a_module_loads_by_path(tmp_path):
-    (path := tmp_path / "by_path.py").write_text(tkc.compile_source(TWICE))
-    spec = importlib.util.spec_from_file_location("by_path", path)
-    spec.loader.exec_module(ops := importlib.util.module_from_spec(spec))
+@pytest.mark.parametrize("newline", ["\n", "\r\n"], ids=["as written", "checked out with CRLF"])
+def test_a_module_loads_by_path(tmp_path, newline):
+    (path := tmp_path / "by_path.py").write_text(tkc.compile_source(TWICE), encoding="utf-8", newline=newline)
+    ops = load_by_path(path)
     path.unlink()
     assert "by_path" not in sys.modules
     gradients = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(ops.twice)).grad(np.ones(2))))
@@ -205,9 +202,9 @@ assert not {"tkc", "lark", "jinja2", "cupy", "torch", "jax"} & set(sys.modules)
 assert pickle.loads(pickle.dumps(ops.twice)) is ops.twice
 open("kernel.pickle", "wb").write(pickle.dumps(ops.twice))
 """
-    python(script, tmp_path)
+    run_python(script, tmp_path)
     (tmp_path / "ops.zip").unlink()
-    assert python("import pickle; print(pickle.load(open('kernel.pickle', 'rb'))([3]))", tmp_path).strip() == b"[6.]"
+    assert run_python("import pickle; print(pickle.load(open('kernel.pickle', 'rb'))([3]))", tmp_path) == "[6.]\n"
 
 
 def test_load_takes_a_path(tmp_path):

@@ -3,13 +3,16 @@
 import numpy as np
 import pytest
 
-from tests import test_cases, test_edges, test_examples, test_gather, test_gradient
 from tests.devices import assert_close
+from tests.gather import test_gather
+from tests.gradient import test_gradient
 from tests.interpreted import arguments_for, extended, floats, kernel_of
+from tests.language import test_cases, test_edges
 from tests.language.test_random_programs import Oracle, handed_over
 from tests.layers import random_layers
 from tests.numba_modules import broadly, compiled
 from tests.programs import random_program
+from tests.project import test_examples
 from tests.tables import case_name, check_case
 from tkc.commands.differences import tolerance
 from tkc.commands.samples import in_precision, random_floats

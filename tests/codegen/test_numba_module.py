@@ -13,7 +13,8 @@ from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tkc
-from tests import ROOT, test_edges
+from tests import ROOT
+from tests.language import test_edges
 from tests.numba_modules import GPU, PTX, PYTHON, broadly
 from tests.programs import random_program
 from tkc.cli import main

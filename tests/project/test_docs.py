@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-import tkc
 from tests import ROOT
+from tests.modules import embedded
 
 
 def blocks(page, language):
@@ -22,7 +22,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if spec := "\n".join(blocks(page, "tk")):
         Path("ops.tk").write_text(spec, encoding="utf-8")
-        monkeypatch.setitem(sys.modules, "ops", tkc.load("ops.tk", order=2))
+        monkeypatch.setitem(sys.modules, "ops", embedded(spec, filename="ops.tk", order=2))
     names = {"__name__": "__main__"}
     for number, block in enumerate(blocks(page, "python"), 1):
         exec(compile(block, f"{page.name}, Python block {number}", "exec"), names)

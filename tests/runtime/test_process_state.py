@@ -86,7 +86,9 @@ def signs_of_the_mode():
 
 
 @pytest.mark.parametrize("mode", ["flush", *ROUNDINGS.get(platform.machine(), [])])
-def test_compiling_planning_and_launching_ignore_the_callers_float_mode(device, mode, tmp_path, monkeypatch):
+def test_compiling_planning_and_launching_ignore_the_callers_float_mode(
+    device, mode, tmp_path, monkeypatch, with_new_runtime
+):
     monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path))
     if device.simulated:
         pytest.skip("the simulator computes on the caller's thread")
@@ -96,7 +98,7 @@ def test_compiling_planning_and_launching_ignore_the_callers_float_mode(device, 
     expected = [device.call(device.load(spec, order=0).scaled, *case)[0] for case in cases]
     assert_allclose(expected[0], x.astype(float) * 0.7 / 3 + 1e-40, rtol=1e-6, atol=1e-44)
     monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path / "other"))
-    ops = tkc.load(spec, order=0)
+    ops = with_new_runtime(spec, order=0)  # most of which is compiled and loaded by the first call
     with float_mode(mode):
         before = signs_of_the_mode()
         found = [device.call(ops.scaled, *case)[0] for case in cases]

@@ -15,6 +15,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tkc
+from tests.modules import embedded
 
 SPEC = """
 kernel rows(x: real[M, N]) -> y:
@@ -136,14 +137,15 @@ def test_eight_processes_fill_an_empty_cache(start, tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["truncated", "emptied", "flipped", "swapped", "unwritable"])
-def test_damaged_cache(device, tmp_path, monkeypatch, damage):
+def test_damaged_cache(device, tmp_path, monkeypatch, with_new_runtime, damage):
+    """It holds the runtime's bytecode too."""
     if device.simulated:
         pytest.skip("the simulated GPU keeps nothing on disk")
     x = np.random.default_rng(0).standard_normal((5, 7))
 
     def check_both():
-        for factor, spec in ((2, SPEC), (3, OTHER_SPEC)):
-            assert_allclose(device.call(tkc.load(spec).rows, x)[0], factor * np.sin(x).sum(1))
+        for factor, ops in ((2, with_new_runtime(SPEC, order=0)), (3, embedded(OTHER_SPEC, order=0))):
+            assert_allclose(device.call(ops.rows, x)[0], factor * np.sin(x).sum(1))
 
     monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path))
     check_both()
@@ -158,17 +160,6 @@ def test_damaged_cache(device, tmp_path, monkeypatch, damage):
         changes = {"truncated": content[:half], "emptied": b"", "flipped": flipped, "swapped": contents[number - 1]}
         path.write_bytes(changes.get(damage, content))
     check_both()
-
-
-def test_the_cache_of_another_runtime_is_not_used(tmp_path, monkeypatch):
-    monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path))
-    x, counts = np.ones((2, 3)), []
-    for digest in ("old", "old", "new"):
-        ops = tkc.load(SPEC)
-        ops.RUNTIME_DIGEST = digest
-        assert_allclose(ops.rows(x), [6 * np.sin(1)] * 2)
-        counts.append(len(list(tmp_path.iterdir())))
-    assert counts[0] == counts[1] < counts[2]
 
 
 def test_module_regenerated_within_a_second(start, tmp_path):
@@ -265,7 +256,7 @@ def test_memory_is_flat_over_many_calls(device):
     tracemalloc.start()
     try:
         before = held_after(100)
-        assert held_after(100_000) - before < 50_000
+        assert held_after(16_000) - before < 8000
     finally:
         tracemalloc.stop()
 

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import tkc
 from tests import api_kernels
 from tests.api_kernels import SPEC, normal, wave_gradients
+from tests.devices import plans_of
 
 X, W = normal(4, 3), normal(3)
 
@@ -44,14 +46,9 @@ def same(ops, put):
     return check
 
 
-@pytest.fixture
-def requests(ops, monkeypatch):
-    """What the planner is asked from now on."""
-    found, make_plan = [], ops.make_plan
-    monkeypatch.setattr(ops, "make_plan", lambda request: found.append(request) or make_plan(request))
-    for kernel in ops.KERNELS_BY_NAME.values():
-        kernel.declaration.warm_calls.clear()
-    return found
+def latest_request(kernel):
+    """What the planner was asked for the kernel's newest call."""
+    return list(kernel.declaration.warm_calls.values())[-1].bound.request()
 
 
 def wave(*arguments):
@@ -231,17 +228,20 @@ def test_cotangents_of_several_results(ops, put, same):
     same(ops.best.vjp(put(X))[1](ops.OneHot(0), None).x, 2 * X * (abs(X[0]).max() == abs(X)))
 
 
-def test_only_what_is_needed_is_asked_for(ops, put, requests):
+def test_only_what_is_needed_is_asked_for(ops, put):
+    for kernel in (ops.soft, ops.wave, ops.flip):
+        kernel.declaration.warm_calls.clear()
     x, w = put((X, W))
     ops.soft(x)
-    assert [slot for slot, _ in requests[-1].outputs] == ["y"]
+    assert [slot for slot, _ in latest_request(ops.soft).outputs] == ["y"]
     ops.wave.grad(x, w, wrt="w", deterministic=True)
-    assert [slot for slot, _ in requests[-1].outputs] == ["grad:w"] and requests[-1].deterministic
-    assert dict(requests[-1].inputs)["cot:y"].by_value
+    request = latest_request(ops.wave)
+    assert [slot for slot, _ in request.outputs] == ["grad:w"] and request.deterministic
+    assert dict(request.inputs)["cot:y"].by_value
     ops.flip.vjp(x[:3])[1](w)
-    assert dict(requests[-1].inputs)["cot:y"].strides == (0, 1)
+    assert dict(latest_request(ops.flip).inputs)["cot:y"].strides == (0, 1)
     ops.flip.vjp(x[:3])[1](ops.OneHot((1, 2)))
-    assert requests[-1].program is ops.flip.declaration.definition.entry["y"]
+    assert latest_request(ops.flip).program is ops.flip.declaration.definition.entry["y"]
 
 
 def test_jvp_and_hvp(ops, put, same):
@@ -345,15 +345,17 @@ def test_two_frameworks_do_not_mix(host_ops):
         host_ops.wave(torch.tensor(X), jax.numpy.asarray(W))
 
 
-def test_a_warm_call_plans_nothing(ops, put, requests):
-    x, w = put((X, W))
+def test_a_warm_call_plans_nothing(device):
+    ops, plans = device.prepare(tkc.load(SPEC, order=0)), []
+    x, w = device.put((X, W))
     for scale in range(3):
         ops.wave(x, w, scale)
-    assert len(requests) == 1
+        plans += plans_of(ops)
+    assert len(plans) == 3 and plans[0] is plans[1] is plans[2]
 
 
 def test_memory_stays_flat(host_ops, monkeypatch):
-    monkeypatch.setattr(host_ops, "WARM_CALLS_KEPT", 4)
+    monkeypatch.setattr("tkc.runtime.call.signature.WARM_CALLS_KEPT", 4)
     host_ops.soft.declaration.warm_calls.clear()
     for rows in range(2, 12):
         host_ops.soft(np.ones((rows, 3)))

@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tkc
 from tests.api_kernels import SPEC, normal, wave, wave_gradients
+from tests.devices import plans_of
+from tests.modules import record_launches
 
 X, W = normal(4, 3), normal(3)
 Point = namedtuple("Point", "x tag")
@@ -28,8 +30,8 @@ def ops(gpu):
 
 
 @pytest.fixture
-def cupy(ops):
-    return ops.cupy_library().cupy
+def cupy(gpu):
+    return gpu.xp
 
 
 def test_different_devices_are_an_error(ops):
@@ -61,21 +63,15 @@ def test_misaligned_gpu_memory_is_copied(ops, cupy):
     assert_allclose(ops.wave(x, ops.gpu(W)).get(), wave(np, X, W))
 
 
-def test_the_current_stream_is_used(ops, cupy, monkeypatch):
-    streams, make_plan = [], ops.make_plan
-
-    def recording(request):
-        plan = make_plan(request)
-        return plan._replace(launch=lambda values, stream: streams.append(stream) or plan.launch(values, stream))
-
-    monkeypatch.setattr(ops, "make_plan", recording)
-    monkeypatch.setattr(ops.soft.declaration, "warm_calls", {})
+def test_the_current_stream_is_used(gpu, cupy):
+    ops = gpu.prepare(tkc.load(SPEC, order=0))
+    launches = record_launches(ops)
     x = ops.gpu(X)
     ops.soft(x)
     with cupy.cuda.Stream() as stream:
         ops.soft(x)
     stream.synchronize()
-    assert streams == [0, stream.ptr]
+    assert [used for _, used in launches] == [0, stream.ptr]
 
 
 def test_the_arrays_device_is_used(ops, cupy):
@@ -99,16 +95,15 @@ def test_a_captured_call_does_not_wait(ops, cupy):
     assert np.isnan(y.get()).all()
 
 
-def test_residuals_do_not_depend_on_the_device_or_the_layout(ops, monkeypatch):
+def test_residuals_do_not_depend_on_the_device_or_the_layout(gpu):
     """JAX and torch.compile ask for their shapes before they know either."""
-    formats, make_plan = [], ops.make_plan
-    monkeypatch.setattr(ops, "make_plan", lambda request: formats.append(make_plan(request)) or formats[-1])
-    for kernel in (ops.soft, ops.peak):
-        monkeypatch.setattr(kernel.declaration, "warm_calls", {})
+    for name in ("soft", "peak"):
+        ops = gpu.prepare(tkc.load(SPEC))
+        kernel = getattr(ops, name)
         for x in (X, np.broadcast_to(W, X.shape), ops.gpu(X)):
             kernel.vjp(x)
-        assert formats[-1].outputs == formats[-2].outputs == formats[-3].outputs
-        assert len(formats[-1].outputs) > len(kernel.declaration.results)
+        dense, broadcast, on_gpu = (plan.outputs for plan in plans_of(ops))
+        assert dense == broadcast == on_gpu and len(dense) > len(kernel.declaration.results)
 
 
 def test_trees_keep_their_shape_and_sharing(ops, cupy):
@@ -162,9 +157,9 @@ def test_bad_cotangent_trees(ops, cotangents, error, message):
         ),
     ],
 )
-def test_a_missing_gpu_says_what_is_missing(monkeypatch, stand_in, message):
+def test_a_missing_gpu_says_what_is_missing(monkeypatch, with_new_runtime, stand_in, message):
     monkeypatch.setitem(sys.modules, "cupy", stand_in)
-    ops = tkc.load("kernel same(x: real) -> y:\n    y = x\n")
+    ops = with_new_runtime("kernel same(x: real) -> y:\n    y = x\n")
     for call in (lambda: ops.gpu([X]), lambda: ops.same(1.0, device="cuda")):
         with pytest.raises(RuntimeError, match=message):
             call()

@@ -5,9 +5,11 @@ import sys
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import tkc
 from tests.cut_cases import CASES, SPEC, as_tuple, assert_same, uncut
+from tkc.cli import main
 
 dask, da, distributed = map(pytest.importorskip, ("dask", "dask.array", "dask.distributed"))
 
@@ -142,15 +144,15 @@ def test_refusals(ops):
         ops.gauss(x, y, v, device="cuda")
 
 
-def test_workers_do_not_need_the_file(tmp_path, capfd):
-    path = tmp_path / "far_away.py"
-    path.write_text(tkc.compile_source(SPEC), encoding="utf-8")
-    sys.path.insert(0, str(tmp_path))
-    try:
-        module = importlib.import_module("far_away")
-    finally:
-        sys.path.remove(str(tmp_path))
-    path.unlink()
+def test_workers_need_neither_tkc_nor_the_files(ops, tmp_path, monkeypatch, capfd):
+    """One kernel is from a module that carries the runtime, one from `--runtime`, and one from `tkc.load`."""
+    (folder := tmp_path / "modules").mkdir()
+    (spec := folder / "far_away.tk").write_text(SPEC, encoding="utf-8")
+    for options in ([], ["-o", str(folder / "far_off.py"), "--runtime", "far_runtime"]):
+        assert CliRunner().invoke(main, ["compile", str(spec), *options]).exit_code == 0
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(folder)
+        standalone, short = map(importlib.import_module, ("far_away", "far_off"))
     local = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
     scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}  # of its health checks
     with (
@@ -160,7 +162,8 @@ def test_workers_do_not_need_the_file(tmp_path, capfd):
         distributed.Client(cluster) as client,
     ):
         assert set(client.run(importlib.util.find_spec, "far_away").values()) == {None}
-        for name in ("affine", "least", "softmin"):
+        client.run(exec, "import sys; sys.modules['tkc'] = None")  # importing it now fails
+        for module, name in ((standalone, "affine"), (short, "least"), (ops, "softmin")):
             check(getattr(module, name), CASES[name], chunked(CASES[name]))
-    del sys.modules["far_away"]
+    del sys.modules["far_away"], sys.modules["far_off"]
     assert "Failed to serialize" not in capfd.readouterr().err

@@ -10,16 +10,16 @@ from jax import grad, hessian, jacfwd, jacrev, jit, jvp, vjp, vmap
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
-import tkc
 from tests import api_kernels
-from tests.api_kernels import SPEC, module, normal
+from tests.api_kernels import SPEC, normal
+from tests.modules import api_module, embedded
 
 wave, soft, spin = (partial(getattr(api_kernels, name), jnp) for name in ("wave", "soft", "spin"))
 
 
 @pytest.fixture
 def ops():
-    return module(2)
+    return api_module(2)
 
 
 def first_gpu():
@@ -90,6 +90,13 @@ def test_transforms(ops, new, name):
     x, w = new(4, 3), new(3)
     found = TRANSFORMS[name](lambda x, w: ops.wave(x, w) + ops.soft(x * w), x, w)
     assert_same(found, TRANSFORMS[name](lambda x, w: wave(x, w) + soft(x * w), x, w))
+
+
+def test_copies_of_one_module_in_one_program(cpu, ops, new):
+    """Two share the runtime that they carry, and the third uses the installed one."""
+    kernels, x = [ops.soft, embedded(SPEC, order=2).soft, cpu.load(SPEC, order=2).soft], new(4, 3)
+    found = jit(grad(total(lambda x: sum(kernel(x) for kernel in kernels))))(x)
+    assert_same(found, grad(total(lambda x: 3 * soft(x)))(x))
 
 
 def test_the_complex_convention(ops, new):
@@ -171,11 +178,11 @@ def test_int_scalars_are_static(ops, new):
 )
 def test_a_derivative_beyond_the_order_is_an_error(order, transform, message):
     with pytest.raises(RuntimeError, match=message):
-        jit(transform(module(order).soft))(jnp.ones((2, 3)))
+        jit(transform(api_module(order).soft))(jnp.ones((2, 3)))
 
 
 def test_an_integer_result_needs_no_derivative():
-    assert grad(lambda x: x[module(0).lowest(x)])(jnp.array([2.0, 1.0])).tolist() == [0, 1]
+    assert grad(lambda x: x[api_module(0).lowest(x)])(jnp.array([2.0, 1.0])).tolist() == [0, 1]
 
 
 def test_shard_map(ops):
@@ -288,9 +295,10 @@ def test_a_bad_index_raises_under_jit_where_a_result_cannot_hold_nan(cpu, name, 
         "jax.experimental.buffer_callback.buffer_callback",
     ],
 )
-def test_plain_calls_outlive_an_unstable_interface(monkeypatch, name):
+def test_plain_calls_outlive_an_unstable_interface(monkeypatch, with_new_runtime, name):
     monkeypatch.delattr(name)
-    kernel = tkc.load("kernel f(t: real[N], at: int[M]) -> y, n:\n    y[i] = 2 * t[at[i]]\n    n = max[i](at[i])\n").f
+    spec = "kernel f(t: real[N], at: int[M]) -> y, n:\n    y[i] = 2 * t[at[i]]\n    n = max[i](at[i])\n"
+    kernel = with_new_runtime(spec).f
     for call in (kernel, jit(kernel)):
         assert [one.tolist() for one in call(jnp.arange(3.0), jnp.array([2, 1]))] == [[4, 2], 2]
     with pytest.raises(IndexError):

@@ -1,6 +1,5 @@
 """Kernels as PyTorch functions, against the same formulas in PyTorch."""
 
-import sys
 from functools import partial
 
 import numpy as np
@@ -12,9 +11,10 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import tkc
 from tests import api_kernels
-from tests.api_kernels import SPEC, module, normal
+from tests.api_kernels import SPEC, normal
+from tests.devices import plans_of
+from tests.modules import api_module, embedded, record_launches, tasks_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 wave, soft, spin = (partial(getattr(api_kernels, name), torch) for name in ("wave", "soft", "spin"))
@@ -22,7 +22,7 @@ wave, soft, spin = (partial(getattr(api_kernels, name), torch) for name in ("wav
 
 @pytest.fixture
 def ops():
-    return module(2)
+    return api_module(2)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -38,12 +38,9 @@ def new(place):
 
 
 @pytest.fixture
-def tasks(ops, monkeypatch):
-    """The tasks that are launched."""
-    library, found = ops.torch_library(), []
-    execute = library.execute
-    monkeypatch.setattr(library, "execute", lambda one, *rest: found.append(one.bound.task) or execute(one, *rest))
-    return found
+def unused():
+    """A module that has had no call."""
+    return embedded(SPEC)
 
 
 def test_tensors_give_tensors(ops, new):
@@ -87,17 +84,17 @@ def test_first_and_second_derivatives_match_differences(ops, new, name):
     assert gradgradcheck(kernel, arguments, check_fwd_over_rev=True, nondet_tol=1e-12)
 
 
-def test_only_needed_gradients_are_computed(ops, new, tasks):
+def test_only_needed_gradients_are_computed(unused, new):
     x, w = new(4, 3), new(3, grad=True)
-    ops.wave(x, w).sum().backward()
-    assert tasks[-1].outputs == ("grad:w",)
+    unused.wave(x, w).sum().backward()
+    assert tasks_of(unused.wave)[-1].outputs == ("grad:w",)
     assert_close(w.grad, grad(lambda w: wave(x, w).sum())(w))
 
 
-def test_a_call_without_gradients_saves_nothing(ops, new, tasks):
+def test_a_call_without_gradients_saves_nothing(unused, new):
     with torch.no_grad():
-        assert not ops.soft(new(4, 3, grad=True)).requires_grad
-    assert [task.outputs for task in tasks] == [("y",)]
+        assert not unused.soft(new(4, 3, grad=True)).requires_grad
+    assert [task.outputs for task in tasks_of(unused.soft)] == [("y",)]
 
 
 def test_a_changed_input_is_detected(ops, new):
@@ -150,10 +147,10 @@ def test_a_third_tangent_is_an_error(ops, new):
         jacfwd(jacfwd(jacfwd(ops.soft)))(new(2, 3))
 
 
-def test_vmap_is_one_launch(ops, new, tasks):
-    x = new(5, 2, 4, 3)
-    assert_close(vmap(vmap(ops.soft))(x), soft(x))
-    assert len(tasks) == 1
+def test_vmap_is_one_launch(unused, new):
+    x, launches = new(5, 2, 4, 3), record_launches(unused)
+    assert_close(vmap(vmap(unused.soft))(x), soft(x))
+    assert len(plans_of(unused)) == len(launches) == 1
 
 
 def test_the_kernels_own_derivatives_are_differentiable(ops, new):
@@ -168,7 +165,7 @@ def test_the_kernels_own_derivatives_are_differentiable(ops, new):
 @pytest.mark.parametrize(("order", "message"), [(0, "--order 1"), (1, "--order 2"), (2, "--order 2")])
 def test_a_derivative_beyond_the_order_is_an_error(order, message):
     x = torch.tensor(normal(2, 3), requires_grad=True)
-    value = module(order).soft(x)
+    value = api_module(order).soft(x)
     for _ in range(order):
         (value,) = torch.autograd.grad((value**2).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match=message):
@@ -177,7 +174,7 @@ def test_a_derivative_beyond_the_order_is_an_error(order, message):
 
 def test_an_integer_result_needs_no_derivative():
     def smallest(x):
-        return x.gather(0, module(0).lowest(x)[None])
+        return x.gather(0, api_module(0).lowest(x)[None])
 
     x = torch.tensor([2.0, 1.0])
     assert jacrev(smallest)(x).tolist() == jacfwd(smallest)(x).tolist() == [[0, 1]]
@@ -186,14 +183,14 @@ def test_an_integer_result_needs_no_derivative():
 def test_forward_mode_beyond_the_order_is_an_error():
     x = torch.tensor(normal(2, 3))
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="--order 1"):
-        module(0).soft(forward_ad.make_dual(x, x))
+        api_module(0).soft(forward_ad.make_dual(x, x))
     with pytest.raises(RuntimeError, match="--order 2"):
-        hessian(total(module(1).soft))(x)
+        hessian(total(api_module(1).soft))(x)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile_whole(new, dynamic):
-    ops = tkc.load(f"{SPEC}\nkernel fresh{dynamic}(x: real) -> y:\n    y = x\n")  # first called while tracing
+    ops = embedded(f"{SPEC}\nkernel fresh{dynamic}(x: real) -> y:\n    y = x\n")  # first called while tracing
     torch._dynamo.reset()
     graphs = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
 
@@ -234,8 +231,7 @@ def test_an_eager_backward_pass_inside_a_compiled_function(ops, new):
     assert graphs.frame_count == 0
 
 
-def test_compile_a_transfer(ops, new, monkeypatch):
-    monkeypatch.setitem(sys.modules, ops.__name__, ops)  # TorchDynamo traces a transfer, so it imports the module
+def test_compile_a_transfer(ops, new):
     x = new(3)
     moved = torch.compile(lambda x: ops.cpu({"a": [x + 1, (x, None)]}), fullgraph=True, backend="aot_eager")(x)
     assert_close(moved["a"][0], x.cpu() + 1)
@@ -249,6 +245,23 @@ def test_export(ops, new):
     x = new(4, 3, grad=True)
     found = torch.export.export(Model(), (x.detach(),)).module()(x)
     assert_close(torch.autograd.grad(found.sum(), x), torch.autograd.grad(2 * soft(x).sum(), x))
+
+
+def test_copies_of_one_module_in_one_graph(cpu, ops, new):
+    """They share their operators, though the third uses the installed runtime and not the one that they carry."""
+    first, second, third = ops.soft, embedded(SPEC, order=2).soft, cpu.load(SPEC, order=2).soft
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return first(x) * second(2 * x) + third(3 * x)
+
+    x = new(4, 3, grad=True)
+    expected = soft(x) * soft(2 * x) + soft(3 * x)
+    slope = torch.autograd.grad(expected.sum(), x)
+    compiled = torch.compile(Model(), fullgraph=True, backend="aot_eager")
+    for model in (compiled, torch.export.export(Model(), (x.detach(),)).module()):
+        assert_close(found := model(x), expected)
+        assert_close(torch.autograd.grad(found.sum(), x), slope)
 
 
 def test_opcheck(ops, new):

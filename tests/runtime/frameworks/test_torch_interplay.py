@@ -1,8 +1,5 @@
 """Kernels beside PyTorch's switches, tracers and saved programs."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -12,6 +9,7 @@ from torch.autograd import forward_ad, functional
 from torch.testing import assert_close
 
 import tkc
+from tests.modules import WITHOUT_TKC, embedded, run_python, tasks_of
 
 SPEC = """
 kernel wave(x: real[N], scale: real = 2.0) -> y:
@@ -129,9 +127,9 @@ print(*y.tolist(), *torch.autograd.grad(y.sum(), x)[0].tolist())
 
 def test_a_saved_program_loads_in_a_new_process(tmp_path):
     """One module is imported there before PyTorch, and one after it."""
-    first, second = tkc.load(SPEC), tkc.load(SPEC.split("kernel take")[0])
-    (tmp_path / "saved_ops.py").write_text(first.__source__)
-    (tmp_path / "saved_later.py").write_text(second.__source__)
+    first, second = embedded(SPEC), embedded(SPEC.split("kernel take")[0])
+    (tmp_path / "saved_ops.py").write_text(first.__source__, encoding="utf-8")
+    (tmp_path / "saved_later.py").write_text(second.__source__, encoding="utf-8")
 
     class Model(torch.nn.Module):
         def forward(self, x, nodes):
@@ -140,10 +138,9 @@ def test_a_saved_program_loads_in_a_new_process(tmp_path):
     x = torch.tensor([0.3, -1.0, 2.0])
     program = torch.export.export(Model(), (x, torch.ones(4)), dynamic_shapes=(None, {0: torch.export.Dim.DYNAMIC}))
     torch.export.save(program, tmp_path / "model.pt2")
-    done = subprocess.run([sys.executable, "-c", LOAD_AFTER_IMPORT], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    printed = run_python(LOAD_AFTER_IMPORT, tmp_path, WITHOUT_TKC)
     y = bins(wave(x.requires_grad_()), torch.tensor([1, 0, 1]), 6)
-    assert_close(torch.tensor(list(map(float, done.stdout.split()))), torch.cat([y, *torch.autograd.grad(y.sum(), x)]))
+    assert_close(torch.tensor(list(map(float, printed.split()))), torch.cat([y, *torch.autograd.grad(y.sum(), x)]))
 
 
 @pytest.fixture
@@ -159,7 +156,7 @@ def test_the_deterministic_switch_reaches_every_launch(x):
     ops.take(x, at, out=x.clone())
     for call in (ops.take, torch.compile(lambda *a: ops.take(*a), fullgraph=True, backend="aot_eager")):
         assert torch.autograd.grad(call(x.requires_grad_(), at).sum(), x)[0].tolist() == [1, 0, 2]
-    tasks = [call.bound.task for call in ops.take.declaration.warm_calls.values()]
+    tasks = tasks_of(ops.take)
     assert {(task.program, task.settings.deterministic) for task in tasks} == {("forward", True), ("backward", True)}
 
 
@@ -201,12 +198,12 @@ PRIVATE_NAMES = [
 
 
 @pytest.mark.parametrize("names", [PRIVATE_NAMES[::2], PRIVATE_NAMES[1::2], PRIVATE_NAMES])
-def test_plain_calls_outlive_private_interfaces(monkeypatch, x, names):
+def test_plain_calls_outlive_private_interfaces(monkeypatch, with_new_runtime, x, names):
     expected, target = wave(x), torch.empty_like(x)
     with monkeypatch.context() as patch:
         for name in names:
             patch.delattr(name, raising=False)
-        kernel = tkc.load(f"{SPEC}\nkernel unshared{len(names)}(x: real) -> y:\n    y = x\n").wave
+        kernel = with_new_runtime(f"{SPEC}\nkernel unshared{len(names)}(x: real) -> y:\n    y = x\n").wave
         found = [kernel(x), kernel(x, out=target), kernel.vjp(x)[0]]
     assert_close(found, [expected] * 3)
     with forward_ad.dual_level():  # the stand-ins must still notice a transformation
