@@ -96,11 +96,10 @@ class MemoryPointer:
         return MemoryPointer(self.ptr + offset, self.device_id, self.mem)
 
 
-class MemoryPool:
-    """Never reuses anything."""
-
-    def __init__(self, allocator):
-        self.malloc = allocator
+def _unowned_memory(ptr, size, owner, device_id):
+    """Arrays on it keep its owner alive."""
+    span = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (ptr, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=span, owner=owner))
 
 
 def _allocate(size):
@@ -256,7 +255,8 @@ lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_lifted(np.lib.st
 cuda = SimpleNamespace(
     Device=Device,
     Stream=Stream,
-    MemoryPool=MemoryPool,
+    UnownedMemory=_unowned_memory,
+    MemoryPointer=lambda memory, offset: MemoryPointer(memory.ctypes.data + offset, _state.device, memory),
     get_allocator=get_allocator,
     using_allocator=using_allocator,
     get_current_stream=lambda device_id=-1: _state.streams[-1] if _state.streams else Stream.null,

@@ -41,6 +41,7 @@ Program = Callable[..., None]
 
 x           an argument or a result
 saved:t     a residual, kept from `forward` for `backward`
+kept:y      a second array of a result, in full precision, which the caller of `forward` does not hand out
 cot:y       the cotangent of a result; in an `entry` program, the value of the OneHot
 at:0        the position of the OneHot along that axis, passed by value
 grad:x      the gradient of an argument
@@ -101,7 +102,7 @@ class Request(NamedTuple):
     precision: str  # float32 or float64: what `real` is computed in
     sizes: tuple[tuple[str, int], ...]
     inputs: tuple[tuple[str, Layout], ...]  # a cot: or tan: that is left out is zero
-    outputs: tuple[tuple[str, str | None], ...]  # the wanted slots, with the dtype to store (None for saved:)
+    outputs: tuple[tuple[str, str | None], ...]  # the wanted slots, with the dtype to store (None for saved: and kept:)
     deterministic: bool = False
     poison: bool = False  # after a bad subscript fill the outputs with NaN or -1, and neither wait nor raise
     batch: int | None = None  # every input and output has a leading axis of this extent

@@ -108,7 +108,7 @@ class CompiledKernel(GraphNodeKernel):
         self.declaration.require_order(1)
         if method != "vjp":
             require_one_real_result(self.declaration, method)
-        return Linearization(self, args, kwargs, with_results=method != "grad")
+        return Linearization(self, args, kwargs, method)
 
     def vjp(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
         """The results, and a pullback from their cotangents to the gradients that `wrt` names."""

@@ -1,12 +1,17 @@
 """A pullback gives the gradient at the values of its call, or raises, whatever is changed in place meanwhile."""
 
+import gc
+import weakref
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
+import tkc
 from tests import fake_cupy
+from tkc.runtime.call import device_samples
 
 SPEC = """
 kernel decay(x: real[N], a: real) -> h:
@@ -51,6 +56,38 @@ def test_one_entry_of_a_large_result_may_change(cpu):
     h, pullback = cpu.load(SPEC).decay.vjp(np.ones(LARGE), 0.0)
     h[12345] = 1e9
     assert pullback(1.0).a == LARGE - 1
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex128"])
+def test_small_arguments_of_any_layout_and_number_are_copied(device, dtype):
+    names = [f"x{number}" for number in range(18)]
+    arguments, terms = ", ".join(f"{name}: complex[N]" for name in names), " + ".join(f"{name}[i]" for name in names)
+    kernel = device.load(f"kernel f(w: complex[N], {arguments}) -> y:\n    y[i] = w[i] * ({terms})\n", ptx=True).f
+    values = (np.arange(1500) % 7).astype(dtype)
+    arrays = device.put([values.copy() for _ in range(18)] + [values[::-1].copy()[::-1]])
+    pullback = kernel.vjp(*arrays, wrt="w")[1]
+    for array in arrays:
+        array[...] = 9
+    assert (device.get(pullback(1.0).w) == 18 * values).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_result_of_any_precision_may_change(device, dtype):
+    h, pullback = device.load(SPEC).decay.vjp(device.put(np.ones(300, dtype)), 0.0)
+    assert h.dtype == dtype and (device.get(h) == 1).all()
+    h[123] = 1000
+    assert device.get(pullback(1.0).a) == 299
+
+
+@pytest.mark.parametrize("where", [slice(1, None, 2), slice(7, None, 64), slice(200_000, 201_100)], ids=str)
+def test_a_change_to_a_part_of_a_long_axis_raises(device, where):
+    x = device.put(np.ones((1021 * 512, 2), np.float32))
+    pullback = device.load(SPEC).corner.vjp(x, *device.put([np.ones(2, np.float32)] * 2), wrt="w")[1]
+    x[where] = 2
+    with pytest.raises(RuntimeError, match="'x' was changed in place"):
+        for _ in range(2):
+            pullback(1.0)
+            settle(device)
 
 
 LAYOUTS = {
@@ -103,13 +140,26 @@ def test_a_change_that_the_gpu_reports_late_gives_nan(gpu, monkeypatch):
     assert all((gradient == 1).all() for gradient in gpu.get(tuple(pullback(1.0))))
     x[...] = 2
     if cupy is fake_cupy:  # which is never behind
-        monkeypatch.setattr(ops.DeviceSampler, "has_changed", lambda *_: False)
+        monkeypatch.setattr(device_samples, "read_report", lambda _: 0)
     else:
         spin = 'extern "C" __global__ void spin() { for (auto end = clock64() + 1000000000; clock64() < end;) {} }'
         cupy.RawKernel(spin, "spin")((1,), (1,), ())
     gradients = pullback(1.0)
     assert cupy is fake_cupy or not cupy.cuda.get_current_stream().done
     assert all(np.isnan(gradient).all() for gradient in gpu.get(tuple(gradients)))
+    monkeypatch.undo()
+    with pytest.raises(RuntimeError, match="'x' was changed in place"):
+        pullback(1.0)
+
+
+def test_a_module_that_gave_gradients_can_be_collected():
+    kernel = tkc.load(SPEC + "# a module of its own").square
+    kernel.vjp(np.ones(LARGE))[1](1.0)
+    kernel(torch.ones(2, requires_grad=True)).sum().backward()
+    declaration = weakref.ref(kernel.declaration)
+    del kernel
+    gc.collect()
+    assert declaration() is None
 
 
 @pytest.mark.parametrize("place", PLACES)

@@ -61,6 +61,30 @@ def test_a_graph_holds_what_was_allocated_until_it_is_destroyed(gpu):
     assert alive_after_ordinary_calls() == 0
 
 
+def test_a_result_that_outlives_its_graph_keeps_only_its_own_memory(gpu):
+    ops, cupy = gpu.load(SPEC), gpu.xp
+    if not gpu.simulated:
+        pytest.skip("CuPy's own memory takes no weak references")
+    x, allocate, memories = cupy.ones(5), cupy.cuda.get_allocator(), []
+
+    def watched(size):
+        pointer = allocate(size)
+        memories.append(weakref.ref(pointer.mem))
+        return pointer
+
+    with cupy.cuda.Stream() as stream, cupy.cuda.using_allocator(watched):
+        stream.begin_capture()
+        result = ops.share(x)
+        for _ in range(9):
+            ops.share(x * 2)
+        stream.end_capture()
+    ops.share(x)
+    gc.collect()
+    assert len(memories) < 9  # the calls share their blocks
+    assert sum(memory() is not None for memory in memories) == 1
+    assert_allclose(result.get(), 0.2)
+
+
 @pytest.mark.real_gpu
 def test_a_replay_touches_no_other_array(gpu):
     ops, cupy, rng = gpu.load(SPEC), gpu.xp, np.random.default_rng(0)

@@ -180,7 +180,7 @@ class BoundTask:
     def origin(self, slot: str) -> str | None:
         """The kernel's argument or result whose shape the slot has."""
         prefix, _, name = slot.rpartition(":")
-        if prefix in ("saved", "at") or (prefix == "cot" and self.task.program.startswith("entry")):
+        if prefix in ("saved", "kept", "at") or (prefix == "cot" and self.task.program.startswith("entry")):
             return None
         return self.task.declaration.origins[name] if self.task.of_adjoint else name
 
@@ -194,7 +194,8 @@ class BoundTask:
         if self.task.of_adjoint and self.task.program == "forward":  # a residual, which must lose nothing
             double = self.binding.precision == "float64" or REAL_DTYPES[dtype] == "float64"
             is_complex = self.task.declaration.arguments[name].type in COMPLEX_SPEC_TYPES
-            dtype = DTYPE_OF_PINNED[(("f32", "f64"), ("c64", "c128"))[is_complex][double]]
+            single_dtype, double_dtype = ("complex64", "complex128") if is_complex else ("float32", "float64")
+            dtype = double_dtype if double else single_dtype
         return (*leading, *self.binding.shapes[name]), dtype
 
     def number_type(self, slot: str) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from .binding import BoundTask, check_dtype
@@ -19,6 +18,7 @@ from .signature import (
     KernelTask,
     Settings,
     describe_type,
+    memoized,
     unpack_results,
 )
 from .snapshots import Snapshot
@@ -32,7 +32,7 @@ def choose_wrt(declaration: Declaration, wrt: Any) -> tuple[str, ...]:
     return checked_wrt(declaration, wrt)
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def checked_wrt(declaration: Declaration, wrt: str | tuple[str, ...] | None) -> tuple[str, ...]:
     arguments = declaration.arguments
     if wrt is None:
@@ -50,7 +50,7 @@ def checked_wrt(declaration: Declaration, wrt: str | tuple[str, ...] | None) -> 
     return names
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def gradients_type(kernel: Any, wrt: tuple[str, ...]) -> Any:
     names = [kernel.declaration.python_names[name] for name in wrt]
     make_class: Any = namedtuple
@@ -62,14 +62,14 @@ def gradients_type(kernel: Any, wrt: tuple[str, ...]) -> Any:
     return kind
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def residual_slots(declaration: Declaration, of_adjoint: bool, wrt: tuple[str, ...]) -> tuple[str, ...]:
     """The results and saved: slots that the gradients read."""
     needs = declaration.require_order(1 + of_adjoint).needs
     return tuple(dict.fromkeys(slot for name in wrt for slot in needs.get(name, ())))
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def forward_tasks(
     declaration: Declaration, settings: Settings, wrt: tuple[str, ...], with_results: bool
 ) -> tuple[KernelTask, KernelTask]:
@@ -80,13 +80,28 @@ def forward_tasks(
     return task, task._replace(outputs=tuple(slot for slot in outputs if slot in declaration.results))
 
 
-@lru_cache(maxsize=1024)
 def kept_slots(forward: KernelTask, wrt: tuple[str, ...]) -> tuple[str, ...]:
     """The residuals that `forward` gives."""
     return tuple(slot for slot in residual_slots(forward.declaration, False, wrt) if slot in forward.outputs)
 
 
-@lru_cache(maxsize=1024)
+@memoized
+def saving_task(
+    forward: KernelTask, wrt: tuple[str, ...], stores_twice: bool
+) -> tuple[KernelTask, list[int], list[int]]:
+    """The task to run, the places of the residuals among its outputs, and the residuals that are also results.
+
+    With `stores_twice` there are none of those, since the task gives a second array of each.
+    """
+    results, slots = forward.declaration.results, kept_slots(forward, wrt)
+    if stores_twice:
+        slots = tuple(f"kept:{slot}" if slot in results else slot for slot in slots)
+    outputs = tuple(dict.fromkeys(forward.outputs + slots))
+    shared = [position for position, slot in enumerate(slots) if slot in results]
+    return forward._replace(outputs=outputs), list(map(outputs.index, slots)), shared
+
+
+@memoized
 def backward_task(forward: KernelTask, wrt: tuple[str, ...], results: tuple[str, ...]) -> KernelTask:
     """Its values are those of `forward`, the residuals, then a cotangent for each of `results`."""
     added = (*kept_slots(forward, wrt), *(f"cot:{name}" for name in results))
@@ -122,7 +137,8 @@ def run_derivative(library: ArrayLibrary, task: KernelTask, values: Sequence[Any
 class Linearization:
     """A call whose forward pass has run, and whose gradients can be asked for any number of times."""
 
-    def __init__(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], with_results: bool) -> None:
+    def __init__(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], method: str) -> None:
+        with_results = method != "grad"
         self.kernel = kernel
         self.declaration = declaration = kernel.declaration
         self.arguments, settings, self.device, wrt = declaration.split_call(args, kwargs, "wrt")
@@ -131,19 +147,19 @@ class Linearization:
         self.library, self.values = place_values(declaration, declaration.operands, self.arguments, self.device)
         if self.library.is_symbolic(self.forward, self.values):
             self.forward = unsaved
-        slots = self.forward.outputs
-        outputs = self.library.run(self.forward, self.values) if slots else ()
+        stores_twice = method == "vjp" and self.library.has_plain_arrays
+        task, places, self.shared_residuals = saving_task(self.forward, self.wrt, stores_twice)
+        outputs = self.library.run(task, self.values) if task.outputs else ()
         self.results = outputs[: len(declaration.results)] if with_results else ()
-        self.residuals = [outputs[slots.index(slot)] for slot in kept_slots(self.forward, self.wrt)]
+        self.residuals = [outputs[place] for place in places]
         self.snapshot: Snapshot | None = None
 
     def release_results(self) -> Sequence[Any]:
         """The results, for a caller who may change them, or the arguments, before the pullback runs."""
         self.snapshot = Snapshot(self.library, self.forward, self.values)
         self.values = self.snapshot.values
-        for position, slot in enumerate(kept_slots(self.forward, self.wrt)):
-            if slot in self.declaration.results:
-                self.residuals[position] = self.library.private_copy(self.residuals[position])
+        for position in self.shared_residuals:
+            self.residuals[position] = self.library.private_copy(self.residuals[position])
         return self.results
 
     def gradient_of_sum(self) -> Any:
@@ -199,11 +215,11 @@ class Linearization:
 
     def _run(self, task: KernelTask, extras: Sequence[Any]) -> Any:
         library, values = place_values(self.declaration, task.inputs, [*self.values, *extras], self.device)
-        if self.snapshot is None:
+        if self.snapshot is None or not self.snapshot.watches:
             return self._finish(library, run_derivative(library, task, values))
-        self.snapshot.check_before()
+        tickets = self.snapshot.start_checks()
         gradients = run_derivative(library, task, values)
-        self.snapshot.check_after(gradients if library is self.library else ())
+        self.snapshot.finish_checks(tickets, gradients if library is self.library else ())
         return self._finish(library, gradients)
 
     def _finish(self, library: ArrayLibrary, gradients: Sequence[Any]) -> Any:

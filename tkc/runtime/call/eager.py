@@ -28,6 +28,12 @@ def has_whole_elements(array: Any, address: int) -> bool:
     return array.dtype.isnative and (not array.size or all(offset % size == 0 for offset in (address, *steps)))
 
 
+def is_contiguous(operand: Operand) -> bool:
+    """Whether the elements lie side by side, in row-major order."""
+    shape, steps = operand.shape, enumerate(operand.strides)
+    return 0 in shape or all(shape[axis] == 1 or step == math.prod(shape[axis + 1 :]) for axis, step in steps)
+
+
 def byte_span(operand: Operand) -> tuple[int, int]:
     """The range of bytes that an array touches, from its first element."""
     if operand.device is None or 0 in operand.shape:
@@ -89,8 +95,8 @@ class EagerLibrary(ArrayLibrary):
     def has_data(self, values: Sequence[Any]) -> bool:
         return True
 
-    def stream_on(self, ordinal: int) -> int:
-        """The address of the current stream of that GPU."""
+    def enqueue(self, ordinal: int, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Gives `work(stream, *arguments)`, with that GPU current and the address of its current stream."""
         raise NotImplementedError
 
     def keep_if_captured(self, ordinal: int, arrays: Sequence[Any]) -> None:
@@ -181,8 +187,5 @@ class EagerLibrary(ArrayLibrary):
         for slot, target, (shape, dtype) in zip(task.outputs, targets, call.plan.outputs, strict=True):
             operand = self.describe(target)
             check_target(task, slot, operand, shape, dtype, call.device)
-            size = math.prod(shape)
-            steps = zip(shape, operand.strides, strict=True)
-            contiguous = all(n == 1 or step == math.prod(shape[axis + 1 :]) for axis, (n, step) in enumerate(steps))
-            direct = direct and operand.aligned and not operand.conjugated and (contiguous or not size)
+            direct = direct and operand.aligned and not operand.conjugated and is_contiguous(operand)
         return [math.prod(shape) * dtype_bytes(dtype) for shape, dtype in call.plan.outputs] if direct else None

@@ -55,6 +55,7 @@ class ArrayLibrary:
 
     name: str
     is_distributed = False  # its arrays lie on several devices or machines
+    has_plain_arrays = False  # they are nothing but memory, with no history that a copy must take along
 
     def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
         """The task's outputs. In a framework this is a differentiable operation."""
@@ -114,9 +115,9 @@ class ArrayLibrary:
         """An array of the same values, which later changes to this one do not reach."""
         return array.copy()
 
-    def version_of(self, array: Any) -> int | None:
-        """A count of the changes in place, if the library keeps one."""
-        return None
+    def states_of(self, arrays: Sequence[Any]) -> list[Any]:
+        """What shows some changes in place without a look at the elements."""
+        return [(array.shape, array.dtype) for array in arrays]
 
     def has_data(self, values: Sequence[Any]) -> bool:
         """Whether the arrays lie in memory that can be read now, through `EagerLibrary.probe`."""

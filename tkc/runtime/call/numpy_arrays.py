@@ -40,6 +40,7 @@ def without_repeats(array: Any) -> Any:
 
 class NumpyLibrary(EagerLibrary):
     name = "NumPy"
+    has_plain_arrays = True
     address = staticmethod(numpy_address)
 
     def probe(self, task: KernelTask, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
@@ -82,6 +83,9 @@ class NumpyLibrary(EagerLibrary):
         copy = empty_on_cache_line(array.shape, array.dtype, array.nbytes)
         copy[...] = array
         return copy
+
+    def states_of(self, arrays: Sequence[Any]) -> list[Any]:
+        return [(numpy_address(array), array.shape, array.dtype) for array in arrays]
 
     def is_writable(self, array: Any) -> bool:
         return bool(array.flags.writeable)

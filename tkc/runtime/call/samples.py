@@ -1,78 +1,69 @@
-"""Which elements stand for a large array, and their fingerprint on the host."""
+"""Which elements stand for a large array, and their fingerprint on the host.
+
+Each axis is cut into `STRATA` equal ranges, and each range gets one sample, in another order along each axis: a Latin
+hypercube. So the samples meet every slice of an axis that is no longer than that, and every five-hundredth part of a
+longer one. The remaining samples are the last element.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .binding import Operand, dtype_bytes
 
-MOST_SAMPLES = 4096
-FEWEST_SAMPLES = 1024
-HOST_BYTES_PER_SAMPLE = 4096  # each sample is a cache miss, which must stay cheap beside one pass over the array
+SAMPLES = 1024  # of each array: one for each thread of a GPU's largest block
+STRATA = 1021  # a prime, so that any step visits them all
 UNRELATED_FRACTIONS = tuple(math.sqrt(prime) % 1 for prime in (2, 3, 5, 7, 11, 13))
 
 
-class SampledAxis(NamedTuple):
-    """Along axis number a, sample k lies at `(k * step + k // extent * a) % extent`, but the last one at the end.
-
-    The step has no factor in common with the extent, so any `extent` samples in a row meet every slice. The second
-    term keeps later rounds from meeting the same elements.
-    """
-
-    extent: int
-    stride: int
-    step: int
+def stratum_step(axis: int) -> int:
+    """How many strata lie between one sample and the next along that axis."""
+    return int(STRATA * UNRELATED_FRACTIONS[axis % len(UNRELATED_FRACTIONS)])
 
 
-def sampled_axes(operand: Operand) -> list[SampledAxis]:
-    axes: list[SampledAxis] = []
-    for extent, stride in zip(operand.shape, operand.strides, strict=True):
-        if extent > 1 and stride:
-            step = int(extent * UNRELATED_FRACTIONS[len(axes) % len(UNRELATED_FRACTIONS)])
-            while math.gcd(step, extent) != 1:
-                step += 1
-            axes.append(SampledAxis(extent, stride, step))
-    return axes
+def sampled_axes(operand: Operand) -> list[tuple[int, int]]:
+    """The extent and stride of each axis along which the elements differ."""
+    return [
+        (extent, stride) for extent, stride in zip(operand.shape, operand.strides, strict=True) if extent > 1 and stride
+    ]
 
 
 def sample_offsets(operand: Operand) -> np.ndarray:
-    """In elements, from the first."""
-    affordable = math.prod(operand.shape) * dtype_bytes(operand.dtype) // HOST_BYTES_PER_SAMPLE
-    numbers = np.arange(min(max(affordable, FEWEST_SAMPLES), MOST_SAMPLES))
-    offsets = np.zeros_like(numbers)
-    for axis, (extent, stride, step) in enumerate(sampled_axes(operand)):
-        positions = (numbers * step + numbers // extent * axis) % extent
-        positions[-1] = extent - 1
-        offsets += positions * stride
+    """In elements, from the first. The places within the strata vary, so that no periodic change escapes them all."""
+    numbers = np.arange(SAMPLES)
+    offsets, jitter = np.zeros_like(numbers), numbers * numbers % STRATA
+    for axis, (extent, stride) in enumerate(sampled_axes(operand)):
+        strata = numbers * stratum_step(axis) % STRATA
+        positions = strata * extent // STRATA + jitter * (extent // STRATA) // STRATA
+        offsets += np.where(numbers < STRATA, positions, extent - 1) * stride
     return np.sort(offsets)
 
 
 class Sampler:
-    """Takes and compares the fingerprints of arrays of given layouts."""
+    """Takes and checks the fingerprints of arrays of given layouts. A check raises RuntimeError with `message`."""
 
-    def take(self, addresses: Sequence[int]) -> Any:
-        """The fingerprint."""
+    message: str
+
+    def take(self, addresses: Sequence[int]) -> tuple[Any, Sequence[Any]]:
+        """The fingerprint, and the copies that the sampler makes on the way."""
         raise NotImplementedError
 
-    def compare(self, addresses: Sequence[int], fingerprint: Any) -> None:
-        """Starts a comparison, whose outcome `has_changed` gives."""
+    def start_check(self, fingerprint: Any, addresses: Sequence[int]) -> int:
+        """Before the gradients are computed. It gives a ticket for `finish_check`."""
         raise NotImplementedError
 
-    def has_changed(self, fingerprint: Any) -> bool:
-        """Whether a comparison is known by now to have found a change."""
-        raise NotImplementedError
-
-    def poison(self, fingerprint: Any, gradients: Sequence[Any]) -> None:
-        """Has the gradients filled with NaN if a comparison that is still under way finds a change."""
+    def finish_check(self, fingerprint: Any, addresses: Sequence[int], ticket: int, gradients: Sequence[Any]) -> None:
+        """After the gradients are enqueued. A change that is found too late to raise fills them with NaN."""
 
 
 class HostSampler(Sampler):
-    def __init__(self, operands: Sequence[Operand]) -> None:
+    def __init__(self, operands: Sequence[Operand], message: str) -> None:
+        self.message = message
         self.places = []
         for operand in operands:
             offsets, size = sample_offsets(operand), dtype_bytes(operand.dtype)
@@ -87,11 +78,10 @@ class HostSampler(Sampler):
             found.append(memory.take(offsets).tobytes())
         return found
 
-    def take(self, addresses: Sequence[int]) -> Any:
-        return SimpleNamespace(samples=self._read(addresses), has_changed=False)
+    def take(self, addresses: Sequence[int]) -> tuple[Any, Sequence[Any]]:
+        return self._read(addresses), ()
 
-    def compare(self, addresses: Sequence[int], fingerprint: Any) -> None:
-        fingerprint.has_changed = self._read(addresses) != fingerprint.samples
-
-    def has_changed(self, fingerprint: Any) -> bool:
-        return bool(fingerprint.has_changed)
+    def start_check(self, fingerprint: Any, addresses: Sequence[int]) -> int:
+        if self._read(addresses) != fingerprint:
+            raise RuntimeError(self.message)
+        return 0

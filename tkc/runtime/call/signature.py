@@ -7,7 +7,8 @@ import keyword
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -18,7 +19,35 @@ from .plain_arrays import require_plain
 COMPLEX_SPEC_TYPES = frozenset({"complex", "c64", "c128"})
 DISCRETE_TYPES = frozenset({"bool", "int"})
 OPTION_DEFAULTS = {"out": None, "wrt": None, "device": None, "check": True, "deterministic": False}
-WARM_CALLS_KEPT = 512
+MEMO_ENTRIES = 512  # in each memo of a kernel
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def store_bounded(memo: dict[Any, Any], key: Any, value: Any) -> Any:
+    """Drops the oldest entry of a full memo."""
+    if len(memo) >= MEMO_ENTRIES:
+        with suppress(KeyError, RuntimeError, StopIteration):  # another thread got there first
+            del memo[next(iter(memo))]
+    memo[key] = value
+    return value
+
+
+def memoized(function: Function) -> Function:
+    """For a function whose first argument is a declaration or has one.
+
+    The memo is the declaration's. One of the function's own would keep every module alive that had called it.
+    """
+
+    @wraps(function)
+    def cached(*arguments: Any) -> Any:
+        memo, key = getattr(arguments[0], "declaration", arguments[0]).memo, (function, arguments)
+        try:
+            return memo[key]
+        except KeyError:
+            pass
+        return store_bounded(memo, key, function(*arguments))
+
+    return cast(Function, cached)
 
 
 class SymbolicInteger:
@@ -129,6 +158,7 @@ class Declaration:
 
         self.plain_call = KernelTask(self, Settings(), "forward", tuple(self.results))
         self.warm_calls: dict[Any, Any] = {}
+        self.memo: dict[Any, Any] = {}  # of the `memoized` functions
 
     def __repr__(self) -> str:
         return self.name
@@ -144,10 +174,7 @@ class Declaration:
         return definition
 
     def remember(self, key: Any, call: Any) -> None:
-        if len(self.warm_calls) >= WARM_CALLS_KEPT:
-            with suppress(KeyError, RuntimeError, StopIteration):  # another thread got there first
-                del self.warm_calls[next(iter(self.warm_calls))]
-        self.warm_calls[key] = call
+        store_bounded(self.warm_calls, key, call)
 
     def signature(self, *options: str) -> inspect.Signature:
         kind = inspect.Parameter

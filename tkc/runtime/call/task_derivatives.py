@@ -7,17 +7,16 @@ a shortcut, and have no derivative of their own. Complex gradients follow PyTorc
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from .derivatives import adjoint_names, residual_slots
 from .framework import Framework
-from .signature import DISCRETE_TYPES, KernelTask
+from .signature import DISCRETE_TYPES, KernelTask, memoized
 
 BySlot = Mapping[str, Any]
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def differentiable_inputs(task: KernelTask, slots: tuple[str, ...]) -> tuple[str, ...]:
     floats = {argument.name for argument in task.definition.arguments if argument.type not in DISCRETE_TYPES}
     return tuple(slot for slot in slots if slot in floats or slot.startswith(("cot:", "tan:")))
@@ -36,7 +35,7 @@ def needs_only_linearity(task: KernelTask, slots: Iterable[str]) -> bool:
     return task.definition.tangent is not None and all(slot.startswith("cot:") for slot in slots)
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def with_residuals(task: KernelTask, wanted: tuple[str, ...], saved: bool = True) -> tuple[KernelTask, tuple[str, ...]]:
     """The task with the further outputs that the gradients of `wanted` will read, and all that they will read."""
     if task.program != "forward" or task.of_adjoint or task.definition.backward is None:
@@ -46,7 +45,7 @@ def with_residuals(task: KernelTask, wanted: tuple[str, ...], saved: bool = True
     return task._replace(outputs=tuple(dict.fromkeys(task.outputs + slots))), slots
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def missing_residuals(task: KernelTask) -> KernelTask | None:
     """For a backward task that lacks some residuals, the forward task that computes them."""
     wrt = tuple(slot.removeprefix("grad:") for slot in task.outputs)

@@ -23,6 +23,7 @@ from .graphs import GRAPH_MEMORIES, GraphMemory, free_destroyed_graphs, graph_me
 
 class CupyLibrary(EagerLibrary):
     name = "CuPy"
+    has_plain_arrays = True
     address = staticmethod(operator.attrgetter("data.ptr"))
 
     def __init__(self, cupy: Any) -> None:
@@ -58,12 +59,16 @@ class CupyLibrary(EagerLibrary):
             return self.launch(call, launch, addresses, outputs, stream.ptr)
 
     def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
-        if task.program == "backward":  # the user has no way to keep a pullback's residuals alive
+        if task.program.startswith(("backward", "entry")):  # the user cannot keep a pullback's own arrays alive
             self.keep_if_captured(self.current_ordinal(), values)
         return self.run_eagerly(task, values)
 
-    def stream_on(self, ordinal: int) -> int:
-        return int(self.current_stream(ordinal).ptr)
+    def enqueue(self, ordinal: int, work: Callable[..., Any], *arguments: Any) -> Any:
+        stream = self.current_stream(ordinal)
+        if self.current_ordinal() == ordinal and not (stream.ptr and stream.is_capturing()):
+            return work(stream.ptr, *arguments)
+        with self.allocating_on(f"cuda:{ordinal}"):
+            return work(stream.ptr, *arguments)
 
     def keep_if_captured(self, ordinal: int, arrays: Sequence[Any]) -> None:
         if memory := self._capturing_graph(ordinal):
@@ -76,8 +81,7 @@ class CupyLibrary(EagerLibrary):
         return graph_memory(self.cupy, stream.ptr) if stream.ptr and stream.is_capturing() else None
 
     def private_copy(self, array: Any) -> Any:
-        with self.allocating_on(f"cuda:{array.data.device_id}"):
-            return array.copy("K")
+        return self.enqueue(array.data.device_id, lambda _: array.copy("K"))
 
     @contextmanager
     def allocating_on(self, device: str) -> Iterator[None]:
@@ -85,13 +89,16 @@ class CupyLibrary(EagerLibrary):
         ordinal = int(device.partition(":")[2])
         with self.cupy.cuda.Device(ordinal):
             if memory := self._capturing_graph(ordinal):
-                with self.cupy.cuda.using_allocator(memory.pool.malloc):
+                with self.cupy.cuda.using_allocator(memory.allocate):
                     yield
             else:
                 yield
 
     def describe_array(self, array: Any) -> Operand:
-        return strided_operand(array, array.data.ptr, f"cuda:{array.data.device_id}")
+        return strided_operand(array, array.data.ptr, self.device_of(array))
+
+    def device_of(self, array: Any) -> str:
+        return f"cuda:{array.data.device_id}"
 
     def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
         return partial(self.array_type, shape, numpy_dtype(dtype))
@@ -103,12 +110,12 @@ class CupyLibrary(EagerLibrary):
         if has_whole_elements(array, array.data.ptr):
             return array
         # Byte by byte, since CuPy's own kernels would fault on misaligned elements too.
-        with self.allocating_on(f"cuda:{array.data.device_id}"):
+        with self.allocating_on(self.device_of(array)):
             octets = self.array_type((*array.shape, array.dtype.itemsize), np.uint8, array.data, (*array.strides, 1))
             return self.array_type(array.shape, array.dtype, octets.copy().data)
 
     def assign(self, target: Any, source: Any) -> None:
-        with self.allocating_on(f"cuda:{target.data.device_id}"):
+        with self.allocating_on(self.device_of(target)):
             target[...] = source
 
     def current_gpu(self) -> str:

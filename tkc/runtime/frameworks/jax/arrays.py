@@ -14,7 +14,7 @@ from ...call.binding import BoundTask, Operand, dense_operand
 from ...call.framework import Framework, output_formats
 from ...call.library import NUMBER_TYPES, common_device, made_once, numpy_dtype, plan_task
 from ...call.numpy_arrays import NUMPY_LIBRARY, numpy_address
-from ...call.signature import KernelTask
+from ...call.signature import KernelTask, memoized
 from ...call.task_derivatives import complete_backward
 from ...float_mode import in_default_float_mode
 from ...interface import Shape
@@ -43,7 +43,6 @@ class JaxLibrary(Framework):
 
     def __init__(self, jax: Any) -> None:
         self.jax, self.namespace = jax, jax.numpy
-        self._jitted = lru_cache(maxsize=256)(self._jit)
         self._narrowed = jax.jit(narrowed_integers)
         self.primitive = None
         with suppress(AttributeError, ImportError):  # JAX does not promise to keep these interfaces
@@ -178,12 +177,8 @@ class JaxLibrary(Framework):
         outputs = [self.jax.ShapeDtypeStruct(*self._packed(shape, dtype)) for shape, dtype in formats]
         return list(callback(launch, outputs)(*arrays)[:-1])
 
-    def _jit(self, task: KernelTask, at: tuple[int, ...]) -> tuple[Callable[..., Any], CallbackFailures | None]:
-        failures = CallbackFailures() if task.definition.checked and task.settings.check else None
-        return self.jax.jit(partial(self._bind, task=task, at=at, failures=failures)), failures
-
     def _evaluate(self, *arrays: Any, task: KernelTask, at: tuple[int, ...], failures: Any) -> Sequence[Any]:
-        function, failures = self._jitted(task, at)
+        function, failures = jitted_task(task, at, self._bind)
         with self.jax.disable_jit(False), interrupts_restored():
             if failures is None:
                 return function(*arrays)
@@ -267,6 +262,16 @@ class CallbackFailures:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.errors: list[IndexError] = []
+
+
+@memoized
+def jitted_task(
+    task: KernelTask, at: tuple[int, ...], bind: Callable[..., Any]
+) -> tuple[Callable[..., Any], CallbackFailures | None]:
+    import jax
+
+    failures = CallbackFailures() if task.definition.checked and task.settings.check else None
+    return jax.jit(partial(bind, task=task, at=at, failures=failures)), failures
 
 
 @contextmanager

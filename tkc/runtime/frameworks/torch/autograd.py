@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
-from ...call.signature import KernelTask
+from ...call.signature import KernelTask, memoized
 from ...call.task_derivatives import differentiable_inputs, inputs_beyond_order, pull_back, push_forward, with_residuals
 from .dynamo import run_while_tracing, without_symbols
 
@@ -27,7 +26,7 @@ class TaskHandle:
         HANDLES_BY_KEY[self.key] = self
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def handle_of(task: KernelTask, wanted: tuple[str, ...], saved: bool, with_barriers: bool) -> TaskHandle:
     """`wanted` are the inputs that require gradients. Without `saved`, no residuals are kept but results."""
     if not wanted or task.declaration.definition.backward is None:
@@ -120,7 +119,7 @@ def autograd_functions(library: Any) -> tuple[Any, Any]:
 
         @staticmethod
         def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
-            """Compiled autograd traces this. So it names no global, as the module may not be importable."""
+            """Compiled autograd traces this. So it names no global, as the runtime may not be importable."""
             call = context.handle.key, context.numbers, context.saved_tensors, context.needs_input_grad, cotangents
             if torch.compiler.is_dynamo_compiling():
                 allow_node()

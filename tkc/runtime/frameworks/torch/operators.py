@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ...call.library import made_once
-from ...call.signature import Declaration, KernelTask, Settings, SymbolicInteger
+from ...call.signature import Declaration, KernelTask, Settings, SymbolicInteger, memoized
 from ...process_state import COMPILE_LOCK
 from .tensors import TorchLibrary
 
@@ -30,7 +29,7 @@ def encode_task(task: KernelTask, values: Sequence[Any]) -> str:
     return json.dumps([[integers, *task.settings[1:]], *task[2:], list(map(encode, values))], separators=(",", ":"))
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def parse_task(declaration: Declaration, text: str) -> tuple[KernelTask, list[Any]]:
     def decode(dtype: str, number: Any) -> Any:
         number = complex(*number) if isinstance(number, list) else number

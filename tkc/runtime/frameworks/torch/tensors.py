@@ -97,8 +97,11 @@ class TorchLibrary(Framework, EagerLibrary):
         with self.torch.enable_grad():  # the copy may be used where gradients are recorded
             return array.clone()
 
-    def version_of(self, array: Any) -> int | None:
-        return None if array.is_inference() else getattr(array, "_version", None)
+    def states_of(self, arrays: Sequence[Any]) -> list[Any]:
+        return [
+            (one.data_ptr(), one.shape, one.dtype, None if one.is_inference() else getattr(one, "_version", None))
+            for one in arrays
+        ]
 
     def _as_configured(self, task: KernelTask) -> KernelTask:
         """PyTorch's switch counts when a task runs, so also in a backward pass and in a compiled graph."""
@@ -154,8 +157,11 @@ class TorchLibrary(Framework, EagerLibrary):
         launch = call.plan_without_waiting.launch if capturing else call.launch
         return self.launch(call, launch, addresses, outputs, self.internals.stream_on(call.ordinal))
 
-    def stream_on(self, ordinal: int) -> int:
-        return int(self.internals.stream_on(ordinal))
+    def enqueue(self, ordinal: int, work: Callable[..., Any], *arguments: Any) -> Any:
+        if self.torch.cuda.current_device() != ordinal:
+            with self.torch.cuda.device(ordinal):
+                return self.enqueue(ordinal, work, *arguments)
+        return work(self.internals.stream_on(ordinal), *arguments)
 
     def describe_array(self, array: Any) -> Operand:
         if array.device.type not in ("cpu", "cuda"):
