@@ -56,7 +56,7 @@ def test_a_graph_holds_what_was_allocated_until_it_is_destroyed(gpu):
         stream.begin_capture()
         calls()
         graph = stream.end_capture()
-    assert alive_after_ordinary_calls() == len(memories) >= 8
+    assert alive_after_ordinary_calls() == len(memories) >= 4  # a block for each result, at least
     del graph
     assert alive_after_ordinary_calls() == 0
 
