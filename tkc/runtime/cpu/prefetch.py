@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 
-from ..graph.nodes import Nest, Node, Prefetch, graph_nodes, offset_of
+from ..graph.nodes import Nest, Node, Prefetch, graph_nodes
 from ..graph.rewrite import transform, with_detail
 from ..schedule.nest_stats import AccessStats, NestStats
 from ..tuning import Tuning
@@ -45,7 +45,7 @@ def with_prefetches(nest: Nest, tuning: Tuning) -> tuple[Node, ...]:
 
 
 def is_direct(access: Node) -> bool:
-    return not any(node.op == "load" or node.is_reducer for node in graph_nodes([offset_of(access)]))
+    return not any(node.op == "load" or node.is_reducer for node in graph_nodes([access.offset]))
 
 
 def fetch_ahead(access: AccessStats, transposes: bool, large: int) -> Prefetch | None:

@@ -17,23 +17,11 @@ from __future__ import annotations
 
 import math
 
-from ..graph.affine import strides_of
+from ..graph.affine import affine
 from ..graph.arithmetic import compute
 from ..graph.build import load_node
-from ..graph.nodes import (
-    ZERO,
-    Axis,
-    Buffer,
-    LoadInfo,
-    Node,
-    buffer_of,
-    graph_nodes,
-    is_safe_load,
-    new_node,
-    offset_of,
-    size_node,
-)
-from ..graph.rewrite import substituted, transform
+from ..graph.nodes import Axis, Buffer, LoadInfo, Node, graph_nodes, is_safe_load, new_node, size_node
+from ..graph.rewrite import at_origin, transform
 from ..schedule.nest_stats import AccessStats, NestStats
 
 ROWS_AHEAD = 8
@@ -46,9 +34,9 @@ def with_picked_rows_prefetched(stats: NestStats, least_bytes: int) -> tuple[Nod
         return effects  # each block of such a scatter passes most terms by, and would pay for them all
     hints: dict[Node, dict[Node, tuple[Buffer, int]]] = {}
     for access in stats.accesses:
-        if buffer_of(access.node).nbytes >= least_bytes and (found := later_row(stats, access)):
+        if access.node.buffer.nbytes >= least_bytes and (found := later_row(stats, access)):
             subscript, offset, length = found
-            hints.setdefault(subscript, {})[offset] = buffer_of(access.node), length
+            hints.setdefault(subscript, {})[offset] = access.node.buffer, length
     hinted = {
         node: new_node("prefetch_hint", (node, *rows), node.dtype, tuple(rows.values()), (node.low, node.high))
         for node, rows in hints.items()
@@ -57,7 +45,7 @@ def with_picked_rows_prefetched(stats: NestStats, least_bytes: int) -> tuple[Nod
 
 
 def subscripts_of(access: Node) -> list[Node]:
-    return [node for node in graph_nodes([offset_of(access)], lambda node: node.op != "load") if node.op == "load"]
+    return [node for node in graph_nodes([access.offset], lambda node: node.op != "load") if node.op == "load"]
 
 
 def later_row(stats: NestStats, access: AccessStats) -> tuple[Node, Node, int] | None:
@@ -69,18 +57,18 @@ def later_row(stats: NestStats, access: AccessStats) -> tuple[Node, Node, int] |
     iterations = math.ceil(ROWS_AHEAD / math.prod(axis.extent for axis in subscript.free if axis.kind == "unrolled"))
     if not around or not (later := read_later(subscript, around[-1], iterations)):
         return None
-    (offset,) = transform([offset_of(access.node)], given={subscript: later})
+    (offset,) = transform([access.node.offset], given={subscript: later})
     row = offset.free.difference(subscript.free, around)
-    (start,) = substituted([offset], dict.fromkeys(row, ZERO))
+    start = at_origin(offset, row)
     return (subscript, start, row_bytes(access, row)) if is_harmless(start, subscript) else None
 
 
 def read_later(load: Node, loop: Axis, iterations: int) -> Node | None:
     """It is held within the array and not within the loop, so that it runs on into the next ragged row."""
-    buffer, distance = load.detail.buffer, iterations * (strides_of(load.args[0]).get(loop) or 0)
+    buffer, distance = load.buffer, iterations * (affine(load.offset).strides.get(loop) or 0)
     if load.volatile or not 0 < distance <= buffer.last - buffer.first:
         return None
-    held = compute("max", load.args[0], size_node((buffer, "first"), buffer.first))
+    held = compute("max", load.offset, size_node((buffer, "first"), buffer.first))
     held = compute("min", held, size_node((load, "last"), buffer.last - distance))
     return load_node(LoadInfo(buffer), compute("add", held, size_node((load, "distance"), distance)))
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..graph.affine import strides_of
+from ..graph.affine import affine
 from ..graph.arithmetic import compute
 from ..graph.build import rebind
-from ..graph.nodes import ZERO, Axis, Nest, size_node, volume
-from ..graph.rewrite import substituted, with_detail
+from ..graph.nodes import Axis, Nest, size_node, volume
+from ..graph.rewrite import at_origin, with_detail
 from ..passes.scatter import is_long_sum, plan_accurately, private_copies
 from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import ceil_div
@@ -25,18 +25,18 @@ def plan_cpu_scatter(steps: StepList, stats: NestStats) -> None:
 def has_too_few_owners(steps: StepList, stats: NestStats) -> bool:
     """Whether the parallel axes leave cores idle, and the work is worth sharing out in another way."""
     nest, update = stats.nest, stats.nest.effects[0]
-    strides = strides_of(update.args[1])
+    strides = affine(update.offset).strides
     side_by_side = volume(axis for axis in nest.outer if abs(strides.get(axis) or 0) <= 2)
     owners = volume(nest.outer) // min(side_by_side, 128)
-    return bool(update.detail.axes) and owners < 2 * steps.target.processors and steps.is_worthwhile(stats.work, 4)
+    return bool(update.axes) and owners < 2 * steps.target.processors and steps.is_worthwhile(stats.work, 4)
 
 
 def copies_for_threads(steps: StepList, stats: NestStats) -> int:
     """0 where they do not pay."""
-    nest, over = stats.nest, stats.nest.effects[0].detail
-    if not has_too_few_owners(steps, stats) or not over.axes[0].exact or over.target.nbytes > 2**20:
+    nest, update = stats.nest, stats.nest.effects[0]
+    if not has_too_few_owners(steps, stats) or not update.axes[0].exact or update.buffer.nbytes > 2**20:
         return 0
-    copies = min(volume([*nest.outer, *over.axes]) // (8 * max(over.target.last + 1, 1)), over.axes[0].extent, 64)
+    copies = min(volume([*nest.outer, *update.axes]) // (8 * max(update.buffer.last + 1, 1)), update.axes[0].extent, 64)
     return copies if copies >= 2 and steps.allows("private_copies") else 0
 
 
@@ -53,7 +53,7 @@ def add_on_cpu(steps: StepList, nest: Nest) -> None:
 
 
 def add_to_private_copies(steps: StepList, nest: Nest, copies: int, is_wide: bool) -> None:
-    axis = nest.effects[0].detail.axes[0]
+    axis = nest.effects[0].axes[0]
     length = ceil_div(axis.extent, copies)
     piece = Axis("copy", ceil_div(axis.extent, length), "block")
     strip = Strip(axis, piece, size_node(("length", piece), length))
@@ -65,8 +65,8 @@ def with_destination_shared_out(nest: Nest, owners: int, run: int) -> Nest:
     """Every block goes through all the terms, in order, and takes those that land in its own runs."""
     owner, effects = Axis("owner", owners, "block"), []
     for update in nest.effects:
-        linear = [axis for axis, stride in strides_of(update.args[1]).items() if stride and axis in nest.outer]
-        (row,) = substituted([update.args[1]], dict.fromkeys(linear, ZERO))
+        linear = [axis for axis, stride in affine(update.offset).strides.items() if stride and axis in nest.outer]
+        row = at_origin(update.offset, linear)
         is_own = compute("eq", compute("remainder", compute("quotient", row, run), owners), owner)
-        effects.append(with_detail(rebind(update, update.detail.axes, update.args[3:], is_own), ordered=True))
+        effects.append(with_detail(rebind(update, update.axes, update.counts, is_own), ordered=True))
     return Nest(nest.name, (owner, *nest.outer), tuple(effects))

@@ -9,8 +9,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..graph.affine import strides_of
-from ..graph.nodes import SMALL_EXTENT, TRUE, Axis, Node, buffer_of, volume
+from ..graph.affine import affine
+from ..graph.nodes import SMALL_EXTENT, TRUE, Axis, Node, volume
 from ..loops.instructions import LONGEST_LANE_STRIDE
 from ..schedule.nest_stats import AccessStats, NestStats, copies, distinct_copies, trips
 from ..schedule.schedule import UNTILED, Schedule, Tiling, Tilings, ceil_div
@@ -33,8 +33,8 @@ ROWS_A_CHUNK = 32  # of a walk down the columns of a large array
 
 
 def is_plain_product(node: Node) -> bool:
-    factors = node.args[0].args if node.op == "sum" and node.args[0].op == "mul" else ()
-    return bool(factors) and all(factor.op == "load" and factor.free < node.args[0].free for factor in factors)
+    factors = node.term.args if node.op == "sum" and node.term.op == "mul" else ()
+    return bool(factors) and all(factor.op == "load" and factor.free < node.term.free for factor in factors)
 
 
 class CpuScheduler:
@@ -46,13 +46,11 @@ class CpuScheduler:
         self.cores = target.processors
         self.short = stats.unrolled(CODE_LIMIT // 8)
         # The tile of a plain product has work enough for its loop, and unrolling it only spoils the packed copies.
-        self.contracted = {axis for node in stats.binders if is_plain_product(node) for axis in node.detail.axes}
+        self.contracted = {axis for node in stats.binders if is_plain_product(node) for axis in node.axes}
         self.splittable = stats.splittable
-        self.reads = Counter(buffer_of(access.node) for access in stats.accesses if access.is_load)
+        self.reads = Counter(access.node.buffer for access in stats.accesses if access.is_load)
         self.large = list(
-            {
-                buffer_of(u.node): u for u in stats.accesses if u.is_streamed and u.footprint > SECOND_LEVEL_BYTES
-            }.values()
+            {u.node.buffer: u for u in stats.accesses if u.is_streamed and u.footprint > SECOND_LEVEL_BYTES}.values()
         )
         self.large_bytes = sum(
             math.prod(axis.nominal for axis in access.loops) * access.itemsize for access in self.large
@@ -162,8 +160,8 @@ class CpuScheduler:
         total, waiting = max(arithmetic, accesses) + 0.2 * min(arithmetic, accesses) + 2 * tiles, 0.0
         for node in stats.binders:
             runs = trips(tilings, stats.loops_around(node.free))
-            iterations = trips(tilings, node.detail.axes)
-            if node.is_reducer and any(tilings.get(axis, UNTILED).vector for axis in node.detail.axes):
+            iterations = trips(tilings, node.axes)
+            if node.is_reducer and any(tilings.get(axis, UNTILED).vector for axis in node.axes):
                 total += 8 * runs * copies(tilings, node.free)
             if iterations > 1:
                 total += runs * (0.25 * iterations + 4)
@@ -178,7 +176,7 @@ class CpuScheduler:
         live = self.live_vectors(tilings)
         if (crowding := live / (self.registers * 0.75)) <= 1:
             return 1.0
-        terms = sum(copies(tilings, node.args[0].free) for node in self.stats.binders if node.is_reducer)
+        terms = sum(copies(tilings, node.term.free) for node in self.stats.binders if node.is_reducer)
         return min(crowding**2, 1 + (1 - 1 / crowding) * OPERATIONS_A_SPILL * max(live, terms) / size)
 
     def column_sum_cycles(self, collect: Node, tilings: Tilings) -> float:
@@ -187,7 +185,7 @@ class CpuScheduler:
         if trips(tilings, columns) == 1:
             return 0.0
         each = 2 if any(tilings.get(axis, UNTILED).vector for axis in columns) else 12
-        return each * trips(tilings, [*self.stats.nest.outer, *collect.detail.axes]) * copies(tilings, columns)
+        return each * trips(tilings, [*self.stats.nest.outer, *collect.axes]) * copies(tilings, columns)
 
     def live_vectors(self, tilings: Tilings) -> int:
         """The accumulators, the window that a stencil slides along its tile, and the terms of sums in memory."""
@@ -198,9 +196,7 @@ class CpuScheduler:
         window = max(
             (copies(tilings, set(access.strides).intersection(stats.nest.outer)) for access in sliding), default=0
         )
-        shared = max(
-            (2 * copies(tilings, node.args[0].free) for node in stats.column_sums if node.detail.axes), default=0
-        )
+        shared = max((2 * copies(tilings, node.value.free) for node in stats.column_sums if node.axes), default=0)
         return max(stats.accumulators(tilings), window) + window + shared
 
     def memory_cycles(self, tilings: Tilings) -> float:
@@ -217,7 +213,7 @@ class CpuScheduler:
         """Of one iteration, through its accumulator."""
         if not node.is_reducer:
             return 8 * node.volatile
-        in_sequence = [axis for axis in node.detail.axes if not tilings.get(axis, UNTILED).vector]
+        in_sequence = [axis for axis in node.axes if not tilings.get(axis, UNTILED).vector]
         return (4 if node.op in ("sum", "prod") else 8) * copies(tilings, in_sequence)
 
     def access_cycles(self, access: AccessStats, tilings: Tilings) -> tuple[float, bool]:
@@ -242,7 +238,7 @@ class CpuScheduler:
             each += 0.3
         is_reread = volume(access.loops) * access.itemsize >= 128 * access.footprint  # by many tiles
         # The taps of a window share their cache lines, which a packed copy for each would undo.
-        taps = self.reads[buffer_of(access.node)] if is_hoisted and stride == 1 else 1
+        taps = self.reads[access.node.buffer] if is_hoisted and stride == 1 else 1
         walked = self.walked_axis(access, tilings)
         # Unrolling a short walk would hide it, but only a loop sheds its masks away from the edges.
         if walked and not (is_hoisted and walked.nominal <= SMALL_EXTENT):
@@ -260,7 +256,7 @@ class CpuScheduler:
 
     def mask_cycles(self, access: AccessStats, tilings: Tilings, lane: Axis | None) -> tuple[float, bool]:
         """That its mask adds to one read, and whether the mask is made outside the read's inner loops."""
-        if not access.is_load or (mask := access.node.args[1]) is TRUE:
+        if not access.is_load or (mask := access.node.mask) is TRUE:
             return 0.0, False
         outer = self.stats.nest.outer
         is_looped, tested = access.loops != outer, mask.free.intersection(outer)
@@ -297,7 +293,7 @@ class CpuScheduler:
             return (5.5 if is_cut else 3.5) * (
                 1 if access.is_load else 2
             )  # the rest of each cache line is fetched again
-        if access.is_load and stride is None and strides_of(access.node.args[0], roughly=True).get(lane) == 1:
+        if access.is_load and stride is None and affine(access.node.offset).rough_strides.get(lane) == 1:
             return 4 + 24 * lanes / max(lane.nominal, lanes)  # gathers, but only at the edges
         return lanes * (1.5 if access.is_load else 3)
 
@@ -349,7 +345,7 @@ class CpuScheduler:
     def chunks(self, cycles: float, tilings: Tilings, streamed: Sequence[AccessStats]) -> int:
         if not self.splittable:
             return 1
-        axes = self.splittable[0].detail.axes
+        axes = self.splittable[0].axes
         wanted = min(8 * self.cores, cycles / self.launch_cycles) / trips(tilings, self.stats.nest.outer)
         for access in streamed:
             is_large = volume(access.strides) * access.itemsize > 2 * SECOND_LEVEL_BYTES
@@ -360,7 +356,7 @@ class CpuScheduler:
 
     def cache_blocks(self, tilings: Tilings) -> float:
         """The chunks of a long sum within which the operands that many tiles read stay in the second-level cache."""
-        stats, axes = self.stats, self.splittable[0].detail.axes
+        stats, axes = self.stats, self.splittable[0].axes
         shared = [
             access
             for access in stats.accesses
@@ -368,5 +364,5 @@ class CpuScheduler:
         ]
         needed = sum(self.tile_bytes(access, tilings) for access in shared) / (2 * FIRST_LEVEL_BYTES)
         room = sum(access.footprint for access in shared) / (8 * len(self.splittable) * volume(stats.nest.outer))
-        is_cheap = all(copies(tilings, node.args[0].free) > 4 for node in self.splittable)
+        is_cheap = all(copies(tilings, node.term.free) > 4 for node in self.splittable)
         return min(needed, room, volume(axes) / FEWEST_BLOCKED_TERMS) if needed > 4 and is_cheap else 1

@@ -10,12 +10,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..cuda.vector_access import unit_axis
-from ..graph.affine import spread_of, strides_of
+from ..graph.affine import affine, unit_axis, unrolled_offsets
 from ..graph.arithmetic import compute
-from ..graph.build import binder
-from ..graph.nodes import TRUE, Axis, Node, graph_nodes, offset_of
-from ..graph.rewrite import transform, with_args, with_detail
+from ..graph.build import binder, load_node
+from ..graph.nodes import TRUE, Axis, Node, graph_nodes
+from ..graph.rewrite import transform, with_args, with_detail, with_fields
 from ..loops.instructions import LONGEST_LANE_STRIDE
 
 WIDEST_INTERLEAVE = 16  # elements that are interleaved by shuffles
@@ -30,15 +29,15 @@ def with_shuffled_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
 
 def is_fixed_in(access: Node, axis: Axis) -> bool:
     """A stride that is a parameter of the routine may be another in its next use."""
-    scaled = (node for node in graph_nodes([offset_of(access)]) if node.op == "mul" and axis in node.free)
+    scaled = (node for node in graph_nodes([access.offset]) if node.op == "mul" and axis in node.free)
     return not any(arg.op == "size" for node in scaled for arg in node.args)
 
 
 def lane_stride(access: Node) -> tuple[Axis | None, int | None]:
-    lanes = next((axis for axis in offset_of(access).free if axis.kind == "lanes"), None)
+    lanes = next((axis for axis in access.offset.free if axis.kind == "lanes"), None)
     if lanes is None:
         return None, 0
-    return lanes, strides_of(offset_of(access))[lanes] if is_fixed_in(access, lanes) else None
+    return lanes, affine(access.offset).strides[lanes] if is_fixed_in(access, lanes) else None
 
 
 def shuffled(node: Node) -> Node:
@@ -55,11 +54,11 @@ def shuffled(node: Node) -> Node:
         is_whole = is_interleaved and across and is_fixed_in(node, across) and across.extent == stride
         is_transposed = not is_interleaved and is_gather and is_square and across and is_fixed_in(node, across)
         return transposed(node, across) if is_whole or is_transposed else node
-    buffer = node.detail.buffer
-    if is_interleaved and stride and node.args[1] is TRUE and spread_of(node.args[0], stride):
+    buffer = node.buffer
+    if is_interleaved and stride and node.mask is TRUE and unrolled_offsets(node.offset, stride):
         inside = (
-            buffer.first <= node.args[0].low // stride * stride
-            and (node.args[0].high // stride + 1) * stride <= buffer.last + 1
+            buffer.first <= node.offset.low // stride * stride
+            and (node.offset.high // stride + 1) * stride <= buffer.last + 1
         )
         if inside:
             return with_detail(node, width=stride)
@@ -74,9 +73,11 @@ def transposed(access: Node, across: Axis | None) -> Node:
     def plain(node: Node) -> Node:
         return with_detail(node, across=None, width=1) if node.op == "load" else node
 
-    args, by_lane = list(access.args), slice(0, 2) if access.op == "load" else slice(1, 2)
-    args[by_lane] = transform(args[by_lane], plain)
-    return with_detail(with_args(access, args), across=across)
+    if access.op == "load":
+        access = load_node(access.detail, *transform([access.offset, access.mask], plain))
+    else:
+        access = with_fields(access, position=transform([access.offset], plain)[0])
+    return with_detail(access, across=across)
 
 
 def with_stores_interleaved(effects: Sequence[Node]) -> list[Node]:
@@ -84,10 +85,10 @@ def with_stores_interleaved(effects: Sequence[Node]) -> list[Node]:
     rows: dict[object, dict[int, Node]] = {}
     for effect in effects:
         stride = lane_stride(effect)[1] if effect.op == "store" and not effect.volatile else None
-        if stride and 2 <= stride <= WIDEST_INTERLEAVE and (spread := spread_of(effect.args[1], 1)):
-            first = min(spread[0])
-            shape = frozenset(number - first for number in spread[0])
-            rows.setdefault((effect.detail, effect.args[3:], spread[1], shape, stride), {})[first] = effect
+        if stride and 2 <= stride <= WIDEST_INTERLEAVE and (spread := unrolled_offsets(effect.offset, 1)):
+            first = min(spread.constants)
+            shape = frozenset(number - first for number in spread.constants)
+            rows.setdefault((effect.detail, effect.counts, spread.base, shape, stride), {})[first] = effect
     merged: dict[Node, Node | None] = {}
     for row in rows.values():
         for first in sorted(row):
@@ -99,9 +100,10 @@ def with_stores_interleaved(effects: Sequence[Node]) -> list[Node]:
 
 
 def as_one_store(stores: Sequence[Node]) -> Node:
-    element, (value, offset, mask, *counts) = Axis("element", len(stores), "unrolled"), stores[0].args
+    element, first = Axis("element", len(stores), "unrolled"), stores[0]
+    value, offset, mask, counts = first.value, first.offset, first.mask, first.counts
     for place, store in enumerate(stores[1:], 1):
         is_here = compute("eq", element, place)
-        value, mask = compute("select", is_here, store.args[0], value), compute("select", is_here, store.args[2], mask)
-    over = stores[0].detail._replace(axes=(*stores[0].detail.axes, element))
+        value, mask = compute("select", is_here, store.value, value), compute("select", is_here, store.mask, mask)
+    over = stores[0].detail._replace(axes=(*stores[0].axes, element))
     return binder("store", over, value, compute("add", offset, element), mask, [*counts, element.count])

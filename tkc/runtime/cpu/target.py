@@ -23,6 +23,7 @@ from .blocks import in_blocks
 from .emitter import CpuEmitter
 from .host import Processor, host_processor
 from .launch import load_cpu_routine
+from .lowering import CpuLowering
 from .prefetch import with_prefetches
 from .scatter import plan_cpu_scatter
 from .schedule import CpuScheduler
@@ -69,7 +70,7 @@ class CpuTarget(Target):
         )
 
     def lower(self, nest: TiledNest, parameters: Sequence[Buffer | Node]) -> Routine:
-        routine = NestLowering(nest, parameters).routine()
+        routine = NestLowering(nest, parameters, CpuLowering).routine()
         if self.switches.allows("unmask_interiors"):
             return replace(routine, body=with_interiors_unmasked(routine.body))
         return routine

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..graph.nodes import Axis, Node, buffer_of, graph_nodes, volume
+from ..graph.nodes import Axis, Node, graph_nodes, volume
 from ..loops.instructions import WARP
 from ..schedule.nest_stats import OPERATION_COSTS, AccessStats, NestStats, copies, distinct_copies, trips
 from ..schedule.schedule import UNTILED, Schedule, Tilings, ceil_div
@@ -76,9 +76,9 @@ class CudaCosts:
         self.stats, self.multiprocessors, self.may_pack = stats, multiprocessors, may_pack
         self.launch_cycles = tuning.launch_cycles
         self.splittable = stats.splittable
-        self.divided = set(self.splittable[0].detail.axes) if self.splittable else set()
+        self.divided = set(self.splittable[0].axes) if self.splittable else set()
         self.words = 2 if any(node.dtype == "float64" and node.free for node in stats.nodes) else 1
-        self.touched = sum({buffer_of(access.node): access.footprint for access in stats.accesses}.values())
+        self.touched = sum({access.node.buffer: access.footprint for access in stats.accesses}.values())
         self.streamed = {
             axis for access in stats.accesses if access.is_load and access.is_streamed for axis in access.strides
         }
@@ -96,9 +96,9 @@ class CudaCosts:
             axis for axis in stats.nest.outer if all(access.strides.get(axis) in (1, 2) for access in self.scattered)
         ]
         self.sliced = rows[:1] if sum(access.footprint for access in self.scattered) > SHARED_CACHE_BYTES else []
-        passes = [node for node in stats.top if self.streamed.intersection(node.detail.axes)]
+        passes = [node for node in stats.top if self.streamed.intersection(node.axes)]
         rereads = any(first in passes for node in passes for first in graph_nodes(node.args))
-        self.reread = [node.detail.axes for node in passes if rereads]
+        self.reread = [node.axes for node in passes if rereads]
 
     def estimate(self, schedule: Schedule, choices: Sequence[int] = ()) -> Estimate:
         """With the best number of chunks, of `choices` if given."""
@@ -114,7 +114,7 @@ class CudaCosts:
         packed: list[Node] = []
         for access in stats.accesses:
             traffic, again = self.traffic(access, schedule), self.divided.isdisjoint(access.loops)
-            operations[again] += traffic.requests * weights.request * (2 if access.node.args[1].free else 1)
+            operations[again] += traffic.requests * weights.request * request_weight(access)
             first_level[again] += traffic.first_level
             second_level[again] += traffic.second_level
             memory += (
@@ -178,7 +178,7 @@ class CudaCosts:
         for axes, loops, cost in stats.operations:
             counts[self.divided.isdisjoint(loops)] += self.words * cost * trips(tilings, loops) * copies(tilings, axes)
         for node in (node for node in stats.binders if node.is_reducer):
-            group = math.prod(tilings.get(axis, UNTILED).threads for axis in node.detail.axes)
+            group = math.prod(tilings.get(axis, UNTILED).threads for axis in node.axes)
             runs = trips(tilings, stats.loops_around(node.free)) * copies(tilings, node.free)
             counts[1] += runs * GPU_WEIGHTS.exchange * (math.log2(group) + 5 * (group > WARP))
         return counts
@@ -197,18 +197,18 @@ class CudaCosts:
         total = 1 + weights.code * size / 1000 + 4 * max(size / CODE_LIMIT - 1, 0)
         total += weights.idle_tile * math.log2(copies(tilings, self.unshared))
         total += weights.reread * max((math.log2(trips(tilings, axes)) for axes in self.reread), default=0)
-        for axis in (axis for node in stats.column_sums[:1] for axis in node.detail.axes):
+        for axis in (axis for node in stats.column_sums[:1] for axis in node.axes):
             total *= ceil_div(axis.extent, tilings.get(axis, UNTILED).span) ** 2  # its sums must be in registers
         for node in stats.binders:
-            if any(axis.is_ragged for axis in node.detail.axes):
-                total += weights.ragged * math.log2(copies(tilings, node.args[-1].free))
+            if any(axis.is_ragged for axis in node.axes):
+                total += weights.ragged * math.log2(copies(tilings, node.counts[-1].free))
         return total
 
     def innermost_loops(self, tilings: Tilings) -> dict[Axis, int]:
         """With their iterations in all blocks."""
         loops = {}
         for node in self.stats.binders:
-            if own := [axis for axis in node.detail.axes if trips(tilings, [axis]) > 1]:
+            if own := [axis for axis in node.axes if trips(tilings, [axis]) > 1]:
                 loops[own[-1]] = trips(tilings, [*self.stats.loops_around(node.free), *own])
         return loops
 
@@ -277,7 +277,7 @@ def access_width(access: AccessStats, tilings: Tilings) -> int:
             others += [stride * axis.extent] * (tiling.width < axis.extent)
         else:
             others.append(stride)
-    if not buffer_of(access.node).aligned or not (access.is_load or is_widenable(access.node)):
+    if not access.node.buffer.aligned or not (access.is_load or is_widenable(access.node)):
         return 1
     return math.gcd(run, min(WIDEST_ACCESS // access.itemsize, 4), *others)
 
@@ -288,3 +288,9 @@ def block_elements(access: AccessStats, tilings: Tilings) -> int:
         key = abs(stride) if stride else axis
         reach[key] = reach.get(key, 1) + (min(tilings.get(axis, UNTILED).span, axis.nominal) - 1) * (stride != 0)
     return math.prod(reach.values())
+
+
+def request_weight(access: AccessStats) -> int:
+    """A load costs twice as much if its mask varies, and a write if its offset does."""
+    varying = access.node.mask if access.is_load else access.node.offset
+    return 2 if varying.free else 1

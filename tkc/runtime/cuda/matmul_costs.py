@@ -66,7 +66,7 @@ class TileCosts:
         self.direct = CudaCosts(stats, multiprocessors, may_pack=False, tuning=tuning)
         self.splittable, self.touched = self.direct.splittable, self.direct.touched
         self.words = max(map(element_bytes, reducers)) // 4
-        summed = {axis for node in reducers for axis in node.detail.axes}
+        summed = {axis for node in reducers for axis in node.axes}
         self.invariants = {node for node in graph_nodes(reducers) if summed.isdisjoint(node.free)}  # kept in registers
         self.sources: dict[Node, tuple[TileSource, list[Node], tuple[Axis, ...]]] = {}
 
@@ -104,7 +104,7 @@ class TileCosts:
             size = math.prod(tiling.span for tiling in tiled) * element_bytes(value)
             fetched += count * size * (1 + 16 / run)
             shared_bytes += size
-            held += weights.held * requests + 1.5 * copies(tilings, value.free - set(self.reducers[0].detail.axes))
+            held += weights.held * requests + 1.5 * copies(tilings, value.free - set(self.reducers[0].axes))
             stages[frozenset(loops)] = count
         for access in (access for access in stats.accesses if access.node not in done):
             traffic = self.direct.traffic(access, schedule)
@@ -119,9 +119,9 @@ class TileCosts:
         """That the innermost loops need, and with the outer level of each long sum, which is seldom touched."""
         inner, outer = 0, 0
         for node in (node for node in self.stats.binders if node.is_reducer):
-            terms = iterations(tilings, node.detail.axes) * copies(tilings, node.detail.axes)
+            terms = iterations(tilings, node.axes) * copies(tilings, node.axes)
             terms //= chunks if node in self.splittable else 1
-            inner += copies(tilings, node.free) * (1 + node.op.startswith("arg"))
+            inner += copies(tilings, node.free) * (1 + node.is_arg_reducer)
             outer += copies(tilings, node.free) * (node.op == "sum" and terms > longest_chain(node.dtype))
         needed = TILE_WEIGHTS.spare_registers + demand.registers + self.words * inner
         return needed, needed + self.words * outer
@@ -156,7 +156,7 @@ class TileCosts:
     def completed(self, schedule: Schedule) -> Schedule:
         """With its chunks, its limit on registers and its time."""
         demand, tiles = self.demand(schedule), trips(schedule.tilings, self.stats.nest.outer)
-        stages = trips(schedule.tilings, self.splittable[0].detail.axes) if self.splittable else 1
+        stages = trips(schedule.tilings, self.splittable[0].axes) if self.splittable else 1
         choices = [1 << shift for shift in range(1, 12) if stages >> shift >= 2]
         choices = [1, *(n for n in choices if 0.5 <= n * tiles / self.multiprocessors <= 24)]
         schedule.cycles, schedule.chunks = min(

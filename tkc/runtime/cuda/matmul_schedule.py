@@ -44,13 +44,13 @@ def product_shape(stats: NestStats, least: int) -> ProductShape | None:
         return None
     work = {node: stats.terms_of(node) for node in stats.binders}
     heaviest = max(work, key=work.__getitem__, default=None)
-    if not heaviest or not heaviest.is_reducer or volume(heaviest.detail.axes) < least:
+    if not heaviest or not heaviest.is_reducer or volume(heaviest.axes) < least:
         return None
     free = heaviest.free
     reducers = [node for node in work if node.is_reducer and node.free == free and 8 * work[node] >= work[heaviest]]
-    if any(node.op in ("ranks", "cprod") or (node.op.startswith("arg") and node.detail.axes[1:]) for node in reducers):
+    if any(node.op in ("ranks", "cprod") or (node.is_arg_reducer and node.axes[1:]) for node in reducers):
         return None
-    summed = {axis for node in reducers for axis in node.detail.axes}
+    summed = {axis for node in reducers for axis in node.axes}
     operands = [access.node.free & free for access in stats.accesses if not summed.isdisjoint(access.strides)]
     operands = [axes for axes in operands if axes != free]
     first = max(operands, key=volume, default=frozenset())
@@ -58,8 +58,8 @@ def product_shape(stats: NestStats, least: int) -> ProductShape | None:
     rows = first.difference(*(axes for axes in operands if axes & columns))
     sides = [tileable(stats, axes) for axes in (rows, columns)]
     looped = [axis for side in sides for axis in side if axis not in stats.nest.outer]
-    owners = {frozenset(node for node in stats.binders if axis in node.detail.axes) for axis in looped}
-    is_reordered = any(node.detail.ordered and node.detail.axes[1:] for node in reducers)  # one axis keeps its order
+    owners = {frozenset(node for node in stats.binders if axis in node.axes) for axis in looped}
+    is_reordered = any(node.detail.ordered and node.axes[1:] for node in reducers)  # one axis keeps its order
     if min(map(volume, sides)) < least or len(owners) > 1 or is_reordered:
         return None
     return ProductShape(reducers, *sides)
@@ -74,7 +74,7 @@ def tileable(stats: NestStats, axes: frozenset[Axis]) -> list[Axis]:
 
 def shared_operands(reducers: Sequence[Node], threaded: frozenset[Axis]) -> list[Node]:
     """The largest parts of the terms that several threads need. A product stays with the addition it is fused with."""
-    summed = {axis for node in reducers for axis in node.detail.axes}
+    summed = {axis for node in reducers for axis in node.axes}
     found: dict[Node, None] = {}
     seen: set[Node] = set()
 
@@ -93,7 +93,7 @@ def shared_operands(reducers: Sequence[Node], threaded: frozenset[Axis]) -> list
                 visit(arg, node)
 
     for node in reducers:
-        visit(node.args[0], node)
+        visit(node.term, node)
     return list(found)
 
 
@@ -147,7 +147,7 @@ def side_options(axes: Sequence[Axis], accesses: Sequence[AccessStats], widest: 
 def stage_depths(reducers: Sequence[Node], accesses: Sequence[AccessStats], terms: int) -> dict[Axis, Tiling]:
     """The part of the sums that one stage holds: their short axes, and a stretch of the nearest long one."""
     tilings: dict[Axis, Tiling] = {}
-    for axes in dict.fromkeys(node.detail.axes for node in reducers):
+    for axes in dict.fromkeys(node.axes for node in reducers):
         window = 1
         for axis in sorted(axes, key=lambda axis: axis.extent):
             if axis.extent < LEAST_DEPTH and window * axis.extent <= WHOLE_WINDOW:
@@ -174,7 +174,7 @@ def product_schedules(stats: NestStats, shape: ProductShape, tuning: Tuning, blo
     groups = [urgency(axes) == math.inf for axes in sides]
     words = max(map(element_bytes, reducers)) // 4
     # After a short sum the writes matter, and neighbouring threads must make them side by side.
-    is_short = volume(reducers[0].detail.axes) <= SHORT_SUM and not any(groups)
+    is_short = volume(reducers[0].axes) <= SHORT_SUM and not any(groups)
     is_misaligned = is_short and any(
         stride and stride > 1 and stride % 4 for access in stores for stride in access.strides.values()
     )
@@ -207,7 +207,7 @@ def product_schedules(stats: NestStats, shape: ProductShape, tuning: Tuning, blo
 
 def cuts_across_rows(stats: NestStats, shape: ProductShape) -> bool:
     """Whether a large array is contiguous along an axis that no tile spans, so that most of each fetch is wasted."""
-    spanned = {*shape.rows, *shape.columns, *(axis for node in shape.reducers for axis in node.detail.axes)}
+    spanned = {*shape.rows, *shape.columns, *(axis for node in shape.reducers for axis in node.axes)}
     largest = max(access.footprint for access in stats.accesses)
     units = [
         {a for a, stride in access.strides.items() if stride in (1, 2)}

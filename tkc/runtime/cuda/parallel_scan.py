@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
-from ..graph.affine import strides_of
+from ..graph.affine import affine
 from ..graph.arithmetic import compute, conjoin
 from ..graph.build import binder, previous_value, rebind
 from ..graph.guards import with_tail_guard
@@ -57,11 +57,11 @@ class LinearScan(NamedTuple):
 
 
 def as_linear_scan(nest: Nest) -> LinearScan | None:
-    nodes, axes = set(graph_nodes(nest.effects)), nest.effects[0].detail.axes
+    nodes, axes = set(graph_nodes(nest.effects)), nest.effects[0].axes
     carried = [effect for effect in nest.effects if previous_value(effect) in nodes]
-    if len(axes) > 1 or len(carried) not in (1, 2) or any(effect.args[2] is not TRUE for effect in nest.effects):
+    if len(axes) > 1 or len(carried) not in (1, 2) or any(effect.mask is not TRUE for effect in nest.effects):
         return None
-    values, state = [effect.args[0] for effect in carried], list(map(previous_value, carried))
+    values, state = [effect.value for effect in carried], list(map(previous_value, carried))
     reads_further_back = any(node.op == "load" and node.volatile for node in nodes)
     if reads_further_back or values[0].dtype not in ("float32", "float64", "int64"):
         return None
@@ -86,8 +86,8 @@ def plan_linear_scan(steps: StepList, nest: Nest, in_order: Nest) -> bool:
 
     `in_order` is what such a thread would run: the nest itself, or a version that keeps a running sum wide.
     """
-    axis = nest.effects[0].detail.axes[-1]
-    is_contiguous = strides_of(nest.effects[0].args[1]).get(axis) in (1, -1, 2, -2)
+    axis = nest.effects[0].axes[-1]
+    is_contiguous = affine(nest.effects[0].offset).strides.get(axis) in (1, -1, 2, -2)
     lanes = WARP if is_contiguous and axis.extent >= steps.tuning.shortest_warp_scan else 1
     scan = as_linear_scan(nest) if lanes > 1 or segment_length(steps, nest, axis, lanes) < axis.extent else None
     if not scan:
@@ -121,11 +121,11 @@ def plan_segments(steps: StepList, scan: LinearScan, lanes: int, flag: Buffer | 
     """Sums up each segment as one step, scans those, and then scans each segment from the state before it."""
     nest, ring, size = scan.nest, scan.ring, len(scan.state)
     length = segment_length(steps, nest, scan.axis, lanes)
-    segment = Axis(f"{scan.axis.detail} segment", ceil_div(scan.axis.extent, length))
+    segment = Axis(f"{scan.axis.name} segment", ceil_div(scan.axis.extent, length))
     start = [ring.zero] * size
     if segment.extent > 1:
         summary = Sweep(scan, segment, length, lanes).summarise(steps)
-        iteration = Axis(segment.detail, segment.extent, "scan")
+        iteration = Axis(segment.name, segment.extent, "scan")
         ends = [ScratchArray(f"{nest.name}_ends", node, [*nest.outer, segment]) for node in scan.state]
         state = [
             previous_value(end.store(node, [*nest.outer, iteration]))
@@ -151,7 +151,7 @@ class Sweep:
     def __init__(self, scan: LinearScan, segment: Axis, length: int, lanes: int) -> None:
         self.scan, self.segment, self.lane = scan, segment, Axis("lane", lanes)
         stretches = math.gcd(STRETCHES, length // lanes) if lanes > 1 else 1
-        self.iteration = Axis(scan.axis.detail, length // (lanes * stretches), "scan")
+        self.iteration = Axis(scan.axis.name, length // (lanes * stretches), "scan")
         first = compute("mul", segment, size_node(("length", segment), length))
         first = compute("add", first, compute("add", compute("mul", self.iteration, lanes * stretches), self.lane))
         self.positions = [compute("add", first, number * lanes) for number in range(stretches)]
@@ -246,7 +246,7 @@ class Sweep:
             placed = self.at(position, [*scan.state, *(rebind(effect, ()) for effect in scan.nest.effects)])
             stores = transform(placed[len(state) :], given=dict(zip(placed, ring.applied(before, state), strict=False)))
             effects += [rebind(store, (), mask=inside) for store in stores]
-            values = [store.args[0] for store in stores if store.args[0].dtype == ring.dtype and flag]
+            values = [store.value for store in stores if store.value.dtype == ring.dtype and flag]
             suspects += [conjoin(inside, is_doubtful(ring, value)) for value in values]
             state = ring.applied(total, state)
         if not scan.is_wide:

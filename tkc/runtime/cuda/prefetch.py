@@ -23,14 +23,14 @@ def with_prefetches(effects: Sequence[Node], tuning: Tuning) -> tuple[Node, ...]
     ahead: dict[Axis, int] = {}
     for node in nodes:
         if node.op == "store" and node.volatile:
-            loops = [axis for axis in node.detail.axes if axis.kind in ("loop", "scan")]
+            loops = [axis for axis in node.axes if axis.kind in ("loop", "scan")]
             ahead |= {axis: ITERATIONS_AHEAD["scan"] for axis in loops[-1:] if axis.kind == "scan"}
-        elif node.op == "sum" and node.args[1].op == "fused_effects":
-            ahead[node.detail.axes[0]] = ITERATIONS_AHEAD["fused_effects"]
+        elif node.op == "sum" and node.attachment.op == "fused_effects":
+            ahead[node.axes[0]] = ITERATIONS_AHEAD["fused_effects"]
     marked: dict[Node, Node] = {}
     for load in (node for node in nodes if node.op == "load" and not node.volatile):
-        loop = next((axis for axis in ahead if axis in load.args[0].free), None)
-        is_large = load.detail.buffer.nbytes >= tuning.least_prefetched_bytes
+        loop = next((axis for axis in ahead if axis in load.offset.free), None)
+        is_large = load.buffer.nbytes >= tuning.least_prefetched_bytes
         is_direct = all(
             node.op not in ("load", "check", "stage") and not node.is_reducer for node in graph_nodes(load.args)
         )

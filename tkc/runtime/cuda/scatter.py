@@ -16,13 +16,13 @@ from ..schedule.steps import StepList
 
 
 def plan_gpu_scatter(steps: StepList, stats: NestStats) -> None:
-    nest, over = stats.nest, stats.nest.effects[0].detail
-    if steps.may_use_atomics or over.combine != "sum" or "int" in over.target.dtype:
+    nest, update = stats.nest, stats.nest.effects[0]
+    if steps.may_use_atomics or update.detail.combine != "sum" or "int" in update.buffer.dtype:
         if copies := copies_against_contention(steps, nest):
             add_atomically_to_copies(steps, nest, copies, is_long_sum(nest.effects[0]))
         else:
             plan_accurately(steps, stats, add_atomically)
-    elif volume(nest.outer) >= steps.tuning.enough_owners or volume(over.axes) <= steps.tuning.short_owned_loop:
+    elif volume(nest.outer) >= steps.tuning.enough_owners or volume(update.axes) <= steps.tuning.short_owned_loop:
         plan_accurately(steps, stats, add_in_order)
     else:
         add_in_fixed_point(steps, nest)
@@ -30,19 +30,19 @@ def plan_gpu_scatter(steps: StepList, stats: NestStats) -> None:
 
 def add_in_order(steps: StepList, nest: Nest) -> None:
     """Each thread owns the elements that it adds to. Counts need no order, and have few owners."""
-    if nest.effects[0].args[0].dtype == "int64":
+    if nest.effects[0].value.dtype == "int64":
         return add_atomically(steps, nest)
     steps.add(nest._replace(effects=tuple(with_detail(effect, ordered=True) for effect in nest.effects)))
 
 
 def copies_against_contention(steps: StepList, nest: Nest) -> int:
     """0 where they do not pay."""
-    over = nest.effects[0].detail
-    terms, size = volume([*nest.outer, *over.axes]), max(over.target.last + 1, 1)
+    update = nest.effects[0]
+    terms, size = volume([*nest.outer, *update.axes]), max(update.buffer.last + 1, 1)
     copies = min(terms // (64 * size), steps.tuning.uncontended_elements // size)
     return (
         copies
-        if over.axes and copies >= 4 and steps.allows("private_copies") and steps.is_worthwhile(terms, 0.02)
+        if update.axes and copies >= 4 and steps.allows("private_copies") and steps.is_worthwhile(terms, 0.02)
         else 0
     )
 
@@ -56,28 +56,28 @@ def add_atomically(steps: StepList, nest: Nest) -> None:
 
 
 def add_atomically_to_copies(steps: StepList, nest: Nest, copies: int, is_wide: bool) -> None:
-    over = nest.effects[0].detail
-    copy = compute("remainder", compute("quotient", over.axes[0], 32), size_node(("copies", over.target), copies))
+    update = nest.effects[0]
+    copy = compute("remainder", compute("quotient", update.axes[0], 32), size_node(("copies", update.buffer), copies))
     with private_copies(steps, nest, copy, copies, is_wide) as effects:
         steps.add(in_few_blocks(steps, with_loops_parallel(nest._replace(effects=effects))))
 
 
 def with_loops_parallel(nest: Nest) -> Nest:
-    axes = nest.effects[0].detail.axes
+    axes = nest.effects[0].axes
     whole = [axis for axis in axes if axis.exact]
     fresh = {axis: axis.twin() for axis in whole}
     effects = []
     for effect in nest.effects:
-        kept = [(axis, count) for axis, count in zip(axes, effect.args[3:], strict=True) if axis not in fresh]
+        kept = [(axis, count) for axis, count in zip(axes, effect.counts, strict=True) if axis not in fresh]
         effects.append(rebind(effect, [axis for axis, _ in kept], [count for _, count in kept]))
     return Nest(nest.name, (*nest.outer, *fresh.values()), substituted(effects, fresh))
 
 
 def add_in_fixed_point(steps: StepList, nest: Nest) -> None:
     """Integer sums do not depend on their order. Each destination takes its scale from its largest term."""
-    target, name = nest.effects[0].detail.target, nest.name
+    target, name = nest.effects[0].buffer, nest.name
     dtype = target.dtype
-    terms = min(math.prod(axis.extent for axis in nest.effects[0].detail.axes), 2**36).bit_length()
+    terms = min(math.prod(axis.extent for axis in nest.effects[0].axes), 2**36).bit_length()
     bits, precision, tiny = 61 - terms, 24 if dtype == "float32" else 53, 2.0 ** (-126 if dtype == "float32" else -1022)
     largest = Buffer(f"{name}_largest", dtype, 0, target.last)
     places = [size_node(("digit", largest, n), n * (target.last + 1)) for n in range(ceil_div(terms + precision, bits))]
@@ -89,7 +89,7 @@ def add_in_fixed_point(steps: StepList, nest: Nest) -> None:
 
     measure, add = [], []
     for update in nest.effects:
-        value, offset, mask = update.args[:3]
+        value, offset, mask = update.value, update.offset, update.mask
         size = compute("abs", value)
         finite = compute("lt", size, constant(math.inf, dtype))
         counts = conjoin(mask, finite, compute("ne", value, constant(0, dtype)))

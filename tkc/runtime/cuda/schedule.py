@@ -131,7 +131,7 @@ class CudaScheduler:
         if any(effect.volatile for effect in stats.nest.effects):
             return
         rows = []
-        for axes in dict.fromkeys(node.detail.axes for node in stats.top):
+        for axes in dict.fromkeys(node.axes for node in stats.top):
             usable = [a for a in axes if a not in self.short and stats.may_reorder(a) and stats.is_outermost(a)]
             rows += [sorted(usable, key=lambda axis: -self.closeness(axis))] * bool(usable)
         firsts = list(dict.fromkeys(row[0] for row in rows))

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from ..graph.affine import strides_of
+from ..graph.affine import affine
 from ..graph.arithmetic import compute
 from ..graph.build import load_node, rebind, store_node
 from ..graph.nodes import TRUE, ZERO, Axis, Buffer, LoadInfo, Nest, Node, graph_nodes, in_order, new_node, volume
@@ -40,10 +40,10 @@ class TileSource:
 
     def __init__(self, value: Node) -> None:
         load = max((node for node in graph_nodes([value]) if node.op == "load"), key=lambda node: volume(node.free))
-        self.buffer, self.strides = load.detail.buffer, strides_of(load.args[0], roughly=True)
+        self.buffer, self.strides = load.buffer, affine(load.offset).rough_strides
         self.axes = sorted(in_order(value.free), key=lambda axis: (abs(self.strides.get(axis) or 2**62), -axis.extent))
         others = [stride or 1 for axis, stride in self.strides.items() if axis is not self.axes[0]]
-        is_plain = self.strides.get(self.axes[0]) == 1 and self.buffer.aligned and self.axes[0] not in load.args[1].free
+        is_plain = self.strides.get(self.axes[0]) == 1 and self.buffer.aligned and self.axes[0] not in load.mask.free
         widest = min(16 // self.buffer.itemsize, 4)
         self.width = math.gcd(widest, self.axes[0].extent, *others) if is_plain else 1  # of one access
 
@@ -123,5 +123,5 @@ def with_operands_staged(nest: Nest, schedule: Schedule, splits: Mapping[Axis, S
     loads: dict[Node, Node] = {}
     for members in stages.values():
         stage = new_node("stage", tuple(store for _, store, _ in members), "bool")
-        loads |= {value: load_node(LoadInfo(store.detail.target), place, stage) for value, store, place in members}
+        loads |= {value: load_node(LoadInfo(store.buffer), place, stage) for value, store, place in members}
     return replaced(nest, loads), list(fillers.values())

@@ -24,6 +24,7 @@ from .compiler import cuda_ptx, nvvm_text
 from .costs import GPU_OPERATION_COSTS
 from .device import GpuProperties, device_properties, import_cupy
 from .launch import cuda_read, load_cuda_routine
+from .lowering import CudaLowering
 from .parallel_scan import plan_linear_scan
 from .prefetch import with_prefetches
 from .scatter import plan_gpu_scatter
@@ -81,7 +82,7 @@ class CudaTarget(Target):
         return nest
 
     def lower(self, nest: TiledNest, parameters: Sequence[Buffer | Node]) -> Routine:
-        return NestLowering(nest, parameters).routine()
+        return NestLowering(nest, parameters, CudaLowering).routine()
 
     def llvm_text(self, routine: Routine) -> str:
         return nvvm_text(routine, self.capability)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..graph.nodes import Axis, BinderInfo, Node, graph_nodes
+from ..graph.nodes import Axis, Node, graph_nodes
 
 
 def unroll_hints(effects: Sequence[Node]) -> dict[Axis, int]:
     """Unroll a GPU's innermost loops, so that several iterations' loads are in flight."""
-    binders = [node for node in graph_nodes(effects) if isinstance(node.detail, BinderInfo)]
-    loops = {node: [axis for axis in node.detail.axes if axis.kind in ("loop", "scan")] for node in binders}
+    binders = [node for node in graph_nodes(effects) if node.is_binder]
+    loops = {node: [axis for axis in node.axes if axis.kind in ("loop", "scan")] for node in binders}
     enclosing = {axis for node, axes in loops.items() if axes for axis in (*node.free, *axes[:-1])}
     hints, is_staged = {}, any(node.op == "stage" for node in graph_nodes(effects))
     for axis in dict.fromkeys(axes[-1] for axes in loops.values() if axes and axes[-1] not in enclosing):

@@ -10,15 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..graph.affine import multiple_of, spread_of, strides_of
+from ..graph.affine import affine, unit_axis, unrolled_offsets
 from ..graph.build import load_node
-from ..graph.nodes import ZERO, Axis, Node, buffer_of, graph_nodes, offset_of
+from ..graph.nodes import ZERO, Node, graph_nodes
 from ..graph.rewrite import substituted, transform, with_detail
-
-
-def unit_axis(access: Node) -> Axis | None:
-    strides = strides_of(offset_of(access))
-    return next((axis for axis, stride in strides.items() if stride == 1 and axis.kind == "unrolled"), None)
 
 
 def with_vector_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
@@ -28,13 +23,13 @@ def with_vector_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
     for width in (2, 4):
         groups: dict[object, tuple[set[int], list[Node]]] = {}
         for load in loads:
-            buffer, (offset, mask) = load.detail.buffer, load.args
+            buffer, offset, mask = load.buffer, load.offset, load.mask
             is_whole = buffer.aligned and buffer.first % width == 0 and (buffer.last + 1) % width == 0
-            if is_whole and width * buffer.itemsize in (8, 16) and (spread := spread_of(offset, width)):
-                strides = strides_of(offset)
+            if is_whole and width * buffer.itemsize in (8, 16) and (spread := unrolled_offsets(offset, width)):
+                strides = affine(offset).strides
                 if all(axis.kind != "unrolled" or (strides.get(axis) or 0) % width == 0 for axis in mask.free):
-                    constants, members = groups.setdefault((buffer, spread[1], mask), (set(), []))
-                    constants |= spread[0]
+                    constants, members = groups.setdefault((buffer, spread.base, mask), (set(), []))
+                    constants |= spread.constants
                     members.append(load)
         for constants, members in groups.values():
             if 2 * len(constants) > width * len({number // width for number in constants}):
@@ -46,16 +41,16 @@ def with_vector_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
 
 
 def is_widenable(effect: Node) -> bool:
-    is_float_sum = effect.op == "update" and effect.detail.combine == "sum" and effect.args[0].dtype == "float32"
+    is_float_sum = effect.op == "update" and effect.detail.combine == "sum" and effect.value.dtype == "float32"
     return effect.op == "store" or is_float_sum
 
 
 def with_vector_store(node: Node) -> Node:
-    if not is_widenable(node) or node.volatile or not (across := unit_axis(node)) or across in node.args[2].free:
+    if not is_widenable(node) or node.volatile or not (across := unit_axis(node)) or across in node.mask.free:
         return node
-    buffer, (start,) = buffer_of(node), substituted([offset_of(node)], {across: ZERO})
+    buffer, (start,) = node.buffer, substituted([node.offset], {across: ZERO})
     if across.extent not in (2, 4) or across.extent * buffer.itemsize not in (8, 16):
         return node
-    if not buffer.aligned or multiple_of(start) % across.extent:
+    if not buffer.aligned or affine(start).alignment % across.extent:
         return node
     return with_detail(node, across=across)

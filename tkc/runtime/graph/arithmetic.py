@@ -54,14 +54,14 @@ def convert(node: Node, dtype: str) -> Node:
     if node.op == "absent" and dtype.startswith("float"):
         return absent(dtype)
     if node.op == "const" and dtype in ("float32", "float64", "int64") and (dtype != "int64" or node.low == node.high):
-        return constant(node.detail, dtype)
+        return constant(node.literal, dtype)
     span = (0, 1) if node.dtype == "bool" else (node.low, node.high)
     return new_node("cast", (node,), dtype, None, span if dtype == "int64" else ())
 
 
 def conditions_of(mask: Node) -> list[Node]:
     if mask.op == "and":
-        return conditions_of(mask.args[0]) + conditions_of(mask.args[1])
+        return conditions_of(mask.left) + conditions_of(mask.right)
     return [] if mask is TRUE else [mask]
 
 
@@ -86,17 +86,17 @@ def compute(op: str, *operands: Node | int) -> Node:
         if op == "not" and args[0].op == "const":
             return constant(not args[0].detail, "bool")
         if op == "or" and (TRUE in args or FALSE in args):
-            return TRUE if TRUE in args else args[args[0] is FALSE]
+            return TRUE if TRUE in args else next((arg for arg in args if arg is not FALSE), FALSE)
         return new_node(op, args, dtype)
     return integer_node(op, args) if args[-1].dtype == "int64" else float_node(op, args, dtype)
 
 
 def select_node(condition: Node, then: Node, otherwise: Node) -> Node:
     if condition.op == "const":
-        return then if condition.detail else otherwise
+        return then if condition.literal else otherwise
     if then is otherwise and not condition.risky:
         return then
-    if then.op == "load" and equals(otherwise, 0) and then.args[1] is condition:
+    if then.op == "load" and equals(otherwise, 0) and then.mask is condition:
         return then
     span = (min(then.low, otherwise.low), max(then.high, otherwise.high))
     return new_node("select", (condition, then, otherwise), then.dtype, None, span)
@@ -112,14 +112,14 @@ def float_node(op: str, args: tuple[Node, ...], dtype: str) -> Node:
         if op in ("exp", "cos"):
             return constant(1, dtype)
     if op in ("add", "sub", "mul", "neg") and all(arg.op == "const" for arg in args):
-        return constant(getattr(operator, op)(*(arg.detail for arg in args)), dtype)
+        return constant(getattr(operator, op)(*(arg.literal for arg in args)), dtype)
     if op == "neg" and first.op == "neg":
-        return first.args[0]
+        return first.operand
     if op in ("mul", "mulz"):
         for factor, other in (args, args[::-1]):
-            if factor.op == "const" and abs(factor.detail) == 1:
-                return other if factor.detail == 1 else compute("neg", other)
-            if factor.op == "const" and 0 < abs(factor.detail) < math.inf:
+            if factor.op == "const" and abs(factor.literal) == 1:
+                return other if factor.literal == 1 else compute("neg", other)
+            if factor.op == "const" and 0 < abs(factor.literal) < math.inf:
                 op = "mul"
     return new_node(op, args, dtype)
 

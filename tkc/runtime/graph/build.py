@@ -49,13 +49,13 @@ def reducer(op: str, axes: Iterable[Axis], value: Node, mask: Node = TRUE, posit
 
 def rebind(node: Node, axes: Iterable[Axis], counts: Sequence[Node] | None = None, mask: Node = TRUE) -> Node:
     """The same reducer or effect over other axes, and only where `mask` holds too."""
-    value, position, own = node.args[:3]
+    value, position, own = node.value, node.position, node.mask
     return binder(node.op, node.detail._replace(axes=tuple(axes)), value, position, conjoin(own, mask), counts)
 
 
 def previous_value(store: Node) -> Node:
     """What `store` wrote in the step of its scan before this one."""
-    return new_node("previous", (store.args[1],), store.args[0].dtype, store.detail.target)
+    return new_node("previous", (store.offset,), store.value.dtype, store.buffer)
 
 
 def store_node(buffer: Buffer, offset: Node, value: Node, mask: Node = TRUE) -> Node:

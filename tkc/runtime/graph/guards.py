@@ -10,10 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-from .affine import strides_of
+from .affine import affine
 from .arithmetic import compute, conditions_of, conjoin
-from .nodes import TRUE, Axis, BinderInfo, Node, graph_nodes, is_safe_load, size_node
-from .rewrite import transform, with_args
+from .nodes import TRUE, Axis, Node, graph_nodes, is_safe_load, size_node
+from .rewrite import transform, with_args, with_fields, with_mask
 
 
 def only_where(node: Node, condition: Node) -> Node:
@@ -26,14 +26,14 @@ def only_where(node: Node, condition: Node) -> Node:
         and (not condition.free <= node.free or waits_needlessly(node, condition))
     ):
         # Staying inside the array will do, and spares the load the condition's other axes and reads.
-        offset, buffer = node.args[0], node.detail.buffer
+        offset, buffer = node.offset, node.buffer
         first, last = (size_node((buffer, end), getattr(buffer, end)) for end in ("first", "last"))
         condition = conjoin(compute("ge", offset, first), compute("le", offset, last))
-    return with_args(node, [*node.args[:-1], conjoin(condition, node.args[-1])])
+    return with_mask(node, conjoin(condition, node.mask))
 
 
 def waits_needlessly(load: Node, condition: Node) -> bool:
-    reads = [any(part.op == "load" for part in graph_nodes([node])) for node in (load.args[0], condition)]
+    reads = [any(part.op == "load" for part in graph_nodes([node])) for node in (load.offset, condition)]
     return reads == [False, True]
 
 
@@ -53,19 +53,20 @@ def guarded(effects: Sequence[Node]) -> tuple[Node, ...]:
         return version
 
     def visit_args(node: Node, path: Node) -> list[Node]:
-        if isinstance(node.detail, BinderInfo):
+        if node.is_binder:
             counts, inside = [], path
-            for axis, count in zip(node.detail.axes, node.args[3:], strict=True):
+            for axis, count in zip(node.axes, node.counts, strict=True):
                 counts.append(visit(count, inside))
                 inside = conjoin(inside, TRUE if axis.exact else compute("lt", axis, counts[-1]))
-            mask = visit(node.args[2], path)
-            return [*(visit(arg, conjoin(inside, mask)) for arg in node.args[:2]), mask, *counts]
+            mask = visit(node.mask, path)
+            return [*(visit(arg, conjoin(inside, mask)) for arg in (node.value, node.position)), mask, *counts]
         if node.op not in ("select", "and", "or"):
             return [visit(arg, path) for arg in node.args]
-        first = visit(node.args[0], path)
+        condition, *branches = node.args  # the second operand of `and` and `or` is a branch too
+        first = visit(condition, path)
         holds, fails = conjoin(path, first), conjoin(path, compute("not", first))
         paths = {"select": (holds, fails), "and": (holds,), "or": (fails,)}[node.op]
-        return [first, *map(visit, node.args[1:], paths)]
+        return [first, *map(visit, branches, paths)]
 
     return tuple(visit(effect, TRUE) for effect in effects)
 
@@ -82,10 +83,10 @@ def with_tail_guard(
         if node in safe:
             return node
         if axis in node.free and node.op in ("load", "check"):
-            return with_args(node, [*node.args[:-1], conjoin(inside, node.args[-1])])
-        if isinstance(node.detail, BinderInfo) and any(axis in count.free for count in node.args[3:]):
-            counts = [compute("select", inside, count, 0) if axis in count.free else count for count in node.args[3:]]
-            return with_args(node, [*node.args[:3], *counts])
+            return with_mask(node, conjoin(inside, node.mask))
+        if node.is_binder and any(axis in count.free for count in node.counts):
+            counts = [compute("select", inside, count, 0) if axis in count.free else count for count in node.counts]
+            return with_fields(node, counts=counts)
         return node
 
     unaffected = [
@@ -96,16 +97,16 @@ def with_tail_guard(
 
 def at_most_one_stray(axis: Axis, count: Node, body: Node) -> Node:
     """End a loop whose bounds come from data once it is sure to have met a bad subscript."""
-    is_filtered = any(condition.op != "check" for condition in conditions_of(body.args[2]))
-    pending, seen = list(body.args[2 if is_filtered else 0 :]), set()
+    is_filtered = any(condition.op != "check" for condition in conditions_of(body.mask))
+    pending, seen = [body.mask, *body.counts] if is_filtered else list(body.args), set()
     while pending:
         node = pending.pop()
-        if node.op == "check" and strides_of(node.args[0]).get(axis):
-            return compute("min", count, compute("add", node.args[1], 1))
-        if node not in seen and axis in node.free and not isinstance(node.detail, BinderInfo):
+        if node.op == "check" and affine(node.position).strides.get(axis):
+            return compute("min", count, compute("add", node.limit, 1))
+        if node not in seen and axis in node.free and not node.is_binder:
             seen.add(node)
             is_lazy = node.op in ("select", "or") or (
                 node.op == "and" and any(c.op != "check" for c in conditions_of(node))
             )
-            pending += node.args[:1] if is_lazy else node.args
+            pending += [node.condition] if is_lazy else node.args
     return count

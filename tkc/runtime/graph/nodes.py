@@ -18,7 +18,7 @@ import numpy as np
 
 INT_LOW, INT_HIGH = -(2**63), 2**63 - 1
 SMALL_EXTENT = 16  # up to which a size is a constant of the compiled code
-EFFECTS = ("store", "update", "set_flag", "column_sum")  # an alarm sets a flag; see columns.py for the last
+EFFECTS = ("store", "update", "set_flag", "column_sum")
 COMPARE = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 
 
@@ -56,9 +56,9 @@ class LoadInfo(NamedTuple):
 
     buffer: Buffer
     volatile: bool = False  # the nest itself writes this memory
-    across: Axis | None = None  # an unrolled axis along which rows are fetched, to be turned into lanes
+    across: Axis | None = None  # an unrolled axis along which rows are fetched, to be transposed into lanes
     ahead: Prefetch | None = None
-    width: int = 1  # the whole record of so many elements that holds this one is fetched
+    width: int = 1  # the whole aligned group of so many elements that holds this one is fetched
     filtered: bool = False  # the array holds 0 wherever the filter fails of the sum that reads it
 
 
@@ -67,26 +67,42 @@ class BinderInfo(NamedTuple):
 
     Its args are a value, a position (the winner's, or the offset to write), a mask, and each axis's count.
     Two reducers have several parts. `cprod` is a complex product, with the imaginary part for a position.
-    `ranks` keeps the `target` best by `combine`: a value and a position for each.
+    `ranks` keeps the best few terms by `combine`: a value and a position for each.
     """
 
     axes: tuple[Axis, ...]
-    target: Any = None  # the buffer that an effect writes
-    combine: str = ""  # how an update does
-    part: int = 0
+    target: Any = None  # the `Buffer` that an effect writes; other binders have None
+    combine: str = ""  # how an update combines with memory, or whether `ranks` is an argmin or an argmax
+    part: int = 0  # which result of a `cprod` or a `ranks` this is, or the number of a `column_sum`
     ordered: bool = False  # the terms are taken in the order written
     across: Axis | None = None  # an unrolled axis whose elements are stored together
     ahead: Prefetch | None = None
+    ranks: int = 0  # how many terms a `ranks` keeps
 
 
 class Node:
+    """An operation, its operands `args`, and a `detail` that is no operand.
+
+    Only code that treats all operands alike reads `args`. Other code uses the named fields:
+
+        arithmetic    operand; or left, right          select      condition, then, otherwise
+        load          buffer, offset, mask             previous    buffer, offset
+        reducer       axes, counts, term, position, mask
+        effect        axes, counts, buffer, value, offset, mask
+        check         position, limit, mask            ranked      winner, rank
+        const         literal                          prefetch_hint    operand, prefetched
+    """
+
     __slots__ = (
         "__weakref__",
+        "affine",
         "args",
+        "axes",
         "detail",
         "dtype",
         "free",
         "high",
+        "is_binder",
         "low",
         "magnitude",
         "op",
@@ -96,22 +112,117 @@ class Node:
 
     def __init__(self, op: str, args: tuple[Node, ...], dtype: str, detail: Any, low: int, high: int) -> None:
         self.op, self.args, self.dtype, self.detail, self.low, self.high = op, args, dtype, detail, low, high
-        self.free: frozenset[Axis] = frozenset().union(*(arg.free for arg in args))
+        self.is_binder: bool = isinstance(detail, BinderInfo)  # a reducer or an effect
+        self.axes: tuple[Axis, ...] = detail.axes if self.is_binder else ()  # that it binds, outermost first
+        self.free: frozenset[Axis] = frozenset().union(*(arg.free for arg in args))  # the axes that it depends on
         self.risky: bool = op == "check" or any(arg.risky for arg in args)  # may be evaluated only where reached
-        self.volatile: bool = op == "previous" or any(arg.volatile for arg in args)
+        self.volatile: bool = op == "previous" or any(arg.volatile for arg in args)  # reads what its nest writes
         self.magnitude: int = max(-low, high)  # bounds an integer, however its sums are regrouped
+        self.affine: Any = None  # where `affine.py` keeps its result
         if dtype == "int64" and op in ("add", "sub", "neg", "mul"):
             self.magnitude = min((math.prod if op == "mul" else sum)(max(arg.magnitude, 1) for arg in args), 2**64)
         elif op == "load":
             self.volatile |= detail.volatile
             self.risky |= not is_safe_load(self)
-        elif isinstance(detail, BinderInfo):
-            self.free -= set(detail.axes)
+        elif self.is_binder:
+            self.free -= set(self.axes)
 
     @property
     def is_reducer(self) -> bool:
-        """A sum, prod, min, max, argmin, argmax, cprod or ranks."""
-        return isinstance(self.detail, BinderInfo) and self.op not in EFFECTS
+        """Whether it is a sum, prod, min, max, argmin, argmax, cprod or ranks."""
+        return self.is_binder and self.op not in EFFECTS
+
+    @property
+    def is_arg_reducer(self) -> bool:
+        return self.op in ("argmin", "argmax")
+
+    @property
+    def literal(self) -> Any:
+        """The number or the bool that a `const` stands for."""
+        return self.detail
+
+    @property
+    def operand(self) -> Node:
+        return self.args[0]
+
+    @property
+    def left(self) -> Node:
+        return self.args[0]
+
+    @property
+    def right(self) -> Node:
+        return self.args[-1]
+
+    @property
+    def condition(self) -> Node:
+        return self.args[0]
+
+    @property
+    def then(self) -> Node:
+        return self.args[1]
+
+    @property
+    def otherwise(self) -> Node:
+        return self.args[2]
+
+    @property
+    def value(self) -> Node:
+        """What an effect writes. For a reducer it is the same as `term`."""
+        return self.args[0]
+
+    @property
+    def term(self) -> Node:
+        """What a reducer combines over its axes."""
+        return self.args[0]
+
+    @property
+    def offset(self) -> Node:
+        """The element of `buffer` that a load, a `previous` or an effect touches."""
+        return self.args[1 if self.is_binder else 0]
+
+    @property
+    def position(self) -> Node:
+        """The number that a reducer reports for its best term, or the subscript that a `check` tests."""
+        return self.args[1 if self.is_binder else 0]
+
+    @property
+    def attachment(self) -> Node:
+        """A sum needs no position, and keeps its `support` or its `fused_effects` in that place."""
+        return self.args[1]
+
+    @property
+    def mask(self) -> Node:
+        """The condition under which a load, a check, a reducer or an effect does anything."""
+        return self.args[1 if self.op == "load" else 2]
+
+    @property
+    def counts(self) -> tuple[Node, ...]:
+        """The number of iterations of each of its `axes`."""
+        return self.args[3:]
+
+    @property
+    def buffer(self) -> Buffer:
+        """The memory that a load or a `previous` reads, or that an effect writes."""
+        return self.detail.target if self.is_binder else self.detail.buffer if self.op == "load" else self.detail
+
+    @property
+    def limit(self) -> Node:
+        """The extent below which a `check` wants its position."""
+        return self.args[1]
+
+    @property
+    def winner(self) -> Node:
+        """The argmin or argmax among whose terms a `ranked` picks."""
+        return self.args[0]
+
+    @property
+    def rank(self) -> Node:
+        return self.args[1]
+
+    @property
+    def prefetched(self) -> tuple[Node, ...]:
+        """The offsets of the rows that a `prefetch_hint` asks for."""
+        return self.args[1:]
 
 
 class Axis(Node):
@@ -132,6 +243,10 @@ class Axis(Node):
         self.free = frozenset([self])
 
     @property
+    def name(self) -> str:
+        return self.detail
+
+    @property
     def is_ragged(self) -> bool:
         """Whether its length comes from data, and has no useful bound."""
         return not self.exact and self.extent > 2**40
@@ -145,7 +260,7 @@ class Axis(Node):
 
     def twin(self, kind: str = "loop") -> Axis:
         """A new axis over the whole extent."""
-        return Axis(self.detail, self.extent, kind)
+        return Axis(self.name, self.extent, kind)
 
     @property
     def count(self) -> Node:
@@ -204,12 +319,13 @@ def is_known(node: Node) -> bool:
 
 
 def equals(node: Node, value: float) -> bool:
-    return node.op == "const" and node.detail == value
+    return node.op == "const" and node.literal == value
 
 
 def is_safe_load(load: Node) -> bool:
-    offset, (buffer, volatile, *_) = load.args[0], load.detail
-    return not volatile and buffer.first <= offset.low <= offset.high <= buffer.last
+    """Whether it needs no mask: every offset that it can have is in bounds, and the nest does not write there."""
+    offset, buffer = load.offset, load.buffer
+    return not load.detail.volatile and buffer.first <= offset.low <= offset.high <= buffer.last
 
 
 def graph_nodes(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> Iterator[Node]:
@@ -235,14 +351,6 @@ def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.typical for axis in axes)
 
 
-def offset_of(access: Node) -> Node:
-    return access.args[0 if access.op == "load" else 1]
-
-
-def buffer_of(access: Node) -> Buffer:
-    return access.detail.buffer if access.op == "load" else access.detail.target
-
-
 def is_access(node: Node) -> bool:
     return node.op in ("load", "store", "update")
 
@@ -257,8 +365,13 @@ def is_rectangular(node: Node) -> bool:
 
 def is_product(node: Node) -> bool:
     """A square is none: its root is computed first."""
-    return node.op in ("mul", "mulz") and node.args[0] is not node.args[1]
+    return node.op in ("mul", "mulz") and node.left is not node.right
 
 
 def is_long_reducer(node: Node) -> bool:
-    return node.is_reducer and volume(node.detail.axes) > SMALL_EXTENT
+    return node.is_reducer and volume(node.axes) > SMALL_EXTENT
+
+
+def differ_only_in_term(first: Node, second: Node) -> bool:
+    """Whether two reducers run over the same points in the same way."""
+    return first.detail == second.detail and first.args[1:] == second.args[1:]

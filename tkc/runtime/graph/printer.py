@@ -18,7 +18,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
-from .nodes import TRUE, ZERO, Axis, BinderInfo, Buffer, Node, graph_nodes
+from .nodes import TRUE, ZERO, Axis, Buffer, Node, graph_nodes
 
 LONGEST_UNNAMED = 60  # characters
 INDENT = "    "
@@ -81,7 +81,7 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 
 def opens_block(node: Node) -> bool:
-    return isinstance(node.detail, BinderInfo) or node.op in ("stage", "fused_effects")
+    return node.is_binder or node.op in ("stage", "fused_effects")
 
 
 def enclosing_loops(node: Node, loops: Sequence[PrintedLoop]) -> Sequence[PrintedLoop]:
@@ -115,7 +115,7 @@ class NestPrinter:
         if axis.kind == "guard":
             return f"when {self.phrase(count, loops).text}"
         kind = "" if axis.kind in ("loop", "block") else f" ({axis.kind})"
-        return f"{self.name_of(axis, axis.detail)} in 0:{self.phrase(count, loops).at(5)}{kind}"
+        return f"{self.name_of(axis, axis.name)} in 0:{self.phrase(count, loops).at(5)}{kind}"
 
     def phrase(self, root: Node, loops: Sequence[PrintedLoop]) -> Phrase:
         """Adds the lines that define its named parts to the loops that they belong in."""
@@ -160,7 +160,7 @@ class NestPrinter:
             case "select":
                 return Phrase(f"{args[1].at(1)} if {args[0].at(1)} else {args[2].text}", 0)
             case "load":
-                mask = "" if node.args[1] is TRUE else f" if {args[1].at(1)}"
+                mask = "" if node.mask is TRUE else f" if {args[1].at(1)}"
                 return Phrase(f"{self.detail_text(detail.buffer)}[{args[0].text}{mask}]{self.options(detail, 1)}")
         texts = [arg.text for arg in args]
         if detail is not None:
@@ -175,7 +175,7 @@ class NestPrinter:
         return str(detail) if detail is None or isinstance(detail, str | int | float) else type(detail).__name__
 
     def options(self, detail: Any, shown: int) -> str:
-        """The fields of a `LoadInfo` or an `BinderInfo`, after the first `shown`, that are not at their defaults."""
+        """The fields of a `LoadInfo` or a `BinderInfo`, after the first `shown`, that are not at their defaults."""
         fields = [name for name in detail._fields[shown:] if getattr(detail, name) != detail._field_defaults[name]]
         texts = [f"{name}={self.detail_text(getattr(detail, name))}" for name in fields]
         return f"{{{', '.join(texts)}}}" if texts else ""
@@ -187,9 +187,11 @@ class NestPrinter:
             header = node.op
         else:
             ranges, inside = self.entered(node, loops)
-            value, position, mask = (self.phrase(arg, [*loops, inside]) for arg in node.args[:3])
-            at = "" if node.args[1] is ZERO else f" {'at' if node.op.startswith('arg') else 'with'} {position.text}"
-            inside.lines.append(value.text + at + ("" if node.args[2] is TRUE else f" when {mask.text}"))
+            value, position, mask = (
+                self.phrase(arg, [*loops, inside]) for arg in (node.value, node.position, node.mask)
+            )
+            at = "" if node.position is ZERO else f" {'at' if node.is_arg_reducer else 'with'} {position.text}"
+            inside.lines.append(value.text + at + ("" if node.mask is TRUE else f" when {mask.text}"))
             header = f"{node.op}{self.options(node.detail, 1)} over {ranges}"
         name = self.numbered(node.op)
         loops[-1].lines += [f"{name} = {header}:", *indented(inside.lines)]
@@ -197,13 +199,13 @@ class NestPrinter:
 
     def entered(self, node: Node, loops: Sequence[PrintedLoop]) -> tuple[str, PrintedLoop]:
         """The ranges of a binder, and the inside of its loops. A count may use the binder's earlier axes."""
-        inside = PrintedLoop(frozenset(node.detail.axes))
-        pairs = zip(node.detail.axes, node.args[3:], strict=False)
+        inside = PrintedLoop(frozenset(node.axes))
+        pairs = zip(node.axes, node.counts, strict=False)
         return ", ".join(self.range_of(axis, count, [*loops, inside]) for axis, count in pairs), inside
 
     def effects(self, effects: Sequence[Node], loops: Sequence[PrintedLoop]) -> None:
         """Neighbours over the same axes share their loops."""
-        for (axes, _), neighbours in groupby(effects, lambda effect: (effect.detail.axes, effect.args[3:])):
+        for (axes, _), neighbours in groupby(effects, lambda effect: (effect.axes, effect.counts)):
             group = list(neighbours)
             ranges, inside = self.entered(group[0], loops)
             for effect in group:
@@ -212,10 +214,10 @@ class NestPrinter:
             loops[-1].lines += [f"for {ranges}:", *indented(inside.lines)] if axes else inside.lines
 
     def effect(self, node: Node, loops: Sequence[PrintedLoop]) -> str:
-        value, position, mask = (self.phrase(arg, loops) for arg in node.args[:3])
+        value, position, mask = (self.phrase(arg, loops) for arg in (node.value, node.position, node.mask))
         over = node.detail
         sign = {"store": "=", "update": "+=" if over.combine == "sum" else f"{over.combine}="}.get(node.op)
         target = "" if over.target is None else self.detail_text(over.target)
         place = f"{target}[{position.text}]{self.options(over, 3)}"
         line = f"{place} {sign} {value.text}" if sign else f"{node.op} {place}: {value.text}"
-        return line if node.args[2] is TRUE else f"{line} when {mask.text}"
+        return line if node.mask is TRUE else f"{line} when {mask.text}"

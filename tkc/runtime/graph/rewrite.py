@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .arithmetic import compute, convert, is_separable, separable_sum
 from .build import binder, load_node
-from .nodes import Axis, BinderInfo, Nest, Node, graph_nodes, new_node
+from .nodes import ZERO, Axis, Nest, Node, graph_nodes, new_node
 
 
 def with_args(node: Node, args: Sequence[Node]) -> Node:
     if tuple(args) == node.args:
         return node
-    if isinstance(node.detail, BinderInfo):
-        return binder(node.op, node.detail, args[0], args[1], args[2], args[3:])
+    if node.is_binder:
+        value, position, mask, *counts = args
+        return binder(node.op, node.detail, value, position, mask, counts)
     if node.op == "load":
         return load_node(node.detail, *args)
     if node.op == "cast":
@@ -24,6 +25,39 @@ def with_args(node: Node, args: Sequence[Node]) -> Node:
     if node.op in ("check", "ranked", "previous", "stage", "fused_effects", "support", "exchange", "prefetch_hint"):
         return new_node(node.op, tuple(args), node.dtype, node.detail, (node.low, node.high))
     return compute(node.op, *args)
+
+
+def with_fields(
+    node: Node,
+    *,
+    value: Node | None = None,
+    position: Node | None = None,
+    mask: Node | None = None,
+    axes: Iterable[Axis] | None = None,
+    counts: Sequence[Node] | None = None,
+) -> Node:
+    """A reducer or an effect with some fields replaced. `position` also stands for an offset or an attachment."""
+    info = node.detail if axes is None else node.detail._replace(axes=tuple(axes))
+    counts = node.counts if counts is None else counts
+    return binder(node.op, info, value or node.value, position or node.position, mask or node.mask, counts)
+
+
+def with_mask(node: Node, mask: Node) -> Node:
+    """A load or a check under another mask."""
+    return with_args(node, [node.offset, mask] if node.op == "load" else [node.position, node.limit, mask])
+
+
+def with_axis_replaced(node: Node, old: Axis, new: Axis, index: Node, count: Node) -> Node:
+    """A reducer or an effect that runs `count` times over `new`, with `index` wherever it used `old`."""
+    value, position, mask, *counts = substituted(node.args, {old: index})
+    counts[node.axes.index(old)] = count
+    axes = (new if axis is old else axis for axis in node.axes)
+    return with_fields(node, value=value, position=position, mask=mask, axes=axes, counts=counts)
+
+
+def at_origin(node: Node, axes: Iterable[Axis]) -> Node:
+    """Its value where these axes are 0."""
+    return substituted([node], dict.fromkeys(axes, ZERO))[0]
 
 
 def with_detail(node: Node, **changes: Any) -> Node:
@@ -48,7 +82,7 @@ def substituted(roots: Sequence[Node], values: Mapping[Axis, Node]) -> tuple[Nod
     done: dict[Any, Node] = dict(values)
 
     def is_plain(node: Node) -> bool:
-        return not isinstance(node.detail, BinderInfo) or values.keys().isdisjoint(node.detail.axes)
+        return not node.is_binder or values.keys().isdisjoint(node.axes)
 
     for node in graph_nodes(roots, lambda node: is_plain(node) and not node.free.isdisjoint(values)):
         if node.free.isdisjoint(values):

@@ -67,20 +67,24 @@ class Semiring(NamedTuple):
                 return units[node]
             if node.is_reducer or node.dtype != self.dtype:
                 raise NotLinear
-            op, first, last = node.op, node.args[0], node.args[-1]
+            op, first, last = node.op, node.left, node.right
             if op in adds:
                 return tuple(map(self.plus, row_of(first), row_of(last)))
             if op in scales and not (first.volatile and last.volatile):
                 factor, other = (last, first) if first.volatile else (first, last)
                 return each(lambda entry: self.times(factor, entry), row_of(other))
             if op == "select" and not first.volatile:
-                return tuple(compute(op, first, *pair) for pair in zip(*map(row_of, node.args[1:]), strict=True))
+                return tuple(
+                    compute(op, first, *pair) for pair in zip(row_of(node.then), row_of(node.otherwise), strict=True)
+                )
             if op == "rounded":
                 return row_of(first)
             if op == "sub" and (self.op == "sum" or not last.volatile):
                 return row_of(compute("add", first, compute("neg", last)))
-            if self.op == "sum" and (op == "neg" or (op == "div" and not last.volatile)):
-                return each(lambda entry: compute(op, entry, *node.args[1:]), row_of(first))
+            if self.op == "sum" and op == "neg":
+                return each(lambda entry: compute(op, entry), row_of(first))
+            if self.op == "sum" and op == "div" and not last.volatile:
+                return each(lambda entry: compute(op, entry, last), row_of(first))
             raise NotLinear
 
         return list(map(row_of, values))

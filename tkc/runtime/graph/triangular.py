@@ -13,29 +13,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from .affine import strides_of
+from .affine import affine, slack_of
 from .arithmetic import compute, conditions_of, conjoin
-from .build import binder
-from .nodes import SMALL_EXTENT, TRUE, ZERO, Axis, BinderInfo, Nest, Node, graph_nodes, is_known, new_node, volume
-from .rewrite import substituted, transform
-
-
-def slack_of(condition: Node) -> Node | None:
-    """An integer that is linear in its axes, and not negative just where the condition holds."""
-    if condition.op not in ("lt", "le", "gt", "ge") or condition.args[0].dtype != "int64":
-        return None
-    low, high = condition.args if condition.op in ("lt", "le") else condition.args[::-1]
-    slack = compute("sub", compute("sub", high, low), int(condition.op in ("lt", "gt")))
-    is_plain = all(
-        node.op in ("add", "sub", "mul", "neg", "min", "counter", "axis") or is_known(node)
-        for node in graph_nodes([slack])
-    )
-    return slack if is_plain and slack.magnitude < 2**60 and all(strides_of(slack).values()) else None
+from .nodes import SMALL_EXTENT, TRUE, Axis, Nest, Node, graph_nodes, is_known, new_node, volume
+from .rewrite import at_origin, transform, with_fields
 
 
 def diagonals_of(mask: Node) -> list[Node]:
     """Its conditions that are linear in several axes."""
-    parts = conditions_of(mask.args[0] if mask.op == "support" else mask)
+    parts = conditions_of(mask.operand if mask.op == "support" else mask)
     return [part for part in parts if len(part.free) > 1 and slack_of(part)]
 
 
@@ -48,21 +34,28 @@ def signature_of(condition: Node, axes: Sequence[Axis]) -> tuple[object, ...]:
     """Equal for conditions that say the same of these axes."""
     slack = slack_of(condition)
     assert slack
-    (rest,) = substituted([slack], dict.fromkeys(slack.free, ZERO))
-    return *map(strides_of(slack).get, axes), rest.low if is_known(rest) else rest
+    rest = at_origin(slack, slack.free)
+    return *map(affine(slack).strides.get, axes), rest.low if is_known(rest) else rest
 
 
 def needed_where(effects: Sequence[Node], values: Sequence[Node]) -> list[Node]:
     """The linear conditions on their axes that hold wherever one of the values is used."""
     holding: dict[Node, list[Node]] = {effect: [] for effect in effects}
     for node in reversed(list(graph_nodes(effects, lambda node: node not in values))):
-        is_bound = isinstance(node.detail, BinderInfo)
-        added = diagonals_of(node.args[2 * is_bound]) if is_bound or node.op == "select" else []
-        for place, arg in enumerate(() if node in values else node.args):
-            here = holding[node] + added if place == (not is_bound) else holding[node]
-            here = [one for one in here if one.free <= arg.free]
+        for arg, added in () if node in values else operands_under_conditions(node):
+            here = [one for one in holding[node] + added if one.free <= arg.free]
             holding[arg] = common_to([here, holding.get(arg, here)])
     return common_to([holding.get(value, []) if "float" in value.dtype else [] for value in values])
+
+
+def operands_under_conditions(node: Node) -> list[tuple[Node, list[Node]]]:
+    """Each operand, with the linear conditions that hold wherever the node uses it."""
+    if node.is_binder:
+        others = (node.position, node.mask, *node.counts)
+        return [(node.value, diagonals_of(node.mask)), *((other, []) for other in others)]
+    if node.op == "select":
+        return [(node.condition, []), (node.then, diagonals_of(node.condition)), (node.otherwise, [])]
+    return [(arg, []) for arg in node.args]
 
 
 def common_to(lists: Sequence[Sequence[Node]]) -> list[Node]:
@@ -71,22 +64,22 @@ def common_to(lists: Sequence[Sequence[Node]]) -> list[Node]:
 
 def with_ranges_as_filters(nest: Nest, shortest: int) -> Nest:
     """A loop whose length follows a parallel index runs over its whole extent, if its terms are shared or costly."""
-    binders = [node for node in graph_nodes(nest.effects) if isinstance(node.detail, BinderInfo)]
-    for axis in dict.fromkeys(axis for node in binders for axis in node.detail.axes if not axis.exact):
-        own = [node for node in binders if axis in node.detail.axes]
+    binders = [node for node in graph_nodes(nest.effects) if node.is_binder]
+    for axis in dict.fromkeys(axis for node in binders for axis in node.axes if not axis.exact):
+        own = [node for node in binders if axis in node.axes]
         if axis.is_ragged or axis.extent < shortest or not all(is_triangular(node, axis, nest) for node in own):
             continue
-        if any(
-            node.is_reducer and axis in node.free and volume(node.detail.axes) > SMALL_EXTENT for node in binders
-        ) or any(sum(free.extent > SMALL_EXTENT for free in node.free) > 1 for node in own):
+        if any(node.is_reducer and axis in node.free and volume(node.axes) > SMALL_EXTENT for node in binders) or any(
+            sum(free.extent > SMALL_EXTENT for free in node.free) > 1 for node in own
+        ):
             return with_ranges_as_filters(with_whole_extent(nest, axis), shortest)
     return nest
 
 
 def is_triangular(node: Node, axis: Axis, nest: Nest) -> bool:
-    count = node.args[3 + node.detail.axes.index(axis)]
+    count = node.counts[node.axes.index(axis)]
     is_free = node.op in ("sum", "min", "max") and not node.detail.ordered and not node.volatile
-    return is_free and count.free <= set(nest.outer) and compute("lt", axis, count) in diagonals_of(node.args[2])
+    return is_free and count.free <= set(nest.outer) and compute("lt", axis, count) in diagonals_of(node.mask)
 
 
 def with_whole_extent(nest: Nest, axis: Axis) -> Nest:
@@ -96,17 +89,16 @@ def with_whole_extent(nest: Nest, axis: Axis) -> Nest:
         node
         for node in graph_nodes(nest.effects)
         if node.free == {axis} and node.op == "sub" and (node.low, node.high) == (0, axis.high)
-        if strides_of(node) == {axis: -1}
+        if affine(node).strides == {axis: -1}
     ]
     given: dict[Node, Node] = dict.fromkeys(reversed_indices, whole)
     given[axis] = compute("sub", compute("sub", whole.count, 1), whole) if reversed_indices else whole
 
     def rule(node: Node) -> Node:
-        if not isinstance(node.detail, BinderInfo) or axis not in node.detail.axes:
+        if not node.is_binder or axis not in node.axes:
             return node
-        axes, counts = list(node.detail.axes), list(node.args[3:])
+        axes, counts = list(node.axes), list(node.counts)
         counts[axes.index(axis)], axes[axes.index(axis)] = whole.count, whole
-        value, position, mask = node.args[:3]
-        return binder(node.op, node.detail._replace(axes=tuple(axes)), value, position, mask, counts)
+        return with_fields(node, axes=axes, counts=counts)
 
     return nest._replace(effects=transform(nest.effects, rule, given))

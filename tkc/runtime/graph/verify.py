@@ -1,4 +1,4 @@
-"""The rules of the graph IR, whose nodes are in `graph.py`. Every pass takes and gives a nest that keeps them.
+"""The rules of the graph IR, whose nodes are in `nodes.py`. Every pass takes and gives a nest that keeps them.
 
 A nest carries out its effects once for each point of its outer axes, in any order. A tiled nest's outer axes are its
 grid and its thread axes. Values have no effect and are total: one may be computed anywhere that its axes are bound, so
@@ -13,7 +13,7 @@ op (args; detail)
     const (; number)          size (; label): an int64 whose value is `low`, passed to the code as a parameter
     absent ()                 a float zero that annihilates even infinities
     scalar (; slot, part)     an argument passed by value; part 1 is imaginary
-    step (; identity)         the counter of a `Repeat` around the launch
+    counter (; identity)      the counter of a `Repeat` around the launch
     axis (; name)             an `Axis`
   Arithmetic, on operands of one dtype
     add sub mul neg abs min max floordiv mod    as in the loop IR; div and fma are of floats
@@ -26,28 +26,29 @@ op (args; detail)
     select (condition, a, b)  cast (a): to the node's dtype
   Memory
     load (offset, mask; LoadInfo)        0 where the mask fails. Of shared memory, the mask is the `stage` that fills it
-    check (position, extent, mask; faults, record)
-                                      whether the mask holds and 0 <= position < extent. Reports a position that strays
-    previous (offset; buffer)         what the scan's store to that offset wrote in the step before
-    foreseen (value, offsets...; a buffer and a length in bytes for each)    `value`, with those rows prefetched
-  Reducers (value, position, mask, a count for each axis; Over), over the points where the mask holds.
+    check (position, limit, mask; faults, record)
+                                      whether the mask holds and 0 <= position < limit. Reports a position that strays
+    previous (offset; buffer)         what the scan's store to that offset wrote in the iteration before
+    prefetch_hint (value, offsets...; a buffer and a length in bytes for each)
+                                      `value`, with those rows prefetched
+  Reducers (value, position, mask, a count for each axis; BinderInfo), over the points where the mask holds.
   A count is an int64, or for a guard a bool; of the binder's axes it uses only earlier ones.
     sum prod min max          of `value`. Only a sum has a position: its `fused_effects` or its `support`
     argmin argmax             the `position` of the first best value, or -1
     cprod                     `part` 0 (real) or 1 (imaginary) of the product of `value + i * position`
-    ranks                     of the `target` best by `combine`: the k-th value is part 2k, and its position part 2k + 1
+    ranks                     of the `ranks` best by `combine`: the k-th value is part 2k, and its position part 2k + 1
     ranked (winner, rank; "value" or "position")    of the rank-th best term of an argmin or argmax; not after planning
-  Effects (value, offset, mask, a count for each axis; Over), of dtype void
+  Effects (value, offset, mask, a count for each axis; BinderInfo), of dtype void
     store                     `target[offset] = value`
     update                    combines `value` with `target[offset]`, by `combine`: sum, min, max, or
                               compensated, a sum that adds each of its rounding errors to the next element
-    alarm                     sets the flag `target` if the mask holds anywhere
-    collect                   adds `value` to column sum number `part`, at the column `offset`; not after planning
+    set_flag                  sets the flag `target` if the mask holds anywhere
+    column_sum                adds `value` to column sum number `part`, at the column `offset`; not after planning
   Scheduling
     support (condition)       needs no test. As a store's mask it says where the value is needed, and as a sum's
                               position where the terms may differ from 0
     stage (stores)            a GPU block fills its shared memory, between barriers
-    aside (effects)           carried out in each step of the sum whose position it is
+    fused_effects (effects)   carried out in each iteration of the sum whose position it is
     exchange (a, thread axis; distance)    `a` of the thread whose number differs by `xor distance`
 """
 
@@ -135,7 +136,7 @@ def verify_node(node: Node) -> None:
     if op in ("stage", "fused_effects"):
         allowed = ("store",) if op == "stage" else EFFECTS
         require(node.dtype == "bool" and all(arg.op in allowed for arg in args), "it must be a bool of effects")
-        require(op == "fused_effects" or all(arg.detail.target.shared for arg in args), "it must fill shared memory")
+        require(op == "fused_effects" or all(arg.buffer.shared for arg in args), "it must fill shared memory")
         return
     require(all(arg.op not in EFFECTS for arg in args), "an effect is no value")
     if isinstance(detail, BinderInfo):
@@ -174,7 +175,7 @@ def verify_special_node(node: Node) -> None:
         case "load":
             require(isinstance(detail, LoadInfo), "its detail must be a `LoadInfo`")
             require_dtypes(node, detail.buffer.dtype, "int64", "bool")
-            require(args[1].op != "stage" or detail.buffer.shared, "a stage fills only shared memory")
+            require(node.mask.op != "stage" or detail.buffer.shared, "a stage fills only shared memory")
         case "check":
             require_dtypes(node, "bool", "int64", "int64", "bool")
             require(0 < detail[1] <= detail[0].last, "its record is outside the buffer of faults")
@@ -188,8 +189,8 @@ def verify_special_node(node: Node) -> None:
             require(isinstance(args[1], Axis) and detail > 0, "it needs an axis and a distance")
         case "ranked":
             require_dtypes(node, dtype, "int64", "int64")
-            require(args[0].op in ("argmin", "argmax"), "its first arg must be an argmin or an argmax")
-            expected = {"value": args[0].args[0].dtype, "position": "int64"}.get(detail)
+            require(node.winner.is_arg_reducer, "its first arg must be an argmin or an argmax")
+            expected = {"value": node.winner.term.dtype, "position": "int64"}.get(detail)
             require(dtype == expected, "it must be the value or the position of its reducer")
         case _:
             raise InvalidNest("there is no such op with such a detail")
@@ -199,7 +200,7 @@ def verify_binder(node: Node) -> None:
     op, over = node.op, node.detail
     require(op in (*REDUCERS, *EFFECTS), "it is no reducer and no effect")
     require(len(node.args) == 3 + len(over.axes), "it needs a value, a position, a mask and a count for each axis")
-    value, position, mask, *counts = node.args
+    value, position, mask, counts = node.value, node.position, node.mask, node.counts
     verify_counts(over.axes, counts)
     require(mask.dtype == "bool", "its mask must be a bool")
     if op != "sum" or position.op not in ("fused_effects", "support"):
@@ -214,7 +215,7 @@ def verify_binder(node: Node) -> None:
         return
     require(value.dtype in NUMBERS, f"it cannot reduce {value.dtype}")
     if op in ("cprod", "ranks"):
-        require(0 <= over.part < 2 * (over.target or 1), "it has no such part")
+        require(0 <= over.part < 2 * (over.ranks or 1), "it has no such part")
     expected = "int64" if op.startswith("arg") or (op == "ranks" and over.part % 2) else value.dtype
     require(node.dtype == expected, f"its dtype must be {expected}, not {node.dtype}")
 
@@ -225,5 +226,5 @@ def verify_counts(axes: tuple[Axis, ...], counts: Iterable[Node]) -> None:
     for place, (axis, count) in enumerate(zip(axes, counts, strict=True)):
         verify_leaf(axis)
         expected = "bool" if axis.kind == "guard" else "int64"
-        require(count.dtype == expected, f"the count of `{axis.detail}` must be of {expected}")
-        require(count.free.isdisjoint(axes[place:]), f"the count of `{axis.detail}` uses an axis not yet bound")
+        require(count.dtype == expected, f"the count of `{axis.name}` must be of {expected}")
+        require(count.free.isdisjoint(axes[place:]), f"the count of `{axis.name}` uses an axis not yet bound")

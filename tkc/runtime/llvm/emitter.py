@@ -109,7 +109,7 @@ class Emitter(ABC):
         raise NotImplementedError(f"{type(self).__name__} has no instruction {op!r}")
 
     def constant_order(self, order: Instruction) -> int:
-        return int(order.detail) if order.op == "const" else self.constant_order(order.args[0])
+        return int(order.detail) if order.op == "const" else self.constant_order(order.operand)
 
     def divide_integers(self, a: LlvmValue, b: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
         zero, negates = b.compare("eq", 0), b.compare("eq", -1)  # the two divisors that can trap

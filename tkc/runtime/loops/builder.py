@@ -163,14 +163,6 @@ class Builder:
             base = self.pure("offset", "pointer", max(base.lanes, distance.lanes), base, distance, detail=element)
         return base
 
-    def lean_address(self, base: Instruction, offset: Linear, element: str, itemsize: int) -> Instruction:
-        """A GPU's, with each multiple of a stride added late: that takes an instruction, and spares two registers."""
-        strides = [term for term in offset.terms if term[0].op == "cast" and term[0].args[0].op == "parameter"]
-        base = self.address(base, Linear(tuple(term for term in offset.terms if term not in strides)), element, "int32")
-        for stride, count in sorted(strides, key=lambda term: self.order[term[0]]):
-            base = self.pure("mad_wide", "pointer", 1, base, stride, detail=count * itemsize)
-        return self.address(base, Linear((), offset.constant), element, "int32")
-
     def across_lanes(self, op: str, value: Instruction) -> Instruction:
         """Combine the lanes, a power of two of them, in a fixed tree."""
         while value.lanes > 2:

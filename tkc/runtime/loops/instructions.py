@@ -26,7 +26,8 @@ op (args; detail)
     splat (a)    extract (a; lane)    join (one scalar a lane)    permute (a, b; lanes of a then b)
     any (mask)                  a scalar: whether some lane is set
     offset (pointer, n; dtype)  the pointer n elements on; a vector of n gives a vector of pointers
-    leap (pointer, n; bytes)    on a GPU, the pointer an int32 `n` times so many bytes on, computed where it stands
+    mad_wide (pointer, n; bytes)              on a GPU, the pointer an int32 `n` times so many bytes on, computed
+                                              where it stands
     load (pointer[, mask]; Access)            lanes that are masked off read 0 and touch no memory
     store (pointer, value[, mask]; Access)    the mask has one lane or the value's
     update (pointer, value[, mask]; sum, min or max)
@@ -50,7 +51,7 @@ from typing import Any, NamedTuple
 
 
 class Access(NamedTuple):
-    """How a load or store reaches memory. A vector of pointers is a gather or scatter, and has no step."""
+    """How a load or store reaches memory. A vector of pointers is a gather or scatter, and has no stride."""
 
     stride: int = 1  # elements from lane to lane, of either sign; what lies between is not touched
     aligned: bool = False  # to the size of the whole vector
@@ -67,6 +68,16 @@ class Instruction:
     detail: Any = None
     body: list[Instruction] = field(default_factory=list)
     depth: int = 0  # how many loops and conditions enclose it
+
+    @property
+    def operand(self) -> Instruction:
+        """The only operand of a cast, a splat or the like."""
+        return self.args[0]
+
+    @property
+    def stop(self) -> Instruction:
+        """The bound below which a loop's counter stays."""
+        return self.args[1]
 
 
 @dataclass(frozen=True)

@@ -35,13 +35,13 @@ class Accumulator:
 
 
 def start_accumulator(build: Builder, node: Node, position_dtype: str, lanes: int, carried: bool) -> Accumulator:
-    dtype = node.args[0].dtype
+    dtype = node.term.dtype
     if node.op == "cprod":
         return Accumulator(build, [build.literal(1, dtype), build.literal(0, dtype)], lanes, carried)
-    best = build.literal(identity_of(node.detail.combine or node.op, dtype).detail, dtype)
+    best = build.literal(identity_of(node.detail.combine or node.op, dtype).literal, dtype)
     if node.op in COMBINERS:
         return Accumulator(build, [best], lanes, carried)
-    return Accumulator(build, [best, build.literal(-1, position_dtype)] * (node.detail.target or 1), lanes, carried)
+    return Accumulator(build, [best, build.literal(-1, position_dtype)] * (node.detail.ranks or 1), lanes, carried)
 
 
 def fold_terms(accumulator: Accumulator, op: str, terms: Sequence[Term], mask: Instruction | None) -> None:

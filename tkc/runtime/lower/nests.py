@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..graph.build import binder, previous_value
-from ..graph.nodes import EFFECTS, TRUE, ZERO, Axis, Node, graph_nodes
-from ..graph.rewrite import substituted
+from ..graph.nodes import EFFECTS, TRUE, ZERO, Axis, Buffer, Node, graph_nodes
+from ..graph.rewrite import at_origin
 from ..loops.builder import Builder, Linear, linear_of
 from ..loops.instructions import Instruction, Routine
 from ..schedule.launches import TiledNest
@@ -25,7 +25,8 @@ from .accumulators import (
     insert_candidate,
     start_accumulator,
 )
-from .expressions import Bindings, ExpressionLowering
+from .expressions import Bindings
+from .memory import MemoryLowering
 
 
 class Task(NamedTuple):
@@ -38,17 +39,15 @@ class Task(NamedTuple):
 
     @property
     def axis(self) -> Axis | None:
-        axes = self.node.detail.axes
+        axes = self.node.axes
         return axes[self.bound] if self.bound < len(axes) else None
 
     @property
     def is_last_axis(self) -> bool:
-        return self.bound == len(self.node.detail.axes) - 1
+        return self.bound == len(self.node.axes) - 1
 
     def at(self, value: Linear) -> Task:
-        return Task(
-            self.node, {**self.bindings, self.node.detail.axes[self.bound]: value}, self.accumulator, self.bound + 1
-        )
+        return Task(self.node, {**self.bindings, self.node.axes[self.bound]: value}, self.accumulator, self.bound + 1)
 
 
 def by_next_axis(tasks: Sequence[Task]) -> dict[Axis | None, list[Task]]:
@@ -60,9 +59,9 @@ def by_next_axis(tasks: Sequence[Task]) -> dict[Axis | None, list[Task]]:
 
 def sibling(node: Node, part: int) -> Node:
     """Another result of the state that `node` comes from: for a winner, part 0 is its value."""
-    value, position, mask, *counts = node.args
-    if node.op.startswith("arg"):
-        return node if part else binder(node.op[3:], node.detail, value, ZERO, mask, counts)
+    value, position, mask, counts = node.value, node.position, node.mask, node.counts
+    if node.is_arg_reducer:
+        return node if part else binder(node.op.removeprefix("arg"), node.detail, value, ZERO, mask, counts)
     return binder(node.op, node.detail._replace(part=part), value, position, mask, counts)
 
 
@@ -74,12 +73,12 @@ def runs_ahead(node: Node) -> bool:
 class NestLowering:
     """Instances that run over the same loop share it: that is what makes unrolled axes a register tile."""
 
-    def __init__(self, nest: TiledNest, parameters: Sequence[Any]) -> None:
+    def __init__(self, nest: TiledNest, parameters: Sequence[Buffer | Node], device: type[MemoryLowering]) -> None:
         self.nest, self.build = nest, Builder()
-        self.scalars = ExpressionLowering(self.build, parameters, nest.device)
+        self.scalars = device(self.build, parameters)
         self.nodes = set(graph_nodes(nest.effects))
         # A minimum whose winner is wanted too comes from the same loop.
-        winners = [node for node in graph_nodes(nest.effects) if node.op.startswith("arg")]
+        winners = [node for node in graph_nodes(nest.effects) if node.is_arg_reducer]
         self.winners = {value: node for node in winners if (value := sibling(node, 0)).free == node.free}
         self.reducers_below: dict[Node, list[Node]] = {}
 
@@ -94,7 +93,7 @@ class NestLowering:
 
     def run_block(self) -> None:
         build, bindings = self.build, {}
-        rest = build.pure("block", "int32" if self.nest.device == "cuda" else "int64", 1)
+        rest = build.pure("block", self.scalars.index_dtype, 1)
         for axis in self.nest.grid[:0:-1]:
             count = self.scalars.value(axis.count, {}, rest.dtype)
             bindings[axis], rest = (
@@ -125,7 +124,7 @@ class NestLowering:
         tasks = list(self.expand(tasks))
         if tasks and tasks[0].axis and tasks[0].axis.kind == "guard":  # which all the effects of a nest share
             first = tasks[0]
-            with self.build.branch(self.scalars.value(first.node.args[3 + first.bound], first.bindings)):
+            with self.build.branch(self.scalars.value(first.node.counts[first.bound], first.bindings)):
                 return self.sweep([task.at(Linear()) for task in tasks])
         self.reduce_ready(tasks)
         for axis, group in by_next_axis(tasks).items():
@@ -141,7 +140,7 @@ class NestLowering:
                     self.scalars.define(previous_value(task.node), task.at(iteration).bindings, carrier.get()[0])
                 self.sweep([task.at(iteration) for task in group])
                 for task, carrier in carries:
-                    stored = task.node.args[0]
+                    stored = task.node.value
                     carrier.set([self.scalars.value(stored, task.at(iteration).bindings, stored.dtype)])
 
     def is_carried(self, store: Task) -> bool:
@@ -150,11 +149,11 @@ class NestLowering:
     def carrier(self, store: Task) -> Accumulator:
         """A register that takes what a scan stores to its next step."""
         lanes = max((axis.extent for axis in store.bindings if axis.kind == "lanes"), default=1)
-        return Accumulator(self.build, [self.build.literal(0, store.node.args[0].dtype)], lanes, carried=True)
+        return Accumulator(self.build, [self.build.literal(0, store.node.value.dtype)], lanes, carried=True)
 
     def longest_count(self, axis: Axis, group: Sequence[Task]) -> Instruction:
         """Where counts differ between lanes or instances, the masks switch the surplus terms off."""
-        counts = [(task.node.args[3 + task.bound], task.bindings) for task in group]
+        counts = [(task.node.counts[task.bound], task.bindings) for task in group]
         dtype = max(self.scalars.integer_dtype(node, 1) for node in [axis, *(count for count, _ in counts)])
         values = list(dict.fromkeys(self.scalars.value(count, bindings, dtype) for count, bindings in counts))
         longest = values[0]
@@ -173,13 +172,13 @@ class NestLowering:
             if inner.free <= bindings.keys() and not inner.free & closed:
                 yield inner
             elif inner.is_reducer:
-                yield from self.ready_in(inner, bindings, closed | set(inner.detail.axes))
+                yield from self.ready_in(inner, bindings, closed | set(inner.axes))
 
     def reduce_ready(self, tasks: Sequence[Task]) -> None:
         """Run, side by side, the reducers below `tasks` that need none of the axes still to be bound."""
         key, ready = self.scalars.key, {}
         for task in tasks:
-            for node in self.ready_in(task.node, task.bindings, frozenset(task.node.detail.axes[task.bound :])):
+            for node in self.ready_in(task.node, task.bindings, frozenset(task.node.axes[task.bound :])):
                 whole = sibling(node, 0) if node.op in ("cprod", "ranks") else self.winners.get(node, node)
                 if key(whole, task.bindings) not in self.build.known:
                     needed = {
@@ -209,7 +208,7 @@ class NestLowering:
         self.reduce_ready(stores)
         self.scalars.is_filling = True
         for store in stores:
-            self.scalars.value(store.node.args[0], store.bindings)
+            self.scalars.value(store.node.value, store.bindings)
         self.scalars.is_filling = False
         if len(self.build.scopes) > 1:
             self.build.here("barrier")
@@ -217,13 +216,13 @@ class NestLowering:
         self.scalars.define(stage.node, stage.bindings, self.build.here("barrier"))
 
     def start(self, task: Task) -> Task:
-        node, axes = task.node, task.node.detail.axes
+        node, axes = task.node, task.node.axes
         lanes = max((axis.extent for axis in (*node.free, *axes) if axis.kind == "lanes"), default=1)
         carried = node.op == "ranks" or any(axis.kind == "loop" for axis in axes)
-        position_dtype = self.scalars.integer_dtype(node.args[1], lanes)
+        position_dtype = self.scalars.integer_dtype(node.position, lanes)
         accumulator = start_accumulator(self.build, node, position_dtype, lanes, carried)
-        if node.op.startswith("arg") and node.args[2] is TRUE:
-            (first,) = substituted([node.args[1]], dict.fromkeys(axes, ZERO))
+        if node.is_arg_reducer and node.mask is TRUE:
+            first = at_origin(node.position, axes)
             accumulator.set([accumulator.values[0], self.scalars.value(first, task.bindings, position_dtype)])
         return task._replace(accumulator=accumulator)
 
@@ -232,7 +231,7 @@ class NestLowering:
         if node.op in EFFECTS:
             return self.scalars.write(node, bindings)
         assert accumulator is not None
-        value, position, condition = node.args[:3]
+        value, position, condition = node.term, node.position, node.mask
         mask = self.scalars.mask(condition, bindings)
         if node.op == "sum":
             return fold_terms(accumulator, "sum", [self.addend(part, bindings) for part in addends_of(value)], mask)
@@ -248,7 +247,7 @@ class NestLowering:
 
     def addend(self, term: Node, bindings: Bindings) -> Term:
         if term.dtype != "int64" and term.op == "mul":
-            return self.scalars.value(term.args[0], bindings), self.scalars.value(term.args[1], bindings)
+            return self.scalars.value(term.left, bindings), self.scalars.value(term.right, bindings)
         return self.scalars.value(term, bindings, term.dtype)
 
     def conclude(self, tasks: Sequence[Task]) -> None:
@@ -256,7 +255,7 @@ class NestLowering:
         for task in tasks:
             node, bindings, accumulator, _ = task
             assert accumulator is not None
-            results, axes = accumulator.get(), node.detail.axes
+            results, axes = accumulator.get(), node.axes
             if node.op not in COMBINERS:
                 for part, result in enumerate(results):
                     self.scalars.define(sibling(node, part), bindings, result)

@@ -11,35 +11,35 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container
 
-from ..graph.affine import strides_of
+from ..graph.affine import affine
 from ..graph.nodes import TRUE, Buffer, Nest, Node, graph_nodes, volume
 from ..schedule.steps import TracedNest
 
 
 def copied_buffer(nest: Nest, effect: Node) -> Buffer | None:
     """What the effect copies, if each element stays in its place."""
-    (value, offset, mask, *_), target = effect.args, effect.detail.target
+    value, offset, mask, target = effect.value, effect.offset, effect.mask, effect.buffer
     is_plain = effect.op == "store" and value.op == "load" and not value.volatile
-    if not is_plain or mask is not TRUE or value.args[1] is not TRUE:
+    if not is_plain or mask is not TRUE or value.mask is not TRUE:
         return None
-    source, strides = value.detail.buffer, strides_of(offset)
+    source, strides = value.buffer, affine(offset).strides
     is_whole = volume(nest.outer) == target.last + 1 == source.last + 1 and source.dtype == target.dtype
     is_in_place = (
-        None not in strides.values() and strides == strides_of(value.args[0]) and value.args[0].low == offset.low
+        affine(offset).is_linear and strides == affine(value.offset).strides and value.offset.low == offset.low
     )
-    return source if is_whole and is_in_place and not effect.detail.axes else None
+    return source if is_whole and is_in_place and not effect.axes else None
 
 
 def without_copies(
     nests: list[TracedNest], outputs: list[Buffer], given: Container[Buffer | None]
 ) -> tuple[list[TracedNest], list[Buffer]]:
     """Also gives the buffers that now lie where the outputs do."""
-    writers = Counter(effect.detail.target for nest, _ in nests for effect in nest.effects)
+    writers = Counter(effect.buffer for nest, _ in nests for effect in nest.effects)
     kept, outputs = [], list(outputs)
     for place, (nest, atomic) in enumerate(nests):
         effects = []
         for effect in nest.effects:
-            source, target = copied_buffer(nest, effect), effect.detail.target
+            source, target = copied_buffer(nest, effect), effect.buffer
             is_free = source not in given and source not in outputs and target in outputs and writers[target] == 1
             if source and is_free and stay_equal(source, target, [later for later, _ in nests[place:]]):
                 outputs[outputs.index(target)] = source
@@ -52,5 +52,5 @@ def without_copies(
 def stay_equal(source: Buffer, target: Buffer, later: list[Nest]) -> bool:
     """Whether the later nests neither read the copy nor change the original."""
     effects = [effect for nest in later for effect in nest.effects]
-    is_read = any(node.op == "load" and node.detail.buffer is target for node in graph_nodes(effects))
-    return not is_read and all(effect.detail.target is not source for effect in effects)
+    is_read = any(node.op == "load" and node.buffer is target for node in graph_nodes(effects))
+    return not is_read and all(effect.buffer is not source for effect in effects)

@@ -17,7 +17,18 @@ from itertools import combinations
 
 from ..graph.arithmetic import compute, convert
 from ..graph.build import binder, rebind, reducer
-from ..graph.nodes import TRUE, ZERO, Axis, Nest, Node, constant, is_product, is_rectangular, volume
+from ..graph.nodes import (
+    TRUE,
+    ZERO,
+    Axis,
+    Nest,
+    Node,
+    constant,
+    differ_only_in_term,
+    is_product,
+    is_rectangular,
+    volume,
+)
 from ..graph.rewrite import transform
 from .reciprocals import with_reciprocals
 
@@ -43,13 +54,13 @@ def without_gain(term: Node, axes: Sequence[Axis], room: int = MOST_FACTORS) -> 
     if not room or term.free.isdisjoint(axes):
         return term, 1
     if term.op == "neg":
-        rest, gain = without_gain(term.args[0], axes, room - 1)
+        rest, gain = without_gain(term.operand, axes, room - 1)
         return rest, -gain
     if not is_product(term):
         return term, 1
     parts = [
-        (constant(1, term.dtype), arg.detail)
-        if arg.op == "const" and 1 <= abs(arg.detail) <= LARGEST_GAIN
+        (constant(1, term.dtype), arg.literal)
+        if arg.op == "const" and 1 <= abs(arg.literal) <= LARGEST_GAIN
         else without_gain(arg, axes, room - 1)
         for arg in term.args
     ]
@@ -76,9 +87,9 @@ class Product:
             elif is_product(node) and (len(arrays) == 2 or is_product(arrays[0]) or node.op == "mulz"):
                 self.op = "mulz" if node.op == "mulz" else self.op
                 stack += node.args[::-1]
-            elif node.op == "div" and node.args[1].free.isdisjoint(axes) and is_product(node.args[0]):
-                self.scales.append(("div", node.args[1]))
-                stack.append(node.args[0])
+            elif node.op == "div" and node.right.free.isdisjoint(axes) and is_product(node.left):
+                self.scales.append(("div", node.right))
+                stack.append(node.left)
             else:
                 self.factors.append(node)
         if self.op == "mul" and self.dtype != "int64":  # the scalars of a derivative are factors like its others
@@ -91,7 +102,7 @@ class Product:
         arrays: set[Node] = set()
         for factor in self.factors:
             if factor.op == "mul" and not is_product(factor):  # a square has the arrays of its root
-                root = factor.args[0]
+                root = factor.left
                 arrays.update(root.args if is_product(root) else [root])
             else:
                 arrays.add(factor)
@@ -138,9 +149,9 @@ def elimination_order(factors: Sequence[frozenset[Axis]], axes: Sequence[Axis]) 
 def factored(node: Node) -> Node:
     if node.op != "sum" or node.detail.ordered:
         return node
-    term, gain = without_gain(node.args[0], axes := node.detail.axes)
+    term, gain = without_gain(node.term, axes := node.axes)
     product, outside = Product(term, axes), [] if gain == 1 else [constant(gain, node.dtype)]
-    if node.args[2] is not TRUE or not is_rectangular(node):
+    if node.mask is not TRUE or not is_rectangular(node):
         return product.of(outside + uneven_sum_factors(node, term, product))
     outside += [convert(axis.count, node.dtype) for axis in axes if axis not in term.free]
     factors = contracted(product, axes) if product.may_be_reordered else []
@@ -151,10 +162,10 @@ def uneven_sum_factors(node: Node, term: Node, product: Product) -> list[Node]:
     """It may be empty, so only a `mulz` can take a factor outside: an infinite one must not spoil its 0."""
     outside = []
     if product.may_be_reordered and not product.scales:
-        invariant = [factor for factor in product.factors if factor.free.isdisjoint(node.detail.axes)]
+        invariant = [factor for factor in product.factors if factor.free.isdisjoint(node.axes)]
         if product.op == "mulz" or not invariant:
             outside, term = invariant, product.of([factor for factor in product.factors if factor not in invariant])
-    return [*outside, binder("sum", node.detail, term, ZERO, node.args[2], node.args[3:])]
+    return [*outside, binder("sum", node.detail, term, ZERO, node.mask, node.counts)]
 
 
 def contracted(product: Product, axes: Sequence[Axis]) -> list[Node]:
@@ -177,8 +188,8 @@ def contracted(product: Product, axes: Sequence[Axis]) -> list[Node]:
 
 
 def summed(axis: Axis, term: Node) -> Node:
-    if term.op == "sum" and term.args[2] is TRUE and is_rectangular(term) and axis not in term.detail.axes:
-        return rebind(term, [axis, *term.detail.axes])
+    if term.op == "sum" and term.mask is TRUE and is_rectangular(term) and axis not in term.axes:
+        return rebind(term, [axis, *term.axes])
     return reducer("sum", [axis], term)
 
 
@@ -195,11 +206,11 @@ def with_common_factor_shared(node: Node) -> Node:
     if node.op != "add" or not all(side.op == "sum" and not side.detail.ordered for side in node.args):
         return node
     first, second = node.args
-    if first.detail != second.detail or first.args[1:] != second.args[1:]:
+    if not differ_only_in_term(first, second):
         return node
     sides = []
-    for term, gain in (without_gain(side.args[0], first.detail.axes) for side in node.args):
-        product = Product(term, first.detail.axes)
+    for term, gain in (without_gain(side.term, first.axes) for side in node.args):
+        product = Product(term, first.axes)
         if product.op != "mulz" or not is_product(term):
             return node
         factors = product.factors if product.may_be_reordered and not product.scales else term.args
@@ -210,5 +221,5 @@ def with_common_factor_shared(node: Node) -> Node:
             rest.remove(common)
         if not common.free <= varying_in(rests[0] + rests[1]):
             term = compute("mulz", compute("add", *map(product.of, rests)), common)
-            return binder("sum", first.detail, term, ZERO, first.args[2], first.args[3:])
+            return binder("sum", first.detail, term, ZERO, first.mask, first.counts)
     return node

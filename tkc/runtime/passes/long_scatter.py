@@ -17,7 +17,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..graph.affine import strides_of
+from ..graph.affine import affine, exact_quotient
 from ..graph.arithmetic import compute, conditions_of, conjoin, convert
 from ..graph.build import binder, load_node, previous_value, rebind, store_node, update_node
 from ..graph.nodes import (
@@ -31,11 +31,10 @@ from ..graph.nodes import (
     Node,
     constant,
     graph_nodes,
-    is_known,
     size_node,
     volume,
 )
-from ..graph.rewrite import substituted
+from ..graph.rewrite import at_origin, substituted
 from ..graph.wide_sums import LONGEST_PLAIN_SUM, narrowed
 from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import ceil_div
@@ -52,7 +51,7 @@ ScatterPlanner = Callable[[StepList, Nest], None]  # makes a scatter free of rac
 
 def most_terms(update: Node) -> int:
     """That can land in one element."""
-    return math.prod(axis.extent for axis in update.detail.axes)
+    return math.prod(axis.extent for axis in update.axes)
 
 
 class WideArray:
@@ -66,8 +65,8 @@ class WideArray:
     def aimed(self, update: Node, element: Node, mask: Node = TRUE) -> Node:
         """The update, with its term going to `element` of this array, and only where `mask` holds too."""
         over = update.detail._replace(target=self.buffer, combine="sum" if self.width == 1 else "compensated")
-        value, offset = convert(update.args[0], "float64"), compute("mul", element, self.width)
-        return binder("update", over, value, offset, conjoin(update.args[2], mask), update.args[3:])
+        value, offset = convert(update.value, "float64"), compute("mul", element, self.width)
+        return binder("update", over, value, offset, conjoin(update.mask, mask), update.counts)
 
     def total(self, element: Node, mask: Node = TRUE) -> Node:
         offsets = (compute("add", compute("mul", element, self.width), part) for part in range(self.width))
@@ -80,34 +79,12 @@ def combine_into(steps: StepList, name: str, target: Buffer, element: Axis, op: 
 
 
 def plan_long_scatter(steps: StepList, stats: NestStats, plan: ScatterPlanner) -> None:
-    nest, target = stats.nest, stats.nest.effects[0].detail.target
+    nest, target = stats.nest, stats.nest.effects[0].buffer
     if target.nbytes and steps.is_worthwhile(stats.work + 8 * target.last, 8) and (rows := rows_to_count(nest)):
         return plan_with_counts(steps, nest, rows, plan)
     wide, element = WideArray(steps, nest.name, target.dtype, target.last + 1), Axis("k", target.last + 1)
-    plan(steps, nest._replace(effects=tuple(wide.aimed(update, update.args[1]) for update in nest.effects)))
+    plan(steps, nest._replace(effects=tuple(wide.aimed(update, update.offset) for update in nest.effects)))
     combine_into(steps, nest.name, target, element, "add", wide.total(element))
-
-
-def divisor_of(node: Node) -> int:
-    """The largest number that is sure to divide an integer, or 0 for 0."""
-    if is_known(node):
-        return abs(node.low)
-    if node.op == "mul":
-        return math.prod(map(divisor_of, node.args))
-    return math.gcd(*map(divisor_of, node.args)) if node.op in ("add", "sub", "neg") else 1
-
-
-def exact_quotient(node: Node, divisor: int) -> Node:
-    """Without a division in the compiled code."""
-    if divisor == 1:
-        return node
-    if is_known(node):
-        quotient = node.low // divisor
-        return constant(quotient) if node.op == "const" or quotient == 1 else size_node((node, divisor), quotient)
-    if node.op != "mul":
-        return compute(node.op, *(exact_quotient(arg, divisor) for arg in node.args))
-    share = math.gcd(divisor_of(node.args[0]), divisor)
-    return compute("mul", exact_quotient(node.args[0], share), exact_quotient(node.args[1], divisor // share))
 
 
 class CountedRows(NamedTuple):
@@ -122,23 +99,23 @@ class CountedRows(NamedTuple):
 def rows_to_count(nest: Nest) -> CountedRows | None:
     """None if counting is dear, or if most rows must be crowded."""
     update = nest.effects[0]
-    (offset, mask), size = update.args[1:3], update.detail.target.last + 1
-    strides, in_counts = strides_of(offset), frozenset().union(*(count.free for count in update.args[3:]))
+    (offset, mask), size = (update.offset, update.mask), update.buffer.last + 1
+    strides, in_counts = affine(offset).strides, frozenset().union(*(count.free for count in update.counts))
     along = {axis: stride for axis in nest.outer if (stride := strides.get(axis) or 0) > 0 and axis not in in_counts}
     while True:
-        (start,) = substituted([offset], dict.fromkeys(along, ZERO))
-        pitch = math.gcd(divisor_of(start), size)
+        start = at_origin(offset, along)
+        pitch = math.gcd(affine(start).divisor, size)
         if sum(stride * (axis.extent - 1) for axis, stride in along.items()) < pitch:
             break
         del along[max(along, key=along.__getitem__)]
     outer = tuple(axis for axis in nest.outer if axis not in along)
-    mean = volume([*outer, *update.detail.axes]) * pitch / size
-    room = LONGEST_PLAIN_SUM[update.args[0].dtype] / mean  # how many rows would fill one count
+    mean = volume([*outer, *update.axes]) * pitch / size
+    room = LONGEST_PLAIN_SUM[update.value.dtype] / mean  # how many rows would fill one count
     group = 1 << max(int(min(room / 8, SHORT_ROW_GROUP / pitch)), 1).bit_length() - 1 if pitch < 16 else 1
     conditions = [condition for condition in conditions_of(mask) if condition.free.isdisjoint(along)]
-    is_dear = any(node.is_reducer for node in graph_nodes([start, *conditions, *update.args[3:]]))
+    is_dear = any(node.is_reducer for node in graph_nodes([start, *conditions, *update.counts]))
     # Light terms in single precision that meet most of the short rows are added wide as quickly as they are counted.
-    is_light = update.args[0].dtype == "float32" and not any(node.is_reducer for node in graph_nodes(update.args[:1]))
+    is_light = update.value.dtype == "float32" and not any(node.is_reducer for node in graph_nodes([update.value]))
     is_needless = is_light and pitch < SHORTEST_COUNTED_ROW and 2 * mean > pitch
     if is_dear or is_needless or room < 1 or pitch * group < SHORTEST_COUNTED_ROW:
         return None
@@ -149,7 +126,7 @@ def rows_to_count(nest: Nest) -> CountedRows | None:
 
 def plan_with_counts(steps: StepList, nest: Nest, rows: CountedRows, plan: ScatterPlanner) -> None:
     update, name = nest.effects[0], nest.name
-    target, longest = update.detail.target, LONGEST_PLAIN_SUM[update.args[0].dtype]
+    target, longest = update.buffer, LONGEST_PLAIN_SUM[update.value.dtype]
     row = Axis("row", ceil_div(target.last + 1, rows.pitch))
     counts, flag = Buffer(f"{name}_counts", "int64", 0, row.extent - 1), steps.new_flag(f"{name}_is_crowded")
 
@@ -157,16 +134,14 @@ def plan_with_counts(steps: StepList, nest: Nest, rows: CountedRows, plan: Scatt
         return compute("gt", load_node(LoadInfo(counts), number, mask), longest)
 
     steps.fill(f"{name}_clear", [counts], 0)
-    one = binder(
-        "update", BinderInfo(update.detail.axes, counts, "sum"), constant(1), rows.number, rows.lands, update.args[3:]
-    )
+    one = binder("update", BinderInfo(update.axes, counts, "sum"), constant(1), rows.number, rows.lands, update.counts)
     plan(steps, Nest(f"{name}_count", rows.outer, (one,)))
     steps.add(
         Nest(f"{name}_flag", (row,), (binder("set_flag", BinderInfo((), flag), constant(1), ZERO, is_crowded(row)),))
     )
     is_flagged = compute("ne", load_node(LoadInfo(flag), ZERO), 0)
     is_plain = compute("not", is_crowded(rows.number, conjoin(is_flagged, rows.lands)))
-    plan(steps, nest._replace(effects=tuple(rebind(e, e.detail.axes, e.args[3:], is_plain) for e in nest.effects)))
+    plan(steps, nest._replace(effects=tuple(rebind(e, e.axes, e.counts, is_plain) for e in nest.effects)))
 
     slots = min(row.extent, math.prod(axis.extent for axis in rows.outer) * most_terms(update) // longest)
     pitch = size_node(("pitch", counts), rows.pitch)
@@ -178,7 +153,7 @@ def plan_with_counts(steps: StepList, nest: Nest, rows: CountedRows, plan: Scatt
             return compute("add", element, compute("mul", compute("sub", slot, number), pitch))
 
         wide, crowded = WideArray(steps, name, target.dtype, slots * rows.pitch), is_crowded(rows.number, rows.lands)
-        updates = tuple(wide.aimed(e, moved(e.args[1], rows.number, rows.lands), crowded) for e in nest.effects)
+        updates = tuple(wide.aimed(e, moved(e.offset, rows.number, rows.lands), crowded) for e in nest.effects)
         plan(steps, Nest(f"{name}_crowded", nest.outer, updates))
         within = Axis("k", rows.pitch)
         element = compute("add", compute("mul", row, pitch), within)
@@ -198,12 +173,12 @@ def running_count(steps: StepList, name: str, axis: Axis, holds: Node) -> Buffer
 
 def in_few_blocks(steps: StepList, nest: Nest) -> Nest:
     """Updates that seldom run on a GPU: each thread takes a stretch of the longest parallel axis."""
-    threads = volume([*nest.outer, *nest.effects[0].detail.axes]) if nest.outer else 0
+    threads = volume([*nest.outer, *nest.effects[0].axes]) if nest.outer else 0
     if not steps.target.threads_iterations or not steps.gate or threads <= THREADS_IF_FLAGGED:
         return nest
     axis = max(nest.outer, key=lambda axis: axis.extent)
     length = min(ceil_div(threads, THREADS_IF_FLAGGED), axis.extent)
-    piece = Axis(axis.detail, ceil_div(axis.extent, length))
+    piece = Axis(axis.name, ceil_div(axis.extent, length))
     strip = Strip(axis, piece, size_node(("length", piece), length))
     effects = tuple(strip.guarded_piece(under([axis], [axis.count], effect)) for effect in nest.effects)
     return Nest(nest.name, tuple(piece if other is axis else other for other in nest.outer), effects)

@@ -12,7 +12,7 @@ from functools import cache
 
 from ..graph.arithmetic import compute
 from ..graph.nodes import Node, constant
-from ..graph.rewrite import with_args
+from ..graph.rewrite import with_args, with_fields
 
 ORDINARY_DIVISOR = 2.0**64  # up to which, and down to whose reciprocal, a divisor needs no scaling
 
@@ -20,7 +20,7 @@ ORDINARY_DIVISOR = 2.0**64  # up to which, and down to whose reciprocal, a divis
 def with_reciprocals(total: Node) -> Node:
     if total.op != "sum" or total.dtype == "int64" or total.detail.ordered:
         return total
-    axes = total.detail.axes
+    axes = total.axes
 
     @cache
     def visit(node: Node) -> Node:
@@ -28,10 +28,10 @@ def with_reciprocals(total: Node) -> Node:
             return node
         if node.op != "div":
             return with_args(node, [visit(arg) for arg in node.args])
-        dividend, divisor = node.args
+        dividend, divisor = node.left, node.right
         return times_reciprocal(visit(dividend), divisor) if divisor.free.isdisjoint(axes) else node
 
-    return with_args(total, [visit(total.args[0]), *total.args[1:]])
+    return with_fields(total, value=visit(total.term))
 
 
 def times_reciprocal(dividend: Node, divisor: Node) -> Node:
@@ -47,5 +47,5 @@ def times_reciprocal(dividend: Node, divisor: Node) -> Node:
 
 def is_ordinary_divisor(node: Node) -> bool:
     if node.op == "const":
-        return 1 / ORDINARY_DIVISOR <= abs(node.detail) <= ORDINARY_DIVISOR
-    return node.op == "sqrt" or (node.op == "cast" and node.args[0].dtype == "int64")
+        return 1 / ORDINARY_DIVISOR <= abs(node.literal) <= ORDINARY_DIVISOR
+    return node.op == "sqrt" or (node.op == "cast" and node.operand.dtype == "int64")

@@ -32,7 +32,7 @@ def with_short_rows_unrolled(nest: Nest, longest: int = SMALL_EXTENT) -> Nest:
     """A store for each element of a short row, so that their reducers are side by side with the nest's others."""
     effects: list[Node] = []
     for effect in nest.effects:
-        axes = effect.detail.axes
+        axes = effect.axes
         if effect.op == "update" or not is_rectangular(effect) or volume(axes) > longest:
             effects.append(effect)
             continue
@@ -43,10 +43,8 @@ def with_short_rows_unrolled(nest: Nest, longest: int = SMALL_EXTENT) -> Nest:
 
 def with_plain_rows_parallel(nest: Nest) -> Nest:
     """Rows that need no reducer get a GPU thread for each element, so that neighbours write side by side."""
-    axes = nest.effects[0].detail.axes
-    is_plain = all(
-        e.op == "store" and e.detail.axes == axes and is_rectangular(e) and not e.volatile for e in nest.effects
-    )
+    axes = nest.effects[0].axes
+    is_plain = all(e.op == "store" and e.axes == axes and is_rectangular(e) and not e.volatile for e in nest.effects)
     if not axes or not is_plain or any(node.is_reducer for node in graph_nodes(nest.effects)):
         return nest
     return Nest(nest.name, (*nest.outer, *axes), tuple(rebind(effect, ()) for effect in nest.effects))
@@ -64,7 +62,7 @@ def row_constants(rows: Sequence[Node], nest: Nest) -> tuple[list[Node], list[No
 def keeps_rows_together(steps: StepList, stats: NestStats) -> bool:
     """Whether each row is best done by the core or block that has just gone through it for a reducer."""
     outer = frozenset(stats.nest.outer)
-    shared, varying = row_constants([effect for effect in stats.nest.effects if effect.detail.axes], stats.nest)
+    shared, varying = row_constants([effect for effect in stats.nest.effects if effect.axes], stats.nest)
     is_contiguous = all(
         any(stride in (1, 2) for axis, stride in access.strides.items() if axis not in outer)
         for access in stats.accesses
@@ -77,10 +75,10 @@ def keeps_rows_together(steps: StepList, stats: NestStats) -> bool:
 def split_rows(steps: StepList, stats: NestStats) -> bool:
     """Plan the nest with the loops of its rows made parallel, unless keeping each row together is better."""
     nest = stats.nest
-    rows = [effect for effect in nest.effects if volume(effect.detail.axes) > SMALL_EXTENT]
+    rows = [effect for effect in nest.effects if volume(effect.axes) > SMALL_EXTENT]
     if not rows or any(effect.op == "update" or effect.volatile for effect in nest.effects):
         return False
-    if any(axis.kind == "scan" for e in nest.effects for axis in e.detail.axes) or keeps_rows_together(steps, stats):
+    if any(axis.kind == "scan" for e in nest.effects for axis in e.axes) or keeps_rows_together(steps, stats):
         return False
     for flat in nests_of_rows(steps, nest, rows):
         steps.add(flat)
@@ -91,8 +89,8 @@ def nests_of_rows(steps: StepList, nest: Nest, rows: Sequence[Node]) -> list[Nes
     """Plans the rest of the nest, and what its rows need of it."""
     others, flats = [effect for effect in nest.effects if effect not in rows], []
     loads = steps.materialise(nest.name, row_constants(rows, nest)[0], in_order(nest.outer), beside=others)
-    for axes in dict.fromkeys(effect.detail.axes for effect in rows):
+    for axes in dict.fromkeys(effect.axes for effect in rows):
         fresh = {axis: axis.twin() for axis in axes}
-        flat = Nest(nest.name, (), tuple(rebind(effect, ()) for effect in rows if effect.detail.axes == axes))
+        flat = Nest(nest.name, (), tuple(rebind(effect, ()) for effect in rows if effect.axes == axes))
         flats.append(Nest(nest.name, (*nest.outer, *fresh.values()), substituted(replaced(flat, loads).effects, fresh)))
     return flats

@@ -20,7 +20,7 @@ from itertools import product
 from ..graph.arithmetic import compute, row_major
 from ..graph.build import binder, load_node, store_node
 from ..graph.nodes import FALSE, ZERO, Buffer, LoadInfo, Nest, Node, constant, equals, graph_nodes, new_node
-from ..graph.rewrite import transform, with_args
+from ..graph.rewrite import transform, with_fields
 from ..graph.wide_sums import WideSum, as_wide, is_too_long, narrowed, wide_add, wide_scaled
 from ..schedule.steps import StepList
 
@@ -42,12 +42,12 @@ def is_earlier_entry(node: Node) -> bool:
 def is_switch(factor: Node) -> bool:
     """Whether it can only be 0 or 1, as a condition is."""
     if factor.op == "cast":
-        source = factor.args[0]
+        source = factor.operand
         return source.dtype == "bool" or 0 <= source.low <= source.high <= 1
     if factor.op == "select":
-        return all(map(is_switch, factor.args[1:]))
+        return is_switch(factor.then) and is_switch(factor.otherwise)
     if factor.op == "sub":
-        return equals(factor.args[0], 1) and is_switch(factor.args[1])
+        return equals(factor.left, 1) and is_switch(factor.right)
     return equals(factor, 0) or equals(factor, 1)
 
 
@@ -56,26 +56,26 @@ class WideState:
 
     def __init__(self, scan: Nest, array: Buffer, reads: list[Node], length: int) -> None:
         self.scan, self.dtype = scan, array.dtype
-        self.stores = [effect for effect in scan.effects if effect.detail.target is array]
+        self.stores = [effect for effect in scan.effects if effect.buffer is array]
         self.in_registers = all(read.op == "previous" for read in reads)
         self.may_scale = self.in_registers and is_too_long(length // PATIENCE_WITH_FACTORS, self.dtype)
         # A register's offset only names it. In this one the schedule finds little cost.
-        axes = [*self.stores[0].detail.axes, *scan.outer]
-        self.names = {store.args[1]: compute("add", row_major(axes, axes), n) for n, store in enumerate(self.stores)}
+        axes = [*self.stores[0].axes, *scan.outer]
+        self.names = {store.offset: compute("add", row_major(axes, axes), n) for n, store in enumerate(self.stores)}
         last = 0 if self.in_registers else array.last
         self.parts = [Buffer(f"{scan.name}_wide", "float64", 0, last) for _ in as_wide(reads[0], self.dtype)]
         self.roles, self.wide = cache(self.possible_roles), cache(self.widened)
 
     def is_running_sum(self) -> bool:
-        return any(Role.SUM in self.roles(store.args[0]) for store in self.stores)
+        return any(Role.SUM in self.roles(store.value) for store in self.stores)
 
     def rewritten(self) -> Nest:
-        values = {store.args[0]: narrowed(self.wide(store.args[0])) for store in self.stores}
+        values = {store.value: narrowed(self.wide(store.value)) for store in self.stores}
         kept = []
         for store in self.stores:
-            offset, mask = (self.names[store.args[1]], FALSE) if self.in_registers else store.args[1:3]
-            for part, value in zip(self.parts, self.wide(store.args[0]), strict=True):
-                kept.append(binder("store", store.detail._replace(target=part), value, offset, mask, store.args[3:]))
+            offset, mask = (self.names[store.offset], FALSE) if self.in_registers else (store.offset, store.mask)
+            for part, value in zip(self.parts, self.wide(store.value), strict=True):
+                kept.append(binder("store", store.detail._replace(target=part), value, offset, mask, store.counts))
         return self.scan._replace(effects=(*transform(self.scan.effects, given=values), *kept))
 
     def passed_on(self, node: Node) -> Sequence[Node]:
@@ -84,13 +84,15 @@ class WideState:
         if op in ("add", "sub", "neg", "rounded"):
             return args
         if op == "cast":
-            return args if self.dtype == "float32" and {node.dtype, args[0].dtype} == {"float32", "float64"} else ()
-        if op == "select" and not args[0].volatile:
-            return args[1:]
-        if op == "sum" and not any(arg.volatile for arg in args[1:]):
-            return args[:1]
+            return (
+                args if self.dtype == "float32" and {node.dtype, node.operand.dtype} == {"float32", "float64"} else ()
+            )
+        if op == "select" and not node.condition.volatile:
+            return node.then, node.otherwise
+        if op == "sum" and not any(arg.volatile for arg in (node.attachment, node.mask, *node.counts)):
+            return [node.term]
         if op in ("mul", "mulz", "div"):
-            scaled, factor = args if args[0].volatile or op == "div" else args[::-1]
+            scaled, factor = args if node.left.volatile or op == "div" else args[::-1]
             return [scaled] if not factor.volatile and (self.may_scale or is_switch(factor)) else ()
         return ()
 
@@ -106,7 +108,7 @@ class WideState:
     def widened(self, node: Node) -> WideSum:
         op = node.op
         if op == "previous":
-            offset = self.names[node.args[0]] if self.in_registers else node.args[0]
+            offset = self.names[node.offset] if self.in_registers else node.offset
             return tuple(new_node(op, (offset,), "float64", part) for part in self.parts)
         if is_earlier_entry(node):
             return tuple(load_node(LoadInfo(part, volatile=True), *node.args) for part in self.parts)
@@ -116,21 +118,21 @@ class WideState:
         if op in ("add", "sub"):
             return wide_add(first, self.wide(operands[1] if op == "add" else compute("neg", operands[1])))
         if op in ("mul", "mulz", "div"):
-            return wide_scaled(op, first, node.args[operands[0] is node.args[0]])
+            return wide_scaled(op, first, node.right if operands[0] is node.left else node.left)
         if op == "select":
-            return tuple(map(partial(compute, op, node.args[0]), first, self.wide(operands[1])))
+            return tuple(map(partial(compute, op, node.condition), first, self.wide(operands[1])))
         if op == "sum":
-            return tuple(with_args(node, [part, *node.args[1:]]) for part in first)
+            return tuple(with_fields(node, value=part) for part in first)
         return tuple(map(partial(compute, op), first)) if op == "neg" else first
 
 
 def with_sums_kept_wide(scan: Nest) -> Nest:
     """The scan itself, unless it is a long running sum."""
     reads = list(filter(is_earlier_entry, graph_nodes(scan.effects)))
-    length = math.prod(axis.extent for axis in scan.effects[0].detail.axes if axis.kind == "scan")
+    length = math.prod(axis.extent for axis in scan.effects[0].axes if axis.kind == "scan")
     if not reads or not is_too_long(length, reads[0].dtype):
         return scan
-    state = WideState(scan, reads[0].detail if reads[0].op == "previous" else reads[0].detail.buffer, reads, length)
+    state = WideState(scan, reads[0].buffer, reads, length)
     return state.rewritten() if state.is_running_sum() else scan
 
 
@@ -146,6 +148,6 @@ def plan_sequences(steps: StepList, scan: Nest) -> None:
 def reserve_wide_arrays(steps: StepList, scan: Nest, wide: Nest) -> None:
     """What only the turns of a `Repeat` touch shares its memory within each turn, so these are touched before."""
     if added := wide.effects[len(scan.effects) :]:
-        arrays = dict.fromkeys(effect.detail.target for effect in added)
+        arrays = dict.fromkeys(effect.buffer for effect in added)
         stores = tuple(store_node(array, ZERO, constant(0, array.dtype)) for array in arrays)
         steps.add(Nest(f"{scan.name}_reserve", (), stores))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..graph.affine import strides_of
+from ..graph.affine import are_equal
 from ..graph.arithmetic import compute, conjoin
 from ..graph.build import load_node, previous_value, rebind
-from ..graph.nodes import ZERO, Nest, Node, constant, is_known, volume
+from ..graph.nodes import Nest, Node, constant, volume
 from ..graph.rewrite import substituted, transform, with_detail
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList
@@ -13,7 +13,7 @@ from .running_sums import plan_sequences, reserve_wide_arrays, with_sums_kept_wi
 
 
 def plan_scan(steps: StepList, stats: NestStats) -> bool:
-    nest, axes = stats.nest, stats.nest.effects[0].detail.axes
+    nest, axes = stats.nest, stats.nest.effects[0].axes
     scanned, coupled = [a for a in axes if a.kind == "scan"], [a for a in axes if a.kind != "scan"]
     if not scanned:
         return False
@@ -32,7 +32,7 @@ def plan_scan(steps: StepList, stats: NestStats) -> bool:
 
 
 def plan_step_by_step(steps: StepList, nest: Nest) -> None:
-    axis, *rest = nest.effects[0].detail.axes
+    axis, *rest = nest.effects[0].axes
     if axis.kind != "scan":
 
         def settled(node: Node) -> Node:
@@ -41,34 +41,26 @@ def plan_step_by_step(steps: StepList, nest: Nest) -> None:
         fresh = {axis: axis.twin() for axis in (axis, *rest)}
         effects = substituted([rebind(effect, ()) for effect in nest.effects], fresh)
         return steps.add(Nest(nest.name, (*nest.outer, *fresh.values()), transform(effects, settled)))
-    with steps.repeated(axis.extent, f"each step of {axis.detail}") as step:
+    with steps.repeated(axis.extent, f"each step of {axis.name}") as step:
         effects = substituted([rebind(effect, rest) for effect in nest.effects], {axis: step})
         plan_step_by_step(steps, nest._replace(effects=effects))
 
 
 def with_latest_value_carried(nest: Nest) -> Nest:
-    last = nest.effects[0].detail.axes[-1]
-    before = {store: substituted([store.args[1]], {last: compute("sub", last, 1)})[0] for store in nest.effects}
+    last = nest.effects[0].axes[-1]
+    before = {store: substituted([store.offset], {last: compute("sub", last, 1)})[0] for store in nest.effects}
 
     def rule(node: Node) -> Node:
         for store, offset in before.items():
-            if node.op == "load" and node.detail.buffer is store.detail.target and is_same_place(node.args[0], offset):
-                carried = compute("select", node.args[1], previous_value(store), constant(0, node.dtype))
-                if len(store.detail.axes) == 1:
+            if node.op == "load" and node.buffer is store.buffer and are_equal(node.offset, offset):
+                carried = compute("select", node.mask, previous_value(store), constant(0, node.dtype))
+                if len(store.axes) == 1:
                     return carried
                 # The place before the start of a row may be another row's, and in bounds.
                 starts = compute("eq", last, 0)
                 return compute(
-                    "select", starts, load_node(node.detail, node.args[0], conjoin(starts, node.args[1])), carried
+                    "select", starts, load_node(node.detail, node.offset, conjoin(starts, node.mask)), carried
                 )
         return node
 
     return nest._replace(effects=transform(nest.effects, rule))
-
-
-def is_same_place(first: Node, second: Node) -> bool:
-    gap = compute("sub", first, second)
-    if any(stride != 0 for stride in strides_of(gap).values()):
-        return False
-    (distance,) = substituted([gap], dict.fromkeys(gap.free, ZERO))
-    return is_known(distance) and distance.low == 0

@@ -24,18 +24,18 @@ def filtered_factors(stats: NestStats, values: Sequence[Node]) -> dict[Node, Nod
     return {
         node: factor
         for node in stats.binders
-        if node.op == "sum" and node.args[0].op in ("mul", "mulz") and node.args[2] is not TRUE and is_rectangular(node)
-        for factor in node.args[0].args
-        if factor in values and node.args[2].free <= factor.free and "float" in factor.dtype
+        if node.op == "sum" and node.term.op in ("mul", "mulz") and node.mask is not TRUE and is_rectangular(node)
+        for factor in node.term.args
+        if factor in values and node.mask.free <= factor.free and "float" in factor.dtype
     }
 
 
 def is_under_filter(factor: Node, total: Node) -> bool:
-    return factor.op == "select" and factor.args[0] is total.args[2] and equals(factor.args[2], 0)
+    return factor.op == "select" and factor.condition is total.mask and equals(factor.otherwise, 0)
 
 
 def with_factor_filtered(total: Node, factor: Node) -> Node:
-    term, position, mask, *counts = total.args
+    term, position, mask, counts = total.value, total.position, total.mask, total.counts
     zeroed = compute("select", mask, factor, constant(0, factor.dtype))
     return with_args(
         total, [with_args(term, [zeroed if arg is factor else arg for arg in term.args]), position, mask, *counts]
@@ -46,9 +46,9 @@ def with_zeroed_reads_marked(nest: Nest, zeroed: Container[tuple[Node, Node]]) -
     """`zeroed` has reads, each with a filter that it is 0 outside of. Only a sum with that very filter may know."""
 
     def rule(node: Node) -> Node:
-        if node.op != "sum" or node.args[0].op not in ("mul", "mulz"):
+        if node.op != "sum" or node.term.op not in ("mul", "mulz"):
             return node
-        term, position, mask, *counts = node.args
+        term, position, mask, counts = node.value, node.position, node.mask, node.counts
         factors = [with_detail(arg, filtered=True) if (arg, mask) in zeroed else arg for arg in term.args]
         return with_args(node, [with_args(term, factors), position, mask, *counts])
 
@@ -57,11 +57,11 @@ def with_zeroed_reads_marked(nest: Nest, zeroed: Container[tuple[Node, Node]]) -
 
 def with_mask_on_factors(node: Node) -> Node | None:
     """A filtered product, or sum of products, as a plain one whose factors are 0 where the filter fails."""
-    if node.op == "select" and equals(node.args[2], 0):
-        return masked_product(node.args[1], node.args[0])
-    if node.op != "sum" or node.args[2] is TRUE or not all(axis.exact for axis in node.detail.axes):
+    if node.op == "select" and equals(node.otherwise, 0):
+        return masked_product(node.then, node.condition)
+    if node.op != "sum" or node.mask is TRUE or not all(axis.exact for axis in node.axes):
         return None
-    term, position, mask, *counts = node.args
+    term, position, mask, counts = node.value, node.position, node.mask, node.counts
     is_zeroed = term.op == "mul" and any(factor.op == "load" and factor.detail.filtered for factor in term.args)
     product = term if is_zeroed else masked_product(term, mask)
     position = support_of(diagonals_of(mask)) if diagonals_of(mask) else position
@@ -74,7 +74,7 @@ def masked_product(product: Node, mask: Node) -> Node | None:
         return None
     factors, tests, left = [], conditions_of(mask), set(conditions_of(mask))
     for factor in product.args:
-        made = conditions_of(factor.args[1]) if factor.op == "load" else []
+        made = conditions_of(factor.mask) if factor.op == "load" else []
         new = [test for test in tests if test not in made and test.free <= factor.free < product.free]
         factors.append(compute("select", conjoin(*new), factor, constant(0, factor.dtype)))
         left.difference_update(made, new)

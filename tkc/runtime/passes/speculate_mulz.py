@@ -81,7 +81,7 @@ def speculate_mulz(steps: StepList, stats: NestStats) -> bool:
 def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]:
     """The nest's own, unless sparing the tests pays."""
     nest, outer = stats.nest, frozenset(stats.nest.outer)
-    outputs = volume(outer) * sum(volume(effect.detail.axes) for effect in nest.effects)
+    outputs = volume(outer) * sum(volume(effect.axes) for effect in nest.effects)
     if steps.gate or not steps.is_worthwhile(stats.work, 16) or stats.work < LEAST_WORK_AN_OUTPUT * outputs:
         return nest.effects
     if not nest.is_repeatable or not steps.allows("speculate_mulz"):
@@ -119,9 +119,9 @@ def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]
 
 def without_waiting(node: Node) -> Node | None:
     """A sum without the factor that needs another long sum, so that one pass does both. NaN if it overflows."""
-    if node.op != "sum" or node.args[2] is not TRUE or not is_rectangular(node) or not is_product(node.args[0]):
+    if node.op != "sum" or node.mask is not TRUE or not is_rectangular(node) or not is_product(node.term):
         return None
-    term, axes = node.args[0], node.detail.axes
+    term, axes = node.term, node.axes
     for scale, rest in (term.args, term.args[::-1]):
         if scale.free.isdisjoint(axes) and any(map(is_long_reducer, graph_nodes([scale]))):
             total = reducer("sum", axes, rest)
@@ -133,22 +133,22 @@ def is_singular(node: Node, outer: frozenset[Axis]) -> bool:
     """Whether it is likely to be infinite for some term. A softened distance is not."""
     if node.op not in SINGULAR_OPERATIONS or node.free <= outer:
         return False
-    operand = node.args[node.op == "div"]
-    while operand.op in ("sqrt", "select") or (operand.op == "mul" and operand.args[0] is operand.args[1]):
-        operand = operand.args[-1]
-    while operand.op == "add" and equals(operand.args[1], 0):
-        operand = operand.args[0]
+    operand = node.right if node.op == "div" else node.left
+    while operand.op in ("sqrt", "select") or (operand.op == "mul" and operand.left is operand.right):
+        operand = operand.otherwise if operand.op == "select" else operand.operand
+    while operand.op == "add" and equals(operand.right, 0):
+        operand = operand.left
     return operand.op != "add" or all(arg.free - outer for arg in operand.args)
 
 
 def nan_checks(stores: list[Node], flag: Buffer) -> tuple[Node, ...]:
     checks = []
-    for axes in dict.fromkeys(store.detail.axes for store in stores):
-        values = [before_rounding(store.args[0]) for store in stores if store.detail.axes == axes]
+    for axes in dict.fromkeys(store.axes for store in stores):
+        values = [before_rounding(store.value) for store in stores if store.axes == axes]
         is_nan = reduce(lambda a, b: compute("or", a, b), (compute("ne", value, value) for value in values))
         checks.append(set_flag_node(flag, is_nan, axes))
     return tuple(checks)
 
 
 def before_rounding(value: Node) -> Node:
-    return value if value.dtype in ("float32", "float64") else value.args[0]
+    return value if value.dtype in ("float32", "float64") else value.operand

@@ -31,7 +31,7 @@ def plan_with_scales_outside(steps: StepList, stats: NestStats) -> bool:
     chosen = [
         (node, quick)
         for node in stats.binders
-        if node.op == "sum" and node.dtype != "int64" and node.args[2] is TRUE and is_rectangular(node)
+        if node.op == "sum" and node.dtype != "int64" and node.mask is TRUE and is_rectangular(node)
         if all(axis.exact for axis in node.free) and steps.is_worthwhile(stats.terms_of(node), 8)
         if (quick := quicker_sum(node, nest.outer))
     ]
@@ -48,15 +48,15 @@ def plan_with_scales_outside(steps: StepList, stats: NestStats) -> bool:
 
 
 def quicker_sum(node: Node, outer: Sequence[Axis]) -> Node | None:
-    quick, old = with_scales_outside(node.args[0], node.detail.axes), set(graph_nodes([node]))
+    quick, old = with_scales_outside(node.term, node.axes), set(graph_nodes([node]))
     sums = [part for part in graph_nodes([quick]) if part.op == "sum" and part not in old]
     if not sums:
         return None
     is_parallel = node.free <= set(outer)  # otherwise the alarm has loops of its own, and computes the sum again
-    terms = sum(volume(part.free.union(part.detail.axes)) for part in sums) * (1 if is_parallel else 2)
-    if LEAST_SAVING * terms <= volume(node.free.union(node.detail.axes)):
+    terms = sum(volume(part.free.union(part.axes)) for part in sums) * (1 if is_parallel else 2)
+    if LEAST_SAVING * terms <= volume(node.free.union(node.axes)):
         return quick
-    is_bared = len(sums) == 1 and is_matrix_term(sums[0].args[0]) and not is_matrix_term(node.args[0])
+    is_bared = len(sums) == 1 and is_matrix_term(sums[0].term) and not is_matrix_term(node.term)
     return quick if is_parallel and is_bared else None
 
 
@@ -66,7 +66,7 @@ def is_matrix_term(term: Node) -> bool:
 
 def with_scales_outside(term: Node, axes: Sequence[Axis]) -> Node:
     """The sum of `term`. Each factor of its last product leaves the loops that it does not vary with."""
-    product = term.args[0] if term.op == "rounded" else term
+    product = term.operand if term.op == "rounded" else term
     for scale, rest in (product.args, product.args[::-1]) if is_product(product) else ():
         if inner := [axis for axis in axes if axis not in scale.free]:
             scaled = compute(product.op, scale, with_scales_outside(rest, inner))

@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from ..graph.affine import strides_of
+from ..graph.affine import affine
 from ..graph.arithmetic import compute, conditions_of, conjoin, separable_sum
 from ..graph.build import load_node, rebind, reducer
 from ..graph.guards import with_tail_guard
@@ -22,7 +22,6 @@ from ..graph.nodes import (
     FALSE,
     SMALL_EXTENT,
     TRUE,
-    ZERO,
     Axis,
     Nest,
     Node,
@@ -33,7 +32,7 @@ from ..graph.nodes import (
     is_safe_load,
     volume,
 )
-from ..graph.rewrite import substituted, transform
+from ..graph.rewrite import at_origin, substituted, transform
 from ..schedule.schedule import ceil_div
 
 DIVISIONS = ("floordiv", "quotient", "mod", "remainder")
@@ -45,17 +44,17 @@ def is_small_division(node: Node) -> bool:
     return (
         node.op in DIVISIONS
         and node.dtype == "int64"
-        and node.args[1].op == "const"
-        and 2 <= node.args[1].low <= LONGEST_PERIOD
+        and node.right.op == "const"
+        and 2 <= node.right.low <= LONGEST_PERIOD
     )
 
 
 def with_divided_axes_split(nest: Nest) -> Nest:
-    if any(effect.op != "store" or effect.volatile or effect.detail.axes for effect in nest.effects):
+    if any(effect.op != "store" or effect.volatile or effect.axes for effect in nest.effects):
         return nest
     for node in filter(is_small_division, graph_nodes(nest.effects)):
-        period = node.args[1].low
-        for axis, stride in strides_of(node.args[0]).items():
+        period = node.right.low
+        for axis, stride in affine(node.left).strides.items():
             is_free = axis in nest.outer and axis.kind == "loop" and axis.extent > SMALL_EXTENT // 2
             if (
                 is_free
@@ -65,8 +64,8 @@ def with_divided_axes_split(nest: Nest) -> Nest:
             ):
                 return with_divided_axes_split(unrolled_by_period(nest, axis, period))
     for node in (node for node in graph_nodes(nest.effects) if node.op in ("quotient", "remainder")):
-        divisor = node.args[1]
-        for axis in (axis for axis in nest.outer if axis is node.args[0] and axis.kind == "loop" and is_known(divisor)):
+        divisor = node.right
+        for axis in (axis for axis in nest.outer if axis is node.left and axis.kind == "loop" and is_known(divisor)):
             if LONGEST_PERIOD < divisor.low < axis.extent and axis.extent % divisor.low == 0:
                 return with_divided_axes_split(in_blocks(nest, axis, divisor))
     return nest
@@ -74,25 +73,25 @@ def with_divided_axes_split(nest: Nest) -> Nest:
 
 def in_blocks(nest: Nest, axis: Axis, period: Node) -> Nest:
     """With an axis for the quotient and one for the remainder, where the phases are too many to unroll."""
-    block, residue = Axis(axis.detail, axis.extent // period.low), Axis(f"{axis.detail} residue", period.low)
+    block, residue = Axis(axis.name, axis.extent // period.low), Axis(f"{axis.name} residue", period.low)
     index = compute("add", compute("mul", block, period), residue)
     effects = substituted(nest.effects, {axis: index})
 
     def rule(node: Node) -> Node:
-        divides = node.op in ("quotient", "remainder") and node.args[0] is index and is_known(node.args[1])
-        return (block if node.op == "quotient" else residue) if divides and node.args[1].low == period.low else node
+        divides = node.op in ("quotient", "remainder") and node.left is index and is_known(node.right)
+        return (block if node.op == "quotient" else residue) if divides and node.right.low == period.low else node
 
     outer = [part for other in nest.outer for part in ((block, residue) if other is axis else (other,))]
     return Nest(nest.name, tuple(outer), transform(effects, rule))
 
 
 def unrolled_by_period(nest: Nest, axis: Axis, period: int) -> Nest:
-    cycle, effects = Axis(axis.detail, ceil_div(axis.extent, period)), []
+    cycle, effects = Axis(axis.name, ceil_div(axis.extent, period)), []
     whole: set[Node] = set()  # what the phases that never pass the end evaluate, which needs no guard in the others
     for residue in range(period):
         index = compute("add", compute("mul", cycle, period), residue)
         inside = compute("lt", index, axis.count)
-        own = transform(transform(substituted(nest.effects, {axis: index}), without_division), without_dead_terms)
+        own = transform(transform(substituted(nest.effects, {axis: index}), with_division_folded), without_dead_terms)
         if inside is TRUE:
             whole.update(graph_nodes(own))
         else:
@@ -105,9 +104,9 @@ def without_dead_terms(node: Node) -> Node:
     """Writes out the short axes of a filtered sum: in one phase, the filter rules some of their terms out."""
     if node.op != "sum" or not is_rectangular(node):
         return node
-    term, _, mask = node.args[:3]
+    term, _, mask = node.term, node.position, node.mask
     tests = [test.free for test in conditions_of(mask)]
-    short = [axis for axis in node.detail.axes if axis.extent <= LONGEST_PERIOD and any(axis in t for t in tests)]
+    short = [axis for axis in node.axes if axis.extent <= LONGEST_PERIOD and any(axis in t for t in tests)]
     if not short or volume(short) > MOST_UNROLLED_STORES or any(map(is_small_division, graph_nodes([mask]))):
         return node
     terms = []
@@ -116,22 +115,23 @@ def without_dead_terms(node: Node) -> Node:
         (value,) = transform([value], partial(unguarded, tests=conditions_of(holds)))
         terms += [compute("select", holds, value, constant(0, node.dtype))] * (holds is not FALSE)
     total = reduce(separable_sum, terms) if terms else constant(0, node.dtype)
-    return reducer("sum", [axis for axis in node.detail.axes if axis not in short], total)
+    return reducer("sum", [axis for axis in node.axes if axis not in short], total)
 
 
 def unguarded(node: Node, tests: Sequence[Node]) -> Node:
     """A read that can no longer stray, without the tests that its term is under anyway."""
     if node.op != "load" or not is_safe_load(node):
         return node
-    return load_node(node.detail, node.args[0], conjoin(*(t for t in conditions_of(node.args[1]) if t not in tests)))
+    return load_node(node.detail, node.offset, conjoin(*(t for t in conditions_of(node.mask) if t not in tests)))
 
 
-def without_division(node: Node) -> Node:
+def with_division_folded(node: Node) -> Node:
+    """Folds a quotient or a remainder whose divisor divides every stride of its dividend."""
     if not is_small_division(node):
         return node
-    dividend, period = node.args[0], node.args[1].low
-    strides = strides_of(dividend)
-    (start,) = substituted([dividend], dict.fromkeys(strides, ZERO))
+    dividend, period = node.left, node.right.low
+    strides = affine(dividend).strides
+    start = at_origin(dividend, strides)
     if not is_known(start) or any(stride is None or stride % period for stride in strides.values()):
         return node
     if node.op in ("mod", "remainder"):

@@ -5,22 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import permutations
 
-from ..graph.affine import strides_of
+from ..graph.affine import affine
 from ..graph.build import rebind
-from ..graph.nodes import (
-    SMALL_EXTENT,
-    ZERO,
-    Axis,
-    BinderInfo,
-    Nest,
-    Node,
-    constant,
-    graph_nodes,
-    is_access,
-    is_rectangular,
-    offset_of,
-    volume,
-)
+from ..graph.nodes import SMALL_EXTENT, ZERO, Axis, Nest, Node, constant, graph_nodes, is_access, is_rectangular, volume
 from ..graph.rewrite import transform
 
 
@@ -35,14 +22,14 @@ def with_axes_tidied(nest: Nest) -> Nest:
     """Drop the axes of extent 1, join those that memory lays end to end, and put short strides innermost."""
     while dropped := redundant_axis(nest):
         nest = without_axis(nest, *dropped)
-    strides = [strides_of(offset_of(node)) for node in graph_nodes(nest.effects) if is_access(node)]
+    strides = [affine(node.offset).strides for node in graph_nodes(nest.effects) if is_access(node)]
 
     def distance(axis: Axis) -> float:
         return -sum(volume(access) / abs(stride) for access in strides if (stride := access.get(axis)))
 
     def rule(node: Node) -> Node:
         reorders = is_rectangular(node) and node.op != "update"
-        return rebind(node, sorted(node.detail.axes, key=distance, reverse=True)) if reorders else node
+        return rebind(node, sorted(node.axes, key=distance, reverse=True)) if reorders else node
 
     return nest._replace(effects=transform(nest.effects, rule))
 
@@ -50,16 +37,16 @@ def with_axes_tidied(nest: Nest) -> Nest:
 def redundant_axis(nest: Nest) -> tuple[Axis, Axis | None] | None:
     """An axis that can go, and the one that takes over its iterations."""
     nodes = list(graph_nodes(nest.effects))
-    binders = [node for node in nodes if isinstance(node.detail, BinderInfo)]
-    fixed = {axis for node in binders if not is_rectangular(node) for axis in node.detail.axes}
-    groups = [nest.outer, *dict.fromkeys(node.detail.axes for node in binders)]
+    binders = [node for node in nodes if node.is_binder]
+    fixed = {axis for node in binders if not is_rectangular(node) for axis in node.axes}
+    groups = [nest.outer, *dict.fromkeys(node.axes for node in binders)]
     movable = [[axis for axis in group if axis not in fixed and axis.kind == "loop"] for group in groups]
     if single := next((axis for group in movable for axis in group if axis.extent == 1), None):
         return single, None
-    strides = [strides_of(offset_of(node)) for node in nodes if is_access(node)]
+    strides = [affine(node.offset).strides for node in nodes if is_access(node)]
     for node in nodes:
         if node.dtype != "int64" or node.op not in ("add", "sub", "mul", "neg"):
-            values = [arg for place, arg in enumerate(node.args) if not is_access(node) or place != (node.op != "load")]
+            values = operands_but_offset(node)
             fixed.update(
                 *(arg.free for arg in values if arg.dtype == "int64" and arg.op in ("axis", "add", "sub", "mul", "neg"))
             )
@@ -74,16 +61,18 @@ def redundant_axis(nest: Nest) -> tuple[Axis, Axis | None] | None:
 def without_axis(nest: Nest, gone: Axis, heir: Axis | None) -> Nest:
     values: dict[Node, Node] = {gone: ZERO}
     if heir:
-        values[heir] = Axis(f"{gone.detail}*{heir.detail}", gone.extent * heir.extent)
+        values[heir] = Axis(f"{gone.name}*{heir.name}", gone.extent * heir.extent)
 
     def renamed(axes: Sequence[Axis]) -> tuple[Axis, ...]:
         return tuple(new for axis in axes if isinstance(new := values.get(axis, axis), Axis))
 
     def rule(node: Node) -> Node:
-        return (
-            rebind(node, renamed(node.detail.axes))
-            if isinstance(node.detail, BinderInfo) and gone in node.detail.axes
-            else node
-        )
+        return rebind(node, renamed(node.axes)) if node.is_binder and gone in node.axes else node
 
     return Nest(nest.name, renamed(nest.outer), transform(nest.effects, rule, values))
+
+
+def operands_but_offset(node: Node) -> Sequence[Node]:
+    if not is_access(node):
+        return node.args
+    return [node.mask] if node.op == "load" else [node.value, node.mask, *node.counts]

@@ -159,9 +159,9 @@ class Planner:
         kept = []
         for nest, atomic in reversed(self.nests):
             effects: tuple[Any, ...] = ()
-            while (needed := tuple(effect for effect in nest.effects if effect.detail.target in live)) != effects:
+            while (needed := tuple(effect for effect in nest.effects if effect.buffer in live)) != effects:
                 effects = needed  # a scan may read what it writes
-                live.update(node.detail.buffer for node in graph_nodes(effects) if node.op == "load")
+                live.update(node.buffer for node in graph_nodes(effects) if node.op == "load")
             if effects:
                 kept.append(TracedNest(nest._replace(effects=effects), atomic))
         return kept[::-1]

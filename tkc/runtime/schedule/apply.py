@@ -38,14 +38,14 @@ def plan_scheduled(steps: StepList, stats: NestStats, schedule: Schedule) -> Non
         return add_launch(steps, nest, schedule, {})
     steps.record("split_reducers", nest.name)
     splittable, wanted, pieces = stats.splittable, schedule.chunks, {}
-    for axis in splittable[0].detail.axes:
+    for axis in splittable[0].axes:
         count = ceil_div(axis.extent, schedule.tilings.get(axis, UNTILED).span)
         if wanted > 1 and count > 1:
             length = ceil_div(count, min(wanted, count))
-            pieces[axis] = Axis(f"{axis.detail} chunk", ceil_div(count, length), "block"), length
+            pieces[axis] = Axis(f"{axis.name} chunk", ceil_div(count, length), "block"), length
             wanted //= pieces[axis][0].extent
     numbers = [piece for piece, _ in pieces.values()]
-    states = dict.fromkeys([*splittable, *(winning_value(node) for node in splittable if node.op.startswith("arg"))])
+    states = dict.fromkeys([*splittable, *(winning_value(node) for node in splittable if node.is_arg_reducer)])
     arrays = {node: ScratchArray(f"{nest.name}_partial", node, [*numbers, *nest.outer]) for node in states}
     add_launch(
         steps, nest._replace(effects=tuple(array.store(node) for node, array in arrays.items())), schedule, pieces
@@ -53,7 +53,7 @@ def plan_scheduled(steps: StepList, stats: NestStats, schedule: Schedule) -> Non
     again = [piece.twin() for piece in numbers]
     partials = {node: array.load([*again, *nest.outer]) for node, array in arrays.items()}
     results, name = {node: merged(node, again, partials) for node in states}, f"{nest.name}_merge"
-    if any(node not in states and volume(node.detail.axes) > SMALL_EXTENT for node in stats.top):
+    if any(node not in states and volume(node.axes) > SMALL_EXTENT for node in stats.top):
         # A second long loop follows, whose every chunk would merge the first one's again.
         stored = steps.materialise(name, list(results.values()), nest.outer)
         results, name = {node: stored[result] for node, result in results.items()}, nest.name
@@ -133,7 +133,7 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
 
 def describe_launch(schedule: Schedule, pieces: Pieces, blocks: int) -> str:
     parts = [describe_tilings(schedule.tilings)]
-    parts += (f"{axis.detail} in {piece.extent} chunks" for axis, (piece, _) in pieces.items())
+    parts += (f"{axis.name} in {piece.extent} chunks" for axis, (piece, _) in pieces.items())
     if schedule.staged:
         parts.append(f"{len(schedule.staged)} staged")
     return f"{', '.join(parts)}; {blocks} {'blocks' if blocks > 1 else 'block'} ({schedule.reason})"
@@ -141,7 +141,7 @@ def describe_launch(schedule: Schedule, pieces: Pieces, blocks: int) -> str:
 
 def leader_of(group: Sequence[Axis], effect: Node) -> Node:
     """Of the threads that finish a reducer together, only the first writes its result."""
-    return conjoin(*(compute("eq", thread, 0) for thread in group if thread not in effect.detail.axes))
+    return conjoin(*(compute("eq", thread, 0) for thread in group if thread not in effect.axes))
 
 
 def with_operands_packed(

@@ -79,7 +79,7 @@ def written_by(step: Step) -> list[Buffer]:
         return [buffer for inner in step.steps for buffer in written_by(inner)]
     if isinstance(step, Gemm):
         return [step.c.buffer]
-    return list({node.detail.target for node in graph_nodes(step.nest.effects) if node.op in EFFECTS})
+    return list({node.buffer for node in graph_nodes(step.nest.effects) if node.op in EFFECTS})
 
 
 def leaf_steps(steps: Sequence[Step]) -> Iterator[Launch | Gemm]:

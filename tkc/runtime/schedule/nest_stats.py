@@ -6,20 +6,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..graph.affine import strides_of
-from ..graph.nodes import (
-    SMALL_EXTENT,
-    Axis,
-    BinderInfo,
-    Nest,
-    Node,
-    buffer_of,
-    graph_nodes,
-    in_order,
-    is_access,
-    offset_of,
-    volume,
-)
+from ..graph.affine import Strides, affine
+from ..graph.nodes import SMALL_EXTENT, Axis, Nest, Node, graph_nodes, in_order, is_access, volume
 from ..interface import ELEMENTARY
 from .schedule import UNTILED, Tiling, Tilings, ceil_div
 
@@ -49,7 +37,7 @@ class AccessStats(NamedTuple):
     """A load, store or update."""
 
     node: Node
-    strides: dict[Axis, int | None]
+    strides: Strides
     loops: tuple[Axis, ...]  # around it, outermost first
     itemsize: int
     is_plain: bool  # a load over bounded axes, at an offset that needs no reducer
@@ -73,15 +61,13 @@ class NestStats:
     def __init__(self, nest: Nest, prices: Mapping[str, float] = OPERATION_COSTS, roughly: bool = False) -> None:
         """`roughly` takes a clamped or wrapped subscript to move as it does away from the edges."""
         self.nest, self.nodes = nest, list(graph_nodes(nest.effects))
-        self.binders = [
-            node for node in reversed(self.nodes) if isinstance(node.detail, BinderInfo) and node.detail.axes
-        ]
+        self.binders = [node for node in reversed(self.nodes) if node.is_binder and node.axes]
         self.enclosing: dict[Axis, dict[Axis, None]] = {}
         self.always_around: dict[Axis, dict[Axis, None]] = {}  # where several binders have the axis
         for node in self.binders:
             around = self.loops_around(node.free)
-            for place, axis in enumerate(node.detail.axes):
-                loops = dict.fromkeys([*around, *node.detail.axes[:place]])
+            for place, axis in enumerate(node.axes):
+                loops = dict.fromkeys([*around, *node.axes[:place]])
                 self.enclosing.setdefault(axis, {}).update(loops)
                 self.always_around[axis] = {a: None for a in self.always_around.get(axis, loops) if a in loops}
         self.inner = list(self.enclosing)
@@ -91,10 +77,11 @@ class NestStats:
         computed = {node for node in self.nodes if node.dtype != "bool"}
         computed.update(graph_nodes(nest.effects, lambda node: node.op not in ("load", "support")))
         for node in self.nodes:
-            varying = node.free | set(node.detail.axes) if isinstance(node.detail, BinderInfo) else node.free
+            varying = node.free | set(node.axes) if node.is_binder else node.free
             costs[varying] = costs.get(varying, 0.0) + operation_cost(node, prices) * (node in computed)
             if is_access(node):
-                strides = dict.fromkeys(in_order(varying), 0) | strides_of(offset_of(node), roughly)
+                form = affine(node.offset)
+                strides = {**dict.fromkeys(in_order(varying), 0), **(form.rough_strides if roughly else form.strides)}
                 self.accesses.append(access_stats(node, strides, self.loops_around(varying)))
         self.accesses = without_twins(self.accesses)
         self.operations = [
@@ -114,22 +101,20 @@ class NestStats:
 
     def terms_of(self, binder: Node) -> int:
         """In all its instances."""
-        return volume([*self.loops_around(binder.free), *binder.detail.axes])
+        return volume([*self.loops_around(binder.free), *binder.axes])
 
     def may_reorder(self, axis: Axis) -> bool:
         """Whether the iterations of an inner axis may be dealt out to lanes, threads or chunks."""
-        return axis.kind == "loop" and not any(is_in_sequence(n) for n in self.binders if axis in n.detail.axes)
+        return axis.kind == "loop" and not any(is_in_sequence(n) for n in self.binders if axis in n.axes)
 
     def is_outermost(self, axis: Axis) -> bool:
-        return all(node in self.top for node in self.binders if axis in node.detail.axes)
+        return all(node in self.top for node in self.binders if axis in node.axes)
 
     def unrolled(self, limit: int) -> dict[Axis, Tiling]:
         """The short inner axes, innermost first, while the copies of no instruction exceed `limit`."""
         tilings: dict[Axis, Tiling] = {}
         # The copies of a loop are merged into one, which would change the order of the terms.
-        leading = {
-            a for node in self.binders if node.is_reducer and is_in_sequence(node) for a in node.detail.axes[:-1]
-        }
+        leading = {a for node in self.binders if node.is_reducer and is_in_sequence(node) for a in node.axes[:-1]}
         for axis in sorted(self.inner, key=lambda axis: -len(self.enclosing[axis])):
             if axis.exact and axis.kind == "loop" and axis.extent <= SMALL_EXTENT and axis not in leading:
                 trial = {**tilings, axis: Tiling(width=axis.extent)}
@@ -145,53 +130,47 @@ class NestStats:
         """The most that one loop carries."""
         carried: dict[Axis, int] = {}
         for node in self.binders:
-            loops = [axis for axis in node.detail.axes if trips(tilings, [axis]) > 1]
+            loops = [axis for axis in node.axes if trips(tilings, [axis]) > 1]
             if node.is_reducer and loops:
-                own = [axis for axis in node.detail.axes if tilings.get(axis, UNTILED).vector]
-                state = 2 if node.op.startswith("arg") else 1
+                own = [axis for axis in node.axes if tilings.get(axis, UNTILED).vector]
+                state = 2 if node.is_arg_reducer else 1
                 carried[loops[-1]] = carried.get(loops[-1], 0) + state * copies(tilings, [*node.free, *own])
-        held = [node for node in self.column_sums if trips(tilings, node.detail.axes) == 1]
+        held = [node for node in self.column_sums if trips(tilings, node.axes) == 1]
         columns = sum(copies(tilings, self.columns_of(node)) for node in held)
         return max(carried.values(), default=0) + columns
 
     @staticmethod
     def columns_of(collect: Node) -> list[Axis]:
-        return in_order(collect.args[1].free)
+        return in_order(collect.offset.free)
 
     @property
     def splittable(self) -> list[Node]:
         """The first wave of long reducers, which can be cut into chunks whose results are merged."""
         if any(
-            node.op in ("update", "column_sum") or any(axis.kind == "scan" for axis in node.detail.axes)
+            node.op in ("update", "column_sum") or any(axis.kind == "scan" for axis in node.axes)
             for node in self.nest.effects
         ):
             return []
-        long = [
-            node
-            for node in self.top
-            if node.is_reducer and not node.volatile and volume(node.detail.axes) > SMALL_EXTENT
-        ]
+        long = [node for node in self.top if node.is_reducer and not node.volatile and volume(node.axes) > SMALL_EXTENT]
         first = [node for node in long if not any(inner in long for inner in graph_nodes(node.args))]
-        if not first or not all(self.may_reorder(axis) for node in first for axis in node.detail.axes):
+        if not first or not all(self.may_reorder(axis) for node in first for axis in node.axes):
             return []
-        if any(axis.is_ragged for node in first for axis in node.detail.axes):
+        if any(axis.is_ragged for node in first for axis in node.axes):
             return []
-        longest = max(first, key=lambda node: volume(node.detail.axes))
-        splittable = [node for node in first if node.detail.axes == longest.detail.axes]
+        longest = max(first, key=lambda node: volume(node.axes))
+        splittable = [node for node in first if node.axes == longest.axes]
         below = graph_nodes(arg for node in splittable for arg in node.args)
-        rebound = any(
-            isinstance(node.detail, BinderInfo) and set(node.detail.axes) & set(longest.detail.axes) for node in below
-        )
+        rebound = any(node.is_binder and set(node.axes) & set(longest.axes) for node in below)
         return [] if rebound else splittable
 
 
 def is_in_sequence(node: Node) -> bool:
     """Whether a binder must take its terms in the order of its axes."""
-    return node.detail.ordered or node.op == "ranks" or (node.op.startswith("arg") and len(node.detail.axes) > 1)
+    return node.detail.ordered or node.op == "ranks" or (node.is_arg_reducer and len(node.axes) > 1)
 
 
-def access_stats(node: Node, strides: dict[Axis, int | None], loops: tuple[Axis, ...]) -> AccessStats:
-    buffer = buffer_of(node)
+def access_stats(node: Node, strides: Strides, loops: tuple[Axis, ...]) -> AccessStats:
+    buffer = node.buffer
     is_plain = node.op == "load" and not node.volatile and not any(axis.is_ragged for axis in strides)
     is_plain = is_plain and not any(part.is_reducer for part in graph_nodes(node.args))
     footprint = min(buffer.nbytes, volume(axis for axis, stride in strides.items() if stride != 0) * buffer.itemsize)
@@ -205,7 +184,7 @@ def without_twins(accesses: Sequence[AccessStats]) -> list[AccessStats]:
         row = [axis for axis, stride in access.strides.items() if stride == 1 and axis.extent <= SMALL_EXTENT]
         rest = frozenset((axis, stride) for axis, stride in access.strides.items() if axis not in row)
         key = (
-            (buffer_of(access.node), rest)
+            (access.node.buffer, rest)
             if access.is_plain and all(stride is not None for _, stride in rest)
             else access.node
         )

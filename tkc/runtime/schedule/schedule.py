@@ -57,5 +57,5 @@ def describe_tilings(tilings: Tilings) -> str:
     for axis, tiling in tilings.items():
         parts = [f"{tiling.width} lanes"] * tiling.vector + [f"{tiling.threads} threads"] * (tiling.threads > 1)
         parts += [f"unrolled {tiling.copies}"] * (tiling.copies > 1) + [f"{tiling.unroll} at a time"] * tiling.rolled
-        notes += [f"{axis.detail} {' x '.join(parts)}"] * bool(parts)
+        notes += [f"{axis.name} {' x '.join(parts)}"] * bool(parts)
     return ", ".join(notes) or "plain loops"

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 
-from ..graph.affine import strides_of
+from ..graph.affine import affine, slack_of
 from ..graph.arithmetic import compute, conjoin
-from ..graph.build import binder
-from ..graph.nodes import TRUE, ZERO, Axis, BinderInfo, Nest, Node, graph_nodes, is_known
-from ..graph.rewrite import substituted, transform, with_args
-from ..graph.triangular import common_to, diagonals_of, needed_where, slack_of
+from ..graph.nodes import TRUE, ZERO, Axis, Nest, Node, graph_nodes, is_known
+from ..graph.rewrite import substituted, transform, with_axis_replaced, with_fields
+from ..graph.triangular import common_to, diagonals_of, needed_where
 from .tiling import Split, under
 
 Window = tuple[Node, Node]  # the first step of a loop, and how many follow
@@ -23,21 +22,21 @@ class EmptyTiles:
         """Only axes of that extent or more are looked at."""
         self.outer, self.splits, self.shortest = frozenset(nest.outer), splits, shortest
         self.nest = nest._replace(effects=transform(nest.effects, without_support))
-        stores = [diagonals_of(effect.args[2]) for effect in nest.effects if effect.op != "set_flag"]
+        stores = [diagonals_of(effect.mask) for effect in nest.effects if effect.op != "set_flag"]
         self.is_live = self.holds_in_tile(common_to(stores))
         self.windows: dict[Axis, tuple[Axis, Window]] = {}
-        binders = [node for node in graph_nodes(nest.effects) if isinstance(node.detail, BinderInfo)]
-        for axis in dict.fromkeys(axis for node in binders for axis in node.detail.axes):
+        binders = [node for node in graph_nodes(nest.effects) if node.is_binder]
+        for axis in dict.fromkeys(axis for node in binders for axis in node.axes):
             loop = splits[axis].tiles if axis in splits else axis
-            own = [node for node in binders if axis in node.detail.axes]
+            own = [node for node in binders if axis in node.axes]
             if not loop or not axis.exact or axis.extent < shortest or not all(node.is_reducer for node in own):
                 continue
-            known = common_to([diagonals_of(node.args[2]) + diagonals_of(node.args[1]) for node in own])
+            known = common_to([diagonals_of(node.mask) + diagonals_of(node.attachment) for node in own])
             first, count = self.window(axis, loop, [one for one in known if one.free - self.outer == {axis}])
             if self.is_live is TRUE:
                 count = compute("select", self.holds_in_tile(needed_where(nest.effects, own)), count, 0)
             if not is_known(count):
-                self.windows[loop] = Axis(loop.detail, loop.extent, exact=False), (first, count)
+                self.windows[loop] = Axis(loop.name, loop.extent, exact=False), (first, count)
 
     def holds_in_tile(self, conditions: Sequence[Node]) -> Node:
         """False only if one of them fails all over a tile of the parallel axes."""
@@ -50,7 +49,7 @@ class EmptyTiles:
         assert slack
         corner = {
             axis: compute("add", split.start, split.tiling.span - 1 if (stride or 0) > 0 else 0)
-            for axis, stride in strides_of(slack).items()
+            for axis, stride in affine(slack).strides.items()
             if axis in self.outer and (split := self.splits.get(axis))
         }
         return substituted([slack], corner)[0]
@@ -58,7 +57,7 @@ class EmptyTiles:
     def window(self, axis: Axis, loop: Axis, conditions: Sequence[Node]) -> Window:
         span, starts, stops = self.splits[axis].tiling.span if axis in self.splits else 1, [ZERO], [loop.count]
         for slack in map(self.most_slack, conditions):
-            stride, (rest,) = strides_of(slack)[axis] or 0, substituted([slack], {axis: ZERO})
+            stride, (rest,) = affine(slack).strides[axis] or 0, substituted([slack], {axis: ZERO})
             if stride < 0:
                 stops.append(compute("add", compute("floordiv", rest, -stride * span), 1))
             else:
@@ -73,13 +72,10 @@ class EmptyTiles:
         """Of the tiled nest."""
 
         def rule(node: Node) -> Node:
-            for loop in node.detail.axes if isinstance(node.detail, BinderInfo) else ():
+            for loop in node.axes if node.is_binder else ():
                 if loop in self.windows:
                     live, (first, count) = self.windows[loop]
-                    args = list(substituted(node.args, {loop: compute("add", first, live)}))
-                    args[3 + node.detail.axes.index(loop)] = count
-                    over = node.detail._replace(axes=tuple(live if a is loop else a for a in node.detail.axes))
-                    node = binder(node.op, over, args[0], args[1], args[2], args[3:])
+                    node = with_axis_replaced(node, loop, live, compute("add", first, live), count)
             return node
 
         effects = transform(effects, rule) if self.windows else tuple(effects)
@@ -90,6 +86,6 @@ class EmptyTiles:
 
 
 def without_support(node: Node) -> Node:
-    if node.op == "sum" and node.args[1] is TRUE:
-        return with_args(node, [node.args[0], ZERO, *node.args[2:]])
+    if node.op == "sum" and node.attachment is TRUE:
+        return with_fields(node, position=ZERO)
     return TRUE if node.op == "support" else node

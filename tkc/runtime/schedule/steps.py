@@ -42,7 +42,7 @@ def invariant_steps(steps: Sequence[Step], counter: Node) -> tuple[list[Step], l
             continue
         nodes, earlier = list(graph_nodes(step.nest.effects)), {b for one in steps[:place] for b in buffers_of(one)}
         only_stores = all(node.op == "store" for node in nodes if node.op in (*EFFECTS, "check"))
-        reads_changes = any(node is counter or (node.op == "load" and writers[node.detail.buffer]) for node in nodes)
+        reads_changes = any(node is counter or (node.op == "load" and writers[node.buffer]) for node in nodes)
         if only_stores and not reads_changes and all(writers[b] == 1 and b not in earlier for b in written_by(step)):
             writers.subtract(written_by(step))
             once.append(step)

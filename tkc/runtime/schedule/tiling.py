@@ -17,7 +17,7 @@ from ..graph.arithmetic import compute, conjoin, convert, is_separable
 from ..graph.build import binder, rebind, reducer
 from ..graph.guards import with_tail_guard
 from ..graph.nodes import EFFECTS, INT_HIGH, TRUE, ZERO, Axis, BinderInfo, Node, constant, graph_nodes, size_node
-from ..graph.rewrite import substituted, transform, with_args
+from ..graph.rewrite import transform, with_axis_replaced, with_fields
 from .schedule import Tiling, ceil_div
 
 # How many terms one accumulator may take, at each level, for the promised accuracy.
@@ -41,7 +41,7 @@ class Split:
         """Unless `exact`, an axis that the tile divides is treated like any other, to share their code."""
         span, tiles = tiling.span, ceil_div(axis.extent, tiling.span)
         self.axis, self.exact = axis, exact
-        self.tiles = Axis(axis.detail, tiles, exact=axis.exact) if tiles > 1 else None
+        self.tiles = Axis(axis.name, tiles, exact=axis.exact) if tiles > 1 else None
         uneven = axis.extent % span != 0 and axis.extent < INT_HIGH
         can_move_back = may_overlap and axis.exact and axis.extent > span and not tiling.rolled
         self.sticks_out, self.uneven = uneven and not can_move_back, uneven or (can_move_back and not exact)
@@ -51,7 +51,7 @@ class Split:
         self.deal_out(tiling, thread)
 
     def deal_out(self, tiling: Tiling, thread: Axis | None) -> None:
-        axis, name, self.tiling, self.thread = self.axis, self.axis.detail, tiling, thread
+        axis, name, self.tiling, self.thread = self.axis, self.axis.name, tiling, thread
         kind = "loop" if tiling.rolled else "unrolled"
         self.unrolled = Axis(name, tiling.unroll, kind) if tiling.unroll > 1 else None
         self.inner = Axis(name, tiling.width, "lanes" if tiling.vector else "unrolled") if tiling.width > 1 else None
@@ -86,7 +86,7 @@ class Split:
 
 def first_among_equals(op: str, axes: Sequence[Axis], value: Node, position: Node) -> Node:
     """The winner over `axes` of their own winners, whose positions are in no order."""
-    best = reducer(op[3:], axes, value)
+    best = reducer(op.removeprefix("arg"), axes, value)
     wins = compute("or", compute("eq", value, best), compute("ne", value, value))
     none = size_node(("beyond", position), min(position.high + 1, INT_HIGH))
     found = conjoin(wins, compute("ge", position, 0))
@@ -100,14 +100,14 @@ def merged(inner: Node, axes: Sequence[Axis], parts: Mapping[Node, Node] | None 
     if not axes:
         return inner
     assert inner.is_reducer  # over no axes it would have become its term, whose `op` is another
-    if inner.op.startswith("arg"):
+    if inner.is_arg_reducer:
         value = winning_value(inner)
         return first_among_equals(inner.op, axes, parts.get(value, value), parts.get(inner, inner))
     return reducer(inner.op, axes, parts.get(inner, inner))
 
 
 def winning_value(winner: Node) -> Node:
-    return binder(winner.op[3:], winner.detail, winner.args[0], ZERO, winner.args[2], winner.args[3:])
+    return binder(winner.op.removeprefix("arg"), winner.detail, winner.term, ZERO, winner.mask, winner.counts)
 
 
 def retiled(node: Node, splits: Mapping[Axis, Split]) -> Node:
@@ -117,7 +117,7 @@ def retiled(node: Node, splits: Mapping[Axis, Split]) -> Node:
     rolled: list[tuple[Axis, Node]] = []  # these follow all the other loops
     apart: list[Axis] = []  # each element of these has its own accumulator
     mask = TRUE
-    for axis, count in zip(over.axes, node.args[3:], strict=True):
+    for axis, count in zip(over.axes, node.counts, strict=True):
         if (split := splits.get(axis)) is None:
             own.append((axis, count))
             continue
@@ -136,17 +136,17 @@ def retiled(node: Node, splits: Mapping[Axis, Split]) -> Node:
         # A stencil's loads are then shared by neighbouring instances while they are still in registers.
         own = [pair for pair in own if pair[0].kind == "loop"] + [pair for pair in own[::-1] if pair[0].kind != "loop"]
         own.sort(key=lambda pair: pair[0].kind == "lanes")
-    if node.op.startswith("arg") and apart and not own:
+    if node.is_arg_reducer and apart and not own:
         own.append((once := Axis("once", 1, "unrolled"), once.count))
     inner = rebind(node, [axis for axis, _ in own], [count for _, count in own], mask)
-    if inner.op != node.op and node.op.startswith("arg"):
+    if inner.op != node.op and node.is_arg_reducer:
         return inner
     return merged(inner, apart) if inner.op == node.op and own else reducer(node.op, apart, inner) if apart else inner
 
 
 def split_inner_axes(roots: Sequence[Node], splits: Mapping[Axis, Split]) -> tuple[Node, ...]:
     def rule(node: Node) -> Node:
-        is_split = isinstance(node.detail, BinderInfo) and any(axis in splits for axis in node.detail.axes)
+        is_split = node.is_binder and any(axis in splits for axis in node.axes)
         return retiled(node, splits) if is_split else node
 
     return transform(roots, rule)
@@ -158,17 +158,15 @@ class Strip:
     def __init__(self, axis: Axis, piece: Axis, length: Node, may_be_even: bool = True) -> None:
         self.axis, self.piece, self.length = axis, piece, length
         even = may_be_even and axis.exact and piece.extent * length.low == axis.extent
-        self.index = Axis(axis.detail, length.low, exact=even)
+        self.index = Axis(axis.name, length.low, exact=even)
         self.index.typical = min(length.low, axis.typical)
 
     def within_piece(self, node: Node) -> Node:
         """The reducer or effect `node` over one piece of the axis."""
-        start, place = compute("mul", self.piece, self.length), node.detail.axes.index(self.axis)
-        args = list(substituted(node.args, {self.axis: compute("add", start, self.index)}))
-        rest = compute("min", compute("sub", args[3 + place], start), self.length)
-        args[3 + place] = self.length if self.index.exact else rest
-        axes = tuple(self.index if axis is self.axis else axis for axis in node.detail.axes)
-        return binder(node.op, node.detail._replace(axes=axes), args[0], args[1], args[2], args[3:])
+        start, count = compute("mul", self.piece, self.length), self.length
+        if not self.index.exact:
+            count = compute("min", compute("sub", node.counts[node.axes.index(self.axis)], start), count)
+        return with_axis_replaced(node, self.axis, self.index, compute("add", start, self.index), count)
 
     def guarded_piece(self, node: Node) -> Node:
         """As `within_piece`, for a nest that is yet to be tiled, where a loop may run past its own count."""
@@ -184,11 +182,7 @@ def in_pieces(roots: Sequence[Node], strips: Sequence[Strip]) -> tuple[Node, ...
     for strip in strips:
 
         def rule(node: Node, strip: Strip = strip) -> Node:
-            return (
-                strip.within_piece(node)
-                if isinstance(node.detail, BinderInfo) and strip.axis in node.detail.axes
-                else node
-            )
+            return strip.within_piece(node) if node.is_binder and strip.axis in node.axes else node
 
         roots = transform(roots, rule)
     return tuple(roots)
@@ -223,20 +217,20 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
 
     addends: dict[tuple[Axis, ...], int] = {}  # sums that share their loops must be nested alike
     for node in (node for node in graph_nodes(roots) if node.op == "sum"):
-        addends[node.detail.axes] = max(addends.get(node.detail.axes, 1), len(addends_of(node.args[0])))
+        addends[node.axes] = max(addends.get(node.axes, 1), len(addends_of(node.term)))
 
     def nested(node: Node, limits: Sequence[int], chain: int = 1) -> Node:
-        axes = node.detail.axes
+        axes = node.axes
         for place in reversed(range(len(axes))):
             axis = axes[place]
             if limits and chain * axis.extent > limits[0] and axis.kind == "loop":
                 length = max(limits[0] // chain, 1)
-                counts = list(node.args[3:])
+                counts = list(node.counts)
                 outer_axes, outer_counts = list(axes[: place + 1]), counts[: place + 1]
                 if length == 1:
                     inner = rebind(node, axes[place + 1 :], counts[place + 1 :])
                 else:
-                    piece = Axis(axis.detail, ceil_div(axis.extent, length), exact=axis.exact)
+                    piece = Axis(axis.name, ceil_div(axis.extent, length), exact=axis.exact)
                     strip = strips.setdefault((axis, length), Strip(axis, piece, constant(length)))
                     inner = strip.within_piece(rebind(node, axes[place:], counts[place:]))
                     outer_axes[-1] = strip.piece
@@ -249,16 +243,16 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
     def rule(node: Node) -> Node:
         if node.op != "sum" or node.dtype not in LONGEST_CHAINS:
             return node
-        each = addends[node.detail.axes]
-        if each * math.prod(axis.extent for axis in node.detail.axes) <= longest_chain(node.dtype):
+        each = addends[node.axes]
+        if each * math.prod(axis.extent for axis in node.axes) <= longest_chain(node.dtype):
             return node
-        if node.dtype == "float64" or not any(axis.is_ragged for axis in node.detail.axes):
+        if node.dtype == "float64" or not any(axis.is_ragged for axis in node.axes):
             return nested(node, LONGEST_CHAINS[node.dtype], each)
         # Most ragged rows are short, so one level in double stands for all the outer ones.
         outer = nested(node, LONGEST_CHAINS[node.dtype][:1], each)
         if outer.op != "sum":
             return outer
-        return convert(with_args(outer, [convert(outer.args[0], "float64"), *outer.args[1:]]), node.dtype)
+        return convert(with_fields(outer, value=convert(outer.term, "float64")), node.dtype)
 
     return transform(roots, rule)
 
@@ -266,4 +260,4 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
 def under(axes: Sequence[Axis], counts: Sequence[Node], effect: Node, mask: Node = TRUE) -> Node:
     """The effect inside further loops."""
     assert effect.op in EFFECTS
-    return rebind(effect, [*axes, *effect.detail.axes], [*counts, *effect.args[3:]], mask)
+    return rebind(effect, [*axes, *effect.axes], [*counts, *effect.counts], mask)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..graph.affine import strides_of
+from ..graph.affine import affine
 from ..graph.arithmetic import compute, conjoin, convert, separable_sum
 from ..graph.build import load_node, rebind, store_node, update_node
 from ..graph.guards import at_most_one_stray, guarded
@@ -99,7 +99,7 @@ class Tracer:
         ]
         source(self, *symbols)
         runs = all(axis.extent > 0 for axis in self.outer)
-        effects = [effect for effect in self.effects if runs and all(axis.extent > 0 for axis in effect.detail.axes)]
+        effects = [effect for effect in self.effects if runs and all(axis.extent > 0 for axis in effect.axes)]
         return Nest(source.__name__.lstrip("_"), tuple(self.outer), guarded(effects))
 
     def parallel(self, /, **ranges: Any) -> Iterator[Any]:
@@ -131,7 +131,7 @@ class Tracer:
     @staticmethod
     def new_loop(name: str, start: Node, stop: Node, kind: str) -> tuple[Axis, Node, Node]:
         length = compute("sub", stop, start)
-        if not any(stride != 0 for stride in strides_of(length).values()):
+        if affine(length).is_invariant:
             first, last = substituted([start, stop], dict.fromkeys(length.free, ZERO))
             if is_known(first) and is_known(last):
                 axis = Axis(name, max(last.low - first.low, 0), kind)
@@ -152,7 +152,7 @@ class Tracer:
     def over_open_loops(self, node: Node, depth: int = 0) -> Node:
         loops = self.open[depth:]
         running = conjoin(*(compute("lt", axis, count) for axis, _, count in loops if not axis.exact))
-        value, position, mask = node.args
+        value, position, mask = node.value, node.position, node.mask
         counts = [at_most_one_stray(axis, count, node) if axis.is_ragged else count for axis, _, count in loops]
         node = new_node(node.op, (value, position, conjoin(running, mask)), node.dtype, node.detail)
         return rebind(node, [axis for axis, _, _ in loops], counts)
@@ -195,7 +195,7 @@ def is_product_rule(term: Node) -> bool:
     """Whether it is `ta * b + tb * a` for an argument `a` and its tangent, whose sum the chain rule takes as two."""
     if term.op != "add" or any(part.op not in ("mul", "mulz") for part in term.args):
         return False
-    first, second = ({arg.detail.buffer.name for arg in part.args if arg.op == "load"} for part in term.args)
+    first, second = ({arg.buffer.name for arg in part.args if arg.op == "load"} for part in term.args)
     return any(f"tan:{name}" in others for own, others in ((first, second), (second, first)) for name in own)
 
 
@@ -240,7 +240,7 @@ class Accumulator:
 
     def ranked(self, rank: Any, part: str) -> Node:
         empty = self.value.re if part == "value" else self.winner
-        if not isinstance(self.winner.detail, BinderInfo):
+        if not self.winner.is_binder:
             return empty
         span = (-1, self.winner.high) if part == "position" else ()
         return new_node("ranked", (self.winner, as_value(rank, "int64").re), empty.dtype, part, span)
@@ -282,7 +282,7 @@ class Elements:
                 site = (tensor.slot.rpartition(":")[2], axis - len(batch), extent)
                 limit = size_node((tensor, "extent", axis), extent)
                 exists = conjoin(exists, self.tracer.faults.check(site, position, limit))
-            for ragged in (one for one in position.free if one.is_ragged and strides_of(position)[one] == 1):
+            for ragged in (one for one in position.free if one.is_ragged and affine(position).strides[one] == 1):
                 ragged.typical = max(extent // max(volume(position.free - {ragged}), 1), 1)  # rows share the axis out
             stride = tensor.strides[axis] if tensor.buffer else 0
             pitch = constant(stride) if abs(stride) <= tensor.parts else size_node((tensor, axis), stride)

@@ -125,13 +125,13 @@ def operate(op: str, *operands: Any) -> Value:
 def lower_bound(node: Node, depth: int = 4) -> float | None:
     """Of what is sure to be neither negative nor -0, as a sum of squares is; None for anything else."""
     if node.op == "const":
-        return node.detail if math.copysign(1, node.detail) > 0 else None
+        return node.literal if math.copysign(1, node.literal) > 0 else None
     if node.op == "add" and depth:
         first, second = (lower_bound(arg, depth - 1) for arg in node.args)
         return None if first is None or second is None else first + second
     if node.op == "sum" and depth:
-        return None if lower_bound(node.args[0], depth - 1) is None else 0
-    return 0 if node.op == "abs" or (node.op == "mul" and node.args[0] is node.args[1]) else None
+        return None if lower_bound(node.term, depth - 1) is None else 0
+    return 0 if node.op == "abs" or (node.op == "mul" and node.left is node.right) else None
 
 
 def power(base: Any, exponent: Any) -> Value:
@@ -147,7 +147,7 @@ def power(base: Any, exponent: Any) -> Value:
             return as_value(as_value(base, "float64") ** exponent, base.re.dtype)
         exponent = float(exponent)
     base, exponent = in_common_dtype(base, exponent)
-    halves = 0 if base.im or exponent.im or exponent.re.op != "const" else 2 * exponent.re.detail
+    halves = 0 if base.im or exponent.im or exponent.re.op != "const" else 2 * exponent.re.literal
     if halves == 1:
         return sqrt(base)
     if halves % 2 != 1 or abs(halves) > 9:

@@ -11,23 +11,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...graph.affine import multiple_of, strides_of
+from ...graph.affine import Strides, affine
 from ...graph.arithmetic import compute
 from ...graph.build import load_node, reducer
-from ...graph.nodes import (
-    TRUE,
-    ZERO,
-    Axis,
-    LoadInfo,
-    Node,
-    buffer_of,
-    constant,
-    graph_nodes,
-    in_order,
-    offset_of,
-    volume,
-)
-from ...graph.rewrite import substituted
+from ...graph.nodes import TRUE, ZERO, Axis, LoadInfo, Node, constant, graph_nodes, in_order, volume
+from ...graph.rewrite import at_origin, substituted
 from ...graph.wide_sums import LONGEST_PLAIN_SUM
 from ...schedule.launches import Gemm, Matrix
 from ...schedule.schedule import ceil_div
@@ -57,7 +45,7 @@ def as_contraction(term: Node, axes: Sequence[Axis]) -> Contraction | None:
     )
 
 
-def joint_stride(strides: dict[Axis, int | None], axes: Sequence[Axis]) -> int | None:
+def joint_stride(strides: Strides, axes: Sequence[Axis]) -> int | None:
     """Of several axes taken as one, the first outermost."""
     own = [strides.get(axis) for axis in axes]
     if not all(own):
@@ -70,14 +58,14 @@ def joint_stride(strides: dict[Axis, int | None], axes: Sequence[Axis]) -> int |
 
 def is_in_memory(accesses: RealParts) -> bool:
     """Whether they read or write whole elements, as BLAS would."""
-    if not all(one.op == "store" or (one.op == "load" and one.args[1] is TRUE) for one in accesses):
+    if not all(one.op == "store" or (one.op == "load" and one.mask is TRUE) for one in accesses):
         return False
     first, last = accesses[0], accesses[-1]
     return len(accesses) == 1 or (
-        buffer_of(first).is_complex
-        and buffer_of(first) is buffer_of(last)
-        and multiple_of(offset_of(first)) > 1
-        and offset_of(last) is compute("add", offset_of(first), 1)
+        first.buffer.is_complex
+        and first.buffer is last.buffer
+        and affine(first.offset).alignment > 1
+        and last.offset is compute("add", first.offset, 1)
     )
 
 
@@ -86,22 +74,22 @@ def as_matrix(
 ) -> Matrix | None:
     access, width = accesses[0], len(accesses)
     if width == 2 and accesses[1].op == "neg":  # BLAS conjugates only what it transposes
-        matrix = as_matrix([access, accesses[1].args[0]], down, across, batch)
+        matrix = as_matrix([access, accesses[1].operand], down, across, batch)
         return matrix._replace(operation="C") if matrix and matrix.transposed else None
     if not is_in_memory(accesses):
         return None
-    offset = offset_of(access)
+    offset = access.offset
     if any(node.op in ("load", "scalar") or node.is_reducer for node in graph_nodes([offset])):
         return None
-    strides = strides_of(offset)
+    strides = affine(offset).strides
     first, second, between = (joint_stride(strides, axes) for axes in (down, across, batch))
     if first is None or second is None or between is None or between < 0 or strides.keys() != {*down, *across, *batch}:
         return None
-    (start,) = substituted([offset], dict.fromkeys(strides, ZERO))
+    start = at_origin(offset, strides)
     if first == width and volume(down) <= second // width < 2**31:
-        return Matrix(buffer_of(access), start, second // width, between // width)
+        return Matrix(access.buffer, start, second // width, between // width)
     if second == width and volume(across) <= first // width < 2**31:
-        return Matrix(buffer_of(access), start, first // width, between // width, "T")
+        return Matrix(access.buffer, start, first // width, between // width, "T")
     return None
 
 
@@ -116,7 +104,7 @@ def plan_gemm(
     left, right, batch, rows, columns, summed = product
     for axes, guides in ((batch, stores or left), (rows, stores or left), (columns, stores or right), (summed, left)):
         if guides[0].op in ("load", "store"):
-            strides = strides_of(offset_of(guides[0]))
+            strides = affine(guides[0].offset).strides
             axes.sort(key=lambda axis: -abs(strides.get(axis) or 0))  # noqa: B023
     target = as_matrix(stores, columns, rows, batch) if stores else None
     if target.transposed if target else fastest in rows:
@@ -130,7 +118,7 @@ def plan_gemm(
             return matrix
         value = compute("select", compute("eq", part, 0), factor[0], factor[-1]) if within else factor[0]
         copy = steps.materialise(f"{name}_operand", [value], [*batch, *across, *down, *within])[value]
-        return Matrix(buffer_of(copy), ZERO, volume(down), volume([*across, *down]))
+        return Matrix(copy.buffer, ZERO, volume(down), volume([*across, *down]))
 
     # Column-major, the product is computed transposed.
     a, b = operand(right, columns, summed), operand(left, summed, rows)
@@ -173,7 +161,7 @@ def plan_gemm(
         return [reducer("sum", [piece], load) for load in parts_along(partial.load(), part)], []
     if target:
         results, target = (
-            [load_node(LoadInfo(target.buffer), s.args[1]) for s in stores],
+            [load_node(LoadInfo(target.buffer), s.offset) for s in stores],
             target._replace(operation="N"),
         )
     else:

@@ -13,7 +13,7 @@ import math
 
 from ...graph.arithmetic import compute, is_separable
 from ...graph.build import reducer, set_flag_node
-from ...graph.nodes import TRUE, Nest, Node, buffer_of, in_order, is_rectangular, volume
+from ...graph.nodes import TRUE, Nest, Node, in_order, is_rectangular, volume
 from ...graph.rewrite import replaced, substituted
 from ...schedule.nest_stats import NestStats
 from ...schedule.steps import StepList
@@ -38,11 +38,11 @@ def send_product_to_blas(steps: StepList, stats: NestStats) -> bool:
     """Plan the nest with one of its sums of products done first, if one is worth it."""
     nest, budget = stats.nest, steps.budget
     for node in stats.nodes:
-        if node.op != "sum" or node.dtype not in BLAS_LONGEST_SUM or node.args[2] is not TRUE or steps.gate:
+        if node.op != "sum" or node.dtype not in BLAS_LONGEST_SUM or node.mask is not TRUE or steps.gate:
             continue
         if not is_rectangular(node) or node.volatile or not all(axis.exact for axis in node.free):
             continue
-        term, axes = node.args[0], node.detail.axes
+        term, axes = node.term, node.axes
         parts = term.args if is_separable(term) else (term,)  # the halves of a complex product
         products = [as_contraction(part, axes) for part in parts]
         if not all(product and is_blas_sized(steps, nest, product) for product in products):
@@ -63,7 +63,7 @@ def send_product_to_blas(steps: StepList, stats: NestStats) -> bool:
 
 
 def with_other_half(stats: NestStats, half: Node) -> tuple[list[Node], Contraction] | None:
-    if not any(access.is_load and buffer_of(access.node).is_complex for access in stats.accesses):
+    if not any(access.is_load and access.node.buffer.is_complex for access in stats.accesses):
         return None
     return next(filter(None, (as_complex_product(half, other) for other in stats.binders)), None)
 
@@ -71,8 +71,8 @@ def with_other_half(stats: NestStats, half: Node) -> tuple[list[Node], Contracti
 def plan_product_first(steps: StepList, nest: Nest, sums: list[Node], product: Contraction) -> RealParts:
     """`sums` are the product's real part, and its imaginary part if it has one. Gives what stands for them."""
     fastest = next((axis for axis in reversed(nest.outer) if axis in sums[0].free), None)
-    plain = [e for e in nest.effects if e.op == "store" and (e.args[2] is TRUE or e.args[2].op == "support")]
-    stores = [store for node in sums for store in [e for e in plain if e.args[0] is node][:1]]
+    plain = [e for e in nest.effects if e.op == "store" and (e.mask is TRUE or e.mask.op == "support")]
+    stores = [store for node in sums for store in [e for e in plain if e.value is node][:1]]
     results, written = plan_gemm(steps, nest.name, product, stores if len(stores) == len(sums) else [], fastest)
     rest = nest._replace(effects=tuple(effect for effect in nest.effects if effect not in written))
     steps.add(replaced(rest, dict(zip(sums, results, strict=True))))

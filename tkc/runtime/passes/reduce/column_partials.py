@@ -17,7 +17,7 @@ from typing import NamedTuple
 from ...graph.arithmetic import compute, conditions_of, conjoin
 from ...graph.build import binder, rebind, reducer, update_node
 from ...graph.nodes import ZERO, Axis, BinderInfo, Node, graph_nodes, new_node, size_node
-from ...graph.rewrite import transform, with_args
+from ...graph.rewrite import transform, with_fields
 from ...loops.instructions import WARP
 from ...schedule.schedule import UNTILED, Schedule, ceil_div
 from ...schedule.steps import ScratchArray, StepList
@@ -67,7 +67,7 @@ def is_group(schedule: Schedule, axis: Axis) -> bool:
 
 def with_fused_effects(total: Node, effects: Sequence[Node]) -> Node:
     """The sum, whose loop also carries out the effects."""
-    return with_args(total, [total.args[0], new_node("fused_effects", tuple(effects), "bool"), *total.args[2:]])
+    return with_fields(total, position=new_node("fused_effects", tuple(effects), "bool"))
 
 
 class ColumnSums:
@@ -99,9 +99,9 @@ class ColumnSums:
         group = [split.thread for split in rows if split.thread and is_group(self.schedule, split.axis)]
         shares = [piece, *(loop for axis in self.summed if (loop := loop_of[axis]) in grid)]
         shares += [split.thread for split in rows if split.thread and split.thread not in group]
-        self.partials = [ScratchArray(f"{self.name}_partial", e.args[0], [*shares, *self.columns]) for e in sum_effects]
+        self.partials = [ScratchArray(f"{self.name}_partial", e.value, [*shares, *self.columns]) for e in sum_effects]
         place = [*shares, *(splits[axis].index if axis in splits else axis for axis in self.columns)]
-        kept = [axis for axis in sum_effects[0].detail.axes if axis not in parts]
+        kept = [axis for axis in sum_effects[0].axes if axis not in parts]
         if inside or any(axis.kind == "loop" for axis in kept):
             effects = self.added_in_memory(sum_effects, others, parts, fresh, kept, place)
             effects = [under([row, *inside], [axis.count for axis in (row, *inside)], effect) for effect in effects]
@@ -141,8 +141,8 @@ class ColumnSums:
             total, mask = summed_over(effect, summed, fresh, [])
             updates.append(rebind(update_node("sum", array.buffer, array.offset(place), total, mask), kept))
         loop = next((axis for axis in kept if axis.kind == "loop"), None)
-        sums = [node for node in graph_nodes(others) if node.op == "sum" and node.detail.axes[0] is loop]
-        if not sums or any(loop in effect.detail.axes for effect in others):
+        sums = [node for node in graph_nodes(others) if node.op == "sum" and node.axes[0] is loop]
+        if not sums or any(loop in effect.axes for effect in others):
             return [*others, *updates]
         beside = [rebind(update, [axis for axis in kept if axis is not loop]) for update in updates]
         return list(transform(others, given={sums[0]: with_fused_effects(sums[0], beside)}))
@@ -151,9 +151,9 @@ class ColumnSums:
 def summed_over(effect: Node, axes: Sequence[Axis], fresh: Node, fused: Sequence[Node]) -> tuple[Node, Node]:
     """The sum of what the effect collects, and whether it is this thread's to write. Without rows it is 0."""
     own = tuple(axis for axis in axes if axis.kind not in ("lanes", "threads"))
-    total = binder("sum", BinderInfo(own), effect.args[0], ZERO, fresh)
+    total = binder("sum", BinderInfo(own), effect.value, ZERO, fresh)
     total = reducer(
         "sum", [axis for axis in axes if axis not in own], with_fused_effects(total, fused) if fused else total
     )
     of_rows = conditions_of(fresh)
-    return total, conjoin(*(condition for condition in conditions_of(effect.args[2]) if condition not in of_rows))
+    return total, conjoin(*(condition for condition in conditions_of(effect.mask) if condition not in of_rows))

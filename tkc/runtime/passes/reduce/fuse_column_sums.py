@@ -62,10 +62,10 @@ def plan_fused_pair(steps: StepList, first: Nest, second: Nest) -> bool:
     fusion = max(fusions, key=lambda fusion: shared_work(steps, fusion), default=None)
     if not fusion or not shared_work(steps, fusion) or repeated_values(steps, stats := steps.stats(fusion.row_nest)):
         return False
-    if any(effect.detail.axes for effect in fusion.row_nest.effects) and not keeps_rows_together(steps, stats):
+    if any(effect.axes for effect in fusion.row_nest.effects) and not keeps_rows_together(steps, stats):
         return fusion.row_nest is nests[0] and plan_after_split(steps, fusion.row_nest, second)
     if fusion.sum_nest is nests[0] and reads_of(fusion.row_nest) & {
-        effect.detail.target for effect in fusion.sum_nest.effects
+        effect.buffer for effect in fusion.sum_nest.effects
     }:
         return False
     speculation = MulzSpeculation(steps, [steps.stats(nest) for nest in fusion[:2]])
@@ -78,8 +78,8 @@ def plan_fused_pair(steps: StepList, first: Nest, second: Nest) -> bool:
 
 def plan_after_split(steps: StepList, row_nest: Nest, sum_nest: Nest) -> bool:
     """The rider goes with the rows, once they are a nest of their own."""
-    rows = [effect for effect in row_nest.effects if effect.detail.axes]
-    if len({effect.detail.axes for effect in rows}) > 1 or any(map(is_long_reducer, row_constants(rows, row_nest)[1])):
+    rows = [effect for effect in row_nest.effects if effect.axes]
+    if len({effect.axes for effect in rows}) > 1 or any(map(is_long_reducer, row_constants(rows, row_nest)[1])):
         return False
     (flat,) = nests_of_rows(steps, row_nest, rows)
     values = repeated_values(steps, steps.stats(flat))
@@ -93,48 +93,48 @@ def plan_after_split(steps: StepList, row_nest: Nest, sum_nest: Nest) -> bool:
 
 def plan_fused_with_own_sums(steps: StepList, nest: Nest) -> bool:
     """Likewise for a nest that has both, as an elementwise gradient and that of its bias are."""
-    rows = [effect for effect in nest.effects if effect.detail.axes]
-    sums = [effect for effect in nest.effects if not effect.detail.axes]
-    if not sums or len({effect.detail.axes for effect in rows}) != 1 or any(map(is_long_reducer, graph_nodes(rows))):
+    rows = [effect for effect in nest.effects if effect.axes]
+    sums = [effect for effect in nest.effects if not effect.axes]
+    if not sums or len({effect.axes for effect in rows}) != 1 or any(map(is_long_reducer, graph_nodes(rows))):
         return False
     if not is_plain_definition(nest):
         return False
-    fresh = {axis: axis.twin() for axis in (*rows[0].detail.axes, *nest.outer)}
+    fresh = {axis: axis.twin() for axis in (*rows[0].axes, *nest.outer)}
     row_nest = Nest(nest.name, tuple(fresh.values()), substituted([rebind(effect, ()) for effect in rows], fresh))
     return plan_fused_pair(steps, row_nest, nest._replace(effects=tuple(sums)))
 
 
 def is_plain_definition(nest: Nest) -> bool:
-    binders = [node for node in graph_nodes(nest.effects) if isinstance(node.detail, BinderInfo)]
+    binders = [node for node in graph_nodes(nest.effects) if node.is_binder]
     is_stored = all(effect.op == "store" and not effect.volatile for effect in nest.effects)
     # A short ordered sum within a term moves with it, whole.
     in_terms = [node for node in binders if node.op == "sum" and not node.free <= set(nest.outer)]
-    whole = [node for node in in_terms if not is_long_reducer(node) and all(axis.exact for axis in node.detail.axes)]
+    whole = [node for node in in_terms if not is_long_reducer(node) and all(axis.exact for axis in node.axes)]
     are_boxes = all(is_rectangular(node) or node in whole for node in binders)
     return is_stored and are_boxes and all(axis.extent for axis in nest.outer)
 
 
 def reads_of(nest: Nest) -> set[object]:
-    return {node.detail.buffer for node in graph_nodes(nest.effects) if node.op == "load"}
+    return {node.buffer for node in graph_nodes(nest.effects) if node.op == "load"}
 
 
 def flattened(steps: StepList, nest: Nest) -> Nest:
     """With a store for each point of its short axes."""
     limit = steps.tuning.short_column_axis
     short = [axis for axis in nest.outer if axis.extent <= limit]
-    if volume(short) * sum(volume(e.detail.axes) for e in nest.effects if volume(e.detail.axes) <= limit) > 64:
+    if volume(short) * sum(volume(e.axes) for e in nest.effects if volume(e.axes) <= limit) > 64:
         short = []
-    effects = tuple(rebind(effect, [*short, *effect.detail.axes]) for effect in nest.effects)
+    effects = tuple(rebind(effect, [*short, *effect.axes]) for effect in nest.effects)
     nest = Nest(nest.name, tuple(axis for axis in nest.outer if axis not in short), effects)
     nest = with_short_rows_unrolled(nest, limit * volume(short))
 
     def spelled_out(node: Node) -> Node:
         """So that its terms are the same nodes as those of the other nest's points."""
-        is_short_sum = node.op == "sum" and node.args[2] is TRUE and volume(node.detail.axes) <= limit
-        if not is_short_sum or len(node.detail.axes) > 1 or not any(n.is_reducer for n in graph_nodes(node.args)):
+        is_short_sum = node.op == "sum" and node.mask is TRUE and volume(node.axes) <= limit
+        if not is_short_sum or len(node.axes) > 1 or not any(n.is_reducer for n in graph_nodes(node.args)):
             return node
-        (axis,) = node.detail.axes
-        terms = [substituted(node.args[:1], {axis: constant(n)})[0] for n in range(axis.extent)]
+        (axis,) = node.axes
+        terms = [substituted([node.term], {axis: constant(n)})[0] for n in range(axis.extent)]
         return reduce(partial(compute, "add"), terms) if node.free <= set(nest.outer) else node
 
     return with_axes_tidied(nest._replace(effects=transform(nest.effects, spelled_out)))
@@ -143,28 +143,26 @@ def flattened(steps: StepList, nest: Nest) -> Nest:
 def column_sums(sum_nest: Nest) -> list[Node]:
     """Its outermost sums over the longest axes."""
     top = [node for node in graph_nodes(sum_nest.effects) if node.is_reducer and node.free <= set(sum_nest.outer)]
-    axes = max((node.detail.axes for node in top), key=volume, default=())
-    return [node for node in top if node.detail.axes == axes]
+    axes = max((node.axes for node in top), key=volume, default=())
+    return [node for node in top if node.axes == axes]
 
 
 def fusions_of(steps: StepList, row_nest: Nest, sum_nest: Nest) -> Iterator[Fusion]:
     """Each way in which the rider sums along some of the host's parallel axes, and keeps the others and one row's."""
     sums = column_sums(sum_nest)
-    if not 0 < len(sums) <= steps.tuning.most_fused_sums or any(effect.detail.axes for effect in sum_nest.effects):
+    if not 0 < len(sums) <= steps.tuning.most_fused_sums or any(effect.axes for effect in sum_nest.effects):
         return
     others = [node for node in graph_nodes(sum_nest.effects) if is_long_reducer(node) and node not in sums]
     if others or any(node.op != "sum" or not set(sums).isdisjoint(graph_nodes(node.args)) for node in sums):
         return
-    own = [*sums[0].detail.axes, *sum_nest.outer]
-    binders = [node for node in graph_nodes(row_nest.effects) if isinstance(node.detail, BinderInfo)]
-    rows = [
-        node.detail.axes for node in binders[::-1] if len(node.detail.axes) == 1 and node.free <= set(row_nest.outer)
-    ]
+    own = [*sums[0].axes, *sum_nest.outer]
+    binders = [node for node in graph_nodes(row_nest.effects) if node.is_binder]
+    rows = [node.axes for node in binders[::-1] if len(node.axes) == 1 and node.free <= set(row_nest.outer)]
     for row in dict.fromkeys([(), *rows]):
         theirs = [*row_nest.outer, *row]
         for order in permutations(theirs) if len(theirs) == len(own) <= 4 else ():
             places = dict(zip(own, order, strict=True))
-            is_summed_in_parallel = all(places[axis] in row_nest.outer for axis in sums[0].detail.axes)
+            is_summed_in_parallel = all(places[axis] in row_nest.outer for axis in sums[0].axes)
             if is_summed_in_parallel and all(axis.extent == place.extent for axis, place in places.items()):
                 yield Fusion(row_nest, sum_nest, places)
 
@@ -173,30 +171,30 @@ def terms_in_row_nest(fusion: Fusion) -> tuple[Node, ...]:
     """The term and the mask of each sum in turn, made of the host's own values where it has them."""
     own = [node for node in graph_nodes(fusion.row_nest.effects) if node.is_reducer and not is_long_reducer(node)]
     known = {(node.free, structure_of(node, in_order(node.free))): node for node in own}
-    stored = {(e.detail.target, e.args[1]): e.args[0] for e in fusion.row_nest.effects if e.args[2] is TRUE}
+    stored = {(e.buffer, e.offset): e.value for e in fusion.row_nest.effects if e.mask is TRUE}
 
     def rule(node: Node) -> Node:
         if node.is_reducer:
             return known.get((node.free, structure_of(node, in_order(node.free))), node)
-        is_whole_read = node.op == "load" and node.args[1] is TRUE
-        return stored.get((node.detail.buffer, node.args[0]), node) if is_whole_read else node
+        is_whole_read = node.op == "load" and node.mask is TRUE
+        return stored.get((node.buffer, node.offset), node) if is_whole_read else node
 
-    parts = [part for node in column_sums(fusion.sum_nest) for part in (node.args[0], node.args[2])]
+    parts = [part for node in column_sums(fusion.sum_nest) for part in (node.term, node.mask)]
     return transform(substituted(parts, fusion.places), rule)
 
 
 def shared_work(steps: StepList, fusion: Fusion) -> float:
     """For each term, in additions. It is 0 unless the terms are costly or come from memory, and all can be had."""
     terms, everywhere = list(graph_nodes(terms_in_row_nest(fusion))), frozenset(fusion.places.values())
-    written = {effect.detail.target for effect in fusion.row_nest.effects}
+    written = {effect.buffer for effect in fusion.row_nest.effects}
     row = everywhere.difference(fusion.row_nest.outer)
-    if any(node.op == "load" and node.detail.buffer in written for node in terms):
+    if any(node.op == "load" and node.buffer in written for node in terms):
         return 0
     if any(is_long_reducer(node) for node in terms) and row.isdisjoint(
-        a for e in fusion.row_nest.effects for a in e.detail.axes
+        a for e in fusion.row_nest.effects for a in e.axes
     ):
         return 0
-    if any(node.is_reducer and row.intersection(node.detail.axes) for node in terms):
+    if any(node.is_reducer and row.intersection(node.axes) for node in terms):
         return 0
     theirs = set(graph_nodes(fusion.row_nest.effects))
     shared = [node for node in terms if node in theirs and node.free >= everywhere]
@@ -219,7 +217,7 @@ def joint_nest(fusion: Fusion) -> Nest:
 
 def axes_of(fusion: Fusion) -> tuple[Sequence[Axis], Sequence[Axis]]:
     """Of the host: those that are summed over, and the columns."""
-    summed = column_sums(fusion.sum_nest)[0].detail.axes
+    summed = column_sums(fusion.sum_nest)[0].axes
     return [fusion.places[axis] for axis in summed], [fusion.places[axis] for axis in fusion.sum_nest.outer]
 
 

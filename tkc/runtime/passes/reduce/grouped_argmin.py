@@ -23,12 +23,12 @@ def with_winners_found_in_groups(steps: StepList, stats: NestStats) -> Nest:
     streamed = {axis for access in stats.accesses if access.is_load and access.is_streamed for axis in access.strides}
     grouped: dict[Node, Node] = {}
     for node in stats.top:
-        if not node.op.startswith("arg") or node.args[2] is not TRUE or node.volatile or len(node.detail.axes) > 1:
+        if not node.is_arg_reducer or node.mask is not TRUE or node.volatile or len(node.axes) > 1:
             continue
-        (axis,), (term, position) = node.detail.axes, node.args[:2]
+        (axis,), (term, position) = node.axes, (node.term, node.position)
         if not axis.exact or axis.extent < fewest or not steps.decide("group_argmin", stats.nest, axis not in streamed):
             continue
-        group, member = Axis(f"{axis.detail} group", ceil_div(axis.extent, size)), Axis(axis.detail, size)
+        group, member = Axis(f"{axis.name} group", ceil_div(axis.extent, size)), Axis(axis.name, size)
 
         def first_of(number: Node, axis: Axis = axis) -> Node:
             """The last group overlaps the one before, which wins any tie with it."""
@@ -36,7 +36,7 @@ def with_winners_found_in_groups(steps: StepList, stats: NestStats) -> Nest:
             return compute("min", start, compute("sub", axis.count, size)) if axis.extent % size else start
 
         (each,) = substituted([term], {axis: compute("add", first_of(group), member)})
-        winner = reducer(node.op, [group], reducer(node.op[3:], [member], each), position=group)
+        winner = reducer(node.op, [group], reducer(node.op.removeprefix("arg"), [member], each), position=group)
         again = member.twin()
         rival, place = substituted([term, position], {axis: compute("add", first_of(winner), again)})
         grouped |= {node: reducer(node.op, [again], rival, position=place), winning_value(node): winning_value(winner)}

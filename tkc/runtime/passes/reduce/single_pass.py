@@ -45,14 +45,14 @@ class DependentReducers(NamedTuple):
 
 
 def dependent_reducers(stats: NestStats) -> DependentReducers | None:
-    plain = [n for n in stats.top if is_long_reducer(n) and is_rectangular(n) and n.args[2] is TRUE and not n.volatile]
+    plain = [n for n in stats.top if is_long_reducer(n) and is_rectangular(n) and n.mask is TRUE and not n.volatile]
     for second in (node for node in plain if node.op == "sum" and "float" in node.dtype):
-        term = second.args[0]
-        op = "max" if term.op == "exp" else "sum" if term.op == "mul" and term.args[0] is term.args[1] else None
-        gap = difference_in(term.args[0]) if op == "max" else term.args[0] if op else None
+        term = second.term
+        op = "max" if term.op == "exp" else "sum" if term.op == "mul" and term.left is term.right else None
+        gap = difference_in(term.operand) if op == "max" else term.left if op else None
         if op and gap and gap.op == "sub":
             value, centre = gap.args
-            first = reducer(op, second.detail.axes, value)
+            first = reducer(op, second.axes, value)
             if first in plain and first in graph_nodes([centre]) and is_own_centre(centre, first):
                 return DependentReducers(first, second, centre)
     return None
@@ -65,24 +65,24 @@ def careful_difference(a: Node, b: Node) -> Node:
 
 def difference_in(gap: Node) -> Node:
     """The plain difference, if `gap` is a careful one."""
-    is_careful = gap.op == "select" and gap.args[1].op == "sub" and gap is careful_difference(*gap.args[1].args)
-    return gap.args[1] if is_careful else gap
+    is_careful = gap.op == "select" and gap.then.op == "sub" and gap is careful_difference(*gap.then.args)
+    return gap.then if is_careful else gap
 
 
 def is_own_centre(centre: Node, first: Node) -> bool:
     """The mean, or the peak, which may have been replaced where it is not finite."""
-    if not centre.free.isdisjoint(first.detail.axes):
+    if not centre.free.isdisjoint(first.axes):
         return False
     if first.op == "max":
-        return centre is first or (centre.op == "select" and centre.args[1] is first and centre.args[2].op == "const")
-    count = centre.args[1] if centre.op == "div" and centre.args[0] is first else first
-    return count.op == "cast" and count.args[0].low == count.args[0].high == volume(first.detail.axes)
+        return centre is first or (centre.op == "select" and centre.then is first and centre.otherwise.op == "const")
+    count = centre.right if centre.op == "div" and centre.left is first else first
+    return count.op == "cast" and count.operand.low == count.operand.high == volume(first.axes)
 
 
 def plan_single_pass(steps: StepList, stats: NestStats) -> bool:
     if len(stats.top) < 2 or not (reducers := dependent_reducers(stats)):
         return False
-    axes, below = reducers.first.detail.axes, set(graph_nodes(reducers.first.args))
+    axes, below = reducers.first.axes, set(graph_nodes(reducers.first.args))
     accesses = [
         access
         for access in stats.accesses
@@ -108,13 +108,13 @@ def merged_pieces(
 ) -> dict[Node, Node]:
     """What stands for the two reducers. The last piece overlaps the one before, whose terms it leaves out."""
     first, second, centre = reducers
-    *others, axis = first.detail.axes
-    piece, member = Axis("piece", ceil_div(axis.extent, length)), Axis(axis.detail, length)
+    *others, axis = first.axes
+    piece, member = Axis("piece", ceil_div(axis.extent, length)), Axis(axis.name, length)
     size, dtype = size_node(("length", member), length), first.dtype
     own_start = compute("mul", piece, size)
     start = compute("min", own_start, compute("sub", axis.count, size)) if axis.extent % length else own_start
     place = compute("add", start, member)
-    (term,) = substituted(first.args[:1], {axis: place})
+    (term,) = substituted([first.term], {axis: place})
     mask = compute("ge", place, own_start) if axis.extent % length else TRUE
     count = convert(compute("min", compute("sub", axis.count, own_start), size), dtype)
     own = reducer(first.op, [member], term, mask)
@@ -129,8 +129,8 @@ def merged_pieces(
 
     if first.op == "max":
         minus: Callable[..., Node]
-        exponential = second.args[0]
-        if exponential.args[0].op == "sub":
+        exponential = second.term
+        if exponential.operand.op == "sub":
             is_finite = compute("lt", compute("abs", own), constant(math.inf, dtype))
             shift, minus = compute("select", is_finite, own, constant(0, dtype)), partial(compute, "sub")
         else:

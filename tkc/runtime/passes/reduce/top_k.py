@@ -25,10 +25,10 @@ def with_ranks_resolved(steps: StepList, nest: Nest) -> Nest:
         nodes = [node for node in graph_nodes(nest.effects) if node.op == "ranked"]
         if not nodes:
             return nest
-        winner = nodes[0].args[0]
-        asked = [node for node in nodes if node.args[0] is winner]
-        terms = math.prod(axis.extent for axis in winner.detail.axes)
-        count = max(min(max(node.args[1].high for node in asked) + 1, terms), 1)
+        winner = nodes[0].winner
+        asked = [node for node in nodes if node.winner is winner]
+        terms = math.prod(axis.extent for axis in winner.axes)
+        count = max(min(max(node.rank.high for node in asked) + 1, terms), 1)
         if winner.volatile or max([count, *(axis.extent for axis in winner.free)]) > 2**40:
             nest = replaced(nest, {node: ranked_by_counting(node) for node in asked})
             continue
@@ -37,7 +37,7 @@ def with_ranks_resolved(steps: StepList, nest: Nest) -> Nest:
 
 
 def looked_up(node: Node, values: ScratchArray, positions: ScratchArray, count: int) -> Node:
-    winner, rank = node.args
+    winner, rank = node.winner, node.rank
     array = values if node.detail == "value" else positions
     exists = conjoin(compute("ge", rank, 0), compute("lt", rank, size_node(("ranks", array), count)))
     found = array.load([compute("select", exists, rank, 0), *array.axes[1:]])
@@ -61,15 +61,15 @@ def precedes(op: str, a: Node, a_position: Node, b: Node, b_position: Node) -> N
 
 def ranked_by_counting(node: Node) -> Node:
     """Quadratic, for the rows of a ragged range or a scan, whose lists have no place in memory."""
-    winner, rank = node.args
-    value, position, mask, *counts = winner.args
-    others = {axis: Axis(axis.detail, axis.extent, exact=axis.exact) for axis in winner.detail.axes}
+    winner, rank = node.winner, node.rank
+    value, position, mask, counts = winner.value, winner.position, winner.mask, winner.counts
+    others = {axis: Axis(axis.name, axis.extent, exact=axis.exact) for axis in winner.axes}
     rival, rival_position, rival_mask, *rival_counts = substituted(winner.args, others)
     ahead = conjoin(rival_mask, precedes(winner.op, rival, rival_position, value, position))
     place = binder("sum", BinderInfo(tuple(others.values())), constant(1), ZERO, ahead, rival_counts)
     chosen = conjoin(mask, compute("eq", place, unless_nan(winning_value(winner), ZERO, rank)))
     if node.detail == "value":
-        return binder(winner.op[3:], winner.detail, value, ZERO, chosen, counts)
+        return binder(winner.op.removeprefix("arg"), winner.detail, value, ZERO, chosen, counts)
     return binder(winner.op, winner.detail, value, position, chosen, counts)
 
 
@@ -94,10 +94,10 @@ def sorted_best(
         for rank in range(kept):
             place = [compute("add", first, rank), *free]
             for part, array in enumerate((values, positions)):
-                over = winner.detail._replace(target=kept, combine=winner.op, part=2 * rank + part)
-                mask = conjoin(winner.args[2], remaining)
+                over = winner.detail._replace(ranks=kept, combine=winner.op, part=2 * rank + part)
+                mask = conjoin(winner.mask, remaining)
                 effects.append(
-                    array.store(binder("ranks", over, winner.args[0], winner.args[1], mask, winner.args[3:]), place)
+                    array.store(binder("ranks", over, winner.term, winner.position, mask, winner.counts), place)
                 )
         fresh = {axis: axis.twin() for axis in free}
         steps.add(Nest(name, tuple(fresh.values()), substituted(effects, fresh)))
@@ -108,23 +108,24 @@ def sorted_best(
             first = compute("mul", compute("add", number, 1), kept)
             value, position = (array.load([compute("sub", first, 1), *free]) for array in (values, positions))
             plan_pass(
-                first, conjoin(compute("ge", position, 0), precedes(winner.op, value, position, *winner.args[:2]))
+                first,
+                conjoin(compute("ge", position, 0), precedes(winner.op, value, position, winner.term, winner.position)),
             )
     return values, positions
 
 
 def among_best_groups(steps: StepList, name: str, winner: Node, kept: int) -> Node | None:
     """The best terms lie in the groups with the best extremes, which cost no more than a minimum to find."""
-    (axis, *others), (term, position, mask) = winner.detail.axes, winner.args[:3]
+    (axis, *others), (term, position, mask) = winner.axes, (winner.term, winner.position, winner.mask)
     size, fewest = steps.tuning.rank_group, steps.tuning.groups_a_rank
     if any(n.op == "load" and n.free >= term.free for n in graph_nodes([term])):
         size = min(size, steps.tuning.rank_group_of_reads)  # the rows of all threads must fit the cache
     count = axis.extent // size
     if others or not axis.exact or mask is not TRUE or count < fewest * kept:
         return None
-    group, member = Axis(f"{axis.detail} group", count), Axis(axis.detail, size)
+    group, member = Axis(f"{axis.name} group", count), Axis(axis.name, size)
     (each,) = substituted([term], {axis: compute("add", compute("mul", group, size), member)})
-    ranked = reducer(winner.op, [group], reducer(winner.op[3:], [member], each), position=group)
+    ranked = reducer(winner.op, [group], reducer(winner.op.removeprefix("arg"), [member], each), position=group)
     _, best = sorted_best(steps, name, ranked, kept, is_costly=True)
     rank = best.axes[0].twin()
     # In the order of their positions, since that settles ties. The terms that fill no group come last.
@@ -140,7 +141,7 @@ def among_best_groups(steps: StepList, name: str, winner: Node, kept: int) -> No
 
 def among_finalists(steps: StepList, name: str, winner: Node, kept: int, is_costly: bool) -> Node:
     """Where there are too few lists to keep the machine busy, rank pieces of the range first."""
-    axis = winner.detail.axes[0]
+    axis = winner.axes[0]
     shortest = steps.tuning.ranked_piece[is_costly] * kept
     pieces = min(steps.tuning.enough_rankings * (4 if is_costly else 1) // volume(winner.free), axis.extent // shortest)
     if pieces < 2 or not axis.exact:

@@ -22,7 +22,6 @@ from ...graph.build import load_node, rebind
 from ...graph.nodes import (
     TRUE,
     Axis,
-    BinderInfo,
     LoadInfo,
     Nest,
     Node,
@@ -58,7 +57,7 @@ def is_shareable(nest: Nest) -> bool:
 
 
 def binders_of(axis: Axis, roots: Iterable[Node]) -> list[Node]:
-    return [node for node in graph_nodes(roots) if isinstance(node.detail, BinderInfo) and axis in node.detail.axes]
+    return [node for node in graph_nodes(roots) if node.is_binder and axis in node.axes]
 
 
 def costly_parts(steps: StepList, stats: NestStats) -> list[Node]:
@@ -76,13 +75,13 @@ def costly_parts(steps: StepList, stats: NestStats) -> list[Node]:
 def with_prologue_planned(steps: StepList, stats: NestStats) -> NestStats:
     """Sums that need no costly value come first, so that this nest reads them just as the later ones do."""
     nest, costly = stats.nest, set(costly_parts(steps, stats))
-    below = {effect: list(graph_nodes([effect])) for effect in nest.effects if costly and not effect.detail.axes}
+    below = {effect: list(graph_nodes([effect])) for effect in nest.effects if costly and not effect.axes}
     early = [e for e, nodes in below.items() if costly.isdisjoint(nodes) and any(map(is_long_reducer, nodes))]
     if not early:
         return stats
     steps.add(nest._replace(effects=tuple(early)))
-    whole = [store for store in early if store.args[2] is TRUE and store.args[0].dtype in ("float32", "float64")]
-    loads = {store.args[0]: load_node(LoadInfo(store.detail.target), store.args[1]) for store in whole}
+    whole = [store for store in early if store.mask is TRUE and store.value.dtype in ("float32", "float64")]
+    loads = {store.value: load_node(LoadInfo(store.buffer), store.offset) for store in whole}
     rest = nest._replace(effects=tuple(effect for effect in nest.effects if effect not in early))
     return steps.stats(replaced(rest, loads))
 
@@ -137,10 +136,10 @@ def may_follow(one: Sharer, earlier: Sequence[Sharer]) -> bool:
                 return False
     stores = [(other, effect) for other in earlier for effect in other.nest.effects]
     return all(
-        other is first and structure_of(load.args[0], one.axes) == structure_of(store.args[1], first.axes)
+        other is first and structure_of(load.offset, one.axes) == structure_of(store.offset, first.axes)
         for load in graph_nodes(one.nest.effects)
         for other, store in stores
-        if load.op == "load" and load.detail.buffer is store.detail.target
+        if load.op == "load" and load.buffer is store.buffer
     )
 
 
@@ -206,8 +205,8 @@ def within_panel(one: Sharer, place: int, panel: Panel) -> Sharer:
         return tuple(row if other is axis else other for other in axes)
 
     def rule(node: Node) -> Node:
-        is_bound = isinstance(node.detail, BinderInfo) and axis in node.detail.axes and axis not in one.nest.outer
-        return rebind(node, renamed(node.detail.axes)) if is_bound else node
+        is_bound = node.is_binder and axis in node.axes and axis not in one.nest.outer
+        return rebind(node, renamed(node.axes)) if is_bound else node
 
     roots, position = [*one.values, *one.nest.effects], {axis: compute("add", panel.start, row)}
     moved = substituted(roots, position) if axis in one.nest.outer else transform(roots, rule, position)

@@ -8,7 +8,7 @@ mask does not depend. The nest does not write the array.
 
 from __future__ import annotations
 
-from ...graph.affine import strides_of
+from ...graph.affine import affine
 from ...graph.arithmetic import compute, conjoin
 from ...graph.build import load_node
 from ...graph.nodes import ZERO, Axis, Nest, Node, graph_nodes, size_node, volume
@@ -24,7 +24,7 @@ def with_picked_rows_contiguous(steps: StepList, stats: NestStats) -> Nest:
     loads: dict[Node, Node] = {}
     for access in (access for access in stats.accesses if access.is_load and not access.node.volatile):
         reads = volume(access.loops)
-        is_worth_it = reads * access.itemsize >= access.node.detail.buffer.nbytes and steps.is_worthwhile(reads, 0.2)
+        is_worth_it = reads * access.itemsize >= access.node.buffer.nbytes and steps.is_worthwhile(reads, 0.2)
         if is_worth_it and (row := far_row(access.node)):
             loads[access.node] = from_copy(steps, stats.nest.name, access.node, *row)
     return replaced(stats.nest, loads)
@@ -32,8 +32,8 @@ def with_picked_rows_contiguous(steps: StepList, stats: NestStats) -> Nest:
 
 def far_row(load: Node) -> tuple[Axis, int] | None:
     """The one axis of a picked row and its stride, if that is longer than the way from the first row to the last."""
-    (offset, mask), buffer = load.args, load.detail.buffer
-    linear = [(axis, stride) for axis, stride in strides_of(offset).items() if stride]
+    offset, mask, buffer = load.offset, load.mask, load.buffer
+    linear = [(axis, stride) for axis, stride in affine(offset).strides.items() if stride]
     if len(linear) != 1 or not any(node.op == "load" for node in graph_nodes([offset])):
         return None
     axis, stride = linear[0]
@@ -43,11 +43,11 @@ def far_row(load: Node) -> tuple[Axis, int] | None:
 
 
 def from_copy(steps: StepList, name: str, load: Node, axis: Axis, stride: int) -> Node:
-    (offset, mask), buffer = load.args, load.detail.buffer
+    offset, mask, buffer = load.offset, load.mask, load.buffer
     first, pitch = size_node((buffer, "first"), buffer.first), size_node((buffer, "stride"), stride)
     row, column = Axis("row", buffer.last - buffer.first - stride * (axis.extent - 1) + 1), axis.twin()
     element = load_node(load.detail, compute("add", compute("add", first, row), compute("mul", column, pitch)))
     copy = steps.materialise(f"{name}_rows", [element], [row, column])[element]
     picked = compute("sub", substituted([offset], {axis: ZERO})[0], first)
     inside = conjoin(mask, compute("ge", picked, 0), compute("lt", picked, row.count))
-    return load_node(copy.detail, substituted(copy.args[:1], {row: picked, column: axis})[0], inside)
+    return load_node(copy.detail, substituted([copy.offset], {row: picked, column: axis})[0], inside)

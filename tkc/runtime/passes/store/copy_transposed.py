@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...graph.nodes import Axis, Buffer, Nest, buffer_of
+from ...graph.nodes import Axis, Buffer, Nest
 from ...schedule.nest_stats import AccessStats
 from ...schedule.target import Target
 from ...trace.tracer import Tensor
@@ -32,9 +32,9 @@ def often_read_transposed(tensors: Sequence[Tensor], nests: Sequence[Nest], targ
     passes: dict[Buffer, set[frozenset[Axis]]] = {buffer: set() for buffer in slots}
     for nest in nests if slots else ():
         accesses = [access for access in target.stats(nest).accesses if access.is_streamed]
-        others = [access for access in accesses if buffer_of(access.node) not in slots]
-        for access in (access for access in accesses if buffer_of(access.node) in slots):
+        others = [access for access in accesses if access.node.buffer not in slots]
+        for access in (access for access in accesses if access.node.buffer in slots):
             alike = (other for other in others if other.strides.keys() == access.strides.keys())
             if any(fastest_axis(other) is not fastest_axis(access) for other in alike):
-                passes[buffer_of(access.node)].add(frozenset(access.strides))
+                passes[access.node.buffer].add(frozenset(access.strides))
     return {slots[buffer] for buffer, loops in passes.items() if len(loops) > 1}

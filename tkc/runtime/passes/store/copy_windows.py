@@ -8,10 +8,9 @@ gaps. It checks no subscript, and the nest does not write its array.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from itertools import permutations
 
-from ...graph.affine import strides_of
+from ...graph.affine import affine, largest_linear_parts
 from ...graph.arithmetic import compute
 from ...graph.nodes import TRUE, ZERO, Axis, Node, graph_nodes, in_order, volume
 from ...graph.rewrite import replaced, substituted
@@ -19,18 +18,9 @@ from ...schedule.nest_stats import AccessStats, NestStats
 from ...schedule.steps import StepList
 
 
-def linear_parts(roots: Sequence[Node]) -> Iterator[dict[Axis, int | None]]:
-    """The strides of the largest linear expressions."""
-
-    def is_linear(node: Node) -> bool:
-        return node.dtype == "int64" and None not in strides_of(node).values()
-
-    return (strides_of(node) for node in graph_nodes(roots, lambda node: not is_linear(node)) if is_linear(node))
-
-
 def sliding_pair(load: Node) -> tuple[Axis, Axis, int] | None:
     """Two axes that the read knows only as `first + ratio * second`, which meets some values more than once."""
-    parts = list(linear_parts(load.args))
+    parts = [part.strides for part in largest_linear_parts(load.args)]
     for first, second in permutations(in_order(load.free), 2):
         strides = [(part.get(first) or 0, part.get(second) or 0) for part in parts]
         ratio = next((far // near for near, far in strides if near), 0)
@@ -46,7 +36,7 @@ def bordered(access: AccessStats) -> tuple[Node, dict[Axis, Node]]:
     while load.op == "load" and (pair := sliding_pair(load)):
         first, second, ratio = pair
         start = ZERO if ratio > 0 else compute("sub", second.count, 1)
-        whole = Axis(first.detail, first.extent + abs(ratio) * (second.extent - 1))
+        whole = Axis(first.name, first.extent + abs(ratio) * (second.extent - 1))
         (load,) = substituted([load], {first: whole, second: start})
         shift = compute("mul", compute("sub", positions.pop(second, second), start), ratio)
         positions[whole] = compute("add", positions.pop(first, first), shift)
@@ -58,8 +48,8 @@ def copy_windowed_arrays(steps: StepList, stats: NestStats) -> bool:
     for access in stats.accesses:
         if not access.is_plain or steps.gate or not all(axis.exact for axis in access.node.free):
             continue
-        is_bent = None in strides_of(access.node.args[0]).values()
-        is_masked = access.node.args[1] is not TRUE and steps.tuning.copies_masked_windows
+        is_bent = not affine(access.node.offset).is_linear
+        is_masked = access.node.mask is not TRUE and steps.tuning.copies_masked_windows
         if not (is_bent or is_masked) or any(node.op == "check" for node in graph_nodes(access.node.args)):
             continue
         load, positions = bordered(access)
@@ -67,7 +57,7 @@ def copy_windowed_arrays(steps: StepList, stats: NestStats) -> bool:
         reads = steps.tuning.least_window_reads
         is_worth_it = volume(access.loops) >= reads * size and steps.is_worthwhile(size, 0.02)
         if positions and load.op == "load" and is_worth_it and size * access.itemsize <= 2 * steps.budget:
-            strides = strides_of(load.args[0], roughly=True)
+            strides = affine(load.offset).rough_strides
             axes = sorted(in_order(load.free), key=lambda axis: -abs(strides.get(axis) or 0))
             copy = steps.materialise(f"{stats.nest.name}_bordered", [load], axes)[load]
             steps.add(replaced(stats.nest, {access.node: substituted([copy], positions)[0]}))

@@ -14,8 +14,8 @@ import math
 from collections.abc import Container
 from functools import partial
 
-from ...graph.affine import strides_of
-from ...graph.nodes import EFFECTS, SMALL_EXTENT, Axis, BinderInfo, Node, graph_nodes, in_order, is_long_reducer, volume
+from ...graph.affine import Strides, affine
+from ...graph.nodes import EFFECTS, SMALL_EXTENT, Axis, Node, graph_nodes, in_order, is_long_reducer, volume
 from ...graph.rewrite import replaced
 from ...graph.triangular import needed_where, support_of
 from ...schedule.nest_stats import NestStats, operation_cost
@@ -42,8 +42,7 @@ def stored_bytes(node: Node) -> int:
 def least_work(node: Node) -> float:
     """To compute `node` everywhere, each of its parts once."""
     return sum(
-        operation_cost(part)
-        * volume(part.free.union(part.detail.axes) if isinstance(part.detail, BinderInfo) else part.free)
+        operation_cost(part) * volume(part.free.union(part.axes) if part.is_binder else part.free)
         for part in graph_nodes([node])
     )
 
@@ -56,7 +55,7 @@ def staged_parts(steps: StepList, stats: NestStats) -> set[Node]:
     """Of the operands of narrow products, which a GPU block computes just once, on their way to shared memory."""
     found: set[Node] = set()
     for node in stats.binders if steps.tuning.widest_staged else ():
-        factors = node.args[0].args if node.op == "sum" and node.args[0].op in ("mul", "mulz") else ()
+        factors = node.term.args if node.op == "sum" and node.term.op in ("mul", "mulz") else ()
         for factor, other in itertools.permutations(factors, 2):
             is_narrow = volume(other.free - factor.free) <= steps.tuning.widest_staged and factor.free - other.free
             parts = equally_varying_parts(factor)
@@ -72,10 +71,10 @@ def met_in_two_passes(steps: StepList, stats: NestStats) -> list[Node]:
     """Long sums in the terms of a reducer that needs another's result over the same ones, as a logsumexp does."""
     found: list[Node] = []
     for second in (node for node in stats.top if is_long_reducer(node) and not node.volatile):
-        axes = second.detail.axes
-        firsts = [node for node in graph_nodes(second.args[:1]) if node.is_reducer and node.detail.axes == axes]
-        again = set(graph_nodes(second.args[:1], partial(is_outside, firsts)))
-        for node in filter(is_long_reducer, graph_nodes(first.args[0] for first in firsts)):
+        axes = second.axes
+        firsts = [node for node in graph_nodes([second.term]) if node.is_reducer and node.axes == axes]
+        again = set(graph_nodes([second.term], partial(is_outside, firsts)))
+        for node in filter(is_long_reducer, graph_nodes(first.term for first in firsts)):
             if node in again and node.free == second.free.union(axes) and all(axis.exact for axis in node.free):
                 is_costly = least_work(node) >= steps.tuning.least_kept_cost * volume(node.free)
                 found += [node] * (is_costly and steps.is_worthwhile(least_work(node), 8) and node not in found)
@@ -108,7 +107,7 @@ def repeated_values(steps: StepList, stats: NestStats) -> list[Node]:
             if work >= steps.tuning.least_hoisted_cost * volume(node.free) and steps.is_worthwhile(work * repeats, 8):
                 found += [node] * (not is_constant and node not in found)
             continue
-        inside = (*loops, *node.detail.axes) if isinstance(node.detail, BinderInfo) else loops
+        inside = (*loops, *node.axes) if node.is_binder else loops
         for item in ((arg, inside, (node.op, arg.op) == ("add", "mul")) for arg in reversed(node.args) if arg.args):
             pending += [item] * (item not in seen)
             seen.add(item)
@@ -157,29 +156,29 @@ def hoist_repeated_values(steps: StepList, stats: NestStats) -> bool:
     is_whole = rows or any(node in filtered.values() for node in nodes)
     needed = support_of(() if is_whole else needed_where(nest.effects, nodes))
     loads = steps.materialise(f"{nest.name}_shared", nodes, axes, rows, padded=True, needed=needed)
-    zeroed = {(loads[factor], total.args[2]) for total, factor in filtered.items() if factor in loads}
+    zeroed = {(loads[factor], total.mask) for total, factor in filtered.items() if factor in loads}
     steps.add(with_zeroed_reads_marked(replaced(nest, loads), zeroed))
     return True
 
 
-def stored_source(value: Node) -> dict[Axis, int | None] | None:
+def stored_source(value: Node) -> Strides | None:
     """The strides of an array as large as the value that it reads. In the same layout it needs no transpose."""
     loads = (node for node in equally_varying_parts(value) if node.op == "load")
-    return next((strides for node in loads if (strides := strides_of(node.args[0])).keys() == value.free), None)
+    return next((strides for node in loads if (strides := affine(node.offset).strides).keys() == value.free), None)
 
 
 def contiguous_in_factors(value: Node) -> set[Axis]:
     """Of a matrix product's axes. With such an axis last, cuBLAS needs no transpose, which would cost it a fifth."""
-    factors = value.args[0].args if value.op == "sum" and value.args[0].op == "mul" else ()
+    factors = value.term.args if value.op == "sum" and value.term.op == "mul" else ()
     if not all(factor.op == "load" for factor in factors):
         return set()
-    return {axis for factor in factors for axis, stride in strides_of(factor.args[0]).items() if stride == 1}
+    return {axis for factor in factors for axis, stride in affine(factor.offset).strides.items() if stride == 1}
 
 
 def hoist_inner_reducers(steps: StepList, stats: NestStats) -> bool:
     """Plan first a long reducer inside loops that are too short, or too ordered, to keep the device busy."""
     splittable = stats.splittable
-    busy = volume(stats.nest.outer) * (volume(splittable[0].detail.axes) if splittable else 1)
+    busy = volume(stats.nest.outer) * (volume(splittable[0].axes) if splittable else 1)
     if busy >= steps.tuning.busy_iterations:
         return False
     buried = [

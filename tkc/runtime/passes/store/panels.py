@@ -34,20 +34,20 @@ def overlapping_panels(steps: StepList, axis: Axis, most: int) -> Iterator[Panel
     """One panel that stands for all: the last overlaps the one before."""
     rows = panel_rows(axis, most)
     length = size_node(("rows", axis), rows)
-    with steps.repeated(ceil_div(axis.extent, rows), f"panels of {rows} along {axis.detail}") as number:
+    with steps.repeated(ceil_div(axis.extent, rows), f"panels of {rows} along {axis.name}") as number:
         start = compute("mul", number, length)
         start = compute("min", start, compute("sub", axis.count, length)) if axis.extent % rows else start
-        yield Panel(Axis(axis.detail, rows), start)
+        yield Panel(Axis(axis.name, rows), start)
 
 
 def disjoint_panels(steps: StepList, axis: Axis, most: int) -> Iterator[Panel]:
     """One that stands for all the whole panels, then the rest."""
     rows = panel_rows(axis, most)
     count, rest = divmod(axis.extent, rows)
-    with steps.repeated(count, f"panels of {rows} along {axis.detail}") as number:
-        yield Panel(Axis(axis.detail, rows), compute("mul", number, size_node(("rows", axis), rows)))
+    with steps.repeated(count, f"panels of {rows} along {axis.name}") as number:
+        yield Panel(Axis(axis.name, rows), compute("mul", number, size_node(("rows", axis), rows)))
     if rest:
-        yield Panel(Axis(axis.detail, rest), size_node(("whole rows", axis), count * rows))
+        yield Panel(Axis(axis.name, rest), size_node(("whole rows", axis), count * rows))
 
 
 def plan_in_panels(steps: StepList, nest: Nest, axis: Axis, most: int) -> None:
