@@ -1,7 +1,8 @@
 """The thresholds from which each pass pays, for each device. No result depends on them beyond its rounding.
 
-Work is counted in additions. The weights of a cost model stand beside the model, and limits that the promised
-accuracy sets stand beside the sums that they bound.
+Work is counted in additions. A field `..._launches` says from how much work a pass pays, in units of `launch_work`.
+The weights of a cost model stand beside the model, and limits that the promised accuracy sets stand beside the sums
+that they bound.
 """
 
 from __future__ import annotations
@@ -18,14 +19,28 @@ class Tuning:
     launch_work: int  # that takes as long as a launch
     long_axis: int = 64  # the extent from which an axis is likely to have several tiles
 
-    # copy_transposed, copy_windows
+    # copy_transposed, copy_windows, copy_picked_rows
     least_transposed_bytes: float  # of an argument that is worth a row-major copy
     least_window_reads: int  # of each element of a bordered copy
     copies_masked_windows: bool  # masks cost enough for a copy to pay
+    window_copy_launches: float = 0.02  # for the elements of the copy
+    picked_rows_launches: float = 0.2  # for the reads of the rows
+
+    # split_divided_axes
+    longest_unrolled_period: int = 4
+    most_unrolled_stores: int = 16
+
+    # speculate_scales, speculate_mulz
+    speculate_scales_launches: float = 8
+    least_term_saving: int = 2  # the factor by which the terms must become fewer
+    speculate_mulz_launches: float = 16
+    least_work_an_output: int = 64  # that repays testing each output for NaN
 
     # hoist, hoist_inner_reducers, share_across_nests
     panel_bytes: int  # that any one scratch array may have, however small the arguments
     cached_panel_bytes: int  # that stay in the own cache of one processor
+    hoist_launches: float = 8
+    sharing_lookahead: int = 3  # nests that may share a value with the one before them
     panel_rows: int = 128  # that a panel needs to be worth tiling
     least_hoisted_cost: int = 10  # a cheaper value is as quickly computed as loaded
     least_kept_cost: int  # likewise, for one that is needed just twice
@@ -50,6 +65,7 @@ class Tuning:
     ranked_piece: tuple[int, int] = (32, 8)  # the fewest terms for each rank: plain ones, and extremes of groups
 
     # fuse_column_sums
+    fusion_launches: float = 8
     most_fused_sums: int = 32
     short_column_axis: int = 8  # whose every element gets a sum of its own
     least_shared_cost: int = 10  # of the work on each term that the two nests have in common
@@ -65,6 +81,15 @@ class Tuning:
     blas_busy_outputs: int = 2**21  # fewer leave a GPU idle unless the sum is cut too
 
     # scatter, filtered_sums
+    filtered_sums_launches: float = 0.1
+    shared_scatter_launches: float = 4  # for a CPU to share the terms out among its cores
+    contended_scatter_launches: float = 0.02  # for a GPU to add into copies
+    counted_scatter_launches: float = 8  # for counting the terms of each row, to add only the crowded ones wide
+    largest_private_copy: int = 2**20  # bytes, on a CPU
+    most_private_copies: int = 64
+    shortest_counted_row: int = 8  # elements; shorter ones cost as much to count as to add wide
+    short_row_group: int = 64  # elements of neighbouring rows that may share a count
+    fallback_threads: int = 2**19  # even the blocks that find their flag clear take time to start
     most_filtered_rows: int
     most_filtered_rows_if_atomic: int
     owned_elements: int = 4096  # in one run of the destination that a CPU thread owns
@@ -82,6 +107,7 @@ class Tuning:
 
     # tile, stage_tiles, and the passes over tiled nests
     launch_cycles: int  # on a CPU, the least work worth a block of its own
+    block_cycles: int = 10_000  # that make a block worth handing to a CPU's thread
     cycles_to_go_parallel: int = 40_000
     cycles_to_specialise: int  # on whether tiles divide their axes
     unsplit_fallback_blocks: int = 32  # from which a GPU's flagged launch is not cut into chunks

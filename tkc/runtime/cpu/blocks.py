@@ -1,4 +1,9 @@
-"""Gives each block of a CPU launch work enough to be worth handing to a thread."""
+"""Gives each block of a CPU launch work enough to be worth handing to a thread.
+
+    grid i in 0:N: f(i)  ->  grid b in 0:N / n: for r in 0:n: f(b * n + r)
+
+Precondition: none, since the points of a grid are independent.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +13,15 @@ from collections.abc import Sequence
 from ..graph.nodes import Axis, Node, size_node
 from ..schedule.schedule import ceil_div
 from ..schedule.tiling import Strip, under
+from ..tuning import Tuning
 
-CYCLES_A_BLOCK = 10_000
 
-
-def in_blocks(grid: list[Axis], effects: Sequence[Node], cycles: float) -> tuple[list[Axis], tuple[Node, ...]]:
+def in_blocks(
+    grid: list[Axis], effects: Sequence[Node], cycles: float, tuning: Tuning
+) -> tuple[list[Axis], tuple[Node, ...]]:
     """Move the fastest axes of the grid inside the block, until it has work enough."""
     tiles = math.prod(axis.extent for axis in grid)
-    wanted = math.ceil(CYCLES_A_BLOCK * tiles / cycles) if cycles else tiles
+    wanted = math.ceil(tuning.block_cycles * tiles / cycles) if cycles else tiles
     loops: list[Axis] = []
     while len(grid) > 1 and grid[-1].extent <= wanted:
         wanted //= max(grid[-1].extent, 1)

@@ -74,7 +74,7 @@ declare i32 @llvm.get.rounding()
 declare void @llvm.set.rounding(i32)
 """
 
-# `%pool` and `%worker` are the structures of cpu_pool.py. A routine's table starts at a launch's `blocks`.
+# `%pool` and `%worker` are the structures of thread_pool.py. A routine's table starts at a launch's `blocks`.
 DRIVER_TYPES = """
 %launch = type { ptr, i64, i64, i64, ptr, i64 }  ; pool, threads, interruptible, blocks, run_blocks, cancelled
 %pool = type { i64, ptr, i64, ptr, ptr, ptr, ptr, ptr }

@@ -23,7 +23,7 @@ class CpuElementary(Elementary):
     def library(self, name: str, *args: LlvmValue) -> LlvmValue:
         """Calls libm for each lane, from a loop that is kept out of line."""
         first = args[0]
-        scalar, vector, symbol = llvm_type(first.dtype), first.type, name + "f" * (first.dtype == "float32")
+        scalar, vector, symbol = llvm_type(first.dtype), first.type, f"{name}f" if first.dtype == "float32" else name
         pure = "nounwind willreturn memory(none)"
         self.code.globals[symbol] = f"declare {scalar} @{symbol}({', '.join([scalar] * len(args))}) {pure} nobuiltin"
         if first.lanes == 1:
@@ -57,7 +57,9 @@ class CpuElementary(Elementary):
             name = f"{kind}.p{'s' if a.dtype == 'float32' else 'd'}"
             sse = "sse" if a.dtype == "float32" else "sse2"
             symbol = {128: f"{sse}.{name}", 256: f"avx.{name}.256", 512: f"avx512.{name}.512"}[bits]
-            return self.code.call(f"llvm.x86.{symbol}", a.dtype, a.lanes, b, a, *[CURRENT_ROUNDING] * (bits == 512))
+            return self.code.call(
+                f"llvm.x86.{symbol}", a.dtype, a.lanes, b, a, *([CURRENT_ROUNDING] if bits == 512 else [])
+            )
 
         best = self.by_register(instruction, b, a)
         if self.target.avx512:
@@ -79,11 +81,11 @@ class CpuElementary(Elementary):
     def avx512(self, name: str, *args: LlvmValue, control: int | None = None) -> LlvmValue:
         def instruction(bits: int, first: LlvmValue, *others: LlvmValue) -> LlvmValue:
             prefix, letter = "" if name == "rsqrt14" else "mask.", "s" if first.dtype == "float32" else "d"
-            operands: list[LlvmValue | str] = [first, *others, *[f"i32 {control}"] * (control is not None)]
+            operands: list[LlvmValue | str] = [first, *others, *([] if control is None else [f"i32 {control}"])]
             operands += [
                 first.like(0),
                 f"i{max(8, first.lanes)} -1",
-                *[CURRENT_ROUNDING] * (bits == 512 and prefix != ""),
+                *([CURRENT_ROUNDING] if bits == 512 and prefix else []),
             ]
             symbol = f"llvm.x86.avx512.{prefix}{name}.p{letter}.{bits}"
             return self.code.call(symbol, first.dtype, first.lanes, *operands)

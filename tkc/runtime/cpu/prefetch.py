@@ -17,7 +17,7 @@ from .prefetch_rows import with_picked_rows_prefetched
 from .shuffles import lane_stride
 
 BYTES_AHEAD = 2048
-FAR_JUMP = 512  # bytes from one step to the next, which the hardware does not foresee
+FAR_JUMP = 512  # bytes from one iteration to the next, which the hardware does not foresee
 SHORT_ROW = 2**15  # bytes; the next such row is fetched while this one is worked on
 
 

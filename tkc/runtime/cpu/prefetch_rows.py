@@ -1,4 +1,4 @@
-"""Prefetches the rows that the subscripts of a ragged loop will pick a few steps later.
+"""Prefetches the rows that the subscripts of a ragged loop will pick a few iterations later.
 
 A CPU runs ahead of a regular loop by itself, but it mispredicts the end of each ragged one and starts again. Where
 the rows are cached already the requests cost up to a quarter of the time; elsewhere they save up to half of it. A
@@ -83,7 +83,7 @@ def is_harmless(offset: Node, subscript: Node) -> bool:
 
 
 def row_bytes(access: AccessStats, row: frozenset[Axis]) -> int:
-    """Of the contiguous run at its start; beyond one line in whole lines, so that similar sizes share their code."""
+    """The length of the row's first contiguous run, rounded to whole lines so that similar sizes share their code."""
     run = 1
     for stride, extent in sorted((stride, axis.extent) for axis in row if (stride := access.strides[axis])):
         run += stride * (extent - 1) if 0 < stride <= 2 * run else 0

@@ -1,4 +1,10 @@
-"""Makes a scatter free of races on a CPU: each block gets its own rows, or its own copy of the destination."""
+"""Frees a scatter of races on a CPU: each block gets its own copy of the destination, or its own rows.
+
+    y[at[e]] += x[e]  ->  for each owner: y[at[e]] += x[e] where at[e] // run % owners == owner
+
+Precondition: copies need a first loop of fixed extent, which is cut among them. Owners need nothing, since each goes
+through all the terms in order. Neither choice depends on the number of threads.
+"""
 
 from __future__ import annotations
 
@@ -28,20 +34,32 @@ def has_too_few_owners(steps: StepList, stats: NestStats) -> bool:
     strides = affine(update.offset).strides
     side_by_side = volume(axis for axis in nest.outer if abs(strides.get(axis) or 0) <= 2)
     owners = volume(nest.outer) // min(side_by_side, 128)
-    return bool(update.axes) and owners < 2 * steps.target.processors and steps.is_worthwhile(stats.work, 4)
+    return (
+        bool(update.axes)
+        and owners < 2 * steps.target.processors
+        and steps.is_worthwhile(stats.work, steps.tuning.shared_scatter_launches)
+    )
 
 
 def copies_for_threads(steps: StepList, stats: NestStats) -> int:
-    """0 where they do not pay."""
+    """How many private copies of the destination to make; 0 where they do not pay."""
     nest, update = stats.nest, stats.nest.effects[0]
-    if not has_too_few_owners(steps, stats) or not update.axes[0].exact or update.buffer.nbytes > 2**20:
+    if (
+        not has_too_few_owners(steps, stats)
+        or not update.axes[0].exact
+        or update.buffer.nbytes > steps.tuning.largest_private_copy
+    ):
         return 0
-    copies = min(volume([*nest.outer, *update.axes]) // (8 * max(update.buffer.last + 1, 1)), update.axes[0].extent, 64)
+    copies = min(
+        volume([*nest.outer, *update.axes]) // (8 * max(update.buffer.last + 1, 1)),
+        update.axes[0].extent,
+        steps.tuning.most_private_copies,
+    )
     return copies if copies >= 2 and steps.allows("private_copies") else 0
 
 
 def add_on_cpu(steps: StepList, nest: Nest) -> None:
-    """In the precision of the destination."""
+    """Plans a scatter that adds in the precision of its destination."""
     stats = steps.stats(nest)
     if nest.effects[0].detail.combine != "compensated" and (copies := copies_for_threads(steps, stats)):
         add_to_private_copies(steps, nest, copies, is_wide=False)

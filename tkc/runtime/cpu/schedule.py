@@ -1,6 +1,6 @@
 """Chooses a nest's SIMD axis, register tile, packed operands and chunks, by estimated cycles.
 
-It rewrites nothing itself: tiling.py and finishing.py carry a schedule out, and say what it must respect.
+It rewrites nothing itself: `schedule/tiling.py` and `apply.py` carry a schedule out, and say what it must respect.
 """
 
 from __future__ import annotations
@@ -148,7 +148,7 @@ class CpuScheduler:
         starts = first_tiles({axis: sizes for axis, sizes in options.items() if axis not in vectors})
         likeliest = min((short | start for start in starts), key=cost)
         is_worth_more = cost(likeliest) > THOROUGH_CYCLES and likeliest != short
-        results = [hill_climb(start, options, cost) for start in [likeliest] + [short] * is_worth_more]
+        results = [hill_climb(start, options, cost) for start in ([likeliest, short] if is_worth_more else [likeliest])]
         return min(results, key=lambda result: result[0])
 
     def cycles(self, tilings: Tilings) -> float:
@@ -179,13 +179,13 @@ class CpuScheduler:
         terms = sum(copies(tilings, node.term.free) for node in self.stats.binders if node.is_reducer)
         return min(crowding**2, 1 + (1 - 1 / crowding) * OPERATIONS_A_SPILL * max(live, terms) / size)
 
-    def column_sum_cycles(self, collect: Node, tilings: Tilings) -> float:
+    def column_sum_cycles(self, column_sum: Node, tilings: Tilings) -> float:
         """Sums along a loop of columns are in memory, and lanes that lie along the rows must first be added up."""
-        columns = self.stats.columns_of(collect)
+        columns = self.stats.columns_of(column_sum)
         if trips(tilings, columns) == 1:
             return 0.0
         each = 2 if any(tilings.get(axis, UNTILED).vector for axis in columns) else 12
-        return each * trips(tilings, [*self.stats.nest.outer, *collect.axes]) * copies(tilings, columns)
+        return each * trips(tilings, [*self.stats.nest.outer, *column_sum.axes]) * copies(tilings, columns)
 
     def live_vectors(self, tilings: Tilings) -> int:
         """The accumulators, the window that a stencil slides along its tile, and the terms of sums in memory."""
@@ -210,14 +210,14 @@ class CpuScheduler:
 
     @staticmethod
     def latency(node: Node, tilings: Tilings) -> float:
-        """Of one iteration, through its accumulator."""
+        """The cycles that one iteration takes to pass through its accumulator."""
         if not node.is_reducer:
             return 8 * node.volatile
         in_sequence = [axis for axis in node.axes if not tilings.get(axis, UNTILED).vector]
         return (4 if node.op in ("sum", "prod") else 8) * copies(tilings, in_sequence)
 
     def access_cycles(self, access: AccessStats, tilings: Tilings) -> tuple[float, bool]:
-        """In all, and whether that is with packing."""
+        """The cycles of all the instances of an access, and whether they are those of reading a packed copy."""
         lane = next((axis for axis in access.strides if tilings.get(axis, UNTILED).vector), None)
         lanes, stride = (tilings[lane].width, access.strides[lane]) if lane else (1, 0)
         units = [axis for axis, stride in access.strides.items() if stride == 1 and axis in tilings]
@@ -255,7 +255,7 @@ class CpuScheduler:
         return runs * each, False
 
     def mask_cycles(self, access: AccessStats, tilings: Tilings, lane: Axis | None) -> tuple[float, bool]:
-        """That its mask adds to one read, and whether the mask is made outside the read's inner loops."""
+        """The cycles that its mask adds to one read, and whether the mask is made outside the read's inner loops."""
         if not access.is_load or (mask := access.node.mask) is TRUE:
             return 0.0, False
         outer = self.stats.nest.outer
@@ -268,14 +268,14 @@ class CpuScheduler:
 
     @staticmethod
     def rows_in_one_set(access: AccessStats, tilings: Tilings) -> int:
-        """Of the first-level cache, where more rows than it has ways evict each other."""
+        """The rows of a tile in one set of the first-level cache, where more than it has ways evict each other."""
         period = FIRST_LEVEL_BYTES // FIRST_LEVEL_WAYS
         return copies(
             tilings, [a for a, stride in access.strides.items() if stride and stride * access.itemsize % period == 0]
         )
 
     def vector_cycles(self, access: AccessStats, tilings: Tilings, lane: Axis) -> float:
-        """To move one vector between the registers and the first-level cache."""
+        """The cycles to move one vector between the registers and the first-level cache."""
         lanes, stride, is_update = tilings[lane].width, access.strides[lane], access.node.op == "update"
         units = [(axis, tilings.get(axis, UNTILED).width) for axis, stride in access.strides.items() if stride == 1]
         if stride == 0 and not is_update:
@@ -298,7 +298,7 @@ class CpuScheduler:
         return lanes * (1.5 if access.is_load else 3)
 
     def tile_bytes(self, access: AccessStats, tilings: Tilings) -> int:
-        """That one tile of outputs goes through."""
+        """The bytes of the array that one tile of outputs goes through."""
         outer = self.stats.nest.outer
         spans = (
             tilings.get(a, UNTILED).span if a in outer else a.nominal

@@ -2,7 +2,7 @@
 
     a gather of x[3 * lane + d] for each d  ->  three plain loads, shuffled
 
-Precondition: the strides that it relies on are constants of the routine, and whole records lie inside the array. The
+Precondition: the strides that it relies on are constants of the routine, and whole groups lie inside the array. The
 nest does not read what it writes there.
 """
 
@@ -41,7 +41,7 @@ def lane_stride(access: Node) -> tuple[Axis | None, int | None]:
 
 
 def shuffled(node: Node) -> Node:
-    """Where lanes are records of a few elements, move whole records. Where they are rows, turn a square of them."""
+    """Where lanes take a few interleaved elements each, moves them all. Where lanes are rows, transposes a square."""
     if node.op not in ("load", "store") or node.volatile:
         return node
     (lanes, stride), across = lane_stride(node), unit_axis(node)
@@ -68,7 +68,9 @@ def shuffled(node: Node) -> Node:
 
 
 def transposed(access: Node, across: Axis | None) -> Node:
-    """Its offset, and a load's mask, are computed for one lane at a time, so their own loads cannot be shuffled."""
+    """Marks an access as transposed. Its offset and a load's mask are computed lane by lane, so their loads stay
+    plain.
+    """
 
     def plain(node: Node) -> Node:
         return with_detail(node, across=None, width=1) if node.op == "load" else node
@@ -81,7 +83,7 @@ def transposed(access: Node, across: Axis | None) -> Node:
 
 
 def with_stores_interleaved(effects: Sequence[Node]) -> list[Node]:
-    """The stores of each element of a record, such as the parts of a complex number, as one over a new axis."""
+    """Joins the stores of neighbouring elements, such as the parts of a complex number, into one over a new axis."""
     rows: dict[object, dict[int, Node]] = {}
     for effect in effects:
         stride = lane_stride(effect)[1] if effect.op == "store" and not effect.volatile else None

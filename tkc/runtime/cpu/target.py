@@ -60,7 +60,7 @@ class CpuTarget(Target):
         return CpuScheduler(stats, vector_bytes, registers, may_pack, self).choose()
 
     def finish(self, steps: StepList, nest: TiledNest, schedule: Schedule) -> TiledNest:
-        grid, effects = in_blocks(list(nest.grid), nest.effects, schedule.cycles)
+        grid, effects = in_blocks(list(nest.grid), nest.effects, schedule.cycles, self.tuning)
         nest = nest._replace(grid=tuple(grid), effects=effects)
         if not schedule.cycles:
             return nest

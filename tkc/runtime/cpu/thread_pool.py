@@ -105,7 +105,7 @@ class ThreadPool:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # the workers use its code and words until the very end
 
     def reset(self) -> None:
-        """To no threads, as in a new process."""
+        """Goes back to having no threads, as in a new process."""
         self.words.busy, self.words.next_worker, self.words.openmp_parallel = 0, None, None
         self.words.callers_lock = held_native_lock()
         self.workers: list[WorkerWords] = []

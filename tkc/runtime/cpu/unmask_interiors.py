@@ -1,8 +1,8 @@
-"""Gives an innermost loop a second body without masks, for the steps that lie away from the arrays' edges.
+"""Gives an innermost loop a second body without masks, for the iterations that lie away from the arrays' edges.
 
     load(x, i, mask)  ->  load(x, i) if all(mask) else load(x, i, mask)
 
-Precondition: the mask follows from the position alone. The plain body runs only in the steps where every such mask
+Precondition: the mask follows from the position alone. The plain body runs only in the iterations where every such mask
 holds in every lane.
 """
 
@@ -48,14 +48,15 @@ def ancestors(roots: Iterable[Instruction]) -> set[Instruction]:
 
 
 def edge_tests(mask: Instruction, own: set[Instruction]) -> Iterator[Instruction]:
-    """The parts of a mask that follow from the position alone, and so hold for long runs of steps."""
+    """The parts of a mask that follow from the position alone, and so hold for long runs of iterations."""
     if mask in own and mask.op in MASK_MOVES:
         for part in mask.args:
             yield from edge_tests(part, own)
         return
     operations = {each.op for each in ancestors([mask])}
-    if (others := operations.difference(INDEX_OPERATIONS)) and others <= {*COUNTERS, "quotient", "remainder"}:
-        yield from [mask] * ("eq" not in operations)
+    others = operations.difference(INDEX_OPERATIONS)
+    if others and others <= {*COUNTERS, "quotient", "remainder"} and "eq" not in operations:
+        yield mask
 
 
 def in_two_versions(loop: Instruction) -> list[Instruction]:
@@ -97,6 +98,7 @@ def unmasked(
         if each.op in MASK_PLACES and args[-1] in true:
             args = args[: MASK_PLACES[each.op]]
         copies[each] = replace(each, args=tuple(args), body=unmasked(each.body, true, copies))
-        true.update([copies[each]] * (each.op in MASK_MOVES and not open_args))
+        if each.op in MASK_MOVES and not open_args:
+            true.add(copies[each])
         result.append(copies[each])
     return result

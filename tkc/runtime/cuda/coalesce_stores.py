@@ -49,7 +49,7 @@ def coalesced_stores(
 
 
 def row_length(stores: Sequence[Node], rows: Split, fields: Sequence[Axis]) -> int:
-    """Of the rows, if the stores write each element of one just once and no wide store would serve; or else 0."""
+    """The length of the rows, if the stores write each element just once and no wide store would serve; else 0."""
     strides = affine(stores[0].offset).strides
     is_plain = all(e.op == "store" and not e.axes and e.mask is TRUE for e in stores)
     bases = {(spread := unrolled_offsets(e.offset, 1)) and spread.base for e in stores}
@@ -73,7 +73,7 @@ def written_together(stores: Sequence[Node], rows: Split, fields: Sequence[Axis]
     tile = Buffer("rows", target.dtype, 0, size + size // WARP, shared=True)
 
     def spread(place: Node) -> Node:
-        """With gaps that keep the writers' banks apart."""
+        """Leaves gaps that keep the writers' banks apart."""
         return compute("add", place, compute("quotient", place, WARP))
 
     own = compute("mul", rows.within, length)

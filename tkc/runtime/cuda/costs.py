@@ -101,7 +101,7 @@ class CudaCosts:
         self.reread = [node.axes for node in passes if rereads]
 
     def estimate(self, schedule: Schedule, choices: Sequence[int] = ()) -> Estimate:
-        """With the best number of chunks, of `choices` if given."""
+        """Estimates the schedule with its best number of chunks, taken from `choices` if they are given."""
         stats, tilings, weights = self.stats, schedule.tilings, GPU_WEIGHTS
         blocks, warps = trips(tilings, stats.nest.outer), ceil_div(schedule.threads, WARP)
         operations, waits = self.operations(tilings), self.waits(tilings)
@@ -126,7 +126,9 @@ class CudaCosts:
                 * weights.narrow
                 * (4 / (access_width(access, tilings) * access.itemsize))
             )
-            packing, packed = packing + traffic.packing, packed + [access.node, *access.twins] * bool(traffic.packing)
+            if traffic.packing:
+                packing += traffic.packing
+                packed += [access.node, *access.twins]
             is_held = (
                 loops and access.is_load and loops.keys().isdisjoint(access.loops)
             )  # in registers, throughout a loop
@@ -172,7 +174,7 @@ class CudaCosts:
         return met * max(1 - SHARED_CACHE_BYTES / max(working, 1), 0) + whole * (slices - 1)
 
     def operations(self, tilings: Tilings) -> list[float]:
-        """Of one thread in every block: those that chunks share out, and those that each chunk does again."""
+        """The operations of one thread in every block: those that chunks share out, and those that each does again."""
         stats = self.stats
         counts = [0.0, trips(tilings, stats.nest.outer) * GPU_WEIGHTS.prologue * (1 + len(stats.nest.outer) / 2)]
         for axes, loops, cost in stats.operations:
@@ -205,7 +207,7 @@ class CudaCosts:
         return total
 
     def innermost_loops(self, tilings: Tilings) -> dict[Axis, int]:
-        """With their iterations in all blocks."""
+        """The innermost loops, each with its iterations in all blocks."""
         loops = {}
         for node in self.stats.binders:
             if own := [axis for axis in node.axes if trips(tilings, [axis]) > 1]:
@@ -254,7 +256,7 @@ class CudaCosts:
         return Traffic(requests, run, first_level, second_level)
 
     def contiguous_bytes(self, access: AccessStats, tilings: Tilings) -> float:
-        """That a block uses side by side, sooner or later."""
+        """The bytes that a block uses side by side, sooner or later."""
         run = 1
         for stride, axis in sorted(
             ((abs(s), axis) for axis, s in access.strides.items() if s), key=lambda pair: pair[0]
@@ -274,7 +276,8 @@ def access_width(access: AccessStats, tilings: Tilings) -> int:
         tiling = tilings.get(axis, UNTILED)
         if stride == run and tiling.width > 1 and (access.is_load or run == 1):
             run *= tiling.width
-            others += [stride * axis.extent] * (tiling.width < axis.extent)
+            if tiling.width < axis.extent:
+                others.append(stride * axis.extent)
         else:
             others.append(stride)
     if not access.node.buffer.aligned or not (access.is_load or is_widenable(access.node)):

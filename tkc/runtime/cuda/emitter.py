@@ -24,7 +24,8 @@ class CudaEmitter(Emitter):
         self.write(self.routine.body)
         kernel = f"void ({', '.join(each.type for each in self.parameters)})* @{name}"
         notes = [("kernel", 1), ("maxntidx", self.routine.threads)]
-        notes += [("minctasm", self.routine.resident)] * bool(self.routine.resident)
+        if self.routine.resident:
+            notes.append(("minctasm", self.routine.resident))
         annotations = ", ".join(code.metadata(f'!{{{kernel}, !"{note}", i32 {number}}}') for note, number in notes)
         numbers = code.metadata(f"!{{{', '.join(f'i32 {number}' for number in version)}}}")
         return "\n".join(

@@ -33,7 +33,7 @@ class CudaElementary(Elementary):
         return self.code.value(dtype, 1, f"call {llvm_type(dtype)} {call} nounwind readnone")
 
     def library(self, name: str, *args: LlvmValue) -> LlvmValue:
-        return self.code.call(f"__nv_{name}{'f' * (args[0].dtype == 'float32')}", args[0].dtype, 1, *args)
+        return self.code.call(f"__nv_{name}{'f' if args[0].dtype == 'float32' else ''}", args[0].dtype, 1, *args)
 
     def apply(self, name: str, *args: LlvmValue) -> LlvmValue:
         if args[0].dtype == "float64" and name == "log2":  # libdevice's is not exact at powers of two

@@ -21,7 +21,7 @@ PROCESSOR_REGISTERS, PROCESSOR_SHARED_BYTES, PROCESSOR_THREADS = 2**16, 200 * 10
 class TileWeights(NamedTuple):
     """Fitted to timings of many schedules on an H100."""
 
-    arithmetic: float = 0.75  # issue slots for each operation of the survey
+    arithmetic: float = 0.75  # issue slots for each operation that `NestStats` counts
     read: float = 0.5  # likewise for a read of shared memory
     fetch: float = 4.5  # and for a request to global memory
     put: float = 2.2  # for a write to shared memory
@@ -45,7 +45,7 @@ TILE_WEIGHTS = TileWeights()
 
 
 class Demand(NamedTuple):
-    """Of one thread in every block."""
+    """What one thread in every block asks of the multiprocessor."""
 
     issued: float
     pipeline: float  # cycles, for its warp
@@ -116,7 +116,9 @@ class TileCosts:
         return Demand(issued, pipeline, written, sum(stages.values()), fetched, held, shared_bytes)
 
     def registers(self, tilings: Tilings, demand: Demand, chunks: int) -> tuple[float, float]:
-        """That the innermost loops need, and with the outer level of each long sum, which is seldom touched."""
+        """The registers that the innermost loops need; and the same with the seldom touched outer level of each long
+        sum.
+        """
         inner, outer = 0, 0
         for node in (node for node in self.stats.binders if node.is_reducer):
             terms = iterations(tilings, node.axes) * copies(tilings, node.axes)
@@ -154,7 +156,7 @@ class TileCosts:
         return (self.direct.launch_cycles + partials / GPU_WEIGHTS.memory_bytes / self.multiprocessors) * (chunks > 1)
 
     def completed(self, schedule: Schedule) -> Schedule:
-        """With its chunks, its limit on registers and its time."""
+        """Fills in the schedule's chunks, its limit on registers and its time."""
         demand, tiles = self.demand(schedule), trips(schedule.tilings, self.stats.nest.outer)
         stages = trips(schedule.tilings, self.splittable[0].axes) if self.splittable else 1
         choices = [1 << shift for shift in range(1, 12) if stages >> shift >= 2]

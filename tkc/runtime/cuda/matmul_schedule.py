@@ -1,6 +1,6 @@
 """Chooses a GPU block's tile for a nest shaped like a matrix product, such as a convolution or pairwise distances.
 
-It rewrites nothing itself: tiling.py and finishing.py carry a schedule out, and say what it must respect.
+It rewrites nothing itself: `schedule/tiling.py` and `apply.py` carry a schedule out, and say what it must respect.
 """
 
 from __future__ import annotations

@@ -1,7 +1,10 @@
 """Runs a linear scan in parallel along its own axis on a GPU: across the threads of a warp, and in segments.
 
-Composed steps may overflow where single ones do not. So a result that is not finite raises a flag, and the scan
-then runs again in order.
+    h[t] = a[t] * h[t - 1] + b[t]  ->  compose the (a, b) of each segment; scan those; scan each segment from its start
+
+Precondition: one unmasked scan, whose state has one or two parts and is linear in the state before, and which reads no
+further back. Composed transitions may overflow where single ones do not. So a result that is not finite raises a flag,
+and the scan then runs again in order.
 """
 
 from __future__ import annotations
@@ -13,23 +16,9 @@ from typing import NamedTuple
 
 from ..graph.affine import affine
 from ..graph.arithmetic import compute, conjoin
-from ..graph.build import binder, previous_value, rebind
+from ..graph.build import previous_value, rebind, set_flag_node
 from ..graph.guards import with_tail_guard
-from ..graph.nodes import (
-    FALSE,
-    TRUE,
-    ZERO,
-    Axis,
-    BinderInfo,
-    Buffer,
-    Nest,
-    Node,
-    constant,
-    graph_nodes,
-    new_node,
-    size_node,
-    volume,
-)
+from ..graph.nodes import FALSE, TRUE, Axis, Buffer, Nest, Node, constant, graph_nodes, new_node, size_node, volume
 from ..graph.rewrite import substituted, transform
 from ..graph.semiring import NotLinear, Row, Semiring, entrywise
 from ..graph.wide_sums import WideSum, as_wide, narrowed, wide_add, wide_scaled
@@ -49,7 +38,7 @@ class LinearScan(NamedTuple):
     ring: Semiring
     state: list[Node]  # what the step before left
     transition: list[Row]
-    is_wide: bool = False  # the state that each turn leaves for the next
+    is_wide: bool = False  # the state that each iteration leaves for the next
 
     @property
     def only_adds(self) -> bool:
@@ -82,7 +71,7 @@ def as_linear_scan(nest: Nest) -> LinearScan | None:
 
 
 def plan_linear_scan(steps: StepList, nest: Nest, in_order: Nest) -> bool:
-    """Unless the scan is not linear, or a thread for each sequence does as well.
+    """Plans the scan in parallel, unless it is not linear or a thread for each sequence does as well.
 
     `in_order` is what such a thread would run: the nest itself, or a version that keeps a running sum wide.
     """
@@ -252,9 +241,7 @@ class Sweep:
         if not scan.is_wide:
             kept = list(map(held, registers, state))
         if flag:
-            effects.append(
-                binder("set_flag", BinderInfo((), flag), constant(1), ZERO, reduce(partial(compute, "or"), suspects))
-            )
+            effects.append(set_flag_node(flag, reduce(partial(compute, "or"), suspects)))
         self.launch(steps, scan.nest.name, kept + effects)
 
     def launch(self, steps: StepList, name: str, effects: Sequence[Node]) -> None:
@@ -272,7 +259,7 @@ class Sweep:
 
 
 def held(register: ScratchArray, value: Node) -> Node:
-    """For the next turn alone: it never reaches memory."""
+    """A store to a register, which only the next iteration reads. It never reaches memory."""
     return rebind(register.store(value), (), mask=FALSE)
 
 
@@ -281,6 +268,6 @@ def exchanged(value: Node, lane: Axis, distance: int) -> Node:
 
 
 def is_doubtful(ring: Semiring, value: Node) -> Node:
-    """Not finite, except as the start of a minimum or maximum."""
+    """Whether the value is not finite, other than as the start of a minimum or maximum."""
     size = compute("abs", value) if ring.op == "sum" else value if ring.op == "max" else compute("neg", value)
     return compute("not", compute("lt", size, constant(float("inf"), ring.dtype)))

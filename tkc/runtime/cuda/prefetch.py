@@ -1,4 +1,4 @@
-"""Marks the loads that a GPU asks for early: those of a loop whose steps wait for each other.
+"""Marks the loads that a GPU asks for early: those of a loop whose iterations wait for each other.
 
     u[t]  ->  the same, and prefetch(u[t + 16])
 

@@ -1,4 +1,10 @@
-"""Makes a scatter free of races on a GPU: by atomics, by a thread for each destination, or in fixed point."""
+"""Frees a scatter of races on a GPU: by atomics, by a thread for each destination, or in fixed point.
+
+    y[at[e]] += x[e]  ->  top[at[e]] max= |x[e]|; n[at[e]] += digits(x[e] / top[at[e]]); y[r] += n[r] * top[r]
+
+Precondition: floats are added atomically only where the contract allows it. Integer sums, minima and maxima do not
+depend on their order. In fixed point, terms that are not finite go straight to the destination.
+"""
 
 from __future__ import annotations
 
@@ -36,19 +42,22 @@ def add_in_order(steps: StepList, nest: Nest) -> None:
 
 
 def copies_against_contention(steps: StepList, nest: Nest) -> int:
-    """0 where they do not pay."""
+    """How many copies of the destination to spread the atomics over; 0 where they do not pay."""
     update = nest.effects[0]
     terms, size = volume([*nest.outer, *update.axes]), max(update.buffer.last + 1, 1)
     copies = min(terms // (64 * size), steps.tuning.uncontended_elements // size)
     return (
         copies
-        if update.axes and copies >= 4 and steps.allows("private_copies") and steps.is_worthwhile(terms, 0.02)
+        if update.axes
+        and copies >= 4
+        and steps.allows("private_copies")
+        and steps.is_worthwhile(terms, steps.tuning.contended_scatter_launches)
         else 0
     )
 
 
 def add_atomically(steps: StepList, nest: Nest) -> None:
-    """In the precision of the destination."""
+    """Plans a scatter that adds atomically, in the precision of its destination."""
     if nest.effects[0].detail.combine != "compensated" and (copies := copies_against_contention(steps, nest)):
         add_atomically_to_copies(steps, nest, copies, is_wide=False)
     else:

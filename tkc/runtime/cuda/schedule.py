@@ -1,6 +1,6 @@
 """Chooses which axes a nest's threads run along, each thread's tile and the chunks, by estimated cycles.
 
-It rewrites nothing itself: tiling.py and finishing.py carry a schedule out, and say what it must respect.
+It rewrites nothing itself: `schedule/tiling.py` and `apply.py` carry a schedule out, and say what it must respect.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def best_cuda_schedule(steps: StepList, stats: NestStats) -> Schedule:
 
 
 def least_operations(stats: NestStats) -> float:
-    """Each once for every point of its own axes."""
+    """The nest's work if each operation ran once for every point of its own axes."""
     return sum(cost * math.prod(axis.nominal for axis in axes) for axes, _, cost in stats.operations)
 
 
@@ -133,7 +133,8 @@ class CudaScheduler:
         rows = []
         for axes in dict.fromkeys(node.axes for node in stats.top):
             usable = [a for a in axes if a not in self.short and stats.may_reorder(a) and stats.is_outermost(a)]
-            rows += [sorted(usable, key=lambda axis: -self.closeness(axis))] * bool(usable)
+            if usable:
+                rows.append(sorted(usable, key=lambda axis: -self.closeness(axis)))
         firsts = list(dict.fromkeys(row[0] for row in rows))
         if firsts and all(len(varying.intersection(firsts)) <= 1 for varying in stats.varying):
             yield from (Arrangement([firsts], outer, first) for first in (4, 16, 32, 64, 128, 256, 1024))

@@ -30,7 +30,7 @@ def element_bytes(node: Node) -> int:
 
 
 def tile_bytes(values: Sequence[Node], tilings: dict[Axis, Tiling]) -> float:
-    """With room for the gaps between their rows."""
+    """The shared memory that the values' tiles take, with room for the gaps between their rows."""
     sizes = [element_bytes(node) * math.prod(tilings[a].span for a in node.free if a in tilings) for node in values]
     return 1.25 * sum(sizes)
 
@@ -95,7 +95,7 @@ def place_in_tile(strides: Mapping[Axis, int], splits: Mapping[Axis, Split]) -> 
 
 
 def with_operands_staged(nest: Nest, schedule: Schedule, splits: Mapping[Axis, Split]) -> tuple[Nest, list[Axis]]:
-    """Also gives the axes by which the threads find their share of the tiles."""
+    """Gives the nest that reads from shared memory, and the axes by which threads find their share of the tiles."""
     spans = {axis: split.tiling.span for axis, split in splits.items()}
     fillers: dict[tuple[int, int], Axis] = {}
 

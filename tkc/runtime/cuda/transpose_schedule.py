@@ -1,6 +1,6 @@
 """Chooses a GPU block's tile for a nest that reads across the rows that it writes.
 
-It rewrites nothing itself: tiling.py and finishing.py carry a schedule out, and say what it must respect.
+It rewrites nothing itself: `schedule/tiling.py` and `apply.py` carry a schedule out, and say what it must respect.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ GPU_BYTES_A_CYCLE = 2000
 
 
 def staged_transpose(steps: StepList, stats: NestStats) -> Schedule | None:
-    """Not where 16 bytes can move at a time: a thread then turns its own square as quickly."""
+    """Gives no schedule where 16 bytes can move at a time, since a thread then transposes its own square as quickly."""
     if stats.inner or any(effect.op not in ("store", "column_sum") or effect.volatile for effect in stats.nest.effects):
         return None
     side = steps.tuning.transposed_side

@@ -1,4 +1,9 @@
-"""Asks NVVM to unroll the innermost loops, so that several iterations' loads are in flight."""
+"""Asks NVVM to unroll the innermost loops, so that several iterations' loads are in flight.
+
+    for k in 0:N: ...  ->  the same, with a hint of 2, 4 or 8 that falls as the body grows
+
+Precondition: none, since unrolling keeps the order of all operations.
+"""
 
 from __future__ import annotations
 

@@ -19,6 +19,8 @@ import numpy as np
 INT_LOW, INT_HIGH = -(2**63), 2**63 - 1
 SMALL_EXTENT = 16  # up to which a size is a constant of the compiled code
 EFFECTS = ("store", "update", "set_flag", "column_sum")
+# Where some named fields lie among the args, for code that rebuilds a node field by field.
+FIELD_PLACES = {"operand": 0, "left": 0, "right": 1, "then": 1, "otherwise": 2, "term": 0, "value": 0}
 COMPARE = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 
 
@@ -44,7 +46,7 @@ class Buffer:
 
 
 class Prefetch(NamedTuple):
-    """Of the memory that an access will touch so many steps of a loop later."""
+    """Asks for the memory that an access will touch so many iterations of a loop later."""
 
     loop: Axis
     iterations: int
@@ -364,7 +366,7 @@ def is_rectangular(node: Node) -> bool:
 
 
 def is_product(node: Node) -> bool:
-    """A square is none: its root is computed first."""
+    """Whether it multiplies two different factors. A square does not count, since its root is computed first."""
     return node.op in ("mul", "mulz") and node.left is not node.right
 
 

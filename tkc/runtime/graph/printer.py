@@ -85,7 +85,7 @@ def opens_block(node: Node) -> bool:
 
 
 def enclosing_loops(node: Node, loops: Sequence[PrintedLoop]) -> Sequence[PrintedLoop]:
-    """Up to the innermost that it depends on."""
+    """The loops around a node, up to the innermost that it depends on."""
     return loops[: 1 + max((depth for depth, loop in enumerate(loops) if loop.axes & node.free), default=0)]
 
 

@@ -1,4 +1,9 @@
-"""The steps of a scan as maps that compose: linear ones, in sums and products or in a minimum or maximum and sums."""
+"""A scan's transition from one state to the next, as a map that composes.
+
+The map is linear either in sums and products, or in a minimum or maximum and sums:
+
+    h = a * h + b  is the row (a, b)            h = max(h + a, b)  is the row (a, b) too
+"""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from .rewrite import at_origin, transform, with_fields
 
 
 def diagonals_of(mask: Node) -> list[Node]:
-    """Its conditions that are linear in several axes."""
+    """The conditions of a mask that are linear in several axes."""
     parts = conditions_of(mask.operand if mask.op == "support" else mask)
     return [part for part in parts if len(part.free) > 1 and slack_of(part)]
 
@@ -31,7 +31,7 @@ def support_of(conditions: Iterable[Node]) -> Node:
 
 
 def signature_of(condition: Node, axes: Sequence[Axis]) -> tuple[object, ...]:
-    """Equal for conditions that say the same of these axes."""
+    """A key that is equal for conditions that say the same of these axes."""
     slack = slack_of(condition)
     assert slack
     rest = at_origin(slack, slack.free)
@@ -83,7 +83,7 @@ def is_triangular(node: Node, axis: Axis, nest: Nest) -> bool:
 
 
 def with_whole_extent(nest: Nest, axis: Axis) -> Nest:
-    """One that is counted from the end is turned round, to run as its neighbours do."""
+    """Runs the loop over its whole extent. One that counts from the end is reversed, to run as its neighbours do."""
     whole = axis.twin()
     reversed_indices = [
         node

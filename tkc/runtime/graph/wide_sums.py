@@ -22,7 +22,7 @@ def is_too_long(terms: int, dtype: str) -> bool:
 
 
 def as_wide(value: Node, dtype: str) -> WideSum:
-    """As a term of a sum in `dtype`."""
+    """Turns a value into a term of a wide sum in `dtype`."""
     return (convert(value, "float64"),) if dtype == "float32" else (value, absent(dtype))
 
 
@@ -38,7 +38,7 @@ def wide_add(first: WideSum, second: WideSum) -> WideSum:
 
 
 def wide_scaled(op: str, value: WideSum, factor: Node) -> WideSum:
-    """Times or over a plain number. It keeps its digits if that is 0 or a power of two."""
+    """Multiplies or divides a wide sum by a plain number. It keeps its digits if that is 0 or a power of two."""
     return tuple(compute(op, part, convert(factor, "float64")) for part in value)
 
 

@@ -33,7 +33,7 @@ def llvm_type(dtype: str, lanes: int = 1) -> str:
 def llvm_suffix(dtype: str, lanes: int) -> str:
     """How the name of an intrinsic spells a type."""
     letter = "f" if dtype in ("float32", "float64") else "i"
-    return f"{f'v{lanes}' * (lanes > 1)}{letter}{DTYPE_BITS[dtype]}"
+    return f"{f'v{lanes}' if lanes > 1 else ''}{letter}{DTYPE_BITS[dtype]}"
 
 
 def llvm_literal(dtype: str, number: float) -> str:

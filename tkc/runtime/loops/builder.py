@@ -69,7 +69,7 @@ class Builder:
         return self.remember(key, self.place(Instruction(op, dtype, lanes, args, detail), depth), depth)
 
     def load_after(self, barrier: Instruction, pointer: Instruction, dtype: str, lanes: int) -> Instruction:
-        """Of shared memory, which stays as it is for the rest of the barrier's scope."""
+        """Loads from shared memory, which stays as it is for the rest of the barrier's scope."""
         key, depth = (barrier, pointer, lanes), max(barrier.depth, pointer.depth)
         if key not in self.known:
             load = Instruction("load", dtype, lanes, (pointer,), Access(aligned=lanes > 1))
@@ -159,7 +159,9 @@ class Builder:
         for term in self.by_depth(offset):
             levels.setdefault(term[0].depth, []).append(term)
         distances = [self.integer(Linear(tuple(terms)), dtype) for terms in levels.values()]
-        for distance in distances + [self.literal(offset.constant, dtype)] * bool(offset.constant):
+        if offset.constant:
+            distances.append(self.literal(offset.constant, dtype))
+        for distance in distances:
             base = self.pure("offset", "pointer", max(base.lanes, distance.lanes), base, distance, detail=element)
         return base
 
@@ -187,7 +189,7 @@ class Builder:
         return result
 
     def transposed(self, rows: list[Instruction]) -> list[Instruction]:
-        """Of a square of vectors, by swapping blocks of 1, 2, 4, ... lanes."""
+        """Transposes a square of vectors, by swapping blocks of 1, 2, 4, ... lanes."""
         size, block = len(rows), 1
         while block < size:
             keep = tuple(size + lane - block if lane & block else lane for lane in range(size))

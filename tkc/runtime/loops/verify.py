@@ -1,4 +1,4 @@
-"""Verifies a routine against the spec of the loop IR in `loops.py`: scopes, operands, dtypes, lanes and details.
+"""Verifies a routine against the spec of the loop IR in `instructions.py`: scopes, operands, dtypes, lanes and details.
 
 What depends on values, such as whether an access stays in bounds or threads race, is left to the tests' simulator.
 """

@@ -64,7 +64,7 @@ def fold_complex_factor(accumulator: Accumulator, re: Instruction, im: Instructi
 
 
 def beats(build: Builder, op: str, term: Instruction, best: Instruction) -> Instruction:
-    """Strictly, with NaN before everything."""
+    """Whether the term is strictly better than the best so far. NaN is better than everything."""
     loses = build.apply("ge" if op.endswith("min") else "le", term, best)
     wins = build.apply("not", loses)
     return build.apply("and", build.apply("eq", best, best), wins) if "float" in best.dtype else wins
@@ -84,7 +84,7 @@ def fold_candidate(
 def insert_candidate(
     accumulator: Accumulator, op: str, term: Instruction, position: Instruction, mask: Instruction | None
 ) -> None:
-    """Into a sorted list, behind its equals. Most terms fail the first test and cost no more than a minimum."""
+    """Inserts a term into a sorted list, behind its equals. Most fail the first test, which is cheap."""
     build = accumulator.build
 
     def displaces(best: Instruction, winner: Instruction) -> Instruction:
@@ -117,7 +117,7 @@ def within_warp(build: Builder, op: str, value: Instruction, width: int) -> Inst
 
 
 def across_threads(build: Builder, shares: Sequence[Share], threads: int) -> list[Instruction]:
-    """Every thread gets the results."""
+    """Finishes reducers that several threads share, and gives each of them the results."""
     results = [within_warp(build, op, value, min(group, WARP)) for op, value, group in shares]
     wide = [place for place, share in enumerate(shares) if share.group > WARP]
     if not wide:

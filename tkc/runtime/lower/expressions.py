@@ -19,7 +19,7 @@ Bindings = dict[Axis, Linear]
 
 
 def fits_32_bits(node: Node) -> bool:
-    """The integer and, if it is a sum, every partial sum."""
+    """Whether 32 bits hold the integer and, if it is a sum, every partial sum."""
     return node.magnitude < 2**31 - 1
 
 
@@ -76,7 +76,7 @@ class ExpressionLowering(ABC):
         return None if node is TRUE else self.value(node, bindings)
 
     def operands(self, nodes: Sequence[Node], bindings: Bindings, result: Node | None = None) -> list[Instruction]:
-        """In one dtype, which holds them all and `result`."""
+        """Lowers the nodes to one dtype, which holds them all and `result`."""
         if nodes[0].dtype != "int64":
             return [self.value(node, bindings) for node in nodes]
         lanes = max(self.lowered(node, bindings).lanes for node in nodes)
@@ -142,7 +142,7 @@ class ExpressionLowering(ABC):
         return build.apply("call", *values, detail=op) if op in ELEMENTARY else build.apply(op, *values)
 
     def known_equality(self, test: Node, bindings: Bindings) -> bool | None:
-        """Of an unrolled axis and a constant."""
+        """Decides a test of an unrolled axis against a constant. Gives None for any other test."""
         if test.op != "eq" or not isinstance(test.left, Axis) or test.right.op != "const":
             return None
         position = bindings[test.left]

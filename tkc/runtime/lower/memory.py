@@ -14,7 +14,7 @@ from .expressions import Bindings, ExpressionLowering, fits_32_bits
 
 
 def is_mostly_contiguous(load: Node) -> bool:
-    """From lane to lane, as a clamped or wrapped subscript is away from the edges."""
+    """Whether lanes mostly read neighbours, as they do through a clamped or wrapped subscript away from the edges."""
     strides = affine(load.offset).rough_strides
     return any(axis.kind == "lanes" and stride == 1 for axis, stride in strides.items())
 
@@ -157,7 +157,7 @@ class MemoryLowering(ExpressionLowering):
         mask: Instruction | None,
         fetches: bool = False,
     ) -> Instruction:
-        """With what lies at the update's offset. If it `fetches`, the result is what lay there before."""
+        """Combines the value with what lies at the update's offset. If it `fetches`, it gives what lay there before."""
         build, dtype, masks = self.build, node.value.dtype, [] if mask is None else [mask]
         pointer, stride = self.pointer(node, bindings)
         # A term that is the same in every lane still counts once for each.

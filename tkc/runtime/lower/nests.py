@@ -1,4 +1,7 @@
-"""From a scheduled nest to the loop IR. The axes' kinds say everything; nothing is decided here."""
+"""Lowers the loops of a tiled nest to the loop IR. The axes' kinds say everything, so nothing is decided here.
+
+Each reducer runs as soon as its free axes are bound, and instances over the same axis share one loop.
+"""
 
 from __future__ import annotations
 
@@ -66,7 +69,7 @@ def sibling(node: Node, part: int) -> Node:
 
 
 def runs_ahead(node: Node) -> bool:
-    """What is done as soon as its axes are bound, and not where its value is used. An aside is effects in a sum."""
+    """Whether it is done as soon as its axes are bound, and not where its value is used."""
     return node.is_reducer or node.op in ("stage", "fused_effects")
 
 

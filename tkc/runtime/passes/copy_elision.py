@@ -33,7 +33,7 @@ def copied_buffer(nest: Nest, effect: Node) -> Buffer | None:
 def without_copies(
     nests: list[TracedNest], outputs: list[Buffer], given: Container[Buffer | None]
 ) -> tuple[list[TracedNest], list[Buffer]]:
-    """Also gives the buffers that now lie where the outputs do."""
+    """Gives the nests without their copies, and the buffers that now lie where the outputs do."""
     writers = Counter(effect.buffer for nest, _ in nests for effect in nest.effects)
     kept, outputs = [], list(outputs)
     for place, (nest, atomic) in enumerate(nests):
@@ -45,7 +45,8 @@ def without_copies(
                 outputs[outputs.index(target)] = source
             else:
                 effects.append(effect)
-        kept += [TracedNest(nest._replace(effects=tuple(effects)), atomic)] * bool(effects)
+        if effects:
+            kept.append(TracedNest(nest._replace(effects=tuple(effects)), atomic))
     return kept, outputs
 
 

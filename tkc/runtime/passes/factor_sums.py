@@ -1,12 +1,11 @@
-"""Rewrites of a nest that need the sizes and strides of the call: factoring sums, and ordering and joining axes.
+"""Takes factors out of sums, and sums a product of several arrays in the cheapest order for the call's sizes.
 
     sum[k, l](a[i, k] * b[k, l] * c[l, j])  ->  sum[k](a[i, k] * sum[l](b[k, l] * c[l, j]))
     sum[j, k](-2 * x[j] * w[j])             ->  -2 * K * sum[j](x[j] * w[j])
 
-Precondition: a product is reordered only if it is of integers or of three or more different arrays. Out of any
-other sum go only its sign, a constant from 1 to 4 and the lengths of unused axes, none of which can have kept a term
-in range. A term that is a sum or a difference is never taken apart. Axes are reordered or joined only where their
-loops are rectangular and unordered, and every access steps through both alike.
+Precondition: the sum is unordered. A product is reordered only if it is of integers or of three or more different
+arrays. Out of any other sum go only its sign, a constant from 1 to 4 and the lengths of unused axes, none of which can
+have kept a term in range. A term that is a sum or a difference is never taken apart.
 """
 
 from __future__ import annotations
@@ -120,7 +119,7 @@ class Product:
         return rest[0]
 
     def scaled(self, factors: Sequence[Node]) -> list[Node]:
-        """With each scale on the factor where it costs least; of equals, the last."""
+        """Puts each scale on the factor where it costs least, and on the last of equals."""
         rest = list(factors)
         for op, scale in reversed(self.scales):
             costs = [volume(factor.free | scale.free) // volume(factor.free) for factor in rest]
@@ -159,7 +158,7 @@ def factored(node: Node) -> Node:
 
 
 def uneven_sum_factors(node: Node, term: Node, product: Product) -> list[Node]:
-    """It may be empty, so only a `mulz` can take a factor outside: an infinite one must not spoil its 0."""
+    """Factors a sum that may be empty. Only `mulz` takes a factor outside, lest an infinity spoil the 0."""
     outside = []
     if product.may_be_reordered and not product.scales:
         invariant = [factor for factor in product.factors if factor.free.isdisjoint(node.axes)]

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from ..graph.affine import affine, exact_quotient
 from ..graph.arithmetic import compute, conditions_of, conjoin, convert
-from ..graph.build import binder, load_node, previous_value, rebind, store_node, update_node
+from ..graph.build import binder, load_node, previous_value, rebind, set_flag_node, store_node, update_node
 from ..graph.nodes import (
     TRUE,
     ZERO,
@@ -40,17 +40,14 @@ from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import ceil_div
 from ..schedule.steps import StepList
 from ..schedule.tiling import Strip, under
+from ..tuning import Tuning
 from .running_sums import plan_sequences
-
-SHORTEST_COUNTED_ROW = 8  # elements; shorter ones cost as much to count as to add wide
-SHORT_ROW_GROUP = 64  # elements of neighbouring rows that may share a count
-THREADS_IF_FLAGGED = 2**19  # even the blocks that find their flag clear take time to start
 
 ScatterPlanner = Callable[[StepList, Nest], None]  # makes a scatter free of races
 
 
 def most_terms(update: Node) -> int:
-    """That can land in one element."""
+    """The most terms that can land in one element."""
     return math.prod(axis.extent for axis in update.axes)
 
 
@@ -80,7 +77,11 @@ def combine_into(steps: StepList, name: str, target: Buffer, element: Axis, op: 
 
 def plan_long_scatter(steps: StepList, stats: NestStats, plan: ScatterPlanner) -> None:
     nest, target = stats.nest, stats.nest.effects[0].buffer
-    if target.nbytes and steps.is_worthwhile(stats.work + 8 * target.last, 8) and (rows := rows_to_count(nest)):
+    if (
+        target.nbytes
+        and steps.is_worthwhile(stats.work + 8 * target.last, steps.tuning.counted_scatter_launches)
+        and (rows := rows_to_count(nest, steps.tuning))
+    ):
         return plan_with_counts(steps, nest, rows, plan)
     wide, element = WideArray(steps, nest.name, target.dtype, target.last + 1), Axis("k", target.last + 1)
     plan(steps, nest._replace(effects=tuple(wide.aimed(update, update.offset) for update in nest.effects)))
@@ -96,8 +97,8 @@ class CountedRows(NamedTuple):
     outer: tuple[Axis, ...]  # the parallel axes that do not just move along a run
 
 
-def rows_to_count(nest: Nest) -> CountedRows | None:
-    """None if counting is dear, or if most rows must be crowded."""
+def rows_to_count(nest: Nest, tuning: Tuning) -> CountedRows | None:
+    """Divides the destination into rows to count. Gives None if counting is dear, or if most rows must be crowded."""
     update = nest.effects[0]
     (offset, mask), size = (update.offset, update.mask), update.buffer.last + 1
     strides, in_counts = affine(offset).strides, frozenset().union(*(count.free for count in update.counts))
@@ -111,13 +112,13 @@ def rows_to_count(nest: Nest) -> CountedRows | None:
     outer = tuple(axis for axis in nest.outer if axis not in along)
     mean = volume([*outer, *update.axes]) * pitch / size
     room = LONGEST_PLAIN_SUM[update.value.dtype] / mean  # how many rows would fill one count
-    group = 1 << max(int(min(room / 8, SHORT_ROW_GROUP / pitch)), 1).bit_length() - 1 if pitch < 16 else 1
+    group = 1 << max(int(min(room / 8, tuning.short_row_group / pitch)), 1).bit_length() - 1 if pitch < 16 else 1
     conditions = [condition for condition in conditions_of(mask) if condition.free.isdisjoint(along)]
     is_dear = any(node.is_reducer for node in graph_nodes([start, *conditions, *update.counts]))
     # Light terms in single precision that meet most of the short rows are added wide as quickly as they are counted.
     is_light = update.value.dtype == "float32" and not any(node.is_reducer for node in graph_nodes([update.value]))
-    is_needless = is_light and pitch < SHORTEST_COUNTED_ROW and 2 * mean > pitch
-    if is_dear or is_needless or room < 1 or pitch * group < SHORTEST_COUNTED_ROW:
+    is_needless = is_light and pitch < tuning.shortest_counted_row and 2 * mean > pitch
+    if is_dear or is_needless or room < 1 or pitch * group < tuning.shortest_counted_row:
         return None
     row = exact_quotient(start, pitch)
     exists = conjoin(compute("ge", row, 0), compute("lt", row, size_node(("rows", update), size // pitch)))
@@ -136,9 +137,7 @@ def plan_with_counts(steps: StepList, nest: Nest, rows: CountedRows, plan: Scatt
     steps.fill(f"{name}_clear", [counts], 0)
     one = binder("update", BinderInfo(update.axes, counts, "sum"), constant(1), rows.number, rows.lands, update.counts)
     plan(steps, Nest(f"{name}_count", rows.outer, (one,)))
-    steps.add(
-        Nest(f"{name}_flag", (row,), (binder("set_flag", BinderInfo((), flag), constant(1), ZERO, is_crowded(row)),))
-    )
+    steps.add(Nest(f"{name}_flag", (row,), (set_flag_node(flag, is_crowded(row)),)))
     is_flagged = compute("ne", load_node(LoadInfo(flag), ZERO), 0)
     is_plain = compute("not", is_crowded(rows.number, conjoin(is_flagged, rows.lands)))
     plan(steps, nest._replace(effects=tuple(rebind(e, e.axes, e.counts, is_plain) for e in nest.effects)))
@@ -174,10 +173,10 @@ def running_count(steps: StepList, name: str, axis: Axis, holds: Node) -> Buffer
 def in_few_blocks(steps: StepList, nest: Nest) -> Nest:
     """Updates that seldom run on a GPU: each thread takes a stretch of the longest parallel axis."""
     threads = volume([*nest.outer, *nest.effects[0].axes]) if nest.outer else 0
-    if not steps.target.threads_iterations or not steps.gate or threads <= THREADS_IF_FLAGGED:
+    if not steps.target.threads_iterations or not steps.gate or threads <= steps.tuning.fallback_threads:
         return nest
     axis = max(nest.outer, key=lambda axis: axis.extent)
-    length = min(ceil_div(threads, THREADS_IF_FLAGGED), axis.extent)
+    length = min(ceil_div(threads, steps.tuning.fallback_threads), axis.extent)
     piece = Axis(axis.name, ceil_div(axis.extent, length))
     strip = Strip(axis, piece, size_node(("length", piece), length))
     effects = tuple(strip.guarded_piece(under([axis], [axis.count], effect)) for effect in nest.effects)

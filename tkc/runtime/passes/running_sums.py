@@ -52,7 +52,7 @@ def is_switch(factor: Node) -> bool:
 
 
 class WideState:
-    """Of a scan of `length` steps, which `reads` the earlier entries of `array`."""
+    """The wide state of a scan of `length` steps, which `reads` the earlier entries of `array`."""
 
     def __init__(self, scan: Nest, array: Buffer, reads: list[Node], length: int) -> None:
         self.scan, self.dtype = scan, array.dtype
@@ -97,7 +97,7 @@ class WideState:
         return ()
 
     def possible_roles(self, node: Node) -> set[Role]:
-        """In all its branches. One in which it reads an earlier entry in any other way gives none."""
+        """The roles that a value has in its branches. A branch that uses an earlier entry in another way has none."""
         if not node.volatile or is_earlier_entry(node):
             return {Role.ENTRY if node.volatile else Role.TERM}
         operands = list(map(self.roles, self.passed_on(node)))
@@ -127,7 +127,7 @@ class WideState:
 
 
 def with_sums_kept_wide(scan: Nest) -> Nest:
-    """The scan itself, unless it is a long running sum."""
+    """Keeps the state wide if the scan is a long running sum, and otherwise gives the scan itself."""
     reads = list(filter(is_earlier_entry, graph_nodes(scan.effects)))
     length = math.prod(axis.extent for axis in scan.effects[0].axes if axis.kind == "scan")
     if not reads or not is_too_long(length, reads[0].dtype):
@@ -137,7 +137,7 @@ def with_sums_kept_wide(scan: Nest) -> Nest:
 
 
 def plan_sequences(steps: StepList, scan: Nest) -> None:
-    """Of a scan without coupled axes, whose latest value is carried."""
+    """Plans a scan without coupled axes, whose latest value is carried in a register."""
     in_order = with_sums_kept_wide(scan)
     if steps.allows("parallel_scan") and steps.target.plan_parallel_scan(steps, scan, in_order):
         steps.record("parallel_scan", scan.name)
@@ -146,7 +146,7 @@ def plan_sequences(steps: StepList, scan: Nest) -> None:
 
 
 def reserve_wide_arrays(steps: StepList, scan: Nest, wide: Nest) -> None:
-    """What only the turns of a `Repeat` touch shares its memory within each turn, so these are touched before."""
+    """Touches the wide arrays before a `Repeat`. Otherwise others would share their memory within each turn."""
     if added := wide.effects[len(scan.effects) :]:
         arrays = dict.fromkeys(effect.buffer for effect in added)
         stores = tuple(store_node(array, ZERO, constant(0, array.dtype)) for array in arrays)

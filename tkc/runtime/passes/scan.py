@@ -1,4 +1,11 @@
-"""Plans a scan: in one launch with its latest value in a register, or a launch a step where steps are large."""
+"""Plans a scan: in one launch with its latest value in a register, or with a launch for each large step.
+
+    for t: h[t] = f(h[t - 1])                ->  for t: h[t] = r = f(r)
+    for t: for j: h[t, j] = f(h[t - 1, :])   ->  repeat for each t: a parallel nest over j
+
+Precondition: a read comes from the register only if it is sure to be at the offset that the iteration before wrote.
+A launch for each step needs the elements of a step to read only earlier steps, which the language ensures.
+"""
 
 from __future__ import annotations
 

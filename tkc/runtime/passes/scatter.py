@@ -1,6 +1,12 @@
-"""Makes parallel an update whose subscripts may collide, so that its bits never depend on timing.
+"""Frees an update whose subscripts may collide of races, so that its bits never depend on timing.
 
-Only where the contract allows it does a GPU add floats atomically.
+Each device picks its way in its own `scatter.py`. These are the rewrites that both use:
+
+    y[at[e]] += x[e]  ->  y[r] += sum[e if at[e] == r](x[e])                        filtered_sums
+    y[at[e]] += x[e]  ->  copy[c(e), at[e]] += x[e]; y[r] += sum[c](copy[c, r])     private_copies
+
+Precondition: a filtered sum needs a single sum over a rectangle, into whole rows of a dense array that it does not
+read. Copies start at the identity, and are merged in a fixed order.
 """
 
 from __future__ import annotations
@@ -47,7 +53,7 @@ def plan_as_filtered_sums(steps: StepList, stats: NestStats) -> bool:
     """Each of a few rows takes the sum of the terms that land in it, and nothing collides."""
     nest = stats.nest
     update, pitch = nest.effects[0], volume(nest.outer)
-    if update.op != "update" or not steps.is_worthwhile(stats.work, 0.1):
+    if update.op != "update" or not steps.is_worthwhile(stats.work, steps.tuning.filtered_sums_launches):
         return False
     value, offset, mask = update.value, update.offset, update.mask
     strides, (count, rest) = affine(offset).strides, divmod(update.buffer.last + 1, max(pitch, 1))

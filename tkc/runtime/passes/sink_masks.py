@@ -3,8 +3,8 @@
     sum[j if c[j]](a[i, j] * b[j, k])  ->  sum[j](a[i, j] * (b[j, k] if c[j] else 0))
 
 Precondition: every condition of the filter zeroes a factor. A stored factor counts as zeroed only in a sum with the
-very filter that it was stored under. The other factor may not be finite, so the filter goes only on trial (repair.py),
-where a NaN brings it back.
+very filter that it was stored under. The other factor may not be finite, so the filter goes only on trial, in
+`speculate_mulz.py`, where a NaN brings it back.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def with_mask_on_factors(node: Node) -> Node | None:
 
 
 def masked_product(product: Node, mask: Node) -> Node | None:
-    """Only if each test is made less often than the product: by a read that has it already, or for a shared factor."""
+    """Moves the mask onto the factors, if each test goes to a read that has it or to a shared factor."""
     if product.op != "mul":
         return None
     factors, tests, left = [], conditions_of(mask), set(conditions_of(mask))

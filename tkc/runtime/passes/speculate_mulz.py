@@ -6,7 +6,7 @@ NaN. So the plain nest runs first and raises a flag on NaN, and only then does t
     y[i] = sum[j](mulz(a[i, j], b[j]))  ->  y[i] = sum[j](a[i, j] * b[j]), and again with mulz if some y is NaN
 
 Precondition: the nest is repeatable, and only `NAN_CARRIERS` lie between a changed node and its store, so that no NaN
-is swallowed on its way to the alarm. Filters move onto factors, and a factor that waits for another sum leaves its own,
+is swallowed on its way to the check. Filters move onto factors, and a factor that waits for another sum leaves its own,
 by the same trial.
 """
 
@@ -18,6 +18,7 @@ from functools import reduce
 from ..graph.arithmetic import compute
 from ..graph.build import reducer, set_flag_node
 from ..graph.nodes import (
+    FIELD_PLACES,
     TRUE,
     Axis,
     Buffer,
@@ -35,21 +36,20 @@ from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList
 from .sink_masks import with_mask_on_factors
 
-LEAST_WORK_AN_OUTPUT = 64
-# Which arguments pass a NaN on, or drop it rightly.
-NAN_CARRIERS: dict[str, tuple[int, ...]] = {
-    "add": (0, 1),
-    "sub": (0, 1),
-    "mul": (0, 1),
-    "mulz": (0, 1),
-    "select": (1, 2),
+# The fields of each op that pass a NaN on, or drop it rightly.
+NAN_CARRIERS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("add", "sub", "mul", "mulz"), ("left", "right")),
+    **dict.fromkeys(("neg", "rounded", "cast"), ("operand",)),
+    "div": ("left",),
+    "select": ("then", "otherwise"),
+    "sum": ("term",),
+    "store": ("value",),
 }
-NAN_CARRIERS |= dict.fromkeys(("neg", "rounded", "cast", "div", "sum", "store"), (0,))
 SINGULAR_OPERATIONS = ("div", "rsqrt", "log", "pow")
 
 
 class MulzSpeculation:
-    """Of nests that are planned together. `plain` has what to plan in their place."""
+    """Speculates on nests that are planned together: `plain` runs in their place, and `fallbacks` after a NaN."""
 
     def __init__(self, steps: StepList, all_stats: Sequence[NestStats]) -> None:
         self.steps, self.flag = steps, Buffer(f"{all_stats[0].nest.name}_needs_repair", "int64", 0, 0)
@@ -60,11 +60,13 @@ class MulzSpeculation:
             changed = [effect for effect in effects if effect.op == "store" and effect not in nest.effects]
             checks = nan_checks(changed, self.flag)
             self.plain.append(nest._replace(effects=effects + checks))
-            self.fallbacks += [nest._replace(name=f"{nest.name}_repair")] * bool(checks or self.fallbacks)
+            if checks or self.fallbacks:
+                self.fallbacks.append(nest._replace(name=f"{nest.name}_repair"))
 
     def finish(self) -> None:
-        """Once the plain nests are planned."""
-        self.steps.flags += [self.flag] * bool(self.fallbacks)
+        """Plans the fallbacks. The plain nests must have been planned first."""
+        if self.fallbacks:
+            self.steps.flags.append(self.flag)
         with self.steps.only_if(self.flag):
             for nest in self.fallbacks:
                 self.steps.add(nest)
@@ -79,10 +81,14 @@ def speculate_mulz(steps: StepList, stats: NestStats) -> bool:
 
 
 def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]:
-    """The nest's own, unless sparing the tests pays."""
+    """The effects with plain products in place of `mulz` and masks, or the nest's own if that does not pay."""
     nest, outer = stats.nest, frozenset(stats.nest.outer)
     outputs = volume(outer) * sum(volume(effect.axes) for effect in nest.effects)
-    if steps.gate or not steps.is_worthwhile(stats.work, 16) or stats.work < LEAST_WORK_AN_OUTPUT * outputs:
+    if (
+        steps.gate
+        or not steps.is_worthwhile(stats.work, steps.tuning.speculate_mulz_launches)
+        or stats.work < steps.tuning.least_work_an_output * outputs
+    ):
         return nest.effects
     if not nest.is_repeatable or not steps.allows("speculate_mulz"):
         return nest.effects
@@ -92,7 +98,9 @@ def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]
     def without_tests(node: Node) -> Node:
         if node not in plain:
             carriers = NAN_CARRIERS.get(node.op, ()) if node.dtype not in ("int64", "bool") else ()
-            args = [without_tests(arg) if place in carriers else arg for place, arg in enumerate(node.args)]
+            args = list(node.args)
+            for field in carriers:
+                args[FIELD_PLACES[field]] = without_tests(getattr(node, field))
             plain[node] = compute("mul", *args) if node.op == "mulz" else with_args(node, args)
             if (
                 carriers
@@ -101,15 +109,16 @@ def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]
             ):
                 plain[node] = unmasked
                 spared.append(node)
-            if carriers and (early := without_waiting(plain[node])):
+            if carriers and (early := with_late_factor_outside(plain[node])):
                 plain[node] = early
                 spared.append(node)
-            spared.extend([node] * (node.op == "mulz" and not node.free <= outer))
+            if node.op == "mulz" and not node.free <= outer:
+                spared.append(node)
         return plain[node]
 
     effects = tuple(map(without_tests, nest.effects))
     floats = {node: new for node, new in plain.items() if "float" in node.dtype}
-    # An alarm for what is not finite may watch the plain value: that is NaN wherever it differs.
+    # A check for what is not finite may watch the plain value: that is NaN wherever it differs.
     effects = tuple(transform([effect], given=floats)[0] if effect.op == "set_flag" else effect for effect in effects)
     factors = graph_nodes(spared, lambda node: node.op in ("mul", "mulz", "neg"))
     # A distance's gradient meets 0 times infinity on every diagonal, and would always run twice.
@@ -117,7 +126,7 @@ def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]
     return effects if spared and not is_futile else nest.effects
 
 
-def without_waiting(node: Node) -> Node | None:
+def with_late_factor_outside(node: Node) -> Node | None:
     """A sum without the factor that needs another long sum, so that one pass does both. NaN if it overflows."""
     if node.op != "sum" or node.mask is not TRUE or not is_rectangular(node) or not is_product(node.term):
         return None

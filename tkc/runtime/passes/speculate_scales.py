@@ -21,8 +21,6 @@ from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList
 from .factor_sums import factored, is_outer_product
 
-LEAST_SAVING = 2  # the factor by which the terms must become fewer
-
 
 def plan_with_scales_outside(steps: StepList, stats: NestStats) -> bool:
     nest = stats.nest
@@ -32,8 +30,9 @@ def plan_with_scales_outside(steps: StepList, stats: NestStats) -> bool:
         (node, quick)
         for node in stats.binders
         if node.op == "sum" and node.dtype != "int64" and node.mask is TRUE and is_rectangular(node)
-        if all(axis.exact for axis in node.free) and steps.is_worthwhile(stats.terms_of(node), 8)
-        if (quick := quicker_sum(node, nest.outer))
+        if all(axis.exact for axis in node.free)
+        and steps.is_worthwhile(stats.terms_of(node), steps.tuning.speculate_scales_launches)
+        if (quick := quicker_sum(node, nest.outer, steps.tuning.least_term_saving))
     ]
     if not chosen:
         return False
@@ -47,17 +46,18 @@ def plan_with_scales_outside(steps: StepList, stats: NestStats) -> bool:
     return True
 
 
-def quicker_sum(node: Node, outer: Sequence[Axis]) -> Node | None:
+def quicker_sum(node: Node, outer: Sequence[Axis], least_saving: int) -> Node | None:
+    """The sum with its scales outside, if that spares enough terms or leaves a plain matrix product."""
     quick, old = with_scales_outside(node.term, node.axes), set(graph_nodes([node]))
     sums = [part for part in graph_nodes([quick]) if part.op == "sum" and part not in old]
     if not sums:
         return None
-    is_parallel = node.free <= set(outer)  # otherwise the alarm has loops of its own, and computes the sum again
+    is_parallel = node.free <= set(outer)  # otherwise the check has loops of its own, and computes the sum again
     terms = sum(volume(part.free.union(part.axes)) for part in sums) * (1 if is_parallel else 2)
-    if LEAST_SAVING * terms <= volume(node.free.union(node.axes)):
+    if least_saving * terms <= volume(node.free.union(node.axes)):
         return quick
-    is_bared = len(sums) == 1 and is_matrix_term(sums[0].term) and not is_matrix_term(node.term)
-    return quick if is_parallel and is_bared else None
+    is_matrix_product = len(sums) == 1 and is_matrix_term(sums[0].term) and not is_matrix_term(node.term)
+    return quick if is_parallel and is_matrix_product else None
 
 
 def is_matrix_term(term: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Separates the phases of an axis that is divided by a constant, as in the adjoint of a strided read.
+"""Splits an axis that is divided by a constant, as in the adjoint of a strided read, by its residues.
 
 With `h = 2 * a + 1`, `h // 2` is `a` and `h % 2` is 1: gathers become plain reads, and tests fold away.
 
@@ -34,25 +34,24 @@ from ..graph.nodes import (
 )
 from ..graph.rewrite import at_origin, substituted, transform
 from ..schedule.schedule import ceil_div
+from ..tuning import Tuning
 
 DIVISIONS = ("floordiv", "quotient", "mod", "remainder")
-LONGEST_PERIOD = 4
-MOST_UNROLLED_STORES = 16  # stores in the unrolled nest
 
 
-def is_small_division(node: Node) -> bool:
+def is_small_division(node: Node, tuning: Tuning) -> bool:
     return (
         node.op in DIVISIONS
         and node.dtype == "int64"
         and node.right.op == "const"
-        and 2 <= node.right.low <= LONGEST_PERIOD
+        and 2 <= node.right.low <= tuning.longest_unrolled_period
     )
 
 
-def with_divided_axes_split(nest: Nest) -> Nest:
+def with_divided_axes_split(nest: Nest, tuning: Tuning) -> Nest:
     if any(effect.op != "store" or effect.volatile or effect.axes for effect in nest.effects):
         return nest
-    for node in filter(is_small_division, graph_nodes(nest.effects)):
+    for node in (node for node in graph_nodes(nest.effects) if is_small_division(node, tuning)):
         period = node.right.low
         for axis, stride in affine(node.left).strides.items():
             is_free = axis in nest.outer and axis.kind == "loop" and axis.extent > SMALL_EXTENT // 2
@@ -60,19 +59,19 @@ def with_divided_axes_split(nest: Nest) -> Nest:
                 is_free
                 and stride in (1, -1)
                 and len(node.free) == 1
-                and len(nest.effects) * period <= MOST_UNROLLED_STORES
+                and len(nest.effects) * period <= tuning.most_unrolled_stores
             ):
-                return with_divided_axes_split(unrolled_by_period(nest, axis, period))
+                return with_divided_axes_split(unrolled_by_period(nest, axis, period, tuning), tuning)
     for node in (node for node in graph_nodes(nest.effects) if node.op in ("quotient", "remainder")):
         divisor = node.right
         for axis in (axis for axis in nest.outer if axis is node.left and axis.kind == "loop" and is_known(divisor)):
-            if LONGEST_PERIOD < divisor.low < axis.extent and axis.extent % divisor.low == 0:
-                return with_divided_axes_split(in_blocks(nest, axis, divisor))
+            if tuning.longest_unrolled_period < divisor.low < axis.extent and axis.extent % divisor.low == 0:
+                return with_divided_axes_split(in_blocks(nest, axis, divisor), tuning)
     return nest
 
 
 def in_blocks(nest: Nest, axis: Axis, period: Node) -> Nest:
-    """With an axis for the quotient and one for the remainder, where the phases are too many to unroll."""
+    """Gives the quotient and the remainder an axis each, where the residues are too many to unroll."""
     block, residue = Axis(axis.name, axis.extent // period.low), Axis(f"{axis.name} residue", period.low)
     index = compute("add", compute("mul", block, period), residue)
     effects = substituted(nest.effects, {axis: index})
@@ -85,13 +84,15 @@ def in_blocks(nest: Nest, axis: Axis, period: Node) -> Nest:
     return Nest(nest.name, tuple(outer), transform(effects, rule))
 
 
-def unrolled_by_period(nest: Nest, axis: Axis, period: int) -> Nest:
+def unrolled_by_period(nest: Nest, axis: Axis, period: int, tuning: Tuning) -> Nest:
+    """Gives the nest a store for each residue of the axis, in which the divisions fold."""
     cycle, effects = Axis(axis.name, ceil_div(axis.extent, period)), []
-    whole: set[Node] = set()  # what the phases that never pass the end evaluate, which needs no guard in the others
+    whole: set[Node] = set()  # what the residues that never pass the end evaluate, which needs no guard in the others
     for residue in range(period):
         index = compute("add", compute("mul", cycle, period), residue)
         inside = compute("lt", index, axis.count)
-        own = transform(transform(substituted(nest.effects, {axis: index}), with_division_folded), without_dead_terms)
+        own = transform(substituted(nest.effects, {axis: index}), partial(with_division_folded, tuning=tuning))
+        own = transform(own, partial(without_dead_terms, tuning=tuning))
         if inside is TRUE:
             whole.update(graph_nodes(own))
         else:
@@ -100,20 +101,27 @@ def unrolled_by_period(nest: Nest, axis: Axis, period: int) -> Nest:
     return Nest(nest.name, tuple(cycle if other is axis else other for other in nest.outer), tuple(effects))
 
 
-def without_dead_terms(node: Node) -> Node:
-    """Writes out the short axes of a filtered sum: in one phase, the filter rules some of their terms out."""
+def without_dead_terms(node: Node, tuning: Tuning) -> Node:
+    """Writes out the short axes of a filtered sum: for one residue, the filter rules some of their terms out."""
     if node.op != "sum" or not is_rectangular(node):
         return node
     term, _, mask = node.term, node.position, node.mask
     tests = [test.free for test in conditions_of(mask)]
-    short = [axis for axis in node.axes if axis.extent <= LONGEST_PERIOD and any(axis in t for t in tests)]
-    if not short or volume(short) > MOST_UNROLLED_STORES or any(map(is_small_division, graph_nodes([mask]))):
+    short = [
+        axis for axis in node.axes if axis.extent <= tuning.longest_unrolled_period and any(axis in t for t in tests)
+    ]
+    if (
+        not short
+        or volume(short) > tuning.most_unrolled_stores
+        or any(is_small_division(part, tuning) for part in graph_nodes([mask]))
+    ):
         return node
     terms = []
     for point in itertools.product(*(range(axis.extent) for axis in short)):
         value, holds = substituted([term, mask], dict(zip(short, map(constant, point), strict=True)))
         (value,) = transform([value], partial(unguarded, tests=conditions_of(holds)))
-        terms += [compute("select", holds, value, constant(0, node.dtype))] * (holds is not FALSE)
+        if holds is not FALSE:
+            terms.append(compute("select", holds, value, constant(0, node.dtype)))
     total = reduce(separable_sum, terms) if terms else constant(0, node.dtype)
     return reducer("sum", [axis for axis in node.axes if axis not in short], total)
 
@@ -125,9 +133,9 @@ def unguarded(node: Node, tests: Sequence[Node]) -> Node:
     return load_node(node.detail, node.offset, conjoin(*(t for t in conditions_of(node.mask) if t not in tests)))
 
 
-def with_division_folded(node: Node) -> Node:
+def with_division_folded(node: Node, tuning: Tuning) -> Node:
     """Folds a quotient or a remainder whose divisor divides every stride of its dividend."""
-    if not is_small_division(node):
+    if not is_small_division(node, tuning):
         return node
     dividend, period = node.left, node.right.low
     strides = affine(dividend).strides

@@ -1,4 +1,10 @@
-"""Fixes small sizes, and drops, joins and orders axes by the strides of the call."""
+"""Makes small sizes constants, and drops, joins and orders axes by the strides of the call.
+
+    for i in 0:N, j in 0:M: y[i * M + j] = x[i * M + j]  ->  for k in 0:N * M: y[k] = x[k]
+
+Precondition: axes are reordered or joined only where their loops are rectangular and unordered. Two are joined only if
+they serve as nothing but subscripts, and every access finds them laid end to end.
+"""
 
 from __future__ import annotations
 

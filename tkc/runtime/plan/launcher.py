@@ -183,4 +183,4 @@ def described(step: Step) -> list[str]:
     if isinstance(step, Gemm):
         m, n, k, batch = step.extents
         return [f"{step.name}: BLAS, {batch} of {n} x {k} times {k} x {m} (a large sum of products)"]
-    return [f"{step.nest.name}{' if flagged' * bool(step.gate)}: {step.note}"]
+    return [f"{step.nest.name}{' if flagged' if step.gate else ''}: {step.note}"]

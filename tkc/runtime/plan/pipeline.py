@@ -37,7 +37,6 @@ from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList, TracedNest
 
 PassFunction = Callable[[StepList, Nest], Nest | bool]
-LOOKAHEAD = 3  # nests that may share a value with the one before them
 
 
 class Pass(NamedTuple):
@@ -63,7 +62,7 @@ def ranges_to_filters(steps: StepList, nest: Nest) -> Nest:
 def fuse_column_sums(steps: StepList, nest: Nest) -> bool:
     following = [one.nest for one in itertools.islice(steps.upcoming, 1)]
     nodes = graph_nodes(effect for one in (nest, *following) for effect in one.effects)
-    if not steps.allows("tile") or not steps.is_worthwhile(steps.stats(nest).work, 8):
+    if not steps.allows("tile") or not steps.is_worthwhile(steps.stats(nest).work, steps.tuning.fusion_launches):
         return False
     if not any(node.op == "sum" for node in nodes):
         return False
@@ -74,7 +73,10 @@ def fuse_column_sums(steps: StepList, nest: Nest) -> bool:
 
 
 def share_across_nests(steps: StepList, nest: Nest) -> bool:
-    stats, later = steps.stats(nest), [one.nest for one in itertools.islice(steps.upcoming, LOOKAHEAD)]
+    stats, later = (
+        steps.stats(nest),
+        [one.nest for one in itertools.islice(steps.upcoming, steps.tuning.sharing_lookahead)],
+    )
     if not later or stats.work < steps.tuning.least_tuned_work or not any(node.is_reducer for node in stats.binders):
         return False
     rest = with_prologue_planned(steps, stats)
@@ -85,6 +87,10 @@ def share_across_nests(steps: StepList, nest: Nest) -> bool:
     elif rest is not stats:
         steps.add(rest.nest)
     return bool(group) or rest is not stats
+
+
+def split_divided_axes(steps: StepList, nest: Nest) -> Nest:
+    return with_divided_axes_split(nest, steps.tuning)
 
 
 def parallel_rows(steps: StepList, nest: Nest) -> Nest:
@@ -135,13 +141,11 @@ PASSES = (
     ),
     Pass("dispatch", "step_by_step", "gives each large step of a scan a launch"),
     Pass("dispatch", "parallel_scan", "runs a linear scan in parallel along its own axis (GPU)"),
-    Pass("dispatch", "fuse_column_sums", "collects column sums in the nest that walks the rows", fuse_column_sums),
+    Pass("dispatch", "fuse_column_sums", "computes column sums in the nest that walks the rows", fuse_column_sums),
     Pass("dispatch", "share_across_nests", "stores a costly value that several nests need", share_across_nests),
     # For each nest that is left, and for those that these passes leave in turn. Skipped for nests with little work.
     Pass("nest", "fix_small_sizes", "does so for the nests that passes have made", on_nest(with_small_sizes_fixed)),
-    Pass(
-        "nest", "split_divided_axes", "unrolls an axis by the period of its // and %", on_nest(with_divided_axes_split)
-    ),
+    Pass("nest", "split_divided_axes", "unrolls an axis by the period of its // and %", split_divided_axes),
     Pass("nest", "parallel_rows", "gives each element of a plain row a thread (GPU)", parallel_rows),
     Pass("nest", "tidy_axes", "drops, joins and orders axes by their strides", on_nest(with_axes_tidied)),
     Pass(

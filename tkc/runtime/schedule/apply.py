@@ -21,7 +21,7 @@ from .skip_empty_tiles import EmptyTiles
 from .steps import ScratchArray, StepList
 from .tiling import Split, Strip, in_pieces, merged, split_inner_axes, under, winning_value, with_short_chains
 
-Pieces = Mapping[Axis, tuple[Axis, int]]  # for an axis that is cut: the number of the piece, and its steps
+Pieces = Mapping[Axis, tuple[Axis, int]]  # for an axis that is cut: the number of the piece, and its length in tiles
 Regroup = Callable[[list[Axis], tuple[Node, ...], Mapping[Axis, Split]], tuple[list[Axis], tuple[Node, ...]]]
 
 
@@ -61,28 +61,8 @@ def plan_scheduled(steps: StepList, stats: NestStats, schedule: Schedule) -> Non
 
 
 def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, regroup: Regroup | None = None) -> None:
-    threads = {
-        spacing: Axis("thread", schedule.tilings[axis].threads, "threads", spacing=spacing)
-        for axis, spacing in schedule.spacings.items()
-    }
-    may_overlap = not any(effect.volatile for effect in nest.effects)
-    exact = schedule.cycles > steps.tuning.cycles_to_specialise
-
-    def is_unrolled_loop(axis: Axis, tiling: Tiling) -> bool:
-        """Whose every term would otherwise carry a test."""
-        return axis not in nest.outer and not tiling.vector and tiling.threads == 1
-
-    splits = {
-        axis: Split(
-            axis,
-            tiling,
-            threads.get(schedule.spacings.get(axis, 0)),
-            may_overlap,
-            exact or is_unrolled_loop(axis, tiling),
-        )
-        for axis, tiling in schedule.tilings.items()
-        if tiling.span > 1
-    }
+    """Applies the schedule to the nest, runs the passes over the tiled nest, and adds its launch to the plan."""
+    threads, splits = split_axes(steps, nest, schedule)
     outer = [splits[axis] for axis in schedule.order if axis in splits]
     loops = [loop for axis in schedule.order if (loop := splits[axis].tiles if axis in splits else axis)]
     may_skip = schedule.cycles and not regroup and steps.allows("skip_empty_tiles")
@@ -94,19 +74,7 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
         steps.record("stage_tiles", nest.name)
         nest, fillers = steps.target.stage_operands(nest, schedule, splits)
     effects = split_inner_axes(with_operands_packed(steps, nest, schedule, splits), splits)
-    own_threads = [split.thread for split in outer]
-    group = [thread for thread in threads.values() if thread not in own_threads]
-    tile = [part for split in outer for part in split.parts if part.kind != "threads"]
-    if not steps.target.threads_iterations:
-        # The shortest goes innermost, since the operands that vary along it are all held at once.
-        tile.sort(key=lambda part: (part.kind == "lanes", -part.extent))
-    fresh, counts = conjoin(*(split.fresh for split in outer)), [part.count for part in tile]
-    own, writes = list(effects), list[Node]()
-    if schedule.cycles and not schedule.staged and not regroup and steps.allows("coalesce_stores"):
-        own, writes = steps.target.coalesce_stores(effects, outer, schedule.threads)
-    if writes:
-        steps.record("coalesce_stores", nest.name)
-    effects = empty.skipped([*writes, *(under(tile, counts, e, conjoin(fresh, leader_of(group, e))) for e in own)])
+    effects = empty.skipped(over_tile(steps, nest.name, schedule, effects, outer, threads, may_coalesce=not regroup))
     if regroup:
         loops, effects = regroup(loops, effects, splits)
     strips = [
@@ -131,6 +99,58 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
     steps.steps.append(Launch(tiled, blocks, parallel, describe_launch(schedule, pieces, blocks), steps.gate))
 
 
+def split_axes(steps: StepList, nest: Nest, schedule: Schedule) -> tuple[dict[int, Axis], dict[Axis, Split]]:
+    """Gives the thread axes by their spacing, and the parts of each tiled axis."""
+    threads = {
+        spacing: Axis("thread", schedule.tilings[axis].threads, "threads", spacing=spacing)
+        for axis, spacing in schedule.spacings.items()
+    }
+    may_overlap = not any(effect.volatile for effect in nest.effects)
+    exact = schedule.cycles > steps.tuning.cycles_to_specialise
+
+    def is_unrolled_loop(axis: Axis, tiling: Tiling) -> bool:
+        """Whether it is an unrolled inner loop, whose every term would carry a test unless its extent is known."""
+        return axis not in nest.outer and not tiling.vector and tiling.threads == 1
+
+    splits = {
+        axis: Split(
+            axis,
+            tiling,
+            threads.get(schedule.spacings.get(axis, 0)),
+            may_overlap,
+            exact or is_unrolled_loop(axis, tiling),
+        )
+        for axis, tiling in schedule.tilings.items()
+        if tiling.span > 1
+    }
+    return threads, splits
+
+
+def over_tile(
+    steps: StepList,
+    name: str,
+    schedule: Schedule,
+    effects: Sequence[Node],
+    outer: Sequence[Split],
+    threads: Mapping[int, Axis],
+    may_coalesce: bool,
+) -> list[Node]:
+    """Repeats the effects for each element of a tile of the parallel axes that is this thread's to write."""
+    own_threads = [split.thread for split in outer]
+    group = [thread for thread in threads.values() if thread not in own_threads]
+    tile = [part for split in outer for part in split.parts if part.kind != "threads"]
+    if not steps.target.threads_iterations:
+        # The shortest goes innermost, since the operands that vary along it are all held at once.
+        tile.sort(key=lambda part: (part.kind == "lanes", -part.extent))
+    fresh, counts = conjoin(*(split.fresh for split in outer)), [part.count for part in tile]
+    own, writes = list(effects), list[Node]()
+    if schedule.cycles and not schedule.staged and may_coalesce and steps.allows("coalesce_stores"):
+        own, writes = steps.target.coalesce_stores(effects, outer, schedule.threads)
+    if writes:
+        steps.record("coalesce_stores", name)
+    return [*writes, *(under(tile, counts, e, conjoin(fresh, leader_of(group, e))) for e in own)]
+
+
 def describe_launch(schedule: Schedule, pieces: Pieces, blocks: int) -> str:
     parts = [describe_tilings(schedule.tilings)]
     parts += (f"{axis.name} in {piece.extent} chunks" for axis, (piece, _) in pieces.items())
@@ -147,13 +167,13 @@ def leader_of(group: Sequence[Axis], effect: Node) -> Node:
 def with_operands_packed(
     steps: StepList, nest: Nest, schedule: Schedule, splits: Mapping[Axis, Split]
 ) -> Sequence[Node]:
-    if schedule.packed:
-        steps.record("pack_operands", nest.name)
     present = set(graph_nodes(nest.effects))
     roots: Sequence[Node] = [*nest.effects, *(load for load in schedule.packed if load in present)]
     for split in splits.values():
         roots = split.applied_to(roots)
     effects, loads = roots[: len(nest.effects)], roots[len(nest.effects) :]
+    if loads:
+        steps.record("pack_operands", nest.name)
     outer = [splits[axis].tiles if axis in splits else axis for axis in schedule.order]
     last = [
         split.inner for split in splits.values() if split.tiling.vector or (split.thread and split.thread.spacing == 1)

@@ -83,6 +83,6 @@ def written_by(step: Step) -> list[Buffer]:
 
 
 def leaf_steps(steps: Sequence[Step]) -> Iterator[Launch | Gemm]:
-    """In order, with the body of each `Repeat` once."""
+    """The launches and calls of BLAS in order, with the body of each `Repeat` once."""
     for step in steps:
         yield from leaf_steps(step.steps) if isinstance(step, Repeat) else [step]

@@ -27,7 +27,7 @@ OPERATION_COSTS = {
 
 
 def operation_cost(node: Node, costs: Mapping[str, float] = OPERATION_COSTS) -> float:
-    """In additions. Integer sums mostly vanish into addresses."""
+    """The cost of one operation, in additions. Integer sums mostly vanish into addresses."""
     if node.dtype == "int64" and node.op in ("add", "sub", "mul", "cast"):
         return 0.0
     return costs.get(node.op, 1.0)
@@ -100,7 +100,7 @@ class NestStats:
         return tuple(loops)
 
     def terms_of(self, binder: Node) -> int:
-        """In all its instances."""
+        """The number of terms that all the instances of a binder have together."""
         return volume([*self.loops_around(binder.free), *binder.axes])
 
     def may_reorder(self, axis: Axis) -> bool:
@@ -127,7 +127,7 @@ class NestStats:
         return size + sum(distinct_copies(tilings, access) for access in self.accesses)
 
     def accumulators(self, tilings: Tilings) -> int:
-        """The most that one loop carries."""
+        """The most accumulators that any one loop carries."""
         carried: dict[Axis, int] = {}
         for node in self.binders:
             loops = [axis for axis in node.axes if trips(tilings, [axis]) > 1]
@@ -140,12 +140,12 @@ class NestStats:
         return max(carried.values(), default=0) + columns
 
     @staticmethod
-    def columns_of(collect: Node) -> list[Axis]:
-        return in_order(collect.offset.free)
+    def columns_of(column_sum: Node) -> list[Axis]:
+        return in_order(column_sum.offset.free)
 
     @property
     def splittable(self) -> list[Node]:
-        """The first wave of long reducers, which can be cut into chunks whose results are merged."""
+        """The long reducers that wait for no other, if they can be cut into chunks whose results are merged."""
         if any(
             node.op in ("update", "column_sum") or any(axis.kind == "scan" for axis in node.axes)
             for node in self.nest.effects

@@ -10,13 +10,13 @@ from ..graph.nodes import Axis, Node
 
 
 class Tiling(NamedTuple):
-    """An index becomes `((step * unroll + u) * threads + thread) * width + w`."""
+    """An index becomes `((tile * unroll + u) * threads + thread) * width + w`."""
 
     unroll: int = 1
     threads: int = 1
     width: int = 1
     vector: bool = False  # `w` is a SIMD lane; otherwise it is unrolled too
-    rolled: bool = False  # `u` is a loop, which is shorter in the last step
+    rolled: bool = False  # `u` is a loop, which is shorter in the last tile
 
     @property
     def span(self) -> int:
@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
 
     @property
     def copies(self) -> int:
-        """Of the instructions that depend on the index."""
+        """How many copies the tile has of each instruction that depends on the index."""
         return (1 if self.rolled else self.unroll) * (1 if self.vector else self.width)
 
 
@@ -53,9 +53,18 @@ Tilings = Mapping[Axis, Tiling]
 
 
 def describe_tilings(tilings: Tilings) -> str:
-    notes = []
-    for axis, tiling in tilings.items():
-        parts = [f"{tiling.width} lanes"] * tiling.vector + [f"{tiling.threads} threads"] * (tiling.threads > 1)
-        parts += [f"unrolled {tiling.copies}"] * (tiling.copies > 1) + [f"{tiling.unroll} at a time"] * tiling.rolled
-        notes += [f"{axis.name} {' x '.join(parts)}"] * bool(parts)
+    notes = [f"{axis.name} {' x '.join(parts)}" for axis, tiling in tilings.items() if (parts := parts_of(tiling))]
     return ", ".join(notes) or "plain loops"
+
+
+def parts_of(tiling: Tiling) -> list[str]:
+    parts = []
+    if tiling.vector:
+        parts.append(f"{tiling.width} lanes")
+    if tiling.threads > 1:
+        parts.append(f"{tiling.threads} threads")
+    if tiling.copies > 1:
+        parts.append(f"unrolled {tiling.copies}")
+    if tiling.rolled:
+        parts.append(f"{tiling.unroll} at a time")
+    return parts

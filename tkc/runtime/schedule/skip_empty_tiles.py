@@ -1,4 +1,10 @@
-"""Skips the tiles in which a linear condition, such as `j <= i`, leaves no term."""
+"""Skips the tiles in which a linear condition, such as `j <= i`, leaves no term.
+
+    sum[tile in 0:N / 8](... if j <= i)  ->  sum[tile in 0:i // 8 + 1](... if j <= i)
+
+Precondition: the condition is linear and cannot wrap around. A loop is shortened only if all its binders are reducers
+that have the condition, and a block is skipped only if all its stores do.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +18,14 @@ from ..graph.rewrite import substituted, transform, with_axis_replaced, with_fie
 from ..graph.triangular import common_to, diagonals_of, needed_where
 from .tiling import Split, under
 
-Window = tuple[Node, Node]  # the first step of a loop, and how many follow
+Window = tuple[Node, Node]  # the first iteration of a loop, and how many follow
 
 
 class EmptyTiles:
     """What a schedule lets a nest skip. `nest` is without its supports."""
 
     def __init__(self, nest: Nest, splits: Mapping[Axis, Split], shortest: int) -> None:
-        """Only axes of that extent or more are looked at."""
+        """Looks only at the axes whose extent is `shortest` or more."""
         self.outer, self.splits, self.shortest = frozenset(nest.outer), splits, shortest
         self.nest = nest._replace(effects=transform(nest.effects, without_support))
         stores = [diagonals_of(effect.mask) for effect in nest.effects if effect.op != "set_flag"]
@@ -44,7 +50,7 @@ class EmptyTiles:
         return conjoin(*(compute("ge", self.most_slack(one), 0) for one in usable))
 
     def most_slack(self, condition: Node) -> Node:
-        """Anywhere in a tile of the parallel axes."""
+        """The largest slack that the condition has anywhere in a tile of the parallel axes."""
         slack = slack_of(condition)
         assert slack
         corner = {
@@ -69,7 +75,7 @@ class EmptyTiles:
         return self.windows[loop][0] if loop in self.windows else loop
 
     def skipped(self, effects: Sequence[Node]) -> tuple[Node, ...]:
-        """Of the tiled nest."""
+        """Shortens the loops of the tiled nest's effects, and puts them under the test of whether the tile is live."""
 
         def rule(node: Node) -> Node:
             for loop in node.axes if node.is_binder else ():

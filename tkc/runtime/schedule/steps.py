@@ -1,4 +1,7 @@
-"""The steps of a plan, and the list that the planning passes add them to."""
+"""The list of steps that the planning passes add to, and their scratch arrays.
+
+A step is a launch, a call of BLAS, or a loop around other steps.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ FLAGS_A_LAUNCH = 64
 
 
 def invariant_steps(steps: Sequence[Step], counter: Node) -> tuple[list[Step], list[Step]]:
-    """Those that would store the same in every turn, such as the packing of a shared operand; and the others."""
+    """Separates the steps that would store the same in every turn, such as a packing, from the others."""
     writers, once = Counter(buffer for step in steps for buffer in written_by(step)), []
     for place, step in enumerate(steps):
         if not isinstance(step, Launch) or step.gate or not counter.high > 0:
@@ -107,9 +110,9 @@ class StepList:
                 error.add_note(f"after {after}")
                 raise
 
-    def is_worthwhile(self, operations: float, factor: float = 1) -> bool:
-        """Whether so much work repays `factor` launches."""
-        return operations >= factor * self.tuning.launch_work
+    def is_worthwhile(self, operations: float, launches: float = 1) -> bool:
+        """Whether so much work repays so many launches."""
+        return operations >= launches * self.tuning.launch_work
 
     @contextmanager
     def repeated(self, count: int, note: str) -> Iterator[Node]:
@@ -137,7 +140,7 @@ class StepList:
         self.gate = None
 
     def fill(self, name: str, buffers: Sequence[Buffer], value: float) -> None:
-        """The buffers are equally long."""
+        """Sets every element of the buffers, which must be equally long, to the value."""
         axis = Axis("k", buffers[0].last + 1)
         numbers = [constant(value, "float32" if "float" in buffer.dtype else "int64") for buffer in buffers]
         effects = tuple(store_node(buffer, axis, number) for buffer, number in zip(buffers, numbers, strict=True))
@@ -178,7 +181,7 @@ class StepList:
 
 
 def structure_of(node: Node, axes: Sequence[Axis]) -> tuple[Any, ...]:
-    """Equal for nodes that give the same array over their `axes`, whatever nests they come from."""
+    """A key that is equal for nodes that give the same array over their `axes`, whatever nests they come from."""
     numbers: dict[Node, int] = {axis: place for place, axis in enumerate(axes)}
     rows: list[Any] = [tuple(axis.extent for axis in axes)]
     for part in graph_nodes([node]):

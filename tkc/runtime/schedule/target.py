@@ -46,7 +46,7 @@ class Target:
         return False
 
     def plain_schedule(self, stats: NestStats) -> Schedule:
-        """The same for every small shape, so that they share their code."""
+        """The schedule of an untuned nest. It is the same for every small shape, so that they share their code."""
         raise NotImplementedError
 
     def best_schedule(self, steps: Any, stats: NestStats) -> Schedule:

@@ -153,7 +153,7 @@ def split_inner_axes(roots: Sequence[Node], splits: Mapping[Axis, Split]) -> tup
 
 
 class Strip:
-    """A loop axis as `piece * length + step`."""
+    """A loop axis as `piece * length + index`."""
 
     def __init__(self, axis: Axis, piece: Axis, length: Node, may_be_even: bool = True) -> None:
         self.axis, self.piece, self.length = axis, piece, length
@@ -207,7 +207,7 @@ def addends_of(term: Node) -> list[Node]:
 
 
 def longest_chain(dtype: str) -> float:
-    """Of a sum with one level, which takes some of the error that further levels would have."""
+    """The most terms of a sum with one level, which may take some of the error that further levels would have."""
     return 1.5 * LONGEST_CHAINS[dtype][0] if dtype in LONGEST_CHAINS else math.inf
 
 

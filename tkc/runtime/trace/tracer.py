@@ -235,7 +235,7 @@ class Accumulator:
 
     @property
     def position(self) -> Value:
-        """Of the first winner, or -1."""
+        """The position of the first best term, or -1 if there is none."""
         return self.absolute(self.winner)
 
     def ranked(self, rank: Any, part: str) -> Node:
@@ -263,12 +263,12 @@ class Elements:
 
     @property
     def checked(self) -> Elements:
-        """With subscripts that are checked as they are used."""
+        """The same array, with subscripts that are checked as they are used."""
         return replace(self, checks=True)
 
     @property
     def earlier(self) -> Elements:
-        """For a scan's reads of its own array."""
+        """The same array, as a scan reads the entries that it has written itself."""
         return replace(self, volatile=True)
 
     def locate(self, subscripts: Any) -> tuple[Node, Node]:

@@ -74,7 +74,7 @@ class Value:
 
 
 class HalfPower(Value):
-    """Such as `r ** 1.5`. Dividing by it takes one reciprocal root, and no quotient."""
+    """A power such as `r ** 1.5`. Dividing by it takes one reciprocal root, and no quotient."""
 
     __slots__ = ("base", "halves")
 
@@ -123,7 +123,7 @@ def operate(op: str, *operands: Any) -> Value:
 
 
 def lower_bound(node: Node, depth: int = 4) -> float | None:
-    """Of what is sure to be neither negative nor -0, as a sum of squares is; None for anything else."""
+    """A lower bound of a value that is sure to be neither negative nor -0, as a sum of squares is; else None."""
     if node.op == "const":
         return node.literal if math.copysign(1, node.literal) > 0 else None
     if node.op == "add" and depth:

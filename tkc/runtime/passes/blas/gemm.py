@@ -46,7 +46,7 @@ def as_contraction(term: Node, axes: Sequence[Axis]) -> Contraction | None:
 
 
 def joint_stride(strides: Strides, axes: Sequence[Axis]) -> int | None:
-    """Of several axes taken as one, the first outermost."""
+    """The stride of several axes taken as one, the first outermost; None if they do not lie end to end."""
     own = [strides.get(axis) for axis in axes]
     if not all(own):
         return None
@@ -100,7 +100,7 @@ def parts_along(value: Node, part: Axis) -> list[Node]:
 def plan_gemm(
     steps: StepList, name: str, product: Contraction, stores: RealParts, fastest: Axis | None
 ) -> tuple[RealParts, RealParts]:
-    """What stands for the sum afterwards, and the `stores` of it, if they were carried out."""
+    """Adds the calls of BLAS. Gives what stands for the sum afterwards, and the `stores` if BLAS carried them out."""
     left, right, batch, rows, columns, summed = product
     for axes, guides in ((batch, stores or left), (rows, stores or left), (columns, stores or right), (summed, left)):
         if guides[0].op in ("load", "store"):
@@ -111,7 +111,7 @@ def plan_gemm(
         left, right, rows, columns = right, left, columns, rows
     width = len(left)
     part = Axis("part", width)
-    within = [part] * (width > 1)  # the axis inside an element
+    within = [part] if width > 1 else []  # the axis inside an element
 
     def operand(factor: RealParts, down: list[Axis], across: list[Axis]) -> Matrix:
         if matrix := as_matrix(factor, down, across, batch):
@@ -145,6 +145,7 @@ def plan_gemm(
         and (m * n < steps.tuning.blas_busy_outputs or whole > 128)
         and whole * m * n * width <= 2**24
     ):
+        # Too few outputs to keep the device busy: the pieces of the sum run side by side, as one batch.
         piece = Axis("piece", whole + bool(rest))
         partial = ScratchArray(f"{name}_partial", left[0], [piece, *batch, *rows, *columns, *within])
         call(0, longest, Matrix(partial.buffer, ZERO, m, m * n), whole)

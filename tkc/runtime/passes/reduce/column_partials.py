@@ -2,7 +2,7 @@
 
 Where a block has no loop over the columns the sums stay in registers. Otherwise a CPU adds them up in memory.
 
-    collect(t[r, n])  ->  partial[block, n] = sum[r in block](t[r, n]); total[n] = sum[block](partial[block, n])
+    column_sum(t[r, n])  ->  partial[block, n] = sum[r in block](t[r, n]); total[n] = sum[block](partial[block, n])
 
 Precondition: `loops_in_block` accepts the schedule. A row that two tiles overlap counts only in its own, and no stretch
 is longer than the accuracy allows.
@@ -23,7 +23,7 @@ from ...schedule.schedule import UNTILED, Schedule, ceil_div
 from ...schedule.steps import ScratchArray, StepList
 from ...schedule.tiling import Split, Strip, in_pieces, under
 
-LONGEST_STRETCH = 256  # steps, for the promised accuracy
+LONGEST_STRETCH = 256  # tiles, for the promised accuracy
 
 
 class Stretch(NamedTuple):
@@ -39,7 +39,7 @@ def tiles_along(schedule: Schedule, axis: Axis) -> int:
 def loops_in_block(
     steps: StepList, schedule: Schedule, summed: Sequence[Axis], columns: Sequence[Axis], count: int
 ) -> Stretch | None:
-    """None if `count` sums for each column do not suit this schedule."""
+    """The stretch of rows that each block sums, or None if `count` sums for each column do not suit this schedule."""
     order = [axis for axis in schedule.order if tiles_along(schedule, axis) > 1]
     axis = next((axis for axis in reversed(order) if axis in summed), None)
     if not axis:
@@ -149,7 +149,7 @@ class ColumnSums:
 
 
 def summed_over(effect: Node, axes: Sequence[Axis], fresh: Node, fused: Sequence[Node]) -> tuple[Node, Node]:
-    """The sum of what the effect collects, and whether it is this thread's to write. Without rows it is 0."""
+    """The sum of the effect's terms, and whether it is this thread's to write. Without rows it is 0."""
     own = tuple(axis for axis in axes if axis.kind not in ("lanes", "threads"))
     total = binder("sum", BinderInfo(own), effect.value, ZERO, fresh)
     total = reducer(

@@ -1,13 +1,13 @@
-"""Lets a nest of column sums ride along in the nest that goes through the same terms row by row.
+"""Fuses a nest of column sums into the nest that goes through the same terms row by row.
 
 The gradients of a normalisation's scale, of a bias and of the second of two point clouds are such sums. Apart, they
 would read the large arrays, or compute the pairs, a second time.
 
-    dx[r, n] = f(r, n); db[n] = sum[r](g(r, n))  ->  one nest over r and n that stores dx and collects g
+    dx[r, n] = f(r, n); db[n] = sum[r](g(r, n))  ->  for r, n: dx[r, n] = f(r, n); column_sum(g(r, n))
 
-Precondition: both nests only store, over rectangles of equal extents, and the rider's long reducers are sums. Its terms
-read nothing that the host writes, except the value that is being stored, and keep their filters. Only the order of a
-sum changes.
+Precondition: both nests only store, over rectangles of equal extents, and the long reducers of the sum nest are sums.
+Its terms read nothing that the row nest writes, except the value that is being stored, and keep their filters. Only the
+order of a sum changes.
 """
 
 from __future__ import annotations
@@ -50,11 +50,11 @@ LOAD_COST = 10  # in additions, of reading a term from memory again
 class Fusion(NamedTuple):
     row_nest: Nest
     sum_nest: Nest
-    places: dict[Axis, Axis]  # the host's axis for each of the rider's
+    places: dict[Axis, Axis]  # the row nest's axis for each of the sum nest's
 
 
 def plan_fused_pair(steps: StepList, first: Nest, second: Nest) -> bool:
-    """Plans both nests, if one can ride in the other and is likely to gain by it."""
+    """Plans both nests as one, if the column sums of one fit into the other and are likely to gain by it."""
     if not all(map(is_plain_definition, (first, second))) or not reads_of(first) & reads_of(second):
         return False
     nests = [flattened(steps, nest) for nest in (first, second)]
@@ -73,11 +73,13 @@ def plan_fused_pair(steps: StepList, first: Nest, second: Nest) -> bool:
     if schedule := joint_schedule(steps, fusion):
         plan_fusion(steps, fusion, schedule)
         speculation.finish()
+        if speculation.fallbacks:
+            steps.record("speculate_mulz", fusion.row_nest.name)
     return bool(schedule)
 
 
 def plan_after_split(steps: StepList, row_nest: Nest, sum_nest: Nest) -> bool:
-    """The rider goes with the rows, once they are a nest of their own."""
+    """Makes the rows a nest of their own, and fuses the sums into that."""
     rows = [effect for effect in row_nest.effects if effect.axes]
     if len({effect.axes for effect in rows}) > 1 or any(map(is_long_reducer, row_constants(rows, row_nest)[1])):
         return False
@@ -92,7 +94,7 @@ def plan_after_split(steps: StepList, row_nest: Nest, sum_nest: Nest) -> bool:
 
 
 def plan_fused_with_own_sums(steps: StepList, nest: Nest) -> bool:
-    """Likewise for a nest that has both, as an elementwise gradient and that of its bias are."""
+    """Fuses within a nest that has both rows and sums, such as an elementwise gradient and that of its bias."""
     rows = [effect for effect in nest.effects if effect.axes]
     sums = [effect for effect in nest.effects if not effect.axes]
     if not sums or len({effect.axes for effect in rows}) != 1 or any(map(is_long_reducer, graph_nodes(rows))):
@@ -119,7 +121,7 @@ def reads_of(nest: Nest) -> set[object]:
 
 
 def flattened(steps: StepList, nest: Nest) -> Nest:
-    """With a store for each point of its short axes."""
+    """Unrolls the nest's short axes into a store for each point."""
     limit = steps.tuning.short_column_axis
     short = [axis for axis in nest.outer if axis.extent <= limit]
     if volume(short) * sum(volume(e.axes) for e in nest.effects if volume(e.axes) <= limit) > 64:
@@ -129,7 +131,7 @@ def flattened(steps: StepList, nest: Nest) -> Nest:
     nest = with_short_rows_unrolled(nest, limit * volume(short))
 
     def spelled_out(node: Node) -> Node:
-        """So that its terms are the same nodes as those of the other nest's points."""
+        """Writes a short sum out, so that its terms are the same nodes as those of the other nest's points."""
         is_short_sum = node.op == "sum" and node.mask is TRUE and volume(node.axes) <= limit
         if not is_short_sum or len(node.axes) > 1 or not any(n.is_reducer for n in graph_nodes(node.args)):
             return node
@@ -141,14 +143,14 @@ def flattened(steps: StepList, nest: Nest) -> Nest:
 
 
 def column_sums(sum_nest: Nest) -> list[Node]:
-    """Its outermost sums over the longest axes."""
+    """The nest's outermost sums over its longest axes."""
     top = [node for node in graph_nodes(sum_nest.effects) if node.is_reducer and node.free <= set(sum_nest.outer)]
     axes = max((node.axes for node in top), key=volume, default=())
     return [node for node in top if node.axes == axes]
 
 
 def fusions_of(steps: StepList, row_nest: Nest, sum_nest: Nest) -> Iterator[Fusion]:
-    """Each way in which the rider sums along some of the host's parallel axes, and keeps the others and one row's."""
+    """Each way to match the summed axes with parallel axes of the row nest, and the columns with its other axes."""
     sums = column_sums(sum_nest)
     if not 0 < len(sums) <= steps.tuning.most_fused_sums or any(effect.axes for effect in sum_nest.effects):
         return
@@ -168,7 +170,7 @@ def fusions_of(steps: StepList, row_nest: Nest, sum_nest: Nest) -> Iterator[Fusi
 
 
 def terms_in_row_nest(fusion: Fusion) -> tuple[Node, ...]:
-    """The term and the mask of each sum in turn, made of the host's own values where it has them."""
+    """The term and the mask of each sum in turn, made of the row nest's own values where it has them."""
     own = [node for node in graph_nodes(fusion.row_nest.effects) if node.is_reducer and not is_long_reducer(node)]
     known = {(node.free, structure_of(node, in_order(node.free))): node for node in own}
     stored = {(e.buffer, e.offset): e.value for e in fusion.row_nest.effects if e.mask is TRUE}
@@ -184,7 +186,7 @@ def terms_in_row_nest(fusion: Fusion) -> tuple[Node, ...]:
 
 
 def shared_work(steps: StepList, fusion: Fusion) -> float:
-    """For each term, in additions. It is 0 unless the terms are costly or come from memory, and all can be had."""
+    """The additions that fusing spares for each term; 0 if they are few, or the row nest cannot compute the terms."""
     terms, everywhere = list(graph_nodes(terms_in_row_nest(fusion))), frozenset(fusion.places.values())
     written = {effect.buffer for effect in fusion.row_nest.effects}
     row = everywhere.difference(fusion.row_nest.outer)
@@ -216,7 +218,7 @@ def joint_nest(fusion: Fusion) -> Nest:
 
 
 def axes_of(fusion: Fusion) -> tuple[Sequence[Axis], Sequence[Axis]]:
-    """Of the host: those that are summed over, and the columns."""
+    """The row nest's axes that are summed over, and those that are the columns."""
     summed = column_sums(fusion.sum_nest)[0].axes
     return [fusion.places[axis] for axis in summed], [fusion.places[axis] for axis in fusion.sum_nest.outer]
 

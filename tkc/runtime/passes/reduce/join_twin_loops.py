@@ -1,4 +1,10 @@
-"""Lets independent sums over equally long axes share one loop."""
+"""Lets independent sums over equally long axes share one loop, and so the terms that they have in common.
+
+    sum[j](f(i, j)) + sum[k](f(k, i))  ->  sum[j](f(i, j)) + sum[j](f(j, i))
+
+Precondition: both axes are bound only by rectangular, unordered sums, which need no other long reducer and read
+nothing that the nest writes.
+"""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ def difference_in(gap: Node) -> Node:
 
 
 def is_own_centre(centre: Node, first: Node) -> bool:
-    """The mean, or the peak, which may have been replaced where it is not finite."""
+    """Whether the centre is the terms' own mean or peak. A peak may have been replaced where it is not finite."""
     if not centre.free.isdisjoint(first.axes):
         return False
     if first.op == "max":
@@ -127,7 +127,7 @@ def merged_pieces(
     def total(op: str, value: Node) -> Node:
         return reducer(op, [*others, piece], value)
 
-    if first.op == "max":
+    if first.op == "max":  # a logsumexp: each piece's weight is rescaled from its own peak to the common one
         minus: Callable[..., Node]
         exponential = second.term
         if exponential.operand.op == "sub":
@@ -139,6 +139,7 @@ def merged_pieces(
         new = {first: total("max", peak)}
         scale = with_args(exponential, [minus(peak, *transform([centre], given=new))])
         return new | {second: total("sum", compute("mul", weight, scale))}
+    # A variance: each piece's squares are moved from its own mean to the common one.
     mean = compute("div", own, count)
     gap = compute("sub", term, mean)
     whole, rest, squares = stored(own, *(reducer("sum", [member], v, mask) for v in (gap, compute("mul", gap, gap))))

@@ -52,7 +52,7 @@ def unless_nan(best: Node, first: Node, ranked: Node) -> Node:
 
 
 def precedes(op: str, a: Node, a_position: Node, b: Node, b_position: Node) -> Node:
-    """In the order of ranks: NaN first, and equals by position."""
+    """Whether `a` comes before `b` in the order of ranks, where NaN is first and equals go by position."""
     a_nan, b_nan = compute("ne", a, a), compute("ne", b, b)
     better = compute("or", compute("lt" if op == "argmin" else "gt", a, b), conjoin(a_nan, compute("not", b_nan)))
     equal = compute("or", compute("eq", a, b), conjoin(a_nan, b_nan))
@@ -60,7 +60,7 @@ def precedes(op: str, a: Node, a_position: Node, b: Node, b_position: Node) -> N
 
 
 def ranked_by_counting(node: Node) -> Node:
-    """Quadratic, for the rows of a ragged range or a scan, whose lists have no place in memory."""
+    """Finds a rank in quadratic time, for the rows of a ragged range or a scan, whose lists have no place in memory."""
     winner, rank = node.winner, node.rank
     value, position, mask, counts = winner.value, winner.position, winner.mask, winner.counts
     others = {axis: Axis(axis.name, axis.extent, exact=axis.exact) for axis in winner.axes}

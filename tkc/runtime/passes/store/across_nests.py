@@ -61,7 +61,7 @@ def binders_of(axis: Axis, roots: Iterable[Node]) -> list[Node]:
 
 
 def costly_parts(steps: StepList, stats: NestStats) -> list[Node]:
-    """Of the values that the nest would compute apart: the largest long reducers and what is made of them."""
+    """The largest long reducers among the values that the nest would hoist, and what is made of them."""
     parts = list(graph_nodes(repeated_values(steps, stats))) if is_shareable(stats.nest) else []
     reducers = [node for node in parts if is_long_reducer(node) and all(axis.exact for axis in node.free)]
     free = max(reducers, key=stored_bytes).free if reducers else frozenset()
@@ -144,7 +144,7 @@ def may_follow(one: Sharer, earlier: Sequence[Sharer]) -> bool:
 
 
 def panel_places(group: Sequence[Sharer]) -> tuple[list[int], list[int]]:
-    """Of the axes that the first nest owns: those that all own, and those that some sum over."""
+    """Sorts the first nest's parallel axes into those that are parallel in all nests, and those that some sum over."""
     first = group[0]
     owned = [place for place, axis in enumerate(first.axes) if axis in first.nest.outer and axis.extent > 1]
     batch = [place for place in owned if all(one.axes[place] in one.nest.outer for one in group)]

@@ -24,7 +24,9 @@ def with_picked_rows_contiguous(steps: StepList, stats: NestStats) -> Nest:
     loads: dict[Node, Node] = {}
     for access in (access for access in stats.accesses if access.is_load and not access.node.volatile):
         reads = volume(access.loops)
-        is_worth_it = reads * access.itemsize >= access.node.buffer.nbytes and steps.is_worthwhile(reads, 0.2)
+        is_worth_it = reads * access.itemsize >= access.node.buffer.nbytes and steps.is_worthwhile(
+            reads, steps.tuning.picked_rows_launches
+        )
         if is_worth_it and (row := far_row(access.node)):
             loads[access.node] = from_copy(steps, stats.nest.name, access.node, *row)
     return replaced(stats.nest, loads)

@@ -27,7 +27,7 @@ def fastest_axis(access: AccessStats) -> Axis | None:
 
 
 def often_read_transposed(tensors: Sequence[Tensor], nests: Sequence[Nest], target: Target) -> set[str]:
-    """The slots of those that several loops read beside an array of their size in another order."""
+    """The slots of the tensors that several loops read beside an array of their size in another order."""
     slots = {t.buffer: t.slot for t in tensors if t.buffer and t.buffer.nbytes > target.tuning.least_transposed_bytes}
     passes: dict[Buffer, set[frozenset[Axis]]] = {buffer: set() for buffer in slots}
     for nest in nests if slots else ():

@@ -55,7 +55,9 @@ def copy_windowed_arrays(steps: StepList, stats: NestStats) -> bool:
         load, positions = bordered(access)
         size = volume(load.free)
         reads = steps.tuning.least_window_reads
-        is_worth_it = volume(access.loops) >= reads * size and steps.is_worthwhile(size, 0.02)
+        is_worth_it = volume(access.loops) >= reads * size and steps.is_worthwhile(
+            size, steps.tuning.window_copy_launches
+        )
         if positions and load.op == "load" and is_worth_it and size * access.itemsize <= 2 * steps.budget:
             strides = affine(load.offset).rough_strides
             axes = sorted(in_order(load.free), key=lambda axis: -abs(strides.get(axis) or 0))

@@ -15,7 +15,7 @@ from collections.abc import Container
 from functools import partial
 
 from ...graph.affine import Strides, affine
-from ...graph.nodes import EFFECTS, SMALL_EXTENT, Axis, Node, graph_nodes, in_order, is_long_reducer, volume
+from ...graph.nodes import EFFECTS, SMALL_EXTENT, Axis, Nest, Node, graph_nodes, in_order, is_long_reducer, volume
 from ...graph.rewrite import replaced
 from ...graph.triangular import needed_where, support_of
 from ...schedule.nest_stats import NestStats, operation_cost
@@ -30,7 +30,7 @@ def scratch_budget(steps: StepList, stats: NestStats) -> int:
 
 
 def panel_bytes(steps: StepList, row: int) -> int:
-    """On a CPU, small enough to stay in the cores' own caches, if it then still has rows to tile."""
+    """The size of a panel. On a CPU it stays in the cores' own caches, if it then still has rows to tile."""
     cached = steps.tuning.cached_panel_bytes * steps.target.processors
     return min(max(cached, steps.tuning.panel_rows * row), steps.budget)
 
@@ -40,7 +40,7 @@ def stored_bytes(node: Node) -> int:
 
 
 def least_work(node: Node) -> float:
-    """To compute `node` everywhere, each of its parts once."""
+    """The work to compute `node` at all its points, with each of its parts computed once."""
     return sum(
         operation_cost(part) * volume(part.free.union(part.axes) if part.is_binder else part.free)
         for part in graph_nodes([node])
@@ -52,7 +52,7 @@ def equally_varying_parts(value: Node) -> list[Node]:
 
 
 def staged_parts(steps: StepList, stats: NestStats) -> set[Node]:
-    """Of the operands of narrow products, which a GPU block computes just once, on their way to shared memory."""
+    """The parts of narrow products' operands that a GPU block computes just once, on their way to shared memory."""
     found: set[Node] = set()
     for node in stats.binders if steps.tuning.widest_staged else ():
         factors = node.term.args if node.op == "sum" and node.term.op in ("mul", "mulz") else ()
@@ -77,7 +77,12 @@ def met_in_two_passes(steps: StepList, stats: NestStats) -> list[Node]:
         for node in filter(is_long_reducer, graph_nodes(first.term for first in firsts)):
             if node in again and node.free == second.free.union(axes) and all(axis.exact for axis in node.free):
                 is_costly = least_work(node) >= steps.tuning.least_kept_cost * volume(node.free)
-                found += [node] * (is_costly and steps.is_worthwhile(least_work(node), 8) and node not in found)
+                if (
+                    is_costly
+                    and steps.is_worthwhile(least_work(node), steps.tuning.hoist_launches)
+                    and node not in found
+                ):
+                    found.append(node)
     return found
 
 
@@ -104,61 +109,90 @@ def repeated_values(steps: StepList, stats: NestStats) -> list[Node]:
             and not any(axis.is_ragged for axis in node.free)
         ):
             work, is_constant = least_work(node), not node.free and not any(n.is_reducer for n in graph_nodes([node]))
-            if work >= steps.tuning.least_hoisted_cost * volume(node.free) and steps.is_worthwhile(work * repeats, 8):
-                found += [node] * (not is_constant and node not in found)
+            is_costly = work >= steps.tuning.least_hoisted_cost * volume(node.free)
+            pays = is_costly and steps.is_worthwhile(work * repeats, steps.tuning.hoist_launches)
+            if pays and not is_constant and node not in found:
+                found.append(node)
             continue
         inside = (*loops, *node.axes) if node.is_binder else loops
         for item in ((arg, inside, (node.op, arg.op) == ("add", "mul")) for arg in reversed(node.args) if arg.args):
-            pending += [item] * (item not in seen)
+            if item not in seen:
+                pending.append(item)
             seen.add(item)
     return found
 
 
 def hoist_repeated_values(steps: StepList, stats: NestStats) -> bool:
-    """Plan the nest with some of those values computed first, if there are any."""
-    nest, budget = stats.nest, steps.budget
+    """Plans the nest with some of its repeated values computed first, if it has any."""
+    nest = stats.nest
     values = repeated_values(steps, stats) or met_in_two_passes(steps, stats)
     filtered = filtered_factors(stats, values)
     if untested := {node: factor for node, factor in filtered.items() if not is_under_filter(factor, node)}:
         steps.add(replaced(nest, {node: with_factor_filtered(node, factor) for node, factor in untested.items()}))
         return True
-    row_bytes = {node: stored_bytes(node) // volume(node.free.intersection(nest.outer)) for node in values}
-    large = [node for node in values if stored_bytes(node) > panel_bytes(steps, row_bytes[node])]
-    for node in (node for node in large if nest.is_repeatable and row_bytes[node] <= budget):
-        axis = next((axis for axis in nest.outer if axis in node.free and axis.extent > 1), None)
-        if axis and all(axis in other.free for other in values if other not in large):
-            together = sum(stored_bytes(other) for other in values if other.free == node.free)
-            most = panel_bytes(steps, row_bytes[node]) * axis.extent // max(stored_bytes(node), together // 2)
-            plan_in_panels(steps, nest, axis, max(most, 1))
-            return True
-    small = [node for node in values if stored_bytes(node) <= budget]
-    if not small:
+    large = [node for node in values if stored_bytes(node) > panel_bytes(steps, row_bytes(nest, node))]
+    if plan_large_value_in_panels(steps, nest, values, large):
+        return True
+    storable = [node for node in values if stored_bytes(node) <= steps.budget]
+    if not storable:
         return False
-    chosen = (min if large else max)(small, key=stored_bytes)
-    group = [node for node in small if node.free == chosen.free]
-    parts = [part for part in graph_nodes(arg for node in group for arg in node.args) if part.free <= chosen.free]
-    rowwise = [part for part in parts if is_long_reducer(part) and part.free < chosen.free]
-    # What the rest of the nest needs too comes first, if it is costly.
-    elsewhere = set(graph_nodes([*nest.effects, *rowwise], lambda node: node not in group)) - set(group)
-    common = [part for part in parts if part.free == chosen.free and part in elsewhere and part.dtype != "bool"]
-    shared = [part for part in common if any(map(is_long_reducer, graph_nodes([part])))]
-    reducers = [part for part in shared if is_long_reducer(part)]
-    outermost = [part for part in shared if not any(part in other.args for other in shared)]
-    shared = reducers if rowwise or len(group) > 1 or len(outermost) > 1 else outermost
-    nodes, rows = shared or rowwise[:1] or group, []
-    if not shared and rowwise and all(part.free == rowwise[0].free for part in rowwise):
-        nodes, rows = rowwise, group
-    axes = [axis for axis in dict.fromkeys([*nest.outer, *in_order(nodes[0].free)]) if axis in nodes[0].free]
-    if not rows and (source := stored_source(nodes[0])):
-        axes.sort(key=lambda axis: -abs(source[axis] or 0))
-    elif not rows and steps.target.transposes_slow_blas:
-        axes.sort(key=contiguous_in_factors(nodes[0]).__contains__)
+    chosen = min(storable, key=stored_bytes) if large else max(storable, key=stored_bytes)
+    nodes, rows = first_to_store(nest, [node for node in storable if node.free == chosen.free])
     is_whole = rows or any(node in filtered.values() for node in nodes)
     needed = support_of(() if is_whole else needed_where(nest.effects, nodes))
+    axes = storage_order(steps, nest, nodes[0], has_rows=bool(rows))
     loads = steps.materialise(f"{nest.name}_shared", nodes, axes, rows, padded=True, needed=needed)
     zeroed = {(loads[factor], total.mask) for total, factor in filtered.items() if factor in loads}
     steps.add(with_zeroed_reads_marked(replaced(nest, loads), zeroed))
     return True
+
+
+def row_bytes(nest: Nest, value: Node) -> int:
+    """The bytes that a stored value takes for one parallel iteration."""
+    return stored_bytes(value) // volume(value.free.intersection(nest.outer))
+
+
+def plan_large_value_in_panels(steps: StepList, nest: Nest, values: list[Node], large: list[Node]) -> bool:
+    """Cuts the nest along an axis of a value that is too large to store, unless that would repeat a small one."""
+    for node in large:
+        row = row_bytes(nest, node)
+        if not nest.is_repeatable or row > steps.budget:
+            continue
+        axis = next((axis for axis in nest.outer if axis in node.free and axis.extent > 1), None)
+        if axis and all(axis in other.free for other in values if other not in large):
+            together = sum(stored_bytes(other) for other in values if other.free == node.free)
+            most = panel_bytes(steps, row) * axis.extent // max(stored_bytes(node), together // 2)
+            plan_in_panels(steps, nest, axis, max(most, 1))
+            return True
+    return False
+
+
+def first_to_store(nest: Nest, group: list[Node]) -> tuple[list[Node], list[Node]]:
+    """Picks what to store next for values over the same axes, and the rows that the same nest should store too.
+
+    A costly part that the rest of the nest needs as well comes first, and then a reducer with fewer axes.
+    """
+    free = group[0].free
+    parts = [part for part in graph_nodes(arg for node in group for arg in node.args) if part.free <= free]
+    rowwise = [part for part in parts if is_long_reducer(part) and part.free < free]
+    elsewhere = set(graph_nodes([*nest.effects, *rowwise], lambda node: node not in group)) - set(group)
+    common = [part for part in parts if part.free == free and part in elsewhere and part.dtype != "bool"]
+    costly = [part for part in common if any(map(is_long_reducer, graph_nodes([part])))]
+    outermost = [part for part in costly if not any(part in other.args for other in costly)]
+    shared = list(filter(is_long_reducer, costly)) if rowwise or len(group) > 1 or len(outermost) > 1 else outermost
+    if not shared and rowwise and all(part.free == rowwise[0].free for part in rowwise):
+        return rowwise, group
+    return shared or rowwise[:1] or group, []
+
+
+def storage_order(steps: StepList, nest: Nest, value: Node, has_rows: bool) -> list[Axis]:
+    """Orders the axes of a stored value, outermost first, so that computing it needs no transpose."""
+    axes = [axis for axis in dict.fromkeys([*nest.outer, *in_order(value.free)]) if axis in value.free]
+    if not has_rows and (source := stored_source(value)):
+        axes.sort(key=lambda axis: -abs(source[axis] or 0))
+    elif not has_rows and steps.target.transposes_slow_blas:
+        axes.sort(key=contiguous_in_factors(value).__contains__)
+    return axes
 
 
 def stored_source(value: Node) -> Strides | None:
@@ -168,7 +202,7 @@ def stored_source(value: Node) -> Strides | None:
 
 
 def contiguous_in_factors(value: Node) -> set[Axis]:
-    """Of a matrix product's axes. With such an axis last, cuBLAS needs no transpose, which would cost it a fifth."""
+    """The axes along which a matrix product's factors are contiguous. With one last, cuBLAS is faster."""
     factors = value.term.args if value.op == "sum" and value.term.op == "mul" else ()
     if not all(factor.op == "load" for factor in factors):
         return set()

@@ -24,14 +24,14 @@ class Panel(NamedTuple):
 
 
 def panel_rows(axis: Axis, most: int) -> int:
-    """As even as can be, and a whole number of tiles."""
+    """The rows of each panel: at most `most`, as even as can be, and a whole number of tiles."""
     tile = 64 if most >= 512 else 8 if most >= 32 else 1
     rows = ceil_div(axis.extent, ceil_div(axis.extent, most - most % tile))
     return min(rows + -rows % tile, axis.extent - 1)
 
 
 def overlapping_panels(steps: StepList, axis: Axis, most: int) -> Iterator[Panel]:
-    """One panel that stands for all: the last overlaps the one before."""
+    """Yields one panel that stands for all, inside a `Repeat`. The last overlaps the one before."""
     rows = panel_rows(axis, most)
     length = size_node(("rows", axis), rows)
     with steps.repeated(ceil_div(axis.extent, rows), f"panels of {rows} along {axis.name}") as number:
@@ -41,7 +41,7 @@ def overlapping_panels(steps: StepList, axis: Axis, most: int) -> Iterator[Panel
 
 
 def disjoint_panels(steps: StepList, axis: Axis, most: int) -> Iterator[Panel]:
-    """One that stands for all the whole panels, then the rest."""
+    """Yields one panel that stands for all the whole ones, inside a `Repeat`, and then one for the rest."""
     rows = panel_rows(axis, most)
     count, rest = divmod(axis.extent, rows)
     with steps.repeated(count, f"panels of {rows} along {axis.name}") as number:
