@@ -17,6 +17,7 @@ from .frameworks.adapters import FRAMEWORK_ADAPTERS
 from .frameworks.torch.dynamo import GraphNodeKernel
 from .frameworks.torch.exports import offer_operators
 from .interface import Definition
+from .process_state import COMPILE_LOCK
 
 KERNEL_HELP = """
 Takes NumPy, CuPy, PyTorch, JAX or Dask arrays, and returns the same kind on the same device.
@@ -58,7 +59,8 @@ class CompiledKernel(GraphNodeKernel):
         return self
 
     def __reduce__(self) -> tuple[Any, ...] | str:
-        from .pickling import reduce_kernel
+        with COMPILE_LOCK:  # here and below, so that no fork meets an import half-way
+            from .pickling import reduce_kernel
 
         return reduce_kernel(self, self.declaration.module, self.__name__)
 
@@ -151,19 +153,22 @@ class CompiledKernel(GraphNodeKernel):
 
     def portable_task(self, *fields: Any) -> Any:
         """What a Dask worker makes of a pickled task."""
-        from .frameworks.dask_arrays import PortableTask
+        with COMPILE_LOCK:
+            from .frameworks.dask_arrays import PortableTask
 
         return PortableTask(self, *fields)
 
     def has_torch_operator(self, namespace: str, name: str) -> bool:
-        from .frameworks.torch.operators import operator_name
+        with COMPILE_LOCK:
+            from .frameworks.torch.operators import operator_name
 
         family = self.declaration.family.values()
         return namespace == self.declaration.torch_namespace and name.partition("_")[2] in map(operator_name, family)
 
     def define_torch_operators(self) -> None:
         """All those that a saved program may name."""
-        from .frameworks.torch.operators import public_operator, task_operator
+        with COMPILE_LOCK:
+            from .frameworks.torch.operators import public_operator, task_operator
 
         public_operator(self)
         for declaration in self.declaration.family.values():
@@ -172,6 +177,7 @@ class CompiledKernel(GraphNodeKernel):
     @property
     def torch_op(self) -> Any:
         """The kernel as a registered PyTorch operator, for `torch.library.opcheck` and the like."""
-        from .frameworks.torch.operators import public_operator
+        with COMPILE_LOCK:
+            from .frameworks.torch.operators import public_operator
 
         return public_operator(self)

@@ -1,4 +1,4 @@
-"""What all the generated modules of a process share, and the lock under which they plan and compile."""
+"""What the runtimes of all versions in a process share, and the lock under which they plan and compile."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ SharedValue = TypeVar("SharedValue")
 
 
 def process_wide(name: str, make: Callable[[], SharedValue]) -> SharedValue:
-    """The process's one value of that name. Modules of other versions share it, so a new layout needs a new name."""
+    """The process's one value of that name. Runtimes of other versions share it, so a new layout needs a new name."""
     values = vars(sys.modules.setdefault("_tkc_process", types.ModuleType("_tkc_process")))
     return values[name] if name in values else values.setdefault(name, make())
 

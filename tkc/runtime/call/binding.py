@@ -17,6 +17,7 @@ REAL_DTYPES = {
     "complex64": "float32",
     "complex128": "float64",
 }
+COMPLEX_DTYPES = {"float32": "complex64", "float64": "complex128"}
 INTEGER_DTYPES = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 PYTHON_NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
@@ -151,7 +152,7 @@ class Binding:
             "int": "int64",
             "real": self.storage,
             "wide_real": self.precision,
-            "complex": "complex128" if self.precision == "float64" else "complex64",
+            "complex": COMPLEX_DTYPES[self.precision],
         }
         return (by_type | DTYPE_OF_PINNED)[declared]
 
@@ -192,10 +193,9 @@ class BoundTask:
         leading = () if self.batch is None else (self.batch,)
         dtype = self.binding.dtype_of(name)
         if self.task.of_adjoint and self.task.program == "forward":  # a residual, which must lose nothing
-            double = self.binding.precision == "float64" or REAL_DTYPES[dtype] == "float64"
+            precision = "float64" if REAL_DTYPES[dtype] == "float64" else self.binding.precision
             is_complex = self.task.declaration.arguments[name].type in COMPLEX_SPEC_TYPES
-            single_dtype, double_dtype = ("complex64", "complex128") if is_complex else ("float32", "float64")
-            dtype = double_dtype if double else single_dtype
+            dtype = COMPLEX_DTYPES[precision] if is_complex else precision
         return (*leading, *self.binding.shapes[name]), dtype
 
     def number_type(self, slot: str) -> Any:

@@ -219,7 +219,9 @@ class Linearization:
             return self._finish(library, run_derivative(library, task, values))
         tickets = self.snapshot.start_checks()
         gradients = run_derivative(library, task, values)
-        self.snapshot.finish_checks(tickets, gradients if library is self.library else ())
+        if any(tickets):
+            is_readable = library is self.library and library.has_data(gradients)
+            self.snapshot.finish_checks(tickets, gradients if is_readable else ())
         return self._finish(library, gradients)
 
     def _finish(self, library: ArrayLibrary, gradients: Sequence[Any]) -> Any:

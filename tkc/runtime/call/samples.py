@@ -54,7 +54,7 @@ class Sampler:
         raise NotImplementedError
 
     def start_check(self, fingerprint: Any, addresses: Sequence[int]) -> int:
-        """Before the gradients are computed. It gives a ticket for `finish_check`."""
+        """Before the gradients are computed. It gives a ticket for `finish_check`, or 0 if the check is done."""
         raise NotImplementedError
 
     def finish_check(self, fingerprint: Any, addresses: Sequence[int], ticket: int, gradients: Sequence[Any]) -> None:

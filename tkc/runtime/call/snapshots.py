@@ -31,6 +31,16 @@ class ArgumentGroup(NamedTuple):
     copied: Sequence[int]
 
 
+class Watch(NamedTuple):
+    """Some large arguments, and their state at the call."""
+
+    sampler: Sampler
+    fingerprint: Any
+    addresses: Sequence[int]
+    arrays: Sequence[Any]
+    states: Sequence[Any]
+
+
 def is_large(value: Any) -> bool:
     return not isinstance(value, NUMBER_TYPES) and value.nbytes > LARGEST_COPIED_ARGUMENT
 
@@ -82,7 +92,7 @@ class Snapshot:
 
     def __init__(self, library: ArrayLibrary, task: KernelTask, values: Sequence[Any]) -> None:
         self.library, self.values = library, list(values)
-        self.watches: list[tuple[Sampler, Any, list[int], list[Any], list[Any]]] = []
+        self.watches: list[Watch] = []
         if not library.has_data(values):
             self.values = [one if isinstance(one, NUMBER_TYPES) else library.private_copy(one) for one in values]
             return
@@ -98,7 +108,8 @@ class Snapshot:
                 values[position] = copy
             if sampled:
                 arrays = [values[position] for position in sampled]
-                self.watches.append((sampler, fingerprint, starts[: len(sampled)], arrays, library.states_of(arrays)))
+                watch = Watch(sampler, fingerprint, starts[: len(sampled)], arrays, library.states_of(arrays))
+                self.watches.append(watch)
 
     def _prepare(self, library: EagerLibrary, task: KernelTask) -> tuple[WarmSnapshot, list[Any]]:
         """Also gives the addresses. A large argument that kernels cannot read in place is replaced by a copy."""
@@ -125,5 +136,5 @@ class Snapshot:
 
     def finish_checks(self, tickets: Sequence[int], gradients: Sequence[Any]) -> None:
         """Raises if a GPU has reported a change by now. One that it finds later makes the gradients NaN."""
-        for (sampler, fingerprint, addresses, _, _), ticket in zip(self.watches, tickets, strict=True):
-            sampler.finish_check(fingerprint, addresses, ticket, gradients if self.library.has_data(gradients) else ())
+        for watch, ticket in zip(self.watches, tickets, strict=True):
+            watch.sampler.finish_check(watch.fingerprint, watch.addresses, ticket, gradients)

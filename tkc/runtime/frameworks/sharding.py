@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from ..call.binding import BoundTask
+from ..call.binding import COMPLEX_DTYPES, BoundTask
 from ..call.library import NUMBER_TYPES, ArrayLibrary
 from ..call.placement import library_of, place_values
 from ..call.signature import Declaration, KernelTask
@@ -61,8 +61,8 @@ class ShardedCall:
 
     def widened(self, dtype: str) -> str:
         """Every piece and stage must compute in the call's precision, and no half may be merged."""
-        double = self.bound.binding.precision == "float64"
-        return (("float32", "float64"), ("complex64", "complex128"))[dtype.startswith("complex")][double]
+        precision = self.bound.binding.precision
+        return COMPLEX_DTYPES[precision] if dtype.startswith("complex") else precision
 
     def origin(self, slot: str) -> str:
         return self.masks.get(slot) or self.bound.origin(slot) or slot

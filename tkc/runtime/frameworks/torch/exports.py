@@ -45,7 +45,7 @@ class OperatorOffers:
             with COMPILE_LOCK:
                 kernels = [kernel for kernel in self.kernels if kernel.has_torch_operator(namespace, name)]
                 self.kernels -= kernels
-                if kernels:  # any more are its twins, from other copies of the module
+                if kernels:  # any others come from copies of the same module
                     kernels[0].define_torch_operators()
         raise AttributeError(name)
 
