@@ -32,7 +32,7 @@ def read_sources() -> Mapping[str, str]:
         return embedded
     from importlib.resources import files
 
-    found = dict(sorted(python_files(files(__spec__.parent))))
+    found = dict(sorted(python_files(files(__name__.rpartition(".")[0]))))
     return {path: text.partition("\n")[2] for path, text in found.items() if text.startswith(GENERATED_MARK)} or found
 
 
