@@ -21,7 +21,7 @@ EVERYTHING = bool(os.environ.get("TKC_ALL_NUMBA"))
 
 # Python's `math` raises errors and widens to double, where Numba's does neither.
 _IN_NUMPY = """exp log log2 log10 sqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh expm1 log1p
-    atan2 hypot pow isnan isfinite copysign"""
+    atan2 hypot pow isnan isfinite copysign frexp ldexp"""
 _QUIET_MATH = SimpleNamespace(
     **{name: getattr(np, name) for name in _IN_NUMPY.split()},
     **{name: getattr(special, name) for name in ("erf", "erfc", "gamma")},

@@ -91,7 +91,7 @@ FORMULAS = {
 }
 DATA = {
     "int": EXTREMES,
-    "real": np.array([0, 1, -1, 7.5, -0.75, 2.0**70, np.inf, np.nan]),
+    "real": np.array([0, 1, -1, 7.5, -0.75, 0.1, 2.0**70, np.inf, -np.inf, np.nan]),
     "complex": np.array([0, 1, 2j, 0.5 - 3j]),
 }
 

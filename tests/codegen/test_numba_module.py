@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tkc
 from tests import ROOT
 from tests.language import test_edges
-from tests.numba_modules import GPU, PTX, PYTHON, broadly
+from tests.numba_modules import GPU, PTX, PYTHON, broadly, compiled
 from tests.programs import random_program
 from tkc.cli import main
 
@@ -164,6 +164,17 @@ def test_subscript_out_of_range(emitted, position):
 
 
 @broadly
+def test_reversed_axis_of_one_entry(emitted):
+    assert_array_equal(emitted.call(emitted.load(SPEC).lookup, np.array([4.0, 5])[::-1][:1], np.array([0]))[0], [5])
+
+
+@compiled
+def test_range_that_ends_far_below_its_start_is_empty(emitted):
+    ptr = np.array([2**63 - 1, -(2**63)])
+    assert_array_equal(emitted.call(emitted.load(test_edges.SPEC).ragged, np.ones(3), ptr)[0], [0])
+
+
+@compiled
 @pytest.mark.parametrize("ptr", [(0, 2, 4), (-1, 1, 3), (0, 1, 2**63 - 1), (-(2**63), 0, 3)])
 def test_ragged_range_out_of_bounds(emitted, ptr):
     test_edges.test_ragged_range_out_of_bounds(emitted, ptr)

@@ -49,6 +49,8 @@ _OF_REALS = {
     **_calls("{to}($({all}))", "sign sinc sigmoid logaddexp xlogy digamma polygamma cis"),
     **_calls("{to}($(np.float64({0})))", "floor ceil"),
     "round": "{to}(rint(np.float64({0})))",
+    "floordiv": "{to}(real_divmod(np.float64({0}), np.float64({1}))[0])",
+    "mod": "{to}(real_divmod(np.float64({0}), np.float64({1}))[1])",
     "min": "minimum({all})",
     "max": "maximum({all})",
     "clip": "minimum(maximum({0}, {1}), {2})",
@@ -163,7 +165,8 @@ def operation(node: Apply, operands: Sequence[Code]) -> Code:
     if op == "mulz" and kind is Kind.INT:
         op = "mul"
     pattern = _BY_KIND[kind].get(op)
-    if op in _INFIX and (pattern is None or (op == "floordiv" and _is_literal(node.args[1], 1, math.inf))):
+    is_plain_quotient = op == "floordiv" and kind is Kind.INT and _is_literal(node.args[1], 1, math.inf)
+    if op in _INFIX and (pattern is None or is_plain_quotient):
         sign, level = _INFIX[op]
         return Code(f"{first.at(level + (level == COMPARE))} {sign} {last.at(level + 1)}", level)
     if pattern is None:

@@ -21,7 +21,7 @@ from tkc.ir import build
 from tkc.ir.formulas import PRODUCT, SUM
 from tkc.ir.nodes import Apply, Array, Const, Expr, Index, Loop, Read, Reduce, Select, Size, bounds_of
 from tkc.ir.safety import is_safe
-from tkc.ir.scopes import is_certain, is_rectangular, length
+from tkc.ir.scopes import bounds_read_data, is_certain, is_rectangular, length
 from tkc.ir.types import Kind
 from tkc.ir.walk import arrays_in, holds_reducer, nodes, per_node, reachable
 
@@ -123,6 +123,9 @@ class ValueWriter:
         else:
             bounds = [loop.stop] if loop.start is build.ZERO else [loop.start, loop.stop]
         limits, name = ", ".join(self.operand(one).text for one in bounds), self.names.of(loop.index, loop.index.name)
+        if len(bounds) == 2 and bounds_read_data(loop):
+            start = self.variable(loop.start, "start").text
+            limits = f"{start}, range_stop({start}, {self.operand(loop.stop).text})"
         header = len(self.lines)
         with self.block(f"for {name} in range({limits}):"):
             self.loops += (loop,)
