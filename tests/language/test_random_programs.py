@@ -1,4 +1,4 @@
-"""Random programs against the interpreter.
+"""Random programs against the interpreter, with the IR verified after each pass.
 
 A long run: `TKC_PROGRAMS=2000 TKC_FIRST_SEED=0 pytest -n auto tests/language/test_random_programs.py`. It has a test
 for each seed on each device (`-k cpu` or `-k cuda` picks one). `-k layers` or `-k language` picks a family.
@@ -108,7 +108,8 @@ def handed_over(cotangent, like, rng):
 
 def check_compiled(oracle, device, precision):
     program, rng = oracle.program, np.random.default_rng(oracle.program.seed)
-    kernel, arguments = device.prepare(tkc.load(program.spec, target=device.name)).main, program.arguments(precision)
+    kernel = device.prepare(tkc.load(program.spec, target=device.name), verify=True).main
+    arguments = program.arguments(precision)
     order = [one.array.name for one in oracle.kernel.parameters]
     inputs, names = [arguments[name] for name in order], [array.name for array in oracle.kernel.results]
     results = device.call(kernel, *inputs, device=device.name)

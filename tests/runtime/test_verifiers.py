@@ -6,7 +6,9 @@ import pytest
 
 import tkc
 from tests import ROOT
+from tests.devices import steps_of
 from tests.interpreted import arguments_for
+from tkc.commands.dry_run import assumed_target, routine_of
 from tkc.runtime.graph.arithmetic import compute
 from tkc.runtime.graph.build import load_node, rebind, reducer, store_node, update_node
 from tkc.runtime.graph.nodes import TRUE, ZERO, Axis, BinderInfo, Buffer, LoadInfo, Nest, constant, new_node
@@ -15,7 +17,7 @@ from tkc.runtime.graph.verify import InvalidNest, verify_nest
 from tkc.runtime.loops.instructions import Access, Instruction, Routine
 from tkc.runtime.loops.printer import format_routine
 from tkc.runtime.loops.verify import InvalidRoutine, verify_routine
-from tkc.runtime.schedule.launches import TiledNest
+from tkc.runtime.schedule.launches import Launch, TiledNest
 from tkc.syntax import read_spec
 
 EXAMPLES = ROOT / "examples"
@@ -28,37 +30,18 @@ INTEGERS = {
 }
 
 
-def texts_of_plans(device, name):
-    """Verifies each nest and routine of a value and its gradient. A module has its own copy of the IR's classes."""
-    module, texts = device.prepare(tkc.load(EXAMPLES / f"{name}.tk")), []
-    tools = dict(vars(module))
-    for file in ("graph_printer", "graph_verify", "loops_printer", "loops_verify"):
-        source = (EXAMPLES.parent / "templates" / "runtime" / f"{file}.py").read_text()
-        exec(re.sub(r"^from \.\w+ import .*$", "", source, flags=re.MULTILINE), tools)
-    plan_nest, lower = module.plan_nest, module.NestLowering.routine
-
-    def inspected(kind, ir):
-        tools[f"verify_{kind}"](ir)
-        texts.append(tools[f"format_{kind}"](ir))
-        return ir
-
-    def lowered(lowering):
-        inspected("nest", lowering.nest)
-        return inspected("routine", lower(lowering))
-
-    module.plan_nest = lambda steps, nest: plan_nest(steps, inspected("nest", nest))
-    module.NestLowering.routine = lowered
-    kernel = read_spec((EXAMPLES / f"{name}.tk").read_bytes()).kernels[0]
-    arguments = list(arguments_for(kernel, **INTEGERS[name]).values())
-    results = device.call(getattr(module, kernel.name), *arguments)
-    device.pull(getattr(module, kernel.name), arguments, [1.0 if one.dtype.kind in "fc" else None for one in results])
-    return texts
-
-
 @pytest.mark.parametrize("name", INTEGERS)
-def test_what_the_planner_makes_is_valid(tuned, name, monkeypatch, tmp_path):
-    monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path))  # a cached routine is not lowered again
-    texts = texts_of_plans(tuned, name)
+def test_what_the_planner_makes_is_valid(tuned, name):
+    """The planner verifies after each pass. A cached routine is not lowered again, so each is lowered here."""
+    module, texts = tuned.prepare(tkc.load(EXAMPLES / f"{name}.tk"), verify=True), []
+    definition = read_spec((EXAMPLES / f"{name}.tk").read_bytes()).kernels[0]
+    kernel, arguments = getattr(module, definition.name), list(arguments_for(definition, **INTEGERS[name]).values())
+    results = tuned.call(kernel, *arguments)
+    tuned.pull(kernel, arguments, [1.0 if one.dtype.kind in "fc" else None for one in results])
+    for launch in (step for step in steps_of(module) if isinstance(step, Launch)):
+        verify_nest(launch.nest)
+        verify_routine(routine := routine_of(launch, assumed_target(tuned.name)))
+        texts += format_nest(launch.nest), format_routine(routine)
     assert {text.split()[0] for text in texts} == {"nest", "routine"}
     assert not any("0x" in text or "?" in text for text in texts)
 

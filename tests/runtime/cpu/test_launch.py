@@ -37,7 +37,7 @@ def check(blocks, calls=1):
     out = np.zeros(blocks + 1, np.int64)
     run = load_cpu_routine("0123", counting).bind(blocks, True)
     for _ in range(calls):
-        run(out.ctypes.data)
+        run(0, out.ctypes.data)
     assert out.tolist() == [calls * block for block in range(blocks)] + [0]
 """
 

@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.devices import Device, calls_of, fenced, load_statements
+from tests.devices import Device, fenced, load_statements, steps_of
+from tkc.runtime.graph.nodes import graph_nodes
 
 SIGNATURE = "x: real[M, D], ptr: int[N + 1], col: int[E]"
 TERMS = {
@@ -21,16 +22,16 @@ def sparse_sum(term):
 
 @pytest.mark.parametrize("name", TERMS)
 @pytest.mark.parametrize(("dtype", "step", "width"), [("int64", 1, 37), ("int32", 2, 16), ("int64", -1, 200)])
-def test_rows_are_foreseen_up_to_the_last_subscript(monkeypatch, name, dtype, step, width):
+def test_rows_are_foreseen_up_to_the_last_subscript(name, dtype, step, width):
     term, expected_term = TERMS[name]
     ops, rng = sparse_sum(term), np.random.default_rng(0)
-    hints = calls_of(monkeypatch, ops.ScalarLowering, "prefetch_rows")
     x, col = rng.standard_normal((50, width)), fenced(dtype)[::step]
     col[:] = rng.integers(0, len(x), len(col))
     ptr = np.array([0, *sorted(rng.integers(0, len(col), 40)), len(col)], dtype)
     expected = [expected_term(x, col, np.arange(start, stop)).sum(0) for start, stop in itertools.pairwise(ptr)]
     np.testing.assert_allclose(ops.f(x, ptr, col), expected, atol=1e-12)
-    assert bool(hints) == (step > 0 or name == "two_rows")
+    nodes = graph_nodes(effect for step in steps_of(ops) for effect in step.nest.effects)
+    assert any(node.op == "foreseen" for node in nodes) == (step > 0 or name == "two_rows")
 
 
 @pytest.mark.parametrize("unused", [-(2**63), -1, 2**40, 2**63 - 1])

@@ -2,22 +2,23 @@
 
 import operator
 import re
+import subprocess
+import sys
 
-import numpy as np
 import pytest
-from tkc.codegen.pieces import runtime_sources
 
-import tkc
+from tests import ROOT
 from tests.cut_cases import CASES, SPEC, assert_same, uncut
 from tests.devices import HAS_GPU
 from tkc.runtime.cuda.blas import cublas_library
 from tkc.runtime.passes.blas.arguments import BLAS_LETTERS
+from tkc.runtime.sources import SOURCES
 
 cupy = pytest.importorskip("cupy")
 
 
 def test_cupy_has_what_the_runtime_names():
-    source = "".join(text for name, text in runtime_sources().items() if name.startswith("cuda_"))
+    source = "".join(text for path, text in SOURCES.items() if path.startswith(("cuda/", "frameworks/cupy/")))
     owners = {"cupy": cupy, "runtime": cupy.cuda.runtime, "driver": cupy.cuda.driver}
     paths = set(re.findall(r"\b(cupy|runtime|driver)\.([\w.]*\w)", source))
     assert {("cupy", "cuda.driver.launchKernel"), ("driver", "moduleLoadData"), ("runtime", "memcpyAsync")} <= paths
@@ -42,5 +43,7 @@ def test_its_compiler_takes_tuned_kernels(cpu, tuned_gpu, name):
 
 @pytest.mark.skipif(HAS_GPU, reason="there is a GPU")
 def test_cupy_without_a_gpu_says_so():
-    with pytest.raises(RuntimeError, match="finds no NVIDIA GPU"):
-        tkc.load("kernel same(x: real) -> y:\n    y = x\n").gpu(np.ones(2))
+    """In a process of its own, since the runtime of this one may have met the stand-in for CuPy."""
+    script = r"import numpy, tkc; tkc.load('kernel same(x: real) -> y:\n    y = x\n').gpu(numpy.ones(2))"
+    errors = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stderr
+    assert re.search("^RuntimeError: .*finds no NVIDIA GPU", errors, re.MULTILINE), errors

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +10,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from templates.runtime import cuda_routines
 
-import tkc
-from tests import fake_cupy, simulator
+from tests import ROOT
 from tests.routines import REAL_GPU, Sketch
-from tkc.runtime import cuda_properties
 from tkc.runtime.cuda.compiler import cuda_ptx
+from tkc.runtime.cuda.device import device_properties
 from tkc.runtime.cuda.launch import cuda_read, load_cuda_routine
 
 
@@ -54,23 +53,27 @@ def test_compiling_leaves_numpy_alone(monkeypatch):
     assert "row_stack" not in vars(np)
 
 
-def test_planning_reads_the_gpu_of_the_arrays(monkeypatch):
-    asked = []
+def test_planning_reads_the_gpu_of_the_arrays():
+    """In a process of its own, since the runtime keeps the CuPy and the properties that it first meets."""
+    script = r"""
+import sys, tkc
+from tests import fake_cupy
+from tests.devices import change_targets
+from tests.targets import SimulatedGpu
 
-    def properties(device):
-        asked.append(device)
-        return {"multiProcessorCount": 4, "major": 9, "minor": 0}
+def properties(device):
+    print("asked", device)
+    return {"multiProcessorCount": 4, "major": 9, "minor": 0}
 
-    ops = tkc.load("kernel total(x: real[N]) -> s:\n    s = sum[i](x[i])\n", order=0)
-    real_properties = ops.cuda_properties
-    simulator.install(ops)
-    ops.cuda_properties = real_properties
-    monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
-    monkeypatch.setattr(fake_cupy.cuda.runtime, "getDeviceProperties", properties, raising=False)
-    with fake_cupy.cuda.Device(1):
-        x = fake_cupy.ones(10_000)
-    assert ops.total(x).get() == 10_000
-    assert asked == [1]
+sys.modules["cupy"], fake_cupy.cuda.runtime.getDeviceProperties = fake_cupy, properties
+ops = tkc.load("kernel total(x: real[N]) -> s:\n    s = sum[i](x[i])\n", order=0)
+simulated = SimulatedGpu({}, fake_cupy.allocations)
+change_targets(ops, lambda target: setattr(target, "load_routine", simulated.load_routine))
+with fake_cupy.cuda.Device(1):
+    x = fake_cupy.ones(10_000)
+assert ops.total(x).get() == 10_000
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "asked 1\n"
 
 
 class OldDriver:
@@ -101,11 +104,13 @@ class OldDriver:
         self.launches.append((function, shape, stream, struct.unpack("qqd", words), extra))
 
 
-def test_each_context_loads_the_routine_once(monkeypatch, tmp_path):
+def test_each_context_loads_the_routine_once(monkeypatch, tmp_path, request):
     driver = OldDriver()
     runtime = SimpleNamespace(getDevice=lambda: 0, setDevice=lambda device: setattr(driver, "context", 1))
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(driver=driver, runtime=runtime)))
-    monkeypatch.setattr(cuda_routines, "device_properties", lambda device: (132, (9, 0)))
+    runtime.getDeviceProperties = lambda device: {"multiProcessorCount": 132, "major": 9, "minor": 0}
+    device_properties.cache_clear()
+    request.addfinalizer(device_properties.cache_clear)
     monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path))
     makers = iter([adding])  # the second context finds it on disk
     routine = load_cuda_routine(uuid.uuid4().hex, lambda: next(makers)())
@@ -119,7 +124,7 @@ def test_each_context_loads_the_routine_once(monkeypatch, tmp_path):
 def test_streams_threads_and_graphs(device):
     import cupy
 
-    multiprocessors, (major, minor) = cuda_properties()
+    multiprocessors, (major, minor) = device_properties(cupy.cuda.Device().id)
     assert multiprocessors == cupy.cuda.Device().attributes["MultiProcessorCount"]
     assert f"{major}{minor}" == cupy.cuda.Device().compute_capability
     counts, stream = cupy.zeros(64, np.int64), cupy.cuda.Stream()

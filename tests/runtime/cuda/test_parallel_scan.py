@@ -5,7 +5,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.devices import assert_close
+import tkc
+from tests.devices import assert_close, passes_of, step_names, steps_of
 
 STEPS = {  # the right side in a spec, the same in Python, and what lies before the start
     "total": ("H + u[@]", lambda h, a, u: h + u, 0),
@@ -67,6 +68,17 @@ def test_complex_state(tuned_gpu, along_rows):
 @pytest.mark.parametrize("along_rows", [True, False])
 def test_long_sequences_are_cut_into_segments(gpu, along_rows):
     check_scan(gpu, "decay", (2, 4500), along_rows=along_rows)
+
+
+@pytest.mark.parametrize(
+    ("shape", "along_rows", "has_segments"), [((5, 37), True, False), ((2, 301), True, True), ((7, 3), False, True)]
+)
+def test_tiny_thresholds_reach_warps_threads_and_segments(tuned_gpu, shape, along_rows, has_segments):
+    ops, u = tuned_gpu.prepare(tkc.load(scan_spec("total", along_rows=along_rows), order=0)), np.ones(shape)
+    assert_array_equal(tuned_gpu.call(ops.f, u, u)[0], u.cumsum(int(along_rows)))
+    assert "parallel_scan" in passes_of(ops)
+    assert any(name.endswith("_ends") for name in step_names(ops)) == has_segments
+    assert ("lane 32 threads" in steps_of(ops)[-1].note) == along_rows
 
 
 def test_integers_are_exact(tuned_gpu):

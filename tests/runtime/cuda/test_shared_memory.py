@@ -3,8 +3,7 @@
 import pytest
 from torch.nn.functional import conv1d, conv2d
 
-import tkc
-from tests.devices import check_against_torch
+from tests.devices import check_against_torch, load_statements, passes_of
 
 CASES = {
     "convolution": (
@@ -55,13 +54,8 @@ CASES = {
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", CASES)
-def test_staged_nests(tuned_gpu, monkeypatch, name, dtype):
+def test_staged_nests(tuned_gpu, name, dtype):
     signature, statement, shapes, formula = CASES[name]
-    ops = tuned_gpu.prepare(
-        tkc.load(f"kernel f({signature}) -> y:\n    {statement}\n", order=1), ptx=dtype == "float32"
-    )
-    staged, stage = [], ops.with_operands_staged
-    monkeypatch.setattr(ops, "with_operands_staged", lambda nest, *rest: staged.append(nest) or stage(nest, *rest))
-    monkeypatch.setattr(ops, "plan_with_blas", lambda *_: False)
+    ops = load_statements(tuned_gpu, signature, statement, ptx=dtype == "float32", disable=["blas"])
     check_against_torch(tuned_gpu, ops.f, formula, shapes, dtype)
-    assert staged
+    assert "stage_tiles" in passes_of(ops)

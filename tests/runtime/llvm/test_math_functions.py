@@ -3,17 +3,20 @@
 import functools
 import math
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from scipy import special
-from templates.runtime import cpu_emitter, cpu_native, cpu_routines
 
 from tests.routines import REAL_GPU, Sketch, all_pairs
 from tests.simulator import FUNCTIONS
+from tkc.runtime.cpu.compiler import machine_code, optimised_module
+from tkc.runtime.cpu.emitter import CpuEmitter
 from tkc.runtime.cpu.host import host_processor
 from tkc.runtime.cpu.math_functions import CpuElementary
 from tkc.runtime.cuda.math_functions import CudaElementary
 from tkc.runtime.interface import ELEMENTARY
+from tkc.runtime.llvm.emitter import Emitter
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -44,6 +47,22 @@ class ImitatedGpu(CudaElementary):
         if name in ("sin", "cos"):
             return (exact + 2**-20.5).convert("fptrunc", "float32")
         return (exact * (1 + 2**-22) + (2**-22 if name == "lg2" else -0.0)).convert("fptrunc", "float32")
+
+
+class ImitatingEmitter(CpuEmitter):
+    def __init__(self, routine, target):
+        super().__init__(routine, target)
+        Emitter.__init__(self, routine, ImitatedGpu(target))
+
+
+def imitating_code(routine):
+    return machine_code(ImitatingEmitter(routine, host_processor()).module())
+
+
+def avx2_code(routine):
+    older = host_processor()._replace(name="haswell", features="+avx2,+fma")
+    machine = llvm.Target.from_triple(older.triple).create_target_machine(older.name, older.features, opt=2, jit=True)
+    return machine.emit_object(optimised_module(CpuEmitter(routine, older).module(), machine))
 
 
 def samples(dtype, seed):
@@ -96,18 +115,13 @@ def evaluate(target, dtype):
         results[name] = np.zeros_like(x)
         args = (sketch.const(int(name[-1]), dtype, lanes), a) if "poly" in name else (a, b) if name in BINARY else (a,)
         sketch.store(results[name], at, sketch.same("call", *args, detail="polygamma" if "poly" in name else name))
-    with pytest.MonkeyPatch.context() as patch:
-        if target == "avx2":
-            if not host_processor().has("avx2"):
-                pytest.skip("needs AVX2")
-            older = host_processor()._replace(name="haswell", features="+avx2,+fma")
-            for module in (cpu_native, cpu_routines):
-                patch.setattr(module, "host_processor", lambda: older)
-        if target == "imitated gpu":
-            patch.setattr(cpu_emitter, "CpuElementary", ImitatedGpu)
-            for cc in [(7, 5), (9, 0)]:
-                sketch.assemble(cc)
-        sketch.run("cuda" if target == "cuda" else "cpu", len(x) // lanes // sketch.threads)
+    if target == "avx2" and not host_processor().has("avx2"):
+        pytest.skip("needs AVX2")
+    if target == "imitated gpu":
+        for cc in [(7, 5), (9, 0)]:
+            sketch.assemble(cc)
+    build = {"avx2": avx2_code, "imitated gpu": imitating_code}.get(target)
+    sketch.run("cuda" if target == "cuda" else "cpu", len(x) // lanes // sketch.threads, build=build)
     return x, y, results
 
 

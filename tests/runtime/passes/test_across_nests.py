@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import tkc
-from tests.devices import check_against_torch
+from tests.devices import check_against_torch, plans_of, step_names
+from tkc.runtime.schedule.launches import Repeat
 
 SIGNATURE = "kernel f(q: real[H, N, D], k: real[H, M, D], v: real[H, M, E]) -> y:"
 SCORES = "s[h, i, j] = sum[d](q[h, i, d] * k[h, j, d]) / D"
@@ -41,12 +42,16 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("heads", "rows", "budget"), [(1, 30, 2**20), (3, 33, 2**15), (2, 250, 2**15)])
-def test_gradients_share_their_pairs(tuned, monkeypatch, name, heads, rows, budget):
+@pytest.mark.parametrize(
+    ("heads", "rows", "columns", "budget", "cuts"),
+    [(1, 30, 35, 2**20, set()), (3, 33, 35, 2**12, {"h"}), (2, 130, 70, 2**15, {"h", "i"})],
+)
+def test_gradients_share_their_pairs(tuned, name, heads, rows, columns, budget, cuts):
+    """A panel may always be as large as an argument."""
     statements, formula = CASES[name]
-    ops = tuned.prepare(tkc.load("\n    ".join([SIGNATURE, *statements]) + "\n", order=1))
-    groups, plan = [], ops.plan_together
-    monkeypatch.setattr(ops, "plan_together", lambda steps, group: groups.append(group) or plan(steps, group))
-    monkeypatch.setattr(ops, "scratch_budget", lambda *_: budget)
-    check_against_torch(tuned, ops.f, formula, [(heads, rows, 17), (heads, 35, 17), (heads, 35, 18)])
-    assert groups or name == "first_head"
+    ops = tuned.prepare(tkc.load("\n    ".join([SIGNATURE, *statements]) + "\n", order=1), panel_bytes=budget)
+    check_against_torch(tuned, ops.f, formula, [(heads, rows, 17), (heads, columns, 17), (heads, columns, 18)])
+    if name != "first_head":
+        assert any(step.endswith("_shared") for step in step_names(ops))
+        assert any(step.endswith("_total") for step in step_names(ops)) == ("i" in cuts)
+        assert any(isinstance(step, Repeat) for step in plans_of(ops)[-1].steps) == bool(cuts)

@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import pytest
-from templates.runtime import cpu_blas
 
 from tests.routines import REAL_GPU
 from tkc.runtime.cpu.blas import cpu_gemm
@@ -43,7 +42,7 @@ def test_gemm(device, dtype):
 
 @pytest.mark.parametrize(("transa", "transb"), ["NN", "TC", "CN", "NT"])
 def test_a_large_product_is_cut_into_tiles(monkeypatch, transa, transb):
-    monkeypatch.setattr(cpu_blas, "LARGEST_BLAS_CALL", 2**17)
+    monkeypatch.setattr("tkc.runtime.cpu.blas.LARGEST_BLAS_CALL", 2**17)
     rng = np.random.default_rng(0)
     memory = rng.normal(size=(3, 2, 300, 300)) + 1j * rng.normal(size=(3, 2, 300, 300))
     a, b, c = memory.mT

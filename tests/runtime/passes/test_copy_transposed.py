@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.devices import calls_of, load_statements
+from tests.devices import load_statements, passes_of
 
 RNG = np.random.default_rng(0)
 
@@ -37,23 +37,21 @@ def test_stencil(tuned, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_argument_of_several_passes(tuned, monkeypatch, dtype):
+def test_argument_of_several_passes(tuned, dtype):
     lines = "x: real[B, N]", "total[r] = logsumexp[n](x[r, n])", "y[r, n] = exp(x[r, n] - total[r])"
     ops = load_statements(tuned, *lines)
-    copies = calls_of(monkeypatch, ops.Planner, "copy")
     check(tuned, ops.f, lambda x: x.softmax(1), transposed(70, 45, dtype))
     check(tuned, ops.f, lambda x: x.softmax(1), transposed(70, 90, dtype)[::-1, ::2])
-    assert bool(copies) == (tuned.name == "cpu")
+    assert ("copy_transposed" in passes_of(ops)) == (tuned.name == "cpu")
 
 
 @pytest.mark.parametrize("kind, dtype", [("real", "float32"), ("real", "float64"), ("complex", "complex128")])
-def test_rows_picked_by_data(tuned, monkeypatch, kind, dtype):
+def test_rows_picked_by_data(tuned, kind, dtype):
     ops = load_statements(tuned, f"h: {kind}[N, D], a: int[E], b: int[E]", "y[e, d] = h[a[e], d] * h[b[e], d]")
-    copies = calls_of(monkeypatch, ops, "from_copy")
     h, (a, b) = transposed(30, 21, dtype), RNG.integers(0, 30, (2, 200))
     for layout in (h, h[::-1], h[:, ::-1], transposed(60, 21, dtype)[::2]):
         check(tuned, ops.f, lambda h, a, b: h[a] * h[b], layout, a, b)
-    assert copies
+    assert "copy_picked_rows" in passes_of(ops)
     for stray in (-1, 30, 2**62):
         with pytest.raises(IndexError, match=f"subscript {stray} is out of range"):
             tuned.call(ops.f, h, a, np.where(np.arange(200) == 7, stray, b))

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import conv2d, pad
 
 import tkc
-from tests.devices import check_against_torch
+from tests.devices import check_against_torch, passes_of
 
 MODES = {"pad": "constant", "wrap": "circular", "clamp": "replicate", "reflect": "reflect"}
 
@@ -20,16 +20,14 @@ def window_spec(guard, step, sign):
 
 @pytest.mark.parametrize("guard", MODES)
 @pytest.mark.parametrize(("step", "sign"), [(1, "+"), (1, "-"), (2, "+")])
-def test_window_over_each_border(tuned, monkeypatch, guard, step, sign):
+def test_window_over_each_border(tuned, guard, step, sign):
     def formula(x, k):
         bordered = pad(x[None, None], (2, 2, 2, 2), MODES[guard])
         return conv2d(bordered, (k if sign == "+" else k.flip(0, 1))[None, None], stride=step)[0, 0]
 
-    ops, copies = tuned.prepare(tkc.load(window_spec(guard, step, sign), order=1)), []
-    copy = ops.copy_windowed_arrays
-    monkeypatch.setattr(ops, "copy_windowed_arrays", lambda *plan: copies.append(copy(*plan)) or copies[-1])
+    ops = tuned.prepare(tkc.load(window_spec(guard, step, sign), order=1))
     check_against_torch(tuned, ops.f, formula, [(18, 38), (5, 5)])
-    assert any(copies) or (guard, tuned.name) == ("pad", "cuda")
+    assert "copy_windows" in passes_of(ops) or (guard, tuned.name) == ("pad", "cuda")
 
 
 @pytest.mark.parametrize("guard", ["wrap", "clamp", "reflect"])

@@ -5,7 +5,10 @@ import pytest
 import torch
 from torch.nn.functional import layer_norm
 
-from tests.devices import calls_of, check_against_torch, load_statements
+from tests.devices import change_targets, check_against_torch, load_statements, passes_of
+from tkc.runtime.cpu.host import Processor
+
+SIXTEEN_REGISTERS = Processor("x86_64-linux-gnu", "haswell", "+avx2")
 
 CASES = {
     "bias": (
@@ -32,13 +35,12 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_column_sums_ride(tuned, monkeypatch, name):
+def test_column_sums_ride(tuned, name):
     lines, formula, shapes = CASES[name]
     ops = load_statements(tuned, *lines)
-    rides = calls_of(monkeypatch, ops, "plan_ride")
     for rows, columns in ((1203, 21), (520, 64), (3, 700)):
         check_against_torch(tuned, ops.f, formula, shapes(rows, columns))
-    assert rides
+    assert "fuse_column_sums" in passes_of(ops)
 
 
 def test_zero_cotangent_cancels_an_infinite_term_of_a_column(tuned):
@@ -52,14 +54,12 @@ def test_zero_cotangent_cancels_an_infinite_term_of_a_column(tuned):
 
 
 @pytest.mark.parametrize("points", [(7, 50_003), (50_003, 7)])
-def test_costly_terms_ride_though_their_sums_outnumber_the_registers(cpu, monkeypatch, points):
+def test_costly_terms_ride_though_their_sums_outnumber_the_registers(cpu, points):
     lines, formula, _ = CASES["clouds"]
     ops = load_statements(cpu, *lines)
-    monkeypatch.setattr(ops, "host_vector_bytes", lambda: 32)
-    monkeypatch.setattr(ops, "host_vector_registers", lambda: 16)
-    rides = calls_of(monkeypatch, ops, "plan_ride")
+    change_targets(ops, lambda target: setattr(target, "processor", SIXTEEN_REGISTERS))
     check_against_torch(cpu, ops.f, formula, [(points[0], 3), (points[1], 3), (points[1],)], "float32")
-    assert rides
+    assert "fuse_column_sums" in passes_of(ops)
 
 
 def test_column_sums_along_the_lanes_alone(tuned):
@@ -79,7 +79,7 @@ def test_column_sums_along_the_lanes_alone(tuned):
 
 
 @pytest.mark.parametrize("condition", ["v[i] > 0", "x[k, i, 0] > 0", "x[k, 0, j] > 0", "k != k"])
-def test_filtered_column_sums_are_zero_where_no_term_passes(tuned, monkeypatch, condition):
+def test_filtered_column_sums_are_zero_where_no_term_passes(tuned, condition):
     signature = "x: real[K, M, N], v: real[M], z: real[K, N, M]"
     ops = load_statements(tuned, signature, f"y[i, j] = sum[k if {condition}](x[k, i, j] * v[i] * z[k, j, i])")
 
@@ -87,6 +87,5 @@ def test_filtered_column_sums_are_zero_where_no_term_passes(tuned, monkeypatch, 
         k, i, j = torch.meshgrid(*map(torch.arange, x.shape), indexing="ij")
         return (x * v[i] * z[k, j, i] * eval(condition, {"x": x, "v": v, "k": k, "i": i, "j": j})).sum(0)
 
-    rides = calls_of(monkeypatch, ops, "plan_ride")
     check_against_torch(tuned, ops.f, formula, [(4, 16, 33), (16,), (4, 33, 16)])
-    assert rides
+    assert "fuse_column_sums" in passes_of(ops)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.devices import calls_of, load_statements
+from tests.devices import load_statements, passes_of
 
 RNG = np.random.default_rng(0)
 
@@ -11,17 +11,16 @@ RNG = np.random.default_rng(0)
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("kind", ["real", "int"])
 @pytest.mark.parametrize("rows", [1, 3, 9])
-def test_sums_by_label(tuned, monkeypatch, rows, kind, deterministic):
+def test_sums_by_label(tuned, rows, kind, deterministic):
     signature = f"x: {kind}[N, D], label: int[N], start: {kind}[K, D]"
     ops = load_statements(tuned, signature, "y[k, d] = start[k, d]", "y[label[n], d] += 2 * x[n, d]")
-    scatters = calls_of(monkeypatch, ops, "plan_cpu_scatter" if tuned.name == "cpu" else "plan_gpu_scatter")
     x, start = ((9 * RNG.standard_normal((n, 5))).astype(float if kind == "real" else int) for n in (3001, rows))
     label, expected = RNG.integers(0, rows, 3001), start.copy()
     if kind == "real":
         x[5, 1], x[6, 2] = np.inf, np.nan
     np.add.at(expected, label, 2 * x)
     np.testing.assert_allclose(tuned.call(ops.f, x, label, start, deterministic=deterministic)[0], expected, 1e-10)
-    assert bool(scatters) == (rows > 3)
+    assert {"scatter", "filtered_sums"}.intersection(passes_of(ops)) == {"scatter" if rows > 3 else "filtered_sums"}
     label[77] = rows
     with pytest.raises(IndexError, match=f"subscript {rows} is out of range"):
         tuned.call(ops.f, x, label, start, deterministic=deterministic)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from tests.devices import assert_close, calls_of, check_against_torch, load_statements
+from tests.devices import assert_close, check_against_torch, load_statements, passes_of
 
 VARIANCE = ["x: real[N, C]", "centre[c] = mean[n](x[n, c])", "y[c] = mean[n]((x[n, c] - centre[c])**2)"]
 LOGSUMEXP = ["x: real[N, C]", "y[c] = logsumexp[n](x[n, c])"]
@@ -13,12 +13,11 @@ LOGSUMEXP = ["x: real[N, C]", "y[c] = logsumexp[n](x[n, c])"]
 @pytest.mark.parametrize(
     ("lines", "formula"), [(VARIANCE, lambda x: x.var(0, correction=0)), (LOGSUMEXP, lambda x: x.logsumexp(0))]
 )
-def test_pieces_are_merged(tuned, monkeypatch, lines, formula):
+def test_pieces_are_merged(tuned, lines, formula):
     ops = load_statements(tuned, *lines)
-    merges = calls_of(monkeypatch, ops, "merged_pieces")
     for shape in ((203, 19), (100, 1), (1001, 1)):
         check_against_torch(tuned, ops.f, formula, [shape])
-    assert len(merges) >= 3
+    assert passes_of(ops).count("single_pass") >= 3
 
 
 def test_variance_far_from_zero_keeps_its_digits(tuned):

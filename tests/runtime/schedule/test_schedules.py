@@ -13,10 +13,17 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tkc
-from tests.devices import check_against_torch
+from tests.devices import Device, check_against_torch, plans_of, steps_of
 from tests.language.test_random_programs import check_program
-from tkc.commands.explain import explain
-from tkc.syntax import read_spec
+from tests.targets import adjusted
+from tkc.commands import dry_run
+from tkc.commands.dry_run import assumed_target
+from tkc.runtime.call.binding import dense_operand
+from tkc.runtime.graph.nodes import graph_nodes, volume
+from tkc.runtime.interface import Layout, Request
+from tkc.runtime.plan.fingerprint import fingerprint
+from tkc.runtime.plan.planner import make_plan
+from tkc.runtime.schedule.launches import leaf_steps
 
 SPEC = """
 kernel chain(a: real[I, J], b: real[J, K], c: real[K, L]) -> y:
@@ -96,34 +103,27 @@ def normal(*shape, dtype=np.float64):
     return np.random.default_rng(len(shape) + sum(shape)).standard_normal(shape).astype(dtype)
 
 
-@pytest.fixture
-def planned(device, monkeypatch):
-    """A fresh module, and the launches of the plans that it makes."""
-    ops, launches = device.prepare(tkc.load(SPEC)), []
-    make_launcher = ops.Launcher
-
-    def record(request, steps, *rest):
-        launches.extend(steps)
-        return make_launcher(request, steps, *rest)
-
-    monkeypatch.setattr(ops, "Launcher", record)
-    return ops, launches
+def launches_on_cpu(kernel, sizes, inputs, result):
+    """Those that always run. `inputs` has each slot's shape and strides."""
+    layouts = tuple((slot, Layout("float32", *layout)) for slot, layout in inputs.items())
+    program = getattr(Device("cpu").load(SPEC), kernel).declaration.definition.forward
+    request = Request(program, kernel, "float32", tuple(sizes.items()), layouts, ((result, None),))
+    plan = make_plan(request, adjusted(assumed_target("cpu"), disable=["blas", "tile"]))
+    return [step for step in leaf_steps(plan.steps) if not step.gate]
 
 
-def multiply_adds(ops, spec_sizes, inputs, kernel, result="y"):
-    """Of the nests that the planner ends up scheduling on the CPU, without running them."""
-    counted, choose = [], ops.choose_schedule
+def multiply_adds(launches):
+    return sum(
+        volume(node.free.union(node.detail.axes))
+        for launch in launches
+        for node in graph_nodes(launch.nest.effects)
+        if node.op == "sum" and node.args[0].op in ("mul", "mulz")
+    )
 
-    def count(steps, survey, tune):
-        sums = [node for node in survey.binders if node.op == "sum" and node.args[0].op == "mul"]
-        counted.extend(ops.volume([*survey.loops_around(node.free), *node.detail.axes]) for node in sums)
-        return choose(steps, survey, tune)
 
-    ops.choose_schedule = count
-    layouts = tuple((slot, ops.Layout("float32", shape, strides)) for slot, shape, strides in inputs)
-    program = getattr(ops, kernel).declaration.definition.forward
-    ops.make_plan(ops.Request(program, kernel, "cpu", "float32", tuple(spec_sizes.items()), layouts, ((result, None),)))
-    return sum(counted)
+def dense_plans(kernel, *shapes):
+    operands = [dense_operand("float32", shape, "cpu") for shape in shapes]
+    return dry_run.plans_of(kernel.declaration, operands, {}, assumed_target("cpu"))
 
 
 @pytest.mark.parametrize("sizes", [(400, 300, 200, 20), (20, 300, 200, 400), (300, 20, 400, 300), (300, 400, 20, 300)])
@@ -131,14 +131,22 @@ def test_contraction_order_is_opt_einsums(sizes):
     i, j, k, last = sizes
     shapes = {"a": (i, j), "b": (j, k), "c": (k, last)}
     path = opt_einsum.contract_path("ij,jk,kl->il", *shapes.values(), shapes=True, optimize="optimal")[1]
-    inputs = [(name, shape, (shape[1], 1)) for name, shape in shapes.items()]
-    assert 2 * multiply_adds(tkc.load(SPEC), dict(zip("IJKL", sizes, strict=True)), inputs, "chain") == path.opt_cost
+    inputs = {name: (shape, (shape[1], 1)) for name, shape in shapes.items()}
+    launches = launches_on_cpu("chain", dict(zip("IJKL", sizes, strict=True)), inputs, "y")
+    assert 2 * multiply_adds(launches) == path.opt_cost
 
 
-def test_scalar_cotangent_needs_no_matrix_product():
-    inputs = [("w", (500, 400), (400, 1)), ("x", (400, 300), (300, 1)), ("cot:y", (500, 300), (0, 0))]
-    for gradient in ("grad:w", "grad:x"):
-        assert multiply_adds(tkc.load(SPEC), {"M": 500, "J": 400, "K": 300}, inputs, "product", gradient) == 0
+@pytest.mark.parametrize("gradient", ["grad:w", "grad:x"])
+def test_scalar_cotangent_needs_no_matrix_product(gradient):
+    """No operation runs more often than a matrix has elements, but in a fallback for numbers that are not finite."""
+
+    def most_repeats(strides):
+        inputs = {"w": ((500, 400), (400, 1)), "x": ((400, 300), (300, 1)), "cot:y": ((500, 300), strides)}
+        launches = launches_on_cpu("product", {"M": 500, "J": 400, "K": 300}, inputs, gradient)
+        return max(volume(node.free) for launch in launches for node in graph_nodes(launch.nest.effects))
+
+    assert most_repeats((0, 0)) < 2 * 500 * 400
+    assert most_repeats((300, 1)) >= 500 * 400 * 300
 
 
 @pytest.mark.heavy
@@ -147,17 +155,18 @@ def test_invariant_factor_leaves_the_sum(device):
     assert_array_equal(device.call(device.load(SPEC).outer_sum, x)[0], 3e6)
 
 
-def test_gradients_with_no_index_in_common_need_no_updates(device, planned):
-    ops, launches = planned
+def test_gradients_with_no_index_in_common_need_no_updates(device):
+    ops = device.prepare(tkc.load(SPEC, order=1))
     device.pull(ops.layer, [normal(10, 3), normal(3, 5, 6), normal(10)], [np.ones((10, 5, 6))])
-    assert launches and all(effect.op == "store" for launch in launches for effect in launch.nest.effects)
+    assert {effect.op for launch in steps_of(ops) for effect in launch.nest.effects} == {"store"}
 
 
 @pytest.mark.parametrize(("rows", "terms", "columns"), [(49, 33, 65), (20, 17, 100)])
 def test_tile_of_small_products_keeps_to_one_of_the_batch(cpu, rows, terms, columns):
     shapes = [(301, rows, terms), (301, terms, columns)]
     check_against_torch(cpu, cpu.load(SPEC).batched, lambda a, b: a @ b, shapes, "float32")
-    plan = explain(read_spec(SPEC), "batched", {"B": 301, "I": rows, "J": terms, "K": columns})
+    plans = dense_plans(cpu.load(SPEC).batched, *shapes)
+    plan = "\n".join([*plans.value.describe(), *plans.gradients.describe()])
     tiles = re.findall(r"batched_(?:y|da|db): (.* lanes.*);", plan)
     assert len(tiles) == 3 and not any(re.search(r"\bn\b", tile) for tile in tiles)
 
@@ -265,11 +274,11 @@ def test_half_powers_need_no_logarithm(device, dtype):
         assert_allclose(quotients, (2 / expected[:, 0]).astype(dtype), **tolerance)
 
 
-def test_long_sum_inside_short_loops_is_made_parallel(device, planned):
-    ops, launches = planned
+def test_long_sum_inside_short_loops_is_made_parallel(device):
+    ops = device.prepare(tkc.load(SPEC, order=1))
     x = normal(30_000, 5)
     assert_allclose(device.call(ops.spread, x)[0], np.sin(np.arange(5)[:, None] + x.mean(0)).sum(1))
-    assert device.name == "cpu" or max(launch.blocks for launch in launches) > 1
+    assert device.name == "cpu" or max(launch.blocks for launch in steps_of(ops)) > 1
 
 
 def test_both_halves_of_a_pair_gradient(backend):
@@ -291,11 +300,12 @@ def test_recomputed_temporary_equals_its_own_minimum(backend):
 
 
 def test_new_sizes_reuse_routines():
-    ops = tkc.load(SPEC)
+    ops, routines = tkc.load(SPEC, order=0), set()
     for size in range(100, 400, 7):
         w, x = normal(size, 40), normal(40, size + 1)
         assert_allclose(ops.product(w, x), w @ x, atol=1e-12)
-    assert len(ops.CPU_ROUTINES) <= 24
+        routines.update(fingerprint(step.nest)[0] for step in leaf_steps(plans_of(ops)[-1].steps))
+    assert len(routines) <= 24
 
 
 @pytest.mark.parametrize("seed", [6, 99, 294, 348, 610, 675, 763, 797, 1573])
@@ -308,10 +318,10 @@ def test_narrower_vectors():
     environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     script = (
         "import numpy as np, tkc, tests.runtime.schedule.test_schedules as t\n"
-        "from tkc.commands.explain import explain; import tkc.syntax as s\n"
         "w, x = t.normal(70, 90, dtype='f'), t.normal(90, 83, dtype='f')\n"
-        "assert np.allclose(tkc.load(t.SPEC).product(w, x), w @ x, atol=1e-4)\n"
-        "print(explain(s.read_spec(t.SPEC), 'product', dict(M=200, J=100, K=300)))"
+        "product = tkc.load(t.SPEC, order=1).product\n"
+        "assert np.allclose(product(w, x), w @ x, atol=1e-4)\n"
+        "for plan in t.dense_plans(product, (200, 100), (100, 300)): print(*plan.describe(), sep='\\n')"
     )
     output = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
     # A packed copy may run along an axis that is shorter than a vector.

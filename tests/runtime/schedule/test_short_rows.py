@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.devices import calls_of, check_against_torch, load_statements
+from tests.devices import check_against_torch, load_statements, passes_of
 
 LOG_SOFTMAX = "x: real[B, N]", "total[r] = logsumexp[n](x[r, n])", "y[r, n] = x[r, n] - total[r]"
 
@@ -16,11 +16,10 @@ def test_rows_of_every_short_length(tuned, dtype, width):
         check_against_torch(tuned, ops.f, lambda x: x.log_softmax(1), [(rows, width)], dtype)
 
 
-def test_a_gpu_block_writes_its_rows_together(tuned_gpu, monkeypatch):
+def test_a_gpu_block_writes_its_rows_together(tuned_gpu):
     ops = load_statements(tuned_gpu, *LOG_SOFTMAX, ptx=True)
-    writes = calls_of(monkeypatch, ops, "written_together")
     check_against_torch(tuned_gpu, ops.f, lambda x: x.log_softmax(1), [(4099, 10)], "float32")
-    assert writes
+    assert "coalesce_stores" in passes_of(ops)
 
 
 def test_rows_are_written_beside_column_sums(tuned):

@@ -1,10 +1,14 @@
 """Sums over part of a rectangle, which skip the tiles without terms, against PyTorch and NumPy."""
 
+import ctypes
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
-from tests.devices import calls_of, check_against_torch, load_statements
+from tests.devices import change_targets, check_against_torch, load_statements, passes_of
+from tkc.runtime.plan.fingerprint import fingerprint
 
 PARTS = {
     "j in 0:i + 1": lambda i, j: j <= i,
@@ -21,40 +25,48 @@ def mask_of(part, size):
 
 
 @pytest.mark.parametrize("part", PARTS)
-def test_product_over_a_part(tuned, monkeypatch, part):
+def test_product_over_a_part(tuned, part):
     ops = load_statements(tuned, "a: real[N, N], b: real[N, K]", f"y[i, k] = sum[{part}](a[i, j] * b[j, k])")
-    windows = calls_of(monkeypatch, ops.DeadTiles, "window")
     for size, width in ((69, 21), (47, 19)):
         mask = mask_of(part, size)
         check_against_torch(tuned, ops.f, lambda a, b, mask=mask: (a * mask) @ b, [(size, size), (size, width)])
-    assert any(conditions for *_, conditions in windows)
+    assert "skip_empty_tiles" in passes_of(ops)
 
 
 @pytest.mark.parametrize("part", list(PARTS)[::2])
 @pytest.mark.parametrize("budget", [2**20, 2**13])
-def test_shared_pairs_outside_the_part_are_never_used(tuned, monkeypatch, part, budget):
+def test_shared_pairs_outside_the_part_are_never_used(tuned, part, budget):
     """They are not computed, so the workspace may hold anything there."""
     term = "tanh(sum[d](q[i, d] * k[j, d]) / D) * v[j, e]"
-    ops = load_statements(tuned, "q: real[N, D], k: real[N, D], v: real[N, D]", f"y[i, e] = sum[{part}]({term})")
-    monkeypatch.setattr(ops, "scratch_budget", lambda *_: budget)
-    poison_scratch(monkeypatch, ops)
+    signature = "q: real[N, D], k: real[N, D], v: real[N, D]"
+    ops = load_statements(tuned, signature, f"y[i, e] = sum[{part}]({term})", panel_bytes=budget)
+    poisoned = []
+    change_targets(ops, partial(poison_skipped_tiles, tuned, poisoned))
     check_against_torch(tuned, ops.f, lambda q, k, v: ((q @ k.T / 18).tanh() * mask_of(part, 75)) @ v, [(75, 18)] * 3)
+    assert poisoned
 
 
-def poison_scratch(monkeypatch, ops):
-    materialise = ops.StepList.materialise
+def poison_skipped_tiles(device, poisoned, target):
+    """Before a launch that may skip tiles, fills the arrays that it stores with NaN, and lists them in `poisoned`."""
+    load = target.load
 
-    def after_nans(steps, *arguments, **options):
-        first = len(steps.steps)
-        loads = materialise(steps, *arguments, **options)
-        if options.get("needed", ops.ALWAYS) is not ops.ALWAYS:
-            steps.steps, later = steps.steps[:first], steps.steps[first:]
-            for load in loads.values():
-                steps.fill("poison", [load.detail.buffer], np.nan)
-            steps.steps += later
-        return loads
+    def load_with_poison(step, *rest):
+        run, parameters = load(step, *rest), fingerprint(step.nest)[1]
+        guarded = [e for e in step.nest.effects if e.op == "store" and any(a.kind == "guard" for a in e.detail.axes)]
 
-    monkeypatch.setattr(ops.StepList, "materialise", after_nans)
+        def run_after_nans(stream, *arguments):
+            for buffer in (effect.detail.target for effect in guarded):
+                address = arguments[parameters.index(buffer)]
+                if device.name == "cpu" or device.simulated:
+                    ctypes.memset(address, 0xFF, buffer.nbytes)
+                else:
+                    device.xp.cuda.runtime.memsetAsync(address, 0xFF, buffer.nbytes, stream)
+                poisoned.append(buffer)
+            run(stream, *arguments)
+
+        return run_after_nans
+
+    target.load = load_with_poison
 
 
 def test_terms_outside_the_range_may_be_infinite(tuned):
