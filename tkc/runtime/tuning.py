@@ -11,8 +11,10 @@ import math
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Tuning:
+    """The thresholds of one device."""
+
     # Every pass
     least_tuned_work: int = 4096  # below it a nest gets plain loops that serve every small shape
     serial_weight: int  # how much more the work of one parallel iteration counts towards that

@@ -7,6 +7,9 @@ from __future__ import annotations
 
 from .host import Processor
 
+CPU_TABLE_HEADER = 3  # words before the arguments: the number of blocks, then `run_blocks` and the pool for the driver
+CANCELLED_WORD = 2  # in a routine's table
+
 # `default_mode` gives the mode that it replaced, and `relax` is the hint that a thread is spinning.
 X86_PRIMITIVES = """
 define internal i64 @default_mode() nounwind {

@@ -7,10 +7,11 @@ from functools import partial
 from ..llvm.emitter import Emitter, Parts
 from ..llvm.text import DTYPE_BITS, LlvmValue, llvm_suffix, llvm_type
 from ..loops.instructions import Access, Instruction, Routine
+from .driver import CANCELLED_WORD, CPU_TABLE_HEADER
 from .host import Processor
 from .math_functions import CpuElementary
+from .unmask_interiors import has_loop
 
-CPU_TABLE_HEADER = 3  # words before the arguments: the number of blocks, then `run_blocks` and the pool for the driver
 WIDEST_SHUFFLED_STRIDE = 4  # beyond it a gather beats wide loads and shuffles
 
 # Without the two widths, LLVM splits 512-bit vectors on Intel's processors.
@@ -177,3 +178,25 @@ class CpuEmitter(Emitter):
         old = self.read(pointer, value.dtype, 1, size)
         self.put(pointer, old + value, size)
         return old
+
+
+class CancellableEmitter(CpuEmitter):
+    """Leaves the innermost loops as they are, unless they are the outermost too."""
+
+    loop_depth = 0
+
+    def emit_loop(self, instruction: Instruction, *bounds: list[LlvmValue]) -> list[LlvmValue]:
+        if self.loop_depth == 0 or has_loop(instruction.body):
+            instruction.body = [Instruction("return_if_cancelled"), *instruction.body]
+        self.loop_depth += 1
+        parts = super().emit_loop(instruction, *bounds)
+        self.loop_depth -= 1
+        return parts
+
+    def emit_return_if_cancelled(self, instruction: Instruction) -> list[LlvmValue]:
+        word = LlvmValue(self.code, "pointer", 1, "%table").offset(CANCELLED_WORD, "int64")
+        cancelled = self.code.value("int64", 1, f"load volatile i64, {word.pointing_to('i64')}, align 8")
+        with self.code.when(cancelled.compare("ne", 0), rare=True):
+            self.code.lines.append("ret void")
+            self.code.begin(f"unreachable{self.code.fresh()}")
+        return []

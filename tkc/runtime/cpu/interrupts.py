@@ -12,35 +12,7 @@ import ctypes
 import threading
 from collections.abc import Callable
 
-from ..llvm.text import LlvmValue
-from ..loops.instructions import Instruction
-from .emitter import CpuEmitter
-from .unmask_interiors import has_loop
-
-CANCELLED_WORD = 2  # in a routine's table
 SIGNAL_POLL_SECONDS = 0.05  # a signal that another thread receives does not wake the main one
-
-
-class CancellableEmitter(CpuEmitter):
-    """Leaves the innermost loops as they are, unless they are the outermost too."""
-
-    loop_depth = 0
-
-    def emit_loop(self, instruction: Instruction, *bounds: list[LlvmValue]) -> list[LlvmValue]:
-        if self.loop_depth == 0 or has_loop(instruction.body):
-            instruction.body = [Instruction("return_if_cancelled"), *instruction.body]
-        self.loop_depth += 1
-        parts = super().emit_loop(instruction, *bounds)
-        self.loop_depth -= 1
-        return parts
-
-    def emit_return_if_cancelled(self, instruction: Instruction) -> list[LlvmValue]:
-        word = LlvmValue(self.code, "pointer", 1, "%table").offset(CANCELLED_WORD, "int64")
-        cancelled = self.code.value("int64", 1, f"load volatile i64, {word.pointing_to('i64')}, align 8")
-        with self.code.when(cancelled.compare("ne", 0), rare=True):
-            self.code.lines.append("ret void")
-            self.code.begin(f"unreachable{self.code.fresh()}")
-        return []
 
 
 def run_interruptibly(launch: Callable[[], None], cancelled: ctypes.c_int64) -> None:

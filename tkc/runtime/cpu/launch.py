@@ -9,13 +9,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..llvm.emitter import argument_formats
 from ..loops.instructions import Routine
 from ..process_state import COMPILE_LOCK
 from .compiler import NativeLibrary, machine_code, native_image
-from .emitter import CPU_TABLE_HEADER, CpuEmitter
+from .driver import CANCELLED_WORD, CPU_TABLE_HEADER
 from .host import host_processor
-from .interrupts import CANCELLED_WORD, CancellableEmitter, run_interruptibly
+from .interrupts import run_interruptibly
 from .thread_pool import ThreadCount, thread_pool
 
 DRIVER_HEADER = 3  # words before the routine's table: the pool, the threads, and whether the launch is interruptible
@@ -67,6 +66,10 @@ def load_cpu_routine(key: str, make: Callable[[], Routine], long_blocks: bool = 
     """The routine that `key` stands for: from memory, else from disk, else compiled from `make()`."""
 
     def build() -> bytes:
+        # Imported here, so that a first call that finds its code on disk does not wait for them.
+        from ..llvm.emitter import argument_formats
+        from .emitter import CancellableEmitter, CpuEmitter
+
         routine, emitter = make(), CancellableEmitter if long_blocks else CpuEmitter
         return argument_formats(routine) + b"\n" + machine_code(emitter(routine, host_processor()).module())
 

@@ -11,7 +11,6 @@ from typing import Any
 from ..debug import Switches
 from ..graph.nodes import Axis, Buffer, Nest, Node, graph_nodes, volume
 from ..loops.instructions import Routine
-from ..lower.nests import NestLowering
 from ..schedule.launches import Launch, TiledNest
 from ..schedule.nest_stats import OPERATION_COSTS, NestStats
 from ..schedule.schedule import Schedule
@@ -20,15 +19,12 @@ from ..schedule.target import Run, Target
 from ..tuning import CPU_TUNING, Tuning
 from .blas import cpu_gemm
 from .blocks import in_blocks
-from .emitter import CpuEmitter
 from .host import Processor, host_processor
 from .launch import load_cpu_routine
-from .lowering import CpuLowering
 from .prefetch import with_prefetches
 from .scatter import plan_cpu_scatter
 from .schedule import CpuScheduler
 from .shuffles import with_shuffled_accesses
-from .unmask_interiors import with_interiors_unmasked
 
 LONG_LAUNCH_OPERATIONS = 2**25  # below this a launch on the CPU is surely over before Ctrl-C would seem slow
 LONG_BLOCK_OPERATIONS = 2**29  # above this a block looks out for Ctrl-C itself
@@ -70,12 +66,19 @@ class CpuTarget(Target):
         )
 
     def lower(self, nest: TiledNest, parameters: Sequence[Buffer | Node]) -> Routine:
+        # Imported here, so that a first call that finds its code on disk does not wait for them.
+        from ..lower.nests import NestLowering
+        from .lowering import CpuLowering
+        from .unmask_interiors import with_interiors_unmasked
+
         routine = NestLowering(nest, parameters, CpuLowering).routine()
         if self.switches.allows("unmask_interiors"):
             return replace(routine, body=with_interiors_unmasked(routine.body))
         return routine
 
     def llvm_text(self, routine: Routine) -> str:
+        from .emitter import CpuEmitter
+
         return CpuEmitter(routine, self.processor).module()
 
     def load(self, step: Launch, key: str, lower: Callable[[], Routine]) -> Run:

@@ -10,7 +10,6 @@ from ..graph.arithmetic import compute
 from ..graph.build import load_node
 from ..graph.nodes import ZERO, Axis, Buffer, LoadInfo, Nest, Node
 from ..loops.instructions import Routine
-from ..lower.nests import NestLowering
 from ..schedule.launches import Gemm, Launch, TiledNest
 from ..schedule.nest_stats import NestStats, trips
 from ..schedule.schedule import Schedule
@@ -24,7 +23,6 @@ from .compiler import cuda_ptx, nvvm_text
 from .costs import GPU_OPERATION_COSTS
 from .device import GpuProperties, device_properties, import_cupy
 from .launch import cuda_read, load_cuda_routine
-from .lowering import CudaLowering
 from .parallel_scan import plan_linear_scan
 from .prefetch import with_prefetches
 from .scatter import plan_gpu_scatter
@@ -82,6 +80,10 @@ class CudaTarget(Target):
         return nest
 
     def lower(self, nest: TiledNest, parameters: Sequence[Buffer | Node]) -> Routine:
+        # Imported here, so that a first call that finds its code on disk does not wait for them.
+        from ..lower.nests import NestLowering
+        from .lowering import CudaLowering
+
         return NestLowering(nest, parameters, CudaLowering).routine()
 
     def llvm_text(self, routine: Routine) -> str:

@@ -165,3 +165,8 @@ def unit_axis(access: Node) -> Axis | None:
     """The unrolled axis along which a load or a store touches neighbouring elements."""
     strides = affine(access.offset).strides
     return next((axis for axis, stride in strides.items() if stride == 1 and axis.kind == "unrolled"), None)
+
+
+def fits_32_bits(node: Node) -> bool:
+    """Whether 32 bits hold the integer and, if it is a sum, every partial sum."""
+    return node.magnitude < 2**31 - 1

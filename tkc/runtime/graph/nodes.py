@@ -82,6 +82,13 @@ class BinderInfo(NamedTuple):
     ranks: int = 0  # how many terms a `ranks` keeps
 
 
+class CheckInfo(NamedTuple):
+    """The detail of a `check`: where it reports a position that strays."""
+
+    faults: Buffer
+    record: int  # the offset of its own words there
+
+
 class Node:
     """An operation, its operands `args`, and a `detail` that is no operand.
 

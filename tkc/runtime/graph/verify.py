@@ -26,7 +26,7 @@ op (args; detail)
     select (condition, a, b)  cast (a): to the node's dtype
   Memory
     load (offset, mask; LoadInfo)        0 where the mask fails. Of shared memory, the mask is the `stage` that fills it
-    check (position, limit, mask; faults, record)
+    check (position, limit, mask; CheckInfo)
                                       whether the mask holds and 0 <= position < limit. Reports a position that strays
     previous (offset; buffer)         what the scan's store to that offset wrote in the iteration before
     prefetch_hint (value, offsets...; a buffer and a length in bytes for each)
@@ -178,7 +178,8 @@ def verify_special_node(node: Node) -> None:
             require(node.mask.op != "stage" or detail.buffer.shared, "a stage fills only shared memory")
         case "check":
             require_dtypes(node, "bool", "int64", "int64", "bool")
-            require(0 < detail[1] <= detail[0].last, "its record is outside the buffer of faults")
+            faults, record = detail
+            require(0 < record <= faults.last, "its record is outside the buffer of faults")
         case "previous":
             require(isinstance(detail, Buffer), "its detail must be a buffer")
             require_dtypes(node, dtype, "int64")

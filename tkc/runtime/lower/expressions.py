@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from ..graph.affine import fits_32_bits
 from ..graph.arithmetic import conditions_of
 from ..graph.nodes import COMPARE, TRUE, Axis, Buffer, Node, is_known
 from ..interface import ELEMENTARY
@@ -16,11 +17,6 @@ from ..loops.builder import Builder, Linear, linear_of
 from ..loops.instructions import Instruction
 
 Bindings = dict[Axis, Linear]
-
-
-def fits_32_bits(node: Node) -> bool:
-    """Whether 32 bits hold the integer and, if it is a sum, every partial sum."""
-    return node.magnitude < 2**31 - 1
 
 
 def parameter_dtype(parameter: Buffer | Node) -> str:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 
-from ..graph.affine import affine
+from ..graph.affine import affine, fits_32_bits
 from ..graph.arithmetic import compute
 from ..graph.nodes import FALSE, Buffer, Node
 from ..graph.rewrite import with_fields
 from ..loops.builder import Linear
 from ..loops.instructions import LONGEST_LANE_STRIDE, Access, Instruction
-from .expressions import Bindings, ExpressionLowering, fits_32_bits
+from .expressions import Bindings, ExpressionLowering
 
 
 def is_mostly_contiguous(load: Node) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 from typing import Any
 
+from ..graph.affine import fits_32_bits
 from ..graph.nodes import Axis, Buffer, Node, graph_nodes
-from ..lower.expressions import fits_32_bits
 from ..schedule.launches import TiledNest
 from ..sources import RUNTIME_DIGEST
 

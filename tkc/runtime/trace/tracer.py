@@ -21,6 +21,7 @@ from ..graph.nodes import (
     Axis,
     BinderInfo,
     Buffer,
+    CheckInfo,
     LoadInfo,
     Nest,
     Node,
@@ -78,7 +79,7 @@ class Faults:
             self.sites.append(site)
             self.buffer.last += FAULT_RECORD
         record = 1 + FAULT_RECORD * self.sites.index(site)
-        return new_node("check", (position, extent, TRUE), "bool", (self.buffer, record))
+        return new_node("check", (position, extent, TRUE), "bool", CheckInfo(self.buffer, record))
 
 
 class Tracer:

@@ -97,15 +97,26 @@ def parts_along(value: Node, part: Axis) -> list[Node]:
     return [substituted([value], {part: constant(number)})[0] for number in range(part.extent)]
 
 
-def plan_gemm(
-    steps: StepList, name: str, product: Contraction, stores: RealParts, fastest: Axis | None
-) -> tuple[RealParts, RealParts]:
-    """Adds the calls of BLAS. Gives what stands for the sum afterwards, and the `stores` if BLAS carried them out."""
+def sort_axes_by_stride(product: Contraction, stores: RealParts) -> None:
+    """Orders each group of axes as it lies in memory, so that it can be taken as one axis of a matrix."""
     left, right, batch, rows, columns, summed = product
     for axes, guides in ((batch, stores or left), (rows, stores or left), (columns, stores or right), (summed, left)):
         if guides[0].op in ("load", "store"):
             strides = affine(guides[0].offset).strides
             axes.sort(key=lambda axis: -abs(strides.get(axis) or 0))  # noqa: B023
+
+
+def terms_a_call(terms: int, most: int) -> int:
+    """Cuts a long sum into even pieces, each a multiple of 32."""
+    return 32 * ceil_div(ceil_div(terms, ceil_div(terms, most)), 32) if terms > most >= 32 else most
+
+
+def plan_gemm(
+    steps: StepList, name: str, product: Contraction, stores: RealParts, fastest: Axis | None
+) -> tuple[RealParts, RealParts]:
+    """Adds the calls of BLAS. Gives what stands for the sum afterwards, and the `stores` if BLAS carried them out."""
+    left, right, batch, rows, columns, summed = product
+    sort_axes_by_stride(product, stores)
     target = as_matrix(stores, columns, rows, batch) if stores else None
     if target.transposed if target else fastest in rows:
         left, right, rows, columns = right, left, columns, rows
@@ -123,9 +134,7 @@ def plan_gemm(
     # Column-major, the product is computed transposed.
     a, b = operand(right, columns, summed), operand(left, summed, rows)
     m, n, k, count = map(volume, (columns, rows, summed, batch))
-    longest = min(BLAS_LONGEST_SUM[left[0].dtype], steps.tuning.blas_longest_sum) // width
-    if k > longest >= 32:  # even pieces, each a multiple of 32
-        longest = 32 * ceil_div(ceil_div(k, ceil_div(k, longest)), 32)
+    longest = terms_a_call(k, min(BLAS_LONGEST_SUM[left[0].dtype], steps.tuning.blas_longest_sum) // width)
     a_stride, b_stride = (1 if a.transposed else a.leading), (b.leading if b.transposed else 1)
 
     def call(first: int, length: int, c: Matrix, pieces: int = 0, accumulates: bool = False) -> None:

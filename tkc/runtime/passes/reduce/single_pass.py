@@ -14,7 +14,7 @@ mean are no larger than about any other centre, and what is added to them cannot
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -98,55 +98,67 @@ def plan_single_pass(steps: StepList, stats: NestStats) -> bool:
     length = steps.tuning.piece_terms[is_contiguous]
     if volume(axes) < 4 * length or (is_contiguous and 8 * axes[-1].extent < length):
         return False
-    merged = merged_pieces(steps, stats.nest.name, reducers, min(length, axes[-1].extent), is_contiguous)
-    steps.add(replaced(stats.nest, merged))
+    pieces = Pieces(steps, stats.nest.name, reducers.first, min(length, axes[-1].extent), is_contiguous)
+    merged = merged_logsumexp if reducers.first.op == "max" else merged_variance
+    steps.add(replaced(stats.nest, merged(pieces, reducers)))
     return True
 
 
-def merged_pieces(
-    steps: StepList, name: str, reducers: DependentReducers, length: int, is_contiguous: bool
-) -> dict[Node, Node]:
-    """What stands for the two reducers. The last piece overlaps the one before, whose terms it leaves out."""
+class Pieces:
+    """The range of two reducers, cut along its last axis. The last piece leaves out its overlap with the one before."""
+
+    def __init__(self, steps: StepList, name: str, first: Node, length: int, is_contiguous: bool) -> None:
+        self.steps, self.name = steps, name
+        *others, axis = first.axes
+        piece, self.member = Axis("piece", ceil_div(axis.extent, length)), Axis(axis.name, length)
+        size = size_node(("length", self.member), length)
+        own_start = compute("mul", piece, size)
+        start = compute("min", own_start, compute("sub", axis.count, size)) if axis.extent % length else own_start
+        place = compute("add", start, self.member)
+        (self.term,) = substituted([first.term], {axis: place})
+        self.mask = compute("ge", place, own_start) if axis.extent % length else TRUE
+        self.count = convert(compute("min", compute("sub", axis.count, own_start), size), first.dtype)
+        self.axes, rows = [*others, piece], in_order(first.free)
+        self.storage_order = [*rows, *self.axes] if is_contiguous else [*self.axes, *rows]
+
+    def within(self, op: str, term: Node) -> Node:
+        return reducer(op, [self.member], term, self.mask)
+
+    def across(self, op: str, term: Node) -> Node:
+        return reducer(op, self.axes, term)
+
+    def stored(self, *nodes: Node) -> list[Node]:
+        """Plans the one pass that computes the nodes for each piece, and gives their loads."""
+        loads = self.steps.materialise(f"{self.name}_pieces", nodes, self.storage_order)
+        return [loads[node] for node in nodes]
+
+
+def merged_logsumexp(pieces: Pieces, reducers: DependentReducers) -> dict[Node, Node]:
+    """What stands for the two reducers. Each piece's weight is rescaled from its own peak to the common one."""
     first, second, centre = reducers
-    *others, axis = first.axes
-    piece, member = Axis("piece", ceil_div(axis.extent, length)), Axis(axis.name, length)
-    size, dtype = size_node(("length", member), length), first.dtype
-    own_start = compute("mul", piece, size)
-    start = compute("min", own_start, compute("sub", axis.count, size)) if axis.extent % length else own_start
-    place = compute("add", start, member)
-    (term,) = substituted([first.term], {axis: place})
-    mask = compute("ge", place, own_start) if axis.extent % length else TRUE
-    count = convert(compute("min", compute("sub", axis.count, own_start), size), dtype)
-    own = reducer(first.op, [member], term, mask)
+    own, exponential = pieces.within("max", pieces.term), second.term
+    minus: Callable[..., Node]
+    if exponential.operand.op == "sub":
+        is_finite = compute("lt", compute("abs", own), constant(math.inf, own.dtype))
+        shift, minus = compute("select", is_finite, own, constant(0, own.dtype)), partial(compute, "sub")
+    else:
+        shift, minus = own, careful_difference
+    peak, weight = pieces.stored(own, pieces.within("sum", with_args(exponential, [minus(pieces.term, shift)])))
+    new = {first: pieces.across("max", peak)}
+    scale = with_args(exponential, [minus(peak, *transform([centre], given=new))])
+    return new | {second: pieces.across("sum", compute("mul", weight, scale))}
 
-    def stored(*nodes: Node) -> Sequence[Node]:
-        rows = in_order(first.free)
-        axes = [*rows, *others, piece] if is_contiguous else [*others, piece, *rows]
-        return list(map(steps.materialise(f"{name}_pieces", nodes, axes).__getitem__, nodes))
 
-    def total(op: str, value: Node) -> Node:
-        return reducer(op, [*others, piece], value)
-
-    if first.op == "max":  # a logsumexp: each piece's weight is rescaled from its own peak to the common one
-        minus: Callable[..., Node]
-        exponential = second.term
-        if exponential.operand.op == "sub":
-            is_finite = compute("lt", compute("abs", own), constant(math.inf, dtype))
-            shift, minus = compute("select", is_finite, own, constant(0, dtype)), partial(compute, "sub")
-        else:
-            shift, minus = own, careful_difference
-        peak, weight = stored(own, reducer("sum", [member], with_args(exponential, [minus(term, shift)]), mask))
-        new = {first: total("max", peak)}
-        scale = with_args(exponential, [minus(peak, *transform([centre], given=new))])
-        return new | {second: total("sum", compute("mul", weight, scale))}
-    # A variance: each piece's squares are moved from its own mean to the common one.
-    mean = compute("div", own, count)
-    gap = compute("sub", term, mean)
-    whole, rest, squares = stored(own, *(reducer("sum", [member], v, mask) for v in (gap, compute("mul", gap, gap))))
-    new = {first: total("sum", whole)}
+def merged_variance(pieces: Pieces, reducers: DependentReducers) -> dict[Node, Node]:
+    """What stands for the two reducers. Each piece's squares are moved from its own mean to the common one."""
+    first, second, centre = reducers
+    own, count = pieces.within("sum", pieces.term), pieces.count
+    gap = compute("sub", pieces.term, compute("div", own, count))
+    whole, rest, squares = pieces.stored(own, pieces.within("sum", gap), pieces.within("sum", compute("mul", gap, gap)))
+    new = {first: pieces.across("sum", whole)}
     move = compute("sub", compute("div", whole, count), *transform([centre], given=new))
     moved = compute("mul", move, compute("add", compute("mul", move, count), compute("add", rest, rest)))
-    zero, both = constant(0, dtype), compute("add", squares, moved)
+    zero, both = constant(0, own.dtype), compute("add", squares, moved)
     both = compute("select", compute("lt", both, zero), zero, both)  # where the squares have underflowed
-    both = compute("select", compute("eq", squares, constant(math.inf, dtype)), squares, both)
-    return new | {second: total("sum", both)}
+    both = compute("select", compute("eq", squares, constant(math.inf, own.dtype)), squares, both)
+    return new | {second: pieces.across("sum", both)}
