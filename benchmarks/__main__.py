@@ -93,7 +93,7 @@ def measure_all(options: argparse.Namespace) -> Results:
     reused = set(PEERS).difference(options.peers)
     results = {name: {p: row for p, row in earlier.get(name, {}).items() if p in reused} for name in options.names}
     checks = bool(options.peers) if options.check is None else options.check
-    for job in ["check"] * checks + ["tkc", *options.peers] * options.rounds:
+    for job in (["check"] if checks else []) + ["tkc", *options.peers] * options.rounds:
         names = [name for name in options.names if "failed" not in results[name].get(job, {})]
         if job == "tkc":
             names = [name for name in names if "failed" not in results[name].get("check", {})]

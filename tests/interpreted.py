@@ -5,11 +5,11 @@ from collections import Counter
 import numpy as np
 
 from tkc.commands import differences
-from tkc.gradient import adjoint, tangent
 from tkc.ir import walk
 from tkc.ir.interpreter import evaluate_size, run_kernel
 from tkc.ir.nodes import Reduce, Update
 from tkc.ir.types import Kind
+from tkc.pipeline import adjoint, tangent
 from tkc.syntax import read_spec
 
 SIZES = {"N": 5, "M": 4, "K": 3, "D": 2, "B": 2, "E": 6, "H": 5, "W": 4, "P": 3, "Q": 2}

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tkc.diagnostics import SpecError, did_you_mean
+from tkc.runtime.debug import UnknownPassError
 from tkc.stack import with_deep_stack
 from tkc.version import __version__
 
@@ -50,6 +51,8 @@ def _command(name: str) -> Callable[[Callable[..., None]], click.Command]:
                 sys.exit(1)
             except (click.ClickException, BrokenPipeError):
                 raise
+            except UnknownPassError as error:
+                raise click.UsageError(str(error)) from None
             except MemoryError:
                 raise Failure("tkc", "out of memory", "use smaller sizes, or split the spec") from None
             except ImportError as error:
@@ -155,7 +158,7 @@ def compile_(
     spec: str, output: str | None, target: str, order: int, emit: str, runtime: str | None, force: bool
 ) -> None:
     """Write one standalone module with the kernels and their derivatives."""
-    from tkc.commands.output import write_generated
+    from tkc.commands.output import refuse_foreign, write_generated
     from tkc.commands.runtime_package import locate_package, write_package
 
     is_printed = output == "-" or (output is None and spec == "-")
@@ -182,7 +185,8 @@ def compile_(
         if spec != "-" and path.exists() and path.samefile(spec):
             raise Failure(path, "the output would overwrite the spec", "name another file with -o")
         if runtime is not None:  # first, so that `make` never finds the module without it
-            path.parent.stat()
+            path.parent.stat()  # writing the runtime would make a missing folder
+            refuse_foreign(path, GENERATED_MARK, force)
             with _writing(folder, "runtime", "--runtime"):
                 write_package(folder, force)
         write_generated(path, text, GENERATED_MARK, force)
@@ -199,7 +203,8 @@ def _writing(path: Path, what: str, option: str) -> Iterator[None]:
         kind = "folder" if error.args[0].is_dir() else "file"
         raise Failure(error.args[0], f"tkc did not generate this {kind}", advice) from None
     except OSError as error:
-        advice = "the output must be a file in a writable folder that exists and has room"
+        kind = "file" if what == "module" else "folder"
+        advice = f"the output must be a {kind} in a writable folder that exists and has room"
         raise Failure(path, f"cannot write the {what}: {error.strerror}", advice) from None
 
 
@@ -219,32 +224,61 @@ def check(specs: Sequence[str]) -> None:
 
 
 @_command("explain")
-@_spec
+@click.argument("spec", metavar="SPEC.tk", required=False)
 @click.option("--kernel", metavar="NAME", help="Only this kernel.")
 @_sizes
-def explain(spec: str, kernel: str | None, sizes: dict[str, int]) -> None:
+@click.option(
+    "--dtype",
+    type=click.Choice(["float16", "bfloat16", "float32", "float64"]),
+    help="Of real arrays.  [default: float32]",
+)
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), help="No GPU is needed.  [default: both; cpu for --show]")
+@click.option("--show", type=click.Choice(["graph", "loops", "llvm", "ptx"]), help="Print this stage of the code.")
+@click.option("--passes", is_flag=True, help="List the passes, which needs no spec; with one, also those that fired.")
+def explain(
+    spec: str | None,
+    kernel: str | None,
+    sizes: dict[str, int],
+    dtype: str | None,
+    device: str | None,
+    show: str | None,
+    passes: bool,
+) -> None:
     """Show shapes, ranges, the adjoint, and each loop nest's schedule."""
-    checked = _read(spec)
-    names, kernel = [one.name for one in checked.kernels], kernel and unicodedata.normalize("NFKC", kernel)
-    if kernel is not None and kernel not in names:
-        advice = did_you_mean(kernel, names, "it has " + ", ".join(names))
-        raise click.UsageError(f"the spec has no kernel `{kernel}`; {advice}")
+    if show and passes:
+        raise click.UsageError("--show and --passes print different things, so give only one")
+    if show == "ptx" and device == "cpu":
+        raise click.UsageError("PTX is code for a GPU, so drop --device cpu, or use --show llvm")
+    if spec is None and (not passes or kernel or sizes or dtype or device):
+        raise click.UsageError("Missing argument 'SPEC.tk'. Only --passes, with no other option, needs none.")
     from tkc.commands import explain
 
+    if spec is None:
+        return _print(explain.list_passes())
+    checked, kernel = _read(spec), kernel and unicodedata.normalize("NFKC", kernel)
+    if kernel is not None and kernel not in (names := [one.name for one in checked.kernels]):
+        advice = did_you_mean(kernel, names, "it has " + ", ".join(names))
+        raise click.UsageError(f"the spec has no kernel `{kernel}`; {advice}")
+    chosen, devices = (checked, kernel, sizes, dtype or "float32"), (device,) if device else explain.DEVICES
     with _running(spec):
-        _print(explain.explain(checked, kernel, sizes))
+        if show:
+            _print(explain.show_stage(*chosen, "cuda" if show == "ptx" else devices[0], show))
+        elif passes:
+            _print(f"{explain.list_passes()}\n\n{explain.fired_passes(*chosen, devices)}")
+        else:
+            _print(explain.explain(*chosen, devices))
 
 
 @_command("adjoint")
 @_spec
 def adjoint(spec: str) -> None:
     """Print the adjoints, as a spec that compiles."""
-    from tkc import gradient
+    from tkc import pipeline
     from tkc.ir.printer import format_kernel
 
     parts = []
     for kernel in _read(spec).kernels:
-        found = gradient.adjoint(kernel)
+        found = pipeline.adjoint(kernel)
         parts.append(format_kernel(found, kernel) if found else f"# {kernel.name} has nothing to differentiate.\n")
     _print("\n".join(parts))
 

@@ -11,6 +11,8 @@ from types import ModuleType
 from tkc.codegen.module import emit_module
 from tkc.codegen.numba_module import emit_numba_module
 from tkc.diagnostics import SpecWarning
+from tkc.pipeline import PassRunner, all_programs, main_programs
+from tkc.runtime.debug import COMPILE_TIME_SWITCHES
 from tkc.runtime.sources import GENERATED_MARK, digest_of
 from tkc.stack import with_deep_stack
 from tkc.syntax import Spec, read_spec
@@ -24,7 +26,14 @@ INSTALLED_RUNTIME = "tkc.runtime"
 
 
 def compile_spec(
-    spec: Spec, *, filename: str, target: str = "all", order: int = 1, emit: str = "default", package: str | None = None
+    spec: Spec,
+    *,
+    filename: str,
+    target: str = "all",
+    order: int = 1,
+    emit: str = "default",
+    package: str | None = None,
+    runner: PassRunner | None = None,
 ) -> str:
     """The module's source, which imports the runtime from `package` or else carries it.
 
@@ -38,9 +47,15 @@ def compile_spec(
         raise ValueError(f"emit must be one of {EMITTERS}, but is {emit!r}")
     if emit == "numba" and order > 1:
         raise ValueError('emit="numba" has first derivatives only, so order must be 0 or 1')
+    runner, filename = runner or PassRunner(), Path(filename).name
     if emit == "numba":
-        return emit_numba_module(spec.kernels, filename=Path(filename).name, target=target, order=order)
-    return emit_module(spec, filename=Path(filename).name, target=target, order=order, package=package)
+        programs = [main_programs(kernel, order, runner) for kernel in spec.kernels]
+        return emit_numba_module(programs, filename=filename, target=target, order=order)
+    programs = [all_programs(kernel, order, runner) for kernel in spec.kernels]
+    disabled = [name for name in COMPILE_TIME_SWITCHES if not runner.switches.allows(name)]
+    return emit_module(
+        spec.text, programs, filename=filename, target=target, order=order, disabled=disabled, package=package
+    )
 
 
 def compile_source(

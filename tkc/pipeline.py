@@ -1,155 +1,233 @@
-"""The list of passes from a checked kernel to the loop nests of its value and its derivatives."""
+"""The list of compile-time passes, in order, and all the programs that they make of a kernel.
+
+    checked kernel -> expand -> prepare -> value and reverse, or forward -> store -> nests -> Program
+
+The stages up to `forward` take a `Kernel` and give one. `store` rewrites the `Phases` that are put together from those
+kernels, and `nests` rewrites their `Program`. A pass without a function makes further kernels, each of which goes
+through all the stages. `runtime/plan/pipeline.py` lists the passes that follow, once the sizes are known.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import count
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 from tkc.gather.rewrite import gather
-from tkc.gradient import adjoint, entry_adjoint, tangent
-from tkc.ir.nodes import Array, Kernel, Statement, Update, floats
-from tkc.ir.walk import fresh_name, inputs_of, needed_for
-from tkc.parallel.exact_differences import with_exact_differences
-from tkc.parallel.fuse import LoopNest, fuse
-from tkc.parallel.storage import (
-    in_place,
-    with_arrays_renamed,
-    with_cheap_temporaries_inlined,
-    with_winners_beside_values,
-)
+from tkc.gradient.forward import forward_mode
+from tkc.gradient.linear import is_differentiable
+from tkc.gradient.reverse import gather_transposed, reverse_mode, single_entry, with_updates_unshadowed
+from tkc.ir.nodes import Array, Kernel
+from tkc.ir.verify import verify_kernel
+from tkc.parallel import slots
+from tkc.parallel.argmin import fuse_argmin
+from tkc.parallel.exact_differences import exact_differences
+from tkc.parallel.fuse import fuse
+from tkc.parallel.loops import reverse_suffix_sums, share_indices, sum_idle_loops, unfused
+from tkc.parallel.program import Phases, Program
+from tkc.parallel.sharding import Sharding, find_shardings, has_terms, masked
+from tkc.parallel.storage import drop_unused, inline_cheap, store_repeated, update_in_place
+from tkc.parallel.verify import verify_phases, verify_program
 from tkc.prepare.desugar import desugar
-from tkc.prepare.hoist import Hoister
-from tkc.prepare.inline import inline_large
-from tkc.prepare.logsumexp import with_terms_ordered
+from tkc.prepare.hoist import store_reducers
+from tkc.prepare.inline import inline_large, order_compared
+from tkc.prepare.logsumexp import order_terms
+from tkc.runtime.debug import COMPILE_TIME_SWITCHES, Switches
+
+_IR = TypeVar("_IR", Kernel, Phases, Program)
 
 
-@dataclass(frozen=True)
-class Program:
-    """Nests in order. `slots` names its inputs and outputs as the runtime does; other arrays are temporaries."""
-
-    slots: Mapping[Array, str]
-    forward: Sequence[LoopNest]
-    backward: Sequence[LoopNest] = ()
-
-    @property
-    def statements(self) -> list[Statement]:
-        return [statement for nest in (*self.forward, *self.backward) for statement in nest.statements]
-
-    @property
-    def storage(self) -> dict[Array, Array]:
-        """For each array that an update overwrites, the last version."""
-        last: dict[Array, Array] = {}
-        for statement in reversed(self.statements):
-            if isinstance(statement, Update):
-                last[statement.previous] = last.get(statement.array, statement.array)
-        return last
-
-    def slot_of(self, array: Array) -> str:
-        return self.slots.get(array) or f"saved:{array.name}"
-
-    def residuals_of(self, gradient: Array) -> list[Array]:
-        """What the forward nests compute and those of `gradient` read."""
-        backward = needed_for([gradient], [statement for nest in self.backward for statement in nest.statements])
-        read = {array for statement in backward for array in inputs_of(statement)}
-        return [statement.array for nest in self.forward for statement in nest.statements if statement.array in read]
+class Pass(NamedTuple):
+    stage: str
+    name: str
+    summary: str
+    run: Callable[[Any], Any] | None = None
+    is_optional: bool = True
 
 
-def _fresh_names(taken: set[str]) -> Iterator[str]:
-    return (name for number in count(1) if (name := f"copy{number}") not in taken)
+def _required(stage: str, name: str, summary: str, run: Callable[[Any], Any]) -> Pass:
+    return Pass(stage, name, summary, run, is_optional=False)
 
 
-def _prefixed(prefix: str, arrays: Sequence[Array], originals: Sequence[Array]) -> dict[Array, str]:
-    return {array: f"{prefix}:{original.name}" for array, original in zip(arrays, floats(originals), strict=True)}
+PASSES = (
+    # Once for each kernel of the spec.
+    Pass("kernel", "find_shardings", "finds the sizes along which Dask and DTensor may split a call"),
+    Pass("kernel", "single_entry", "gives a OneHot cotangent an adjoint of that entry's terms alone"),
+    # For each kernel, before it is differentiated.
+    _required("expand", "desugar", "spells mean and logsumexp with sum and max", desugar),
+    _required("expand", "order_compared", "fixes the order of sums that are recomputed and compared", order_compared),
+    Pass("expand", "inline_large", "recomputes the temporaries that could outgrow the arguments", inline_large),
+    Pass("prepare", "store_reducers", "stores inner reducers, so that derivatives read them", store_reducers),
+    _required("prepare", "order_terms", "fixes the order of the sums in a logsumexp's terms", order_terms),
+    # One stage for the value, one for the adjoint, and one for the tangent.
+    Pass("value", "gather", "solves scatters into gathers, which have no races", gather),
+    _required("reverse", "reverse_mode", "transposes the statements, from last to first", reverse_mode),
+    Pass("reverse", "gather", "does so for the transposed reads", gather_transposed),
+    _required("reverse", "unshadow", "renames the indices that hide others", with_updates_unshadowed),
+    _required("forward", "forward_mode", "carries tangents from first statement to last", forward_mode),
+    Pass("forward", "gather", "does so for the tangents", gather),
+    # For each program, while it is a list of statements.
+    Pass("store", "store_repeated", "stores the reducers that loops or statements repeat", store_repeated),
+    Pass("store", "fuse_argmin", "finds a gradient's argmin in the pass that finds the minimum", fuse_argmin),
+    _required("store", "drop_unused", "drops the statements that no output needs", drop_unused),
+    Pass("store", "inline_cheap", "recomputes cheap temporaries where they are read", inline_cheap),
+    _required("store", "update_in_place", "copies what an update may not overwrite", update_in_place),
+    _required("store", "exact_differences", "makes a value minus itself exactly 0", exact_differences),
+    Pass("store", "sum_idle_loops", "reduces over the loops that do not move an update's target", sum_idle_loops),
+    # For each program, starting from one loop nest for each statement.
+    Pass("nests", "fuse", "joins the nests that read each other's rows, or share work", fuse),
+    Pass("nests", "reverse_suffix_sums", "runs a sum over j:N backwards, in step in all rows", reverse_suffix_sums),
+    _required("nests", "share_indices", "gives reducers over one range one index, and so one loop", share_indices),
+)
 
 
-def prepared(kernel: Kernel) -> Kernel:
-    """With its storable reducers named, so that derivatives read them and do not repeat them."""
-    plain = inline_large(desugar(kernel))
-    return with_terms_ordered(replace(plain, statements=tuple(Hoister(plain, plain.names).hoisted(plain.statements))))
+class PassRunner:
+    """Runs the passes that TKC_DISABLE allows, and remembers the names of those that changed something."""
+
+    def __init__(self, switches: Switches | None = None) -> None:
+        self.switches = switches or Switches.from_environment()
+        self.fired: list[str] = []
+        if not self.switches.disabled <= {"all", *COMPILE_TIME_SWITCHES}:
+            from tkc.runtime.plan.pipeline import PASSES as RUN_TIME_PASSES  # only now, since it is slow to import
+
+            self.switches.check_names(one.name for one in RUN_TIME_PASSES if one.is_optional)
+
+    def run(self, stage: str, subject: _IR) -> _IR:
+        for one in PASSES:
+            if one.stage != stage or not one.run or (one.is_optional and not self.switches.allows(one.name)):
+                continue
+            start = time.perf_counter()
+            with _noting(f"in the pass {one.name}, on {subject.name}"):
+                result = one.run(subject)
+                if result != subject:
+                    self.record(one.name, subject.name, start)
+                    self.verify(result, may_shadow=stage == "reverse" and one.run is not with_updates_unshadowed)
+            subject = result
+        return subject
+
+    def record(self, name: str, subject: str, start: float) -> None:
+        self.fired.append(name)
+        self.switches.log(f"{subject}: pass {name} fired in {1e3 * (time.perf_counter() - start):.1f} ms")
+
+    def verify(self, subject: Kernel | Phases | Program, may_shadow: bool = False) -> None:
+        """An adjoint's updates `may_shadow` indices until they are gathered; see `with_updates_unshadowed`."""
+        if not self.switches.debug:
+            return
+        if isinstance(subject, Kernel):
+            verify_kernel(with_updates_unshadowed(subject) if may_shadow else subject)
+        elif isinstance(subject, Phases):
+            verify_phases(subject)
+        else:
+            verify_program(subject)
 
 
-def main_program(kernel: Kernel, differentiate: bool) -> Program:
-    """The value of a prepared kernel and, if asked, its gradients."""
-    arguments = kernel.arguments
-    slots = {array: array.name for array in (*arguments, *kernel.results)}
-    derived = adjoint(kernel) if differentiate else None
-    forward = gather(kernel)
-    if derived is None:
-        return _program(forward, slots, forward.statements, ())
-    slots |= _prefixed("cot", derived.arguments[len(arguments) :], kernel.results)
-    slots |= _prefixed("grad", derived.results, arguments)
-    # Both were gathered apart, and may have given one name to different temporaries.
-    original, taken, renamed = {one.array for one in kernel.statements}, forward.names | derived.names, {}
-    for array in (one.array for one in forward.statements if one.array not in original):
-        renamed[array] = replace(array, name=fresh_name(array.name, taken))
-        taken.add(renamed[array].name)
-    ahead = [with_arrays_renamed(statement, renamed) for statement in forward.statements]
-    known = {statement.array for statement in ahead}
-    return _program(kernel, slots, ahead, [one for one in derived.statements if one.array not in known])
+@contextmanager
+def _noting(note: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(note)
+        raise
 
 
-def entry_program(kernel: Kernel, result: Array) -> Program | None:
-    """The gradients for a OneHot cotangent of `result`, where they can be had from that entry's terms alone."""
-    derived = entry_adjoint(with_terms_ordered(kernel), result) if result.type.is_float else None
-    if derived is None:
+@dataclass
+class KernelPrograms:
+    """All that a module holds of a kernel. `runtime.interface.Definition` says what each part is for."""
+
+    kernel: Kernel
+    main: Program  # the value, and from order 1 the gradients
+    entries: Mapping[Array, Program] = field(default_factory=dict)  # by result
+    tangent: Program | None = None
+    curvature: Program | None = None
+    adjoint: KernelPrograms | None = None
+    shardings: Sequence[tuple[Sharding, Sequence[KernelPrograms]]] = ()  # each with its stages
+    masked: KernelPrograms | None = None
+    has_terms: KernelPrograms | None = None
+
+
+def all_programs(kernel: Kernel, order: int, runner: PassRunner) -> KernelPrograms:
+    """Of a checked kernel, with derivatives up to that order."""
+    start = time.perf_counter()
+    shardings = find_shardings(kernel) if runner.switches.allows("find_shardings") else []
+    if shardings:
+        runner.record("find_shardings", kernel.name, start)
+    return _programs(kernel, order, runner, shardings)
+
+
+def main_programs(kernel: Kernel, order: int, runner: PassRunner) -> KernelPrograms:
+    """Only the value and its gradients."""
+    return KernelPrograms(kernel, _main_program(prepared(kernel, runner), order, runner))
+
+
+def prepared(kernel: Kernel, runner: PassRunner) -> Kernel:
+    with _noting(f"before the passes, on {kernel.name}"):
+        runner.verify(kernel)
+    return runner.run("prepare", runner.run("expand", kernel))
+
+
+def adjoint(kernel: Kernel, runner: PassRunner | None = None) -> Kernel | None:
+    """From the arguments and a cotangent for each float result, a gradient for each float argument."""
+    runner = runner or PassRunner()
+    return runner.run("reverse", runner.run("expand", kernel)) if is_differentiable(kernel) else None
+
+
+def tangent(kernel: Kernel, runner: PassRunner | None = None) -> Kernel | None:
+    """From the arguments and a tangent for each float one, the results and a tangent for each float one."""
+    runner = runner or PassRunner()
+    return runner.run("forward", runner.run("expand", kernel)) if is_differentiable(kernel) else None
+
+
+def _programs(
+    kernel: Kernel, order: int, runner: PassRunner, shardings: Sequence[Sharding] = (), is_stage: bool = False
+) -> KernelPrograms:
+    """A stage runs only inside a sharded call, so it needs fewer derivatives."""
+    ready = prepared(kernel, runner)
+    programs = KernelPrograms(kernel, _main_program(ready, order, runner))
+    programs.shardings = [
+        (one, [_programs(stage.kernel, order, runner, stage.shardings, is_stage=True) for stage in one.stages])
+        for one in shardings
+    ]
+    if not programs.main.backward:
+        return programs
+    if with_masks := masked(kernel, shardings):
+        programs.masked = _programs(with_masks, order, runner, is_stage=True)
+    if zeros := has_terms(kernel, shardings):
+        programs.has_terms = _programs(zeros, 0, runner)
+    if is_stage and order < 2:
+        return programs
+    entries = {result: _entry_program(kernel, result, runner) for result in kernel.results}
+    programs.entries = {result: program for result, program in entries.items() if program}
+    if not (first := tangent(ready, runner)):
+        return programs
+    programs.tangent = _nests(slots.value_and_tangent(ready, first), runner)
+    if order > 1 and (derived := adjoint(ready, runner)):
+        programs.adjoint = _programs(derived, order - 1, runner)
+    if order > 1 and not is_stage and (second := tangent(prepared(first, runner), runner)):
+        programs.curvature = _nests(slots.second_tangent(ready, first, second), runner)
+    return programs
+
+
+def _main_program(ready: Kernel, order: int, runner: PassRunner) -> Program:
+    value = runner.run("value", ready)
+    derived = adjoint(ready, runner) if order > 0 else None
+    return _nests(slots.value_and_gradients(ready, value, derived) if derived else slots.value(value), runner)
+
+
+def _entry_program(kernel: Kernel, result: Array, runner: PassRunner) -> Program | None:
+    start = time.perf_counter()
+    if not runner.switches.allows("single_entry") or not (entry := single_entry(order_terms(kernel), result)):
         return None
-    arguments = kernel.arguments
-    cotangent, *position = derived.arguments[len(arguments) :]
-    slots = {array: array.name for array in arguments} | _prefixed("grad", derived.results, arguments)
-    slots |= {cotangent: f"cot:{result.name}"} | {array: f"at:{axis}" for axis, array in enumerate(position)}
-    return _program(derived, slots, (), derived.statements)
+    runner.record("single_entry", kernel.name, start)
+    derived = adjoint(entry, runner)
+    return derived and _nests(slots.entry_gradients(kernel, result, derived), runner)
 
 
-def tangent_program(kernel: Kernel) -> Program | None:
-    derived = tangent(kernel)
-    if derived is None:
-        return None
-    arguments = kernel.arguments
-    slots = {array: array.name for array in (*arguments, *kernel.results)}
-    slots |= _prefixed("tan", derived.arguments[len(arguments) :], arguments)
-    slots |= _prefixed("tan", derived.results[len(kernel.results) :], kernel.results)
-    values = needed_for(kernel.results, derived.statements)
-    known = {statement.array for statement in values}
-    return _program(derived, slots, values, [one for one in derived.statements if one.array not in known], apart=False)
-
-
-def _program(
-    kernel: Kernel,
-    slots: Mapping[Array, str],
-    forward: Sequence[Statement],
-    backward: Sequence[Statement],
-    apart: bool = True,
-) -> Program:
-    """`apart` keeps the two phases in separate nests, so that they can run at different times."""
-    hoister = Hoister(
-        kernel, {array.name for array in (*slots, *(one.array for one in (*forward, *backward)))}, only_repeated=True
-    )
-    forward, backward = with_winners_beside_values(hoister.hoisted(forward), hoister.hoisted(backward))
-    statements = with_cheap_temporaries_inlined(needed_for(slots, [*forward, *backward]), slots)
-    statements = needed_for(slots, in_place(statements, slots, _fresh_names(hoister.taken)))
-    statements = list(map(with_exact_differences, statements))
-    if not apart:
-        return Program(slots, fuse(statements))
-    ahead = {one.array for one in forward}
-    ahead |= {one.previous for one in statements if isinstance(one, Update) and one.array in ahead}
-    return Program(
-        slots,
-        fuse([one for one in statements if one.array in ahead]),
-        fuse([one for one in statements if one.array not in ahead]),
-    )
-
-
-def curvature_program(kernel: Kernel) -> Program | None:
-    """The tangent program of the kernel's tangent, with its slots named after the kernel's own arrays."""
-    first = tangent(kernel)
-    program = tangent_program(prepared(first)) if first else None
-    if first is None or program is None:
-        return None
-    arrays = [*kernel.arguments, *kernel.results]
-    tangents = [*first.arguments[len(kernel.arguments) :], *first.results[len(kernel.results) :]]
-    slots = {array.name: array.name for array in arrays}
-    for array, moved in zip(floats(arrays), tangents, strict=True):
-        slots[moved.name] = f"tan:{array.name}"
-    slots |= {f"tan:{name}": f"tan:of:{slot}" for name, slot in slots.items()}
-    return replace(program, slots={array: slots[slot] for array, slot in program.slots.items()})
+def _nests(phases: Phases, runner: PassRunner) -> Program:
+    with _noting(f"before the stage store, on {phases.name}"):
+        runner.verify(phases)
+    program = unfused(runner.run("store", phases))
+    with _noting(f"before the stage nests, on {phases.name}"):
+        runner.verify(program)
+    return runner.run("nests", program)

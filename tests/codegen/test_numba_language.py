@@ -16,8 +16,8 @@ from tests.project import test_examples
 from tests.tables import case_name, check_case
 from tkc.commands.differences import tolerance
 from tkc.commands.samples import in_precision, random_floats
-from tkc.gradient import adjoint
 from tkc.ir.interpreter import run_kernel
+from tkc.pipeline import adjoint
 from tkc.syntax import read_spec
 
 

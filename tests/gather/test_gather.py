@@ -17,10 +17,10 @@ from tests.interpreted import (
     updates,
 )
 from tkc.gather.rewrite import gather
-from tkc.gradient import adjoint
 from tkc.ir import interpreter, walk
 from tkc.ir.interpreter import evaluate_size, run_kernel
 from tkc.ir.nodes import Reduce, Select
+from tkc.pipeline import adjoint
 
 X, XW = "(x: real[N]) -> y:; ", "(x: real[N], w: real[K]) -> y:; "
 IMAGE = "(x: real[H, W], k: real[P, Q]) -> y:; "

@@ -6,8 +6,8 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose
 
 from tests.interpreted import extended, kernel_of
-from tkc.gradient import adjoint, tangent
 from tkc.ir.interpreter import run_kernel
+from tkc.pipeline import adjoint, tangent
 
 X, ROWS = "(x: real[N]) -> y:; ", "(x: real[N, M]) -> y:; "
 PRODUCT = X + "y = prod[i](x[i])"

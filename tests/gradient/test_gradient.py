@@ -5,10 +5,11 @@ import pytest
 
 from tests.interpreted import arguments_for, check_derivatives, extended, floats, kernel_of, operations, updates
 from tests.programs import random_program
-from tkc.gradient import adjoint, entry_adjoint, tangent
+from tkc.gradient.reverse import single_entry
 from tkc.ir import walk
 from tkc.ir.interpreter import run_kernel
 from tkc.ir.nodes import Apply, Scan
+from tkc.pipeline import adjoint, tangent
 from tkc.syntax import read_spec
 
 X, ROWS = "(x: real[N]) -> y:; ", "(x: real[N, M]) -> y:; "
@@ -166,10 +167,11 @@ def test_the_adjoint_of_a_scan_is_a_reversed_scan():
 )
 def test_entry_adjoint_is_the_adjoint_of_one_entry(source):
     kernel = kernel_of(source)
-    whole, entry, arguments = adjoint(kernel), entry_adjoint(kernel, kernel.results[0]), arguments_for(kernel, N=12)
+    whole, entry = adjoint(kernel), adjoint(single_entry(kernel, kernel.results[0]))
+    arguments = arguments_for(kernel, N=12)
     seed = np.zeros_like(run_kernel(kernel, arguments)[0])
     seed[(2,) * seed.ndim] = 1.5
-    dense, single = extended(whole, arguments, [seed]), extended(entry, arguments, [1.5, *[2] * seed.ndim])
+    dense, single = extended(whole, arguments, [seed]), extended(entry, arguments, [*[2] * seed.ndim, 1.5])
     for found, expected in zip(run_kernel(entry, single), run_kernel(whole, dense), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-12)
     assert 4 * operations(entry, single) < operations(whole, dense)
@@ -177,4 +179,4 @@ def test_entry_adjoint_is_the_adjoint_of_one_entry(source):
 
 def test_entry_adjoint_needs_a_single_definition():
     kernel = kernel_of(X + "t[i] = exp(x[i]); y[i] = t[i] * x[i]")
-    assert entry_adjoint(kernel, kernel.results[0]) is None
+    assert single_entry(kernel, kernel.results[0]) is None

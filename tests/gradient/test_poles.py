@@ -7,8 +7,8 @@ from numpy import inf
 from numpy.testing import assert_allclose
 
 from tests.interpreted import assert_well_formed, extended, kernel_of
-from tkc.gradient import adjoint, tangent
 from tkc.ir.interpreter import run_kernel
+from tkc.pipeline import adjoint, tangent
 
 X = "(x: real[N]) -> y:; "
 PAIRS = X + "r[i, j] = sqrt((x[i] - x[j])**2); y = sum[i, j](exp(-r[i, j]**2))"

@@ -8,8 +8,8 @@ import pytest
 from tests import test_cases, test_edges, test_functions
 from tests.devices import assert_close
 from tests.tables import case_name, integers
-from tkc.gradient import adjoint
 from tkc.ir.interpreter import run_kernel
+from tkc.pipeline import adjoint
 from tkc.syntax import read_spec
 
 

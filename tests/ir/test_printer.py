@@ -9,10 +9,10 @@ from tests import ROOT
 from tests.interpreted import arguments_for
 from tests.programs import random_program
 from tests.syntax.test_syntax import ARGUMENTS, VALUES, kernel_of
-from tkc.gradient import adjoint
 from tkc.ir.interpreter import run_kernel
 from tkc.ir.printer import format_expr, format_kernel
 from tkc.ir.types import Precision
+from tkc.pipeline import adjoint
 from tkc.stack import with_deep_stack
 from tkc.syntax import read_spec
 

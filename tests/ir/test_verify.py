@@ -8,19 +8,18 @@ from tests import ROOT
 from tests.interpreted import kernel_of
 from tests.programs import random_program
 from tkc.gather.rewrite import gather
-from tkc.gradient import adjoint, tangent
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Array, Const, Define, Index, Loop, Reduce, Requirement, Select, Size, SizeSource
 from tkc.ir.types import F64, INT, REAL, Kind, Type
 from tkc.ir.verify import InvalidKernel, verify_kernel
-from tkc.pipeline import prepared
+from tkc.pipeline import PassRunner, adjoint, prepared, tangent
 from tkc.syntax import read_spec
 
 SPECS = {path.stem: path.read_bytes() for path in sorted((ROOT / "examples").glob("*.tk"))}
 
 
 def verify_stages(checked):
-    ready = prepared(checked)
+    ready = prepared(checked, PassRunner())
     for kernel in filter(None, [checked, ready, adjoint(checked), adjoint(ready), tangent(ready), gather(ready)]):
         verify_kernel(kernel)
 

@@ -17,8 +17,8 @@ from tests.layers import random_layers
 from tests.programs import laid_out, random_program
 from tkc.commands import differences
 from tkc.commands.samples import random_floats
-from tkc.gradient import adjoint
 from tkc.ir.interpreter import run_kernel
+from tkc.pipeline import adjoint
 from tkc.syntax import read_spec
 
 FAMILIES = {"language": random_program, "layers": random_layers}

@@ -8,8 +8,9 @@ from tests.interpreted import arguments_for, assert_well_formed, kernel_of
 from tkc.ir import walk
 from tkc.ir.interpreter import run_kernel
 from tkc.ir.nodes import Reduce
+from tkc.ir.storage import is_storable
 from tkc.prepare.desugar import desugar
-from tkc.prepare.inline import inline_large, is_storable
+from tkc.prepare.inline import inline_large, order_compared
 
 CLOUDS = "(x: real[N, D], z: real[M, D]) -> y:; "
 PAIRS = "r[i, j] = sum[d](x[i, d] * z[j, d]); "
@@ -43,7 +44,7 @@ def test_storable_shapes(shape, expected):
 
 def test_large_temporaries_are_inlined():
     kernel = kernel_of(CLOUDS + PAIRS + "m[i] = max[j](r[i, j]); y[j, d] = sum[i](exp(r[i, j] - m[i]) * x[i, d])")
-    inlined, arguments = inline_large(kernel), arguments_for(kernel)
+    inlined, arguments = inline_large(order_compared(kernel)), arguments_for(kernel)
     assert_well_formed(inlined)
     assert [statement.array.name for statement in inlined.statements] == ["m", "y"]
     assert not any(node.ordered for node in reducers(inlined))
@@ -52,7 +53,7 @@ def test_large_temporaries_are_inlined():
 
 @pytest.mark.parametrize("use", ["1 if u[i, j] > 0 else 0", "floor(u[i, j])", "int(u[i, j])"])
 def test_a_compared_temporary_has_a_fixed_order(use):
-    kernel = inline_large(kernel_of(CLOUDS + PAIRS + f"u[i, j] = 2 * r[i, j]; y[i] = sum[j]({use})"))
+    kernel = inline_large(order_compared(kernel_of(CLOUDS + PAIRS + f"u[i, j] = 2 * r[i, j]; y[i] = sum[j]({use})")))
     assert [node.ordered for node in reducers(kernel)] == [True, False]
 
 

@@ -43,7 +43,7 @@ def literal(value: Number) -> Code:
 
 def _infix(sign: str, level: int, left: Code, right: Code) -> Code:
     is_chained = level in (_SUM, _PRODUCT, _AND, _OR)
-    return Code(f"{left.at(level + (not is_chained))} {sign} {right.at(level + 1)}", level)
+    return Code(f"{left.at(level if is_chained else level + 1)} {sign} {right.at(level + 1)}", level)
 
 
 def symbolic(code: Code, like: Expr) -> Code:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -12,14 +12,14 @@ from tkc.codegen.expressions import literal, on_sizes
 from tkc.codegen.names import LocalNames, type_name
 from tkc.codegen.nests import write_nest
 from tkc.codegen.templates import TEMPLATES
-from tkc.gradient import adjoint
+from tkc.codegen.wrapping import wrapped
 from tkc.ir.nodes import Array, Const, Define, Expr, Kernel, Read, Reduce, Select, Size, Update
 from tkc.ir.printer import format_expr
 from tkc.ir.types import INT
 from tkc.ir.walk import expressions, fresh_name, inputs_of, nodes
-from tkc.parallel.fuse import LoopNest
-from tkc.parallel.sharding import Sharding, find_shardings, has_terms, masked
-from tkc.pipeline import Program, curvature_program, entry_program, main_program, prepared, tangent_program
+from tkc.parallel.program import LoopNest, Program
+from tkc.parallel.sharding import Sharding
+from tkc.pipeline import KernelPrograms
 
 
 class EmittedKernel(NamedTuple):
@@ -35,17 +35,21 @@ class Function(NamedTuple):
     lines: list[str]
 
 
-def emit_kernel(kernel: Kernel, order: int, taken: set[str]) -> EmittedKernel:
+def emit_kernel(programs: KernelPrograms, taken: set[str]) -> EmittedKernel:
     """Its top-level names avoid `taken`, and are added to it."""
     emitter = _Emitter(taken)
-    name = emitter.definition(kernel, order, find_shardings(kernel))
+    name = emitter.definition(programs)
     source = _template().render(functions=emitter.functions, definitions=emitter.definitions)
     return EmittedKernel(source, name)
 
 
 def _tuple(items: Iterable[str]) -> str:
     listed = list(items)
-    return f"({', '.join(listed)}{',' * (len(listed) == 1)})"
+    return f"({listed[0]},)" if len(listed) == 1 else f"({', '.join(listed)})"
+
+
+def _dict(values: Mapping[str, str]) -> str:
+    return "{" + ", ".join(f"{_text(key)}: {value}" for key, value in values.items()) + "}"
 
 
 def _text(value: str) -> str:
@@ -53,23 +57,23 @@ def _text(value: str) -> str:
     return f'"{spelled[1:-1]}"' if '"' not in value and spelled[0] == "'" else spelled
 
 
-def _is_winner(value: Expr, winners: set[Array]) -> bool:
+def _is_argmin(value: Expr, argmins: set[Array]) -> bool:
     if isinstance(value, Read):
-        return value.array in winners
+        return value.array in argmins
     if isinstance(value, Select):
-        return isinstance(value.otherwise, Const) and _is_winner(value.then, winners)
+        return isinstance(value.otherwise, Const) and _is_argmin(value.then, argmins)
     return isinstance(value, Reduce) and value.op.startswith("arg")
 
 
-def _follows_data(nest: LoopNest, winners: set[Array]) -> bool:
-    """Whether it is an update through a subscript read from data, other than the winner of a minimum."""
+def _follows_data(nest: LoopNest, argmins: set[Array]) -> bool:
+    """Whether the nest is an update through a subscript that is read from data, and is no argmin."""
     update = nest.statements[0]
     if not isinstance(update, Update):
         return False
     pending = [*update.subscripts, *(bound for loop in update.loops for bound in (loop.start, loop.stop))]
     while pending:
         node = pending.pop()
-        if isinstance(node, Read) and node.subscripts and node.array not in winners:
+        if isinstance(node, Read) and node.subscripts and node.array not in argmins:
             return True
         pending += () if isinstance(node, Read | Reduce) else node.children
     return False
@@ -108,11 +112,10 @@ class _Emitter:
         self.functions.append(Function(self.claim(stem), parameters, returns, doc, lines))
         return self.functions[-1].name
 
-    def definition(self, kernel: Kernel, order: int, shardings: Sequence[Sharding] = (), is_stage: bool = False) -> str:
-        ready = prepared(kernel)
-        program = main_program(ready, differentiate=order > 0)
+    def definition(self, programs: KernelPrograms) -> str:
+        kernel, program = programs.kernel, programs.main
         what = "value and gradients" if program.backward else "value"
-        main = self.program(kernel.name, "steps", program, f"The steps of the {what}. A call runs those that it needs.")
+        main = self.program(kernel.name, program, f"The steps of the {what}. A call runs those that it needs.")
         fields: dict[str, str | list[str]] = {
             "name": _text(kernel.name),
             "doc": _text(kernel.doc),
@@ -132,42 +135,37 @@ class _Emitter:
             fields["checked"] = "True"
         if program.backward:
             fields |= {"backward": main, "needs": self.needs(program)}
-            if losing := masked(kernel, shardings):
-                fields["masked"] = self.definition(losing, order, is_stage=True)
-            if counting := has_terms(kernel, shardings):
-                fields["has_terms"] = self.definition(counting, order=0)
-            if order > 1 or not is_stage:
-                fields |= self.derivatives(kernel, ready, order)
-            if order > 1 and not is_stage and (second := curvature_program(ready)):
-                doc = "The steps of the tangent's own tangent."
-                fields["curvature"] = self.program(f"{kernel.name}_jvp2", "steps", second, doc)
-        if shardings:
-            fields["shardings"] = [self.sharding(sharding, order) for sharding in shardings]
+        fields |= self.derivatives(programs)
+        for name, related in (
+            ("adjoint", programs.adjoint),
+            ("masked", programs.masked),
+            ("has_terms", programs.has_terms),
+        ):
+            if related:
+                fields[name] = self.definition(related)
+        if programs.shardings:
+            fields["shardings"] = [self.sharding(sharding, stages) for sharding, stages in programs.shardings]
         self.definitions.append((self.claim(f"{kernel.name}_definition"), fields))
         return f"{self.definitions[-1][0]}()"
 
-    def sharding(self, sharding: Sharding, order: int) -> str:
-        axes = ", ".join(f"{_text(name)}: {axis}" for name, axis in sharding.axes.items())
-        merges = ", ".join(f"{_text(name)}: {_text(op)}" for name, op in sharding.merges.items())
-        stages = [self.definition(stage.kernel, order, stage.shardings, is_stage=True) for stage in sharding.stages]
-        staged = f", stages={_tuple(stages)}" if stages else ""
-        return f"tk.Sharding({_text(sharding.size)}, {{{axes}}}, {{{merges}}}{staged})"
+    def sharding(self, sharding: Sharding, stages: Sequence[KernelPrograms]) -> str:
+        axes = _dict({name: str(axis) for name, axis in sharding.axes.items()})
+        merges = _dict({name: _text(op) for name, op in sharding.merges.items()})
+        staged = f", stages={_tuple(map(self.definition, stages))}" if stages else ""
+        return f"tk.Sharding({_text(sharding.size)}, {axes}, {merges}{staged})"
 
-    def derivatives(self, kernel: Kernel, ready: Kernel, order: int) -> dict[str, str | list[str]]:
-        fields: dict[str, str | list[str]] = {}
-        entries = []
-        for result in kernel.results:
-            if program := entry_program(kernel, result):
-                doc = f"The steps of the gradients for one entry of {result.name}."
-                entries.append(f"{_text(result.name)}: {self.program(f'{kernel.name}_entry', 'steps', program, doc)}")
+    def derivatives(self, programs: KernelPrograms) -> dict[str, str]:
+        name, fields, entries = programs.kernel.name, {}, {}
+        for result, program in programs.entries.items():
+            doc = f"The steps of the gradients for one entry of {result.name}."
+            entries[result.name] = self.program(f"{name}_entry", program, doc)
         if entries:
-            fields["entry"] = f"{{{', '.join(entries)}}}"
-        if program := tangent_program(ready):
-            fields["tangent"] = self.program(
-                f"{kernel.name}_jvp", "steps", program, "The steps of the value and its tangent."
-            )
-        if order > 1 and (derived := adjoint(ready)):
-            fields["adjoint"] = self.definition(derived, order - 1)
+            fields["entry"] = _dict(entries)
+        if programs.tangent:
+            fields["tangent"] = self.program(f"{name}_jvp", programs.tangent, "The steps of the value and its tangent.")
+        if programs.curvature:
+            doc = "The steps of the tangent's own tangent."
+            fields["curvature"] = self.program(f"{name}_jvp2", programs.curvature, doc)
         return fields
 
     def argument(self, array: Array, default: complex | None) -> str:
@@ -179,10 +177,8 @@ class _Emitter:
         gradients = {
             slot.removeprefix("grad:"): array for array, slot in program.slots.items() if slot.startswith("grad:")
         }
-        slots = {
-            name: [_text(program.slot_of(a)) for a in program.residuals_of(array)] for name, array in gradients.items()
-        }
-        return f"{{{', '.join(f'{_text(name)}: {_tuple(needed)}' for name, needed in slots.items())}}}"
+        needed = {name: map(program.slot_of, program.residuals_of(array)) for name, array in gradients.items()}
+        return _dict({name: _tuple(map(_text, slots)) for name, slots in needed.items()})
 
     def shapes(self, kernel: Kernel) -> str:
         sizes = _SizeReader(LocalNames())
@@ -190,7 +186,11 @@ class _Emitter:
         shapes = [_tuple(_tuple(map(sizes.code, array.shape)) for array in group) for group in groups]
         lines = [*sizes.lines("sizes[{}]"), f"return tk.Shapes(sizes, {', '.join(shapes)})"]
         return self.function(
-            f"{kernel.name}_shapes", ["sizes: tk.Sizes"], "Of the arguments and the results.", lines, "tk.Shapes"
+            f"{kernel.name}_shapes",
+            ["sizes: tk.Sizes"],
+            "The shapes of the arguments and the results.",
+            lines,
+            "tk.Shapes",
         )
 
     def requirements(self, kernel: Kernel) -> str:
@@ -204,35 +204,38 @@ class _Emitter:
         doc = "Refuse sizes that do not fit together."
         return self.function(f"{kernel.name}_require", ["sizes: tk.Sizes"], doc, sizes.lines("sizes[{}]") + lines)
 
-    def program(self, kernel: str, suffix: str, program: Program, doc: str) -> str:
+    def program(self, kernel: str, program: Program, doc: str) -> str:
         statements, storage = program.statements, program.storage
-        winners: set[Array] = set()
+        argmins: set[Array] = set()
         for statement in statements:
             if (
                 isinstance(statement, Define)
                 and statement.array not in storage
-                and _is_winner(statement.value, winners)
+                and _is_argmin(statement.value, argmins)
             ):
-                winners.add(statement.array)
-        calls = [self.nest(kernel, nest, program) for nest in (*program.forward, *program.backward)]
+                argmins.add(statement.array)
+        calls = [self.nest(kernel, nest, program) for nest in program.nests]
         names = LocalNames(name for name, _, _ in calls)
         sizes, lines = _SizeReader(names), []
 
         def declare(method: str, array: Array) -> None:
             if array not in names.given:
                 arguments = [_text(program.slot_of(array)), _text(type_name(array.type)), *map(sizes.code, array.shape)]
-                arguments += ["winners=True"] * (array in winners and array.type == INT)
+                if array in argmins and array.type == INT:
+                    arguments.append("argmin=True")
                 lines.append(f"{names.of(array, array.name)} = plan.{method}({', '.join(arguments)})")
 
         written = {statement.array for statement in statements}
         for array in (array for statement in statements for array in inputs_of(statement) if array not in written):
             declare("input", array)
-        for nest, (name, arrays, used_sizes) in zip((*program.forward, *program.backward), calls, strict=True):
+        for nest, (name, arrays, used_sizes) in zip(program.nests, calls, strict=True):
             for statement in nest.statements:
                 declare("array", storage.get(statement.array, statement.array))
             arguments = [name, *(names.given[array] for array in arrays), *map(sizes.name, used_sizes)]
-            lines.append(f"plan.run({', '.join(arguments + ['atomic=True'] * _follows_data(nest, winners))})")
-        return self.function(f"{kernel}_{suffix}", ["plan: tk.Planner"], doc, sizes.lines("plan.sizes[{}]") + lines)
+            if _follows_data(nest, argmins):
+                arguments.append("atomic=True")
+            lines.append(f"plan.run({', '.join(arguments)})")
+        return self.function(f"{kernel}_steps", ["plan: tk.Planner"], doc, sizes.lines("plan.sizes[{}]") + lines)
 
     def nest(self, kernel: str, nest: LoopNest, program: Program) -> tuple[str, list[Array], list[Size]]:
         source = write_nest(nest, program.storage)
@@ -242,9 +245,9 @@ class _Emitter:
         if key not in self.nest_names:
             arrays = [statement.array for statement in nest.statements]
             last = next((array for array in arrays if array in program.slots), arrays[-1])
-            stem = program.storage.get(last, last).name + "_start" * (
-                last in program.storage and isinstance(nest.statements[0], Define)
-            )
+            stem = program.storage.get(last, last).name
+            if last in program.storage and isinstance(nest.statements[0], Define):
+                stem += "_start"
             self.nest_names[key] = self.function(f"{kernel}_{stem}", parameters, "", source.lines)
         return self.nest_names[key], list(source.arrays), list(source.sizes)
 
@@ -252,4 +255,5 @@ class _Emitter:
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.filters.update(wrapped=wrapped)
     return environment.from_string((TEMPLATES / "kernel.py.j2").read_text(encoding="utf-8"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import keyword
+import textwrap
 import tokenize
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -14,10 +15,12 @@ import jinja2
 from tkc.codegen.kernels import emit_kernel
 from tkc.codegen.names import BUILTINS_USED, RUNTIME_ALIAS
 from tkc.codegen.templates import TEMPLATES
+from tkc.codegen.wrapping import WIDTH
 from tkc.ir.nodes import Kernel, Parameter
 from tkc.ir.printer import format_expr
 from tkc.ir.types import BY_NAME
 from tkc.ir.walk import fresh_name
+from tkc.pipeline import KernelPrograms
 from tkc.runtime.sources import (
     GENERATED_MARK,
     RUNTIME_DIGEST,
@@ -27,7 +30,6 @@ from tkc.runtime.sources import (
     SOURCES,
     digest_of,
 )
-from tkc.syntax import Spec
 from tkc.version import __version__
 
 _ALWAYS_EXPORTED = ("OneHot", "cpu", "gpu")
@@ -40,25 +42,35 @@ class KernelSection(NamedTuple):
     definition: str  # an expression
 
 
-def emit_module(spec: Spec, *, filename: str, target: str, order: int, package: str | None = None) -> str:
-    """The module imports the runtime from `package`, or else carries it."""
-    names = python_names(spec.kernels)
+def emit_module(
+    spec: str,
+    programs: Sequence[KernelPrograms],
+    *,
+    filename: str,
+    target: str,
+    order: int,
+    disabled: Sequence[str],
+    package: str | None,
+) -> str:
+    """The module imports the runtime from `package`, or else carries it. Its head names the `disabled` passes."""
+    names = python_names([one.kernel for one in programs])
     taken = set(names)
-    emitted = [emit_kernel(kernel, order, taken) for kernel in spec.kernels]
+    emitted = [emit_kernel(one, taken) for one in programs]
     sources, alias = _out_of_the_way([one.source.strip("\n") for one in emitted], names)
     kernels = [
-        KernelSection(name, name + _signature(kernel), source, one.definition)
-        for kernel, name, source, one in zip(spec.kernels, names, sources, emitted, strict=True)
+        KernelSection(name, name + _signature(one.kernel), source, text.definition)
+        for one, name, source, text in zip(programs, names, sources, emitted, strict=True)
     ]
     return _template().render(
         mark=f"{GENERATED_MARK} {__version__}. Do not edit: change the spec, and compile it again.",
-        rule="# " + "=" * 118,
+        rule="# " + "=" * (WIDTH - 2),
         filename=filename,
         target=target,
         order=order,
         signatures=[kernel.signature for kernel in kernels],
         exported=[*names, *_ALWAYS_EXPORTED],
-        spec=spec.text,
+        spec=spec,
+        disabled=disabled,
         kernels=kernels,
         tk=alias,
         files=fresh_name("_RUNTIME", taken),
@@ -134,14 +146,21 @@ def _as_docstring(text: str) -> str:
 
 
 def _as_comment(text: str) -> str:
-    """Indented, so that no line of it can pass for one of the module's own, and the same however it was saved."""
+    """The text is indented, so that no line of it can pass for the module's own. Control characters become spaces."""
     lines = (line.expandtabs(4) for line in text.strip().split("\n"))
     printable = ("".join(character if character.isprintable() else " " for character in line) for line in lines)
     return "\n".join(f"#     {line}".rstrip() for line in printable)
 
 
+def _filled(text: str, first: str, later: str) -> str:
+    """The text on lines that start with `first`, and then with `later`."""
+    return textwrap.fill(
+        text, WIDTH, initial_indent=first, subsequent_indent=later, break_long_words=False, break_on_hyphens=False
+    )
+
+
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-    environment.filters.update(docstring=_as_docstring, comment=_as_comment)
+    environment.filters.update(docstring=_as_docstring, comment=_as_comment, filled=_filled)
     return environment.from_string((TEMPLATES / "module.py.j2").read_text(encoding="utf-8"))

@@ -24,7 +24,7 @@ class LocalNames:
 
     def fresh(self, stem: str) -> str:
         stem = stem if stem.isidentifier() else "v"
-        name = fresh_name(stem + "_" * (stem in _RESERVED), self.taken)
+        name = fresh_name(f"{stem}_" if stem in _RESERVED else stem, self.taken)
         self.taken.add(name)
         return name
 

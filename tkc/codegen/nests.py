@@ -14,7 +14,7 @@ from tkc.ir import build
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Loop, Read, Reduce, Scan, Select, Size, Update
 from tkc.ir.scopes import outer_indices
 from tkc.ir.walk import expressions, loops_of, nodes
-from tkc.parallel.fuse import LoopNest
+from tkc.parallel.program import LoopNest
 
 _LONGEST_EXPRESSION = 60  # characters; a longer operand gets a line of its own
 _ACCUMULATORS = {
@@ -106,7 +106,7 @@ class _Writer:
         place = self.subscripts(update.subscripts)
         arguments = [f"({place})" if len(update.subscripts) > 1 else place, self.operand(update.value).text]
         method = "add" if update.op == "sum" else update.op
-        array = self.array(update.array) + ".checked" * update.checked
+        array = self.array(update.array) + (".checked" if update.checked else "")
         self.line(f"{array}.{method}_at({', '.join(arguments + self.when(update.condition))})")
 
     def scan(self, scan: Scan, order: list[tuple[Index, bool]], inner: Sequence[Loop]) -> None:
@@ -115,7 +115,7 @@ class _Writer:
             return self.nested(rest, [scan.value], lambda: self.stores([scan]))
         (index, backwards), *later = order
         self.reduce_ready([scan.value])
-        with self.loops("scan", [loop for loop in inner if loop.index is index], ["True"] * backwards):
+        with self.loops("scan", [loop for loop in inner if loop.index is index], ["True"] if backwards else []):
             self.scan(scan, later, inner)
 
     @contextmanager
@@ -159,7 +159,7 @@ class _Writer:
             for state in group:
                 method, stem = _ACCUMULATORS[state.op]
                 self.accumulators[state] = name = self.names.fresh(stem)
-                self.line(f"{name} = nest.{method}({'ordered=True' * state.ordered})")
+                self.line(f"{name} = nest.{method}({'ordered=True' if state.ordered else ''})")
             terms = [term for state in group for term in (state.condition, state.body)]
             self.nested(group[0].loops, terms, lambda group=group: self.accumulate(group))  # type: ignore[misc]
 
@@ -198,8 +198,8 @@ class _Writer:
         if isinstance(node, Index | Size):
             return Code(self.names.of(node, node.name))
         if isinstance(node, Read):
-            own = ".earlier" * (node.array in self.forwarded)
-            code = Code(f"{self.array(node.array)}{own}{'.checked' * node.checked}[{self.subscripts(node.subscripts)}]")
+            earlier, checked = ".earlier" if node.array in self.forwarded else "", ".checked" if node.checked else ""
+            code = Code(f"{self.array(node.array)}{earlier}{checked}[{self.subscripts(node.subscripts)}]")
         elif isinstance(node, Reduce):
             part = f"{self.accumulators[_state_of(node)]}.{'position' if node.op.startswith('arg') else 'value'}"
             return Code(f"{part}_at({self.operand(node.rank).text})" if node.rank else part)

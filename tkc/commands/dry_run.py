@@ -7,21 +7,28 @@ from typing import NamedTuple
 
 from tkc.runtime.call.binding import BoundTask, Operand, dense_operand
 from tkc.runtime.call.derivatives import backward_task, choose_wrt, forward_tasks, residual_slots
-from tkc.runtime.call.signature import Declaration, Settings
+from tkc.runtime.call.signature import Declaration, KernelTask, Settings
 from tkc.runtime.cpu.target import host_cpu
 from tkc.runtime.cuda.device import GpuProperties
 from tkc.runtime.cuda.target import CudaTarget
 from tkc.runtime.debug import Switches
-from tkc.runtime.interface import Plan
+from tkc.runtime.graph.nodes import Nest
+from tkc.runtime.interface import Plan, Request
 from tkc.runtime.loops.instructions import Routine
 from tkc.runtime.plan.fingerprint import fingerprint
 from tkc.runtime.plan.launcher import lower_verified
-from tkc.runtime.plan.planner import make_plan
+from tkc.runtime.plan.planner import Planner, make_plan
+from tkc.runtime.process_state import planning_context
 from tkc.runtime.schedule.launches import Launch, leaf_steps
 from tkc.runtime.schedule.target import Target
 from tkc.runtime.tuning import CUDA_TUNING
 
 H100 = GpuProperties(multiprocessors=132, capability=(9, 0))
+
+
+class Call(NamedTuple):
+    request: Request
+    plan: Plan
 
 
 class Plans(NamedTuple):
@@ -36,22 +43,44 @@ def assumed_target(device: str) -> Target:
     return host_cpu(switches) if device == "cpu" else CudaTarget(CUDA_TUNING, switches, H100)
 
 
-def plans_of(declaration: Declaration, operands: Sequence[Operand], sizes: Mapping[str, int], target: Target) -> Plans:
-    """`sizes` has at least the `int` arguments. The gradients are those that `vjp` gives by default."""
+def calls_of(
+    declaration: Declaration, operands: Sequence[Operand], sizes: Mapping[str, int], target: Target
+) -> dict[str, Call]:
+    """By the names of `Plans`. `sizes` has at least the `int` arguments. The gradients are all that `vjp` gives."""
+
+    def planned(task: KernelTask, values: Sequence[Operand]) -> Call:
+        request = BoundTask(task, values).request()
+        return Call(request, make_plan(request, target))
+
     settings = Settings(tuple(sizes[name] for name in declaration.integers))
-    value = make_plan(BoundTask(declaration.plain_call._replace(settings=settings), operands).request(), target)
+    calls = {"value": planned(declaration.plain_call._replace(settings=settings), operands)}
     wrt = choose_wrt(declaration, None)
     if not wrt or not declaration.definition.backward:
-        return Plans(value)
+        return calls
     forward, _ = forward_tasks(declaration, settings, wrt, True)
-    saving = make_plan(BoundTask(forward, operands).request(), target)
+    calls["saving"] = planned(forward, operands)
     outputs = {
         slot: dense_operand(dtype, shape, target.name)
-        for slot, (shape, dtype) in zip(forward.outputs, saving.outputs, strict=True)
+        for slot, (shape, dtype) in zip(forward.outputs, calls["saving"].plan.outputs, strict=True)
     }
     added = [outputs[slot] for slot in (*residual_slots(declaration, False, wrt), *declaration.float_results)]
-    backward = BoundTask(backward_task(forward, wrt, declaration.float_results), [*operands, *added])
-    return Plans(value, saving, make_plan(backward.request(), target))
+    calls["gradients"] = planned(backward_task(forward, wrt, declaration.float_results), [*operands, *added])
+    return calls
+
+
+def plans_of(declaration: Declaration, operands: Sequence[Operand], sizes: Mapping[str, int], target: Target) -> Plans:
+    return Plans(**{name: call.plan for name, call in calls_of(declaration, operands, sizes, target).items()})
+
+
+def traced_nests(request: Request, target: Target) -> list[Nest]:
+    """Those that the request's outputs need, before any pass."""
+    with planning_context():
+        planner = Planner(request, target)
+        request.program(planner)
+        wanted = {buffer for slot in planner.wanted if (buffer := planner.output(slot).buffer)}
+        updated = (tensor for tensor in planner.tensors.values() if tensor.export and tensor.updated)
+        wanted |= {tensor.buffer for tensor in updated if tensor.buffer}  # each is copied to its output afterwards
+        return [traced.nest for traced in planner.live_nests(wanted)]
 
 
 def launches_of(plan: Plan) -> Iterator[Launch]:

@@ -1,33 +1,158 @@
-"""`tkc explain`: shapes, ranges, the adjoint, and the schedules that the module's own planner picks."""
+"""`tkc explain`: a kernel's shapes, ranges, adjoint and schedules; or one stage of its code; or the passes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from types import ModuleType
-from typing import Any
+from textwrap import fill, indent
 
+from tkc import pipeline
 from tkc.codegen.names import type_name
-from tkc.compiler import as_module, compile_spec
-from tkc.gradient import adjoint
+from tkc.commands.dry_run import Call, assumed_target, calls_of, routine_of, traced_nests
+from tkc.compiler import INSTALLED_RUNTIME, as_module, compile_spec
 from tkc.ir.nodes import Array, Kernel, Loop, Reduce
 from tkc.ir.printer import format_expr, format_kernel
 from tkc.ir.walk import expressions, loops_of, nodes
+from tkc.runtime.call.binding import DTYPE_OF_PINNED, Operand, dense_operand
+from tkc.runtime.cuda.target import CudaTarget
+from tkc.runtime.graph.printer import format_nest
+from tkc.runtime.loops.printer import format_routine
+from tkc.runtime.plan import pipeline as run_time
+from tkc.runtime.plan.launcher import described
+from tkc.runtime.process_state import planning_context
+from tkc.runtime.schedule.launches import Launch, leaf_steps
+from tkc.runtime.schedule.target import Target
 from tkc.syntax import Spec
 
+DEVICES = ("cpu", "cuda")
 _TYPICAL_ELEMENTS = 2**22  # of the largest array, where no sizes are given
-_TYPICAL_MULTIPROCESSORS = 132
-_SINGLE = {"real": "float32", "wide_real": "float32", "f32": "float32", "complex": "complex64", "c64": "complex64"}
-_DTYPES = _SINGLE | {"f64": "float64", "c128": "complex128", "int": "int64", "bool": "bool"}
+_WIDTH = 120
+_TITLES = {"value": "value", "saving": "value with residuals", "gradients": "gradients"}
+_COMMENT_MARKS = {"graph": "#", "loops": "#", "llvm": ";", "ptx": "//"}
 
 
-def explain(spec: Spec, kernel_name: str | None, sizes: Mapping[str, int]) -> str:
+class _Subject:
+    """One kernel of a spec, compiled, with dense arrays of the chosen sizes and dtype."""
+
+    def __init__(self, spec: Spec, kernel: Kernel, given: Mapping[str, int], dtype: str) -> None:
+        self.kernel, self.sizes, self.dtype = kernel, _sizes(kernel, given), dtype
+        runner = pipeline.PassRunner()
+        alone = replace(spec, kernels=(kernel,))
+        module = as_module(compile_spec(alone, filename="<spec>", package=INSTALLED_RUNTIME, runner=runner))
+        self.declaration, self.fired = getattr(module, module.__all__[0]).declaration, runner.fired
+
+    @property
+    def setting(self) -> str:
+        return f"dense {self.dtype}" + "".join(f", {name} = {value}" for name, value in self.sizes.items())
+
+    def refusal(self) -> str | None:
+        """Why the kernel cannot be called at these sizes."""
+        definition = self.declaration.definition
+        try:
+            definition.require(self.sizes)
+        except (ValueError, IndexError) as error:
+            return str(error)
+        for argument, shape in zip(definition.arguments, definition.shapes(self.sizes).arguments, strict=True):
+            if min(shape, default=0) < 0:
+                return f"{self.kernel.name}: argument '{argument.name}' would have the shape {shape}"
+        return None
+
+    def operands(self, device: str) -> Iterator[Operand]:
+        """Scalars are Python numbers."""
+        definition = self.declaration.definition
+        complex_dtype = "complex128" if self.dtype == "float64" else "complex64"
+        dtypes = DTYPE_OF_PINNED | {"int": "int64", "bool": "bool", "real": self.dtype, "complex": complex_dtype}
+        for argument, shape in zip(definition.arguments, definition.shapes(self.sizes).arguments, strict=True):
+            if argument.name in self.declaration.operands:
+                dtype = dtypes[argument.type]
+                yield dense_operand(dtype, shape, device) if shape else Operand(dtype, weak=True)
+
+    def calls(self, target: Target) -> dict[str, Call]:
+        """By title. The call that saves residuals is left out where there are none."""
+        if refusal := self.refusal():
+            raise ValueError(f"{refusal}; choose other sizes with --size")
+        calls = calls_of(self.declaration, list(self.operands(target.name)), self.sizes, target)
+        if "saving" in calls and calls["saving"].request.outputs == calls["value"].request.outputs:
+            del calls["saving"]
+        return {f"{_TITLES[name]} on {target.name}": call for name, call in calls.items()}
+
+
+def explain(
+    spec: Spec,
+    kernel_name: str | None,
+    sizes: Mapping[str, int],
+    dtype: str = "float32",
+    devices: Sequence[str] = DEVICES,
+) -> str:
+    subjects = _subjects(spec, kernel_name, sizes, dtype)
+    return "\n\n".join("\n".join([*_source_lines(one.kernel), *_schedule_lines(one, devices)]) for one in subjects)
+
+
+def show_stage(
+    spec: Spec, kernel_name: str | None, sizes: Mapping[str, int], dtype: str, device: str, stage: str
+) -> str:
+    """`stage` is graph, loops, llvm or ptx. The headings are comments of that stage's language."""
+    target, mark, parts = assumed_target(device), _COMMENT_MARKS[stage], []
+    for subject in _subjects(spec, kernel_name, sizes, dtype):
+        for title, call in subject.calls(target).items():
+            parts.append(f"{mark} ==== {subject.kernel.name}: {title}, for {subject.setting}\n")
+            if stage == "graph":
+                with planning_context():
+                    parts += [f"{mark} traced\n{format_nest(nest)}" for nest in traced_nests(call.request, target)]
+            for step in leaf_steps(call.plan.steps):
+                code = _code(step, target, stage).strip("\n") + "\n" if isinstance(step, Launch) else ""
+                parts.append(f"{mark} launch {described(step)[0]}\n{code}")
+    return "\n".join(parts)
+
+
+def list_passes() -> str:
+    lines = []
+    for title, passes in (("At compile time", pipeline.PASSES), ("At run time, for each new shape", run_time.PASSES)):
+        lines += [f"{title}:", f"  {'stage':9} {'name':21} {'':9} summary"]
+        for one in passes:
+            lines.append(
+                f"  {one.stage:9} {one.name:21} {'optional' if one.is_optional else 'required':9} {one.summary}"
+            )
+        lines.append("")
+    return "\n".join([*lines, "TKC_DISABLE=a,b switches optional passes off, and TKC_DISABLE=all every one."])
+
+
+def fired_passes(
+    spec: Spec, kernel_name: str | None, sizes: Mapping[str, int], dtype: str, devices: Sequence[str]
+) -> str:
+    lines = ["The passes that fired, apart from `trace` and the stage `routine`, which see every nest:"]
+    for subject in _subjects(spec, kernel_name, sizes, dtype):
+        lines += ["", f"kernel {subject.kernel.name}, for {subject.setting}"]
+        lines.append(_listed("  at compile time: ", subject.fired))
+        for device in devices:
+            for title, call in subject.calls(assumed_target(device)).items():
+                lines.append(_listed(f"  {title}: ", (fired.name for fired in call.plan.passes)))
+    return "\n".join(lines)
+
+
+def _subjects(spec: Spec, kernel_name: str | None, sizes: Mapping[str, int], dtype: str) -> Iterator[_Subject]:
     kernels = [kernel for kernel in spec.kernels if kernel_name in (None, kernel.name)]
     known = {name for kernel in kernels for name in _sizes(kernel, {})}
-    if unknown := sorted(sizes.keys() - known):
-        raise ValueError(f"`{unknown[0]}` is no size here; the sizes are {', '.join(sorted(known)) or 'none'}")
-    return "\n\n".join("\n".join(_lines(replace(spec, kernels=(kernel,)), sizes)) for kernel in kernels)
+    extents = {source.name for kernel in kernels for source in kernel.sizes}
+    for name, value in sizes.items():
+        if name not in known:
+            raise ValueError(f"`{name}` is no size here; the sizes are {', '.join(sorted(known)) or 'none'}")
+        if value < 0 and name in extents:
+            raise ValueError(f"the size {name} cannot be negative")
+        if not -(2**63) <= value < 2**63:
+            raise ValueError(f"the size {name} does not fit in 64 bits")
+    return (_Subject(spec, kernel, sizes, dtype) for kernel in kernels)
+
+
+def _sizes(kernel: Kernel, given: Mapping[str, int]) -> dict[str, int]:
+    rank = max((len(array.shape) for array in (*kernel.arguments, *kernel.results)), default=1)
+    extent = min(2 ** int(math.log2(_TYPICAL_ELEMENTS) / max(rank, 1)), 4096)
+    sizes = dict.fromkeys((source.name for source in kernel.sizes), extent)
+    for parameter in kernel.parameters:
+        if type_name(parameter.array.type) == "int" and not parameter.array.shape:
+            sizes[parameter.array.name] = 2 if parameter.default is None else int(parameter.default.real)
+    return {name: given.get(name, value) for name, value in sizes.items()}
 
 
 def _declaration(array: Array) -> str:
@@ -39,9 +164,8 @@ def _range(loop: Loop) -> str:
     return f"{loop.index.name} in {format_expr(loop.start)}:{format_expr(loop.stop)}"
 
 
-def _lines(spec: Spec, given: Mapping[str, int]) -> Iterator[str]:
-    (kernel,) = spec.kernels
-    yield f"kernel {kernel.name}({', '.join(_declaration(parameter.array) for parameter in kernel.parameters)})"
+def _source_lines(kernel: Kernel) -> Iterator[str]:
+    yield f"kernel {kernel.name}({', '.join(map(_declaration, kernel.arguments))})"
     yield "  results"
     yield from (f"    {_declaration(result)}" for result in kernel.results)
     yield "  ranges"
@@ -49,60 +173,39 @@ def _lines(spec: Spec, given: Mapping[str, int]) -> Iterator[str]:
         reducers = [node for node in nodes(*expressions(statement)) if isinstance(node, Reduce)]
         loops = dict.fromkeys([*loops_of(statement), *(loop for node in reversed(reducers) for loop in node.loops)])
         yield f"    {statement.array.name}: {', '.join(map(_range, loops)) or 'a scalar'}"
-    if derived := adjoint(kernel):
+    if derived := pipeline.adjoint(kernel):
         yield "  adjoint"
-        yield from (f"    {line}" for line in format_kernel(derived, kernel).splitlines())
-    sizes = _sizes(kernel, given)
-    at = "".join(f", {name} = {value}" for name, value in sizes.items())
-    yield f"  schedules for dense single precision{at} (choose others with --size)"
-    module = as_module(compile_spec(spec, filename="<spec>"))
-    vars(module)["cuda_properties"] = lambda: (_TYPICAL_MULTIPROCESSORS, (9, 0))  # so that no GPU is needed
-    yield from (
-        f"    {line}" for line in _schedules(module, getattr(module, module.__all__[0]).declaration.definition, sizes)
-    )
+        yield indent(format_kernel(derived, kernel).rstrip("\n"), "    ")
 
 
-def _sizes(kernel: Kernel, given: Mapping[str, int]) -> dict[str, int]:
-    arrays = [parameter.array for parameter in kernel.parameters]
-    rank = max((len(array.shape) for array in (*arrays, *kernel.results)), default=1)
-    extent = min(2 ** int(math.log2(_TYPICAL_ELEMENTS) / max(rank, 1)), 4096)
-    sizes = dict.fromkeys((source.name for source in kernel.sizes), extent)
-    for parameter in kernel.parameters:
-        if type_name(parameter.array.type) == "int" and not parameter.array.shape:
-            sizes[parameter.array.name] = 2 if parameter.default is None else int(parameter.default.real)
-    return {name: given.get(name, value) for name, value in sizes.items()}
-
-
-def _schedules(module: ModuleType, definition: Any, sizes: dict[str, int]) -> Iterator[str]:
-    try:
-        definition.require(sizes)
-    except (ValueError, IndexError) as error:
-        yield f"none at these sizes: {error}"
+def _schedule_lines(subject: _Subject, devices: Sequence[str]) -> Iterator[str]:
+    yield "  passes at compile time"
+    yield _listed("    ", subject.fired)
+    yield f"  schedules for {subject.setting} (choose others with --size and --dtype)"
+    if refusal := subject.refusal():
+        yield f"    none at these sizes: {refusal}"
         return
-    shapes = definition.shapes(sizes)
+    for device in devices:
+        for title, (_, plan) in subject.calls(assumed_target(device)).items():
+            yield f"    {title}, with {plan.workspace:,} bytes of workspace"
+            yield from (f"      {line}" for line in plan.describe())
+            yield _listed("      passes: ", (fired.name for fired in plan.passes))
 
-    def dense(slot: str, dtype: str, shape: tuple[int, ...]) -> tuple[str, Any]:
-        return slot, module.Layout(dtype, shape, tuple(math.prod(shape[n + 1 :]) for n in range(len(shape))), True)
 
-    def plan(device: str, inputs: list[Any], outputs: list[Any]) -> Any:
-        fields = (definition.name, device, "float32", tuple(sizes.items()), tuple(inputs), tuple(outputs))
-        return module.make_plan(module.Request(definition.forward, *fields))
+def _listed(head: str, names: Iterable[str]) -> str:
+    margin = head.removesuffix(head.lstrip())
+    later = margin if margin == head else margin + "  "
+    return fill(", ".join(dict.fromkeys(names)) or "none", _WIDTH, initial_indent=head, subsequent_indent=later)
 
-    arguments = [
-        dense(a.name, _DTYPES[a.type], shape) for a, shape in zip(definition.arguments, shapes.arguments, strict=True)
-    ]
-    results = {result.name: _DTYPES[result.type] for result in definition.results}
-    kept = {slot: results.get(slot) for needed in definition.needs.values() for slot in needed}
-    cotangents = [
-        dense(f"cot:{name}", results[name], shape) for name, shape in zip(results, shapes.results, strict=True)
-    ]
-    gradients = [(f"grad:{a.name}", _DTYPES[a.type]) for a in definition.arguments if a.name in definition.needs]
-    for device in ("cpu", "cuda"):
-        plans = {"value": plan(device, arguments, list(results.items()))}
-        if definition.backward:
-            formats = plan(device, arguments, list(kept.items())).outputs
-            saved = [dense(slot, dtype, shape) for slot, (shape, dtype) in zip(kept, formats, strict=True)]
-            plans["gradients"] = plan(device, [*arguments, *saved, *cotangents], gradients)
-        for what, one in plans.items():
-            yield f"{what} on {device}, with {one.workspace:,} bytes of workspace"
-            yield from (f"  {line}" for line in one.describe())
+
+def _code(launch: Launch, target: Target, stage: str) -> str:
+    with planning_context():
+        if stage == "graph":
+            return format_nest(launch.nest)
+        routine = routine_of(launch, target)
+        if stage == "loops":
+            return format_routine(routine)
+        if stage == "llvm":
+            return target.llvm_text(routine)
+        assert isinstance(target, CudaTarget)
+        return target.ptx(routine)

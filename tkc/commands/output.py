@@ -27,8 +27,7 @@ def write_generated(path: Path, text: str, mark: str, force: bool = False) -> No
     if mode is not None and not stat.S_ISREG(mode):  # a pipe or a device is written to, never replaced
         path.write_bytes(data)
         return
-    if mode is not None and not force and not is_generated(path, mark):
-        raise ForeignFileError(path)
+    refuse_foreign(path, mark, force)
     target = path.resolve()
     temporary = target.with_name(f".tkc-{secrets.token_hex(8)}.tmp")
     try:
@@ -45,10 +44,19 @@ def write_generated(path: Path, text: str, mark: str, force: bool = False) -> No
     _forget_bytecode(path)
 
 
-def is_generated(path: Path, mark: str) -> bool:
-    """Or empty, so that nothing is lost with it."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.read(len(mark)) in ("", mark)
+def refuse_foreign(path: Path, mark: str, force: bool) -> None:
+    """An empty file is nobody's, since nothing is lost with it."""
+    if not force and path.is_file() and path.stat().st_size and not is_marked(path, mark):
+        raise ForeignFileError(path)
+
+
+def is_marked(path: Path, mark: str) -> bool:
+    """False also for a file that is not there."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            return file.read(len(mark)) == mark
+    except FileNotFoundError:
+        return False
 
 
 def _forget_bytecode(path: Path) -> None:

@@ -2,7 +2,9 @@
 
 The gather for `dx[wrap(S * i)] += g[i]` tries every position that the subscript steps over, so it
 costs S times as much as the scatter. And solving `i // S` or `min(i, S)` for `i` does arithmetic on S,
-which may overflow. So the first becomes a gather for `-64 <= S < 64`, and then a scatter for any other `S`.
+which may overflow.
+
+    dx[wrap(S * i)] += g[i]             a gather if -64 <= S < 64, and then this scatter if not
 
 Precondition: none. The two conditions are each other's negation, so every step is taken once.
 """

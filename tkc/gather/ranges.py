@@ -40,7 +40,9 @@ class Prover:
 
 
 def literal_sign(value: Expr) -> int:
-    return (value.value.real > 0) - (value.value.real < 0) if isinstance(value, Const) else 0
+    if not isinstance(value, Const) or value.value == 0:
+        return 0
+    return 1 if value.value.real > 0 else -1
 
 
 def linear_parts(value: Expr, unknown: Set[Index]) -> dict[Expr, Expr]:

@@ -1,7 +1,8 @@
 """Stores the reducers that overlapping windows share, before gathering shifts them.
 
-In `dx[i + k] += f(sum[q](x[i + q])) * w[k]` the sum is computed once for each `i`. Gathered, it
-would be `sum[q](x[i - k + q])`, which looks like another value for each `k`. So it becomes `shared[i - k]`.
+    dx[i + k] += f(sum[q](x[i + q])) * w[k]         shared[i] = f(sum[q](x[i + q]));  dx[i + k] += shared[i] * w[k]
+
+Once gathered, the sum would be `sum[q](x[i - k + q])`, which looks like another value for each `k`.
 
 Precondition: the part is small enough to store, and its reads are in bounds under those conditions that speak of its
 own indices alone. It moves whole, and is read only where it was evaluated before.

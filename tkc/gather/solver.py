@@ -2,7 +2,7 @@
 
     2 * i + k == n, for k in 0:K            k = n % 2 + 2 * turn,  i = n // 2 - turn
 
-Precondition: the integers do not overflow, which gather_split.py sees to. The range of each eliminated loop stays as a
+Precondition: the integers do not overflow, which fallback.py sees to. The range of each eliminated loop stays as a
 constraint, and an equation that cannot be solved stays as a test.
 """
 
@@ -89,7 +89,7 @@ class Solver:
         return next(loop for loop in self.loops if loop.index is index)
 
     def resolved(self, value: Expr) -> Expr:
-        """In terms of the entry and the remaining loops."""
+        """The value in terms of the entry and the remaining loops."""
         return simplify_int(substitute(value, self.values)) if value.free & self.values.keys() else value
 
     def name_axis(self, index: Index) -> None:
@@ -97,7 +97,7 @@ class Solver:
             self.replaced.setdefault(self.axis, index)
 
     def tidied(self, value: Expr) -> Expr:
-        """In normal form, and with a quotient and its remainder put together again."""
+        """The value in normal form, and with a quotient and its remainder put together again."""
         value = simplify_int(value)
         for dividend, divisor in self.divisions:
             remainder, quotient = (simplify_int(apply(op, dividend, divisor)) for op in ("mod", "floordiv"))
@@ -194,7 +194,7 @@ class Solver:
         return apply("floordiv", dividend, divisor)
 
     def solve_index(self, index: Index, slope: Expr, rest: Expr, tight: bool) -> bool:
-        """`slope * index + rest` is 0."""
+        """Solves `slope * index + rest == 0` for the index."""
         sign, loop = self.sign_of(slope), self.loop(index)
         if not sign:
             if not is_rectangular(loop):
@@ -267,7 +267,7 @@ class Solver:
         return self.solve_with_loop("turn", low, add(high, 1), zero, period)
 
     def solve_with_loop(self, stem: str, start: Expr, stop: Expr, value: Expr, scale: Expr) -> bool:
-        """`value` is `scale` times some step of `start:stop`."""
+        """Solves for `value` being `scale` times some step of a new loop over `start:stop`."""
         zero = simplify_int(sub(value, mul(scale, self.new_loop(stem, start, stop))))
         if not self.solve(zero):
             self.unsolved.append(apply("eq", zero, 0))

@@ -2,8 +2,8 @@
 
     y[2 * i] max= x[i]          for the entry n:  x[n // 2] if n % 2 == 0 and n // 2 < N else -inf
 
-Precondition: that of gather.py. A condition is dropped only if it reads no data, and follows in 64 bits from the ranges
-and the conditions before it. What is assumed of a stride's sign is tested in the call.
+Precondition: that of rewrite.py. A condition is dropped only if it reads no data, and follows in 64 bits from the
+ranges and the conditions before it. What is assumed of a stride's sign is tested in the call.
 """
 
 from __future__ import annotations
@@ -111,7 +111,7 @@ def _bounded(solver: Solver) -> tuple[list[Loop], list[Expr], bool]:
 
 
 def _needed(conditions: list[Expr], target: Target, loops: list[Loop], assumed: Sequence[Expr]) -> list[Expr]:
-    """Without those that follow from the ranges and from earlier ones."""
+    """The conditions, without those that follow from the ranges and from earlier ones."""
     kept: list[Expr] = []
     for condition in conditions:
         depth = max((n + 1 for n, loop in enumerate(loops) if loop.index in condition.free), default=0)

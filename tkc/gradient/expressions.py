@@ -1,4 +1,4 @@
-"""Carry a cotangent from the root of an expression to its reads."""
+"""Carries a cotangent from the root of an expression to its reads."""
 
 from __future__ import annotations
 
@@ -103,12 +103,12 @@ def _operand_flows(node: Expr, flow: Flow) -> Iterator[tuple[Expr, Flow]]:
 
 def _contribution(target: Read, flow: Flow) -> Contribution:
     flow = _with_windows_opened(target, flow)
-    flow, subscripts = flow.at_winners([loop for loop in flow.loops if isinstance(loop, Pinned)], *target.subscripts)
+    flow, subscripts = flow.at_argmins([loop for loop in flow.loops if isinstance(loop, Pinned)], *target.subscripts)
     return Contribution(build.read(target.array, subscripts, target.checked), flow)
 
 
 def _with_windows_opened(target: Read, flow: Flow) -> Flow:
-    """Where winners only shift a window, as in pooling, test each offset: that can be gathered."""
+    """Where argmins only shift a window, as in pooling, test each offset: that can be gathered."""
     pins = {loop.index: loop for loop in flow.loops if isinstance(loop, Pinned)}
     offsets = [pin for index, pin in pins.items() if index in target.free]
     if not offsets or any(map(reads_data, target.subscripts)):
@@ -121,12 +121,12 @@ def _with_windows_opened(target: Read, flow: Flow) -> Flow:
     conditions: list[Expr] = []
     for condition in flow.conditions:
         opened = [pin for pin in offsets if pin.found is condition]
-        if not any(condition is build.apply("ge", pin.winner, 0) for pin in opened):
+        if not any(condition is build.apply("ge", pin.argmin, 0) for pin in opened):
             conditions.append(condition)
         for pin in opened:
             # Guarded by itself, so that it can be stored ahead of the windows.
             earlier = [one.found for one in offsets[: offsets.index(pin)] if one.found is not pin.found]
-            conditions.append(build.apply("eq", pin.index, build.select(build.all_of(earlier), pin.winner, -1)))
+            conditions.append(build.apply("eq", pin.index, build.select(build.all_of(earlier), pin.argmin, -1)))
     loops = tuple(Loop(loop.index, loop.start, loop.stop) if loop in offsets else loop for loop in flow.loops)
     return Flow(loops, tuple(conditions), flow.cotangent)
 
@@ -134,4 +134,4 @@ def _with_windows_opened(target: Read, flow: Flow) -> Flow:
 def _is_window(subscript: Expr, pin: Pinned) -> bool:
     if isinstance(subscript, Apply) and subscript.op in FOLDING_GUARDS:
         subscript = subscript.args[0]
-    return as_affine(subscript) is not None and bool(subscript.free & pin.winner.free)
+    return as_affine(subscript) is not None and bool(subscript.free & pin.argmin.free)

@@ -39,8 +39,8 @@ class Flow:
             flow = replace(flow, loops=(*flow.loops, loop))
         return flow
 
-    def at_winners(self, pins: Sequence[Loop], *roots: Expr) -> tuple[Flow, list[Expr]]:
-        """Without the loops `pins`: their winners replace their indices, here and in `roots`."""
+    def at_argmins(self, pins: Sequence[Loop], *roots: Expr) -> tuple[Flow, list[Expr]]:
+        """The flow without the loops `pins`: their argmins replace their indices, here and in `roots`."""
         if not pins:
             return self, list(roots)
         at: dict[Index, Expr] = {}
@@ -50,9 +50,9 @@ class Flow:
             if not isinstance(loop, Pinned):
                 loops.append(Loop(loop.index, *bounds))
             elif loop in pins:
-                at[loop.index] = substitute(loop.winner, at)
+                at[loop.index] = substitute(loop.argmin, at)
             else:
-                loops.append(Pinned(loop.index, *bounds, substitute(loop.winner, at), substitute(loop.found, at)))
+                loops.append(Pinned(loop.index, *bounds, substitute(loop.argmin, at), substitute(loop.found, at)))
         conditions = tuple(substitute(condition, at) for condition in self.conditions)
         cotangent = replace(self.cotangent, value=substitute(self.cotangent.value, at))
         return Flow(tuple(loops), conditions, cotangent), [substitute(root, at) for root in roots]
@@ -89,7 +89,7 @@ def _merged_branches(loops: tuple[Loop, ...], branches: dict[tuple[Expr, ...], L
 def contracted(flow: Flow, node: Expr) -> Flow:
     """Sum the cotangent over the loops that `node` does not depend on, so that they do not enclose what is below."""
     unused = _unused_loops(flow.loops, node)
-    flow, _ = flow.at_winners([loop for loop in unused if isinstance(loop, Pinned)])
+    flow, _ = flow.at_argmins([loop for loop in unused if isinstance(loop, Pinned)])
     summed = {loop.index for loop in unused}
     dropped = [loop for loop in flow.loops if loop.index in summed]
     if not dropped:
@@ -113,7 +113,7 @@ def contracted(flow: Flow, node: Expr) -> Flow:
 
 
 def spans_an_axis(loop: Loop) -> bool:
-    """Whether it has steps unless a size is 0."""
+    """Whether the loop has steps unless a size is 0."""
     if isinstance(loop.start, Const) and isinstance(loop.stop, Const):
         return loop.start.value.real < loop.stop.value.real
     return loop.start is build.ZERO and isinstance(loop.stop, Size)
@@ -125,7 +125,7 @@ def _unused_loops(loops: tuple[Loop, ...], node: Expr) -> list[Loop]:
         if loop.index not in needed:
             unused.append(loop)
         elif isinstance(loop, Pinned):
-            needed |= loop.winner.free
+            needed |= loop.argmin.free
         else:
             needed |= outer_indices(loop)
             if not _has_safe_bounds(loop, tuple(outer for outer in loops[:depth] if outer.index in needed)):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Array, Const, Expr, Kernel
+from tkc.ir.nodes import Apply, Array, Const, Expr, Kernel, floats
 from tkc.ir.types import Kind, Type
 
 
@@ -17,6 +17,11 @@ class Derivative(Kernel):
     """A tangent or an adjoint, whose own derivatives are second derivatives."""
 
     gradients: tuple[Array, ...] = ()  # of an adjoint: one for each float argument of the original
+    transposed: frozenset[Array] = frozenset()  # of an adjoint: what its reverse sweep writes
+
+
+def is_differentiable(kernel: Kernel) -> bool:
+    return bool(floats(kernel.arguments) and floats(kernel.results))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,10 @@
-"""Which term of a `min` or `max` takes the derivative."""
+"""Which term of a `min` or `max` takes the derivative: the first that attains it. Here "argmin" also means argmax.
+
+    y = min[j](f(j))            the derivative of f(argmin[j](f(j))), or 0 if there is no term
+    y[at[j]] min= f(j)          that of f(j), if j is the first step whose term equals y[at[j]]
+
+Precondition: the terms of an update have the same bits when they are computed again; `order_compared` sees to that.
+"""
 
 from __future__ import annotations
 
@@ -13,19 +19,19 @@ from tkc.ir.types import HIGHEST, INT
 from tkc.ir.walk import substitute
 
 EXISTING = build.const(-1)  # the position of the value that an update starts from
-_NOBODY = build.const(HIGHEST)
+_NO_TERM = build.const(HIGHEST)
 
 
 @dataclass(frozen=True)
 class Pinned(Loop):
-    """A loop of which only the step `winner` counts, and none unless `found`."""
+    """A loop of which only the step `argmin` counts, and none unless `found`."""
 
-    winner: Expr
+    argmin: Expr
     found: Expr
 
 
 def pinned_loops(node: Reduce) -> list[Pinned]:
-    """The loops of a `min` or `max` at its first winner. Each `found` may be tested once the earlier ones hold."""
+    """The loops of a `min` or `max` at its argmin. Each `found` may be tested once the earlier ones hold."""
     if node.rank is not None and len(node.loops) > 1:
         return _pinned_together(node)
     pins: list[Pinned] = []
@@ -36,31 +42,31 @@ def pinned_loops(node: Reduce) -> list[Pinned]:
             # A row without terms must not tie with one whose terms are all infinite.
             rows_differ = condition is not build.TRUE or any(outer_indices(one) for one in inner)
             condition = has_terms(inner, condition) if rows_differ else build.TRUE
-        winner, found = _winner(node.op, loop, body, condition, node.rank)
-        at: dict[Index, Expr] = {pin.index: pin.winner for pin in pins}
+        argmin, found = _argmin(node.op, loop, body, condition, node.rank)
+        at: dict[Index, Expr] = {pin.index: pin.argmin for pin in pins}
         if at:
-            winner, found = substitute(winner, at), substitute(found, at)
-        pins.append(Pinned(loop.index, loop.start, loop.stop, winner, found))
+            argmin, found = substitute(argmin, at), substitute(found, at)
+        pins.append(Pinned(loop.index, loop.start, loop.stop, argmin, found))
     return pins
 
 
-def at_winner(pins: Sequence[Pinned], value: Expr, otherwise: build.Operand) -> Expr:
+def at_argmin(pins: Sequence[Pinned], value: Expr, otherwise: build.Operand) -> Expr:
     found = build.all_of(pin.found for pin in pins)
-    return build.select(found, substitute(value, {pin.index: pin.winner for pin in pins}), otherwise)
+    return build.select(found, substitute(value, {pin.index: pin.argmin for pin in pins}), otherwise)
 
 
 def has_terms(loops: Sequence[Loop], condition: Expr) -> Expr:
     return build.apply("gt", build.reduce("sum", loops, build.ONE, condition), 0)
 
 
-def _winner(op: str, loop: Loop, body: Expr, condition: Expr, rank: Expr | None) -> tuple[Expr, Expr]:
+def _argmin(op: str, loop: Loop, body: Expr, condition: Expr, rank: Expr | None) -> tuple[Expr, Expr]:
     if is_nonnegative(loop.start):
-        winner = build.reduce(f"arg{op}", [loop], body, condition, rank)
-        return winner, build.apply("ge", winner, 0)
-    # Count from 0, since -1 stands for no winner.
+        argmin = build.reduce(f"arg{op}", [loop], body, condition, rank)
+        return argmin, build.apply("ge", argmin, 0)
+    # Count from 0, since -1 stands for no term.
     at = {loop.index: build.add(loop.index, loop.start)}
     steps = Loop(loop.index, build.ZERO, length(loop))
-    step, found = _winner(op, steps, substitute(body, at), substitute(condition, at), rank)
+    step, found = _argmin(op, steps, substitute(body, at), substitute(condition, at), rank)
     return build.add(step, loop.start), found
 
 
@@ -79,11 +85,11 @@ def _pinned_together(node: Reduce) -> list[Pinned]:
             inside.append(build.apply("lt", build.add(start, digit), stop))
         at[loop.index] = build.add(start, digit)
     condition = build.all_of([*inside, substitute(node.condition, at)])
-    winner, found = _winner(
+    argmin, found = _argmin(
         node.op, Loop(position, build.ZERO, stride), substitute(node.body, at), condition, node.rank
     )
     return [
-        Pinned(loop.index, loop.start, loop.stop, substitute(at[loop.index], {position: winner}), found)
+        Pinned(loop.index, loop.start, loop.stop, substitute(at[loop.index], {position: argmin}), found)
         for loop in node.loops
     ]
 
@@ -99,8 +105,8 @@ def _widths(loops: Sequence[Loop]) -> list[Expr]:
 
 
 @dataclass(frozen=True)
-class Contest:
-    """For a `min=` or `max=`: `statements` fill `first` with each entry's winning position, tested by `wins`."""
+class TieBreak:
+    """For a `min=` or `max=`: `statements` fill `first` with the step that gives each entry, which `wins` tests."""
 
     statements: list[Statement]
     first: Array
@@ -110,7 +116,7 @@ class Contest:
         return build.apply("eq", build.read(self.first, indices), EXISTING)
 
 
-def contest(update: Update, names: Names) -> Contest:
+def tie_break(update: Update, names: Names) -> TieBreak:
     array, statements, position = update.array, list[Statement](), build.expr(0)
     for depth, (loop, width) in enumerate(zip(update.loops, _widths(update.loops), strict=True)):
         if depth and outer_indices(loop):
@@ -118,14 +124,16 @@ def contest(update: Update, names: Names) -> Contest:
             width = build.read(statements[-1].array)
         position = build.add(build.mul(position, width) if depth else position, build.sub(loop.index, loop.start))
 
-    start, first = (names.array(f"{array.name}_{role}", INT, array.shape) for role in ("kept", "winner"))
+    start, first = (names.array(f"{array.name}_{role}", INT, array.shape) for role in ("kept", f"arg{update.op}"))
     axes = names.axes(array)
     kept = _attains(build.read(update.previous, axes), build.read(array, axes))
-    statements.append(Define(start, axes, build.select(kept, EXISTING, _NOBODY)))
+    statements.append(Define(start, axes, build.select(kept, EXISTING, _NO_TERM)))
     attains = _attains(build.cast(update.value, array.type), build.read(array, update.subscripts, update.checked))
     condition = build.all_of([update.condition, attains])
     statements.append(replace(update, array=first, previous=start, op="min", value=position, condition=condition))
-    return Contest(statements, first, build.apply("eq", build.read(first, update.subscripts, update.checked), position))
+    return TieBreak(
+        statements, first, build.apply("eq", build.read(first, update.subscripts, update.checked), position)
+    )
 
 
 def _attains(term: Expr, result: Expr) -> Expr:

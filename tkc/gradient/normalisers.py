@@ -49,7 +49,7 @@ def normalisers(statement: Define) -> dict[Read, list[Expr]]:
 
 
 def _factors(term: Expr, room: int) -> Iterator[tuple[Expr, bool]]:
-    """With whether each is a divisor."""
+    """At most `room` factors of the term, each with whether it is a divisor."""
     if room < 2 or not isinstance(term, Apply) or term.op not in ("mul", "div"):
         yield term, False
         return

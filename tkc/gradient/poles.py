@@ -11,7 +11,7 @@ from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Read, Reduce, Scan, 
 from tkc.ir.types import INT, Kind
 from tkc.ir.walk import inputs_of, reads_data
 
-# With the operand that must be positive to keep clear of the pole.
+# The operations with a pole, and which operand must be positive to keep clear of it.
 _AT_ZERO = dict.fromkeys(("sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p", "lgamma", "digamma"), 0)
 _AT_ZERO |= dict.fromkeys(("div", "xlogy", "polygamma"), 1)
 _AT_ONE = ("asin", "acos", "acosh", "atanh")
@@ -24,7 +24,7 @@ class _Sign(IntEnum):
 
 @dataclass
 class Poles:
-    """Of a kernel whose statements are given to `learn` in order. In doubt, an expression has a pole."""
+    """The poles of a kernel whose statements are given to `learn` in order. In doubt, an expression has one."""
 
     arrays: set[Array] = field(default_factory=set)
     definitions: dict[Array, _Sign] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Poles:
             self.definitions[statement.array] = self._sign(statement.value)
 
     def within(self, node: Expr) -> bool:
-        """Whether there is one at `node`, or in what it is computed from."""
+        """Whether there is a pole at `node`, or in what it is computed from."""
         if isinstance(node, Read):
             return node.array in self.arrays
         if node not in self.found:
@@ -73,7 +73,7 @@ class Poles:
         return self.signs[node]
 
     def _real_sign(self, node: Expr) -> _Sign:
-        """Underflow apart, which is no pole."""
+        """Ignores underflow, since that is no pole."""
         match node:
             case Const():
                 return _Sign.POSITIVE if node.value.real > 0 else _Sign.UNSIGNED if node.value == 0 else _Sign.ANY

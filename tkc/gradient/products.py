@@ -1,10 +1,15 @@
-"""The derivative of `prod`."""
+"""The derivative of `prod`.
+
+    y = prod[j](x[j])           dx[j] = dy * (the product of all the other factors)
+
+Precondition: none. It is exact where factors are 0 or infinite, too.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from tkc.gradient.min_max import at_winner, pinned_loops
+from tkc.gradient.min_max import at_argmin, pinned_loops
 from tkc.ir import build
 from tkc.ir.build import apply, mul, select
 from tkc.ir.nodes import Expr, Reduce
@@ -22,8 +27,8 @@ def other_factors(node: Reduce) -> Expr:
     apart, is_apart = [], build.expr(False)
     for rank in (None, build.ONE):
         pins = pinned_loops(Reduce("max", node.loops, extremity, node.condition, rank))
-        is_it = build.all_of(test for pin in pins for test in (pin.found, apply("eq", pin.index, pin.winner)))
-        apart.append(select(is_it, 1, at_winner(pins, factor, 1)))
+        is_it = build.all_of(test for pin in pins for test in (pin.found, apply("eq", pin.index, pin.argmin)))
+        apart.append(select(is_it, 1, at_argmin(pins, factor, 1)))
         is_apart = build.either(is_apart, is_it)
     rest = replace(node, condition=build.all_of([node.condition, apply("not", is_apart)]))
     # A third zero or infinity leaves the product of the others what the first two make it.

@@ -1,4 +1,9 @@
-"""Reverse mode: the adjoint of a kernel is another kernel."""
+"""Reverse mode: the adjoint of a kernel is another kernel. Each read becomes an update of its array's cotangent.
+
+    y[i] = sum[k](x[i + k] * w[k])          dx[i + k] += dy[i] * w[k];  dw[k] += dy[i] * x[i + k]
+
+Precondition: the kernel is desugared, and has a float argument and a float result.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,7 @@ from tkc.gather.rewrite import gather
 from tkc.gradient.expressions import Contribution, contributions
 from tkc.gradient.flows import Flow
 from tkc.gradient.linear import Derivative, Linear, Scale
-from tkc.gradient.min_max import contest
+from tkc.gradient.min_max import tie_break
 from tkc.gradient.normalisers import normalisers
 from tkc.gradient.rules import varying_nodes
 from tkc.gradient.scans import reversed_scan
@@ -20,31 +25,25 @@ from tkc.ir.nodes import Array, Define, Expr, Kernel, Parameter, Scan, Statement
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.storage import tabulated
 from tkc.ir.types import INT
-from tkc.ir.walk import inputs_of, loops_of, substitute, without_dead_statements
-from tkc.prepare.desugar import desugar
-from tkc.prepare.inline import inline_large
+from tkc.ir.walk import inputs_of, loops_of, needed_for, substitute
 
 
-def adjoint(kernel: Kernel) -> Kernel | None:
-    """From the arguments and a cotangent for each float result, a gradient for each float argument."""
-    arguments, results = floats(kernel.arguments), floats(kernel.results)
-    if not arguments or not results:
-        return None
-    forward = inline_large(desugar(kernel))
-    names = Names(replace(kernel, statements=kernel.statements + forward.statements))
+def reverse_mode(kernel: Kernel) -> Derivative:
+    """A cotangent for each float result follows the arguments. The results are the float arguments' gradients."""
+    arguments, results, names = floats(kernel.arguments), floats(kernel.results), Names(kernel)
     cotangents = [names.array(f"d{result.name}", result.type, result.shape) for result in results]
     gradients = [names.array(f"d{argument.name}", argument.type, argument.shape) for argument in arguments]
 
     # The Hessian is symmetric, so an adjoint's gradient by the original's arguments is its tangent along the
     # cotangents. Only forward mode tells the zeros at a pole apart. The other arguments enter linearly.
     curved = len(results) if isinstance(kernel, Derivative) and kernel.gradients == kernel.results else 0
-    sweep = _Sweep(forward, names, _varying_arrays(forward, arguments[curved:]))
+    sweep = _Sweep(kernel, names, _varying_arrays(kernel, arguments[curved:]))
     if curved:
         directions = dict(zip(arguments[:curved], cotangents, strict=True))
-        sweep.statements += hessian_products(forward, names, directions, gradients[:curved])
+        sweep.statements += hessian_products(kernel, names, directions, gradients[:curved])
     for result, cotangent in zip(results, cotangents, strict=True):
         sweep.add_whole(result, _Cotangent(cotangent, tainted=False))
-    for statement in reversed(forward.statements):
+    for statement in reversed(kernel.statements):
         sweep.transpose(statement)
     for argument, gradient in zip(arguments[curved:], gradients[curved:], strict=True):
         sweep.accumulate(argument, gradient)
@@ -55,32 +54,37 @@ def adjoint(kernel: Kernel) -> Kernel | None:
         parameters=(*kernel.parameters, *map(Parameter, cotangents)),
         sizes=kernel.sizes,
         requirements=kernel.requirements,
-        statements=(*forward.statements, *sweep.statements),
+        statements=(*kernel.statements, *sweep.statements),
         results=tuple(gradients),
         gradients=tuple(gradients),
+        transposed=frozenset(statement.array for statement in sweep.statements),
     )
-    gathered = gather(without_dead_statements(derived), derived={statement.array for statement in sweep.statements})
-    # Definitions were renamed as they were made. Doing the rest last lets `gather` recognise the winners.
-    statements = (one if isinstance(one, Define) else unshadowed(one) for one in gathered.statements)
-    return replace(gathered, statements=tuple(statements))
+    return replace(derived, statements=tuple(needed_for(gradients, derived.statements)))
 
 
-def entry_adjoint(kernel: Kernel, result: Array) -> Kernel | None:
-    """The adjoint for a cotangent with one non-zero entry, whose value and position follow the arguments."""
+def gather_transposed(adjoint: Derivative) -> Kernel:
+    return gather(adjoint, derived=adjoint.transposed)
+
+
+def with_updates_unshadowed(adjoint: Kernel) -> Kernel:
+    """An update repeats the argmin that its loop came from, with the same index, so that `gather` can recognise it."""
+    statements = (one if isinstance(one, Define) else unshadowed(one) for one in adjoint.statements)
+    return replace(adjoint, statements=tuple(statements))
+
+
+def single_entry(kernel: Kernel, result: Array) -> Kernel | None:
+    """The kernel of one entry of a result that is defined from the arguments alone. Its position follows them."""
     statement = next(statement for statement in kernel.statements if statement.array == result)
-    arguments = set(kernel.arguments)
-    if not (isinstance(statement, Define) and result.shape and arguments.issuperset(inputs_of(statement))):
+    is_direct = set(inputs_of(statement)) <= set(kernel.arguments)
+    if not (isinstance(statement, Define) and is_direct and result.shape and result.type.is_float):
         return None
     names = Names(kernel)
     position = [names.array(f"{index.name}_at", INT, ()) for index in statement.indices]
     at = {index: build.read(array) for index, array in zip(statement.indices, position, strict=True)}
     entry = Define(replace(result, shape=()), (), substitute(statement.value, at))
     parameters = (*kernel.parameters, *map(Parameter, position))
-    derived = adjoint(replace(kernel, parameters=parameters, statements=(entry,), results=(entry.array,)))
-    if derived is None:
-        return None
-    parameters = (*kernel.parameters, derived.parameters[-1], *map(Parameter, position))
-    return replace(derived, name=f"{kernel.name}_vjp_{result.name}_entry", parameters=parameters)
+    name = f"{kernel.name}_entry"
+    return replace(kernel, name=name, parameters=parameters, statements=(entry,), results=(entry.array,))
 
 
 def _varying_arrays(kernel: Kernel, arguments: Iterable[Array]) -> set[Array]:
@@ -183,9 +187,9 @@ class _Sweep:
         if update.op == "sum":
             self.add_whole(update.previous, cotangent)
         else:
-            winners, axes = contest(update, self.names), self.names.axes(update.array)
-            self.statements += winners.statements
-            flow = flow.where(winners.wins)
-            existing = Flow(build.loops_over(update.array, axes), (winners.existing_wins(axes),), cotangent.at(axes))
+            ties, axes = tie_break(update, self.names), self.names.axes(update.array)
+            self.statements += ties.statements
+            flow = flow.where(ties.wins)
+            existing = Flow(build.loops_over(update.array, axes), (ties.existing_wins(axes),), cotangent.at(axes))
             self.add_parts([Contribution(build.read(update.previous, axes), existing)])
         self.add_parts(contributions(update.value, flow, self.varying, self.stored))

@@ -1,4 +1,9 @@
-"""The adjoint of a recurrence: the same recurrence on cotangents, in the other direction."""
+"""The adjoint of a recurrence: the same recurrence on cotangents, in the other direction.
+
+    h[t] = a[t] * h[pad(t - 1)] + x[t] scan t           dh[t] = dy[t] + a[pad(t + 1)] * dh[pad(t + 1)] scan -t
+
+Precondition: the scan reads itself at its indices plus literals, as every scan does, so the transpose can be gathered.
+"""
 
 from __future__ import annotations
 

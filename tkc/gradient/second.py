@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from tkc.gradient.linear import Gate, Linear, Scale, Step, is_harmless
-from tkc.gradient.min_max import at_winner, pinned_loops
+from tkc.gradient.min_max import at_argmin, pinned_loops
 from tkc.gradient.poles import Poles
 from tkc.gradient.rules import partials
 from tkc.gradient.tangents import TangentSweep
@@ -126,13 +126,13 @@ class _Motion(TangentSweep):
             case Select():
                 return build.select(node.condition, self.moves(node.then), self.moves(node.otherwise))
             case Reduce(op="min" | "max"):
-                return at_winner(pinned_loops(node), self.moves(node.body), False)
+                return at_argmin(pinned_loops(node), self.moves(node.body), False)
             case Reduce() if (term := self.moves(node.body)) is not build.FALSE:
                 return build.apply("ne", build.reduce("sum", node.loops, _mark(term, node), node.condition), 0)
         return build.FALSE
 
     def is_linear(self, node: Expr) -> bool:
-        """In the arguments, but for a constant term."""
+        """Whether the node is linear in the arguments, but for a constant term."""
         if node not in self.linear:
             self.linear[node] = not (node.type.is_float and reads_data(node)) or self._is_linear(node)
         return self.linear[node]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tkc.gradient.linear import Linear, Scale, Step, total
-from tkc.gradient.min_max import at_winner, contest, pinned_loops
+from tkc.gradient.min_max import at_argmin, pinned_loops, tie_break
 from tkc.gradient.products import other_factors
 from tkc.gradient.rules import partials, varying_nodes
 from tkc.ir import build
@@ -67,10 +67,10 @@ class TangentSweep:
         if update.previous in self.tainted:
             self.tainted.add(array)
         if update.op != "sum":
-            winners, axes = contest(update, self.names), self.names.axes(array)
-            kept = build.select(winners.existing_wins(axes), build.read(start, axes), 0)
-            start, condition = self.like(array, "_kept"), build.all_of([condition, winners.wins])
-            self.statements += [*winners.statements, Define(start, axes, kept)]
+            ties, axes = tie_break(update, self.names), self.names.axes(array)
+            kept = build.select(ties.existing_wins(axes), build.read(start, axes), 0)
+            start, condition = self.like(array, "_kept"), build.all_of([condition, ties.wins])
+            self.statements += [*ties.statements, Define(start, axes, kept)]
         if change:
             value = build.cast(change.value, start.type)
             self.statements.append(
@@ -99,7 +99,7 @@ class TangentSweep:
                 a, b = (done.get(branch, Linear(build.ZERO)) for branch in (node.then, node.otherwise))
                 return Linear(build.select(node.condition, a.value, b.value), a.tainted or b.tainted)
             case Reduce(op="min" | "max") if node.body in done:
-                return replace(done[node.body], value=at_winner(pinned_loops(node), done[node.body].value, 0))
+                return replace(done[node.body], value=at_argmin(pinned_loops(node), done[node.body].value, 0))
             case Reduce() if node.body in done:
                 term = done[node.body]
                 if node.op == "prod":

@@ -144,7 +144,8 @@ class Formulas:
             symbol, level = _INFIX[node.op]
             if level == POWER:
                 return Piece(f"{first.at(ATOM)}**{last.at(SIGN)}", level, type_)
-            return Piece(f"{first.at(level + (level == COMPARE))} {symbol} {last.at(level + 1)}", level, type_)
+            left = first.at(level + 1 if level == COMPARE else level)  # comparisons would chain
+            return Piece(f"{left} {symbol} {last.at(level + 1)}", level, type_)
         if node.op in ("neg", "not"):
             prefix, level = ("-", SIGN) if node.op == "neg" else ("not ", NOT)
             return Piece(prefix + first.at(level), level, type_)

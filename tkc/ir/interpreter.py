@@ -171,8 +171,8 @@ class _Evaluator:
         # The first NaN wins at every rank.
         rank = 0 if node.rank is None or np.isnan(terms).any() else self.value(node.rank, scope)
         if 0 <= rank < len(terms):
-            winner = _ranking(terms, node.op)[rank]
-            return terms[winner] if node.op in ("min", "max") else points[winner][node.loops[0].index]
+            argmin = _ranking(terms, node.op)[rank]
+            return terms[argmin] if node.op in ("min", "max") else points[argmin][node.loops[0].index]
         if node.type.is_float:
             return np.inf if node.op == "min" else -np.inf
         return {"min": HIGHEST, "max": LOWEST}.get(node.op, -1)

@@ -1,14 +1,15 @@
-"""Breaks a long line of `.tk` source at its loosest operators, and then inside its brackets."""
+"""Breaks a long line of source at its loosest operators, and then inside its brackets."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 WIDTH = 100
 INDENT = "    "
 # Loosest first. A line may end where one of these matches.
-_BREAKS = [
+BREAKS = [
     re.compile(pattern)
     for pattern in (
         "(?<=,) ",
@@ -20,7 +21,7 @@ _BREAKS = [
         " (?=[*/%])",
     )
 ]
-_DEPTH_STEPS = {"(": 1, "[": 1, ")": -1, "]": -1}
+_DEPTH_STEPS = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 
 
 def statement_lines(left: str, value: str, clauses: str = "") -> list[str]:
@@ -37,25 +38,29 @@ def statement_lines(left: str, value: str, clauses: str = "") -> list[str]:
     return [*lines[:-1], *(f"{line} \\" for line in continued), last]
 
 
-def broken(text: str, indent: str, width: int = WIDTH) -> list[str]:
+def broken(text: str, indent: str, width: int = WIDTH, breaks: Sequence[re.Pattern[str]] = BREAKS) -> list[str]:
     """Lines for `text`, which stands where a line may continue."""
     if len(indent + text) <= width:
         return [indent + text]
     depths = _depths(text)
-    for pattern in _BREAKS:
+    for pattern in breaks:
         if places := [found.start() for found in pattern.finditer(text) if depths[found.start()] == 0]:
             parts = [text[start + 1 : stop] for start, stop in pairwise([-1, *places, len(text)])]
-            return [line for row in _rows(parts, width - len(indent)) for line in broken(row, indent, width)]
-    return bracket_opened(text, indent, width)
+            return [line for row in _rows(parts, width - len(indent)) for line in broken(row, indent, width, breaks)]
+    return bracket_opened(text, indent, width, breaks)
 
 
-def bracket_opened(text: str, indent: str, width: int = WIDTH) -> list[str]:
+def bracket_opened(text: str, indent: str, width: int = WIDTH, breaks: Sequence[re.Pattern[str]] = BREAKS) -> list[str]:
     """With what the longest pair of brackets holds on lines of its own, if `text` is too long."""
     edges = [place for place, pair in enumerate(pairwise(_depths(text))) if pair in ((0, 1), (1, 0))]
     start, stop = max(zip(edges[::2], edges[1::2], strict=True), key=lambda pair: pair[1] - pair[0], default=(0, 0))
     if len(indent + text) <= width or stop - start < 2:
         return [indent + text]
-    return [indent + text[: start + 1], *broken(text[start + 1 : stop], indent + INDENT, width), indent + text[stop:]]
+    return [
+        indent + text[: start + 1],
+        *broken(text[start + 1 : stop], indent + INDENT, width, breaks),
+        indent + text[stop:],
+    ]
 
 
 def _depths(text: str) -> list[int]:

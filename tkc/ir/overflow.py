@@ -66,7 +66,9 @@ class Magnitudes:
                 multiplies = isinstance(node, Apply) and node.op in _PRODUCTS
                 size = min(reduce(lambda a, b: a * b if multiplies else a + b, sizes), LARGEST)
                 risk = max(risks)
-            self._estimates[node] = size, max(risk, Risk((size >= _HARMLESS) + (size >= LARGEST)))
+            if size >= _HARMLESS:
+                risk = max(risk, Risk.TESTABLE if size < LARGEST else Risk.UNKNOWN)
+            self._estimates[node] = size, risk
         return self._estimates[node]
 
     def risk(self, node: Expr) -> Risk:

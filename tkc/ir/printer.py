@@ -200,7 +200,8 @@ class _KernelPrinter:
             return bracket_opened(declaration + ("" if is_zero else f" = {value.text}"), INDENT), []
         clauses = f"where {plain.binder(walk.loops_of(statement), build.TRUE)}" if statement.indices else ""
         if isinstance(statement, Scan):
-            clauses += " scan " + ", ".join("-" * back + self._name(index) for index, back in statement.order)
+            order = (("-" if backwards else "") + self._name(index) for index, backwards in statement.order)
+            clauses += " scan " + ", ".join(order)
         inferred = Type(value.type.kind, Precision.CALL) if value.type.is_weak else value.type
         needs_declaration = inferred != array.type or isinstance(statement, Scan)
         lines = statement_lines(f"{plain.element(array, statement.indices)} =", value.text, clauses)
@@ -223,5 +224,5 @@ class _KernelPrinter:
 def _docstring(doc: str) -> Iterator[str]:
     if doc:
         quotes = '"""' if '"""' not in doc else "'''"
-        padding = " " * doc.endswith((quotes[0], "\\"))
+        padding = " " if doc.endswith((quotes[0], "\\")) else ""
         yield from (quotes + doc.replace(quotes, "\\" + "\\".join(quotes)) + padding + quotes).split("\n")

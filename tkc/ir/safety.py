@@ -52,6 +52,6 @@ def _facts(condition: Expr) -> tuple[Expr, ...]:
         if not any(child.type.is_float for child in test.children):
             facts.append(part)
         match part:
-            case Apply(op="ge", args=(Reduce(op="argmin" | "argmax", loops=(loop,)) as winner, build.ZERO)):
-                facts += build.conjuncts(build.within(winner, loop.start, loop.stop))
+            case Apply(op="ge", args=(Reduce(op="argmin" | "argmax", loops=(loop,)) as argmin, build.ZERO)):
+                facts += build.conjuncts(build.within(argmin, loop.start, loop.stop))
     return tuple(facts)

@@ -74,27 +74,27 @@ class InvalidKernel(Exception):
 def verify_kernel(kernel: Kernel) -> None:
     """Raises `InvalidKernel` for the first rule that is broken, and says where."""
     verifier = _Verifier()
-    with _place(f"kernel `{kernel.name}`, signature"):
+    with place(f"kernel `{kernel.name}`, signature"):
         verifier.signature(kernel)
     for number, statement in enumerate(kernel.statements, 1):
-        with _place(f"kernel `{kernel.name}`, statement {number} (`{statement.array.name}`)"):
+        with place(f"kernel `{kernel.name}`, statement {number} (`{statement.array.name}`)"):
             verifier.statement(statement)
-    with _place(f"kernel `{kernel.name}`, results"):
+    with place(f"kernel `{kernel.name}`, results"):
         written = {statement.array for statement in kernel.statements}
-        _require(len(set(kernel.results)) == len(kernel.results), "a result is repeated")
+        require(len(set(kernel.results)) == len(kernel.results), "a result is repeated")
         for result in kernel.results:
-            _require(result in written, f"no statement writes `{result.name}`")
+            require(result in written, f"no statement writes `{result.name}`")
 
 
 @contextmanager
-def _place(words: str) -> Iterator[None]:
+def place(words: str) -> Iterator[None]:
     try:
         yield
     except InvalidKernel as error:
         raise InvalidKernel(f"{words}: {error}") from None
 
 
-def _require(holds: object, otherwise: str) -> None:
+def require(holds: object, otherwise: str) -> None:
     if not holds:
         raise InvalidKernel(otherwise)
 
@@ -123,9 +123,9 @@ class _Verifier:
         arguments = {array.name: array for array in kernel.arguments}
         self.sizes = {array.name for array in kernel.arguments if array.type == INT and not array.shape}
         for source in kernel.sizes:
-            _require(source.name not in {*self.sizes, *arguments}, f"the size `{source.name}` has a name that is taken")
+            require(source.name not in {*self.sizes, *arguments}, f"the size `{source.name}` has a name that is taken")
             rank = len(arguments[source.parameter].shape) if source.parameter in arguments else 0
-            _require(0 <= source.axis < rank and source.scale, f"the size `{source.name}` has no axis as its source")
+            require(0 <= source.axis < rank and source.scale, f"the size `{source.name}` has no axis as its source")
             self.sizes.add(source.name)
         for array in kernel.arguments:
             self.declare(array)
@@ -136,34 +136,34 @@ class _Verifier:
         self.of_sizes(requirement.condition, BOOL, "a requirement")
         for value in requirement.values:
             self.of_sizes(value, INT, "a value of a requirement")
-        _require(requirement.error in ("ValueError", "IndexError"), f"a requirement raises {requirement.error}")
+        require(requirement.error in ("ValueError", "IndexError"), f"a requirement raises {requirement.error}")
         fields = sum(field is not None for _, field, _, _ in Formatter().parse(requirement.message))
-        _require(fields == len(requirement.values), f"{requirement.message!r} needs one value for each field")
+        require(fields == len(requirement.values), f"{requirement.message!r} needs one value for each field")
 
     def of_sizes(self, value: Expr, type_: Type, what: str) -> None:
-        _require(not walk.reads_data(value) and not value.free, f"{what} is not made of sizes and literals")
+        require(not walk.reads_data(value) and not value.free, f"{what} is not made of sizes and literals")
         self.expressions([value])
         _require_type(value, type_, what)
 
     def declare(self, array: Array) -> None:
-        _require(array.name not in self.arrays, f"`{array.name}` is assigned twice")
-        _require(not array.type.is_weak, f"`{array.name}` has a weak type")
+        require(array.name not in self.arrays, f"`{array.name}` is assigned twice")
+        require(not array.type.is_weak, f"`{array.name}` has a weak type")
         for extent in array.shape:
             self.of_sizes(extent, INT, f"an extent of `{array.name}`")
         self.arrays[array.name] = array
 
     def require_written(self, array: Array) -> None:
-        _require(array.name in self.arrays, f"`{array.name}` is read before it is written")
-        _require(self.arrays[array.name] == array, f"`{array.name}` is read with another type or shape than it has")
+        require(array.name in self.arrays, f"`{array.name}` is read before it is written")
+        require(self.arrays[array.name] == array, f"`{array.name}` is read with another type or shape than it has")
 
     def statement(self, statement: Statement) -> None:
         array = statement.array
-        _require(array.name not in self.sizes, f"`{array.name}` is also a size")
+        require(array.name not in self.sizes, f"`{array.name}` is also a size")
         if isinstance(statement, Update):
             self.update(statement)
             inside = [statement.condition, *statement.subscripts, statement.value]
         else:
-            _require(len(statement.indices) == len(array.shape), "it needs one index for each axis")
+            require(len(statement.indices) == len(array.shape), "it needs one index for each axis")
             inside = [statement.value]
         self.declare(array)
         loops, roots = walk.loops_of(statement), walk.expressions(statement)
@@ -176,14 +176,14 @@ class _Verifier:
         if isinstance(statement, Scan):
             _verify_order(statement, self_reads)
         else:
-            _require(not self_reads, "it reads its own array, but is no scan")
+            require(not self_reads, "it reads its own array, but is no scan")
 
     def update(self, update: Update) -> None:
         array, previous = update.array, update.previous
         self.require_written(previous)
         is_alike = (array.type, array.shape) == (previous.type, previous.shape)
-        _require(is_alike, f"it continues `{previous.name}`, which has another type or shape")
-        _require(update.op in ("sum", "min", "max"), f"`{update.op}` is no kind of update")
+        require(is_alike, f"it continues `{previous.name}`, which has another type or shape")
+        require(update.op in ("sum", "min", "max"), f"`{update.op}` is no kind of update")
         _verify_terms(update.op, array.type)
         _verify_subscripts(array, update.subscripts)
         _require_type(update.condition, BOOL, "the condition")
@@ -210,14 +210,14 @@ class _Verifier:
     def expression(self, node: Expr) -> None:
         match node:
             case Const():
-                _require(build.const(node.value).type.kind is node.type.kind, f"{node.value!r} is of another kind")
+                require(build.const(node.value).type.kind is node.type.kind, f"{node.value!r} is of another kind")
             case Size():
-                _require(node.name in self.sizes, f"the size `{node.name}` is not in the signature")
+                require(node.name in self.sizes, f"the size `{node.name}` is not in the signature")
             case Read():
                 self.require_written(node.array)
                 _verify_subscripts(node.array, node.subscripts)
             case Apply(op="cast"):
-                _require(len(node.args) == 1, "`cast` takes one operand")
+                require(len(node.args) == 1, "`cast` takes one operand")
             case Apply():
                 _verify_operation(node)
             case Select():
@@ -226,41 +226,41 @@ class _Verifier:
             case Reduce():
                 self.reducer(node)
             case _:
-                _require(isinstance(node, Index), f"{type(node).__name__} is no kind of expression")
+                require(isinstance(node, Index), f"{type(node).__name__} is no kind of expression")
 
     def reducer(self, node: Reduce) -> None:
-        _require(node.op in _TERM_KINDS, f"`{node.op}` is no reducer")
-        _require(node.loops, f"`{node.op}` has no loop")
-        _require(len(node.loops) == 1 or not node.op.startswith("arg"), f"`{node.op}` has several loops")
+        require(node.op in _TERM_KINDS, f"`{node.op}` is no reducer")
+        require(node.loops, f"`{node.op}` has no loop")
+        require(len(node.loops) == 1 or not node.op.startswith("arg"), f"`{node.op}` has several loops")
         _verify_terms(node.op, node.body.type)
         _require_type(node.condition, BOOL, "a filter")
         self.binder(node.loops, [node.condition, node.body])
         if node.rank:
-            _require(node.op.endswith(("min", "max")), f"`{node.op}` has a rank")
+            require(node.op.endswith(("min", "max")), f"`{node.op}` has a rank")
             _require_type(node.rank, INT, "a rank")
             _require_none(node.rank.free & {loop.index for loop in node.loops}, "is used in its own reducer's rank")
 
 
 def _verify_terms(op: str, type_: Type) -> None:
     lowest, highest = _TERM_KINDS[op]
-    _require(lowest <= type_.kind <= highest, f"`{op}` does not take terms of the type {_shown(type_)}")
+    require(lowest <= type_.kind <= highest, f"`{op}` does not take terms of the type {_shown(type_)}")
 
 
 def _verify_subscripts(array: Array, subscripts: Sequence[Expr]) -> None:
-    _require(len(subscripts) == len(array.shape), f"`{array.name}` needs one subscript for each axis")
+    require(len(subscripts) == len(array.shape), f"`{array.name}` needs one subscript for each axis")
     for subscript in subscripts:
         _require_type(subscript, INT, f"a subscript of `{array.name}`")
 
 
 def _verify_operation(node: Apply) -> None:
-    _require(node.op in PRIMITIVES, f"`{node.op}` is no operation")
+    require(node.op in PRIMITIVES, f"`{node.op}` is no operation")
     row, operands = PRIMITIVES[node.op], node.args
-    _require(len(operands) == row.arity, f"`{node.op}` has {len(operands)} operands, not {row.arity}")
+    require(len(operands) == row.arity, f"`{node.op}` has {len(operands)} operands, not {row.arity}")
     if node.op == "powi":
-        _require(isinstance(operands[1], Const) and operands[1].type == INT, "`powi` needs an integer literal")
+        require(isinstance(operands[1], Const) and operands[1].type == INT, "`powi` needs an integer literal")
         operands = operands[:1]
     common = promote(*(operand.type for operand in operands), at_least=row.lowest)
-    _require(common.kind <= row.highest, f"`{node.op}` does not take the type {_shown(common)}")
+    require(common.kind <= row.highest, f"`{node.op}` does not take the type {_shown(common)}")
     for operand in operands:
         stays_real = row.mixed and operand.type.kind is Kind.REAL
         _require_type(operand, common.with_kind(Kind.REAL) if stays_real else common, f"an operand of `{node.op}`")
@@ -270,7 +270,7 @@ def _verify_operation(node: Apply) -> None:
 def _verify_order(scan: Scan, self_reads: Sequence[Read]) -> None:
     scanned = [index for index, _ in scan.order]
     is_subset = len(set(scanned)) == len(scanned) and set(scanned) <= set(scan.indices)
-    _require(scanned and is_subset, "its order must list some of its indices, each once")
+    require(scanned and is_subset, "its order must list some of its indices, each once")
     for read in self_reads:
         steps = []
         for index, backwards in scan.order:
@@ -278,4 +278,4 @@ def _verify_order(scan: Scan, self_reads: Sequence[Read]) -> None:
             if not isinstance(step, Const):
                 raise InvalidKernel(f"it reads itself at other than `{index.name}` plus a literal")
             steps.append(-step.value.real if backwards else step.value.real)
-        _require(steps < [0] * len(steps), "it reads an entry of its own that is not yet computed")
+        require(steps < [0] * len(steps), "it reads an entry of its own that is not yet computed")

@@ -12,13 +12,16 @@ temporaries that will be inlined have been, since that brings products and addit
 
 from __future__ import annotations
 
+from functools import partial
+
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Expr, Statement
+from tkc.ir.nodes import Apply, Expr
 from tkc.ir.walk import map_expressions, rewrite
+from tkc.parallel.program import Phases
 
 
-def with_exact_differences(statement: Statement) -> Statement:
-    return map_expressions(statement, lambda root: rewrite(root, _exact))
+def exact_differences(phases: Phases) -> Phases:
+    return phases.with_statements(map_expressions(one, partial(rewrite, rule=_exact)) for one in phases.statements)
 
 
 def _exact(node: Expr) -> Expr:

@@ -1,44 +1,35 @@
-"""Groups statements into loop nests, and says which loops of each are parallel.
+"""Joins the loop nests of definitions that read each other's rows, or share a reducer or a stream of data.
 
     for r: m[r] = max[n](x[r, n])               for r:
     for r, n: y[r, n] = x[r, n] - m[r]              m[r] = max[n](x[r, n])
                                                     for n: y[r, n] = x[r, n] - m[r]
 
-Preconditions: a definition joins a nest that comes no earlier than its inputs, and reads that nest's arrays only at the
-entries that the same iteration writes. No arithmetic changes, except that a sum which is not `ordered` may run
-backwards, and that an update's loops which neither move its destination nor occur in its filter become a reducer.
+Precondition: a definition joins a nest that comes no earlier than its inputs, and reads that nest's arrays only at the
+entries that the same iteration writes. No arithmetic changes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from tkc.ir import build
-from tkc.ir.affine import simplify_int
 from tkc.ir.canonical import LoopNames
-from tkc.ir.nodes import Array, Define, Expr, Index, Loop, Read, Reduce, Scan, Statement, Update
-from tkc.ir.scopes import bounds_read_data, is_entered, is_rectangular, length, outer_indices
-from tkc.ir.walk import expressions, fresh_name, inputs_of, loops_of, map_expressions, nodes, rewrite, substitute
-from tkc.prepare.hoist import value_of_winner
+from tkc.ir.nodes import Array, Define, Expr, Index, Read, Reduce, Statement
+from tkc.ir.walk import fresh_name, inputs_of, loops_of, nodes
+from tkc.parallel.loops import common_indices, nest_of
+from tkc.parallel.program import LoopNest, Program, statements_of
+from tkc.prepare.hoist import extremum_of
 
 _MOST_FUSED = 12  # statements in a nest
 _LOOK_BACK = 8  # nests
 
 
-@dataclass(frozen=True)
-class LoopNest:
-    """Each iteration of `parallel` writes its own elements, and reads none that another writes.
-
-    Several statements are all definitions. Each has the indices of `parallel` and may have more of its
-    own, and reads an earlier one only at that one's indices.
-    """
-
-    parallel: tuple[Loop, ...]
-    statements: tuple[Statement, ...]
+def fuse(program: Program) -> Program:
+    forward, backward = (_fused(statements_of(nests)) for nests in (program.forward, program.backward))
+    return replace(program, forward=forward, backward=backward)
 
 
-def fuse(statements: Sequence[Statement]) -> list[LoopNest]:
+def _fused(statements: Sequence[Statement]) -> tuple[LoopNest, ...]:
     groups: list[list[Statement]] = []
     home: dict[Array, int] = {}
     for statement in statements:
@@ -51,7 +42,7 @@ def fuse(statements: Sequence[Statement]) -> list[LoopNest]:
             place = len(groups)
             groups.append([statement])
         home[statement.array] = place
-    return [_nest(group) for group in groups]
+    return tuple(map(nest_of, groups))
 
 
 def _joined(group: Sequence[Statement], statement: Define) -> Define | None:
@@ -96,12 +87,8 @@ def _index_names(
     return names if are_distinct and extents_agree else None
 
 
-def _common_indices(members: Sequence[Define]) -> set[Index]:
-    return set(members[0].indices).intersection(*(member.indices for member in members))
-
-
 def _is_legal(members: Sequence[Define]) -> bool:
-    common, indices = _common_indices(members), {member.array: set(member.indices) for member in members}
+    common, indices = common_indices(members), {member.array: set(member.indices) for member in members}
     if not common and any(indices.values()):
         return False
     return all(
@@ -113,8 +100,8 @@ def _is_legal(members: Sequence[Define]) -> bool:
 
 
 def _shares_work(statement: Define, members: Sequence[Define], values: Sequence[Expr]) -> bool:
-    """Whether it needs a reducer, or streams an array, that the others do too."""
-    common = _common_indices([*members, statement])
+    """Whether the statement needs a reducer, or streams an array, that the others do too."""
+    common = common_indices([*members, statement])
     order = [index for index in statement.indices if index in common]
     if any([index for index in member.indices if index in common] != order for member in members):
         return False
@@ -129,57 +116,4 @@ def _shares_work(statement: Define, members: Sequence[Define], values: Sequence[
 
 
 def _work_of(node: Expr) -> Expr:
-    return value_of_winner(node) if isinstance(node, Reduce) else node
-
-
-def _nest(group: Sequence[Statement]) -> LoopNest:
-    first = group[0]
-    if isinstance(first, Update):
-        first = _with_idle_loops_summed(first)
-        group = [first]
-        parallel = [loop for loop in first.loops if loop.index in first.subscripts and is_rectangular(loop)]
-    elif isinstance(first, Scan):
-        parallel = [loop for loop in loops_of(first) if loop.index in set(_independent_indices(first))]
-    else:
-        common = _common_indices([member for member in group if isinstance(member, Define)])
-        parallel = [loop for loop in loops_of(first) if loop.index in common]
-    names = LoopNames(loop.index for statement in group for loop in loops_of(statement))
-
-    def finished(root: Expr) -> Expr:
-        return names.renamed(rewrite(root, _counted_from_the_end), {})
-
-    return LoopNest(tuple(parallel), tuple(map_expressions(statement, finished) for statement in group))
-
-
-def _counted_from_the_end(node: Expr) -> Expr:
-    """A sum over `j:N` runs backwards from N, so that all rows meet the same terms at the same step."""
-    if not isinstance(node, Reduce) or node.op != "sum" or node.ordered or len(node.loops) > 1:
-        return node
-    (loop,) = node.loops
-    if not loop.start.free or loop.stop.free or bounds_read_data(loop):
-        return node
-    index = {loop.index: simplify_int(build.sub(build.sub(loop.stop, 1), loop.index))}
-    body, condition = substitute(node.body, index), substitute(node.condition, index)
-    return build.reduce("sum", [Loop(loop.index, build.ZERO, length(loop))], body, condition)
-
-
-def _independent_indices(scan: Scan) -> Iterator[Index]:
-    """Those along which the scan reads only its own sequence."""
-    own = [node for node in nodes(*expressions(scan)) if isinstance(node, Read) and node.array == scan.array]
-    for axis, index in enumerate(scan.indices):
-        if index not in dict(scan.order) and all(read.subscripts[axis] is index for read in own):
-            yield index
-
-
-def _with_idle_loops_summed(update: Update) -> Update:
-    """Loops that do not move the destination become a reducer, so that memory is updated once for all of them."""
-    moving = frozenset().union(*(subscript.free for subscript in update.subscripts), *map(outer_indices, update.loops))
-    idle = [loop for loop in update.loops if loop.index not in moving and is_rectangular(loop)]
-    if not idle or any(loop.index in update.condition.free for loop in idle):
-        return update
-    return replace(
-        update,
-        loops=tuple(loop for loop in update.loops if loop not in idle),
-        value=build.reduce(update.op, idle, update.value),
-        condition=build.all_of([*map(is_entered, idle), update.condition]),
-    )
+    return extremum_of(node) if isinstance(node, Reduce) else node

@@ -1,11 +1,11 @@
-"""Finds the sizes along which a call can be cut into smaller calls, and how their results merge.
+"""Finds the sizes along which a call can be split into shards, and how the shards' results merge.
 
-    y[i] = tanh(sum[j](a[i, j]))    over M:   partial[i] = sum[j](a[i, j])    in each chunk, and merged by sum
+    y[i] = tanh(sum[j](a[i, j]))    over M:   partial[i] = sum[j](a[i, j])    in each shard, and merged by sum
                                     after M:  y[i] = tanh(partial[i])
 
 Precondition: the size is used only as the whole range of one loop at a time, whose index is used only as the subscript
-of axes of that size. Merging then only reorders a sum, and keeps the first winner of a `min` or `max`. A `logsumexp` is
-merged, and passed on, as its shift and its rest, since a chunk's rounded value would lose the number of its terms.
+of axes of that size. Merging then only reorders a sum, and keeps the argmin of a `min` or `max`. A `logsumexp` is
+merged, and passed on, as its shift and its rest, since a shard's rounded value would lose the number of its terms.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharding:
-    """`axes` has the arguments and results that are cut. The other results merge, by the reducer in `merges`.
+    """`axes` has the arguments and results that are split. The other results merge, by the reducer in `merges`.
     A result that merges as `logsumexp` is a rest, and the one before it, which merges as `shift`, is its shift.
 
     Where work follows the reducers, `stages` has a kernel for their states and one for that work.
@@ -77,45 +77,45 @@ def find_shardings(kernel: Kernel) -> list[Sharding]:
 
 
 def _free_sizes(kernel: Kernel) -> list[Size]:
-    """Those that an axis binds and no requirement tests."""
+    """The sizes that an axis binds and no requirement tests."""
     required = _sizes_in(requirement.condition for requirement in kernel.requirements)
     return [size for size in dict.fromkeys(Size(source.name) for source in kernel.sizes) if size not in required]
 
 
 def _plain_sharding(kernel: Kernel, size: Size) -> Sharding | None:
-    """A direct cut whose results merge as they are."""
+    """A direct sharding whose results merge as they are."""
     sharding = _direct_sharding(kernel, size)
     return sharding if sharding and "logsumexp" not in sharding.merges.values() else None
 
 
 def masked(kernel: Kernel, shardings: Iterable[Sharding]) -> Kernel | None:
-    """The kernel with a further argument for each result that merges by min or max: the entries that a chunk has won.
+    """The kernel with a further argument for each result that merges by min or max: the entries that a shard gives.
 
-    A cotangent of zero would not do for the others, since a losing term adds nothing even where it is infinite.
+    A cotangent of zero would not do for the others, since any other term adds nothing even where it is infinite.
     """
     extrema = {name for sharding in shardings for name, op in sharding.merges.items() if op in ("min", "max")}
     taken = kernel.names
     masks = {}
     for result in (result for result in kernel.results if result.name in extrema):
-        masks[result] = Array(fresh_name("won", taken), BOOL, result.shape)
+        masks[result] = Array(fresh_name("mask", taken), BOOL, result.shape)
         taken.add(masks[result].name)
 
     def mask(statement: Statement) -> Statement:
         if statement.array not in masks:
             return statement
         if isinstance(statement, Update):
-            won = Read(masks[statement.array], statement.subscripts, statement.checked)
-            return replace(statement, condition=build.all_of([statement.condition, won]))
+            mask_at = Read(masks[statement.array], statement.subscripts, statement.checked)
+            return replace(statement, condition=build.all_of([statement.condition, mask_at]))
         root = statement.value
         assert isinstance(root, Reduce)
-        won = Read(masks[statement.array], statement.indices)
-        return replace(statement, value=replace(root, condition=build.all_of([won, root.condition])))
+        mask_at = Read(masks[statement.array], statement.indices)
+        return replace(statement, value=replace(root, condition=build.all_of([mask_at, root.condition])))
 
     if not masks:
         return None
     parameters = (*kernel.parameters, *map(Parameter, masks.values()))
     statements = tuple(map(mask, kernel.statements))
-    return replace(kernel, name=f"{kernel.name}_won", doc="", parameters=parameters, statements=statements)
+    return replace(kernel, name=f"{kernel.name}_masked", doc="", parameters=parameters, statements=statements)
 
 
 def _sizes_in(values: Iterable[Expr]) -> list[Size]:
@@ -152,12 +152,12 @@ def _is_local_under(loops: Iterable[Loop], values: Iterable[Expr], size: Size) -
 
 
 def _merges(op: str, loops: tuple[Loop, ...], size: Size) -> bool:
-    """Ties go to the first term in row-major order, which is in the first chunk only for the outermost loop."""
+    """Ties go to the first term in row-major order, which is in the first shard only for the outermost loop."""
     return op in _MERGEABLE and any(_spans(loop, size) for loop in (loops if op == "sum" else loops[:1]))
 
 
 def _direct_sharding(kernel: Kernel, size: Size) -> Sharding | None:
-    """A cut whose chunks are calls of the kernel itself: no statement reads what needs a merge."""
+    """A sharding whose shards are calls of the kernel itself: no statement reads what needs a merge."""
     for array in kernel.arrays:
         if array.shape.count(size) > 1 or size in _sizes_in(extent for extent in array.shape if extent is not size):
             return None
@@ -171,7 +171,7 @@ def _direct_sharding(kernel: Kernel, size: Size) -> Sharding | None:
             values = [statement.value, statement.condition, Read(statement.array, statement.subscripts)]
             if size not in statement.array.shape and _merges(statement.op, loops, size):
                 op, fill = statement.op, fills.get(statement.previous)
-                if not isinstance(fill, Const) or (op == "sum" and fill.value != 0):  # every chunk starts from it
+                if not isinstance(fill, Const) or (op == "sum" and fill.value != 0):  # every shard starts from it
                     return None
         else:
             values = [root := statement.value]
@@ -180,7 +180,8 @@ def _direct_sharding(kernel: Kernel, size: Size) -> Sharding | None:
                     return None
                 op, loops, values = root.op, (*root.loops, *loops), [root.body, root.condition]
         spanning = sum(_spans(loop, size) for loop in loops)
-        if spanning != (op is not None) + (size in statement.array.shape) or spanning > 1:
+        is_merged, is_split = op is not None, size in statement.array.shape
+        if (is_merged and is_split) or spanning != (1 if is_merged or is_split else 0):
             return None
         if not _is_local_under(loops, values, size):
             return None
@@ -193,7 +194,7 @@ def _direct_sharding(kernel: Kernel, size: Size) -> Sharding | None:
 
 
 def _exposed_reducers(value: Expr) -> Iterator[Reduce]:
-    """Those that no condition and no other reducer encloses."""
+    """The reducers that no condition and no other reducer encloses."""
     parts = reachable([value], lambda node: node.args if isinstance(node, Apply) else ())
     return (node for node in parts if isinstance(node, Reduce))
 
@@ -255,14 +256,14 @@ def _staged_sharding(kernel: Kernel, size: Size) -> Sharding | None:
     still_sharded = size in _sizes_in(extent for array in later.arrays for extent in array.shape)
     if not all(
         any(sharding.size == size.name for sharding in stage.shardings)
-        for stage in (before, after)[: 1 + still_sharded]
+        for stage in ((before, after) if still_sharded else (before,))
     ):
         return None
     return Sharding(size.name, _axes(arguments, size), {}, (before, after))
 
 
 def _in_parts(kernel: Kernel, parts: Mapping[Array, StoredParts]) -> Stage:
-    """The kernel and its direct cuts, with a shift and a rest in place of each of those results."""
+    """The kernel and its direct shardings, with a shift and a rest in place of each of those results."""
     results = tuple(one for result in kernel.results for one in (parts[result][:2] if result in parts else [result]))
     shardings = []
     for sharding in filter(None, (_direct_sharding(kernel, size) for size in _free_sizes(kernel))):
@@ -300,9 +301,10 @@ def _stage(name: str, arguments: list[Array], statements: list[Statement], resul
 
 
 def has_terms(kernel: Kernel, shardings: Iterable[Sharding]) -> Kernel | None:
-    """The contested results that a filter or an inner range may leave without terms, with 0 for every term.
+    """Tells a shard of a `min` or `max` that has no terms from one whose best term is infinite.
 
-    An update needs none: its existing value wins a tie, and every piece starts from that.
+    The kernel has the results that a filter or an inner range may leave without terms, with 0 for every term.
+    An update needs none: its existing value wins a tie, and every shard starts from that.
     """
     extrema = {name for sharding in shardings for name, op in sharding.merges.items() if op in ("min", "max")}
 

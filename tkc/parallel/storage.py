@@ -1,22 +1,23 @@
-"""Decides what is stored: cheap temporaries are recomputed where read, and winners are found with their values.
+"""The passes that decide what a program stores, and what it recomputes or overwrites.
 
-    t[i] = a[i] * b[i];  y[i] = exp(t[i])                   y[i] = exp(a[i] * b[i])
-    y = min[i](x[i]);  later, at = argmin[i](x[i])          both in one pass
+    store_repeated      as in `prepare/hoist.py`, for the reducers that differentiating has made
+    inline_cheap        t[i] = a[i] * b[i];  y[i] = exp(t[i])           y[i] = exp(a[i] * b[i])
+    update_in_place     y = x after y[at[i]] += v[i]                    copy = x;  copy[at[i]] += v[i]
 
 Preconditions: a temporary is inlined whole, with its conversions, and in all its readers or in none, so that they agree
-on its bits. No read of it is checked, and its own checks do not move under a condition. A search joins a `min` or `max`
-with the same terms, filter, rank and extents. An update overwrites an array only if nothing else reads that.
+on its bits. No read of it is checked, and its own checks do not move under a condition. An update overwrites an array
+only if nothing else reads that.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import NamedTuple
 
 from tkc.ir import build
-from tkc.ir.canonical import canonical, free_in_order
 from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Read, Reduce, Select, Statement, Update
 from tkc.ir.primitives import PRIMITIVES
 from tkc.ir.scopes import unshadowed
@@ -27,25 +28,27 @@ from tkc.ir.walk import (
     inputs_of,
     loops_of,
     map_expressions,
+    needed_for,
     nodes,
     reachable,
     rewrite,
     substitute,
 )
-from tkc.prepare.hoist import value_of_winner
+from tkc.parallel.program import Phases
+from tkc.prepare.hoist import Hoister
 
 _MOST_RECOMPUTED = 120  # additions; reading and writing an array costs about as much
 _LARGEST_INLINED = 300  # nodes; without a limit, a chain of n statements takes n * n steps to inline
 
 
-def with_arrays_renamed(statement: Statement, new: Mapping[Array, Array]) -> Statement:
-    def rule(node: Expr) -> Expr:
-        return replace(node, array=new[node.array]) if isinstance(node, Read) and node.array in new else node
+def store_repeated(phases: Phases) -> Phases:
+    hoister = Hoister(phases.kernel, phases.names, only_repeated=True)
+    forward = tuple(hoister.hoisted(phases.forward))
+    return replace(phases, forward=forward, backward=tuple(hoister.hoisted(phases.backward)))
 
-    statement = map_expressions(statement, lambda root: rewrite(root, rule))
-    if isinstance(statement, Update):
-        statement = replace(statement, previous=new.get(statement.previous, statement.previous))
-    return replace(statement, array=new.get(statement.array, statement.array))
+
+def drop_unused(phases: Phases) -> Phases:
+    return phases.with_statements(needed_for(phases.slots, phases.statements))
 
 
 def cost_of(value: Expr) -> int:
@@ -99,8 +102,9 @@ def _is_worth_inlining(statement: Define, uses: Sequence[_Use]) -> bool:
     return len({(use.reader, use.read) for use in uses}) == 1 or cost_of(statement.value) <= _MOST_RECOMPUTED
 
 
-def with_cheap_temporaries_inlined(statements: Sequence[Statement], kept: Container[Array]) -> list[Statement]:
+def inline_cheap(phases: Phases) -> Phases:
     """A temporary without a reducer goes into its readers, unless one of them would compute an entry many times."""
+    statements, kept = phases.statements, phases.slots
     uses: dict[Array, list[_Use]] = defaultdict(list)
     for statement in statements:
         for use in _uses_in(statement):
@@ -121,74 +125,13 @@ def with_cheap_temporaries_inlined(statements: Sequence[Statement], kept: Contai
             inlined[statement.array] = statement
         else:
             result.append(statement)
-    return result
+    return phases.with_statements(result)
 
 
-def _nested(node: Reduce) -> Reduce:
-    """A minimum over several indices as a minimum of minima."""
-    if len(node.loops) == 1 or node.condition is not build.TRUE or node.rank:
-        return node
-    return replace(node, loops=node.loops[:1], body=_nested(replace(node, loops=node.loops[1:])))
-
-
-def with_winners_beside_values(
-    forward: Sequence[Statement], backward: Sequence[Statement]
-) -> tuple[list[Statement], list[Statement]]:
-    """Move to the forward pass each search for a winner whose value it finds anyway."""
-    searches = _searches(backward)
-    ahead: dict[Array, Statement] = {}
-    for statement in forward:
-        ahead[statement.array] = statement
-        if not isinstance(statement, Define) or not (value := _whole_reducer(statement, "min", "max")):
-            continue
-        value = _nested(value)
-        search = searches.get((canonical(value), _extents(statement, value)))
-        if search and search.array not in ahead and (written := _whole_reducer(search, "argmin", "argmax")):
-            names = dict(zip(free_in_order(written), free_in_order(value), strict=True))
-            winner = substitute(written, names, frozenset(statement.indices))
-            assert isinstance(winner, Reduce)
-            ahead[statement.array] = replace(statement, value=value_of_winner(winner))
-            ahead[search.array] = Define(search.array, tuple(names[index] for index in search.indices), winner)
-            ahead |= _followers(search, backward)
-    return list(ahead.values()), [statement for statement in backward if statement.array not in ahead]
-
-
-def _followers(search: Define, statements: Sequence[Statement]) -> dict[Array, Statement]:
-    """The searches within the winning row, whose terms are then still at hand."""
-    known, found = {search.array, *inputs_of(search)}, dict[Array, Statement]()
-    for one in (one for one in statements if isinstance(one, Define) and one is not search):
-        is_alike = (one.array.type, one.array.shape) == (search.array.type, search.array.shape)
-        if is_alike and search.array in inputs_of(one) and known.issuperset(inputs_of(one)):
-            known.add(one.array)
-            found[one.array] = one
-    return found
-
-
-def _whole_reducer(statement: Define, *ops: str) -> Reduce | None:
-    """Its value, if that is one of these reducers and differs along every axis."""
-    value = statement.value
-    return value if isinstance(value, Reduce) and value.op in ops and value.free == set(statement.indices) else None
-
-
-def _searches(statements: Sequence[Statement]) -> dict[tuple[Expr, tuple[Expr, ...]], Define]:
-    """Those that find winners, by the `min` or `max` that they belong to and its extents."""
-    searches: dict[tuple[Expr, tuple[Expr, ...]], Define] = {}
-    for statement in statements:
-        if isinstance(statement, Define) and (search := _whole_reducer(statement, "argmin", "argmax")):
-            values = [value := value_of_winner(search)]
-            if isinstance(value.body, Reduce) and value.body.op == value.op:
-                values.append(replace(value, body=_nested(value.body)))
-            searches |= {(canonical(one), _extents(statement, one)): statement for one in values}
-    return searches
-
-
-def _extents(statement: Define, value: Expr) -> tuple[Expr, ...]:
-    extents = dict(zip(statement.indices, statement.array.shape, strict=True))
-    return tuple(extents[index] for index in free_in_order(value))
-
-
-def in_place(statements: Sequence[Statement], kept: Container[Array], fresh: Iterator[str]) -> list[Statement]:
+def update_in_place(phases: Phases) -> Phases:
     """Afterwards each update continues an array that nothing else needs, and may overwrite it."""
+    statements, kept, taken = phases.statements, phases.slots, phases.names
+    fresh = (name for number in count(1) if (name := f"copy{number}") not in taken)
     readers = Counter(array for statement in statements for array in inputs_of(statement))
     written = {statement.array: statement for statement in statements}
     result: list[Statement] = []
@@ -203,4 +146,4 @@ def in_place(statements: Sequence[Statement], kept: Container[Array], fresh: Ite
                 result.append(Define(replace(previous, name=next(fresh)), indices, value))
                 statement = replace(statement, previous=result[-1].array)
         result.append(unshadowed(statement))
-    return result
+    return drop_unused(phases.with_statements(result))  # a fill may now have only copies

@@ -56,10 +56,14 @@ class _Context:
 class _Stored(NamedTuple):
     array: Array
     places: tuple[int, ...]  # of its axes among the reducer's free indices
-    conditions: frozenset[Expr] = frozenset()  # it holds the reducer only where these do
+    conditions: frozenset[Expr] = frozenset()  # the array holds the reducer only where these are true
 
 
 _Key = tuple[Expr, tuple[Expr, ...]]  # a reducer up to names, and the bounds of its free indices
+
+
+def store_reducers(kernel: Kernel) -> Kernel:
+    return replace(kernel, statements=tuple(Hoister(kernel, kernel.names).hoisted(kernel.statements)))
 
 
 class Hoister:
@@ -141,7 +145,7 @@ class Hoister:
         is_a_term = len(own) > 1 and node.free & context.summed and not node.op.startswith("arg")
         if is_a_term or not is_storable(shape, self.kernel) or (needed := self._needed(node, own, context)) is None:
             return node
-        name = fresh_name(f"{self.writing.name}_{'winner' if node.op.startswith('arg') else node.op}", self.taken)
+        name = fresh_name(f"{self.writing.name}_{node.op}", self.taken)
         self.taken.add(name)
         array, order = Array(name, node.type, shape), free_in_order(node)
         shifts = {loop.index: build.add(loop.index, loop.start) for loop in own}
@@ -156,7 +160,7 @@ class Hoister:
     def _needed(self, node: Reduce, own: tuple[Loop, ...], context: _Context) -> list[Expr] | None:
         """The conditions that keep its reads in bounds away from its place; None if they need other indices."""
         others = [loop for loop in context.loops if loop not in own]
-        twin = _key(value_of_winner(node), context)
+        twin = _key(extremum_of(node), context)
         if twin and any(not stored.conditions for stored in self.stored.get(twin, ())):
             return []
         if not (context.conditions or others) or _is_plainly_in_bounds(node, own):
@@ -177,12 +181,13 @@ def _key(node: Expr, context: _Context) -> _Key | None:
 
 
 def _conditions_on(node: Expr, context: _Context) -> frozenset[Expr]:
-    """Those in force that speak of its indices alone, in canonical names."""
+    """The conditions in force that use only the node's own indices, in canonical names."""
     conditions = [*(is_entered(loop) for loop in context.loops if is_rectangular(loop)), *context.conditions]
     return frozenset(canonical(condition, like=node) for condition in conditions if condition.free <= node.free)
 
 
-def value_of_winner(node: Reduce) -> Reduce:
+def extremum_of(node: Reduce) -> Reduce:
+    """The `min` or `max` whose position an `argmin` or `argmax` is. Any other reducer is itself."""
     return replace(node, op=node.op.removeprefix("arg"))
 
 

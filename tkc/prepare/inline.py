@@ -5,13 +5,12 @@
 
 Precondition: the temporary is a definition that is no result and that no update continues. Its formula replaces the
 read whole, with its conversions, and a checked read keeps its test. Where its last bits decide a comparison or a
-rounding, its sums are marked `ordered`, so that every read gives the same bits.
+rounding, `order_compared` has marked its sums `ordered`, so that every read gives the same bits.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tkc.ir import build
@@ -38,37 +37,38 @@ _DISCONTINUOUS = (*COMPARISONS, "floor", "ceil", "round", "sign", "floordiv", "m
 
 
 def inline_large(kernel: Kernel) -> Kernel:
-    """Also marks as `ordered` the sums and products that are both compared and computed more than once."""
+    if not (large := _large_temporaries(kernel)):
+        return kernel
+    inliner = _Inliner(Names(kernel))
+    for statement in kernel.statements:
+        inliner.add(statement, statement.array in large)
+    return replace(kernel, statements=tuple(inliner.statements))
+
+
+def _large_temporaries(kernel: Kernel) -> set[Array]:
     stored = {*kernel.results, *(one.previous for one in kernel.statements if isinstance(one, Update))}
-    large = {
+    return {
         statement.array
         for statement in kernel.statements
         if isinstance(statement, Define)
         and statement.array not in stored
         and not is_storable(statement.array.shape, kernel)
     }
-    statements = _with_compared_ordered(kernel.statements, large)
-    if not large:
-        return replace(kernel, statements=tuple(statements))
-    inliner = _Inliner(Names(kernel))
-    for statement in statements:
-        inliner.add(statement, statement.array in large)
-    return replace(kernel, statements=tuple(inliner.statements))
 
 
-def _with_compared_ordered(statements: Sequence[Statement], large: set[Array]) -> list[Statement]:
-    compared: set[Array] = set()
-    marked = []
-    for statement in reversed(statements):
-        # The adjoint of `min=` and `max=` finds the winner by comparing each term with the result.
-        is_contest = isinstance(statement, Update) and statement.op != "sum" and statement.array.type.is_float
-        if is_contest or (statement.array in large and statement.array in compared):
+def order_compared(kernel: Kernel) -> Kernel:
+    """Marks as `ordered` the sums and products that will be both compared and computed more than once."""
+    large, compared, marked = _large_temporaries(kernel), set[Array](), []
+    for statement in reversed(kernel.statements):
+        # The adjoint of `min=` and `max=` finds the argmin by comparing each term with the result.
+        breaks_ties = isinstance(statement, Update) and statement.op != "sum" and statement.array.type.is_float
+        if breaks_ties or (statement.array in large and statement.array in compared):
             statement = replace(statement, value=rewrite(statement.value, as_ordered))
             compared.update(arrays_in(statement.value))
         if large:
             compared.update(arrays_in(*(arg for node in nodes(*expressions(statement)) for arg in _compared(node))))
         marked.append(statement)
-    return marked[::-1]
+    return replace(kernel, statements=tuple(reversed(marked)))
 
 
 def _compared(node: Expr) -> tuple[Expr, ...]:

@@ -90,7 +90,7 @@ def split_logsumexps(kernel: Kernel, given: Mapping[Array, StoredParts] | None =
     return replace(kernel, statements=tuple(reversed(kept)))
 
 
-def with_terms_ordered(kernel: Kernel) -> Kernel:
+def order_terms(kernel: Kernel) -> Kernel:
     """Gives the same bits, wherever they are recomputed, to the sums and products that a logsumexp's terms still hold.
 
     A term is off by its last bits times its size, and a weight by the exponential of that, unless the shift is too.
@@ -149,7 +149,7 @@ def _length(node: Expr) -> int:
 
 
 def _few_addends(node: Expr) -> list[_Addend]:
-    """None of a long sum."""
+    """The addends of a short sum. A long one counts as having none, since it is too costly to search."""
     return list(_addends(node)) if _length(node) <= _MOST_ADDENDS else []
 
 
@@ -173,7 +173,7 @@ def _with_addends(node: Expr, new: Mapping[tuple[int, ...], Expr | None], path: 
 
 
 def _carried_operands(node: Expr) -> tuple[Expr, ...]:
-    """Those whose parts give the node's own."""
+    """The operands whose shifts and rests give the node's own."""
     if node.type.kind is not Kind.REAL:
         return ()
     match node:
@@ -195,7 +195,7 @@ def _carried_operands(node: Expr) -> tuple[Expr, ...]:
 
 @per_node
 def _outline(node: Expr) -> Expr:
-    """Without subscripts and ranges, which differ between a term and its use outside the reducer."""
+    """The node without subscripts and ranges, which differ between a term and its use outside the reducer."""
     if isinstance(node, Read):
         return Read(node.array, ())
     if isinstance(node, Index):
@@ -267,13 +267,13 @@ class _Splitter:
         ]
 
     def after_scan(self, scan: Scan) -> list[Statement]:
-        """Its steps read rounded values, so its parts are computed again, and only for readers of its own terms."""
+        """A scan's steps read rounded values, so its parts are computed again, for readers of its own terms only."""
         *statements, _ = self.by_parts(Define(scan.array, scan.indices, scan.value))
         self.scanned[scan.array] = self.stored.pop(scan.array)
         return statements
 
     def by_addends(self, statement: Define, addends: Sequence[_Addend]) -> list[Statement]:
-        """A reader may cancel any one of them, as `x[i] - t` does the shift in `t = z - log(N)`."""
+        """Stores each addend, since a reader may cancel any one, as `x[i] - t` does the shift in `t = z - log(N)`."""
         array, indices = statement.array, statement.indices
         statements: list[Statement] = []
         reads: dict[tuple[int, ...], Expr | None] = {}

@@ -8,7 +8,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 # The optional passes of `tkc compile`. One variable names both kinds, and a module must tell these from mistakes.
-COMPILE_TIME_SWITCHES: tuple[str, ...] = ()
+COMPILE_TIME_SWITCHES = (
+    "find_shardings",
+    "single_entry",
+    "inline_large",
+    "store_reducers",
+    "gather",
+    "store_repeated",
+    "fuse_argmin",
+    "inline_cheap",
+    "sum_idle_loops",
+    "fuse",
+    "reverse_suffix_sums",
+)
+
+
+class UnknownPassError(ValueError):
+    """TKC_DISABLE has a name that no optional pass has."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +43,9 @@ class Switches:
     def check_names(self, optional: Iterable[str]) -> None:
         """A misspelt name would switch nothing off, and so mislead whoever is looking for a fault."""
         if unknown := sorted(self.disabled - {"all", *COMPILE_TIME_SWITCHES, *optional}):
-            raise ValueError(f"TKC_DISABLE names `{unknown[0]}`, which is no optional pass; see tkc explain --passes")
+            raise UnknownPassError(
+                f"TKC_DISABLE names `{unknown[0]}`, which is no optional pass; see tkc explain --passes"
+            )
 
     def log(self, *lines: str) -> None:
         if self.debug:

@@ -154,7 +154,7 @@ class Drafter:
     def access(self, node: tree.Subscripted, array: Array, scope: Scope) -> Access:
         name, rank = node.name.text, len(array.shape)
         if len(node.subscripts) != rank:
-            example = f"{name}[{', '.join('ijklmn'[:rank])}{', ...' * (rank > 6)}]" if rank else name
+            example = f"{name}[{', '.join('ijklmn'[:rank])}{', ...' if rank > 6 else ''}]" if rank else name
             message = f"`{name}` has {counted(rank, 'axis', 'axes')}, but {counted(len(node.subscripts), 'subscript')}"
             note = Note(f"`{name}` gets its shape here", scope.kernel.roles[name][1])
             raise Problem(message, node.span, f"write `{example}`: an expression works on one element", [note])

@@ -122,7 +122,7 @@ class Sizes:
             slope = form.terms[loop.index]
             ends = [build.mul(slope, end) for end in (loop.start, build.sub(loop.stop, 1))]
             if self.proves(slope) or self.proves(build.apply("neg", slope)):
-                ends = [ends[self.proves(slope) == (op == "max")]]
+                ends = [ends[1] if self.proves(slope) == (op == "max") else ends[0]]
             rest = build.sub(value, build.mul(slope, loop.index))
             value = simplify_int(build.add(rest, reduce(lambda a, b: build.apply(op, a, b), ends)))
         return None

@@ -61,7 +61,7 @@ def _update(statement: tree.Assignment, body: Body) -> None:
     name, op, drafter = statement.target.name, _UPDATES[statement.operator], body.drafter()
     if name.text not in body.names.arrays:
         fill = {"sum": "", "max": " = -inf", "min": " = inf"}[op]
-        advice = f"declare it first: `{name.text}: real{'[N]' * bool(statement.target.subscripts)}{fill}`"
+        advice = f"declare it first: `{name.text}: real{'[N]' if statement.target.subscripts else ''}{fill}`"
         raise Problem(f"`{name.text}` is updated before it has a shape", name.span, advice)
     if statement.scan:
         raise Problem("an update cannot be a scan", statement.scan[0].span, "a recurrence is a definition, with `=`")

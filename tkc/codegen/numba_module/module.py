@@ -16,6 +16,7 @@ from tkc.codegen.templates import TEMPLATES
 from tkc.ir.nodes import Kernel
 from tkc.ir.types import INT, Kind, Precision
 from tkc.ir.walk import expressions, nodes
+from tkc.pipeline import KernelPrograms
 from tkc.runtime.sources import GENERATED_MARK
 from tkc.version import __version__
 
@@ -25,13 +26,14 @@ _VARIABLES = ("call", "real", "cplx", "faults", "wrt", "backward", "message")
 _BUILTINS = ("abs", "complex", "int", "max", "min", "range", "IndexError", "ValueError")
 
 
-def emit_numba_module(kernels: Sequence[Kernel], *, filename: str, target: str, order: int) -> str:
+def emit_numba_module(programs: Sequence[KernelPrograms], *, filename: str, target: str, order: int) -> str:
+    kernels = [one.kernel for one in programs]
     names, functions = python_names(kernels), _functions()
     reserved = {*_MODULES, *_DEFINED, *_VARIABLES, *_BUILTINS, *functions, *set(names).intersection(dir(builtins))}
     top_level, has_complex = Names({*reserved, *names}), any(map(_has_complex, kernels))
     # Until the end each kernel has a stand-in for its name, so that whatever else has that name can give way.
     stand_ins = [top_level.fresh("_" * len(name)) for name in names]
-    sources = [write_kernel(kernel, order, top_level, {*reserved, *stand_ins}, has_complex) for kernel in kernels]
+    sources = [write_kernel(one, top_level, {*reserved, *stand_ins}, has_complex) for one in programs]
     lines = [line for source in sources for nest in source.nests for line in nest.lines]
     arguments = [array for kernel in kernels for array in kernel.arguments]
 

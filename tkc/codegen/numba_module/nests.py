@@ -16,7 +16,7 @@ from tkc.ir.nodes import Array, Define, Expr, Loop, Reduce, Scan, Size, Update
 from tkc.ir.scopes import length
 from tkc.ir.types import Kind
 from tkc.ir.walk import expressions, inputs_of, loops_of
-from tkc.parallel.fuse import LoopNest
+from tkc.parallel.program import LoopNest
 
 
 class NestBody(NamedTuple):

@@ -168,7 +168,7 @@ def operation(node: Apply, operands: Sequence[Code]) -> Code:
     is_plain_quotient = op == "floordiv" and kind is Kind.INT and _is_literal(node.args[1], 1, math.inf)
     if op in _INFIX and (pattern is None or is_plain_quotient):
         sign, level = _INFIX[op]
-        return Code(f"{first.at(level + (level == COMPARE))} {sign} {last.at(level + 1)}", level)
+        return Code(f"{first.at(level + 1 if level == COMPARE else level)} {sign} {last.at(level + 1)}", level)
     if pattern is None:
         raise NotImplementedError(f"--emit numba cannot spell {op} of {kind.name.lower()} values")
     texts = [operand.text for operand in operands]

@@ -22,8 +22,8 @@ from tkc.ir.nodes import Apply, Array, Define, Expr, Kernel, Scan, Select, Size,
 from tkc.ir.printer import format_expr
 from tkc.ir.types import COMPLEX, INT, REAL, Precision, Type
 from tkc.ir.walk import arrays_in, inputs_of, map_expressions, rewrite
-from tkc.parallel.fuse import LoopNest
-from tkc.pipeline import main_program, prepared
+from tkc.parallel.program import LoopNest
+from tkc.pipeline import KernelPrograms
 
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 _Item = TypeVar("_Item")
@@ -56,16 +56,16 @@ def argument_names(kernel: Kernel) -> dict[Array, str]:
 
 
 class _ProgramWriter:
-    def __init__(self, kernel: Kernel, order: int, top_level: Names, reserved: Collection[str], cplx: bool) -> None:
-        self.kernel, self.top_level, self.reserved = kernel, top_level, reserved
+    def __init__(self, programs: KernelPrograms, top_level: Names, reserved: Collection[str], cplx: bool) -> None:
+        self.kernel, self.top_level, self.reserved = programs.kernel, top_level, reserved
         self.dtypes = ["real", "cplx"] if cplx else ["real"]
-        self.program = main_program(prepared(kernel), differentiate=order > 0)
-        self.storage, self.public = self.program.storage, argument_names(kernel)
+        self.program = programs.main
+        self.storage, self.public = self.program.storage, argument_names(self.kernel)
         self.by_slot = {slot: array for array, slot in self.program.slots.items()}
         self.names = Names(reserved)
         self.nests: list[Function] = []
         self.allocated: set[Array] = set()
-        self.taken = kernel.names | {statement.array.name for statement in self.program.statements}
+        self.taken = self.kernel.names | {statement.array.name for statement in self.program.statements}
 
     def array(self, array: Array) -> str:
         array = self.storage.get(array, array)
@@ -237,6 +237,6 @@ def _users(nests: Sequence[LoopNest], gradients: dict[str, Array]) -> list[list[
     return users
 
 
-def write_kernel(kernel: Kernel, order: int, top_level: Names, reserved: Collection[str], cplx: bool) -> KernelSource:
+def write_kernel(programs: KernelPrograms, top_level: Names, reserved: Collection[str], cplx: bool) -> KernelSource:
     """With `cplx`, each nest takes the call's complex dtype after its real one."""
-    return _ProgramWriter(kernel, order, top_level, reserved, cplx).write()
+    return _ProgramWriter(programs, top_level, reserved, cplx).write()

@@ -43,7 +43,7 @@ def accumulator(node: Reduce, names: Names, rank: Rank | None) -> Accumulator:
     if rank:
         return _ranked(node, names, rank)
     if node.op.startswith("arg"):
-        return _winner(node, names)
+        return _argmin(node, names)
     best = names.fresh("least" if node.op == "min" else "most")
     function = f"{node.op}imum" if node.type.is_float else node.op
     return Accumulator([f"{best} = {_worst(node)}"], lambda term: [f"{best} = {function}({best}, {term})"], best)
@@ -75,17 +75,17 @@ def _beats(node: Reduce) -> str:
     return "is_lower" if node.op.endswith("min") else "is_higher"
 
 
-def _winner(node: Reduce, names: Names) -> Accumulator:
-    best, winner, found = (names.fresh(stem) for stem in ("best", "winner", "found"))
+def _argmin(node: Reduce, names: Names) -> Accumulator:
+    best, position, found = (names.fresh(stem) for stem in ("best", "winner", "found"))
     index = names.of(node.loops[0].index, node.loops[0].index.name)
 
     def step(term: str) -> list[str]:
         return [
             f"if not {found} or {_beats(node)}({term}, {best}):",
-            f"{INDENT}{best}, {winner}, {found} = {term}, {index}, True",
+            f"{INDENT}{best}, {position}, {found} = {term}, {index}, True",
         ]
 
-    return Accumulator([f"{best}, {winner}, {found} = {_worst(node)}, -1, False"], step, winner, names_term=True)
+    return Accumulator([f"{best}, {position}, {found} = {_worst(node)}, -1, False"], step, position, names_term=True)
 
 
 def _ranked(node: Reduce, names: Names, rank: Rank) -> Accumulator:

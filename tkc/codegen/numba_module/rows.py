@@ -17,7 +17,7 @@ from tkc.ir.nodes import Apply, Define, Expr, Loop, Reduce, bounds_of
 from tkc.ir.primitives import PRIMITIVES
 from tkc.ir.safety import is_safe
 from tkc.ir.walk import loops_of, nodes, per_node
-from tkc.parallel.fuse import LoopNest
+from tkc.parallel.program import LoopNest
 
 _COSTLY = 16  # additions
 

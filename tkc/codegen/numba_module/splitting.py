@@ -4,7 +4,7 @@
     s_parts[chunk] = sum[i in chunk * size:min((chunk + 1) * size, N)](x[i]);  s = sum[chunk](s_parts[chunk])
 
 Precondition: the reducer is evaluated whatever the data, its range follows from the sizes, and it has no rank or
-fixed order; a winner's range starts at 0. The number of chunks is a constant, so the bits do not depend on the machine.
+fixed order; an argmin's range starts at 0. The number of chunks is fixed, so the bits do not depend on the machine.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from tkc.ir import build
 from tkc.ir.nodes import Array, Define, Expr, Index, Loop, Reduce
 from tkc.ir.scopes import is_rectangular, length
 from tkc.ir.walk import fresh_name, index_names, reachable, with_children
-from tkc.parallel.fuse import LoopNest
+from tkc.parallel.program import LoopNest
 
 CHUNKS = 4096
 

@@ -73,7 +73,7 @@ class Planner:
         self.copy(tensor, dense)
         return dense
 
-    def array(self, slot: str, type_name: str, *extents: int, winners: bool = False) -> Tensor:
+    def array(self, slot: str, type_name: str, *extents: int, argmin: bool = False) -> Tensor:
         """What the program computes, unless an earlier plan did and it is given in full precision."""
         dtype, parts, shape = (
             self.computed_in(type_name),
@@ -86,7 +86,7 @@ class Planner:
             return self.input(slot, type_name)
         tensor = self.tensors[slot] = dense_tensor(slot, dtype, dtype, parts, shape)
         tensor.is_complex, asked = parts == 2, self.wanted.get(slot)
-        tensor.narrow = winners and asked is None
+        tensor.narrow = argmin and asked is None
         is_kept = f"kept:{slot}" in self.wanted  # a second store costs less than a copy afterwards
         if asked and (is_kept or (COMPLEX_PARTS.get(asked, asked), 1 + (asked in COMPLEX_PARTS)) != (dtype, parts)):
             tensor.export = dense_tensor(
