@@ -221,7 +221,7 @@ def _entry_program(kernel: Kernel, result: Array, runner: PassRunner) -> Program
         return None
     runner.record("single_entry", kernel.name, start)
     derived = adjoint(entry, runner)
-    return derived and _nests(slots.entry_gradients(kernel, result, derived), runner)
+    return _nests(slots.entry_gradients(kernel, result, derived), runner) if derived else None
 
 
 def _nests(phases: Phases, runner: PassRunner) -> Program:
