@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.devices import calls_of, check_against_torch, load_statements
+from tests.devices import check_against_torch, load_statements, passes_of
 
 SIGNATURE = "s: real[N, M], t: real[N], v: real[M]"
 CASES = {
@@ -28,8 +28,8 @@ def test_sum_without_terms_has_no_gradient_by_a_zero_divisor(cpu):
     np.testing.assert_array_equal(ops.f.grad(s, t, np.ones(2)).t, [-0.5, 0])
 
 
-def test_products_under_a_logsumexp_are_kept_for_its_second_pass(tuned, monkeypatch):
+def test_products_under_a_logsumexp_are_kept_for_its_second_pass(tuned):
     ops = load_statements(tuned, "a: real[N, D], b: real[M, D]", "y[i] = logsumexp[j](sum[d](a[i, d] * b[j, d]))")
-    searches = calls_of(monkeypatch, ops, "met_in_two_passes")
+    tuned.call(ops.f, np.ones((37, 90)), np.ones((41, 90)))
+    assert "hoist" in passes_of(ops)
     check_against_torch(tuned, ops.f, lambda a, b: (a @ b.T).logsumexp(1), [(37, 90), (41, 90)])
-    assert any(ops.met_in_two_passes(*arguments) for arguments in searches[:1])

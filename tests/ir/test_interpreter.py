@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests import test_cases, test_edges, test_functions
 from tests.devices import assert_close
+from tests.language import test_cases, test_edges, test_functions
 from tests.tables import case_name, integers
 from tkc.ir.interpreter import run_kernel
 from tkc.pipeline import adjoint

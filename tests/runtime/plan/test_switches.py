@@ -19,8 +19,8 @@ from tests.programs import random_program
 from tests.project.test_workloads import SIZES, WORKLOADS
 from tests.targets import SimulatedGpu, adjusted
 from tkc.commands import dry_run
-from tkc.gradient import adjoint
 from tkc.ir.interpreter import run_kernel
+from tkc.pipeline import adjoint
 from tkc.runtime.call.binding import dense_operand
 from tkc.runtime.cpu.host import Processor
 from tkc.runtime.cpu.target import CpuTarget
