@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import difflib
+import hashlib
 import os
 import subprocess
 import sys
@@ -28,7 +29,6 @@ from tkc.runtime.interface import Plan
 from tkc.runtime.plan.fingerprint import fingerprint
 from tkc.runtime.schedule.launches import Gemm, Launch, leaf_steps
 from tkc.runtime.schedule.target import Target
-from tkc.runtime.sources import digest_of
 
 WORKLOADS = MAIN | WIDER
 
@@ -51,7 +51,8 @@ class Recorder:
             texts = [self.target.llvm_text(routine)]
             if self.with_ptx and isinstance(self.target, CudaTarget):
                 texts.append(self.target.ptx(routine))
-            self.hashes[key] = digest_of(texts)
+            # Not by tkc's own digest, which may be what has changed.
+            self.hashes[key] = hashlib.sha256("\0".join(texts).encode()).hexdigest()[:20]
         return self.hashes[key]
 
     def rows(self, plan: Plan) -> Iterator[str]:
