@@ -75,7 +75,7 @@ def measure(job: str, contestant: Any, device: str, workload: Workload) -> Row:
         contestant.wait(both())
         return {}
     row = {"value": median_seconds(value, contestant.wait), "grad": median_seconds(both, contestant.wait)}
-    return row | ({"first": contestant.first_call} if job in ("tkc", "numba") else {})
+    return row | ({"first": contestant.first_call} if job == "tkc" else {})
 
 
 def release_gpu_memory() -> None:
@@ -87,8 +87,6 @@ def release_gpu_memory() -> None:
 def main(job: str, device: str, *names: str) -> None:
     if job in ("tkc", "check"):
         contestant: Any = Tkc(device)
-    elif job == "numba":
-        contestant = Tkc(device, emit="numba")
     elif job == "keops":
         contestant = KeOps(device)
     else:
