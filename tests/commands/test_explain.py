@@ -79,9 +79,16 @@ def test_the_graph_has_each_nest_as_traced_and_as_launched(device):
     assert "norms_dx" not in value
 
 
+def test_the_second_store_of_a_result_that_a_pullback_keeps_is_shown():
+    Path("ops.tk").write_text("kernel f(x: real[N, D]) -> y, z:\n    y[i] = sum[d](x[i, d])\n    z[i] = y[i] * y[i]\n")
+    value, saving, _ = tkc("explain ops.tk --show graph").split("# ==== f: ")[1:]
+    assert "y[i] = " in value and "y.1" not in value
+    assert "y[i] = " in saving and "y.1[i] = " in saving
+
+
 def test_a_call_of_blas_has_no_code():
     output = tkc("explain ops.tk --kernel product --show loops")
-    assert re.search(r"# launch product_c: BLAS, 1 of 2048 x 2048 times 2048 x 2048.*\n\n", output)
+    assert re.search(r"# launch product_c: BLAS, 1 of 2048 x 512 times 512 x 2048.*\n\n", output)
 
 
 def test_the_llvm_text_of_each_launch_parses():
@@ -133,7 +140,7 @@ def test_with_a_spec_the_passes_that_fired_follow(monkeypatch):
         ("explain ops.tk --size N=-3", "cannot be negative"),
         (f"explain ops.tk --size step={2**63}", "does not fit in 64 bits"),
         ("explain ops.tk --kernel window --size N=3 --size K=2 --show graph", "choose other sizes with --size"),
-        ("explain ops.tk --kernel window --size K=0 --passes", "choose other sizes with --size"),
+        ("explain ops.tk --kernel window --size N=3 --size K=2 --passes", "choose other sizes with --size"),
     ],
 )
 def test_misuse(line, words):

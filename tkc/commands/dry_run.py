@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tkc.runtime.call.binding import BoundTask, Operand, dense_operand
-from tkc.runtime.call.derivatives import backward_task, choose_wrt, forward_tasks, residual_slots
+from tkc.runtime.call.derivatives import backward_task, choose_wrt, forward_tasks, saving_task
 from tkc.runtime.call.signature import Declaration, KernelTask, Settings
 from tkc.runtime.cpu.target import host_cpu
 from tkc.runtime.cuda.device import GpuProperties
@@ -46,7 +46,7 @@ def assumed_target(device: str) -> Target:
 def calls_of(
     declaration: Declaration, operands: Sequence[Operand], sizes: Mapping[str, int], target: Target
 ) -> dict[str, Call]:
-    """By the names of `Plans`. `sizes` has at least the `int` arguments. The gradients are all that `vjp` gives."""
+    """By the names of `Plans`. `sizes` has at least the `int` arguments. The last two are those of `vjp`."""
 
     def planned(task: KernelTask, values: Sequence[Operand]) -> Call:
         request = BoundTask(task, values).request()
@@ -58,12 +58,10 @@ def calls_of(
     if not wrt or not declaration.definition.backward:
         return calls
     forward, _ = forward_tasks(declaration, settings, wrt, True)
-    calls["saving"] = planned(forward, operands)
-    outputs = {
-        slot: dense_operand(dtype, shape, target.name)
-        for slot, (shape, dtype) in zip(forward.outputs, calls["saving"].plan.outputs, strict=True)
-    }
-    added = [outputs[slot] for slot in (*residual_slots(declaration, False, wrt), *declaration.float_results)]
+    saving, residual_places, _ = saving_task(forward, wrt, True)
+    calls["saving"] = planned(saving, operands)
+    outputs = [dense_operand(dtype, shape, target.name) for shape, dtype in calls["saving"].plan.outputs]
+    added = [outputs[place] for place in (*residual_places, *map(saving.outputs.index, declaration.float_results))]
     calls["gradients"] = planned(backward_task(forward, wrt, declaration.float_results), [*operands, *added])
     return calls
 

@@ -48,14 +48,10 @@ class _Subject:
 
     def refusal(self) -> str | None:
         """Why the kernel cannot be called at these sizes."""
-        definition = self.declaration.definition
         try:
-            definition.require(self.sizes)
+            self.declaration.definition.require(self.sizes)
         except (ValueError, IndexError) as error:
             return str(error)
-        for argument, shape in zip(definition.arguments, definition.shapes(self.sizes).arguments, strict=True):
-            if min(shape, default=0) < 0:
-                return f"{self.kernel.name}: argument '{argument.name}' would have the shape {shape}"
         return None
 
     def operands(self, device: str) -> Iterator[Operand]:
