@@ -12,7 +12,7 @@ from tkc.codegen.expressions import literal, on_sizes
 from tkc.codegen.names import LocalNames, type_name
 from tkc.codegen.nests import write_nest
 from tkc.codegen.templates import TEMPLATES
-from tkc.codegen.wrapping import wrapped
+from tkc.codegen.wrapping import WIDTH, wrapped
 from tkc.ir.nodes import Array, Const, Define, Expr, Kernel, Read, Reduce, Select, Size, Update
 from tkc.ir.printer import format_expr
 from tkc.ir.types import INT
@@ -92,8 +92,10 @@ class _SizeReader:
         return on_sizes(value, self.name).text
 
     def lines(self, lookup: str) -> list[str]:
-        values = ", ".join(lookup.format(_text(size.name)) for size in self.found)
-        return [f"{', '.join(self.found.values())} = {values}"] if self.found else []
+        """One assignment of them all, or one for each if that would be long."""
+        values = {name: lookup.format(_text(size.name)) for size, name in self.found.items()}
+        joint = f"{', '.join(values)} = {', '.join(values.values())}"
+        return [joint] if values and len(joint) <= WIDTH - 4 else [" = ".join(pair) for pair in values.items()]
 
 
 class _Emitter:

@@ -22,7 +22,7 @@ def sparse_sum(term):
 
 @pytest.mark.parametrize("name", TERMS)
 @pytest.mark.parametrize(("dtype", "step", "width"), [("int64", 1, 37), ("int32", 2, 16), ("int64", -1, 200)])
-def test_rows_are_foreseen_up_to_the_last_subscript(name, dtype, step, width):
+def test_rows_are_prefetched_up_to_the_last_subscript(name, dtype, step, width):
     term, expected_term = TERMS[name]
     ops, rng = sparse_sum(term), np.random.default_rng(0)
     x, col = rng.standard_normal((50, width)), fenced(dtype)[::step]
@@ -31,11 +31,11 @@ def test_rows_are_foreseen_up_to_the_last_subscript(name, dtype, step, width):
     expected = [expected_term(x, col, np.arange(start, stop)).sum(0) for start, stop in itertools.pairwise(ptr)]
     np.testing.assert_allclose(ops.f(x, ptr, col), expected, atol=1e-12)
     nodes = graph_nodes(effect for step in steps_of(ops) for effect in step.nest.effects)
-    assert any(node.op == "foreseen" for node in nodes) == (step > 0 or name == "two_rows")
+    assert any(node.op == "prefetch_hint" for node in nodes) == (step > 0 or name == "two_rows")
 
 
 @pytest.mark.parametrize("unused", [-(2**63), -1, 2**40, 2**63 - 1])
-def test_a_foreseen_subscript_that_no_loop_reaches_is_no_error(unused):
+def test_a_prefetched_subscript_that_no_loop_reaches_is_no_error(unused):
     x, col = np.arange(800.0).reshape(20, 40), fenced("int64")
     col[:20], col[20:] = np.arange(20), unused
     np.testing.assert_array_equal(sparse_sum("x[col[p], d]").f(x, np.arange(0, 21, 2), col), x[::2] + x[1::2])

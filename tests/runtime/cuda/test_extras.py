@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from tests import ROOT
-from tests.cut_cases import CASES, SPEC, assert_same, uncut
 from tests.devices import HAS_GPU
+from tests.shard_cases import CASES, SPEC, assert_same, unsharded
 from tkc.runtime.cuda.blas import cublas_library
 from tkc.runtime.passes.blas.arguments import BLAS_LETTERS
 from tkc.runtime.sources import SOURCES
@@ -36,7 +36,7 @@ def test_cublas_has_what_the_runtime_calls():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", ["gauss", "least", "softmax", "message", "peak", "waves"])
 def test_its_compiler_takes_tuned_kernels(cpu, tuned_gpu, name):
-    expected, cotangents, gradients = uncut(getattr(cpu.load(SPEC), name), CASES[name])
+    expected, cotangents, gradients = unsharded(getattr(cpu.load(SPEC), name), CASES[name])
     results, found = tuned_gpu.pull(getattr(tuned_gpu.load(SPEC, ptx=True), name), CASES[name], cotangents)
     assert_same([*results, *found.values()], [*expected, *gradients])
 

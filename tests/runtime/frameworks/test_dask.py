@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import tkc
-from tests.cut_cases import CASES, SPEC, as_tuple, assert_same, uncut
+from tests.shard_cases import CASES, SPEC, as_tuple, assert_same, unsharded
 from tkc.cli import main
 
 dask, da, distributed = map(pytest.importorskip, ("dask", "dask.array", "dask.distributed"))
@@ -26,7 +26,7 @@ def chunked(arguments, chunks=3):
 
 
 def check(kernel, arguments, lazy):
-    expected, cotangents, gradients = uncut(kernel, arguments)
+    expected, cotangents, gradients = unsharded(kernel, arguments)
     results, pullback = kernel.vjp(*lazy)
     found = [*as_tuple(results), *pullback(*cotangents)]
     assert all(isinstance(one, da.Array) for one in found)
@@ -84,7 +84,7 @@ def cupy(gpu, monkeypatch):
 @pytest.mark.parametrize("name", ["gauss", "chamfer", "filtered", "weights"])
 def test_cupy_chunks_stay_cupy_chunks(ops, gpu, cupy, name):
     kernel, (first, *others) = getattr(gpu.load(SPEC), name), CASES[name]
-    expected, cotangents, gradients = uncut(getattr(ops, name), CASES[name])
+    expected, cotangents, gradients = unsharded(getattr(ops, name), CASES[name])
     lazy = da.from_array(first, 3).map_blocks(cupy.asarray, meta=cupy.empty((0, 0), first.dtype))
     results, pullback = kernel.vjp(lazy, *others)
     found = [*as_tuple(results), *pullback(*cotangents)]

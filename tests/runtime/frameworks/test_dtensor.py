@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
 import tkc
-from tests.cut_cases import CASES, SPEC, as_tuple, assert_same, uncut
+from tests.shard_cases import CASES, SPEC, as_tuple, assert_same, unsharded
 
 
 def whole(tensors):
@@ -28,7 +28,7 @@ def sharded(mesh, arguments, *axes):
 
 
 def check(kernel, arguments, tensors, name):
-    expected, cotangents, gradients = uncut(kernel, arguments)
+    expected, cotangents, gradients = unsharded(kernel, arguments)
     results = as_tuple(kernel(*tensors))
     assert_same(whole(results), expected, name)
     pairs = [(r.full_tensor(), torch.tensor(c)) for r, c in zip(results, cotangents, strict=True) if c is not None]

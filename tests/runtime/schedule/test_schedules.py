@@ -171,7 +171,7 @@ def test_tile_of_small_products_keeps_to_one_of_the_batch(cpu, rows, terms, colu
     assert len(tiles) == 3 and not any(re.search(r"\bn\b", tile) for tile in tiles)
 
 
-def test_zero_times_infinity_is_repaired_after_a_plain_product(backend):
+def test_zero_times_infinity_falls_back_from_a_plain_product(backend):
     w, x = abs(normal(70, 90)) + 1, abs(normal(90, 80)) + 1
     w[3] = 0
     cotangent = np.ones((70, 80))

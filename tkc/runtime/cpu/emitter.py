@@ -15,14 +15,7 @@ from .unmask_interiors import has_loop
 WIDEST_SHUFFLED_STRIDE = 4  # beyond it a gather beats wide loads and shuffles
 
 # Without the two widths, LLVM splits 512-bit vectors on Intel's processors.
-CPU_ENTRY = """
-define void @run_all(i8* %table) #0 {
-  %blocks = load i64, i8* %table, align 8
-  tail call void @run_blocks(i8* %table, i64 0, i64 %blocks)
-  ret void
-}
-attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }
-"""
+CPU_ATTRIBUTES = '\nattributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }\n'
 
 
 class CpuEmitter(Emitter):
@@ -32,14 +25,14 @@ class CpuEmitter(Emitter):
         self.native_halves = target.arm or target.has("f16c") or target.avx512
 
     def module(self) -> str:
-        """Defines `run_blocks(table, first, last)` and `run_all(table)`. The table holds a word for each argument."""
+        """Defines `run_blocks(table, first, last)`. The table holds a word for each argument."""
         table = LlvmValue(self.code, "pointer", 1, "%table")
         for position, dtype in enumerate(self.routine.parameters, CPU_TABLE_HEADER):
             self.parameters.append(self.read(table.offset(position, "int64"), dtype, 1, 8))
         first, last = (LlvmValue(self.code, "int64", 1, name) for name in ("%first", "%last"))
         with self.code.repeat(first, last, first.like(1)) as self.block:
             self.write(self.routine.body)
-        return self.code.module("void @run_blocks(i8* %table, i64 %first, i64 %last) noinline #0") + CPU_ENTRY
+        return self.code.module("void @run_blocks(i8* %table, i64 %first, i64 %last) noinline #0") + CPU_ATTRIBUTES
 
     def width(self, lanes: int) -> int:
         return lanes

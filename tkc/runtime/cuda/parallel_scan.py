@@ -85,10 +85,10 @@ def plan_linear_scan(steps: StepList, nest: Nest, in_order: Nest) -> bool:
     if scan.only_adds or scan.ring.dtype == "int64":
         plan_segments(steps, scan, lanes, None)
         return True
-    flag = steps.new_flag(f"{nest.name}_needs_repair")
+    flag = steps.new_flag(f"{nest.name}_needs_fallback")
     plan_segments(steps, scan, lanes, flag)
     with steps.only_if(flag):
-        steps.add(in_order._replace(name=f"{nest.name}_repair"))
+        steps.add(in_order._replace(name=f"{nest.name}_fallback"))
     return True
 
 

@@ -52,7 +52,7 @@ class MulzSpeculation:
     """Speculates on nests that are planned together: `plain` runs in their place, and `fallbacks` after a NaN."""
 
     def __init__(self, steps: StepList, all_stats: Sequence[NestStats]) -> None:
-        self.steps, self.flag = steps, Buffer(f"{all_stats[0].nest.name}_needs_repair", "int64", 0, 0)
+        self.steps, self.flag = steps, Buffer(f"{all_stats[0].nest.name}_needs_fallback", "int64", 0, 0)
         self.plain: list[Nest] = []
         self.fallbacks: list[Nest] = []
         for stats in all_stats:
@@ -61,7 +61,7 @@ class MulzSpeculation:
             checks = nan_checks(changed, self.flag)
             self.plain.append(nest._replace(effects=effects + checks))
             if checks or self.fallbacks:
-                self.fallbacks.append(nest._replace(name=f"{nest.name}_repair"))
+                self.fallbacks.append(nest._replace(name=f"{nest.name}_fallback"))
 
     def finish(self) -> None:
         """Plans the fallbacks. The plain nests must have been planned first."""

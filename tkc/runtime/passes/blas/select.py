@@ -86,7 +86,7 @@ def plan_complex_product(steps: StepList, nest: Nest, sums: list[Node], product:
     check = set_flag_node(flag, compute("or", compute("ne", re, re), compute("ne", im, im)))
     steps.add(Nest(f"{nest.name}_check", tuple(fresh.values()), substituted([check], fresh)))
     with steps.only_if(flag):
-        steps.add(nest._replace(name=f"{nest.name}_repair"))
+        steps.add(nest._replace(name=f"{nest.name}_fallback"))
 
 
 def plan_in_wide_panels(steps: StepList, nest: Nest, product: Node) -> bool:
