@@ -92,9 +92,10 @@ class CudaCosts:
             if not any(access.strides[axis] == 1 and access.is_streamed for access in looped)
         ]
         self.scattered = [access for access in stats.accesses if None in access.strides.values()]
-        rows = [
-            axis for axis in stats.nest.outer if all(access.strides.get(axis) in (1, 2) for access in self.scattered)
-        ]
+        # A small table beside the rows, such as a weight for each, stays in the cache however they are sliced.
+        largest = max((access.footprint for access in self.scattered), default=0)
+        large = [access for access in self.scattered if 8 * access.footprint >= largest]
+        rows = [axis for axis in stats.nest.outer if all(access.strides.get(axis) in (1, 2) for access in large)]
         self.sliced = rows[:1] if sum(access.footprint for access in self.scattered) > SHARED_CACHE_BYTES else []
         passes = [node for node in stats.top if self.streamed.intersection(node.axes)]
         rereads = any(first in passes for node in passes for first in graph_nodes(node.args))

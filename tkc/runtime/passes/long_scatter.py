@@ -115,9 +115,8 @@ def rows_to_count(nest: Nest, tuning: Tuning) -> CountedRows | None:
     group = 1 << max(int(min(room / 8, tuning.short_row_group / pitch)), 1).bit_length() - 1 if pitch < 16 else 1
     conditions = [condition for condition in conditions_of(mask) if condition.free.isdisjoint(along)]
     is_dear = any(node.is_reducer for node in graph_nodes([start, *conditions, *update.counts]))
-    # Light terms in single precision that meet most of the short rows are added wide as quickly as they are counted.
-    is_light = update.value.dtype == "float32" and not any(node.is_reducer for node in graph_nodes([update.value]))
-    is_needless = is_light and pitch < tuning.shortest_counted_row and 2 * mean > pitch
+    # Terms in single precision that meet most of the short rows are added wide as quickly as they are counted.
+    is_needless = update.value.dtype == "float32" and pitch < tuning.shortest_counted_row and 2 * mean > pitch
     if is_dear or is_needless or room < 1 or pitch * group < tuning.shortest_counted_row:
         return None
     row = exact_quotient(start, pitch)
