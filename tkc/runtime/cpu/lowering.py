@@ -14,6 +14,9 @@ class CpuLowering(MemoryLowering):
     index_dtype = "int64"  # scalars are best as wide as addresses
 
     def lower(self, node: Node, bindings: Bindings) -> Instruction | Linear:
+        if node.op == "exchange":
+            value = self.value(node.operand, bindings, node.dtype)
+            return self.build.picked([value], [lane ^ node.detail for lane in range(value.lanes)])
         if node.op != "prefetch_hint":
             return super().lower(node, bindings)
         self.prefetch_rows(node, bindings)

@@ -21,6 +21,7 @@ from .blas import cpu_gemm
 from .blocks import in_blocks
 from .host import Processor, host_processor
 from .launch import load_cpu_routine
+from .parallel_scan import plan_running_sum
 from .prefetch import with_prefetches
 from .scatter import plan_cpu_scatter
 from .schedule import CpuScheduler
@@ -46,6 +47,9 @@ class CpuTarget(Target):
 
     def plan_scatter(self, steps: StepList, stats: NestStats) -> None:
         plan_cpu_scatter(steps, stats)
+
+    def plan_parallel_scan(self, steps: StepList, scan: Nest, in_order: Nest) -> bool:
+        return plan_running_sum(steps, scan, in_order, self.processor.vector_bits // 64)
 
     def plain_schedule(self, stats: NestStats) -> Schedule:
         return Schedule(order=stats.nest.outer)

@@ -34,7 +34,7 @@ from ..graph.nodes import (
     size_node,
     volume,
 )
-from ..graph.rewrite import at_origin, substituted
+from ..graph.rewrite import at_origin, substituted, transform
 from ..graph.wide_sums import LONGEST_PLAIN_SUM, narrowed
 from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import ceil_div
@@ -135,11 +135,23 @@ def plan_with_counts(steps: StepList, nest: Nest, rows: CountedRows, plan: Scatt
 
     steps.fill(f"{name}_clear", [counts], 0)
     one = binder("update", BinderInfo(update.axes, counts, "sum"), constant(1), rows.number, rows.lands, update.counts)
-    plan(steps, Nest(f"{name}_count", rows.outer, (one,)))
+    plan(steps, Nest(f"{name}_count", rows.outer, transform([one], unreported)))
     steps.add(Nest(f"{name}_flag", (row,), (set_flag_node(flag, is_crowded(row)),)))
     is_flagged = compute("ne", load_node(LoadInfo(flag), ZERO), 0)
-    is_plain = compute("not", is_crowded(rows.number, conjoin(is_flagged, rows.lands)))
-    plan(steps, nest._replace(effects=tuple(rebind(e, e.axes, e.counts, is_plain) for e in nest.effects)))
+
+    def plan_plain_rows(may_be_crowded: Node) -> None:
+        is_plain = compute("not", is_crowded(rows.number, conjoin(may_be_crowded, rows.lands)))
+        plan(steps, nest._replace(effects=tuple(rebind(e, e.axes, e.counts, is_plain) for e in nest.effects)))
+
+    if steps.target.threads_iterations or any(node.is_reducer for node in graph_nodes(nest.effects)):
+        plan_plain_rows(is_flagged)
+    else:  # a launch that a CPU skips costs nothing, so light terms usually need not wait for their counts
+        is_clear = Buffer(f"{name}_is_clear", "int64", 0, 0)
+        steps.add(Nest(f"{name}_flag", (), (store_node(is_clear, ZERO, compute("not", is_flagged)),)))
+        with steps.only_if(is_clear):
+            plan(steps, nest)
+        with steps.only_if(flag):
+            plan_plain_rows(TRUE)
 
     slots = min(row.extent, math.prod(axis.extent for axis in rows.outer) * most_terms(update) // longest)
     pitch = size_node(("pitch", counts), rows.pitch)
@@ -158,6 +170,13 @@ def plan_with_counts(steps: StepList, nest: Nest, rows: CountedRows, plan: Scatt
         mask = conjoin(is_crowded(row), compute("lt", element, size_node(("size", target), target.last + 1)))
         merge = update_node("sum", target, element, wide.total(moved(element, row, TRUE), mask), mask)
         steps.add(in_few_blocks(steps, Nest(f"{name}_merge", (row, within), (merge,))))
+
+
+def unreported(node: Node) -> Node:
+    """A bounds check as a mere condition, where another nest reports its faults."""
+    if node.op != "check":
+        return node
+    return conjoin(node.mask, compute("ge", node.position, 0), compute("lt", node.position, node.limit))
 
 
 def running_count(steps: StepList, name: str, axis: Axis, holds: Node) -> Buffer:
