@@ -36,7 +36,7 @@ def plan_running_sum(steps: StepList, nest: Nest, wide: Nest, lanes: int) -> boo
 
 
 class VectorSweep(Sweep):
-    most_stretches = 2
+    most_stretches = 4
 
     def launch(self, steps: StepList, name: str, effects: Sequence[Node]) -> None:
         stats = steps.stats(self.nest(name, effects))

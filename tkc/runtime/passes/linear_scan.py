@@ -88,7 +88,7 @@ class Sweep(ABC):
         ring = self.scan.ring
         total, before = transition, ring.identity(len(self.scan.state))
         for distance in (1 << shift for shift in range(self.lane.extent.bit_length() - 1)):
-            is_upper = compute("ge", compute("remainder", self.lane, 2 * distance), distance)
+            is_upper = compute("eq", compute("remainder", compute("quotient", self.lane, distance), 2), 1)
             choose = partial(compute, "select", is_upper)
             other = entrywise(partial(exchanged, lane=self.lane, distance=distance), total)
             before = entrywise(choose, ring.composed(other, before), before)
