@@ -29,6 +29,10 @@ kernel ragged(start: real[K, D], x: real[N, D], at: int[N], ptr: int[R + 1]) -> 
     y[k, d] = start[k, d]
     y[at[n], d] += x[n, d] where r in 0:R, n in ptr[r]:ptr[r + 1]
 
+kernel summed(start: real[K, D], x: real[N, D, J], at: int[N]) -> y:
+    y[k, d] = start[k, d]
+    y[at[n], d] += sum[j](x[n, d, j])
+
 kernel segments(x: real[2, D], ptr: int[R + 1]) -> y:
     y[r, d] = sum[n in ptr[r]:ptr[r + 1]](x[min(max(n, 0), 1), d])
 
@@ -103,6 +107,13 @@ def test_other_shapes_of_subscripts(tuned):
     skipped = np.where(at == 0, -1, at)
     (found,) = tuned.call(ops.batched, np.stack([start] * 2), np.stack([x] * 2), np.stack([skipped, at]))
     check(found, np.stack([exact(start, x[at > 0], at[at > 0]), expected]))
+
+
+@pytest.mark.parametrize("width", [1, 8])
+def test_terms_that_are_sums_themselves(tuned, width):
+    start, x, at = skewed(211, width, "float32")
+    parts = np.stack([x / 4, x / 2, x / 4], axis=-1)
+    check(tuned.call(tuned.load(SPEC, ptx=True).summed, start, parts, at)[0], exact(start, x, at))
 
 
 def test_a_bad_subscript_among_crowded_rows(tuned):
