@@ -145,7 +145,7 @@ def test_a_routine_has_one_instruction_to_a_line():
         "    %2: float32x4 = variable",
         "    for %3: int64 in range(0, p1, 1):",
         "        %4: pointer = offset p0, %3; float32",
-        "        store %4, %1; step=2",
+        "        store %4, %1; stride=2",
     ]
 
 

@@ -355,7 +355,7 @@ def test_a_warm_call_plans_nothing(device):
 
 
 def test_memory_stays_flat(host_ops, monkeypatch):
-    monkeypatch.setattr("tkc.runtime.call.signature.WARM_CALLS_KEPT", 4)
+    monkeypatch.setattr("tkc.runtime.call.signature.MEMO_ENTRIES", 4)
     host_ops.soft.declaration.warm_calls.clear()
     for rows in range(2, 12):
         host_ops.soft(np.ones((rows, 3)))

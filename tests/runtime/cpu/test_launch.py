@@ -149,9 +149,9 @@ def test_wide_accesses_stop_at_the_edges_of_their_data(lanes, live, step):
     mask = [sketch.load(np.arange(lanes) < live, sketch.const(0), lanes)] * (live < lanes)
     expected = np.zeros_like(data)
     for first in (max(0, -reach), len(data) - 1 - max(0, reach)):
-        old = sketch.load(data, sketch.const(first), lanes, *mask, step=step)
+        old = sketch.load(data, sketch.const(first), lanes, *mask, stride=step)
         new = sketch.same("add", old, sketch.const(1, "float32", lanes))
-        sketch.store(data, sketch.const(first), new, *mask, step=step)
+        sketch.store(data, sketch.const(first), new, *mask, stride=step)
         expected[first + step * np.arange(live)] = 1
     sketch.run("cpu")
     np.testing.assert_array_equal(data, expected)
