@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.devices import assert_close
+from tests.devices import assert_close, load_statements, passes_of, steps_of
+from tkc.runtime.graph.nodes import graph_nodes
 
 INF, NAN = np.inf, np.nan
 OFFSETS = np.array([0, 1e4, -1e9, 3e30, np.finfo(np.float32).min], np.float32)
@@ -205,3 +206,30 @@ def test_terms_that_are_long_sums_have_the_same_bits_in_every_pass(backend, rows
     assert_close(backend.call(ops.weights, q, k)[0].sum(1), np.ones(rows), rtol=1e-5)
     _, gradients = backend.pull(ops.mixture, [q, k, normal(columns)], [1.0])
     assert gradients["prior"].sum() == pytest.approx(rows, rel=1e-5)
+
+
+def test_long_terms_have_the_same_bits_beside_their_tangents(backend):
+    ops, q, k = backend.load(PRODUCTS), 1000 * normal(9, 420), 1000 * normal(8, 420)
+    y, _ = backend.get(ops.weights.jvp(*backend.put([[q, k], [normal(420, 9).T, normal(420, 8).T]])))
+    assert_close(y.sum(1), np.ones(9), rtol=1e-5)
+
+
+def test_differences_on_trial_fall_back_at_infinite_terms(tuned):
+    x = normal(3, 400)
+    ops = load_statements(tuned, "x: real[B, N]", "y[r] = logsumexp[j](x[r, j])")
+    assert_near(tuned.call(ops.f, x)[0], exact(x).logsumexp(1))
+    assert "speculate_mulz" in passes_of(ops)
+    x[0, [5, 399]], x[1] = INF, -INF
+    (y,), gradients = tuned.pull(ops.f, [x], [1.0])
+    assert y[:2].tolist() == [INF, -INF]
+    assert_close(gradients["x"][:2], np.where(x[:2] == INF, 0.5, 0))
+
+
+def test_two_logsumexps_each_share_a_nest_with_their_own_maximum(cpu):
+    lines = "s[i, j] = sum[d](a[i, d] * b[j, d])", "y[i] = logsumexp[j](s[i, j]) + logsumexp[j](s[j, i])"
+    ops, a, b = load_statements(cpu, "a: real[N, D], b: real[N, D]", *lines), normal(6, 5), normal(5, 6).T
+    s = exact(a) @ exact(b).T
+    assert_near(ops.f(a, b), s.logsumexp(0) + s.logsumexp(1))
+    for step in steps_of(ops):
+        operations = {node.op for node in graph_nodes(step.nest.effects)}
+        assert ("max" in operations) == ("exp" in operations)

@@ -34,7 +34,10 @@ def _fused(statements: Sequence[Statement]) -> tuple[LoopNest, ...]:
     home: dict[Array, int] = {}
     for statement in statements:
         earliest = max((home[array] for array in inputs_of(statement) if array in home), default=0)
-        for place in reversed(range(max(earliest, len(groups) - _LOOK_BACK), len(groups))):
+        places = list(reversed(range(max(earliest, len(groups) - _LOOK_BACK), len(groups))))
+        if earliest in places[1:] and _repeats_reducer(groups[earliest], statement):
+            places = [earliest]  # a later nest that only streams the same arrays would save less
+        for place in places:
             if isinstance(statement, Define) and (joined := _joined(groups[place], statement)):
                 groups[place].append(joined)
                 break
@@ -43,6 +46,15 @@ def _fused(statements: Sequence[Statement]) -> tuple[LoopNest, ...]:
             groups.append([statement])
         home[statement.array] = place
     return tuple(map(nest_of, groups))
+
+
+def _repeats_reducer(group: Sequence[Statement], statement: Statement) -> bool:
+    """Whether it may join the group and then needs a reducer that the group computes, as a logsumexp's sum does."""
+    if not isinstance(statement, Define) or not (joined := _joined(group, statement)):
+        return False
+    loop_names = LoopNames(loop.index for member in (*group, joined) for loop in loops_of(member))
+    *theirs, own = (loop_names.renamed(member.value, {}) for member in (*group, joined))
+    return not {node for node in nodes(own) if isinstance(node, Reduce)}.isdisjoint(nodes(*theirs))
 
 
 def _joined(group: Sequence[Statement], statement: Define) -> Define | None:

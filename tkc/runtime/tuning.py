@@ -36,6 +36,7 @@ class Tuning:
     speculate_scales_launches: float = 8
     least_term_saving: int = 2  # the factor by which the terms must become fewer
     speculate_mulz_launches: float = 16
+    speculate_subz_launches: float = 32  # for the number of differences
     least_work_an_output: int = 64  # that repays testing each output for NaN
 
     # hoist, hoist_inner_reducers, share_across_nests
@@ -65,6 +66,10 @@ class Tuning:
     rank_group_of_reads: int  # likewise, where every term is read from memory
     groups_a_rank: int  # the fewest that repay the second search
     ranked_piece: tuple[int, int] = (32, 8)  # the fewest terms for each rank: plain ones, and extremes of groups
+
+    # split_ordered_sums
+    long_ordered_sum: int = 1024  # terms
+    enough_ordered_sums: int  # that keep the device busy, even in the large tiles of a product
 
     # fuse_column_sums
     fusion_launches: float = 8
@@ -141,6 +146,7 @@ CPU_TUNING = Tuning(
     enough_rankings=256,
     rank_group_of_reads=16,
     groups_a_rank=32,
+    enough_ordered_sums=128,
     threads_a_processor=8,
     blas_least_side=512,
     blas_least_terms=2**33,
@@ -172,6 +178,7 @@ CUDA_TUNING = Tuning(
     enough_rankings=2**16,
     rank_group_of_reads=8,
     groups_a_rank=8,
+    enough_ordered_sums=2**18,
     threads_a_processor=4096,
     blas_least_side=48,
     blas_least_terms=2**24,

@@ -63,6 +63,7 @@ MORE_CALLS = {
     "five_rows": ("few_rows", normal(5), normal(3001), np.arange(3001) % 5),
     "network": ("network", normal(4, 4), normal(3, 4)),
     "short_rows": ("short_rows", normal(4099, 10)),
+    "long_terms": ("softmin", normal(2, 6200), normal(3, 6200), normal(3)),
     "bordered": ("bordered", normal(100_000)),
 }
 FIRES_IN = {  # a call with tiny thresholds, and a device
@@ -87,6 +88,7 @@ FIRES_IN = {  # a call with tiny thresholds, and a device
     "single_pass": ("batchnorm", "cuda"),
     "split_rows": ("covariance", "cuda"),
     "hoist_inner_reducers": ("covariance", "cuda"),
+    "split_ordered_sums": ("long_terms", "cuda"),
     "speculate_scales": ("covariance", "cuda"),
     "speculate_mulz": ("gauss", "cpu"),
     "blas": ("strided_conv", "cuda"),

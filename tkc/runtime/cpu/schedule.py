@@ -125,7 +125,7 @@ class CpuScheduler:
             elif axis in stats.nest.outer and axis.kind == "loop" and not self.is_batch(axis):
                 sizes = {1, 2, 4, 6, 8, 12, self.lanes, self.line, axis.extent if axis.extent <= SMALL_EXTENT else 1}
                 options[axis] = sorted(size for size in sizes if size <= axis.extent)
-            elif axis in stats.inner and axis.exact and stats.may_reorder(axis):
+            elif axis in stats.inner and axis.exact and stats.may_unroll(axis):
                 unrolls = (1, self.lanes) if axis in self.contracted else (1, 2, 4, 8, self.line)
                 options[axis] = [size for size in unrolls if size <= axis.extent]
         return options

@@ -87,7 +87,7 @@ class CudaScheduler:
                 ):
                     sizes.discard(2)  # half a store's width
                 self.options[axis] = sorted(size for size in sizes if size <= axis.extent)
-            elif axis not in self.short and axis.exact and stats.may_reorder(axis):
+            elif axis not in self.short and axis.exact and stats.may_unroll(axis):
                 self.options[axis] = [
                     size for size in (1, 2, 4, 8) if axis.extent % size == 0 or axis.extent > 16 * size
                 ]

@@ -24,6 +24,7 @@ from ..graph.nodes import (
     Node,
     constant,
     differ_only_in_term,
+    graph_nodes,
     is_product,
     is_rectangular,
     volume,
@@ -103,6 +104,8 @@ class Product:
             if factor.op == "mul" and not is_product(factor):  # a square has the arrays of its root
                 root = factor.left
                 arrays.update(root.args if is_product(root) else [root])
+            elif self.op == "mulz":  # a cotangent that is the same for all terms may be a product itself
+                arrays.update(part for part in graph_nodes([factor], is_product) if not is_product(part))
             else:
                 arrays.add(factor)
         return self.dtype == "int64" or sum(bool(array.free) for array in arrays) >= 3

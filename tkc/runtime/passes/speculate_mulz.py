@@ -1,7 +1,8 @@
-"""Spares heavy nests the zero tests of `mulz`.
+"""Spares heavy nests the tests of `mulz` and `subz`.
 
-Plain products give the same result unless one meets 0 times a non-finite value, and then some output is
-NaN. So the plain nest runs first and raises a flag on NaN, and only then does the careful one run.
+Plain products and differences give the same result unless one meets 0 times a non-finite value, or two equal
+infinities, and then some output is NaN. So the plain nest runs first and raises a flag on NaN, and only then does the
+careful one run.
 
     y[i] = sum[j](mulz(a[i, j], b[j]))  ->  y[i] = sum[j](a[i, j] * b[j]), and again with mulz if some y is NaN
 
@@ -17,6 +18,7 @@ from functools import reduce
 
 from ..graph.arithmetic import compute
 from ..graph.build import reducer, set_flag_node
+from ..graph.differences import difference_in
 from ..graph.nodes import (
     FIELD_PLACES,
     TRUE,
@@ -36,10 +38,11 @@ from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList
 from .sink_masks import with_mask_on_factors
 
+FUNCTIONS = ("exp", "log")  # entered only for a difference: their other operands tend to be compared too
 # The fields of each op that pass a NaN on, or drop it rightly.
 NAN_CARRIERS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("add", "sub", "mul", "mulz"), ("left", "right")),
-    **dict.fromkeys(("neg", "rounded", "cast"), ("operand",)),
+    **dict.fromkeys(("neg", "rounded", "cast", *FUNCTIONS), ("operand",)),
     "div": ("left",),
     "select": ("then", "otherwise"),
     "sum": ("term",),
@@ -92,12 +95,15 @@ def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]
         return nest.effects
     if not nest.is_repeatable or not steps.allows("speculate_mulz"):
         return nest.effects
-    plain: dict[Node, Node] = {}
-    spared: list[Node] = []
+    gaps = sparable_differences(steps, stats)
+    plain = {node: difference_in(node) for node in gaps}
+    spared, above_gaps = list(gaps), set(gaps)
+    for node in stats.nodes if gaps else ():
+        above_gaps.update([] if above_gaps.isdisjoint(node.args) else [node])
 
     def without_tests(node: Node) -> Node:
         if node not in plain:
-            carriers = NAN_CARRIERS.get(node.op, ()) if node.dtype not in ("int64", "bool") else ()
+            carriers = carriers_of(node) if node.op not in FUNCTIONS or node in above_gaps else ()
             args = list(node.args)
             for field in carriers:
                 args[FIELD_PLACES[field]] = without_tests(getattr(node, field))
@@ -124,6 +130,23 @@ def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]
     # A distance's gradient meets 0 times infinity on every diagonal, and would always run twice.
     is_futile = any(node.free & outer and is_singular(node, outer) for node in factors)
     return effects if spared and not is_futile else nest.effects
+
+
+def sparable_differences(steps: StepList, stats: NestStats) -> list[Node]:
+    """The careful differences that only carriers use. Any other would be computed both ways, with all that follows."""
+    gaps = [node for node in stats.nodes if difference_in(node) is not node]
+    if not steps.is_worthwhile(sum(volume(node.free) for node in gaps), steps.tuning.speculate_subz_launches):
+        return []
+    others: list[Node] = []
+    for node in graph_nodes(effect for effect in stats.nest.effects if effect.op != "set_flag"):
+        carriers = [FIELD_PLACES[field] for field in carriers_of(node)]
+        others += (arg for place, arg in enumerate(node.args) if place not in carriers)
+    uncarried = set(graph_nodes(others))
+    return [node for node in gaps if node not in uncarried]
+
+
+def carriers_of(node: Node) -> tuple[str, ...]:
+    return NAN_CARRIERS.get(node.op, ()) if node.dtype not in ("int64", "bool") else ()
 
 
 def with_late_factor_outside(node: Node) -> Node | None:

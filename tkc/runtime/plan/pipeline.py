@@ -20,6 +20,7 @@ from ..passes.reduce.fuse_column_sums import plan_fused_pair, plan_fused_with_ow
 from ..passes.reduce.grouped_argmin import with_winners_found_in_groups
 from ..passes.reduce.join_twin_loops import with_twin_loops_joined
 from ..passes.reduce.single_pass import plan_single_pass
+from ..passes.reduce.split_ordered_sums import split_ordered_sums
 from ..passes.reduce.top_k import with_ranks_resolved
 from ..passes.row_loops import split_rows, with_plain_rows_parallel, with_short_rows_unrolled
 from ..passes.scan import plan_scan
@@ -161,6 +162,7 @@ PASSES = (
         "stores a reducer that too few threads would run",
         on_stats(hoist_inner_reducers),
     ),
+    Pass("nest", "split_ordered_sums", "computes the pieces of a few long sums at once", on_stats(split_ordered_sums)),
     Pass("nest", "speculate_scales", "takes factors out of a sum, with a fallback", on_stats(plan_with_scales_outside)),
     Pass("nest", "speculate_mulz", "drops tests for zero and masks, with a fallback", on_stats(speculate_mulz)),
     Pass("nest", "blas", "sends a large sum of products to BLAS or cuBLAS", on_stats(send_product_to_blas)),

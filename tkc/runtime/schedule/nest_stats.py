@@ -107,6 +107,11 @@ class NestStats:
         """Whether the iterations of an inner axis may be dealt out to lanes, threads or chunks."""
         return axis.kind == "loop" and not any(is_in_sequence(n) for n in self.binders if axis in n.axes)
 
+    def may_unroll(self, axis: Axis) -> bool:
+        """Unrolling by a power of two keeps the order of a sum along one axis, and the pieces that it is nested in."""
+        in_sequence = [node for node in self.binders if axis in node.axes and is_in_sequence(node)]
+        return axis.kind == "loop" and all(node.op == "sum" and len(node.axes) == 1 for node in in_sequence)
+
     def is_outermost(self, axis: Axis) -> bool:
         return all(node in self.top for node in self.binders if axis in node.axes)
 

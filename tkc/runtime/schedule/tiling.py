@@ -243,7 +243,7 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
     def rule(node: Node) -> Node:
         if node.op != "sum" or node.dtype not in LONGEST_CHAINS:
             return node
-        each = addends[node.axes]
+        each = len(addends_of(node.term)) if node.detail.ordered else addends[node.axes]  # whatever is beside it
         if each * math.prod(axis.extent for axis in node.axes) <= longest_chain(node.dtype):
             return node
         if node.dtype == "float64" or not any(axis.is_ragged for axis in node.axes):

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from ...graph.arithmetic import compute, convert
 from ...graph.build import reducer
+from ...graph.differences import careful_difference, difference_in
 from ...graph.nodes import (
     TRUE,
     Axis,
@@ -56,17 +57,6 @@ def dependent_reducers(stats: NestStats) -> DependentReducers | None:
             if first in plain and first in graph_nodes([centre]) and is_own_centre(centre, first):
                 return DependentReducers(first, second, centre)
     return None
-
-
-def careful_difference(a: Node, b: Node) -> Node:
-    """The language's `subz`, which is 0 between equal infinities."""
-    return compute("select", compute("ne", a, b), compute("sub", a, b), constant(0, a.dtype))
-
-
-def difference_in(gap: Node) -> Node:
-    """The plain difference, if `gap` is a careful one."""
-    is_careful = gap.op == "select" and gap.then.op == "sub" and gap is careful_difference(*gap.then.args)
-    return gap.then if is_careful else gap
 
 
 def is_own_centre(centre: Node, first: Node) -> bool:
