@@ -13,7 +13,7 @@ from ..graph.nodes import Axis, Node, Prefetch, graph_nodes
 from ..graph.rewrite import transform, with_detail
 from ..tuning import Tuning
 
-ITERATIONS_AHEAD = {"scan": 16, "fused_effects": 1}
+ITERATIONS_AHEAD = {"scan": 16, "fused_effects": 1, "shared_update": 4}
 
 
 def with_prefetches(effects: Sequence[Node], tuning: Tuning) -> tuple[Node, ...]:
@@ -27,6 +27,8 @@ def with_prefetches(effects: Sequence[Node], tuning: Tuning) -> tuple[Node, ...]
             ahead |= {axis: ITERATIONS_AHEAD["scan"] for axis in loops[-1:] if axis.kind == "scan"}
         elif node.op == "sum" and node.attachment.op == "fused_effects":
             ahead[node.axes[0]] = ITERATIONS_AHEAD["fused_effects"]
+        elif node.op == "update" and node.buffer.shared:
+            ahead[node.axes[-1]] = ITERATIONS_AHEAD["shared_update"]
     marked: dict[Node, Node] = {}
     for load in (node for node in nodes if node.op == "load" and not node.volatile):
         loop = next((axis for axis in ahead if axis in load.offset.free), None)

@@ -47,7 +47,7 @@ op (args; detail)
   Scheduling
     support (condition)       needs no test. As a store's mask it says where the value is needed, and as a sum's
                               position where the terms may differ from 0
-    stage (stores)            a GPU block fills its shared memory, between barriers
+    stage (effects)           a GPU block fills its shared memory, between barriers. An earlier stage may come first
     fused_effects (effects)   carried out in each iteration of the sum whose position it is
     exchange (a, thread axis; distance)    `a` of the thread whose number differs by `xor distance`
 """
@@ -134,7 +134,8 @@ def require_dtypes(node: Node, result: str, *operands: str) -> None:
 def verify_node(node: Node) -> None:
     op, args, detail = node.op, node.args, node.detail
     if op in ("stage", "fused_effects"):
-        allowed = ("store",) if op == "stage" else EFFECTS
+        allowed = ("store", "update") if op == "stage" else EFFECTS
+        args = args[1:] if op == args[0].op == "stage" else args
         require(node.dtype == "bool" and all(arg.op in allowed for arg in args), "it must be a bool of effects")
         require(op == "fused_effects" or all(arg.buffer.shared for arg in args), "it must fill shared memory")
         return

@@ -207,10 +207,11 @@ class NestLowering:
 
     def fill(self, stage: Task) -> None:
         """The values are on their way while the block waits for the last readers of its shared memory."""
-        stores = list(self.expand([Task(store, stage.bindings) for store in stage.node.args]))
+        self.reduce_ready([stage] if stage.node.args[0].op == "stage" else [])
+        stores = list(self.expand([Task(store, stage.bindings) for store in stage.node.args if store.op in EFFECTS]))
         self.reduce_ready(stores)
         self.scalars.is_filling = True
-        for store in stores:
+        for store in (store for store in stores if store.axis is None):
             self.scalars.value(store.node.value, store.bindings)
         self.scalars.is_filling = False
         if len(self.build.scopes) > 1:
