@@ -16,7 +16,6 @@ from ..graph.nodes import Axis, Buffer, LoadInfo, Nest, Node, constant, size_nod
 from ..graph.rewrite import substituted, with_detail
 from ..passes.long_scatter import combine_into, in_few_blocks
 from ..passes.scatter import is_long_sum, plan_accurately, private_copies, with_parts
-from ..passes.tidy_axes import with_axes_tidied
 from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import ceil_div
 from ..schedule.steps import StepList
@@ -26,7 +25,7 @@ from .shared_scatter import plan_in_shared_memory
 def plan_gpu_scatter(steps: StepList, stats: NestStats) -> None:
     nest, update = stats.nest, stats.nest.effects[0]
     if steps.may_use_atomics or update.detail.combine != "sum" or "int" in update.buffer.dtype:
-        if plan_in_shared_memory(steps, with_axes_tidied(with_loops_parallel(nest))):
+        if plan_in_shared_memory(steps, with_loops_parallel(nest)):
             return
         if copies := copies_against_contention(steps, nest):
             add_atomically_to_copies(steps, nest, copies, is_long_sum(nest.effects[0]))

@@ -2,16 +2,19 @@
 
     y[at[e]] += x[e]  ->  own = 0; barrier; own[at[e], thread % 16] += x[e]; barrier; y[r] += sum[c](own[r, c])
 
-Precondition: sums of integers, or of single-precision floats that may be added atomically, over one loop. They do not
-read the array. The floats are added in double precision, so that no chain is too long.
+Precondition: sums of integers, or of single-precision floats that may be added atomically, over a rectangle. They do
+not read the array, and have no reducer. The floats are added in double precision, so that no chain is too long.
 """
 
 from __future__ import annotations
 
+import math
+
+from ..graph.affine import affine
 from ..graph.arithmetic import compute, conjoin
 from ..graph.build import load_node, rebind, reducer, store_node, update_node
 from ..graph.guards import with_tail_guard
-from ..graph.nodes import Axis, Buffer, LoadInfo, Nest, Node, constant, graph_nodes, new_node, size_node
+from ..graph.nodes import Axis, Buffer, LoadInfo, Nest, Node, constant, graph_nodes, new_node, size_node, volume
 from ..graph.rewrite import substituted
 from ..passes.long_scatter import WideArray, combine_into
 from ..passes.scatter import with_parts
@@ -29,11 +32,11 @@ def plan_in_shared_memory(steps: StepList, nest: Nest) -> bool:
     """Plans a nest whose loops are parallel, if each multiprocessor gets more terms than it has cells to clear."""
     update, target = nest.effects[0], nest.effects[0].buffer
     rounds = ceil_div(target.last + 1, THREADS)
-    is_plain = len(nest.outer) == 1 and not any(node.axes or node.volatile for node in graph_nodes(nest.effects))
+    is_plain = not any(node.axes or node.volatile for node in graph_nodes(nest.effects))
     is_sum = update.detail.combine == "sum" and target.dtype in ("float32", "int64")
     if not (is_plain and is_sum and 0 < rounds * THREADS * FEWEST_COPIES <= CELLS):
         return False
-    blocks = min(nest.outer[0].extent // CELLS, RESIDENT_BLOCKS * steps.target.processors)
+    blocks = min(volume(nest.outer) // CELLS, RESIDENT_BLOCKS * steps.target.processors)
     if blocks < steps.target.processors or not steps.allows("private_copies"):
         return False
     steps.record("private_copies", nest.name)
@@ -44,6 +47,18 @@ def plan_in_shared_memory(steps: StepList, nest: Nest) -> bool:
         add_through_blocks(steps, nest, wide.buffer, blocks)
         combine_into(steps, nest.name, target, element, "add", wide.total(element))
     return True
+
+
+def flattened(nest: Nest) -> tuple[Axis, tuple[Node, ...]]:
+    """The effects over one axis, along which the largest array that they read lies in order."""
+    loads = [node for node in graph_nodes(nest.effects) if node.op == "load" and affine(node.offset).is_linear]
+    strides = affine(max(loads, key=lambda load: volume(load.free)).offset).strides if loads else {}
+    *faster, slowest = sorted(nest.outer, key=lambda axis: abs(strides.get(axis) or math.inf))
+    term, indices = Axis("term", volume(nest.outer)), {}
+    rest: Node = term
+    for axis in faster:
+        indices[axis], rest = compute("remainder", rest, axis.count), compute("quotient", rest, axis.count)
+    return term, substituted(nest.effects, indices | {slowest: rest})
 
 
 def add_through_blocks(steps: StepList, nest: Nest, totals: Buffer, blocks: int) -> None:
@@ -61,13 +76,13 @@ def add_through_blocks(steps: StepList, nest: Nest, totals: Buffer, blocks: int)
     part = Axis("part", rounds * copies, "unrolled")
     cleared = new_node("stage", (rebind(store_node(cells, spread(part), constant(0)), [part]),), "bool")
 
-    (axis,) = nest.outer
+    axis, effects = flattened(nest)
     iteration = Axis(axis.name, ceil_div(axis.extent, blocks * THREADS))
     position = spread(compute("add", compute("mul", iteration, block.count), block))
     inside, own = compute("lt", position, axis.count), compute("remainder", thread, copies)
     updates = (
         with_parts(e, e.value, cell(e.offset, own), conjoin(inside, e.mask), cells, "sum")
-        for e in substituted(with_tail_guard(nest.effects, axis, inside), {axis: position})
+        for e in substituted(with_tail_guard(effects, axis, inside), {axis: position})
     )
     added = new_node("stage", (cleared, *(rebind(update, [iteration]) for update in updates)), "bool")
 

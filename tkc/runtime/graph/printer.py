@@ -183,8 +183,9 @@ class NestPrinter:
     def block(self, node: Node, loops: Sequence[PrintedLoop]) -> Phrase:
         if node.op in ("stage", "fused_effects"):
             inside = PrintedLoop(frozenset())
-            self.effects(node.args, [*loops, inside])
-            header = node.op
+            earlier = [self.phrase(arg, loops).text for arg in node.args if arg.op == "stage"]
+            self.effects(node.args[len(earlier) :], [*loops, inside])
+            header = " after ".join([node.op, *earlier])
         else:
             ranges, inside = self.entered(node, loops)
             value, position, mask = (
