@@ -54,7 +54,7 @@ def test_large_temporaries_are_inlined():
 @pytest.mark.parametrize("use", ["1 if u[i, j] > 0 else 0", "floor(u[i, j])", "int(u[i, j])"])
 def test_a_compared_temporary_has_a_fixed_order(use):
     kernel = inline_large(order_compared(kernel_of(CLOUDS + PAIRS + f"u[i, j] = 2 * r[i, j]; y[i] = sum[j]({use})")))
-    assert [node.ordered for node in reducers(kernel)] == [True, False]
+    assert [node.ordered for node in reducers(kernel)] == ["compared", ""]
 
 
 @pytest.mark.parametrize("value", ["x[i] * z[j]", "i * z[j]", "x[pad(i)] * z[j]", "z[j]"])

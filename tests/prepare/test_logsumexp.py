@@ -233,3 +233,12 @@ def test_two_logsumexps_each_share_a_nest_with_their_own_maximum(cpu):
     for step in steps_of(ops):
         operations = {node.op for node in graph_nodes(step.nest.effects)}
         assert ("max" in operations) == ("exp" in operations)
+
+
+@pytest.mark.parametrize(("use", "is_stable"), [("s[i, j]", True), ("(s[i, j] > 0)", False)])
+def test_a_term_that_is_compared_too_is_not_merely_stable(cpu, use, is_stable):
+    lines = "s[i, j] = sum[d](a[i, d] * b[j, d])", f"y[i] = logsumexp[j](s[i, j]) + max[j](1.0 * {use})"
+    ops = load_statements(cpu, "a: real[N, D], b: real[M, D]", *lines)
+    ops.f(normal(6, 5), normal(7, 5))
+    sums = [node for step in steps_of(ops) for node in graph_nodes(step.nest.effects) if node.op == "sum"]
+    assert {node.detail.stable for node in sums if node.detail.ordered} == {is_stable}

@@ -159,7 +159,8 @@ class _Writer:
             for state in group:
                 method, stem = _ACCUMULATORS[state.op]
                 self.accumulators[state] = name = self.names.fresh(stem)
-                self.line(f"{name} = nest.{method}({'ordered=True' if state.ordered else ''})")
+                option = {"": "", "compared": "ordered=True", "stable": "stable=True"}[state.ordered]
+                self.line(f"{name} = nest.{method}({option})")
             terms = [term for state in group for term in (state.condition, state.body)]
             self.nested(group[0].loops, terms, lambda group=group: self.accumulate(group))  # type: ignore[misc]
 

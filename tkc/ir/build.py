@@ -185,7 +185,7 @@ def within(value: Expr, start: Operand, stop: Operand) -> Expr:
 
 
 def reduce(
-    op: str, loops: Sequence[Loop], body: Expr, condition: Expr = TRUE, rank: Expr | None = None, ordered: bool = False
+    op: str, loops: Sequence[Loop], body: Expr, condition: Expr = TRUE, rank: Expr | None = None, ordered: str = ""
 ) -> Expr:
     """A reducer over at least one loop, or a sum over none."""
     body = cast(body, promote(body.type, at_least=Kind.REAL if op in ("mean", "logsumexp") else Kind.INT))

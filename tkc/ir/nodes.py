@@ -147,7 +147,8 @@ class Reduce(Expr):
     """`op[loops if condition](body, rank=rank)`, with the first loop outermost.
 
     `op` is sum, mean, prod, min, max, logsumexp, or over one loop argmin or argmax. `rank` is outside
-    the loops' scope. An `ordered` sum or product must give the same bits wherever it is recomputed.
+    the loops' scope. An `ordered` sum or product must give the same bits wherever it is recomputed: it is
+    "compared", or only "stable", as in the terms of a logsumexp, which any method may compute if all passes use it.
     """
 
     op: str
@@ -155,7 +156,7 @@ class Reduce(Expr):
     body: Expr
     condition: Expr
     rank: Expr | None = None
-    ordered: bool = False
+    ordered: str = ""
 
     @cached_property
     def type(self) -> Type:  # type: ignore[override]

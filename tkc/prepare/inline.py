@@ -79,9 +79,9 @@ def _compared(node: Expr) -> tuple[Expr, ...]:
     return node.args if node.op in _DISCONTINUOUS or (node.op == "cast" and not node.type.is_float) else ()
 
 
-def as_ordered(node: Expr) -> Expr:
+def as_ordered(node: Expr, reason: str = "compared") -> Expr:
     if isinstance(node, Reduce) and node.type.is_float and node.op not in ("min", "max"):
-        return replace(node, ordered=True)
+        return replace(node, ordered=reason)
     return node
 
 

@@ -99,9 +99,12 @@ def order_terms(kernel: Kernel) -> Kernel:
     terms = [node.body for node in found if isinstance(node, Reduce) and node.op == "logsumexp"]
     terms += [node.args[0] for node in found if isinstance(node, Apply) and node.op == "subz"]
     outlines = {_outline(node) for node in nodes(*terms) if isinstance(node, Reduce)}
+    compared = {_outline(node) for node in found if isinstance(node, Reduce) and node.ordered == "compared"}
 
     def rule(node: Expr) -> Expr:
-        return as_ordered(node) if isinstance(node, Reduce) and _outline(node) in outlines else node
+        if not isinstance(node, Reduce) or _outline(node) not in outlines:
+            return node
+        return as_ordered(node, "compared" if _outline(node) in compared else "stable")
 
     if not outlines:
         return kernel

@@ -29,12 +29,17 @@ OPERATIONS_A_SPILL = 6  # a store and a load of a vector that has no register
 LINE_BYTES, FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 64, 2**15, 2**20
 FIRST_LEVEL_WAYS = 8
 FEWEST_BLOCKED_TERMS = 512
+MOST_ROWS = 16  # that a core fetches side by side at full speed
 ROWS_A_CHUNK = 32  # of a walk down the columns of a large array
 
 
 def is_plain_product(node: Node) -> bool:
     factors = node.term.args if node.op == "sum" and node.term.op == "mul" else ()
     return bool(factors) and all(factor.op == "load" and factor.free < node.term.free for factor in factors)
+
+
+def is_ordered_only(stats: NestStats, axis: Axis) -> bool:
+    return stats.may_unroll(axis) and not stats.may_reorder(axis)
 
 
 class CpuScheduler:
@@ -47,6 +52,7 @@ class CpuScheduler:
         self.short = stats.unrolled(CODE_LIMIT // 8)
         # The tile of a plain product has work enough for its loop, and unrolling it only spoils the packed copies.
         self.contracted = {axis for node in stats.binders if is_plain_product(node) for axis in node.axes}
+        self.in_sequence = [axis for axis in stats.inner if axis not in self.short and is_ordered_only(stats, axis)]
         self.splittable = stats.splittable
         self.reads = Counter(access.node.buffer for access in stats.accesses if access.is_load)
         self.large = list(
@@ -206,7 +212,16 @@ class CpuScheduler:
         rows = sum(
             copies(tilings, [a for a, s in access.strides.items() if s and abs(s) > 256]) for access in self.large
         )
-        return self.large_bytes / BYTES_A_CYCLE * (1 + 0.3 / rows + rows / 200)
+        return self.large_bytes / BYTES_A_CYCLE * (1 + 0.3 / rows + rows / 200 + self.excess_rows(tilings) / MOST_ROWS)
+
+    def excess_rows(self, tilings: Tilings) -> int:
+        """Where each lane of an ordered sum walks along a row of its own, the rows beyond those that a core follows."""
+        rows = (
+            math.prod(tilings.get(axis, UNTILED).span for axis, stride in access.strides.items() if stride != 1)
+            for access in self.large
+            if any(access.strides.get(axis) == 1 for axis in self.in_sequence)
+        )
+        return max(max(rows, default=0) - MOST_ROWS, 0)
 
     @staticmethod
     def latency(node: Node, tilings: Tilings) -> float:

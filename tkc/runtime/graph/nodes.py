@@ -80,6 +80,7 @@ class BinderInfo(NamedTuple):
     across: Axis | None = None  # an unrolled axis whose elements are stored together
     ahead: Prefetch | None = None
     ranks: int = 0  # how many terms a `ranks` keeps
+    stable: bool = False  # it is `ordered` only for a logsumexp, so another method would do if every pass used it
 
 
 class CheckInfo(NamedTuple):

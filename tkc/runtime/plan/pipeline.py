@@ -141,7 +141,7 @@ PASSES = (
         is_optional=False,
     ),
     Pass("dispatch", "step_by_step", "gives each large step of a scan a launch"),
-    Pass("dispatch", "parallel_scan", "runs a linear scan in parallel along its own axis (GPU)"),
+    Pass("dispatch", "parallel_scan", "runs a linear scan in parallel along its own axis"),
     Pass("dispatch", "fuse_column_sums", "computes column sums in the nest that walks the rows", fuse_column_sums),
     Pass("dispatch", "share_across_nests", "stores a costly value that several nests need", share_across_nests),
     # For each nest that is left, and for those that these passes leave in turn. Skipped for nests with little work.
@@ -164,7 +164,7 @@ PASSES = (
     ),
     Pass("nest", "split_ordered_sums", "computes the pieces of a few long sums at once", on_stats(split_ordered_sums)),
     Pass("nest", "speculate_scales", "takes factors out of a sum, with a fallback", on_stats(plan_with_scales_outside)),
-    Pass("nest", "speculate_mulz", "drops tests for zero and masks, with a fallback", on_stats(speculate_mulz)),
+    Pass("nest", "speculate_mulz", "drops tests and masks, with a fallback", on_stats(speculate_mulz)),
     Pass("nest", "blas", "sends a large sum of products to BLAS or cuBLAS", on_stats(send_product_to_blas)),
     Pass("nest", "copy_windows", "copies, with its borders, an array under a window", on_stats(copy_windowed_arrays)),
     Pass(

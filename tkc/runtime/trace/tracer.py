@@ -167,11 +167,11 @@ class Tracer:
     def real(self, value: Any) -> Value:
         return self.cast(value, "real")
 
-    def sum(self, ordered: bool = False) -> Accumulator:
-        return Accumulator(self, "sum", ordered)
+    def sum(self, ordered: bool = False, stable: bool = False) -> Accumulator:
+        return Accumulator(self, "sum", ordered, stable)
 
-    def product(self, ordered: bool = False) -> Accumulator:
-        return Accumulator(self, "prod", ordered)
+    def product(self, ordered: bool = False, stable: bool = False) -> Accumulator:
+        return Accumulator(self, "prod", ordered, stable)
 
     def minimum(self) -> Accumulator:
         return Accumulator(self, "min")
@@ -203,8 +203,9 @@ def is_product_rule(term: Node) -> bool:
 class Accumulator:
     """A reducer over the loops that lie between its creation and its one `add`."""
 
-    def __init__(self, tracer: Tracer, op: str, ordered: bool = False) -> None:
-        self.tracer, self.op, self.ordered, self.depth = tracer, op, ordered, len(tracer.open)
+    def __init__(self, tracer: Tracer, op: str, ordered: bool = False, stable: bool = False) -> None:
+        self.tracer, self.op, self.depth = tracer, op, len(tracer.open)
+        self.ordered, self.stable = ordered or stable, stable
 
     def add(self, term: Value, when: Value | bool = True) -> None:
         loops = self.tracer.open[self.depth :]
@@ -216,7 +217,7 @@ class Accumulator:
             term = Value(separable_sum(*term.re.args))
 
         def reduced(op: str, value: Node, position: Node = ZERO, part: int = 0) -> Node:
-            over = BinderInfo((), part=part, ordered=self.ordered or op == "cprod")
+            over = BinderInfo((), part=part, ordered=self.ordered or op == "cprod", stable=self.stable)
             return self.tracer.over_open_loops(new_node(op, (value, position, mask), value.dtype, over), self.depth)
 
         if self.op == "prod" and term.im:
