@@ -355,10 +355,11 @@ def test_a_warm_call_plans_nothing(device):
 
 
 def test_memory_stays_flat(host_ops, monkeypatch):
-    monkeypatch.setattr("tkc.runtime.call.signature.MEMO_ENTRIES", 4)
     host_ops.soft.declaration.warm_calls.clear()
-    for rows in range(2, 12):
-        host_ops.soft(np.ones((rows, 3)))
+    with monkeypatch.context() as patch:
+        patch.setattr("tkc.runtime.call.signature.MEMO_ENTRIES", 4)
+        for rows in range(2, 12):
+            host_ops.soft(np.ones((rows, 3)))
     assert len(host_ops.soft.declaration.warm_calls) == 4
 
     def held_after(calls):

@@ -57,7 +57,7 @@ def normal(*shape):
 
 
 MORE_CALLS = {
-    "triangle": ("triangle", normal(19, 19), normal(19, 5)),
+    "triangle": ("triangle", normal(19, 19), normal(19, 17)),
     "picked": ("picked", normal(21, 30).T, np.arange(50) % 30),
     "two_rows": ("few_rows", normal(2), normal(100), np.arange(100) % 2),
     "five_rows": ("few_rows", normal(5), normal(3001), np.arange(3001) % 5),
