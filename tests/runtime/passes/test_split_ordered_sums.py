@@ -29,6 +29,7 @@ def check_bits(device, lines, shape, dtype="float32", **adjustments):
         (DOT, (2, 9001), "float64"),
         (PLANE, (3, 53, 21), "float32"),
         (PLANE, (2, 3, 401), "float32"),
+        (PLANE, (2, 7, 200), "float32"),
     ],
 )
 def test_pieces_keep_the_bits(tuned, lines, shape, dtype):
@@ -56,4 +57,4 @@ def test_pieces_that_are_too_many_to_store_stay_in_their_loops(cpu):
     ops = load_statements(cpu, *lines, panel_bytes=0, enough_ordered_sums=1000)
     plain = load_statements(cpu, *lines, disable=["all"])
     assert_close(ops.f(x[0], w), plain.f(x[0], w))
-    assert passes_of(ops).count("split_ordered_sums") == 1
+    assert "split_ordered_sums" not in passes_of(ops)

@@ -211,6 +211,15 @@ def longest_chain(dtype: str) -> float:
     return 1.5 * LONGEST_CHAINS[dtype][0] if dtype in LONGEST_CHAINS else math.inf
 
 
+def first_cut(axes: Sequence[Axis], limit: int, chain: int) -> tuple[int, int] | None:
+    """The place of the axis at which a sum of `chain` addends a step outgrows the limit, and its pieces' length."""
+    for place, axis in reversed(list(enumerate(axes))):
+        if chain * axis.extent > limit and axis.kind == "loop":
+            return place, max(limit // chain, 1)
+        chain *= axis.extent
+    return None
+
+
 def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
     """Nest each long sum, so that rounding errors grow with the length of a level and not of the whole."""
     strips: dict[tuple[Axis, int], Strip] = {}
@@ -220,25 +229,20 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
         addends[node.axes] = max(addends.get(node.axes, 1), len(addends_of(node.term)))
 
     def nested(node: Node, limits: Sequence[int], chain: int = 1) -> Node:
-        axes = node.axes
-        for place in reversed(range(len(axes))):
-            axis = axes[place]
-            if limits and chain * axis.extent > limits[0] and axis.kind == "loop":
-                length = max(limits[0] // chain, 1)
-                counts = list(node.counts)
-                outer_axes, outer_counts = list(axes[: place + 1]), counts[: place + 1]
-                if length == 1:
-                    inner = rebind(node, axes[place + 1 :], counts[place + 1 :])
-                else:
-                    piece = Axis(axis.name, ceil_div(axis.extent, length), exact=axis.exact)
-                    strip = strips.setdefault((axis, length), Strip(axis, piece, constant(length)))
-                    inner = strip.within_piece(rebind(node, axes[place:], counts[place:]))
-                    outer_axes[-1] = strip.piece
-                    outer_counts[-1] = strip.piece.count if axis.exact else ceil_div_node(counts[place], strip.length)
-                outer = binder("sum", node.detail._replace(axes=tuple(outer_axes)), inner, ZERO, TRUE, outer_counts)
-                return nested(outer, limits[1:]) if outer.op == "sum" else outer
-            chain *= axis.extent
-        return node
+        if not limits or not (cut := first_cut(node.axes, limits[0], chain)):
+            return node
+        (place, length), axes, counts = cut, node.axes, list(node.counts)
+        axis, outer_axes, outer_counts = axes[place], list(axes[: place + 1]), counts[: place + 1]
+        if length == 1:
+            inner = rebind(node, axes[place + 1 :], counts[place + 1 :])
+        else:
+            piece = Axis(axis.name, ceil_div(axis.extent, length), exact=axis.exact)
+            strip = strips.setdefault((axis, length), Strip(axis, piece, constant(length)))
+            inner = strip.within_piece(rebind(node, axes[place:], counts[place:]))
+            outer_axes[-1] = strip.piece
+            outer_counts[-1] = strip.piece.count if axis.exact else ceil_div_node(counts[place], strip.length)
+        outer = binder("sum", node.detail._replace(axes=tuple(outer_axes)), inner, ZERO, TRUE, outer_counts)
+        return nested(outer, limits[1:]) if outer.op == "sum" else outer
 
     def rule(node: Node) -> Node:
         if node.op != "sum" or node.dtype not in LONGEST_CHAINS:

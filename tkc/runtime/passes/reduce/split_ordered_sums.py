@@ -8,14 +8,16 @@ over a rectangle, and reads nothing that the nest writes.
 
 from __future__ import annotations
 
-from ...graph.arithmetic import compute, conjoin
-from ...graph.guards import with_tail_guard
-from ...graph.nodes import Node, graph_nodes, is_long_reducer, volume
-from ...graph.rewrite import replaced, with_axis_replaced, with_fields
+from collections.abc import Sequence
+
+from ...graph.arithmetic import compute
+from ...graph.build import binder, rebind
+from ...graph.nodes import TRUE, ZERO, Axis, Nest, Node, graph_nodes, in_order, is_long_reducer, size_node, volume
+from ...graph.rewrite import replaced, substituted, with_axis_replaced
 from ...schedule.nest_stats import NestStats
-from ...schedule.steps import StepList
-from ...schedule.tiling import with_short_chains
-from ..store.hoist import stored_bytes
+from ...schedule.schedule import ceil_div
+from ...schedule.steps import ScratchArray, StepList
+from ...schedule.tiling import LONGEST_CHAINS, addends_of, first_cut, longest_chain
 
 
 def split_ordered_sums(steps: StepList, stats: NestStats) -> bool:
@@ -26,32 +28,34 @@ def split_ordered_sums(steps: StepList, stats: NestStats) -> bool:
             map(is_long_reducer, graph_nodes(node.args))
         ):
             continue
-        if volume(node.free) >= steps.tuning.enough_ordered_sums or volume(node.axes) < steps.tuning.long_ordered_sum:
+        terms, each = volume(node.axes), len(addends_of(node.term))
+        if volume(node.free) >= steps.tuning.enough_ordered_sums or terms < steps.tuning.long_ordered_sum:
             continue
-        (nested,) = with_short_chains([node])
-        if nested is not node and stored_bytes(nested.term) <= steps.budget:
-            steps.add(replaced(stats.nest, {node: with_pieces_stored(steps, stats.nest.name, nested)}))
-            return True
+        if each * terms > longest_chain(node.dtype):
+            total = with_pieces_stored(steps, f"{stats.nest.name}_pieces", node, LONGEST_CHAINS[node.dtype], each)
+            if total is not node:
+                steps.add(replaced(stats.nest, {node: total}))
+                return True
     return False
 
 
-def with_pieces_stored(steps: StepList, name: str, level: Node) -> Node:
-    """A level of a nested sum, which reads those below it from arrays where they are small enough."""
-    if not is_long_reducer(level.term):
-        return level
-    pieces = with_pieces_stored(steps, name, over_whole_pieces(level.term))
-    if stored_bytes(pieces) <= steps.budget:
-        pieces = steps.materialise(f"{name}_pieces", [pieces])[pieces]
-    return with_fields(level, value=pieces)
-
-
-def over_whole_pieces(level: Node) -> Node:
-    """Gives a short last piece a filter in place of its own count, so that all pieces can share a tile."""
-    axis = level.axes[0]
-    if axis.exact:
-        return level
-    inside, whole = compute("lt", axis, level.counts[0]), axis.twin()
-    term, mask = with_tail_guard([level.term, level.mask], axis, inside)
-    return with_axis_replaced(
-        with_fields(level, value=term, mask=conjoin(inside, mask)), axis, whole, whole, whole.count
-    )
+def with_pieces_stored(steps: StepList, name: str, node: Node, limits: Sequence[int], chain: int = 1) -> Node:
+    """Plans the sum level by level, and gives its last. A short last piece gets a nest, so that none needs a mask."""
+    if not limits or not (cut := first_cut(node.axes, limits[0], chain)):
+        return node
+    place, length = cut
+    leading, axis, inner = node.axes[:place], node.axes[place], rebind(node, node.axes[place:])
+    piece, others = Axis(f"{axis.name} piece", ceil_div(axis.extent, length)), in_order(inner.free)
+    array = ScratchArray(name, node, [*others, piece])
+    if array.buffer.nbytes > steps.budget and len(limits) == len(LONGEST_CHAINS[node.dtype]):
+        return node
+    whole, rest = divmod(axis.extent, length)
+    each_whole = Axis(piece.name, whole)
+    for number, terms in ((each_whole, length), (size_node(("whole pieces", piece), whole), rest)):
+        member, fresh = Axis(axis.name, terms), {other: other.twin() for other in others}
+        index = compute("add", compute("mul", number, length), member)
+        store = array.store(with_axis_replaced(inner, axis, member, index, member.count), [*others, number])
+        if terms:
+            steps.add(Nest(name, (*fresh.values(), *number.free), substituted([store], fresh)))
+    level = binder("sum", node.detail._replace(axes=(*leading, piece)), array.load(), ZERO, TRUE)
+    return with_pieces_stored(steps, name, level, limits[1:])
