@@ -30,6 +30,9 @@ SPELLINGS = {
     "widened": f"{Z}; y[r, i] = f32(exp(f64(x[r, i]) - z[r]))",
     "halved": f"{Z}; y[r, i] = exp(x[r, i] / 2 - z[r] / 2)**2",
     "nested": "z[r] = logsumexp[a in 0:2](logsumexp[j if j % 2 == a](x[r, j])); y[r, i] = exp(x[r, i] - z[r])",
+    "halves": "z[r] = logaddexp(logsumexp[j in 0:3](x[r, j]), logsumexp[j in 3:N](x[r, j])); "
+    "y[r, i] = exp(x[r, i] - z[r])",
+    "one_more": "z[r] = logaddexp(x[r, 0], logsumexp[j in 1:N](x[r, j])); y[r, i] = exp(x[r, i] - z[r])",
     "complex": f"{Z}; y[r, i] = abs(exp(1j + x[r, i] - z[r]))",
     "in_a_scan": "z: real[B]; z[r] = logsumexp[j](x[r, j] + 0 * z[pad(r - 1)]) scan r; "
     "y[r, i] = exp(x[r, i] + 0 * z[pad(r - 1)] - z[r])",
@@ -188,6 +191,16 @@ def test_infinite_terms_share_the_gradient(backend):
 def test_infinite_terms_with_a_logsumexp_in_them_share_evenly(cpu):
     twins = cpu.load(SPEC).twins
     assert twins.grad([[INF, 0, INF], [-INF] * 3]).x.tolist() == [[0.5, 0, 0.5], [0, 0, 0]]
+
+
+def test_logaddexp_of_a_logsumexp_at_infinities(cpu):
+    lines = "z[r] = logaddexp(s[r], logsumexp[j](x[r, j]))", "y[r] = z[r] - 1"
+    x = np.array([[-INF, -INF], [-INF, -INF], [0, 0], [INF, 0], [INF, INF], [0, 0], [0, NAN]])
+    s = np.array([-INF, 3, -INF, 0, INF, INF, 0])
+    (y,), gradients = cpu.pull(load_statements(cpu, "x: real[B, N], s: real[B]", *lines).f, [x, s], [1.0])
+    assert_close(y + 1, np.array([-INF, 3, np.log(2), INF, INF, INF, NAN]), rtol=1e-15)
+    assert_close(gradients["s"], np.array([0, 1, 0, 0, 0.5, 1, NAN]))
+    assert_close(gradients["x"], np.array([[0, 0], [0, 0], [0.5, 0.5], [1, 0], [0.25, 0.25], [0, 0], [NAN, NAN]]))
 
 
 PRODUCTS = """

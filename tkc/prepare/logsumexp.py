@@ -4,7 +4,8 @@
     y[i] = exp(x[i] - z)            z_rest = log(sum[j](exp(subz(x[j], z_shift))))
                                     y[i] = exp((x[i] - z_shift) - z_rest)
 
-Rounding `z` would lose the rest, which is at most the logarithm of the number of terms, beside a large shift.
+Rounding `z` would lose the rest, which is at most the logarithm of the number of terms, beside a large shift. A
+`logaddexp` of a logsumexp is one too.
 
 Precondition: only a sum with a logsumexp among its addends is regrouped. A rest is so small
 that adding it last can neither overflow nor cancel more than the rounding of `z` does. It is infinite only where `z` is
@@ -182,7 +183,7 @@ def _carried_operands(node: Expr) -> tuple[Expr, ...]:
     match node:
         case Select():
             return node.then, node.otherwise
-        case Apply(op="add" | "sub" | "neg" | "stop_gradient"):
+        case Apply(op="add" | "sub" | "neg" | "stop_gradient" | "logaddexp"):
             return node.args
         case Apply(op="cast", args=(operand,)) if (
             wider(operand.type.precision, node.type.precision) is node.type.precision
@@ -324,6 +325,10 @@ class _Splitter:
         if isinstance(node, Apply) and node.op in ("add", "sub"):
             first, second = (operands[operand] for operand in node.args)
             return _added(first, second if node.op == "add" else _opposite(second))
+        if isinstance(node, Apply) and node.op == "logaddexp":
+            terms = [operands[operand] for operand in node.args]
+            shift = _shift_for(build.apply("max", *(term.whole for term in terms)))
+            return Parts(shift, build.apply("logaddexp", *(_gap(term, shift) for term in terms)))
         shifts = [operands[child].shift if child in operands else self.whole(child) for child in node.children]
         zero = build.const(0, node.type)
         rests = [operands[child].rest or zero if child in operands else self.whole(child) for child in node.children]
@@ -337,12 +342,8 @@ class _Splitter:
         term = self.parts(node.body)
         loops = tuple(replace(one, start=self.whole(one.start), stop=self.whole(one.stop)) for one in node.loops)
         condition = self.whole(node.condition)
-        peak = build.apply("stop_gradient", build.reduce("max", loops, term.whole, condition))
-        shift = build.select(build.apply("ne", peak, -math.inf), peak, 0)
-        gap = build.apply("subz", term.whole, shift)  # so that infinite terms have a weight of 1 each
-        if term.rest is not None:
-            gap = build.select(build.apply("isfinite", shift), _plus(build.sub(term.shift, shift), term.rest), gap)
-        total = build.reduce("sum", loops, build.apply("exp", gap), condition, ordered=node.ordered)
+        shift = _shift_for(build.reduce("max", loops, term.whole, condition))
+        total = build.reduce("sum", loops, build.apply("exp", _gap(term, shift)), condition, ordered=node.ordered)
         return Parts(shift, build.apply("log", total))
 
     def as_written(self, node: Expr) -> Expr:
@@ -399,6 +400,18 @@ class _Splitter:
             if chosen and len(chosen) == len(wanted_addends):
                 own = _with_addends(term, {path: addend.value for path, addend in chosen.items()})
                 yield _Match(total, logsumexp, sign, own or term, [addend.path for addend in chosen.values()])
+
+
+def _shift_for(largest: Expr) -> Expr:
+    peak = build.apply("stop_gradient", largest)
+    return build.select(build.apply("ne", peak, -math.inf), peak, 0)
+
+
+def _gap(term: Parts, shift: Expr) -> Expr:
+    gap = build.apply("subz", term.whole, shift)  # so that infinite terms have a weight of 1 each
+    if term.rest is None:
+        return gap
+    return build.select(build.apply("isfinite", shift), _plus(build.sub(term.shift, shift), term.rest), gap)
 
 
 def _opposite(parts: Parts) -> Parts:
