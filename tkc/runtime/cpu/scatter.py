@@ -33,7 +33,9 @@ def has_too_few_owners(steps: StepList, stats: NestStats) -> bool:
     nest, update = stats.nest, stats.nest.effects[0]
     strides = affine(update.offset).strides
     side_by_side = volume(axis for axis in nest.outer if abs(strides.get(axis) or 0) <= 2)
-    owners = volume(nest.outer) // min(side_by_side, 128)
+    # Where each element has a subscript of its own, a block needs no whole vectors, only a cache line to itself.
+    is_elementwise = all(strides.get(axis, 0) is None for axis in nest.outer)
+    owners = volume(nest.outer) // min(side_by_side, 8 if is_elementwise else 128)
     return (
         bool(update.axes)
         and owners < 2 * steps.target.processors
