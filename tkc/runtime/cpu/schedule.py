@@ -42,11 +42,16 @@ def is_ordered_only(stats: NestStats, axis: Axis) -> bool:
     return stats.may_unroll(axis) and not stats.may_reorder(axis)
 
 
+def is_work_in_double(node: Node) -> bool:
+    """Widening the result of a reducer is too rare to take lanes from its terms."""
+    return node.dtype == "float64" and bool(node.free) and not (node.op == "cast" and node.operand.is_reducer)
+
+
 class CpuScheduler:
     def __init__(self, stats: NestStats, vector_bytes: int, registers: int, may_pack: bool, target: Target) -> None:
         self.launch_cycles = target.tuning.launch_cycles
         self.stats, self.registers, self.may_pack = stats, registers, may_pack
-        itemsize = 8 if any(node.dtype == "float64" and node.free for node in stats.nodes) else 4
+        itemsize = 8 if any(map(is_work_in_double, stats.nodes)) else 4
         self.lanes, self.line = vector_bytes // itemsize, LINE_BYTES // itemsize
         self.cores = target.processors
         self.short = stats.unrolled(CODE_LIMIT // 8)
@@ -131,10 +136,15 @@ class CpuScheduler:
             elif axis in stats.nest.outer and axis.kind == "loop" and not self.is_batch(axis):
                 sizes = {1, 2, 4, 6, 8, 12, self.lanes, self.line, axis.extent if axis.extent <= SMALL_EXTENT else 1}
                 options[axis] = sorted(size for size in sizes if size <= axis.extent)
-            elif axis in stats.inner and axis.exact and stats.may_unroll(axis):
+            elif axis in stats.inner and axis.exact and stats.may_unroll(axis) and not self.ends_updates(axis):
                 unrolls = (1, self.lanes) if axis in self.contracted else (1, 2, 4, 8, self.line)
                 options[axis] = [size for size in unrolls if size <= axis.extent]
         return options
+
+    def ends_updates(self, axis: Axis) -> bool:
+        """Whether it picks ragged rows of updates. Side by side, each row would mispredict its end all the same."""
+        updates = [effect for effect in self.stats.nest.effects if effect.op == "update"]
+        return any(a.is_ragged and axis in n.free for e in updates for a, n in zip(e.axes, e.counts, strict=True))
 
     def is_batch(self, axis: Axis) -> bool:
         """Whether a tile along it would share no operand and no cache line, and crowd out a tile that does."""
