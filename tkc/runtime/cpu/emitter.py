@@ -15,7 +15,10 @@ from .unmask_interiors import has_loop
 WIDEST_SHUFFLED_STRIDE = 4  # beyond it a gather beats wide loads and shuffles
 
 # Without the two widths, LLVM splits 512-bit vectors on Intel's processors.
-CPU_ATTRIBUTES = '\nattributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }\n'
+# Unless the stack is aligned, spilled vectors straddle cache lines in most processes, and now and then two pages.
+CPU_ATTRIBUTES = """
+attributes #0 = { nounwind alignstack=64 "prefer-vector-width"="512" "min-legal-vector-width"="512" }
+"""
 
 
 class CpuEmitter(Emitter):
