@@ -1,5 +1,7 @@
 """One suite for both devices. Without a GPU, `cuda` is a simulation on host memory."""
 
+import compileall
+import gc
 import os
 import sys
 import tempfile
@@ -11,7 +13,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already, s
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from tests import fake_cupy  # noqa: E402
+from tests import ROOT, fake_cupy  # noqa: E402
 from tests.devices import HAS_GPU, Device  # noqa: E402
 
 DEVICES = {"cpu": Device("cpu"), "cuda": Device("cuda")}
@@ -29,6 +31,13 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="tkc-cache-")
         os.environ["TKC_CACHE_DIR"] = cache.name
         config.add_cleanup(cache.cleanup)
+        compileall.compile_dir(ROOT / "tkc", quiet=2)  # for the tests' many processes, which may not write bytecode
+
+
+def pytest_collection_finish():
+    """Keeps the collector from walking PyTorch, JAX and the cached modules again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -12,6 +12,8 @@ import tkc
 from tests import fake_cupy
 from tests.routines import gpu_present
 from tests.targets import SimulatedGpu, adjusted
+from tkc.compiler import as_module
+from tkc.runtime.debug import Switches
 from tkc.runtime.plan.targets import target_of
 from tkc.runtime.schedule.launches import Launch, leaf_steps
 
@@ -19,8 +21,18 @@ HAS_GPU = gpu_present()
 
 
 @cache
+def _source(spec, order, target, switches):
+    return tkc.load(spec, order=order, target=target).__source__
+
+
+def fresh_module(spec, order=1, target="all"):
+    """As `tkc.load`, but the spec is compiled only once for all the devices that a test runs on."""
+    return as_module(_source(spec, order, target, Switches.from_environment()))
+
+
+@cache
 def _kept(spec, order, device, ptx):
-    return device.prepare(tkc.load(spec, order=order), ptx)
+    return device.prepare(fresh_module(spec, order), ptx)
 
 
 def _map_arrays(change, tree):
@@ -193,7 +205,7 @@ def check_against_torch(device, kernel, formula, shapes, dtype="float64"):
 def load_statements(device, signature, *statements, ptx=False, **adjustments):
     """A fresh module with the one kernel `f`, whose result is `y`."""
     spec = "\n    ".join([f"kernel f({signature}) -> y:", *statements]) + "\n"
-    return device.prepare(tkc.load(spec, order=1), ptx, **adjustments)
+    return device.prepare(fresh_module(spec), ptx, **adjustments)
 
 
 def fenced(dtype):

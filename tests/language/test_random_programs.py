@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings, strategies
 
-import tkc
-from tests.devices import Device
+from tests.devices import Device, fresh_module
 from tests.layers import random_layers
 from tests.programs import laid_out, random_program
 from tkc.commands import differences
@@ -108,7 +107,7 @@ def handed_over(cotangent, like, rng):
 
 def check_compiled(oracle, device, precision):
     program, rng = oracle.program, np.random.default_rng(oracle.program.seed)
-    kernel = device.prepare(tkc.load(program.spec, target=device.name), verify=True).main
+    kernel = device.prepare(fresh_module(program.spec, target=device.name), verify=True).main
     arguments = program.arguments(precision)
     order = [one.array.name for one in oracle.kernel.parameters]
     inputs, names = [arguments[name] for name in order], [array.name for array in oracle.kernel.results]

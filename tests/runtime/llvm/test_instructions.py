@@ -111,7 +111,7 @@ def test_loads_and_stores(backend, lanes, dtype):
     for step, (mask, live) in itertools.product([1, -1, 2, -3, 7, None], masks):
         index = sketch.load(places, zero, lanes) if step is None else sketch.const(128)
         where = places if step is None else 128 + step * np.arange(lanes)
-        access = {"step": step or 1, "aligned": step == 1}
+        access = {"stride": step or 1, "aligned": step == 1}
         loaded, stored, expected = np.ones(lanes, dtype), np.zeros_like(source), np.zeros_like(source)
         sketch.store(loaded, zero, sketch.load(source, index, lanes, *mask, constant=step != 2, **access))
         sketch.store(stored, index, sketch.load(source, zero, lanes), *mask, **access)

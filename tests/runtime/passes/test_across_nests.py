@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-import tkc
-from tests.devices import check_against_torch, plans_of, step_names
+from tests.devices import check_against_torch, fresh_module, plans_of, step_names
 from tkc.runtime.schedule.launches import Repeat
 
 SIGNATURE = "kernel f(q: real[H, N, D], k: real[H, M, D], v: real[H, M, E]) -> y:"
@@ -49,7 +48,7 @@ CASES = {
 def test_gradients_share_their_pairs(tuned, name, heads, rows, columns, budget, cuts):
     """A panel may always be as large as an argument."""
     statements, formula = CASES[name]
-    ops = tuned.prepare(tkc.load("\n    ".join([SIGNATURE, *statements]) + "\n", order=1), panel_bytes=budget)
+    ops = tuned.prepare(fresh_module("\n    ".join([SIGNATURE, *statements]) + "\n"), panel_bytes=budget)
     check_against_torch(tuned, ops.f, formula, [(heads, rows, 17), (heads, columns, 17), (heads, columns, 18)])
     if name != "first_head":
         assert any(step.endswith("_shared") for step in step_names(ops))

@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import conv2d, pad
 
-import tkc
-from tests.devices import check_against_torch, passes_of
+from tests.devices import check_against_torch, fresh_module, passes_of
 
 MODES = {"pad": "constant", "wrap": "circular", "clamp": "replicate", "reflect": "reflect"}
 
@@ -25,7 +24,7 @@ def test_window_over_each_border(tuned, guard, step, sign):
         bordered = pad(x[None, None], (2, 2, 2, 2), MODES[guard])
         return conv2d(bordered, (k if sign == "+" else k.flip(0, 1))[None, None], stride=step)[0, 0]
 
-    ops = tuned.prepare(tkc.load(window_spec(guard, step, sign), order=1))
+    ops = tuned.prepare(fresh_module(window_spec(guard, step, sign)))
     check_against_torch(tuned, ops.f, formula, [(18, 38), (5, 5)])
     assert "copy_windows" in passes_of(ops) or (guard, tuned.name) == ("pad", "cuda")
 

@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tkc
-from tests.devices import Device, check_against_torch, plans_of, steps_of
+from tests.devices import Device, check_against_torch, fresh_module, plans_of, steps_of
 from tests.language.test_random_programs import check_program
 from tests.targets import adjusted
 from tkc.commands import dry_run
@@ -126,8 +126,9 @@ def dense_plans(kernel, *shapes):
     return dry_run.plans_of(kernel.declaration, operands, {}, assumed_target("cpu"))
 
 
-@pytest.mark.parametrize("sizes", [(400, 300, 200, 20), (20, 300, 200, 400), (300, 20, 400, 300), (300, 400, 20, 300)])
+@pytest.mark.parametrize("sizes", [(380, 300, 200, 20), (20, 300, 200, 380), (300, 20, 380, 300), (300, 380, 20, 300)])
 def test_contraction_order_is_opt_einsums(sizes):
+    """No sum is long enough to be nested, which would round its extent up."""
     i, j, k, last = sizes
     shapes = {"a": (i, j), "b": (j, k), "c": (k, last)}
     path = opt_einsum.contract_path("ij,jk,kl->il", *shapes.values(), shapes=True, optimize="optimal")[1]
@@ -156,7 +157,7 @@ def test_invariant_factor_leaves_the_sum(device):
 
 
 def test_gradients_with_no_index_in_common_need_no_updates(device):
-    ops = device.prepare(tkc.load(SPEC, order=1))
+    ops = device.prepare(fresh_module(SPEC))
     device.pull(ops.layer, [normal(10, 3), normal(3, 5, 6), normal(10)], [np.ones((10, 5, 6))])
     assert {effect.op for launch in steps_of(ops) for effect in launch.nest.effects} == {"store"}
 
@@ -275,7 +276,7 @@ def test_half_powers_need_no_logarithm(device, dtype):
 
 
 def test_long_sum_inside_short_loops_is_made_parallel(device):
-    ops = device.prepare(tkc.load(SPEC, order=1))
+    ops = device.prepare(fresh_module(SPEC))
     x = normal(30_000, 5)
     assert_allclose(device.call(ops.spread, x)[0], np.sin(np.arange(5)[:, None] + x.mean(0)).sum(1))
     assert device.name == "cpu" or max(launch.blocks for launch in steps_of(ops)) > 1
