@@ -15,9 +15,16 @@ from .unmask_interiors import has_loop
 WIDEST_SHUFFLED_STRIDE = 4  # beyond it a gather beats wide loads and shuffles
 
 # Without the two widths, LLVM splits 512-bit vectors on Intel's processors.
-# Unless the stack is aligned, spilled vectors straddle cache lines in most processes, and now and then two pages.
-CPU_ATTRIBUTES = """
-attributes #0 = { nounwind alignstack=64 "prefer-vector-width"="512" "min-legal-vector-width"="512" }
+# On a stack that is not aligned, spilled vectors straddle cache lines. The entry aligns it, and the module promises so:
+# a body that aligned its own would lose a register to the frame pointer.
+CPU_ENTRY = """
+define void @run_blocks(i8* %table, i64 %first, i64 %last) nounwind alignstack(64) "stackrealign" {
+  notail call void @blocks(i8* %table, i64 %first, i64 %last)
+  ret void
+}
+attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }
+!llvm.module.flags = !{!0}
+!0 = !{i32 1, !"override-stack-alignment", i32 64}
 """
 
 
@@ -35,7 +42,7 @@ class CpuEmitter(Emitter):
         first, last = (LlvmValue(self.code, "int64", 1, name) for name in ("%first", "%last"))
         with self.code.repeat(first, last, first.like(1)) as self.block:
             self.write(self.routine.body)
-        return self.code.module("void @run_blocks(i8* %table, i64 %first, i64 %last) noinline #0") + CPU_ATTRIBUTES
+        return self.code.module("void @blocks(i8* %table, i64 %first, i64 %last) noinline #0") + CPU_ENTRY
 
     def width(self, lanes: int) -> int:
         return lanes
