@@ -109,7 +109,7 @@ def test_debugging_names_the_pass_that_breaks_a_rule(monkeypatch, stage, fault):
     ("source", "complaint"),
     [
         ("(x: real[N], at: int[N]) -> y:; y: real[N]; y[at[i]] += x[i]", "iterations of `i` may write one element"),
-        (X + "y[t] = y[pad(t - 1)] + x[t] scan t", "iterations of `t` depend on each other"),
+        (X + "y: real[N]; y[t] = y[pad(t - 1)] + x[t] scan t", "iterations of `t` depend on each other"),
     ],
 )
 def test_a_parallel_loop_with_a_race_is_invalid(source, complaint):

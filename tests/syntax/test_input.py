@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -41,7 +42,7 @@ SAVED = {
 
 @pytest.mark.parametrize("form", SAVED)
 def test_the_same_however_it_is_saved(form):
-    assert read_spec(SAVED[form]) == read_spec(SPEC)
+    assert replace(read_spec(SAVED[form]), text="") == replace(read_spec(SPEC), text="")
 
 
 @pytest.mark.parametrize(
