@@ -39,7 +39,7 @@ def test_shared_pairs_outside_the_part_are_never_used(tuned, part, budget):
     """They are not computed, so the workspace may hold anything there."""
     term = "tanh(sum[d](q[i, d] * k[j, d]) / D) * v[j, e]"
     signature = "q: real[N, D], k: real[N, D], v: real[N, D]"
-    ops = load_statements(tuned, signature, f"y[i, e] = sum[{part}]({term})", panel_bytes=budget)
+    ops = load_statements(tuned, signature, f"y[i, e] = sum[{part}]({term})", panel_bytes=budget, disable=["blas"])
     poisoned = []
     change_targets(ops, partial(poison_skipped_tiles, tuned, poisoned))
     check_against_torch(tuned, ops.f, lambda q, k, v: ((q @ k.T / 18).tanh() * mask_of(part, 75)) @ v, [(75, 18)] * 3)

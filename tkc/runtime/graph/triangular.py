@@ -45,7 +45,8 @@ def needed_where(effects: Sequence[Node], values: Sequence[Node]) -> list[Node]:
         for arg, added in () if node in values else operands_under_conditions(node):
             here = [one for one in holding[node] + added if one.free <= arg.free]
             holding[arg] = common_to([here, holding.get(arg, here)])
-    return common_to([holding.get(value, []) if "float" in value.dtype else [] for value in values])
+    used = [value for value in values if value in holding]  # others occur only inside these, or not at all
+    return common_to([holding[value] if "float" in value.dtype else [] for value in used])
 
 
 def operands_under_conditions(node: Node) -> list[tuple[Node, list[Node]]]:
