@@ -26,7 +26,7 @@ CACHED_CALL = """
 import sys
 from benchmarks.limits import Bench
 bench = Bench(sys.argv[1])
-bench.first_call("maxplus")  # starts Numba, and CuPy
+bench.first_call("maxplus")  # loads LLVM, and CuPy
 print(bench.first_call("gauss"))
 """
 
@@ -93,7 +93,7 @@ class Bench:
             run = partial(subprocess.check_output, cwd=HERE.parent, env=os.environ | {"TKC_CACHE_DIR": folder})
             for state in ("an empty", "the disk"):
                 seconds = float(run([sys.executable, "-c", CACHED_CALL, self.device]))
-                yield f"First call of `gauss` from {state} cache, once Numba has started", f"{seconds:.3f} s"
+                yield f"First call of `gauss` from {state} cache, after another kernel's", f"{seconds:.3f} s"
             command = [sys.executable, "-c", "from tkc.cli import main; main()", "compile", HERE / "workloads.tk"]
             seconds = seconds_once(partial(run, [*command, "-o", Path(folder, "ops.py")]), self.wait)
             yield "`tkc compile` of the main set", f"{seconds:.2f} s"
@@ -103,7 +103,7 @@ class Bench:
             return what, " and ".join(f"{seconds_once(call, self.wait):.2f} s" for call in calls)
 
         counts, x = (20, 200), self.xp.ones(100_000, "float32")
-        self.first_call("maxplus")  # starts Numba, and CuPy
+        self.first_call("maxplus")  # loads LLVM, and CuPy
         for words, spec in (("kernels", many_kernels), ("terms", long_formula), ("statements", long_chain)):
             yield row(f"Compiling 20 and 200 {words}", [partial(tkc.compile_source, spec(n)) for n in counts])
         for words, spec in (("terms", long_formula), ("statements", long_chain)):

@@ -64,7 +64,7 @@ MORE_CALLS = {
     "network": ("network", normal(4, 4), normal(3, 4)),
     "short_rows": ("short_rows", normal(4099, 10)),
     "long_terms": ("softmin", normal(2, 6200), normal(3, 6200), normal(3)),
-    "bordered": ("bordered", normal(100_000)),
+    "bordered": ("bordered", normal(300)),
 }
 FIRES_IN = {  # a call with tiny thresholds, and a device
     "copy_transposed": ("layernorm_transposed", "cpu"),

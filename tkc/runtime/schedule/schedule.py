@@ -42,7 +42,7 @@ class Schedule:
     resident: int = 0  # blocks that a multiprocessor must have registers for
     chunks: int = 1  # to cut the outermost reducers into
     cycles: float = 0.0
-    reason: str = "too small to tune"
+    reason: str = "not tuned"
 
 
 def ceil_div(extent: int, span: int) -> int:
