@@ -46,6 +46,25 @@ def test_shared_pairs_outside_the_part_are_never_used(tuned, part, budget):
     assert poisoned
 
 
+@pytest.mark.parametrize("switch", ["force", "disable"])
+def test_causal_attention_shares_only_the_weights_that_it_uses(tuned, switch):
+    """With BLAS, which reads whole matrices, and without it."""
+    statements = (
+        "s[i, j] = sum[d](q[i, d] * k[j, d]) / D",
+        "t[i] = logsumexp[j if j <= i](s[i, j])",
+        "y[i, e] = sum[j if j <= i](exp(s[i, j] - t[i]) * v[j, e])",
+    )
+
+    def attention(q, k, v):
+        return (q @ k.T / 18).masked_fill(~mask_of("j in 0:i + 1", 75), -np.inf).softmax(1) @ v
+
+    signature, poisoned = "q: real[N, D], k: real[N, D], v: real[N, D]", []
+    ops = load_statements(tuned, signature, *statements, panel_bytes=2**20, **{switch: ["blas"]})
+    change_targets(ops, partial(poison_skipped_tiles, tuned, poisoned))
+    check_against_torch(tuned, ops.f, attention, [(75, 18)] * 3)
+    assert "f_dq_shared" in {buffer.name for buffer in poisoned}
+
+
 def poison_skipped_tiles(device, poisoned, target):
     """Before a launch that may skip tiles, fills the arrays that it stores with NaN, and lists them in `poisoned`."""
     load = target.load
@@ -64,7 +83,7 @@ def poison_skipped_tiles(device, poisoned, target):
                 poisoned.append(buffer)
             run(stream, *arguments)
 
-        return run_after_nans
+        return run if step.gate else run_after_nans  # a fallback mostly leaves the arrays as they are
 
     target.load = load_with_poison
 
