@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.devices import Device, assert_close, load_statements, passes_of
+from tests.devices import Device, assert_close, check_against_torch, load_statements, passes_of, step_names
 
 # A logsumexp of one term is that term, so `y` shows the bits of the sum.
 DOT = "x: real[N, D], w: real[K, D]", "y[n] = logsumexp[k](sum[d](x[n, d] * w[k, d]))"
@@ -49,6 +49,13 @@ def test_a_tangent_in_the_same_loop_changes_no_bit(backend):
     y, slope = backend.get(f.jvp(arrays, arrays))
     assert_close(y, backend.get(f(*arrays)))
     assert_close(slope, 2 * x.astype(float) @ w[0], scaled=1e-5)
+
+
+def test_a_sum_leaves_the_loops_that_threads_share(tuned_gpu):
+    lines = "x: real[N, D], w: real[K, D]", "y[n] = logsumexp[k](sum[d](x[n, d] * w[k, d])) - sum[d](x[n, d] * w[0, d])"
+    ops = load_statements(tuned_gpu, *lines)
+    check_against_torch(tuned_gpu, ops.f, lambda x, w: (x @ w.T).logsumexp(1) - x @ w[0], [(5, 21), (19, 21)])
+    assert any(name.endswith("_ordered") for name in step_names(ops))
 
 
 def test_pieces_that_are_too_many_to_store_stay_in_their_loops(cpu):

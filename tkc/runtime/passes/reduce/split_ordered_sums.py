@@ -2,6 +2,8 @@
 
     y = sum[k](t[k])  ->  part[p] = sum[k in piece p](t[k]); y = sum[p](part[p])
 
+On a GPU, such a sum also leaves a nest whose threads share their other loops, since they cannot share this one.
+
 Precondition: the pieces are those that `with_short_chains` nests the sum into anyway, so no bit changes. The sum runs
 over a rectangle, and reads nothing that the nest writes.
 """
@@ -12,7 +14,19 @@ from collections.abc import Sequence
 
 from ...graph.arithmetic import compute
 from ...graph.build import binder, rebind
-from ...graph.nodes import TRUE, ZERO, Axis, Nest, Node, graph_nodes, in_order, is_long_reducer, size_node, volume
+from ...graph.nodes import (
+    SMALL_EXTENT,
+    TRUE,
+    ZERO,
+    Axis,
+    Nest,
+    Node,
+    graph_nodes,
+    in_order,
+    is_long_reducer,
+    size_node,
+    volume,
+)
 from ...graph.rewrite import replaced, substituted, with_axis_replaced
 from ...schedule.nest_stats import NestStats
 from ...schedule.schedule import ceil_div
@@ -21,22 +35,35 @@ from ...schedule.tiling import LONGEST_CHAINS, addends_of, first_cut, longest_ch
 
 
 def split_ordered_sums(steps: StepList, stats: NestStats) -> bool:
-    for node in stats.binders:
-        if node.op != "sum" or not node.detail.ordered or node.volatile or steps.gate:
-            continue
-        if not all(axis.exact for axis in (*node.free, *node.axes)) or any(
-            map(is_long_reducer, graph_nodes(node.args))
-        ):
-            continue
-        terms, each = volume(node.axes), len(addends_of(node.term))
-        if volume(node.free) >= steps.tuning.enough_ordered_sums or terms < steps.tuning.long_ordered_sum:
-            continue
-        if each * terms > longest_chain(node.dtype):
-            total = with_pieces_stored(steps, f"{stats.nest.name}_pieces", node, LONGEST_CHAINS[node.dtype], each)
-            if total is not node:
-                steps.add(replaced(stats.nest, {node: total}))
-                return True
+    nest, tuning = stats.nest, steps.tuning
+    for node in () if steps.gate else filter(is_plain_ordered_sum, stats.binders):
+        total, terms, each = node, volume(node.axes), len(addends_of(node.term))
+        is_long = terms >= tuning.long_ordered_sum and each * terms > longest_chain(node.dtype)
+        if is_long and volume(node.free) < tuning.enough_ordered_sums:
+            total = with_pieces_stored(steps, f"{nest.name}_pieces", node, LONGEST_CHAINS[node.dtype], each)
+        if total is node and is_repeated_by_threads(steps, stats, node):
+            total = steps.materialise(f"{nest.name}_ordered", [node])[node]
+        if total is not node:
+            steps.add(replaced(nest, {node: total}))
+            return True
     return False
+
+
+def is_plain_ordered_sum(node: Node) -> bool:
+    if node.op != "sum" or not node.detail.ordered or node.volatile:
+        return False
+    return all(axis.exact for axis in (*node.free, *node.axes)) and not any(
+        map(is_long_reducer, graph_nodes(node.args))
+    )
+
+
+def is_repeated_by_threads(steps: StepList, stats: NestStats, node: Node) -> bool:
+    """Whether it reads a row of its own beside a loop that threads will share, so that each would read that row."""
+    if not steps.target.threads_iterations or node not in stats.top or volume(node.axes) < steps.tuning.long_axis:
+        return False
+    has_own_row = any(part.op == "load" and part.free == node.term.free for part in graph_nodes([node.term]))
+    is_shared = any(volume(one.axes) > SMALL_EXTENT and all(map(stats.may_reorder, one.axes)) for one in stats.top)
+    return has_own_row and is_shared and steps.is_worthwhile(steps.tuning.serial_weight * stats.terms_of(node))
 
 
 def with_pieces_stored(steps: StepList, name: str, node: Node, limits: Sequence[int], chain: int = 1) -> Node:
