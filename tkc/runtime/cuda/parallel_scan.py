@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from ..graph.affine import affine
 from ..graph.arithmetic import compute
 from ..graph.build import previous_value, rebind
-from ..graph.nodes import Axis, Buffer, Nest, Node, volume
+from ..graph.nodes import Axis, Buffer, Nest, Node, graph_nodes, volume
 from ..graph.rewrite import substituted
 from ..graph.semiring import entrywise
+from ..interface import ELEMENTARY
 from ..loops.instructions import WARP
 from ..passes.linear_scan import LinearScan, Sweep, as_linear_scan
 from ..schedule.apply import plan_scheduled
@@ -24,6 +25,7 @@ from ..schedule.steps import ScratchArray, StepList
 
 MOST_SEGMENTS = 4096  # whose ends one warp scans
 SCAN_THREADS = 128  # in a block
+RESIDENT_BLOCKS = 8  # so that `busy_scan_threads` all run at once; a second wave takes long, however few its blocks
 STRETCHES = 8  # of a warp's width in one iteration, whose reads are in flight together
 
 
@@ -104,4 +106,12 @@ class WarpSweep(Sweep):
         spacings = {axis: spacing for axis, spacing in ((near, 1), (far, width)) if tilings[axis].threads > 1}
         schedule = Schedule(tilings, nest.outer, spacings, SCAN_THREADS, reason="the steps of a linear scan compose")
         schedule.cycles = float(near is not self.lane)  # only a tuned nest's loop is unrolled
+        schedule.resident = RESIDENT_BLOCKS if self.is_light else 0
         plan_scheduled(steps, steps.stats(nest), schedule)
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it is a warp's plain sum of one array, which needs few enough registers for a limit on them."""
+        scan, nodes = self.scan, list(graph_nodes(self.scan.nest.effects))
+        reads_once = sum(node.op == "load" or node.op in ELEMENTARY or node.is_reducer for node in nodes) == 1
+        return self.lane.extent > 1 and scan.only_adds and scan.ring.dtype == "float32" and reads_once

@@ -42,11 +42,11 @@ def with_vector_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
 
 def is_widenable(effect: Node) -> bool:
     is_float_sum = effect.op == "update" and effect.detail.combine == "sum" and effect.value.dtype == "float32"
-    return effect.op == "store" or is_float_sum
+    return (effect.op == "store" or is_float_sum) and not effect.volatile
 
 
 def with_vector_store(node: Node) -> Node:
-    if not is_widenable(node) or node.volatile or not (across := unit_axis(node)) or across in node.mask.free:
+    if not is_widenable(node) or not (across := unit_axis(node)) or across in node.mask.free:
         return node
     buffer, (start,) = node.buffer, substituted([node.offset], {across: ZERO})
     if across.extent not in (2, 4) or across.extent * buffer.itemsize not in (8, 16):
