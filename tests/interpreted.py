@@ -1,5 +1,6 @@
 """Derivatives of small kernels through the interpreter alone, for the tests of the passes."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -9,16 +10,22 @@ from tkc.ir import walk
 from tkc.ir.interpreter import evaluate_size, run_kernel
 from tkc.ir.nodes import Reduce, Update
 from tkc.ir.types import Kind
+from tkc.ir.verify import verify_kernel
 from tkc.pipeline import adjoint, tangent
 from tkc.syntax import read_spec
 
 SIZES = {"N": 5, "M": 4, "K": 3, "D": 2, "B": 2, "E": 6, "H": 5, "W": 4, "P": 3, "Q": 2}
 
 
+def spec_of(source):
+    """`source` is a kernel without its name, with `;` between lines and a `>` for each loop around one."""
+    header, body = source.split(":;", 1)
+    lines = (re.sub("^>+ ?", lambda found: "    " * found[0].count(">"), line.strip()) for line in body.split(";"))
+    return "\n    ".join([f"kernel f{header}:", *lines]) + "\n"
+
+
 def kernel_of(source):
-    """`source` is a kernel without its name, with `;` between lines."""
-    header, body = source.split(":;")
-    return read_spec("\n    ".join([f"kernel f{header}:", *(line.strip() for line in body.split(";"))])).kernels[0]
+    return read_spec(spec_of(source)).kernels[0]
 
 
 def noise(rng, shape, kind):
@@ -60,6 +67,8 @@ def updates(kernel):
 
 def assert_well_formed(kernel):
     """Arrays are written once and before they are read, and every index is bound exactly once."""
+    if kernel.states:
+        return verify_kernel(kernel)
     known = [parameter.array for parameter in kernel.parameters]
     for statement in kernel.statements:
         assert set(walk.inputs_of(statement)) <= set(known)

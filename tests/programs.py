@@ -173,6 +173,7 @@ class Writer(Chooser):
     rng: random.Random
     sizes: list
     numbers: itertools.count
+    has_loop = False
     uses_complex: bool
     parameters: list = field(default_factory=list)
     arrays: list = field(default_factory=list)
@@ -454,6 +455,33 @@ class Writer(Chooser):
         self.lines += [f"{array.name}: {array.type}", f"{array.name}{brackets(scope)} = {value}{where} scan {order}"]
         return [array]
 
+    def loop(self, last):
+        """Steps that rewrite, set a part of or add to one or two states, and stay bounded."""
+        kind, outside = self.float_kind(), len(self.arrays)
+        scopes = [self.indices(self.pick([1, 1, 2])) for _ in range(self.pick([1, 2]))]
+        states = [self.result(kind, scope) for scope in scopes]
+        for array, scope in zip(states, scopes, strict=True):
+            self.lines += [f"{array.name}: {array.type}", f"{array.name}{brackets(scope)} = {self.read(kind, scope)}"]
+        self.arrays += states
+        step, lines = Index(self.name("t"), min(self.sizes, key=lambda size: abs(size.value - 5))), []
+        for _ in range(self.pick([1, 2, 3])):
+            array, operator = self.pick(states), self.pick("= | = | +=")
+            own = [
+                Index(self.name("i"), extent) if self.chance(0.7) or not extent.value else None
+                for extent in array.shape
+            ]
+            scope = list(filter(None, own))
+            left = brackets(index or f"wrap({self.pick(['', '2 * '])}{step})" for index in own)
+            state = self.element(self.pick(states), [*scope, step])
+            value = f"0.5 * {state} + {self.expression(kind, [*scope, step], self.pick([0, 1]))}"
+            value = f"0.3 * {'sin' if kind == 'real' else 'cis'}(real({value}))"
+            ranges = {index: self.ranges(index, [step]) for index in scope[-1:]}
+            lines.append(f"    {array.name}{left} {operator} {value}{self.where(scope, ranges)}")
+        condition = f" while {self.expression('bool', [step], 0)} or {step} < 2" if self.chance(0.2) else ""
+        self.lines += [f"for {self.pick(['', '-'])}{step} in 0:{step.extent.text}{condition}:", *lines]
+        del self.arrays[outside:]
+        return states
+
     def window(self, last):
         """A strided correlation, whose extent is inferred from a shifted subscript."""
         signal, taps, stride = self.pick(self.sizes), self.pick(self.sizes), self.pick([1, 2, 3])
@@ -489,6 +517,8 @@ class Writer(Chooser):
         forms = [self.definition] * 9 + [self.einstein, self.updates] * 3 + [self.scan] * 2 + [self.window]
         for number in range(count):
             self.arrays += self.pick(forms + [self.call] * outermost)(outermost and number == count - 1)
+        if outermost and self.has_loop:
+            self.arrays += self.loop(True)
         unread = [array for array in self.arrays if sum(f"{array.name}[" in line for line in self.lines) < 2]
         return [array for array in self.arrays if array is self.arrays[-1] or array in unread or self.chance(0.25)]
 
@@ -509,7 +539,7 @@ class Writer(Chooser):
         return "\n    ".join([header, *self.lines]) + "\n"
 
 
-def random_program(seed):
+def random_program(seed, has_loop=False):
     rng = random.Random(seed)
     values = [
         rng.choice([3, 5, 8, 17, 19, 33, 67, 131]),
@@ -520,7 +550,8 @@ def random_program(seed):
         values[rng.randrange(3)] = rng.choice([0, 1])
     sizes = [Extent(name, value) for name, value in zip("NMK", values, strict=True)]
     writer = Writer(rng, sizes + [Extent("3", 3)] * (rng.random() < 0.2), itertools.count(), rng.random() < 0.2)
-    results = writer.body(rng.choice([1, 1, 2, 2, 3]))
+    writer.has_loop = has_loop
+    results = writer.body(rng.choice([0, 0, 1] if has_loop else [1, 1, 2, 2, 3]))
     spec = "\n".join([PREAMBLE, *writer.callees, writer.source("main", results)])
     given = {formal.text: formal.value for formal in writer.formals() if isinstance(formal, Extent)}
     return Program(seed, spec, writer.parameters, given)

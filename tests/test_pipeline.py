@@ -40,6 +40,11 @@ REACHES = {
     "fuse_argmin": ROWS + "y[i] = min[j](x[i, j])",
     "inline_cheap": X + "t[i] = 2 * x[i]; y[i] = sin(t[i])",
     "sum_idle_loops": "(x: real[N, M], at: int[N]) -> y:; y: real[N]; y[at[i]] += x[i, j]",
+    "fold_scans": "(x: real[N], T: int) -> y:; h: real[T, N]; h[t, i] = sin(h[pad(t - 1), i] + x[i]) scan t;"
+    "y[i] = h[T - 1, i]",
+    "sparse_updates": ROWS + "y: real[N]; for t in 0:N:;> y[t] max= x[t, j]",
+    "hoist_invariants": ROWS + "y = 0; for t in 0:N:;> y = sin(y + sum[j](x[t, j]))",
+    "forward_copies": X + "y[i] = x[i]; for t in 0:N:;> new[i] = y[i] * y[0];> y[i] = new[i]",
     "fuse": ROWS + "m[i] = sum[j](x[i, j]); y[i, j] = x[i, j] * m[i]",
     "reverse_suffix_sums": X + "y[i] = sum[j in i:N](x[j]) where i in 0:N",
 }

@@ -12,14 +12,15 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from tkc.gather.rewrite import gather
 from tkc.gradient.forward import forward_mode
-from tkc.gradient.linear import is_differentiable
+from tkc.gradient.linear import Derivative, is_differentiable
 from tkc.gradient.reverse import gather_transposed, reverse_mode, single_entry, with_updates_unshadowed
-from tkc.ir.nodes import Array, Kernel
+from tkc.ir.flat import across_loops
+from tkc.ir.nodes import Array, Kernel, Scan
 from tkc.ir.verify import verify_kernel
 from tkc.parallel import slots
 from tkc.parallel.argmin import fuse_argmin
@@ -28,12 +29,15 @@ from tkc.parallel.fuse import fuse
 from tkc.parallel.loops import reverse_suffix_sums, share_indices, sum_idle_loops, unfused
 from tkc.parallel.program import Phases, Program
 from tkc.parallel.sharding import Sharding, find_shardings, has_terms, masked
-from tkc.parallel.storage import drop_unused, inline_cheap, store_repeated, update_in_place
+from tkc.parallel.storage import drop_unused, forward_copies, inline_cheap, store_repeated, update_in_place
 from tkc.parallel.verify import verify_phases, verify_program
 from tkc.prepare.desugar import desugar
+from tkc.prepare.fold import Folding, fold_scans
 from tkc.prepare.hoist import store_reducers
 from tkc.prepare.inline import inline_large, order_compared
+from tkc.prepare.invariants import hoist_invariants
 from tkc.prepare.logsumexp import order_terms
+from tkc.prepare.sparse_updates import simplify_sparse_updates
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES, Switches
 
 _IR = TypeVar("_IR", Kernel, Phases, Program)
@@ -55,12 +59,27 @@ PASSES = (
     # Once for each kernel of the spec.
     Pass("kernel", "find_shardings", "finds the sizes along which Dask and DTensor may split a call"),
     Pass("kernel", "single_entry", "gives a OneHot cotangent an adjoint of that entry's terms alone"),
+    Pass("kernel", "fold_scans", "makes a loop of a scan whose history is large, for the calls where it is"),
     # For each kernel, before it is differentiated.
-    _required("expand", "desugar", "spells mean and logsumexp with sum and max", desugar),
-    _required("expand", "order_compared", "fixes the order of sums that are recomputed and compared", order_compared),
-    Pass("expand", "inline_large", "recomputes the temporaries that could outgrow the arguments", inline_large),
+    _required("expand", "desugar", "spells mean and logsumexp with sum and max", across_loops(desugar)),
+    _required(
+        "expand",
+        "order_compared",
+        "fixes the order of sums that are recomputed and compared",
+        across_loops(order_compared),
+    ),
+    Pass(
+        "expand",
+        "inline_large",
+        "recomputes the temporaries that could outgrow the arguments",
+        across_loops(inline_large),
+    ),
+    Pass("expand", "sparse_updates", "spells a loop's updates of a few entries as cheap ones", simplify_sparse_updates),
+    Pass("prepare", "hoist_invariants", "takes what does not depend on the state out of a loop", hoist_invariants),
     Pass("prepare", "store_reducers", "stores inner reducers, so that derivatives read them", store_reducers),
-    _required("prepare", "order_terms", "fixes the order of the sums in a logsumexp's terms", order_terms),
+    _required(
+        "prepare", "order_terms", "fixes the order of the sums in a logsumexp's terms", across_loops(order_terms)
+    ),
     # One stage for the value, one for the adjoint, and one for the tangent.
     Pass("value", "gather", "solves scatters into gathers, which have no races", gather),
     _required("reverse", "reverse_mode", "transposes the statements, from last to first", reverse_mode),
@@ -71,6 +90,7 @@ PASSES = (
     # For each program, while it is a list of statements.
     Pass("store", "store_repeated", "stores the reducers that loops or statements repeat", store_repeated),
     Pass("store", "fuse_argmin", "finds a gradient's argmin in the pass that finds the minimum", fuse_argmin),
+    Pass("store", "forward_copies", "swaps buffers where a loop copies one array to another", forward_copies),
     _required("store", "drop_unused", "drops the statements that no output needs", drop_unused),
     Pass("store", "inline_cheap", "recomputes cheap temporaries where they are read", inline_cheap),
     _required("store", "update_in_place", "copies what an update may not overwrite", update_in_place),
@@ -145,6 +165,9 @@ class KernelPrograms:
     shardings: Sequence[tuple[Sharding, Sequence[KernelPrograms]]] = ()  # each with its stages
     masked: KernelPrograms | None = None
     has_terms: KernelPrograms | None = None
+    folded: tuple[Folding, KernelPrograms] | None = (
+        None  # the value, the gradients and the tangent with loops for scans
+    )
 
 
 def all_programs(kernel: Kernel, order: int, runner: PassRunner) -> KernelPrograms:
@@ -153,7 +176,25 @@ def all_programs(kernel: Kernel, order: int, runner: PassRunner) -> KernelProgra
     shardings = find_shardings(kernel) if runner.switches.allows("find_shardings") else []
     if shardings:
         runner.record("find_shardings", kernel.name, start)
-    return _programs(kernel, order, runner, shardings)
+    programs = _programs(kernel, order, runner, shardings)
+    programs.folded = _folded_programs(kernel, order, runner)
+    return programs
+
+
+def _folded_programs(kernel: Kernel, order: int, runner: PassRunner) -> tuple[Folding, KernelPrograms] | None:
+    start, has_scan = time.perf_counter(), any(isinstance(step, Scan) for step in kernel.statements)
+    if (
+        not has_scan
+        or not runner.switches.allows("fold_scans")
+        or not (folding := fold_scans(runner.run("expand", kernel)))
+    ):
+        return None
+    runner.record("fold_scans", kernel.name, start)
+    ready = prepared(folding.kernel, runner)
+    programs = KernelPrograms(folding.kernel, replace(_main_program(ready, order, runner), variant="@folded"))
+    if programs.main.backward and (first := tangent(ready, runner)):
+        programs.tangent = _nests(slots.value_and_tangent(ready, first), runner)
+    return folding, programs
 
 
 def main_programs(kernel: Kernel, order: int, runner: PassRunner) -> KernelPrograms:
@@ -210,14 +251,18 @@ def _programs(
 
 
 def _main_program(ready: Kernel, order: int, runner: PassRunner) -> Program:
-    value = runner.run("value", ready)
     derived = adjoint(ready, runner) if order > 0 else None
+    if ready.states and isinstance(derived, Derivative):
+        ready = replace(ready, statements=derived.recording)
+    value = runner.run("value", ready)
     return _nests(slots.value_and_gradients(ready, value, derived) if derived else slots.value(value), runner)
 
 
 def _entry_program(kernel: Kernel, result: Array, runner: PassRunner) -> Program | None:
     start = time.perf_counter()
-    if not runner.switches.allows("single_entry") or not (entry := single_entry(order_terms(kernel), result)):
+    if not runner.switches.allows("single_entry") or not (
+        entry := single_entry(across_loops(order_terms)(kernel), result)
+    ):
         return None
     runner.record("single_entry", kernel.name, start)
     derived = adjoint(entry, runner)

@@ -1,11 +1,11 @@
 """Random programs against the interpreter, with the IR verified after each pass.
 
 A long run: `TKC_PROGRAMS=2000 TKC_FIRST_SEED=0 pytest -n auto tests/language/test_random_programs.py`. It has a test
-for each seed on each device (`-k cpu` or `-k cuda` picks one). `-k layers` or `-k language` picks a family.
+for each seed on each device (`-k cpu` or `-k cuda` picks one). `-k layers`, `language` or `loops` picks a family.
 """
 
 import os
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ from tkc.ir.interpreter import run_kernel
 from tkc.pipeline import adjoint
 from tkc.syntax import read_spec
 
-FAMILIES = {"language": random_program, "layers": random_layers}
+FAMILIES = {"language": random_program, "layers": random_layers, "loops": partial(random_program, has_loop=True)}
 FIRST_SEED, COUNT = (int(os.environ.get(name, 0)) for name in ("TKC_FIRST_SEED", "TKC_PROGRAMS"))
 
 
@@ -159,7 +159,9 @@ if COUNT:
 
 else:
 
-    @pytest.mark.parametrize(("family", "batch"), [*(("language", batch) for batch in range(4)), ("layers", 0)])
+    @pytest.mark.parametrize(
+        ("family", "batch"), [*(("language", batch) for batch in range(4)), ("layers", 0), ("loops", 0)]
+    )
     @settings(
         max_examples=8,
         derandomize=True,

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tkc.codegen.names import FUNCTION_NAMES, type_name
+from tkc.codegen.names import FUNCTION_NAMES, LocalNames, type_name
+from tkc.codegen.wrapping import WIDTH
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Const, Expr, Number, Select, Size
+from tkc.ir.nodes import Apply, Const, Counter, Expr, NamedSize, Number, Select, Size
 
 _CONDITIONAL, _COMPARISON, _OR, _AND, _SUM, _PRODUCT, _UNARY, _POWER, _ATOM = range(9)
 _INFIX = {
@@ -108,13 +109,13 @@ _ON_INTEGERS = {
 }
 
 
-def on_sizes(node: Expr, name_of: Callable[[Size], str]) -> Code:
+def on_sizes(node: Expr, name_of: Callable[[Size], str], math_module: str = "tk.math") -> Code:
     """An expression of sizes and literals, in plain Python."""
     if isinstance(node, Const):
         return literal(node.value)
     if isinstance(node, Size):
         return Code(name_of(node))
-    args = [on_sizes(child, name_of) for child in node.children]
+    args = [on_sizes(child, name_of, math_module) for child in node.children]
     if isinstance(node, Select):
         first, then, otherwise = (arg.at(_COMPARISON) for arg in args)
         if node.otherwise is build.FALSE or node.then is build.TRUE:
@@ -129,7 +130,40 @@ def on_sizes(node: Expr, name_of: Callable[[Size], str]) -> Code:
         return Code(f"{code.text} if {args[1].at(_COMPARISON)} else 0", _CONDITIONAL) if may_be_zero else code
     if node.op == "neg":
         return Code(f"-{args[0].at(_POWER)}", _UNARY)
-    if node.op not in _ON_INTEGERS:
+    if node.op not in (*_ON_INTEGERS, "isqrt"):
         return args[0]  # a rounding, or the like, which leaves an integer as it is
+    if node.op == "isqrt":
+        return Code(f"{math_module}.isqrt(max({args[0].text}, 0))")
     level = _CONDITIONAL if node.op in ("abs", "cast", "min", "max", "clip", "relu", "sign") else _UNARY
     return Code(_ON_INTEGERS[node.op].format(*(arg.at(level) for arg in args)))
+
+
+def string(value: str) -> str:
+    spelled = repr(value)
+    return f'"{spelled[1:-1]}"' if '"' not in value and spelled[0] == "'" else spelled
+
+
+class SizeReader:
+    """Names for the sizes that a function's lines use."""
+
+    def __init__(self, names: LocalNames, math_module: str = "tk.math") -> None:
+        self.math_module = math_module
+        self.names, self.found, self.definitions = names, dict[Size, str](), dict[Size, str]()
+
+    def name(self, size: Size) -> str:
+        name = self.names.of(size, size.name)
+        if isinstance(size, NamedSize) and size not in self.definitions:
+            self.definitions[size] = f"{name} = {self.code(size.value)}"
+        elif not isinstance(size, NamedSize | Counter):
+            self.found[size] = name
+        return name
+
+    def code(self, value: Expr) -> str:
+        return on_sizes(value, self.name, self.math_module).text
+
+    def lines(self, lookup: str) -> list[str]:
+        """One assignment of those that are looked up, or one for each if that would be long; then the named ones."""
+        values = {name: lookup.format(string(size.name)) for size, name in self.found.items()}
+        joint = f"{', '.join(values)} = {', '.join(values.values())}"
+        given = [joint] if values and len(joint) <= WIDTH - 4 else [" = ".join(pair) for pair in values.items()]
+        return [*given, *self.definitions.values()]

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import jinja2
 
-from tkc.codegen.expressions import literal, on_sizes
+from tkc.codegen.expressions import SizeReader, literal, string
 from tkc.codegen.names import LocalNames, type_name
-from tkc.codegen.nests import write_nest
+from tkc.codegen.nests import write_nest, write_range
+from tkc.codegen.programs import NestCall, ProgramWriter
 from tkc.codegen.templates import TEMPLATES
-from tkc.codegen.wrapping import WIDTH, wrapped
-from tkc.ir.nodes import Array, Const, Define, Expr, Kernel, Read, Reduce, Select, Size, Update
+from tkc.codegen.wrapping import wrapped
+from tkc.ir.nodes import Array, Define, For, Kernel, Read, Update, leaves
 from tkc.ir.printer import format_expr
-from tkc.ir.types import INT
-from tkc.ir.walk import expressions, fresh_name, inputs_of, nodes
+from tkc.ir.walk import all_expressions, fresh_name, nodes
 from tkc.parallel.program import LoopNest, Program
 from tkc.parallel.sharding import Sharding
 from tkc.pipeline import KernelPrograms
+from tkc.prepare.fold import Folding
 
 
 class EmittedKernel(NamedTuple):
@@ -49,53 +50,7 @@ def _tuple(items: Iterable[str]) -> str:
 
 
 def _dict(values: Mapping[str, str]) -> str:
-    return "{" + ", ".join(f"{_text(key)}: {value}" for key, value in values.items()) + "}"
-
-
-def _text(value: str) -> str:
-    spelled = repr(value)
-    return f'"{spelled[1:-1]}"' if '"' not in value and spelled[0] == "'" else spelled
-
-
-def _is_argmin(value: Expr, argmins: set[Array]) -> bool:
-    if isinstance(value, Read):
-        return value.array in argmins
-    if isinstance(value, Select):
-        return isinstance(value.otherwise, Const) and _is_argmin(value.then, argmins)
-    return isinstance(value, Reduce) and value.op.startswith("arg")
-
-
-def _follows_data(nest: LoopNest, argmins: set[Array]) -> bool:
-    """Whether the nest is an update through a subscript that is read from data, and is no argmin."""
-    update = nest.statements[0]
-    if not isinstance(update, Update):
-        return False
-    pending = [*update.subscripts, *(bound for loop in update.loops for bound in (loop.start, loop.stop))]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, Read) and node.subscripts and node.array not in argmins:
-            return True
-        pending += () if isinstance(node, Read | Reduce) else node.children
-    return False
-
-
-class _SizeReader:
-    """Names for the sizes that a function's lines use."""
-
-    def __init__(self, names: LocalNames) -> None:
-        self.names, self.found = names, dict[Size, str]()
-
-    def name(self, size: Size) -> str:
-        return self.found.setdefault(size, self.names.of(size, size.name))
-
-    def code(self, value: Expr) -> str:
-        return on_sizes(value, self.name).text
-
-    def lines(self, lookup: str) -> list[str]:
-        """One assignment of them all, or one for each if that would be long."""
-        values = {name: lookup.format(_text(size.name)) for size, name in self.found.items()}
-        joint = f"{', '.join(values)} = {', '.join(values.values())}"
-        return [joint] if values and len(joint) <= WIDTH - 4 else [" = ".join(pair) for pair in values.items()]
+    return "{" + ", ".join(f"{string(key)}: {value}" for key, value in values.items()) + "}"
 
 
 class _Emitter:
@@ -116,27 +71,30 @@ class _Emitter:
 
     def definition(self, programs: KernelPrograms) -> str:
         kernel, program = programs.kernel, programs.main
+        folded = programs.folded and (programs.folded[0], programs.folded[1].main)
         what = "value and gradients" if program.backward else "value"
-        main = self.program(kernel.name, program, f"The steps of the {what}. A call runs those that it needs.")
+        main = self.program(kernel.name, program, f"The steps of the {what}. A call runs those that it needs.", folded)
         fields: dict[str, str | list[str]] = {
-            "name": _text(kernel.name),
-            "doc": _text(kernel.doc),
+            "name": string(kernel.name),
+            "doc": string(kernel.doc),
             "arguments": [self.argument(parameter.array, parameter.default) for parameter in kernel.parameters],
-            "results": [f"tk.Result({_text(array.name)}, {_text(type_name(array.type))})" for array in kernel.results],
+            "results": [
+                f"tk.Result({string(array.name)}, {string(type_name(array.type))})" for array in kernel.results
+            ],
             "bindings": _tuple(
-                _tuple([_text(s.name), _text(s.parameter), *map(str, (s.axis, s.scale, s.offset))])
+                _tuple([string(s.name), string(s.parameter), *map(str, (s.axis, s.scale, s.offset))])
                 for s in kernel.sizes
             ),
             "shapes": self.shapes(kernel),
             "require": self.requirements(kernel),
             "forward": main,
         }
-        if any(isinstance(s, Update) and s.checked for s in kernel.statements) or any(
-            isinstance(node, Read) and node.checked for s in kernel.statements for node in nodes(*expressions(s))
+        if any(isinstance(s, Update) and s.checked for s in leaves(kernel.statements)) or any(
+            isinstance(node, Read) and node.checked for node in nodes(*all_expressions(kernel.statements))
         ):
             fields["checked"] = "True"
         if program.backward:
-            fields |= {"backward": main, "needs": self.needs(program)}
+            fields |= {"backward": main, "needs": self.needs([program, *([folded[1]] if folded else [])])}
         fields |= self.derivatives(programs)
         for name, related in (
             ("adjoint", programs.adjoint),
@@ -152,9 +110,9 @@ class _Emitter:
 
     def sharding(self, sharding: Sharding, stages: Sequence[KernelPrograms]) -> str:
         axes = _dict({name: str(axis) for name, axis in sharding.axes.items()})
-        merges = _dict({name: _text(op) for name, op in sharding.merges.items()})
+        merges = _dict({name: string(op) for name, op in sharding.merges.items()})
         staged = f", stages={_tuple(map(self.definition, stages))}" if stages else ""
-        return f"tk.Sharding({_text(sharding.size)}, {axes}, {merges}{staged})"
+        return f"tk.Sharding({string(sharding.size)}, {axes}, {merges}{staged})"
 
     def derivatives(self, programs: KernelPrograms) -> dict[str, str]:
         name, fields, entries = programs.kernel.name, {}, {}
@@ -164,26 +122,31 @@ class _Emitter:
         if entries:
             fields["entry"] = _dict(entries)
         if programs.tangent:
-            fields["tangent"] = self.program(f"{name}_jvp", programs.tangent, "The steps of the value and its tangent.")
+            doc, other = "The steps of the value and its tangent.", programs.folded and programs.folded[1].tangent
+            folded = (programs.folded[0], other) if programs.folded and other else None
+            fields["tangent"] = self.program(f"{name}_jvp", programs.tangent, doc, folded)
         if programs.curvature:
             doc = "The steps of the tangent's own tangent."
             fields["curvature"] = self.program(f"{name}_jvp2", programs.curvature, doc)
         return fields
 
     def argument(self, array: Array, default: complex | None) -> str:
-        parts = [_text(array.name), _text(type_name(array.type)), _tuple(_text(format_expr(e)) for e in array.shape)]
+        parts = [string(array.name), string(type_name(array.type)), _tuple(string(format_expr(e)) for e in array.shape)]
         return f"tk.Argument({', '.join(parts + ([] if default is None else [literal(default).text]))})"
 
     @staticmethod
-    def needs(program: Program) -> str:
-        gradients = {
-            slot.removeprefix("grad:"): array for array, slot in program.slots.items() if slot.startswith("grad:")
-        }
-        needed = {name: map(program.slot_of, program.residuals_of(array)) for name, array in gradients.items()}
-        return _dict({name: _tuple(map(_text, slots)) for name, slots in needed.items()})
+    def needs(programs: Sequence[Program]) -> str:
+        """A call gives empty arrays for the residuals of the program that it does not choose."""
+        needed: dict[str, dict[str, None]] = {}
+        for program in programs:
+            for array, slot in program.slots.items():
+                if slot.startswith("grad:"):
+                    residuals = map(program.slot_of, program.residuals_of(array))
+                    needed.setdefault(slot.removeprefix("grad:"), {}).update(dict.fromkeys(residuals))
+        return _dict({name: _tuple(map(string, slots)) for name, slots in needed.items()})
 
     def shapes(self, kernel: Kernel) -> str:
-        sizes = _SizeReader(LocalNames())
+        sizes = SizeReader(LocalNames())
         groups: list[Sequence[Array]] = [[parameter.array for parameter in kernel.parameters], kernel.results]
         shapes = [_tuple(_tuple(map(sizes.code, array.shape)) for array in group) for group in groups]
         lines = [*sizes.lines("sizes[{}]"), f"return tk.Shapes(sizes, {', '.join(shapes)})"]
@@ -196,50 +159,40 @@ class _Emitter:
         )
 
     def requirements(self, kernel: Kernel) -> str:
-        sizes, lines = _SizeReader(LocalNames()), []
+        sizes, lines = SizeReader(LocalNames()), []
         for requirement in kernel.requirements:
             values = f".format({', '.join(map(sizes.code, requirement.values))})"
             lines.append(f"if not ({sizes.code(requirement.condition)}):")
-            lines.append(f"    raise {requirement.error}({_text(requirement.message)}{values})")
+            lines.append(f"    raise {requirement.error}({string(requirement.message)}{values})")
         if not lines:
             return "tk.any_sizes"
         doc = "Refuse sizes that do not fit together."
         return self.function(f"{kernel.name}_require", ["sizes: tk.Sizes"], doc, sizes.lines("sizes[{}]") + lines)
 
-    def program(self, kernel: str, program: Program, doc: str) -> str:
-        statements, storage = program.statements, program.storage
-        argmins: set[Array] = set()
-        for statement in statements:
-            if (
-                isinstance(statement, Define)
-                and statement.array not in storage
-                and _is_argmin(statement.value, argmins)
-            ):
-                argmins.add(statement.array)
-        calls = [self.nest(kernel, nest, program) for nest in program.nests]
-        names = LocalNames(name for name, _, _ in calls)
-        sizes, lines = _SizeReader(names), []
+    def program(self, kernel: str, program: Program, doc: str, folded: tuple[Folding, Program] | None = None) -> str:
+        lines = ProgramWriter(program, partial(self.nest, kernel, program=program), partial(self.range, kernel)).lines()
+        name = self.function(f"{kernel}_steps", ["plan: tk.Planner"], doc, lines)
+        if not folded:
+            return name
+        (folding, other), sizes = folded, SizeReader(LocalNames([name]))
+        with_loops = self.program(f"{kernel}_folded", other, "The same steps, with loops that keep no history.")
+        sizes.names.taken.add(with_loops)
+        counts = (f"{role}={sizes.code(getattr(folding, role))}" for role in ("history", "step", "given"))
+        lines = [f"folds = plan.folds({', '.join(counts)}, is_coupled={folding.is_coupled})"]
+        lines = [*sizes.lines("plan.sizes[{}]"), *lines, f"({with_loops} if folds else {name})(plan)"]
+        return self.function(
+            f"{kernel}_either", ["plan: tk.Planner"], "Folds the scans if their history is large.", lines
+        )
 
-        def declare(method: str, array: Array) -> None:
-            if array not in names.given:
-                arguments = [_text(program.slot_of(array)), _text(type_name(array.type)), *map(sizes.code, array.shape)]
-                if array in argmins and array.type == INT:
-                    arguments.append("argmin=True")
-                lines.append(f"{names.of(array, array.name)} = plan.{method}({', '.join(arguments)})")
+    def range(self, kernel: str, loop: For) -> NestCall:
+        source = write_range(loop)
+        parameters = ["nest: tk.Tracer", *(f"{name}: tk.Value" for name in source.sizes.values())]
+        if (key := (*parameters, *source.lines)) not in self.nest_names:
+            stem = f"{kernel}_{loop.counter.name}_range"
+            self.nest_names[key] = self.function(stem, parameters, "", source.lines, "tuple[tk.Value, tk.Value]")
+        return self.nest_names[key], [], list(source.sizes)
 
-        written = {statement.array for statement in statements}
-        for array in (array for statement in statements for array in inputs_of(statement) if array not in written):
-            declare("input", array)
-        for nest, (name, arrays, used_sizes) in zip(program.nests, calls, strict=True):
-            for statement in nest.statements:
-                declare("array", storage.get(statement.array, statement.array))
-            arguments = [name, *(names.given[array] for array in arrays), *map(sizes.name, used_sizes)]
-            if _follows_data(nest, argmins):
-                arguments.append("atomic=True")
-            lines.append(f"plan.run({', '.join(arguments)})")
-        return self.function(f"{kernel}_steps", ["plan: tk.Planner"], doc, sizes.lines("plan.sizes[{}]") + lines)
-
-    def nest(self, kernel: str, nest: LoopNest, program: Program) -> tuple[str, list[Array], list[Size]]:
+    def nest(self, kernel: str, nest: LoopNest, program: Program) -> NestCall:
         source = write_nest(nest, program.storage)
         parameters = ["nest: tk.Tracer", *(f"{name}: tk.Elements" for name in source.arrays.values())]
         parameters += [f"{name}: tk.Value" for name in source.sizes.values()]

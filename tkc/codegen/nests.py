@@ -6,14 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 from tkc.codegen.expressions import Code, literal, symbolic, traced
 from tkc.codegen.names import LocalNames
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Loop, Read, Reduce, Scan, Select, Size, Update
-from tkc.ir.scopes import outer_indices
-from tkc.ir.walk import expressions, loops_of, nodes
+from tkc.ir.counters import lengths
+from tkc.ir.nodes import Apply, Array, Const, Define, Expr, For, Index, Loop, Read, Reduce, Scan, Select, Size, Update
+from tkc.ir.scopes import is_uniform, outer_indices
+from tkc.ir.types import INT
+from tkc.ir.walk import expressions, is_static, loops_of, nodes, uses_counter
 from tkc.parallel.program import LoopNest
 
 _LONGEST_EXPRESSION = 60  # characters; a longer operand gets a line of its own
@@ -38,6 +41,13 @@ def _state_of(node: Reduce) -> Reduce:
 
 def _may_be_product(value: Expr) -> bool:
     return value.type.is_float and isinstance(value, Apply) and value.op not in ("add", "sub")
+
+
+def _count_in_a_step(loop: Loop) -> Expr | None:
+    """The length of a range that moves with a counter, in a form that shows how long it can be."""
+    if not is_uniform(loop) or not uses_counter(loop.start) or not (is_static(loop.start) and is_static(loop.stop)):
+        return None
+    return reduce(lambda a, b: build.apply("min", a, b), lengths(loop.start, loop.stop))
 
 
 class _Writer:
@@ -125,6 +135,8 @@ class _Writer:
             names, ranges = [self.names.of(loop.index, loop.index.name) for loop in loops], list(leading)
             for name, loop in zip(names, loops, strict=True):
                 start, stop = self.operand(loop.start).text, self.operand(loop.stop).text
+                if loop.start is not build.ZERO and (count := _count_in_a_step(loop)):
+                    stop += f", {self.operand(count).text}"
                 ranges.append(f"{name}={stop}" if loop.start is build.ZERO else f"{name}=({start}, {stop})")
             self.line(f"for {', '.join(names)} in nest.{kind}({', '.join(ranges)}):")
             self.depth, self.bound = self.depth + 1, self.bound | {loop.index for loop in loops}
@@ -200,6 +212,8 @@ class _Writer:
             return Code(self.names.of(node, node.name))
         if isinstance(node, Read):
             earlier, checked = ".earlier" if node.array in self.forwarded else "", ".checked" if node.checked else ""
+            if isinstance(update := self.nest.statements[0], Update) and node.array == update.previous:
+                earlier = ".earlier" if node.subscripts == update.subscripts else ".elsewhere"
             code = Code(f"{self.array(node.array)}{earlier}{checked}[{self.subscripts(node.subscripts)}]")
         elif isinstance(node, Reduce):
             part = f"{self.accumulators[_state_of(node)]}.{'position' if node.op.startswith('arg') else 'value'}"
@@ -212,3 +226,11 @@ class _Writer:
 
 def write_nest(nest: LoopNest, storage: Mapping[Array, Array]) -> NestSource:
     return _Writer(nest, storage).write()
+
+
+def write_range(loop: For) -> NestSource:
+    """The body of a function that gives the loop's bounds, as symbols."""
+    bounds = [Define(Array(name, INT, ()), (), end) for name, end in (("start", loop.start), ("stop", loop.stop))]
+    writer = _Writer(LoopNest((), tuple(bounds)), {})
+    writer.line(f"return {', '.join([symbolic(writer.code(one.value), one.value).text for one in bounds])}")
+    return writer.source

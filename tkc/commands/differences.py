@@ -17,7 +17,7 @@ STEPS = (1e-6, 1e-4, 1e-8)  # one may straddle a kink, or drown in rounding
 
 def tolerance(kernel: Kernel, precision: str) -> float:
     """The relative error to allow in a call in `precision`."""
-    nodes = walk.nodes(*(root for statement in kernel.statements for root in walk.expressions(statement)))
+    nodes = walk.nodes(*walk.all_expressions(kernel.statements))
     return 1e-4 if precision == "float32" or any(node.type.precision is Precision.SINGLE for node in nodes) else 1e-10
 
 

@@ -21,6 +21,7 @@ from tkc.runtime.plan.planner import Planner, make_plan
 from tkc.runtime.process_state import planning_context
 from tkc.runtime.schedule.launches import Launch, leaf_steps
 from tkc.runtime.schedule.target import Target
+from tkc.runtime.trace.loops import live_part, nests_in
 from tkc.runtime.tuning import CUDA_TUNING
 
 H100 = GpuProperties(multiprocessors=132, capability=(9, 0))
@@ -78,7 +79,7 @@ def traced_nests(request: Request, target: Target) -> list[Nest]:
         wanted = {buffer for slot in planner.wanted if (buffer := planner.output(slot).buffer)}
         updated = (tensor for tensor in planner.tensors.values() if tensor.export and tensor.updated)
         wanted |= {tensor.buffer for tensor in updated if tensor.buffer}  # each is copied to its output afterwards
-        return [traced.nest for traced in planner.live_nests(wanted)]
+        return [traced.nest for traced in nests_in(live_part(planner.program, wanted))]
 
 
 def launches_of(plan: Plan) -> Iterator[Launch]:

@@ -11,7 +11,7 @@ from tkc import pipeline
 from tkc.codegen.names import type_name
 from tkc.commands.dry_run import Call, assumed_target, calls_of, routine_of, traced_nests
 from tkc.compiler import INSTALLED_RUNTIME, as_module, compile_spec
-from tkc.ir.nodes import Array, Kernel, Loop, Reduce
+from tkc.ir.nodes import Array, For, Index, Kernel, Loop, Reduce, Step
 from tkc.ir.printer import format_expr, format_kernel
 from tkc.ir.walk import expressions, loops_of, nodes
 from tkc.runtime.call.binding import DTYPE_OF_PINNED, Operand, dense_operand
@@ -165,13 +165,23 @@ def _source_lines(kernel: Kernel) -> Iterator[str]:
     yield "  results"
     yield from (f"    {_declaration(result)}" for result in kernel.results)
     yield "  ranges"
-    for statement in kernel.statements:
-        reducers = [node for node in nodes(*expressions(statement)) if isinstance(node, Reduce)]
-        loops = dict.fromkeys([*loops_of(statement), *(loop for node in reversed(reducers) for loop in node.loops)])
-        yield f"    {statement.array.name}: {', '.join(map(_range, loops)) or 'a scalar'}"
+    yield from _range_lines(kernel.statements, "    ")
     if derived := pipeline.adjoint(kernel):
         yield "  adjoint"
         yield indent(format_kernel(derived, kernel).rstrip("\n"), "    ")
+
+
+def _range_lines(steps: Sequence[Step], margin: str) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, For):
+            variable = Loop(Index("-" * step.backwards + step.counter.name), step.start, step.stop)
+            yield f"{margin}for {_range(variable)}, which carries {', '.join(one.final.name for one in step.carries)}"
+            yield from _range_lines((*step.test, *step.body), margin + "  ")
+            continue
+        reducers = [node for node in nodes(*expressions(step)) if isinstance(node, Reduce)]
+        loops = dict.fromkeys([*loops_of(step), *(loop for node in reversed(reducers) for loop in node.loops)])
+        ranges = ", ".join(map(_range, loops)) or ("one entry" if step.array.shape else "a scalar")
+        yield f"{margin}{step.array.name}: {ranges}"
 
 
 def _schedule_lines(subject: _Subject, devices: Sequence[str]) -> Iterator[str]:

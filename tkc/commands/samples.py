@@ -11,7 +11,7 @@ import numpy as np
 
 from tkc.ir import walk
 from tkc.ir.interpreter import DTYPES, evaluate_size
-from tkc.ir.nodes import Array, Expr, Kernel, Loop, Read, Reduce, Update
+from tkc.ir.nodes import Array, Expr, Kernel, Loop, Read, Reduce, Update, leaves
 from tkc.ir.types import INT, Kind, Precision
 
 Arguments = dict[str, Any]
@@ -57,7 +57,7 @@ def _integer_uses(kernel: Kernel, sizes: Mapping[str, int]) -> tuple[dict[Array,
     """The shortest axis that each array's data points into, and the arrays that bound ranges."""
     accesses: list[tuple[Expr, Expr]] = []
     loops: list[Loop] = []
-    for statement in kernel.statements:
+    for statement in leaves(kernel.statements):
         if isinstance(statement, Update):
             accesses += zip(statement.subscripts, statement.array.shape, strict=True)
         loops += walk.loops_of(statement)

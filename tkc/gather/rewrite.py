@@ -14,57 +14,103 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tkc.gather.fallback import has_long_literal, split_at_the_call
 from tkc.gather.ranges import Prover, extremes
+from tkc.gather.rows import through_a_row
 from tkc.gather.shared_reducers import with_shared_stored
 from tkc.gather.solver import Target
 from tkc.gather.terms import Term, combined, gathered_term, identity
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
-from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Statement, Update
+from tkc.ir.footprints import covers, with_idle_loops_reduced
+from tkc.ir.nodes import (
+    Apply,
+    Array,
+    Const,
+    Define,
+    Expr,
+    For,
+    Index,
+    Kernel,
+    Step,
+    Update,
+    leaves,
+    loops_in,
+    outputs_of,
+)
 from tkc.ir.scopes import Names, axis_stem, unshadowed_in
 from tkc.ir.types import BOOL
-from tkc.ir.walk import arrays_in, expressions, reads_data, substitute
+from tkc.ir.walk import all_expressions, arrays_in, map_blocks, reads_data, substitute, uses_counter
 
 
 def gather(kernel: Kernel, derived: Container[Array] = ()) -> Kernel:
     """`derived` are the updates that transpose a read: it has checked their subscripts, and their outputs lead."""
-    if not any(isinstance(statement, Update) for statement in kernel.statements):
+    if not any(isinstance(statement, Update) for statement in leaves(kernel.statements)):
         return kernel
-    names, prover = Names(kernel), Prover.of(kernel)
-    read = {*kernel.results, *arrays_in(*(root for one in kernel.statements for root in expressions(one)))}
-    successors = Counter(one.previous for one in kernel.statements if isinstance(one, Update))
-    statements: dict[Array, Statement] = {}
-    for statement in kernel.statements:
-        is_derived = statement.array in derived
-        if isinstance(statement, Update) and _may_gather(statement, is_derived, prover):
-            near, far = split_at_the_call(statement, kernel, prover, names)
-            shared, update = with_shared_stored(near, kernel, names)
-            if solved := _solved(update, is_derived, names, prover):
-                extended, term = solved
-                is_spent = update.previous not in read and successors[update.previous] == 1
-                definition = _definition(update, term, _absorbed(statements, update.previous, is_spent), names)
-                statements.update((one.array, one) for one in (*shared, *extended, definition, far) if one)
+    return replace(kernel, statements=tuple(_Gatherer(kernel, derived).block(kernel.statements, is_in_loop=False)))
+
+
+class _Gatherer:
+    def __init__(self, kernel: Kernel, derived: Container[Array]) -> None:
+        self.kernel, self.derived, self.names, self.prover = kernel, derived, Names(kernel), Prover.of(kernel)
+        updates = [one for one in leaves(kernel.statements) if isinstance(one, Update)]
+        carries = [carry for loop in loops_in(kernel.statements) for carry in loop.carries]
+        self.read = {*kernel.results, *arrays_in(*all_expressions(kernel.statements))}
+        self.read |= {array for carry in carries for array in (carry.initial, carry.exit)}
+        self.successors = Counter(update.previous for update in updates)
+        self.overwritten = {
+            *(carry.initial for carry in carries),
+            *(one.previous for one in updates if not covers(one)),
+        }
+
+    def block(self, steps: Sequence[Step], is_in_loop: bool) -> list[Step]:
+        """In a loop, an update of a few entries stays in place, since a definition would cost the whole array."""
+        done: dict[Array, Step] = {}
+        for step in steps:
+            if isinstance(step, For):
+                done[outputs_of(step)[0]] = map_blocks(step, partial(self.block, is_in_loop=True))
                 continue
-        statements[statement.array] = statement
-    return replace(kernel, statements=tuple(statements.values()))
+            is_derived = step.array in self.derived
+            for part in (
+                through_a_row(step, is_derived, self.names) if is_in_loop and isinstance(step, Update) else [step]
+            ):
+                is_whole = isinstance(part, Update) and (not is_in_loop or covers(with_idle_loops_reduced(part)))
+                if not (
+                    is_whole and isinstance(part, Update) and self.add_gathered(part, is_derived, is_in_loop, done)
+                ):
+                    done[part.array] = part
+        return list(done.values())
+
+    def add_gathered(self, update: Update, is_derived: bool, is_in_loop: bool, done: dict[Array, Step]) -> bool:
+        if not _may_gather(update, is_derived, self.prover):
+            return False
+        near, far = split_at_the_call(update, self.kernel, self.prover, self.names)
+        shared, update = with_shared_stored(near, self.kernel, self.names)
+        if not (solved := _solved(update, is_derived, self.names, self.prover)):
+            return False
+        extended, term = solved
+        definition = _definition(update, term, self.absorbed(update.previous, is_in_loop, done), self.names)
+        done.update((one.array, one) for one in (*shared, *extended, definition, far) if one)
+        return True
+
+    def absorbed(self, array: Array, is_in_loop: bool, done: dict[Array, Step]) -> Define | None:
+        """The definition of `array`, if an update may continue it; taken out of `done` if nothing else needs it."""
+        if not isinstance(previous := done.get(array), Define):
+            return None
+        is_spent = array not in self.read and self.successors[array] <= 1
+        is_spent &= not is_in_loop or self.overwritten.isdisjoint(arrays_in(previous.value))  # which would need a copy
+        if is_spent:
+            del done[array]
+        return previous if is_spent or isinstance(previous.value, Const) else None
 
 
-def _absorbed(statements: dict[Array, Statement], array: Array, is_spent: bool) -> Define | None:
-    """The definition of `array`, if an update may continue it; taken out of `statements` if nothing else needs it."""
-    previous = statements.get(array)
-    if not isinstance(previous, Define) or not (is_spent or isinstance(previous.value, Const)):
-        return None
-    if is_spent:
-        del statements[array]
-    return previous
-
-
-def gathered_in_place(update: Update, indices: Sequence[Index], leading: Sequence[int], prover: Prover) -> Expr:
+def gathered_in_place(update: Update, indices: Sequence[Index], leading: Sequence[int], prover: Prover) -> Term:
     """What a derived update gives to the entry `indices`, whatever it costs. `leading` axes are solved first."""
     target = replace(_target(update.array, prover, outputs_first=True), leading=leading)
-    return _at(gathered_term(update, target), indices)
+    term = gathered_term(update, target)
+    return replace(term, value=_at(term, indices))
 
 
 def _target(array: Array, prover: Prover, outputs_first: bool) -> Target:
@@ -125,7 +171,7 @@ def _solved(update: Update, is_derived: bool, names: Names, prover: Prover) -> t
 
 def _may_gather(update: Update, is_derived: bool, prover: Prover) -> bool:
     """A gather skips a subscript that is out of range, so none may be left to report."""
-    if update.array.type == BOOL or any(map(reads_data, update.subscripts)):
+    if update.op == "set" or update.array.type == BOOL or any(map(reads_data, update.subscripts)):
         return False
     if has_long_literal(update) or any(prover.may_overflow(one, update.loops) for one in update.subscripts):
         return False
@@ -142,7 +188,11 @@ def _extended_axes(update: Update) -> dict[int, tuple[Expr, Expr]]:
     for axis, subscript in enumerate(update.subscripts):
         if isinstance(subscript, Apply) and subscript.op in ("clamp", "reflect") and subscript.free:
             is_shared = any(other.free & subscript.free for n, other in enumerate(update.subscripts) if n != axis)
-            if not is_shared and (ends := extremes(subscript.args[0], update.loops)):
+            if (
+                not is_shared
+                and (ends := extremes(subscript.args[0], update.loops))
+                and not any(map(uses_counter, ends))
+            ):
                 ranges[axis] = ends
                 cases *= 3 if subscript.op == "clamp" else 7
     return {axis: ends for axis, ends in ranges.items() if cases > 9 or len(update.subscripts[axis].free) > 1}

@@ -12,7 +12,7 @@ from tkc.ir import build
 from tkc.ir.nodes import Const, Expr, Index, Loop, Size
 from tkc.ir.safety import is_safe
 from tkc.ir.scopes import bounds_read_data, guarded, is_rectangular, outer_indices
-from tkc.ir.walk import reads_data, substitute
+from tkc.ir.walk import reads_data, substitute, uses_counter
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def spans_an_axis(loop: Loop) -> bool:
     """Whether the loop has steps unless a size is 0."""
     if isinstance(loop.start, Const) and isinstance(loop.stop, Const):
         return loop.start.value.real < loop.stop.value.real
-    return loop.start is build.ZERO and isinstance(loop.stop, Size)
+    return loop.start is build.ZERO and isinstance(loop.stop, Size) and not uses_counter(loop.stop)
 
 
 def _unused_loops(loops: tuple[Loop, ...], node: Expr) -> list[Loop]:

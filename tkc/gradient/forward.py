@@ -10,9 +10,9 @@ from __future__ import annotations
 from tkc.gradient.linear import Derivative
 from tkc.gradient.second import SecondSweep
 from tkc.gradient.tangents import TangentSweep
-from tkc.ir.nodes import Kernel, Parameter, floats
+from tkc.ir.nodes import Kernel, Parameter, floats, leaves
 from tkc.ir.scopes import Names, unshadowed
-from tkc.ir.walk import without_dead_statements
+from tkc.ir.walk import map_statements, without_dead_statements
 
 
 def forward_mode(kernel: Kernel) -> Kernel:
@@ -20,8 +20,11 @@ def forward_mode(kernel: Kernel) -> Kernel:
     arguments, results, names = floats(kernel.arguments), floats(kernel.results), Names(kernel)
     sweep = SecondSweep(names) if isinstance(kernel, Derivative) else TangentSweep(names)
     given = [sweep.declare(argument) for argument in arguments]
-    for statement in kernel.statements:
-        sweep.differentiate(statement)
+    if kernel.states:
+        sweep.interleave(kernel.statements)
+    else:
+        for statement in leaves(kernel.statements):
+            sweep.differentiate(statement)
     tangents = [sweep.tangent_or_zeros(result) for result in results]
     derived = Derivative(
         name=f"{kernel.name}_jvp",
@@ -29,7 +32,7 @@ def forward_mode(kernel: Kernel) -> Kernel:
         parameters=(*kernel.parameters, *map(Parameter, given)),
         sizes=kernel.sizes,
         requirements=kernel.requirements,
-        statements=(*kernel.statements, *map(unshadowed, sweep.statements)),
+        statements=(*(() if kernel.states else kernel.statements), *map_statements(sweep.statements, unshadowed)),
         results=(*kernel.results, *tangents),
     )
     return without_dead_statements(derived)

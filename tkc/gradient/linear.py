@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
-from tkc.ir import build
+from tkc.ir import build, nodes
 from tkc.ir.nodes import Apply, Array, Const, Expr, Kernel, floats
 from tkc.ir.types import Kind, Type
 
@@ -18,6 +18,7 @@ class Derivative(Kernel):
 
     gradients: tuple[Array, ...] = ()  # of an adjoint: one for each float argument of the original
     transposed: frozenset[Array] = frozenset()  # of an adjoint: what its reverse sweep writes
+    recording: tuple[nodes.Step, ...] = ()  # of an adjoint: the original's steps, whose loops now log what it needs
 
 
 def is_differentiable(kernel: Kernel) -> bool:

@@ -7,7 +7,22 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from tkc.ir.affine import is_nonnegative
-from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Read, Reduce, Scan, Select, Statement, Update
+from tkc.ir.nodes import (
+    Apply,
+    Array,
+    Const,
+    Define,
+    Expr,
+    For,
+    Read,
+    Reduce,
+    Scan,
+    Select,
+    Statement,
+    Update,
+    arrays_of,
+    leaves,
+)
 from tkc.ir.types import INT, Kind
 from tkc.ir.walk import inputs_of, reads_data
 
@@ -40,6 +55,14 @@ class Poles:
                 self.found.clear()
         if isinstance(statement, Define):
             self.definitions[statement.array] = self._sign(statement.value)
+
+    def enter(self, loop: For) -> None:
+        """A pole anywhere in a loop may reach all that it writes, through a later step."""
+        if any(array in self.arrays for array in inputs_of(loop)) or any(
+            self.within(one.value) for one in leaves(loop.body)
+        ):
+            self.arrays.update(arrays_of([loop]))
+            self.found.clear()
 
     def within(self, node: Expr) -> bool:
         """Whether there is a pole at `node`, or in what it is computed from."""

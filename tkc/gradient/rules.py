@@ -11,15 +11,29 @@ limit, or squares a large operand. Where a derivative has no limit, it is PyTorc
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial, reduce
 
 from tkc.gradient.linear import Gate, Map, Scale, Step
 from tkc.ir import build
 from tkc.ir.build import add, apply, mul, select, sub
-from tkc.ir.nodes import Apply, Array, Const, Expr, Read, Reduce, Select
+from tkc.ir.nodes import (
+    Apply,
+    Array,
+    Const,
+    Expr,
+    For,
+    Read,
+    Reduce,
+    Select,
+    Statement,
+    Update,
+    floats,
+    leaves,
+    loops_in,
+)
 from tkc.ir.types import Kind
-from tkc.ir.walk import nodes, reads_data
+from tkc.ir.walk import dependents, nodes, reachable, reads_data, sources
 
 _Partial = Sequence[Step | build.Operand] | None  # None where the derivative is 0
 
@@ -286,3 +300,21 @@ def varying_nodes(root: Expr, arrays: Container[Array]) -> dict[Expr, bool]:
             if below := [found[operand] for operand in operands if operand in found]:
                 found[node] = isinstance(node, Reduce) or any(below)
     return found
+
+
+def varying_arrays(steps: Sequence[Statement | For], given: Iterable[Array]) -> set[Array]:
+    """Those that may have a derivative with respect to the `given` ones."""
+    made_from = sources(steps)
+    for loop in loops_in(steps):
+        made_from |= {carry.entry: [carry.initial, carry.exit] for carry in loop.carries}
+    made_from |= {statement.array: _varies_with(statement, made_from[statement.array]) for statement in leaves(steps)}
+    return dependents(given, made_from)
+
+
+def _varies_with(statement: Statement, inputs: Iterable[Array]) -> list[Array]:
+    found = varying_nodes(statement.value, floats(inputs))
+    parts = reachable(
+        [statement.value], lambda node: () if isinstance(node, Read) or node not in found else node.children
+    )
+    read = [node.array for node in parts if isinstance(node, Read) and node in found]
+    return [*read, statement.previous] if isinstance(statement, Update) else read

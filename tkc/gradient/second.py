@@ -20,26 +20,35 @@ from tkc.gradient.min_max import at_argmin, pinned_loops
 from tkc.gradient.poles import Poles
 from tkc.gradient.rules import partials
 from tkc.gradient.tangents import TangentSweep
-from tkc.ir import build
-from tkc.ir.nodes import Apply, Array, Define, Expr, Kernel, Read, Reduce, Select, Statement
+from tkc.ir import build, nodes
+from tkc.ir.nodes import Apply, Array, Define, Expr, For, Kernel, Read, Reduce, Select, Statement, leaves
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.types import Kind
-from tkc.ir.walk import reads_data
+from tkc.ir.versions import Versions
+from tkc.ir.walk import map_statements, reads_data
 
 _LINEAR = ("add", "sub", "subz", "neg", "cast", "conj", "real", "imag", "complex")
 
 
 def hessian_products(
     adjoint: Kernel, names: Names, directions: Mapping[Array, Array], products: Sequence[Array]
-) -> list[Statement]:
+) -> list[nodes.Step]:
     """Statements that write to `products` the tangents of the results, where some arguments have these directions."""
     sweep = SecondSweep(names, tangents=dict(directions))
-    for statement in adjoint.statements:
-        sweep.differentiate(statement)
+    if adjoint.states:
+        sweep.interleave(adjoint.statements)
+    else:
+        for statement in leaves(adjoint.statements):
+            sweep.differentiate(statement)
     for result, product in zip(adjoint.results, products, strict=True):
         change, axes = sweep.tangent_or_zeros(result), names.axes(product)
         sweep.statements.append(Define(product, axes, build.read(change, axes)))
-    return [unshadowed(statement) for statement in sweep.statements]
+    steps = list(map_statements(sweep.statements, unshadowed))
+    if not adjoint.states:
+        return steps
+    versions = Versions(names, adjoint.arrays)  # the adjoint's own steps are among them, and need other names
+    versions.add(*steps)
+    return versions.steps
 
 
 @dataclass
@@ -53,6 +62,11 @@ class SecondSweep(TangentSweep):
         self.poles.learn(statement)
         self.motion.differentiate(statement)
         super().differentiate(statement)
+
+    def enter(self, loop: For) -> list[TangentSweep]:
+        self.poles.enter(loop)
+        self.motion.curved.update(array for carry in loop.carries for array in (carry.entry, carry.final))
+        return [self.motion, self]
 
     def pushed(self, node: Expr, operand: Expr, steps: Sequence[Step], term: Linear) -> Linear:
         factors = [step.factor for step in steps if isinstance(step, Scale)]
@@ -83,6 +97,14 @@ class _Motion(TangentSweep):
     def declare(self, array: Array) -> Array:
         self.moving.clear()  # a scan's reads of itself were taken to rest
         return super().declare(array)
+
+    def tangent_or_zeros(self, array: Array) -> Array:
+        """An argument has no marks yet."""
+        axes = self.names.axes(array)
+        if array not in self.tangents and (marks := self.of(build.read(array, axes))):
+            self.statements.append(own := Define(self.like(array), axes, marks.value))
+            return own.array
+        return super().tangent_or_zeros(array)
 
     def differentiate(self, statement: Statement) -> None:
         if not (isinstance(statement, Define) and self.is_linear(statement.value)):

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field, replace
 from tkc.gradient.linear import Linear, Scale, Step, total
 from tkc.gradient.min_max import at_argmin, pinned_loops, tie_break
 from tkc.gradient.products import other_factors
-from tkc.gradient.rules import partials, varying_nodes
-from tkc.ir import build
+from tkc.gradient.rules import partials, varying_arrays, varying_nodes
+from tkc.ir import build, nodes
 from tkc.ir.nodes import (
     Apply,
     Array,
+    Carry,
     Define,
     Expr,
+    For,
     Read,
     Reduce,
     Scan,
@@ -28,9 +30,10 @@ from tkc.ir.scopes import Names
 @dataclass
 class TangentSweep:
     names: Names
-    statements: list[Statement] = field(default_factory=list)
+    statements: list[nodes.Step] = field(default_factory=list)
     tangents: dict[Array, Array] = field(default_factory=dict)
     tainted: set[Array] = field(default_factory=set)
+    depth: int = 0  # of the loops around the statement
 
     def like(self, array: Array, suffix: str = "") -> Array:
         return self.names.array(f"t{array.name}{suffix}", array.type, array.shape)
@@ -42,8 +45,45 @@ class TangentSweep:
     def tangent_or_zeros(self, array: Array) -> Array:
         if array in self.tangents:
             return self.tangents[array]
-        self.statements.append(self.names.filled(self.like(array)))
-        return self.statements[-1].array
+        self.statements.append(zeros := self.names.filled(self.like(array)))
+        return zeros.array
+
+    def interleave(self, steps: Sequence[nodes.Step]) -> None:
+        """Adds the steps too, each beside its tangent. An update's goes first, as it reads what is overwritten."""
+        for step in steps:
+            if isinstance(step, For):
+                self.add_loop(step)
+            elif isinstance(step, Update) and step.op in ("sum", "set"):
+                self.differentiate(step)
+                self.statements.append(step)
+            else:
+                self.statements.append(step)
+                self.differentiate(step)
+
+    def enter(self, loop: For) -> list[TangentSweep]:
+        """The sweeps whose arrays the loop must carry as well."""
+        return [self]
+
+    def add_loop(self, loop: For) -> None:
+        varying = varying_arrays([loop], self.tangents)
+        sweeps, moving = self.enter(loop), [carry for carry in loop.carries if carry.entry in varying]
+        starts = [
+            (sweep, carry, sweep.tangent_or_zeros(carry.initial), sweep.declare(carry.entry))
+            for sweep in sweeps
+            for carry in moving
+        ]
+        self.tainted.update(array for carry in moving for array in (carry.entry, carry.final))
+        first = len(self.statements)
+        for sweep in sweeps:
+            sweep.depth += 1
+        self.interleave(loop.body)
+        for sweep in sweeps:
+            sweep.depth -= 1
+        added = [
+            Carry(initial, entry, sweep.tangent_or_zeros(carry.exit), sweep.declare(carry.final))
+            for sweep, carry, initial, entry in starts
+        ]
+        self.statements[first:] = [replace(loop, carries=(*loop.carries, *added), body=tuple(self.statements[first:]))]
 
     def differentiate(self, statement: Statement) -> None:
         array, change = statement.array, self.of(statement.value)
@@ -66,6 +106,9 @@ class TangentSweep:
         array, start, condition = update.array, self.tangent_or_zeros(update.previous), update.condition
         if update.previous in self.tainted:
             self.tainted.add(array)
+        if update.op == "set":
+            value = build.cast(change.value if change else build.ZERO, start.type)
+            return self.statements.append(replace(update, array=self.declare(array), previous=start, value=value))
         if update.op != "sum":
             ties, axes = tie_break(update, self.names), self.names.axes(array)
             kept = build.select(ties.existing_wins(axes), build.read(start, axes), 0)
@@ -76,6 +119,8 @@ class TangentSweep:
             self.statements.append(
                 replace(update, array=self.declare(array), previous=start, op="sum", value=value, condition=condition)
             )
+        elif self.depth:  # where a copy would cost the whole array in each step
+            self.tangents[array] = start
         else:
             axes = self.names.axes(array)
             self.statements.append(Define(self.declare(array), axes, build.read(start, axes)))

@@ -9,6 +9,7 @@ stay, and nothing is regrouped. Literals are combined in double precision, and i
 from __future__ import annotations
 
 import cmath
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
@@ -35,6 +36,7 @@ _INTEGER_FOLDS: dict[str, Callable[..., int]] = {
     "min": min,
     "max": max,
     "abs": abs,
+    "isqrt": lambda a: math.isqrt(max(a, 0)),
 }
 
 

@@ -16,15 +16,18 @@ from tkc.ir.nodes import (
     Array,
     Const,
     Expr,
+    For,
     Index,
     Kernel,
     Loop,
+    NamedSize,
     Read,
     Reduce,
     Scan,
     Select,
     Size,
     Statement,
+    Step,
     Update,
 )
 from tkc.ir.types import HIGHEST, LOWEST, Kind, Precision, Type
@@ -63,6 +66,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "wrap": np.mod,
     "clamp": lambda position, extent: max(min(position, extent - 1), 0),
     "reflect": _reflect,
+    "isqrt": lambda n: math.isqrt(max(n, 0)),
     "abs2": lambda z: z.real * z.real + z.imag * z.imag,
     "floor": _keeping_integers(np.floor),
     "ceil": _keeping_integers(np.ceil),
@@ -77,7 +81,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "cis": lambda x: complex(np.cos(x), np.sin(x)),
     "complex": complex,
 }
-_COMBINE: dict[str, Callable[[Any, Any], Any]] = {"sum": operator.add, "min": np.minimum, "max": np.maximum}
+_COMBINE: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": operator.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "set": lambda old, new: new,
+}
 
 
 def _cast(value: Any, to: Type, rounds: bool) -> Any:
@@ -110,6 +119,7 @@ class _Evaluator:
         self.constants = constants
         self.latest: dict[Expr, tuple[list[Any], Any]] = {}  # makes a shared subexpression cost once
         self.reductions: dict[Any, Any] = {}
+        self.steps: list[int] = []  # the counters of the loops that are running
 
     def value(self, node: Expr, scope: Scope) -> Any:
         if isinstance(node, Index):
@@ -126,7 +136,7 @@ class _Evaluator:
             case Apply(op="cast"):
                 return _cast(self.value(node.args[0], scope), node.type, rounds=self.constants is None)
             case Apply(op="stop_gradient") if self.constants is not None:
-                return self.constants.setdefault((node, *point), self.value(node.args[0], scope))
+                return self.constants.setdefault((node, *point, *self.steps), self.value(node.args[0], scope))
             case Apply():
                 self.counts[node.op] += node.type.is_float
                 return OPERATIONS[node.op](*(self.value(arg, scope) for arg in node.args))
@@ -134,6 +144,8 @@ class _Evaluator:
                 return self.value(node.then if self.value(node.condition, scope) else node.otherwise, scope)
             case Const():
                 return node.value
+            case NamedSize():
+                return self.value(node.value, {})
             case Size():
                 return self.sizes[node.name]
         assert isinstance(node, Reduce)
@@ -206,6 +218,29 @@ class _Evaluator:
                 error = {"ValueError": ValueError, "IndexError": IndexError}[requirement.error]
                 raise error(requirement.message.format(*(self.value(one, {}) for one in requirement.values)))
 
+    def run(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, For):
+                self.repeat(step)
+            else:
+                self.execute(step)
+
+    def repeat(self, loop: For) -> None:
+        state = [self.arrays[carry.initial.name] for carry in loop.carries]
+        positions = range(self.value(loop.start, {}), self.value(loop.stop, {}))
+        for position in reversed(positions) if loop.backwards else positions:
+            self.sizes[loop.counter.name], self.latest, self.reductions = position, {}, {}
+            self.arrays.update(zip((carry.entry.name for carry in loop.carries), state, strict=True))
+            self.steps.append(position)
+            self.run(loop.test)
+            if goes_on := loop.condition is None or self.arrays[loop.condition.name]:
+                self.run(loop.body)
+                state = [self.arrays[carry.exit.name] for carry in loop.carries]
+            self.steps.pop()
+            if not goes_on:
+                break
+        self.arrays.update(zip((carry.final.name for carry in loop.carries), state, strict=True))
+
     def execute(self, statement: Statement) -> None:
         array, shape = statement.array, self.shape(statement.array)
         data = self.arrays[array.name] = np.zeros(shape, DTYPES[array.type.kind])
@@ -240,8 +275,7 @@ def run_kernel(
     evaluator = _Evaluator(counts, constants)
     with np.errstate(all="ignore"):
         evaluator.bind(kernel, arguments)
-        for statement in kernel.statements:
-            evaluator.execute(statement)
+        evaluator.run(kernel.statements)
     return tuple(evaluator.arrays[result.name] for result in kernel.results)
 
 

@@ -7,7 +7,7 @@ Never let the order of a set of nodes reach the output: it changes from run to r
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -53,6 +53,21 @@ class Size(Expr):
 
     name: str
     type = INT
+
+
+@dataclass(frozen=True, eq=False)
+class Counter(Size):
+    """The variable of a `For`, which lies in `start:stop`. It is a size to one step, but no extent may use it."""
+
+    start: Expr
+    stop: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class NamedSize(Size):
+    """A name for a long expression of other sizes, which proofs do not look into."""
+
+    value: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,6 +194,7 @@ class Define:
     array: Array
     indices: tuple[Index, ...]
     value: Expr
+    is_blank: bool = False  # only entries that updates set are ever read, so it need not be filled
 
 
 @dataclass(frozen=True)
@@ -195,7 +211,8 @@ class Scan:
 class Update:
     """`array` is `previous` after `[subscripts] op= value` for all `loops` where `condition` holds.
 
-    `op` is sum, min or max. `checked` is as in `Read`; a `pad` on the left is part of `condition`.
+    `op` is sum, min, max or set. Steps that set one entry give it one value. Every read of `previous` sees it as it was
+    before the statement. `checked` is as in `Read`; a `pad` on the left is part of `condition`.
     """
 
     array: Array
@@ -209,6 +226,68 @@ class Update:
 
 
 Statement = Define | Scan | Update
+
+
+@dataclass(frozen=True)
+class Carry:
+    """The versions of an array that passes from each step of a `For` to the next."""
+
+    initial: Array  # from before the loop
+    entry: Array  # as a step finds it: `initial`, and then the `exit` of the step before
+    exit: Array  # as a step leaves it
+    final: Array  # after the loop
+
+
+@dataclass(frozen=True)
+class For:
+    """Runs `body` for each value of `counter` in `start:stop`. Only the finals of its carries outlive it.
+
+    With a `condition`, each step first runs `test`, which defines that boolean, and the loop ends where it is false.
+    """
+
+    counter: Counter
+    start: Expr  # within the counter's own range, as `stop` is
+    stop: Expr
+    backwards: bool = False
+    carries: tuple[Carry, ...] = ()
+    body: tuple[Step, ...] = ()
+    test: tuple[Step, ...] = ()
+    condition: Array | None = None
+
+
+Step = Statement | For
+
+
+def every_step(steps: Iterable[Step]) -> Iterator[Step]:
+    """In the order of the text: each loop, and then all that it holds."""
+    for step in steps:
+        yield step
+        if isinstance(step, For):
+            yield from every_step((*step.test, *step.body))
+
+
+def leaves(steps: Iterable[Step]) -> list[Statement]:
+    """The statements, those inside loops included."""
+    return [step for step in every_step(steps) if not isinstance(step, For)]
+
+
+def loops_in(steps: Iterable[Step]) -> list[For]:
+    return [step for step in every_step(steps) if isinstance(step, For)]
+
+
+def outputs_of(step: Step) -> list[Array]:
+    """What later steps may read."""
+    return [carry.final for carry in step.carries] if isinstance(step, For) else [step.array]
+
+
+def arrays_of(steps: Iterable[Step]) -> list[Array]:
+    """All that the steps write, in order."""
+    found: list[Array] = []
+    for step in steps:
+        if isinstance(step, For):
+            found += [*(carry.entry for carry in step.carries), *arrays_of((*step.test, *step.body))]
+        found += outputs_of(step)
+    return found
 
 
 @dataclass(frozen=True)
@@ -249,7 +328,7 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     sizes: tuple[SizeSource, ...]
     requirements: tuple[Requirement, ...]
-    statements: tuple[Statement, ...]
+    statements: tuple[Step, ...]
     results: tuple[Array, ...]
 
     @property
@@ -259,12 +338,18 @@ class Kernel:
     @property
     def arrays(self) -> tuple[Array, ...]:
         """The arguments, and all that the statements write."""
-        return (*self.arguments, *(statement.array for statement in self.statements))
+        return (*self.arguments, *arrays_of(self.statements))
 
     @property
     def names(self) -> set[str]:
-        """Those of the arrays and the sizes."""
-        return {array.name for array in self.arrays} | {source.name for source in self.sizes}
+        """Those of the arrays, the sizes and the counters."""
+        counters = (loop.counter.name for loop in loops_in(self.statements))
+        return {*(array.name for array in self.arrays), *(source.name for source in self.sizes), *counters}
+
+    @cached_property
+    def states(self) -> tuple[Array, ...]:
+        """What its loops carry."""
+        return tuple(carry.entry for loop in loops_in(self.statements) for carry in loop.carries)
 
 
 def floats(arrays: Iterable[Array]) -> list[Array]:

@@ -11,7 +11,7 @@ from enum import IntEnum
 from functools import reduce
 
 from tkc.ir import build, walk
-from tkc.ir.nodes import Apply, Const, Expr, Loop, Read, Reduce, Select, Size
+from tkc.ir.nodes import Apply, Const, Counter, Expr, Loop, Read, Reduce, Select, Size
 from tkc.ir.types import INT
 
 LARGEST = 2**62
@@ -51,6 +51,8 @@ class Magnitudes:
                 return node.args * 2
             case Select():
                 return node.then, node.otherwise
+            case Counter():
+                return node.start, node.stop
         return self._bounds.get(node, node.children)
 
     def _estimate(self, node: Expr) -> tuple[int, Risk]:
@@ -107,7 +109,7 @@ class Magnitudes:
             limit: Expr = build.ONE
             if isinstance(node, Const) or node in self._scalars:
                 limit = build.apply("abs", node)
-            elif isinstance(node, Size):
+            elif isinstance(node, Size) and not isinstance(node, Counter):
                 limit = node
             elif node.type == INT and (operands := self._operands(node)):
                 multiplies = isinstance(node, Apply) and node.op in _PRODUCTS

@@ -34,6 +34,7 @@ _ROWS = {
     "eq ne": Primitive(2, _I, _C, result=_B),
     "not": Primitive(1, _B, _B),
     "wrap clamp reflect": Primitive(2, _I, _I),  # of a subscript and the extent of its axis
+    "isqrt": Primitive(1, _I, _I, cost=16),  # rounded down, and 0 below 0
     "abs abs2 real imag": Primitive(1, _I, _C, result=_R),  # an integer stays one
     "sign": Primitive(1, _I, _C),
     "floor ceil round relu": Primitive(1, _I, _R),

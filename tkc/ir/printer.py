@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tkc.ir import build, walk
-from tkc.ir.formulas import ATOM, RESERVED, Formulas, Piece, type_name
+from tkc.ir.formulas import ATOM, RESERVED, SUM, Formulas, Piece, type_name
 from tkc.ir.line_breaks import INDENT, bracket_opened, statement_lines
 from tkc.ir.nodes import (
     Apply,
@@ -18,8 +18,10 @@ from tkc.ir.nodes import (
     Const,
     Define,
     Expr,
+    For,
     Index,
     Kernel,
+    NamedSize,
     Parameter,
     Read,
     Reduce,
@@ -27,13 +29,19 @@ from tkc.ir.nodes import (
     Select,
     Size,
     Statement,
+    Step,
     Update,
+    arrays_of,
+    leaves,
+    loops_in,
 )
+from tkc.ir.overwrites import last_versions
 from tkc.ir.patterns import Patterns
 from tkc.ir.scopes import unclamped
 from tkc.ir.types import BOOL, Precision, Type
+from tkc.ir.writable import as_writable
 
-_UPDATES = {"sum": "+=", "min": "min=", "max": "max="}
+_UPDATES = {"sum": "+=", "min": "min=", "max": "max=", "set": "="}
 _LONGEST_REPEAT = 28  # characters; a longer part that the kernel has twice becomes a def
 _LONGEST_OPERAND = 66  # characters; a longer one becomes a def, unless it is the start of a chain
 _STEMS = {"sum": "total", "prod": "product", "min": "least", "max": "peak", "argmin": "winner", "argmax": "winner"}
@@ -50,6 +58,7 @@ def format_kernel(kernel: Kernel, original: Kernel | None = None) -> str:
     If `kernel` was derived from `original`, the temporaries of that which it recomputes get their names back.
     """
     recomputed = _recomputed(kernel, original) if original else {}
+    kernel = as_writable(kernel)
     trial = _KernelPrinter(kernel, (), recomputed)
     trial.text()
     return _KernelPrinter(kernel, trial.built_ins, recomputed).text()
@@ -71,16 +80,6 @@ def _recomputed(kernel: Kernel, original: Kernel) -> dict[Expr, str]:
     return {value: array.name for array, (_, value) in inlined.items() if not isinstance(value, Read)}
 
 
-def _updated_in_place(kernel: Kernel) -> set[Array]:
-    """The versions that only the next update uses, so that both can have one name."""
-    uses = Counter([*kernel.results, *kernel.arguments])
-    for statement in kernel.statements:
-        uses.update(array for array in walk.arrays_in(*walk.expressions(statement)) if array != statement.array)
-    previous = [statement.previous for statement in kernel.statements if isinstance(statement, Update)]
-    uses.update(previous)
-    return {array for array in previous if uses[array] == 1}
-
-
 def _continues_chain(node: Expr) -> bool:
     """As the last operator of `a + b - c` or of `a and b and c` does."""
 
@@ -99,29 +98,31 @@ class _KernelPrinter:
         self.kernel = kernel
         self.built_ins: set[str] = set()
         self._patterns = Patterns()
-        roots = [root for statement in kernel.statements for root in walk.expressions(statement)]
+        roots = walk.all_expressions(kernel.statements)
         self._uses = self._patterns.uses(roots)
         self._unfinished = {node.children[0] for node in walk.nodes(*roots) if _continues_chain(node)}
         self._stems = {self._patterns.instance(value).pattern: name for value, name in recomputed.items()}
         self._defs: dict[int, tuple[str, list[int]] | None] = {}  # by pattern: the name, and the order of its indices
         self._serials: Counter[str] = Counter()
-        self._in_place = _updated_in_place(kernel)
+        self._last = last_versions(kernel.statements)
+        assigned = [one.array for one in leaves(kernel.statements) if isinstance(one, Update) and one.op == "set"]
+        self._assigned = {self._last.get(array, array) for array in assigned}
+        self._sizes: set[NamedSize] = set()  # those that have their def
         self._taken = {*avoided, *RESERVED}
-        self._names: dict[tuple[bool, str], str] = {}  # by whether it is an index
+        self._names: dict[Expr | str, str] = {}  # an argument may be read as an array or as a size, so those go by name
         for array in (*kernel.arguments, *kernel.results):
             self._name(array)
         for size in kernel.sizes:
             self._name(Size(size.name))
-        for statement in reversed(kernel.statements):
-            name = self._name(statement.array)
-            if isinstance(statement, Update) and statement.previous in self._in_place:
-                self._names[False, statement.previous.name] = name
+        for array in reversed(arrays_of(kernel.statements)):
+            self._name(array)
 
     def _name(self, named: Array | Size | Index) -> str:
-        key = isinstance(named, Index), named.name
+        named = self._last.get(named, named) if isinstance(named, Array) else named
+        key = named if isinstance(named, Index | NamedSize) else named.name
         if key not in self._names:
             self._names[key] = self._unused(named.name)
-        return self._names[key]
+        return self._names[key] + "()" * isinstance(named, NamedSize)
 
     def _unused(self, name: str) -> str:
         name = name if name.isidentifier() else re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
@@ -136,9 +137,40 @@ class _KernelPrinter:
         self.built_ins |= formulas.built_ins
         header = f"kernel {kernel.name}({parameters}) -> {', '.join(map(self._name, kernel.results))}:"
         lines = [*bracket_opened(header, ""), *(INDENT + line if line else "" for line in _docstring(kernel.doc))]
-        for statement in kernel.statements:
-            lines += self._statement(statement)
-        return "".join(f"{line}\n" for line in lines)
+        bounds = [bound for loop in loops_in(kernel.statements) for bound in (loop.start, loop.stop)]
+        extents = [extent for array in kernel.arrays for extent in array.shape]
+        lines += self._size_defs([*extents, *bounds, *walk.all_expressions(kernel.statements)])
+        return "".join(f"{line}\n" for line in (*lines, *self._block(kernel.statements)))
+
+    def _size_defs(self, roots: Sequence[Expr]) -> Iterator[str]:
+        for size in walk.nodes(*roots):
+            if isinstance(size, NamedSize) and size not in self._sizes:
+                self._sizes.add(size)
+                yield from self._size_defs([size.value])
+                formulas = Formulas(self._name)
+                yield from statement_lines(f"def {self._name(size)} =", formulas.piece(size.value).text)
+                self.built_ins |= formulas.built_ins
+
+    def _block(self, steps: Sequence[Step]) -> list[str]:
+        return [
+            line for step in steps for line in (self._loop(step) if isinstance(step, For) else self._statement(step))
+        ]
+
+    def _loop(self, loop: For) -> list[str]:
+        formulas = Formulas(self._name)
+        start, stop = (formulas.piece(bound).at(SUM) for bound in (loop.start, loop.stop))
+        header = f"for {'-' * loop.backwards}{self._name(loop.counter)} in {start}:{stop}"
+        for test in leaves(loop.test):
+            header += f" while {formulas.piece(test.value).text}"
+        body = self._block(loop.body)
+        for carry in loop.carries:
+            if self._name(carry.exit) != self._name(carry.entry):
+                indices = tuple(Index(f"i{axis}") for axis in range(len(carry.entry.shape)))
+                body.append(
+                    f"{INDENT}{formulas.element(carry.entry, indices)} = {formulas.element(carry.exit, indices)}"
+                )
+        self.built_ins |= formulas.built_ins
+        return [*bracket_opened(f"{header}:", INDENT), *(INDENT + line for line in body)] if body else []
 
     def _parameter(self, parameter: Parameter, formulas: Formulas) -> str:
         default = "" if parameter.default is None else f" = {formulas.number(parameter.default).text}"
@@ -168,7 +200,7 @@ class _KernelPrinter:
 
         formulas, plain = Formulas(self._name, share), Formulas(self._name)
         if isinstance(statement, Update):
-            before, lines = self._update(statement, formulas, plain)
+            before, lines = list[str](), self._update(statement, formulas)
         else:
             before, lines = self._definition(statement, formulas, plain)
         self.built_ins |= formulas.built_ins | plain.built_ins
@@ -197,6 +229,7 @@ class _KernelPrinter:
         declaration = self._declaration(array, plain)
         if isinstance(statement.value, Const):
             is_zero = value.text in ("0", "0.0", "False", "complex(0.0, 0.0)")
+            is_zero &= self._last.get(array, array) not in self._assigned  # or else to read it first would be an error
             return bracket_opened(declaration + ("" if is_zero else f" = {value.text}"), INDENT), []
         clauses = f"where {plain.binder(walk.loops_of(statement), build.TRUE)}" if statement.indices else ""
         if isinstance(statement, Scan):
@@ -207,18 +240,14 @@ class _KernelPrinter:
         lines = statement_lines(f"{plain.element(array, statement.indices)} =", value.text, clauses)
         return bracket_opened(declaration, INDENT) if needs_declaration else [], lines
 
-    def _update(self, statement: Update, formulas: Formulas, plain: Formulas) -> tuple[list[str], list[str]]:
-        array, before = statement.array, []
-        if statement.previous not in self._in_place:
-            indices = tuple(Index(f"i{axis}") for axis in range(len(array.shape)))
-            copy = self._definition(Define(array, indices, build.read(statement.previous, indices)), plain, plain)
-            before = [*copy[0], *copy[1]]
+    def _update(self, statement: Update, formulas: Formulas) -> list[str]:
+        array = statement.array
         value, symbol = statement.value, _UPDATES[statement.op]
         if symbol == "+=" and isinstance(value, Apply) and value.op == "neg":
             value, symbol = value.args[0], "-="
         left, text = f"{formulas.element(array, statement.subscripts)} {symbol}", formulas.piece(value).text
         binder = formulas.binder(statement.loops, statement.condition)
-        return before, statement_lines(left, text, f"where {binder}" if binder else "")
+        return statement_lines(left, text, f"where {binder}" if binder else "")
 
 
 def _docstring(doc: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Expr, Loop, Select
+from tkc.ir.nodes import Apply, Counter, Expr, Loop, Select
 from tkc.ir.polynomials import (
     LARGEST_PRODUCT,
     Polynomial,
@@ -24,9 +24,10 @@ from tkc.ir.polynomials import (
 )
 from tkc.ir.primitives import FOLDING_GUARDS
 from tkc.ir.types import BOOL, INT
-from tkc.ir.walk import is_static
+from tkc.ir.walk import is_static, per_node
 
 _PROOF_STEPS = 200
+_MOST_COUNTERS = 1000
 
 
 def is_nonnegative(
@@ -41,8 +42,28 @@ def is_nonnegative(
         index, start, stop = as_polynomial(loop.index), as_polynomial(loop.start), as_polynomial(loop.stop)
         known += [minus(index, start), minus(stop, index, 1), minus(stop, start, 1)]
     known += [as_polynomial(extent) for extent in extents]
+    facts = list(facts)
     known += [bound for fact in facts for bound in _inequalities(fact, True)]
-    return _Prover(loops).proves(goal, known)
+    if _Prover(loops).proves(goal, known):
+        return True
+    # An integer that differs from its bound lies inside that, as `t` does under `t != 0`.
+    gaps = [side for fact in facts for gap in _nonzero(fact, True) for side in (gap, minus({}, gap))]
+    tighter = [minus(gap, {}, 1) for gap in gaps if gap in known]
+    return bool(tighter) and _Prover(loops).proves(goal, known + tighter)
+
+
+def _nonzero(fact: Expr, holds: bool) -> list[Polynomial]:
+    """Polynomials that are not 0 if `fact` has the value `holds`."""
+    match fact:
+        case Select(otherwise=build.FALSE) if holds:
+            return _nonzero(fact.condition, True) + _nonzero(fact.then, True)
+        case Select(then=build.TRUE) if not holds:
+            return _nonzero(fact.condition, False) + _nonzero(fact.otherwise, False)
+        case Apply(op="not"):
+            return _nonzero(fact.args[0], not holds)
+        case Apply(op="eq" | "ne", args=(a, b)) if a.type == INT and holds == (fact.op == "ne"):
+            return [minus(as_polynomial(a), as_polynomial(b))]
+    return []
 
 
 def _inequalities(fact: Expr, holds: bool) -> list[Polynomial]:
@@ -63,6 +84,14 @@ def _inequalities(fact: Expr, holds: bool) -> list[Polynomial]:
         return [minus(a, b), minus(b, a)] if holds == (fact.op == "eq") else []
     strict = fact.op in ("lt", "gt")
     return [minus(a, b, strict) if holds else minus(b, a, not strict)]
+
+
+@per_node
+def _counter_depth(node: Expr) -> int:
+    """Higher for a counter than for all that its bounds use."""
+    if isinstance(node, Counter):
+        return 1 + max(_counter_depth(node.start), _counter_depth(node.stop))
+    return max(map(_counter_depth, node.children), default=0)
 
 
 class _Prover:
@@ -86,7 +115,8 @@ class _Prover:
         return self.by_bounds(goal, atom, known) or self.by_cases(goal, atom, known)
 
     def innermost(self, atom: Expr) -> tuple[int, tuple[int, str]]:
-        return max((self.depth.get(index, 0) for index in atom.free), default=-1), sort_key(atom)
+        outside = _counter_depth(atom) - _MOST_COUNTERS
+        return max((self.depth.get(index, 0) for index in atom.free), default=outside), sort_key(atom)
 
     def by_bounds(self, goal: Polynomial, atom: Expr, known: list[Polynomial]) -> bool:
         slope, _ = split(goal, atom)
@@ -126,9 +156,11 @@ class _Prover:
 
     def bounds(self, atom: Expr, known: list[Polynomial]) -> list[Polynomial]:
         """What an operation guarantees of its result, as non-negative polynomials."""
+        result: Polynomial = {(atom,): 1}
+        if isinstance(atom, Counter):
+            return [minus(result, as_polynomial(atom.start)), minus(as_polynomial(atom.stop), result, 1)]
         if not isinstance(atom, Apply):
             return []
-        result: Polynomial = {(atom,): 1}
         if atom.op == "cast":
             return [result, minus(constant(1), result)] if atom.args[0].type == BOOL else []
         args = [as_polynomial(arg) for arg in atom.args]

@@ -7,10 +7,19 @@ from functools import lru_cache
 
 from tkc.ir import build
 from tkc.ir.affine import is_nonnegative, simplify_int
-from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Kernel, Loop, Statement
+from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Kernel, Loop, Statement, leaves
 from tkc.ir.primitives import ORDERINGS
 from tkc.ir.types import INT, Type
-from tkc.ir.walk import expressions, fresh_name, index_names, loops_of, map_expressions, reads_data, substitute
+from tkc.ir.walk import (
+    all_expressions,
+    fresh_name,
+    index_names,
+    loops_of,
+    map_expressions,
+    reads_data,
+    substitute,
+    uses_counter,
+)
 
 
 class Names:
@@ -19,14 +28,20 @@ class Names:
     def __init__(self, kernel: Kernel) -> None:
         self.taken = kernel.names
         self.values = set(self.taken)  # of all but indices, which statements may share
-        self.taken |= index_names(*(root for statement in kernel.statements for root in expressions(statement)))
-        self.taken |= {loop.index.name for statement in kernel.statements for loop in loops_of(statement)}
+        self.taken |= index_names(*all_expressions(kernel.statements))
+        self.taken |= {loop.index.name for statement in leaves(kernel.statements) for loop in loops_of(statement)}
 
-    def array(self, stem: str, type_: Type, shape: Sequence[Expr]) -> Array:
+    def value(self, stem: str) -> str:
         name = fresh_name(stem, self.taken)
         self.taken.add(name)
         self.values.add(name)
-        return Array(name, type_, tuple(shape))
+        return name
+
+    def array(self, stem: str, type_: Type, shape: Sequence[Expr]) -> Array:
+        return Array(self.value(stem), type_, tuple(shape))
+
+    def like(self, array: Array, stem: str = "") -> Array:
+        return self.array(stem or array.name, array.type, array.shape)
 
     def indices(self, stems: Sequence[str]) -> tuple[Index, ...]:
         """Distinct indices for one statement."""
@@ -41,6 +56,13 @@ class Names:
 
     def filled(self, array: Array, value: build.Number = 0) -> Define:
         return Define(array, self.axes(array), build.const(value, array.type))
+
+    def blank(self, array: Array) -> Define:
+        return Define(array, self.axes(array), build.const(0, array.type), is_blank=True)
+
+    def copy(self, array: Array, source: Array) -> Define:
+        axes = self.axes(array)
+        return Define(array, axes, build.read(source, axes))
 
 
 def axis_stem(axis: int) -> str:
@@ -64,9 +86,14 @@ def outer_indices(loop: Loop) -> frozenset[Index]:
     return loop.start.free | loop.stop.free
 
 
+def is_uniform(loop: Loop) -> bool:
+    """Whether the range is known before its statement runs, from the sizes and the counters."""
+    return not outer_indices(loop) and not bounds_read_data(loop)
+
+
 def is_rectangular(loop: Loop) -> bool:
     """Whether the range is known from the sizes alone."""
-    return not outer_indices(loop) and not bounds_read_data(loop)
+    return is_uniform(loop) and not uses_counter(loop.start) and not uses_counter(loop.stop)
 
 
 def is_entered(loop: Loop) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice, product
@@ -24,6 +25,7 @@ from tkc.ir.walk import substitute
 Monomial = tuple[str, ...]  # a product of sizes
 
 _MOST_MONOMIALS = 256
+_FEW = 4
 
 
 def growth(extent: Expr) -> list[Monomial]:
@@ -54,16 +56,25 @@ def _multiplied(factors: Iterable[list[Monomial]]) -> list[Monomial]:
 
 
 def is_storable(shape: Sequence[Expr], kernel: Kernel) -> bool:
-    """Whether an array of this shape stays within a constant times the largest argument or result, or one axis."""
+    """Whether an array of this shape stays within a constant times an argument, a result, a state or one axis."""
     if sum(not isinstance(extent, Const) for extent in shape) <= 1:
         return True
-    given = [*kernel.arguments, *kernel.results]
+    given = [*kernel.arguments, *kernel.results, *kernel.states]
     if any(tuple(shape) == array.shape for array in given):
         return True
     limits = [Counter(monomial) for array in given for monomial in _multiplied(map(growth, array.shape))]
     return all(
         len(monomial) <= 1 or any(Counter(monomial) <= limit for limit in limits)
         for monomial in _multiplied(map(growth, shape))
+    )
+
+
+def is_within(shape: Sequence[Expr], other: Sequence[Expr]) -> bool:
+    """Whether an array of this shape is at most a few times as large as one of the other, whatever the sizes."""
+    literals = (math.prod(int(one.value.real) for one in each if isinstance(one, Const)) for each in (shape, other))
+    limits = [Counter(monomial) for monomial in _multiplied(map(growth, other))]
+    return next(literals) <= _FEW * next(literals) and all(
+        any(Counter(monomial) <= limit for limit in limits) for monomial in _multiplied(map(growth, shape))
     )
 
 

@@ -22,8 +22,13 @@ Reducers
 Statements
     A `Define` or a `Scan` has one index for each axis. Only a `Scan` reads its own array. Its `order` lists some of its
     indices, each once; on their axes such a read is the index plus a literal, and the first of these that is not 0
-    points to an earlier step. An `Update` continues an earlier array of the same type and shape, by `sum`, `min` or
-    `max`.
+    points to an earlier step. An `Update` continues an earlier array of the same type and shape, by `sum`, `min`, `max`
+    or `set`.
+Loops
+    The bounds of a `For` are made of literals, sizes and the counters of the loops around it. Its own counter is a size
+    inside it, but no extent uses a counter. The four versions of a carry have one type and shape: the loop writes
+    `entry` and `final`, and `exit` is any array that the end of its body can read. Its condition is a boolean scalar
+    that its test writes. Only its finals are read after it.
 
 Two rules depend on values, and are not verified here: an extent is never negative, and an access that is not `checked`
 is in bounds wherever it is reached. The interpreter fails on an access that breaks this.
@@ -42,10 +47,13 @@ from tkc.ir.nodes import (
     Apply,
     Array,
     Const,
+    Counter,
     Expr,
+    For,
     Index,
     Kernel,
     Loop,
+    NamedSize,
     Read,
     Reduce,
     Requirement,
@@ -53,8 +61,10 @@ from tkc.ir.nodes import (
     Select,
     Size,
     Statement,
+    Step,
     Update,
     bounds_of,
+    outputs_of,
 )
 from tkc.ir.primitives import PRIMITIVES
 from tkc.ir.types import BOOL, INT, Kind, Type, promote
@@ -76,11 +86,9 @@ def verify_kernel(kernel: Kernel) -> None:
     verifier = _Verifier()
     with place(f"kernel `{kernel.name}`, signature"):
         verifier.signature(kernel)
-    for number, statement in enumerate(kernel.statements, 1):
-        with place(f"kernel `{kernel.name}`, statement {number} (`{statement.array.name}`)"):
-            verifier.statement(statement)
+    verifier.block(kernel.statements, f"kernel `{kernel.name}`, ")
     with place(f"kernel `{kernel.name}`, results"):
-        written = {statement.array for statement in kernel.statements}
+        written = {array for step in kernel.statements for array in outputs_of(step)}
         require(len(set(kernel.results)) == len(kernel.results), "a result is repeated")
         for result in kernel.results:
             require(result in written, f"no statement writes `{result.name}`")
@@ -117,6 +125,8 @@ class _Verifier:
     def __init__(self) -> None:
         self.sizes: set[str] = set()
         self.arrays: dict[str, Array] = {}
+        self.ended: set[str] = set()  # the arrays of loops that are over
+        self.counters: list[Counter] = []
         self.bound_below: dict[Expr, frozenset[Index]] = {}  # by the reducers in each node
 
     def signature(self, kernel: Kernel) -> None:
@@ -141,7 +151,10 @@ class _Verifier:
         require(fields == len(requirement.values), f"{requirement.message!r} needs one value for each field")
 
     def of_sizes(self, value: Expr, type_: Type, what: str) -> None:
-        require(not walk.reads_data(value) and not value.free, f"{what} is not made of sizes and literals")
+        require(
+            not (walk.reads_data(value) or value.free or walk.uses_counter(value)),
+            f"{what} is not made of sizes and literals",
+        )
         self.expressions([value])
         _require_type(value, type_, what)
 
@@ -154,7 +167,45 @@ class _Verifier:
 
     def require_written(self, array: Array) -> None:
         require(array.name in self.arrays, f"`{array.name}` is read before it is written")
+        require(array.name not in self.ended, f"`{array.name}` is read after its loop")
         require(self.arrays[array.name] == array, f"`{array.name}` is read with another type or shape than it has")
+
+    def block(self, steps: Sequence[Step], inside: str = "") -> None:
+        for number, step in enumerate(steps, 1):
+            if isinstance(step, For):
+                with place(f"{inside}statement {number} (`for {step.counter.name}`)"):
+                    self.loop(step)
+            else:
+                with place(f"{inside}statement {number} (`{step.array.name}`)"):
+                    self.statement(step)
+
+    def loop(self, loop: For) -> None:
+        for bound in (loop.start, loop.stop):
+            require(walk.is_static(bound) and not bound.free, "a bound uses data or an index")
+            self.expressions([bound])
+            _require_type(bound, INT, "a bound")
+        taken = {*self.sizes, *self.arrays, *(counter.name for counter in self.counters)}
+        require(loop.counter.name not in taken, "its counter has a name that is taken")
+        outside, known = set(self.arrays), dict(self.bound_below)
+        for carry in loop.carries:
+            versions = {(one.type, one.shape) for one in (carry.initial, carry.entry, carry.exit, carry.final)}
+            require(len(versions) == 1, f"the versions of `{carry.final.name}` differ in type or shape")
+            self.require_written(carry.initial)
+        for carry in loop.carries:
+            self.declare(carry.entry)
+        self.counters.append(loop.counter)
+        self.block(loop.test, "test, ")
+        if loop.condition or loop.test:
+            is_tested = any(loop.condition in outputs_of(step) for step in loop.test)
+            is_boolean = loop.condition and (loop.condition.type, loop.condition.shape) == (BOOL, ())
+            require(is_tested and is_boolean, "its test must write its condition, a boolean scalar")
+        self.block(loop.body)
+        for carry in loop.carries:
+            self.require_written(carry.exit)
+        self.counters.pop()
+        self.ended, self.bound_below = self.ended | (self.arrays.keys() - outside), known
+        for carry in loop.carries:
+            self.declare(carry.final)
 
     def statement(self, statement: Statement) -> None:
         array = statement.array
@@ -183,8 +234,9 @@ class _Verifier:
         self.require_written(previous)
         is_alike = (array.type, array.shape) == (previous.type, previous.shape)
         require(is_alike, f"it continues `{previous.name}`, which has another type or shape")
-        require(update.op in ("sum", "min", "max"), f"`{update.op}` is no kind of update")
-        _verify_terms(update.op, array.type)
+        require(update.op in ("sum", "min", "max", "set"), f"`{update.op}` is no kind of update")
+        if update.op != "set":
+            _verify_terms(update.op, array.type)
         _verify_subscripts(array, update.subscripts)
         _require_type(update.condition, BOOL, "the condition")
 
@@ -211,6 +263,10 @@ class _Verifier:
         match node:
             case Const():
                 require(build.const(node.value).type.kind is node.type.kind, f"{node.value!r} is of another kind")
+            case Counter():
+                require(node in self.counters, f"the counter `{node.name}` is used outside its loop")
+            case NamedSize():
+                self.of_sizes(node.value, node.type, f"the size `{node.name}`")
             case Size():
                 require(node.name in self.sizes, f"the size `{node.name}` is not in the signature")
             case Read():

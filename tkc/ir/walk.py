@@ -10,7 +10,27 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Array, Expr, Index, Kernel, Loop, Read, Reduce, Select, Statement, Update, bounds_of
+from tkc.ir.nodes import (
+    Apply,
+    Array,
+    Carry,
+    Counter,
+    Expr,
+    For,
+    Index,
+    Kernel,
+    Loop,
+    Read,
+    Reduce,
+    Select,
+    Statement,
+    Step,
+    Update,
+    bounds_of,
+    every_step,
+    leaves,
+    outputs_of,
+)
 
 _Item = TypeVar("_Item", bound=Hashable)
 _Fact = TypeVar("_Fact")
@@ -39,6 +59,16 @@ def reads_data(value: Expr) -> bool:
 def is_static(expr: Expr) -> bool:
     """Whether the value follows from sizes and indices alone, with no array, reducer or floating point."""
     return not isinstance(expr, Read | Reduce) and not expr.type.is_float and all(map(is_static, expr.children))
+
+
+@per_node
+def uses_counter(value: Expr) -> bool:
+    return isinstance(value, Counter) or any(map(uses_counter, value.children))
+
+
+def is_fixed(value: Expr) -> bool:
+    """Whether the value is made of sizes and literals alone, as an extent must be."""
+    return is_static(value) and not value.free and not uses_counter(value)
 
 
 @per_node
@@ -173,20 +203,96 @@ def arrays_in(*roots: Expr) -> list[Array]:
     return list(dict.fromkeys(node.array for node in nodes(*roots) if isinstance(node, Read)))
 
 
-def inputs_of(statement: Statement) -> list[Array]:
-    """The other arrays that a statement needs."""
-    found = [statement.previous] if isinstance(statement, Update) else []
-    return [array for array in dict.fromkeys(found + arrays_in(*expressions(statement))) if array != statement.array]
+def all_expressions(steps: Iterable[Step]) -> list[Expr]:
+    return [root for statement in leaves(steps) for root in expressions(statement)]
 
 
-def needed_for(arrays: Iterable[Array], statements: Sequence[Statement]) -> list[Statement]:
-    live, kept = set(arrays), []
-    for statement in reversed(statements):
-        if statement.array in live:
-            live.update(inputs_of(statement))
-            kept.append(statement)
-    return kept[::-1]
+def inputs_of(step: Step) -> list[Array]:
+    """The other arrays that a step needs."""
+    if isinstance(step, For):
+        return list(dict.fromkeys([*(carry.initial for carry in step.carries), *invariants_of(step)]))
+    found = [step.previous] if isinstance(step, Update) else []
+    return [array for array in dict.fromkeys(found + arrays_in(*expressions(step))) if array != step.array]
+
+
+def invariants_of(loop: For) -> list[Array]:
+    """The arrays from outside that its steps read."""
+    inside = (*loop.test, *loop.body)
+    own = {*(carry.entry for carry in loop.carries), *(array for step in inside for array in outputs_of(step))}
+    found = [*(array for step in inside for array in inputs_of(step)), *(carry.exit for carry in loop.carries)]
+    return [array for array in dict.fromkeys(found) if array not in own]
+
+
+def sources(steps: Iterable[Step]) -> dict[Array, list[Array]]:
+    """For each array that the steps write, those that it is made from. Through a loop's carries this has cycles."""
+    found: dict[Array, list[Array]] = {}
+    for step in every_step(steps):
+        if not isinstance(step, For):
+            found[step.array] = inputs_of(step)
+            continue
+        for carry in step.carries:
+            found[carry.entry] = [carry.initial, carry.exit, *filter(None, [step.condition])]
+            found[carry.final] = [carry.entry]
+    return found
+
+
+def dependents(arrays: Iterable[Array], made_from: Mapping[Array, Iterable[Array]]) -> set[Array]:
+    """The arrays, and all that is made from them."""
+    users: dict[Array, list[Array]] = {}
+    for array, inputs in made_from.items():
+        for source in inputs:
+            users.setdefault(source, []).append(array)
+    return set(reachable(arrays, lambda array: users.get(array, ())))
+
+
+def needed_for(arrays: Iterable[Array], steps: Sequence[Step]) -> list[Step]:
+    """A loop keeps only the carries and the statements that are needed."""
+    made_from = sources(steps)
+    live = set(reachable(arrays, lambda array: made_from.get(array, ())))
+
+    def kept(block: Sequence[Step]) -> Iterator[Step]:
+        for step in block:
+            if not isinstance(step, For):
+                yield from [step] if step.array in live else []
+            elif carries := tuple(carry for carry in step.carries if carry.entry in live):
+                yield replace(step, carries=carries, body=tuple(kept(step.body)), test=tuple(kept(step.test)))
+
+    return list(kept(steps))
 
 
 def without_dead_statements(kernel: Kernel) -> Kernel:
     return replace(kernel, statements=tuple(needed_for(kernel.results, kernel.statements)))
+
+
+def map_blocks(loop: For, change: Callable[[Sequence[Step]], Iterable[Step]]) -> For:
+    return replace(loop, test=tuple(change(loop.test)), body=tuple(change(loop.body)))
+
+
+def map_statements(steps: Iterable[Step], change: Callable[[Statement], Statement]) -> tuple[Step, ...]:
+    return tuple(
+        map_blocks(step, lambda block: map_statements(block, change)) if isinstance(step, For) else change(step)
+        for step in steps
+    )
+
+
+def reading(root: Expr, new: Mapping[Array, Array]) -> Expr:
+    """With reads of other arrays."""
+    return rewrite(
+        root,
+        lambda node: replace(node, array=new[node.array]) if isinstance(node, Read) and node.array in new else node,
+    )
+
+
+def with_arrays_renamed(step: Step, new: Mapping[Array, Array]) -> Step:
+    """Wherever they are written or read."""
+    if not new:
+        return step
+    if isinstance(step, For):
+        versions = ((carry.initial, carry.entry, carry.exit, carry.final) for carry in step.carries)
+        carries = tuple(Carry(*(new.get(array, array) for array in arrays)) for arrays in versions)
+        step = map_blocks(step, lambda block: (with_arrays_renamed(inner, new) for inner in block))
+        return replace(step, carries=carries, condition=step.condition and new.get(step.condition, step.condition))
+    step = map_expressions(step, lambda root: reading(root, new))
+    if isinstance(step, Update):
+        step = replace(step, previous=new.get(step.previous, step.previous))
+    return replace(step, array=new.get(step.array, step.array))

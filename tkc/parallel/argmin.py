@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from tkc.ir import build
 from tkc.ir.canonical import canonical, free_in_order
-from tkc.ir.nodes import Array, Define, Expr, Reduce, Statement
+from tkc.ir.nodes import Array, Define, Expr, Reduce, Step, outputs_of
 from tkc.ir.walk import inputs_of, substitute
 from tkc.parallel.program import Phases
 from tkc.prepare.hoist import extremum_of
@@ -20,9 +20,9 @@ from tkc.prepare.hoist import extremum_of
 
 def fuse_argmin(phases: Phases) -> Phases:
     searches = _searches(phases.backward)
-    ahead: dict[Array, Statement] = {}
+    ahead: dict[Array, Step] = {}
     for statement in phases.forward:
-        ahead[statement.array] = statement
+        ahead[outputs_of(statement)[0]] = statement
         if not isinstance(statement, Define) or not (value := _whole_reducer(statement, "min", "max")):
             continue
         value = _nested(value)
@@ -34,7 +34,7 @@ def fuse_argmin(phases: Phases) -> Phases:
             ahead[statement.array] = replace(statement, value=extremum_of(argmin))
             ahead[search.array] = Define(search.array, tuple(names[index] for index in search.indices), argmin)
             ahead |= _followers(search, phases.backward)
-    backward = tuple(statement for statement in phases.backward if statement.array not in ahead)
+    backward = tuple(statement for statement in phases.backward if outputs_of(statement)[0] not in ahead)
     return replace(phases, forward=tuple(ahead.values()), backward=backward)
 
 
@@ -45,9 +45,9 @@ def _nested(node: Reduce) -> Reduce:
     return replace(node, loops=node.loops[:1], body=_nested(replace(node, loops=node.loops[1:])))
 
 
-def _followers(search: Define, statements: Sequence[Statement]) -> dict[Array, Statement]:
+def _followers(search: Define, statements: Sequence[Step]) -> dict[Array, Step]:
     """The searches within the row that `search` picks, whose terms are then still at hand."""
-    known, found = {search.array, *inputs_of(search)}, dict[Array, Statement]()
+    known, found = {search.array, *inputs_of(search)}, dict[Array, Step]()
     for one in (one for one in statements if isinstance(one, Define) and one is not search):
         is_alike = (one.array.type, one.array.shape) == (search.array.type, search.array.shape)
         if is_alike and search.array in inputs_of(one) and known.issuperset(inputs_of(one)):
@@ -62,7 +62,7 @@ def _whole_reducer(statement: Define, *ops: str) -> Reduce | None:
     return value if isinstance(value, Reduce) and value.op in ops and value.free == set(statement.indices) else None
 
 
-def _searches(statements: Sequence[Statement]) -> dict[tuple[Expr, tuple[Expr, ...]], Define]:
+def _searches(statements: Sequence[Step]) -> dict[tuple[Expr, tuple[Expr, ...]], Define]:
     """The statements that find an argmin, by the `min` or `max` that it belongs to and its extents."""
     searches: dict[tuple[Expr, tuple[Expr, ...]], Define] = {}
     for statement in statements:

@@ -21,7 +21,7 @@ from tkc.parallel.program import Phases
 
 
 def exact_differences(phases: Phases) -> Phases:
-    return phases.with_statements(map_expressions(one, partial(rewrite, rule=_exact)) for one in phases.statements)
+    return phases.map_statements(partial(map_expressions, change=partial(rewrite, rule=_exact)))
 
 
 def _exact(node: Expr) -> Expr:

@@ -10,14 +10,15 @@ entries that the same iteration writes. No arithmetic changes.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from tkc.ir.canonical import LoopNames
-from tkc.ir.nodes import Array, Define, Expr, Index, Read, Reduce, Statement
+from tkc.ir.nodes import Array, Define, Expr, Index, Read, Reduce, Statement, leaves
 from tkc.ir.walk import fresh_name, inputs_of, loops_of, nodes
 from tkc.parallel.loops import common_indices, nest_of
-from tkc.parallel.program import LoopNest, Program, statements_of
+from tkc.parallel.program import LoopNest, Nests, Program, Repetition, statements_of
 from tkc.prepare.hoist import extremum_of
 
 _MOST_FUSED = 12  # statements in a nest
@@ -25,8 +26,17 @@ _LOOK_BACK = 8  # nests
 
 
 def fuse(program: Program) -> Program:
-    forward, backward = (_fused(statements_of(nests)) for nests in (program.forward, program.backward))
-    return replace(program, forward=forward, backward=backward)
+    return replace(
+        program, forward=tuple(_between_loops(program.forward)), backward=tuple(_between_loops(program.backward))
+    )
+
+
+def _between_loops(nests: Nests) -> Iterator[LoopNest | Repetition]:
+    for is_loop, run in groupby(nests, key=lambda nest: isinstance(nest, Repetition)):
+        if is_loop:
+            yield from (nest.map_blocks(_between_loops) for nest in run if isinstance(nest, Repetition))
+        else:
+            yield from _fused(leaves(statements_of(run)))
 
 
 def _fused(statements: Sequence[Statement]) -> tuple[LoopNest, ...]:
@@ -60,7 +70,7 @@ def _repeats_reducer(group: Sequence[Statement], statement: Statement) -> bool:
 def _joined(group: Sequence[Statement], statement: Define) -> Define | None:
     """The statement in the group's indices, if it may join and gains from it."""
     members = [member for member in group if isinstance(member, Define)]
-    if len(members) < len(group) or len(group) >= _MOST_FUSED:
+    if len(members) < len(group) or len(group) >= _MOST_FUSED or statement.is_blank or members[0].is_blank:
         return None
     extents = {loop.index: loop.stop for member in members for loop in loops_of(member)}
     sources = {member.array: member for member in members}

@@ -17,23 +17,32 @@ from functools import partial
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.canonical import LoopNames
-from tkc.ir.nodes import Define, Expr, Index, Loop, Read, Reduce, Scan, Statement, Update
-from tkc.ir.scopes import bounds_read_data, is_entered, is_rectangular, length, outer_indices
+from tkc.ir.footprints import owns_entries, with_idle_loops_reduced
+from tkc.ir.nodes import Define, Expr, For, Index, Loop, Read, Reduce, Scan, Statement, Step, Update
+from tkc.ir.scopes import bounds_read_data, is_uniform, length
 from tkc.ir.walk import expressions, loops_of, map_expressions, nodes, rewrite, substitute
-from tkc.parallel.program import LoopNest, Phases, Program
+from tkc.parallel.program import LoopNest, Nests, Phases, Program, Repetition, map_nests
 
 
 def unfused(phases: Phases) -> Program:
     """A nest for each statement."""
     forward, backward = (phases.statements, ()) if phases.run_together else (phases.forward, phases.backward)
-    nests = (tuple(nest_of([statement]) for statement in phase) for phase in (forward, backward))
-    return Program(phases.kernel, phases.slots, *nests)
+    return Program(phases.kernel, phases.slots, _as_nests(forward), _as_nests(backward))
+
+
+def _as_nests(steps: Sequence[Step]) -> Nests:
+    return tuple(
+        Repetition(replace(step, test=(), body=()), _as_nests(step.test), _as_nests(step.body))
+        if isinstance(step, For)
+        else nest_of([step])
+        for step in steps
+    )
 
 
 def nest_of(statements: Sequence[Statement]) -> LoopNest:
     first = statements[0]
     if isinstance(first, Update):
-        parallel = {loop.index for loop in first.loops if loop.index in first.subscripts and is_rectangular(loop)}
+        parallel = {loop.index for loop in first.loops if is_uniform(loop) and owns_entries(first, loop)}
     elif isinstance(first, Scan):
         parallel = set(_independent_indices(first))
     else:
@@ -42,8 +51,7 @@ def nest_of(statements: Sequence[Statement]) -> LoopNest:
 
 
 def sum_idle_loops(phases: Phases) -> Phases:
-    statements = (_with_idle_loops_summed(one) if isinstance(one, Update) else one for one in phases.statements)
-    return phases.with_statements(statements)
+    return phases.map_statements(lambda one: with_idle_loops_reduced(one) if isinstance(one, Update) else one)
 
 
 def reverse_suffix_sums(program: Program) -> Program:
@@ -59,7 +67,7 @@ def share_indices(program: Program) -> Program:
 
 
 def _map_nests(program: Program, change: Callable[[LoopNest], LoopNest]) -> Program:
-    return replace(program, forward=tuple(map(change, program.forward)), backward=tuple(map(change, program.backward)))
+    return replace(program, forward=map_nests(program.forward, change), backward=map_nests(program.backward, change))
 
 
 def _map_expressions(nest: LoopNest, change: Callable[[Expr], Expr]) -> LoopNest:
@@ -72,20 +80,6 @@ def _independent_indices(scan: Scan) -> Iterator[Index]:
     for axis, index in enumerate(scan.indices):
         if index not in dict(scan.order) and all(read.subscripts[axis] is index for read in own):
             yield index
-
-
-def _with_idle_loops_summed(update: Update) -> Update:
-    """Loops that do not move the destination become a reducer, so that memory is updated once for all of them."""
-    moving = frozenset().union(*(subscript.free for subscript in update.subscripts), *map(outer_indices, update.loops))
-    idle = [loop for loop in update.loops if loop.index not in moving and is_rectangular(loop)]
-    if not idle or any(loop.index in update.condition.free for loop in idle):
-        return update
-    return replace(
-        update,
-        loops=tuple(loop for loop in update.loops if loop not in idle),
-        value=build.reduce(update.op, idle, update.value),
-        condition=build.all_of([*map(is_entered, idle), update.condition]),
-    )
 
 
 def _counted_from_the_end(node: Expr) -> Expr:

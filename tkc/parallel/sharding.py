@@ -32,6 +32,7 @@ from tkc.ir.nodes import (
     Statement,
     Update,
     bounds_of,
+    leaves,
 )
 from tkc.ir.scopes import Names
 from tkc.ir.types import BOOL, C64, C128, COMPLEX, F32, F64, INT, REAL
@@ -72,6 +73,8 @@ class Sharding:
 
 
 def find_shardings(kernel: Kernel) -> list[Sharding]:
+    if kernel.states:  # a call with a loop is not split
+        return []
     found = (_plain_sharding(kernel, size) or _staged_sharding(kernel, size) for size in _free_sizes(kernel))
     return [sharding for sharding in found if sharding]
 
@@ -114,7 +117,7 @@ def masked(kernel: Kernel, shardings: Iterable[Sharding]) -> Kernel | None:
     if not masks:
         return None
     parameters = (*kernel.parameters, *map(Parameter, masks.values()))
-    statements = tuple(map(mask, kernel.statements))
+    statements = tuple(map(mask, leaves(kernel.statements)))
     return replace(kernel, name=f"{kernel.name}_masked", doc="", parameters=parameters, statements=statements)
 
 
@@ -163,7 +166,7 @@ def _direct_sharding(kernel: Kernel, size: Size) -> Sharding | None:
             return None
     fills = {one.array: one.value for one in kernel.statements if isinstance(one, Define)}
     merges: dict[str, str] = {}
-    for statement in kernel.statements:
+    for statement in leaves(kernel.statements):
         if any(array.name in merges for array in inputs_of(statement)):
             return None
         loops, op = loops_of(statement), None
@@ -205,7 +208,7 @@ def _states_and_rest(kernel: Kernel, size: Size) -> tuple[list[Define], list[Sta
     states: list[Define] = []
     rest: list[Statement] = []
     after: set[Array] = set()  # what follows a merge
-    for statement in kernel.statements:
+    for statement in leaves(kernel.statements):
         reads: dict[Expr, Expr] = {}
         for node in _exposed_reducers(statement.value) if isinstance(statement, Define) else ():
             is_mean = node.op == "mean" and len(node.loops) == 1 and node.condition is build.TRUE
@@ -242,12 +245,12 @@ def _staged_sharding(kernel: Kernel, size: Size) -> Sharding | None:
         if isinstance(state.value, Reduce) and state.value.op == "logsumexp"
     }
     results = tuple(state.array for state in states)
-    over = _stage(f"{kernel.name}_over_{size.name}", arguments, [*kernel.statements, *states], results)
+    over = _stage(f"{kernel.name}_over_{size.name}", arguments, [*leaves(kernel.statements), *states], results)
     before = _in_parts(over, parts)
     given = [*arguments, *before.kernel.results]
     if parts:
         whole = replace(kernel, parameters=tuple(map(Parameter, [*given, *parts])), statements=tuple(rest))
-        rest = list(split_logsumexps(whole, parts).statements)
+        rest = leaves(split_logsumexps(whole, parts).statements)
     later = _stage(f"{kernel.name}_after_{size.name}", given, rest, kernel.results)
     after = Stage(later, [sharding for other in _free_sizes(later) if (sharding := _plain_sharding(later, other))])
     used = {*over.arguments, *later.arguments}
@@ -295,7 +298,7 @@ def _stage(name: str, arguments: list[Array], statements: list[Statement], resul
         if isinstance(extent, Size)
     }
     values = [extent for array in arguments for extent in array.shape]
-    values += (value for one in kernel.statements for value in (*one.array.shape, *expressions(one)))
+    values += (value for one in leaves(kernel.statements) for value in (*one.array.shape, *expressions(one)))
     arguments += [Array(size.name, INT, ()) for size in _sizes_in(values) if size not in sources]
     return replace(kernel, parameters=tuple(map(Parameter, arguments)), sizes=tuple(sources.values()))
 
@@ -317,6 +320,6 @@ def has_terms(kernel: Kernel, shardings: Iterable[Sharding]) -> Kernel | None:
         return statement
 
     results: list[Array] = []
-    statements = tuple(map(counted, kernel.statements))
+    statements = tuple(map(counted, leaves(kernel.statements)))
     counting = replace(kernel, name=f"{kernel.name}_has_terms", doc="", statements=statements, results=tuple(results))
     return without_dead_statements(counting) if results else None

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tkc.ir.nodes import Array, Expr, Kernel, Read, Statement, Update, floats
-from tkc.ir.walk import fresh_name, map_expressions, needed_for, rewrite
+from tkc.ir.nodes import Array, Kernel, Step, arrays_of, floats, outputs_of
+from tkc.ir.walk import fresh_name, needed_for, with_arrays_renamed
 from tkc.parallel.program import Phases
 
 
@@ -20,11 +20,11 @@ def value_and_gradients(kernel: Kernel, gathered: Kernel, adjoint: Kernel) -> Ph
     slots |= _prefixed("cot", adjoint.arguments[len(kernel.arguments) :], kernel.results)
     slots |= _prefixed("grad", adjoint.results, kernel.arguments)
     # The two were gathered apart, and may have given one name to different temporaries.
-    original, taken, renamed = {one.array for one in kernel.statements}, gathered.names | adjoint.names, {}
-    for array in (one.array for one in gathered.statements if one.array not in original):
+    original, taken, renamed = set(kernel.arrays), gathered.names | adjoint.names, {}
+    for array in (array for array in arrays_of(gathered.statements) if array not in original):
         renamed[array] = replace(array, name=fresh_name(array.name, taken))
         taken.add(renamed[array].name)
-    forward = tuple(_with_arrays_renamed(statement, renamed) for statement in gathered.statements)
+    forward = tuple(with_arrays_renamed(statement, renamed) for statement in gathered.statements)
     return Phases(kernel, slots, forward, _others(adjoint, forward))
 
 
@@ -40,7 +40,7 @@ def value_and_tangent(kernel: Kernel, tangent: Kernel) -> Phases:
     slots = _own_slots(kernel)
     slots |= _prefixed("tan", tangent.arguments[len(kernel.arguments) :], kernel.arguments)
     slots |= _prefixed("tan", tangent.results[len(kernel.results) :], kernel.results)
-    forward = tuple(needed_for(kernel.results, tangent.statements))
+    forward = tangent.statements if tangent.states else tuple(needed_for(kernel.results, tangent.statements))
     return Phases(tangent, slots, forward, _others(tangent, forward), run_together=True)
 
 
@@ -60,16 +60,6 @@ def _prefixed(prefix: str, arrays: Sequence[Array], originals: Sequence[Array]) 
     return {array: f"{prefix}:{original.name}" for array, original in zip(arrays, floats(originals), strict=True)}
 
 
-def _others(kernel: Kernel, done: Iterable[Statement]) -> tuple[Statement, ...]:
-    written = {statement.array for statement in done}
-    return tuple(statement for statement in kernel.statements if statement.array not in written)
-
-
-def _with_arrays_renamed(statement: Statement, new: Mapping[Array, Array]) -> Statement:
-    def rule(node: Expr) -> Expr:
-        return replace(node, array=new[node.array]) if isinstance(node, Read) and node.array in new else node
-
-    statement = map_expressions(statement, lambda root: rewrite(root, rule))
-    if isinstance(statement, Update):
-        statement = replace(statement, previous=new.get(statement.previous, statement.previous))
-    return replace(statement, array=new.get(statement.array, statement.array))
+def _others(kernel: Kernel, done: Iterable[Step]) -> tuple[Step, ...]:
+    written = set(arrays_of(done))
+    return tuple(step for step in kernel.statements if not written.issuperset(outputs_of(step)))

@@ -2,37 +2,41 @@
 
     store_repeated      as in `prepare/hoist.py`, for the reducers that differentiating has made
     inline_cheap        t[i] = a[i] * b[i];  y[i] = exp(t[i])           y[i] = exp(a[i] * b[i])
+    forward_copies      for t: ...;  old[i] = u[i]                      old takes the memory of u after each step
     update_in_place     y = x after y[at[i]] += v[i]                    copy = x;  copy[at[i]] += v[i]
 
 Preconditions: a temporary is inlined whole, with its conversions, and in all its readers or in none, so that they agree
-on its bits. No read of it is checked, and its own checks do not move under a condition. An update overwrites an array
-only if nothing else reads that.
+on its bits. No read of it is checked, and its own checks do not move under a condition. It does not move past a
+statement that overwrites what it reads. `ir/overwrites.py` says when an array may be overwritten.
 """
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from functools import partial
 from typing import NamedTuple
 
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Array, Define, Expr, Index, Read, Reduce, Select, Statement, Update
+from tkc.ir.nodes import Apply, Array, Define, Expr, For, Index, Read, Reduce, Select, Statement, Step, Update
+from tkc.ir.overwrites import Overwriter
 from tkc.ir.primitives import PRIMITIVES
 from tkc.ir.scopes import unshadowed
 from tkc.ir.walk import (
-    arrays_in,
     expressions,
     holds_reducer,
     inputs_of,
+    is_static,
     loops_of,
+    map_blocks,
     map_expressions,
     needed_for,
     nodes,
     reachable,
     rewrite,
     substitute,
+    uses_counter,
 )
 from tkc.parallel.program import Phases
 from tkc.prepare.hoist import Hoister
@@ -42,7 +46,7 @@ _LARGEST_INLINED = 300  # nodes; without a limit, a chain of n statements takes 
 
 
 def store_repeated(phases: Phases) -> Phases:
-    hoister = Hoister(phases.kernel, phases.names, only_repeated=True)
+    hoister = Hoister(phases.kernel, phases.names().values, only_repeated=True)
     forward = tuple(hoister.hoisted(phases.forward))
     return replace(phases, forward=forward, backward=tuple(hoister.hoisted(phases.backward)))
 
@@ -88,12 +92,20 @@ def _uses_in(statement: Statement) -> Iterator[_Use]:
             yield _Use(statement.array, node, around, conditional)
 
 
+def _is_view(value: Expr) -> bool:
+    """Whether it only picks entries by sizes and counters."""
+    if isinstance(value, Select):
+        return is_static(value.condition) and not value.condition.free and all(map(_is_view, value.children[1:]))
+    return isinstance(value, Read) and all(map(is_static, value.subscripts))
+
+
 def _is_worth_inlining(statement: Define, uses: Sequence[_Use]) -> bool:
     if holds_reducer(statement.value) or any(use.read.checked for use in uses):
         return False
     parts = list(nodes(statement.value))
     checks = any(isinstance(part, Read) and part.checked for part in parts)
-    if len(parts) <= 1 + len(statement.indices) and not checks:
+    is_row = uses_counter(statement.value) and _is_view(statement.value)
+    if (len(parts) <= 1 + len(statement.indices) or is_row) and not checks:
         return True
     if len(parts) > _LARGEST_INLINED or (checks and any(use.conditional for use in uses)):
         return False
@@ -104,12 +116,21 @@ def _is_worth_inlining(statement: Define, uses: Sequence[_Use]) -> bool:
 
 def inline_cheap(phases: Phases) -> Phases:
     """A temporary without a reducer goes into its readers, unless one of them would compute an entry many times."""
-    statements, kept = phases.statements, phases.slots
+    return phases.with_statements(_with_cheap_inlined(phases.statements, phases.slots))
+
+
+def _with_cheap_inlined(steps: Sequence[Step], kept: Collection[Array]) -> Iterator[Step]:
     uses: dict[Array, list[_Use]] = defaultdict(list)
-    for statement in statements:
-        for use in _uses_in(statement):
+    last_reads = {array: place for place, step in enumerate(steps) for array in inputs_of(step)}
+    overwrites, stored = dict[Array, int](), set(kept)
+    for place, step in enumerate(steps):
+        if isinstance(step, For):
+            stored.update(inputs_of(step))
+            overwrites |= dict.fromkeys((carry.initial for carry in step.carries), place)
+            continue
+        overwrites |= {step.previous: place} if isinstance(step, Update) else {}
+        for use in _uses_in(step):
             uses[use.read.array].append(use)
-    updated = {statement.previous for statement in statements if isinstance(statement, Update)}
     inlined: dict[Array, Define] = {}
 
     def rule(node: Expr) -> Expr:
@@ -117,33 +138,55 @@ def inline_cheap(phases: Phases) -> Phases:
             return node
         return substitute(source.value, dict(zip(source.indices, node.subscripts, strict=True)))
 
-    result = []
-    for statement in statements:
-        statement = map_expressions(statement, lambda root: rewrite(root, rule))
-        is_free = statement.array not in kept and statement.array not in updated
+    for place, step in enumerate(steps):
+        if isinstance(step, For):
+            needed = {*(carry.exit for carry in step.carries), *filter(None, [step.condition])}
+            yield map_blocks(step, partial(_with_cheap_inlined, kept=needed))
+            continue
+        statement, reads = (
+            map_expressions(step, lambda root: rewrite(root, rule)),
+            range(place + 1, last_reads.get(step.array, 0) + 1),
+        )
+        is_free = step.array not in stored and step.array not in overwrites
+        is_free &= not any(overwrites.get(array, -1) in reads for array in inputs_of(statement))
         if isinstance(statement, Define) and is_free and _is_worth_inlining(statement, uses[statement.array]):
             inlined[statement.array] = statement
         else:
-            result.append(statement)
-    return phases.with_statements(result)
+            yield statement
+
+
+def forward_copies(phases: Phases) -> Phases:
+    """An exit that only copies another array becomes that array."""
+
+    def forwarded(steps: Sequence[Step]) -> Iterator[Step]:
+        for step in steps:
+            if isinstance(step, For):
+                copies = {one.array: _copied(one) for one in step.body if isinstance(one, Define)}
+                carries = tuple(replace(carry, exit=_original(carry.exit, copies)) for carry in step.carries)
+                step = replace(step, carries=carries, body=tuple(forwarded(step.body)))
+            yield step
+
+    return phases.with_statements(forwarded(phases.statements))
+
+
+def _original(array: Array, copies: Mapping[Array, Array | None]) -> Array:
+    while source := copies.get(array):
+        array = source
+    return array
+
+
+def _copied(statement: Define) -> Array | None:
+    value, array = statement.value, statement.array
+    is_copy = isinstance(value, Read) and value.subscripts == statement.indices and value.array.shape == array.shape
+    return value.array if is_copy and isinstance(value, Read) else None
 
 
 def update_in_place(phases: Phases) -> Phases:
-    """Afterwards each update continues an array that nothing else needs, and may overwrite it."""
-    statements, kept, taken = phases.statements, phases.slots, phases.names
-    fresh = (name for number in count(1) if (name := f"copy{number}") not in taken)
-    readers = Counter(array for statement in statements for array in inputs_of(statement))
-    written = {statement.array: statement for statement in statements}
-    result: list[Statement] = []
-    for statement in statements:
-        if isinstance(statement, Update):
-            previous, source = statement.previous, written.get(statement.previous)
-            reads_it = previous in arrays_in(*expressions(statement))
-            if previous in kept or not source or readers[previous] > 1 or reads_it:
-                indices = tuple(Index(f"i{axis}") for axis in range(len(previous.shape)))
-                is_fill = isinstance(source, Define) and not source.value.children and not source.value.free
-                value = source.value if source and is_fill else build.read(previous, indices)
-                result.append(Define(replace(previous, name=next(fresh)), indices, value))
-                statement = replace(statement, previous=result[-1].array)
-        result.append(unshadowed(statement))
-    return drop_unused(phases.with_statements(result))  # a fill may now have only copies
+    """Nothing of the value is overwritten by its derivatives, since a call may be given it."""
+    overwriter, phases = Overwriter(phases.names()), phases.map_statements(unshadowed)
+    if phases.run_together:
+        phases = replace(phases, forward=phases.statements, backward=())
+    residuals = (array for step in phases.backward for array in inputs_of(step))
+    forward = tuple(overwriter.block(phases.forward, {*phases.slots, *residuals}))
+    backward = tuple(overwriter.block(phases.backward, phases.slots))
+    return drop_unused(replace(phases, forward=forward, backward=backward))  # a fill may now have only copies

@@ -5,24 +5,24 @@ Slots
     is read.
 Nests
     A nest has one statement, or only definitions. Its parallel loops are loops of every statement, and their bounds
-    depend on no index. So that iterations do not meet, a parallel index is a whole subscript of an update; a scan
+    depend on no index. So that iterations do not meet, a parallel index alone moves a subscript of an update; a scan
     reads its own array at that index, and does not run along it; and a definition reads those before it in the nest
     at just their own indices.
 Storage
-    An update overwrites the array that it continues, so that is no slot, and nothing else reads it.
+    An update or a loop overwrites the arrays that it continues, as `ir/overwrites.py` describes. None is a slot.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from tkc.ir.nodes import Array, Define, Kernel, Parameter, Read, Scan, Statement, Update
+from tkc.ir.footprints import may_overwrite_early, owns_entries
+from tkc.ir.nodes import Array, Define, For, Kernel, Parameter, Read, Scan, Step, Update, outputs_of
 from tkc.ir.scopes import outer_indices
 from tkc.ir.verify import place, require, verify_kernel
-from tkc.ir.walk import arrays_in, expressions, inputs_of, loops_of, nodes
-from tkc.parallel.program import LoopNest, Phases, Program
+from tkc.ir.walk import expressions, inputs_of, invariants_of, loops_of, nodes
+from tkc.parallel.program import LoopNest, Phases, Program, nests_in
 
 
 def verify_phases(phases: Phases) -> None:
@@ -31,17 +31,32 @@ def verify_phases(phases: Phases) -> None:
 
 def verify_program(program: Program) -> None:
     _verify_statements(program.kernel, program.slots, program.statements)
-    readers = Counter(array for statement in program.statements for array in inputs_of(statement))
-    for number, nest in enumerate(program.nests, 1):
+    for number, nest in enumerate(nests_in(program.nests), 1):
         with place(f"kernel `{program.name}`, nest {number}"):
             _verify_nest(nest)
-            for update in (one for one in nest.statements if isinstance(one, Update)):
-                old = update.previous
-                is_needed = old in program.slots or readers[old] > 1 or old in arrays_in(*expressions(update))
-                require(not is_needed, f"it overwrites `{old.name}`, which is still needed")
+    with place(f"kernel `{program.name}`, storage"):
+        _verify_storage(program.statements, program.slots)
 
 
-def _verify_statements(kernel: Kernel, slots: Mapping[Array, str], statements: Sequence[Statement]) -> None:
+def _verify_storage(steps: Sequence[Step], kept: Collection[Array], entries: Iterable[Array] = ()) -> None:
+    last_uses = {array: number for number, step in enumerate(steps) for array in inputs_of(step)}
+    own = {*entries, *(array for step in steps for array in outputs_of(step))}
+    for number, step in enumerate(steps):
+        overwritten: list[tuple[Array, bool]] = []  # each with whether the step still reads it
+        if isinstance(step, Update):
+            overwritten = [(step.previous, may_overwrite_early(step))]
+        elif isinstance(step, For):
+            initials, exits = [carry.initial for carry in step.carries], {carry.exit for carry in step.carries}
+            read = invariants_of(step)
+            overwritten = [(array, array in read or initials.count(array) > 1) for array in initials]
+            require(len(exits) == len(initials) and exits.isdisjoint(read), "an exit is not its carry's own")
+            _verify_storage(step.body, exits, (carry.entry for carry in step.carries))
+        for old, is_read in overwritten:
+            is_needed = is_read or old in kept or old not in own or last_uses[old] > number
+            require(not is_needed, f"it overwrites `{old.name}`, which is still needed")
+
+
+def _verify_statements(kernel: Kernel, slots: Mapping[Array, str], statements: Sequence[Step]) -> None:
     with place(f"kernel `{kernel.name}`, slots"):
         require(len(set(slots.values())) == len(slots), "two arrays have one slot")
     given = [*kernel.arguments, *(array for array, slot in slots.items() if slot.startswith("cot:"))]
@@ -63,7 +78,7 @@ def _verify_nest(nest: LoopNest) -> None:
             require(loop in loops_of(statement), f"`{statement.array.name}` lacks the parallel loop `{index.name}`")
             require(not outer_indices(loop), f"the bounds of the parallel loop `{index.name}` depend on an index")
             if isinstance(statement, Update):
-                require(index in statement.subscripts, f"the iterations of `{index.name}` may write one element")
+                require(owns_entries(statement, loop), f"the iterations of `{index.name}` may write one element")
             elif isinstance(statement, Scan):
                 axis = statement.indices.index(index)
                 is_apart = index not in dict(statement.order) and all(one.subscripts[axis] is index for one in reads)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from tkc.ir import build
-from tkc.ir.nodes import Expr, Kernel, Reduce
+from tkc.ir.nodes import Expr, Kernel, Reduce, leaves
 from tkc.ir.scopes import outer_indices, step_count, unshadowed
 from tkc.ir.walk import map_expressions, rewrite
 from tkc.prepare.logsumexp import split_logsumexps
@@ -20,7 +20,7 @@ from tkc.prepare.logsumexp import split_logsumexps
 
 def desugar(kernel: Kernel) -> Kernel:
     kernel, statements = split_logsumexps(kernel), []
-    for statement in kernel.statements:
+    for statement in leaves(kernel.statements):
         plain = map_expressions(statement, lambda root: rewrite(root, partial(_as_sum, kernel)))
         statements.append(statement if plain == statement else unshadowed(plain))
     return replace(kernel, statements=tuple(statements))

@@ -24,6 +24,7 @@ from tkc.ir.nodes import (
     Array,
     Define,
     Expr,
+    For,
     Index,
     Kernel,
     Loop,
@@ -32,12 +33,23 @@ from tkc.ir.nodes import (
     Scan,
     Select,
     Statement,
+    Step,
     Update,
     bounds_of,
 )
 from tkc.ir.scopes import is_certain, is_entered, is_rectangular, step_count
 from tkc.ir.storage import is_storable
-from tkc.ir.walk import arrays_in, fresh_name, holds_reducer, loops_of, reachable, reads_data, substitute, with_children
+from tkc.ir.walk import (
+    arrays_in,
+    fresh_name,
+    holds_reducer,
+    loops_of,
+    map_blocks,
+    reachable,
+    reads_data,
+    substitute,
+    with_children,
+)
 
 
 @dataclass(frozen=True)
@@ -74,15 +86,25 @@ class Hoister:
         self.only_repeated = only_repeated
         self.kernel, self.taken = kernel, set(taken)
         self.stored: dict[_Key, list[_Stored]] = {}
-        self.statements: list[Statement] = []
+        self.statements: list[Step] = []
 
-    def hoisted(self, statements: Sequence[Statement]) -> list[Statement]:
-        self.statements = []
-        for statement in statements:
-            self.writing, self.done = statement.array, dict[tuple[Expr, _Context], Expr]()
-            changed = self._statement(statement)
-            self.statements.append(changed)
-        return self.statements
+    def hoisted(self, steps: Sequence[Step]) -> list[Step]:
+        result: list[Step] = []
+        for step in steps:
+            if isinstance(step, For):
+                result.append(map_blocks(step, self._in_a_loop))
+                continue
+            self.statements, self.writing, self.done = result, step.array, dict[tuple[Expr, _Context], Expr]()
+            changed = self._statement(step)
+            result.append(changed)
+        return result
+
+    def _in_a_loop(self, steps: Sequence[Step]) -> list[Step]:
+        """What a loop stores ends with it."""
+        outside = self.stored
+        self.stored = {key: list(arrays) for key, arrays in outside.items()}
+        result, self.stored = self.hoisted(steps), outside
+        return result
 
     def _statement(self, statement: Statement) -> Statement:
         context = _Context()

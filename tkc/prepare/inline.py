@@ -27,6 +27,7 @@ from tkc.ir.nodes import (
     Select,
     Statement,
     Update,
+    leaves,
 )
 from tkc.ir.primitives import COMPARISONS
 from tkc.ir.scopes import Names, unshadowed
@@ -40,7 +41,7 @@ def inline_large(kernel: Kernel) -> Kernel:
     if not (large := _large_temporaries(kernel)):
         return kernel
     inliner = _Inliner(Names(kernel))
-    for statement in kernel.statements:
+    for statement in leaves(kernel.statements):
         inliner.add(statement, statement.array in large)
     return replace(kernel, statements=tuple(inliner.statements))
 
@@ -59,9 +60,9 @@ def _large_temporaries(kernel: Kernel) -> set[Array]:
 def order_compared(kernel: Kernel) -> Kernel:
     """Marks as `ordered` the sums and products that will be both compared and computed more than once."""
     large, compared, marked = _large_temporaries(kernel), set[Array](), []
-    for statement in reversed(kernel.statements):
+    for statement in reversed(leaves(kernel.statements)):
         # The adjoint of `min=` and `max=` finds the argmin by comparing each term with the result.
-        breaks_ties = isinstance(statement, Update) and statement.op != "sum" and statement.array.type.is_float
+        breaks_ties = isinstance(statement, Update) and statement.op in ("min", "max") and statement.array.type.is_float
         if breaks_ties or (statement.array in large and statement.array in compared):
             statement = replace(statement, value=rewrite(statement.value, as_ordered))
             compared.update(arrays_in(statement.value))
@@ -93,6 +94,7 @@ class _Inliner:
         self.probes: dict[tuple[Array, int], Array] = {}
 
     def add(self, statement: Statement, is_large: bool) -> None:
+        self.probes.clear()  # an earlier statement may lie in a loop that has ended
         inlined = map_expressions(statement, lambda root: rewrite(root, self.expanded))
         statement = statement if inlined == statement else unshadowed(inlined)
         if is_large and isinstance(statement, Define):

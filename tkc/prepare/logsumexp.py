@@ -23,7 +23,22 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Kernel, Read, Reduce, Scan, Select, Statement, Update
+from tkc.ir.nodes import (
+    Apply,
+    Array,
+    Const,
+    Define,
+    Expr,
+    Index,
+    Kernel,
+    Read,
+    Reduce,
+    Scan,
+    Select,
+    Statement,
+    Update,
+    leaves,
+)
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.types import Kind, wider
 from tkc.ir.walk import (
@@ -75,11 +90,11 @@ def stored_parts(statement: Define, names: Names) -> StoredParts:
 
 def split_logsumexps(kernel: Kernel, given: Mapping[Array, StoredParts] | None = None) -> Kernel:
     """`given` has the arrays whose parts are arguments, and which no statement writes, or else are results."""
-    roots = (root for statement in kernel.statements for root in expressions(statement))
+    roots = (root for statement in leaves(kernel.statements) for root in expressions(statement))
     if not given and not any(map(_is_logsumexp, nodes(*roots))):
         return kernel
     splitter = _Splitter(Names(kernel), given or {})
-    choices = [splitter.spellings(statement) for statement in kernel.statements]
+    choices = [splitter.spellings(statement) for statement in leaves(kernel.statements)]
     live = set(kernel.results)
     kept: list[Statement] = []
     for plain, in_parts in reversed(choices):
@@ -96,7 +111,7 @@ def order_terms(kernel: Kernel) -> Kernel:
 
     A term is off by its last bits times its size, and a weight by the exponential of that, unless the shift is too.
     """
-    found = list(nodes(*(root for statement in kernel.statements for root in expressions(statement))))
+    found = list(nodes(*(root for statement in leaves(kernel.statements) for root in expressions(statement))))
     terms = [node.body for node in found if isinstance(node, Reduce) and node.op == "logsumexp"]
     terms += [node.args[0] for node in found if isinstance(node, Apply) and node.op == "subz"]
     outlines = {_outline(node) for node in nodes(*terms) if isinstance(node, Reduce)}
@@ -109,7 +124,9 @@ def order_terms(kernel: Kernel) -> Kernel:
 
     if not outlines:
         return kernel
-    statements = (map_expressions(statement, lambda root: rewrite(root, rule)) for statement in kernel.statements)
+    statements = (
+        map_expressions(statement, lambda root: rewrite(root, rule)) for statement in leaves(kernel.statements)
+    )
     return replace(kernel, statements=tuple(statements))
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins  # noqa: F401  # for a module with a kernel that hides one of them
 import importlib
+import math  # noqa: F401  # for a module's sizes
 from typing import Any
 
 from .process_state import planning_context
@@ -22,8 +23,8 @@ _NAMES = {
     "trace.tracer": "Elements Tracer",
     "trace.values": """
         Value abs2 acos acosh angle as_stored asin asinh atan atan2 atanh ceil cis clamp clip conj copysign cos cosh
-        digamma erf erfc exp exp2 expm1 floor from_parts hypot inf isfinite isnan lgamma log log10 log1p log2
-        logaddexp maximum minimum mulz nan polygamma power reflect relu rint rsqrt sigmoid sign sin sinc sinh
+        digamma erf erfc exp exp2 expm1 floor from_parts hypot inf isfinite isnan isqrt lgamma log log10 log1p
+        log2 logaddexp maximum minimum mulz nan polygamma power reflect relu rint rsqrt sigmoid sign sin sinc sinh
         softplus sqrt tan tanh where wrap xlogy
     """,
 }

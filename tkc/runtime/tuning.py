@@ -28,6 +28,14 @@ class Tuning:
     window_copy_launches: float = 0.02  # for the elements of the copy
     picked_rows_launches: float = 0.2  # for the reads of the rows
 
+    # fold_scans, sparse_scatter
+    least_folded_bytes: int = 2**26  # of a scan's history
+    least_folded_ratio: int = 2  # of that to the arguments and the results
+    least_folded_step: int  # entries, which repay a launch for each step where one launch would do for all
+    least_folded_coupled_step: int  # likewise, where the entries of a step read each other's past
+    most_unfolded_bytes: int = 2**32  # beyond which a history is folded however short its steps are
+    sparse_scatter_ratio: int = 16  # of a destination's elements to the terms of one step
+
     # split_divided_axes
     longest_unrolled_period: int = 4
     most_unrolled_stores: int = 16
@@ -128,6 +136,8 @@ class Tuning:
 
 
 CPU_TUNING = Tuning(
+    least_folded_step=2**15,
+    least_folded_coupled_step=2**12,
     serial_weight=0,
     launch_work=8 * 4096,
     least_transposed_bytes=2**20,
@@ -160,6 +170,8 @@ CPU_TUNING = Tuning(
 )
 
 CUDA_TUNING = Tuning(
+    least_folded_step=2**22,
+    least_folded_coupled_step=2**14,
     serial_weight=16,
     launch_work=2000 * 4096,
     least_transposed_bytes=math.inf,

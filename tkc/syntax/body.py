@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from tkc.diagnostics import Note, Problem, Report, Span
+from tkc.diagnostics import Problem, Report, Span
 from tkc.ir import build
 from tkc.ir.affine import is_static
-from tkc.ir.nodes import Array, Define, Expr, Index, Reduce, Statement
-from tkc.ir.types import BOOL, Precision, Type
+from tkc.ir.nodes import Array, Define, Expr, For, Index, Reduce, Statement, Step
+from tkc.ir.types import BOOL, Precision, Type, promote
+from tkc.ir.walk import uses_counter
 from tkc.syntax import limits, operations, tree
 from tkc.syntax.bounds import Finisher
+from tkc.syntax.coverage import Coverage
 from tkc.syntax.draft import Access
 from tkc.syntax.expressions import Drafter
 from tkc.syntax.names import FileNames, KernelNames, Scope
@@ -25,11 +27,14 @@ class Body:
         self.names = KernelNames(name)
         self.scope = Scope(file, self.names)
         self.sizes = Sizes(name, budget)
-        self.statements: list[Statement] = []
+        self.statements: list[Step] = []  # of the innermost loop
+        self.loops: list[For] = []  # those that are open, without their bodies
+        self.widened: dict[tuple[tree.For, str], Type] = {}  # what an earlier check of a loop found that it carries
+        self.coverage = Coverage(self.sizes)
         self.fills: dict[str, Expr] = {}  # of the declared arrays
         self.written: dict[str, Span] = {}  # where each array was first defined or updated
         self.writes_left: Counter[str] = Counter()
-        self._versions: Counter[str] = Counter()
+        self.versions: Counter[str] = Counter()
 
     def drafter(self) -> Drafter:
         return Drafter(self.budget, self.precision)
@@ -38,7 +43,7 @@ class Body:
         self, root: Reduce, span: Span, targets: Sequence[Access] = (), from_zero: Collection[Index] = ()
     ) -> Finisher:
         inferred = infer_ranges(root, targets, from_zero, self.sizes, self.budget)
-        return Finisher(inferred, self.names, self.sizes, self.budget, self.report, span)
+        return Finisher(inferred, self.names, self.sizes, self.budget, self.report, span, tuple(self.loops))
 
     def scalar(self, node: tree.Node) -> Expr:
         """The final IR of an expression without free indices."""
@@ -58,6 +63,9 @@ class Body:
             shape.append(self.drafter().draft(extent, self.scope))
             if not is_static(shape[-1]):
                 raise Problem("this extent is not an integer made of sizes", extent.span, advice)
+            if uses_counter(shape[-1]):
+                advice = "give the array its largest shape, and limit the indices: `where i in 0:t`"
+                raise Problem("an extent cannot use a loop variable", extent.span, advice)
         return [operations.integer(extent, declaration.span, "an extent") for extent in shape]
 
     def declared_array(self, declaration: tree.Declaration, name: str, shape: Sequence[Expr]) -> Array:
@@ -65,25 +73,29 @@ class Body:
         extents = (self.sizes.extent(value, node.span) for value, node in zip(shape, declaration.extents, strict=True))
         return Array(name, type_, tuple(extents))
 
-    def check_writable(self, name: tree.Name, once: bool) -> None:
+    def check_writable(self, name: tree.Name) -> None:
         role, _ = self.names.roles[name.text]
         if role == "an argument":
-            advice = f"give the new array another name, such as `{name.text}2`"
+            advice = f"give the new array another name, such as `{name.text}2`; that one may be assigned again"
             raise Problem(f"`{name.text}` is an argument, and arguments are read-only", name.span, advice)
         if role != "an array":
             self.names.check_unused(name, "an array")
-        if once and name.text in self.written:
-            advice = "an array is defined once: use another name, or update it with `+=`"
-            note = Note("it is first written here", self.written[name.text])
-            raise Problem(f"`{name.text}` is already defined", name.span, advice, [note])
+
+    def holding(self, name: str, given: Type, span: Span) -> Type:
+        """The type that an array has once it is given such values. Only one that was never declared widens."""
+        type_ = self.names.arrays[name].type
+        if name not in self.fills:
+            return operations.stored(promote(type_, given), self.precision)
+        operations.check_fits(given, type_, span, f"`{name}`")
+        return type_
 
     def version_name(self, name: str) -> str:
         """The last version of an array has the name in the text."""
         self.writes_left[name] -= 1
         if not self.writes_left[name]:
             return name
-        self._versions[name] += 1
-        return self.names.fresh(f"{name}_{self._versions[name] - 1}")
+        self.versions[name] += 1
+        return self.names.fresh(f"{name}_{self.versions[name] - 1}")
 
     def emit(self, name: tree.Name, statement: Statement) -> None:
         self.statements.append(statement)

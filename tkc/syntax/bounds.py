@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import groupby
@@ -10,7 +10,7 @@ from itertools import groupby
 from tkc.diagnostics import Problem, Report, Span
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, is_static
-from tkc.ir.nodes import Const, Expr, Index, Loop, Reduce, Select, Size, bounds_of
+from tkc.ir.nodes import Const, Expr, For, Index, Loop, Reduce, Select, Size, bounds_of
 from tkc.ir.overflow import Magnitudes, Risk
 from tkc.syntax import limits
 from tkc.syntax.draft import Access, DraftIndex
@@ -59,9 +59,23 @@ class Finisher:
     budget: limits.Budget
     report: Report
     span: Span
+    around: Sequence[For] = ()  # the loops that the statement is in
 
     def outermost(self) -> Context:
         return Context(Magnitudes((), self.sizes.scalars))
+
+    def _over_all_steps(self, context: Context, value: Expr) -> tuple[Context, Expr]:
+        """With the counters as indices, since a test at the call covers all steps. A `while` is a condition."""
+        if not self.around:
+            return context, value
+        indices: dict[Expr, Expr] = {loop.counter: Index(loop.counter.name) for loop in self.around}
+        outer = [Loop(Index(loop.counter.name), loop.start, loop.stop) for loop in self.around]
+        loops = tuple(
+            Loop(loop.index, walk.replaced(loop.start, indices), walk.replaced(loop.stop, indices))
+            for loop in (*outer, *context.loops)
+        )
+        facts = (*context.facts, *(_ANY_CONDITION for loop in self.around if loop.condition))
+        return Context(Magnitudes(loops, self.sizes.scalars), loops, facts=facts), walk.replaced(value, indices)
 
     def enter(self, loops: Iterable[Loop], context: Context) -> Context:
         """The context inside `loops`, whose final forms end its own `loops`."""
@@ -185,6 +199,7 @@ class Finisher:
         return ways
 
     def _require_inside(self, subscript: Expr, extent: Extent, context: Context) -> bool:
+        context, subscript = self._over_all_steps(context, subscript)
         ways = self._ways_to_be_empty(context)
         if ways is None or as_affine(subscript) is None:
             return False
@@ -216,7 +231,7 @@ class Finisher:
     def _is_not_empty(self, extent: Extent, guard: str, context: Context) -> bool:
         if self._is_proved(build.ZERO, extent, context, Risk.NONE):
             return True
-        if (ways := self._ways_to_be_empty(context)) is None:
+        if (ways := self._ways_to_be_empty(self._over_all_steps(context, extent.value)[0])) is None:
             return False
         condition = _any_of([*ways, build.apply("gt", extent.value, 0)])
         self.sizes.require(condition, "IndexError", f"{extent.owner} is empty, so `{guard}` finds no position on it")

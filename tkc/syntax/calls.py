@@ -9,10 +9,29 @@ from functools import reduce
 from tkc.diagnostics import Note, Problem, Span, counted, did_you_mean
 from tkc.ir import build, walk
 from tkc.ir.affine import is_static
-from tkc.ir.nodes import Array, Expr, Index, Kernel, Loop, Read, Reduce, Scan, Size, Statement, Update
+from tkc.ir.counters import longest
+from tkc.ir.nodes import (
+    Array,
+    Carry,
+    Counter,
+    Expr,
+    For,
+    Index,
+    Kernel,
+    Loop,
+    Read,
+    Reduce,
+    Scan,
+    Size,
+    Statement,
+    Step,
+    Update,
+    leaves,
+    loops_in,
+)
 from tkc.ir.overflow import Magnitudes, Risk
 from tkc.ir.types import INT, Precision, wider
-from tkc.syntax import operations, tree
+from tkc.syntax import limits, operations, tree
 from tkc.syntax.body import Body
 from tkc.syntax.sizes import Extent, shown
 
@@ -29,20 +48,26 @@ def inline_call(
         message = f"`{call.name.text}` has {counted(len(written.results), 'result')}, not {len(targets)}"
         usage = f"write `{', '.join(result.text for result in written.results)} = {call.name.text}(...)`"
         raise Problem(message, call.span, usage, [Note("it is defined here", written.span)])
-    for target in targets:
-        body.check_writable(target, once=True)
-        body.written[target.text] = target.span
+    for place, target in enumerate(targets):
+        body.check_writable(target)
+        if any(target.text == other.text for other in targets[:place]):
+            raise Problem(f"`{target.text}` takes two results", target.span, "give each result a name of its own")
     given = _arguments(call, written, body)
     callee = checked(call.name, _precision(given, written, body))
+    limits.check_loops(len(body.loops) + _depth(callee.statements), call.span)
     inliner = _Inliner(callee, call.span, body)
     inliner.pass_arguments(given)
     inliner.require_as_callee()
     for target, result in zip(targets, callee.results, strict=True):
-        if target.text not in body.fills:
+        if target.text not in body.names.arrays:
             inliner.result_names[result] = body.version_name(target.text)
-    body.statements += map(inliner.statement, callee.statements)
+    body.statements += map(inliner.step, callee.statements)
     for target, result in zip(targets, callee.results, strict=True):
         _receive(target, inliner.arrays[result], call, body)
+
+
+def _depth(steps: Sequence[Step]) -> int:
+    return max((1 + _depth(step.body) for step in steps if isinstance(step, For)), default=0)
 
 
 def _arguments(call: tree.Call, callee: tree.Kernel, body: Body) -> _Given:
@@ -85,13 +110,13 @@ def _precision(given: _Given, callee: tree.Kernel, body: Body) -> Precision:
 
 
 def _receive(target: tree.Name, result: Array, call: tree.Call, body: Body) -> None:
-    if target.text not in body.fills:
-        body.names.arrays[target.text] = result
-        return
-    declared = body.names.arrays[target.text]
-    operations.check_fits(result.type, declared.type, call.span, f"`{target.text}`")
-    _check_shape(result, "the result", call.span, declared.shape, f"`{target.text}`", target.span, body)
-    body.emit(target, body.copy(result, body.version_name(target.text), declared.type, declared.shape))
+    if existing := body.names.arrays.get(target.text):
+        type_ = body.holding(target.text, result.type, call.span)
+        _check_shape(result, "the result", call.span, existing.shape, f"`{target.text}`", target.span, body)
+        body.emit(target, body.copy(result, body.version_name(target.text), type_, existing.shape))
+    else:
+        body.names.arrays[target.text], body.written[target.text] = result, target.span
+    body.coverage.whole.add(target.text)
 
 
 def _check_shape(
@@ -113,7 +138,7 @@ class _Inliner:
         self.arrays: dict[Array, Array] = {}
         self.result_names: dict[Array, str] = {}
         self._done: dict[Expr, Expr] = {}
-        for statement in callee.statements:
+        for statement in leaves(callee.statements):
             body.names.taken |= walk.index_names(*walk.expressions(statement))
             body.names.taken |= {loop.index.name for loop in walk.loops_of(statement)}
 
@@ -151,6 +176,10 @@ class _Inliner:
             return
         extents = [extent for array in self.callee.arrays for extent in array.shape]
         tests = [part for one in self.callee.requirements for part in (one.condition, *one.values)]
+        tests += [bound for loop in loops_in(self.callee.statements) for bound in (loop.start, loop.stop)]
+        if walk.uses_counter(value) and Size(formal.name) in walk.nodes(*extents):
+            message = f"a shape in `{self.callee.name}` depends on `{formal.name}`, so that cannot use a loop variable"
+            raise Problem(message, span, "give the array its largest shape, and limit the indices: `where i in 0:t`")
         if not is_plain and Size(formal.name) in walk.nodes(*tests, *extents):
             message = f"`{self.callee.name}` needs `{formal.name}` before anything runs, so it cannot depend on data"
             raise Problem(message, span, "pass integer arithmetic on literals, sizes and `int` arguments")
@@ -163,17 +192,37 @@ class _Inliner:
             if condition is build.FALSE:
                 message = "this call always fails: " + requirement.message.format(*map(shown, values))
                 raise Problem(message, self.span, "check the shapes and the integers that it passes")
+            for loop in self.body.loops:
+                condition = build.either(build.apply("eq", longest(loop.start, loop.stop), 0), condition)
             self.body.sizes.require(condition, requirement.error, f"in the call of {requirement.message}", values)
 
     def _shape(self, array: Array) -> tuple[Expr, ...]:
         return tuple(self.body.sizes.extent(self.expression(extent), self.span) for extent in array.shape)
 
-    def statement(self, statement: Statement) -> Statement:
-        old = statement.array
+    def _array(self, old: Array) -> Array:
         stem = f"{self.callee.name}_{old.name}"[:_LONGEST_STEM]
-        name = self.result_names.get(old) or self.body.names.fresh(stem)
-        array = self.arrays[old] = Array(name, old.type, self._shape(old))
-        value = self.expression(statement.value)
+        self.arrays[old] = Array(self.result_names.get(old) or self.body.names.fresh(stem), old.type, self._shape(old))
+        return self.arrays[old]
+
+    def step(self, step: Step) -> Step:
+        if not isinstance(step, For):
+            return self._statement(step)
+        start, stop = self._integer(step.start), self._integer(step.stop)
+        counter = self._done.get(step.counter) or Counter(self.body.names.fresh(step.counter.name), start, stop)
+        assert isinstance(counter, Counter)
+        self._done[step.counter] = counter
+        entries = [self._array(carry.entry) for carry in step.carries]
+        test, body = tuple(map(self.step, step.test)), tuple(map(self.step, step.body))
+        carries = tuple(
+            Carry(self.arrays[carry.initial], entry, self.arrays[carry.exit], self._array(carry.final))
+            for carry, entry in zip(step.carries, entries, strict=True)
+        )
+        return For(
+            counter, start, stop, step.backwards, carries, body, test, step.condition and self.arrays[step.condition]
+        )
+
+    def _statement(self, statement: Statement) -> Statement:
+        array, value = self._array(statement.array), self.expression(statement.value)
         self.body.budget.spend(self.span, 20)
         if isinstance(statement, Update):
             subscripts = tuple(map(self.expression, statement.subscripts))

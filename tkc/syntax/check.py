@@ -11,11 +11,12 @@ from tkc.diagnostics import AlreadyReported, Note, Problem, Report, Span, did_yo
 from tkc.ir import walk
 from tkc.ir.nodes import Array, Kernel
 from tkc.ir.types import Precision
-from tkc.syntax import limits, statements, tree
+from tkc.syntax import assignments, limits, statements, tree
 from tkc.syntax.body import Body
 from tkc.syntax.calls import inline_call
 from tkc.syntax.draft import ANY_INTEGER
-from tkc.syntax.expressions import Drafter
+from tkc.syntax.expressions import Drafter, outside_its_loop
+from tkc.syntax.loops import check_loop, written_in
 from tkc.syntax.names import FileNames, KernelNames, Scope
 from tkc.syntax.operations import FUNCTIONS
 from tkc.syntax.signature import check_signature
@@ -78,7 +79,9 @@ class _FileChecker:
     def _callee(self, name: tree.Name, precision: Precision) -> Kernel:
         if name.text in self._calling:
             cycle = " -> ".join([*self._calling[self._calling.index(name.text) :], name.text])
-            raise Problem(f"`{name.text}` calls itself: {cycle}", name.span, "nothing is recursive; see `scan`")
+            raise Problem(
+                f"`{name.text}` calls itself: {cycle}", name.span, "nothing is recursive; use `for` or `scan`"
+            )
         if len(self._calling) >= limits.CALL_DEPTH:
             message = f"calls are nested deeper than the limit of {limits.CALL_DEPTH}"
             raise limits.LimitExceeded(message, name.span, "merge some of the kernels")
@@ -102,23 +105,15 @@ class _FileChecker:
         recovering = partial(self._recovering, names.faulty)
         names.taken |= {node.text for node in written.walk() if isinstance(node, tree.Name)}
         parameters, sources = check_signature(written, body, recovering)
-        for line in written.body:
+        for line in tree.lines_in(written.body):
             role = "a def" if isinstance(line, tree.Function) else "an array"
-            for target in _targets(line):
+            for target in tree.targets_of(line):
                 names.roles.setdefault(target.text, (role, target.span))
                 body.writes_left[target.text] += 1
-        assignments = {one.text: one.span for line in written.body[::-1] if _assigns(line) for one in _targets(line)}
-        for line in written.body:
-            for target in _targets(line):
-                names.unassigned.pop(target.text, None)
-            # A faulty line spoils only what has no shape yet.
-            spoiled = [target.text for target in _targets(line) if not names.is_defined(target.text)]
-            with recovering(*spoiled):
-                self._check_line(line, body)
-                if isinstance(line, tree.Declaration) and not line.value and line.name.text in assignments:
-                    names.unassigned[line.name.text] = assignments[line.name.text]
+            body.writes_left.update(written_in(line).keys() if isinstance(line, tree.For) else ())
+        self._check_block(written.body, body)
         results: dict[str, Array] = {}
-        is_whole = not any(isinstance(line, tree.Broken) and line.runs_on for line in written.body)
+        is_whole = not any(isinstance(line, tree.Broken) and line.runs_on for line in tree.lines_in(written.body))
         for name in written.results if is_whole else ():
             with recovering():
                 results[name.text] = _result(name, results, body)
@@ -128,6 +123,20 @@ class _FileChecker:
         requirements, steps = body.sizes.requirements, tuple(body.statements)
         kernel = Kernel(written.name.text, doc, parameters, sources, requirements, steps, tuple(results.values()))
         return walk.without_dead_statements(kernel)
+
+    def _check_block(self, lines: Sequence[tree.Node], body: Body) -> None:
+        names = body.names
+        outside = [] if body.loops else [line for line in lines[::-1] if _assigns(line)]
+        assigned = {target.text: target.span for line in outside for target in tree.targets_of(line)}
+        for line in lines:
+            targets = [target.text for inner in tree.lines_in([line]) for target in tree.targets_of(inner)]
+            for target in targets:
+                names.unassigned.pop(target, None)
+            # A faulty line spoils only what has no shape yet.
+            with self._recovering(names.faulty, *(target for target in targets if not names.is_defined(target))):
+                self._check_line(line, body)
+                if isinstance(line, tree.Declaration) and not line.value and line.name.text in assigned:
+                    names.unassigned[line.name.text] = assigned[line.name.text]
 
     def _check_line(self, line: tree.Node, body: Body) -> None:
         names = body.names
@@ -150,7 +159,12 @@ class _FileChecker:
             case tree.Assignment(value=tree.Call() as call) if _is_plain(line) and self._calls_kernel(call, body):
                 inline_call([line.target.name], call, body, self._callee)
             case tree.Assignment():
-                statements.assign(line, body)
+                body.check_writable(line.target.name)
+                if line.target.name.text in names.faulty:
+                    raise AlreadyReported
+                (assignments.assign if _assigns(line) else statements.update)(line, body)
+            case tree.For():
+                check_loop(line, body, lambda: self._check_block(line.body, body))
 
     def _not_a_call(self, value: tree.Node) -> Exception:
         advice = "only the call of a kernel has several results: define each array on its own line"
@@ -175,15 +189,6 @@ def _assigns(line: tree.Node) -> bool:
     return isinstance(line, tree.Unpacking) or (isinstance(line, tree.Assignment) and line.operator in ("=", ":="))
 
 
-def _targets(line: tree.Node) -> list[tree.Name]:
-    match line:
-        case tree.Declaration() | tree.Function():
-            return [line.name]
-        case tree.Assignment():
-            return [line.target.name]
-    return line.targets if isinstance(line, tree.Unpacking) else []
-
-
 def _try_out(function: tree.Function, drafter: Drafter, scope: Scope) -> None:
     """Find the faults that a def has for any arguments, even if nothing uses it."""
     seen: dict[str, tree.Name] = {}
@@ -203,6 +208,8 @@ def _result(name: tree.Name, earlier: dict[str, Array], body: Body) -> Array:
         raise Problem(f"`{text}` is {role}, so it cannot also be a result", name.span, advice)
     if text in names.faulty:
         raise AlreadyReported
+    if text not in names.arrays and text in names.ended:
+        raise outside_its_loop(name, names.ended[text])
     if text not in names.arrays:
         arrays = (other for other, (role, _) in names.roles.items() if role == "an array")
         advice = did_you_mean(text, arrays, f"add an indented statement such as `{text}[i] = ...`")

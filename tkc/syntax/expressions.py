@@ -8,7 +8,7 @@ from itertools import chain, count
 
 from tkc.diagnostics import AlreadyReported, Note, Problem, Span, counted, did_you_mean
 from tkc.ir import build, walk
-from tkc.ir.nodes import Array, Const, Expr, Loop
+from tkc.ir.nodes import Array, Const, Counter, Expr, Loop
 from tkc.ir.types import HIGHEST, LOWEST, Kind, Precision, Type, promote
 from tkc.syntax import limits, operations, tree
 from tkc.syntax.draft import ANY_INTEGER, GUARDS, UNKNOWN, Access, Axis, DraftIndex, choice
@@ -140,7 +140,10 @@ class Drafter:
             return kernel.arrays[text]
         function = self._function(name, scope)
         if text in kernel.roles and text not in scope.values and not function and text not in kernel.integers:
-            advice = f"statements run in order; for a recurrence, declare `{text}: real[N]` and end with `scan i`"
+            if text in kernel.ended:
+                raise outside_its_loop(name, kernel.ended[text])
+            advice = f"statements run in order; for a recurrence, declare `{text}: real[N]` and end with `scan i`, "
+            advice += f"or give `{text}` its first value before a `for` loop that assigns it"
             note = Note("it is defined here", kernel.roles[text][1])
             raise Problem(f"`{text}` is used before it is defined", name.span, advice, [note])
         if scope.has_value(text):
@@ -231,7 +234,8 @@ class Drafter:
 
     def bind(self, name: Name, scope: Scope) -> tuple[DraftIndex, Scope]:
         """A new index, and the scope inside its binder."""
-        scope.kernel.check_unused(name, "an index")
+        if not (self._expanding and isinstance(scope.kernel.integers.get(name.text), Counter)):
+            scope.kernel.check_unused(name, "an index")
         if name.text in scope.values:
             outer = scope.values[name.text]
             notes = []
@@ -318,9 +322,15 @@ def _check_caret(node: tree.Binary, left: Expr, right: Expr, scope: Scope) -> No
 
 def _read_too_early(name: Name, assignment: Span) -> Problem:
     message = f"`{name.text}` is read before it is assigned: statements run one after another, so it is still all 0"
-    advice = "a `scan` runs one statement, so write coupled recurrences as one, with a `def` or an axis for the parts; "
+    advice = "a `scan` runs one statement, so put recurrences that feed each other in one loop, `for t in 0:T:`; "
     advice += "or move the assignment up; or, if the zeros are meant, end the declaration with `= 0`"
     return Problem(message, name.span, advice, [Note("it is assigned here", assignment)])
+
+
+def outside_its_loop(name: Name, definition: Span) -> Problem:
+    message = f"`{name.text}` is first defined in a loop, so it lives for one step only"
+    advice = f"to keep it, declare or define `{name.text}` before the loop"
+    return Problem(message, name.span, advice, [Note("it is defined here", definition)])
 
 
 def check_reducible(op: str, type_: Type, name: Name) -> None:

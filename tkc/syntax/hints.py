@@ -11,13 +11,15 @@ from tkc.syntax.lines import Line, span_of
 
 _KERNEL = "a kernel starts like `kernel name(x: real[N]) -> y:`"
 _REDUCER = "write the index in brackets: `sum[i](x[i])`, or `sum[i in 0:N](x[i])`"
-_NO_LOOPS = "a statement runs over all values of its indices: `y[i] = 2 * x[i]`; for a recurrence add `scan i`"
+_LOOP = "write `for t in 0:T:`, or `for -t in 0:T:` to run backwards, and indent its statements on the lines below"
 _CHOICE = "choose with an expression: `a if condition else b`"
 
 _BY_FIRST_WORD = {
     "return": ("a kernel has no `return`", "name the result after `->` in the signature, and define it: `y[i] = ...`"),
-    "for": ("there are no `for` loops", _NO_LOOPS),
-    "while": ("there are no `while` loops", _NO_LOOPS),
+    "for": ("a loop has one variable and a range `start:stop`, and ends with `:`", _LOOP),
+    "while": ("a `while` needs a `for`, which bounds its steps", "write `for t in 0:most_steps while condition:`"),
+    "break": ("a loop has no `break`", "test before each step: `for t in 0:T while condition:`"),
+    "continue": ("a loop has no `continue`", "end the statements that are to be skipped with `where if condition`"),
     "if": ("there are no `if` statements", _CHOICE),
     "elif": ("there are no `if` statements", _CHOICE),
     "else": ("there are no `if` statements", _CHOICE),
@@ -76,7 +78,10 @@ def syntax_problem(line: Line, position: int, expected: Collection[str], top: bo
 def _by_start(words: list[str], at: Span, position: int, top: bool) -> Problem | None:
     first, second = words[0], words[1] if len(words) > 1 else ""
     assigns = second in ("=", ":=", "+=", "-=", "[") or (second == ":" and len(words) > 2)
-    if first in _BY_FIRST_WORD and not assigns:
+    is_in_condition = first == "for" and "while" in words[:position] and position < len(words)
+    if top and first == "for" and not assigns:
+        return Problem("a loop belongs in a kernel", at, "indent it below a kernel's signature")
+    if first in _BY_FIRST_WORD and not assigns and not is_in_condition:
         return Problem(_BY_FIRST_WORD[first][0], at, _BY_FIRST_WORD[first][1])
     if first == "def" and position < len(words) and words[position] in (":", "->"):
         advice = f"a def is one expression, `def sq(u) = u * u`; for arrays, {_KERNEL}"

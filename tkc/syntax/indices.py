@@ -28,6 +28,11 @@ def _mentions(root: tree.Node) -> Iterator[tuple[tree.Name, bool]]:
         pending += ((child, bound, in_subscript) for child in reversed(children))
 
 
+def mentioned(root: tree.Node) -> list[str]:
+    """The names whose values it uses, but for the built-in constants."""
+    return [name.text for name, _ in _mentions(root) if name.text not in CONSTANTS]
+
+
 def subscript_names(root: tree.Node) -> set[str]:
     return {name.text for name, in_subscript in _mentions(root) if in_subscript}
 

@@ -10,6 +10,7 @@ NUMBER_LENGTH = 400
 BRACKET_DEPTH = 200
 EXPRESSION_DEPTH = 2500  # operations, one inside the other; a sum of n terms is n deep
 CALL_DEPTH = 100  # of kernels
+LOOP_DEPTH = 16  # with those of the kernels that are called
 AXES = 32
 NESTED_INDICES = 32
 KERNEL_STEPS = 200_000  # about 3 for an operation, and 20 for a subscript, a statement or the use of a def
@@ -42,3 +43,9 @@ def check_indices(number: int, span: Span) -> None:
     if number > NESTED_INDICES:
         message = f"more than {NESTED_INDICES} indices are in use at once, which is the limit"
         raise Problem(message, span, "move a part into a temporary")
+
+
+def check_loops(depth: int, span: Span) -> None:
+    if depth > LOOP_DEPTH:
+        message = f"loops are nested deeper than the limit of {LOOP_DEPTH}"
+        raise Problem(message, span, "join two loops into one, and find their variables with `//` and `%`")

@@ -23,12 +23,13 @@ class KernelNames:
     """The names of one kernel, as they stand before the statement that is being checked."""
 
     kernel: str = ""
-    roles: dict[str, tuple[str, Span]] = field(default_factory=dict)  # "an argument", "a size", "an array" or "a def"
+    roles: dict[str, tuple[str, Span]] = field(default_factory=dict)  # such as "an argument" or "a loop variable"
     integers: dict[str, Expr] = field(default_factory=dict)
     arrays: dict[str, Array] = field(default_factory=dict)  # the latest version of each
     functions: dict[str, tree.Function] = field(default_factory=dict)
     faulty: set[str] = field(default_factory=set)
     unassigned: dict[str, Span] = field(default_factory=dict)  # declared without a fill, and where each is assigned
+    ended: dict[str, Span] = field(default_factory=dict)  # arrays that lived in one step of a loop that is over
     taken: set[str] = field(default_factory=set)  # every name in the text, and those made up since
     _suffixes: Counter[str] = field(default_factory=Counter)
 

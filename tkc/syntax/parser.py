@@ -13,13 +13,13 @@ from lark import Lark, Token, UnexpectedToken
 from lark.lark import PostLex
 
 from tkc.diagnostics import Problem, Report
-from tkc.syntax import tree
+from tkc.syntax import limits, tree
 from tkc.syntax.hints import syntax_problem
 from tkc.syntax.lines import Line, logical_lines, span_of
 from tkc.syntax.tree import Node
 from tkc.syntax.tree_builder import TreeBuilder
 
-_SOFT_KEYWORDS = {word: f"_{word.upper()}" for word in ("kernel", "def", "const", "where", "scan")}
+_SOFT_KEYWORDS = {word: f"_{word.upper()}" for word in ("kernel", "def", "const", "where", "scan", "for", "while")}
 
 
 def parse_file(report: Report) -> list[Node]:
@@ -27,10 +27,13 @@ def parse_file(report: Report) -> list[Node]:
     text = report.source.text
     items: list[Node] = []
     body: list[Node] | None = None
-    margin = None
+    margin, loops = None, list[tuple[int, tree.For]]()  # those that are open, each with its indentation
     for line in logical_lines(text, _grammar().lex(text)):
         margin = line.indent if margin is None else margin
         top = line.indent <= margin or body is None
+        loops = [(indent, loop) for indent, loop in loops if indent < line.indent]
+        if len(loops) > limits.LOOP_DEPTH:
+            continue  # it lies in a loop that has been refused
         try:
             node = _parse_line(line, top)
         except Problem as problem:
@@ -42,7 +45,8 @@ def parse_file(report: Report) -> list[Node]:
             items.append(node)
             body = node.body if isinstance(node, tree.Kernel) else [] if isinstance(node, tree.Broken) else None
         elif body is not None:
-            body.append(node)
+            (loops[-1][1].body if loops else body).append(node)
+            loops += [(line.indent, node)] if isinstance(node, tree.For) else []
     return items
 
 
@@ -78,9 +82,11 @@ def _parse_line(line: Line, top: bool) -> Node:
 def _in_context(tokens: list[Token], position: int, previous: str, choices: dict[str, Any]) -> list[Token]:
     """Only a few words are reserved: the others are keywords where no name can stand."""
     token = tokens[position]
-    starts_def = position == 0 and [one.type for one in tokens[1:3]] == ["NAME", "LPAR"]
+    following = [one.type for one in tokens[1:4]]
+    starts_loop = following[:2] == ["NAME", "IN"] or following == ["MINUS", "NAME", "IN"]
+    starts_line = position == 0 and (starts_loop if token == "for" else following[:2] == ["NAME", "LPAR"])
     follows_operand = position > 1 and previous in ("NAME", "NUMBER", "RPAR", "RSQB", "TRUE", "FALSE")
-    if _SOFT_KEYWORDS.get(token) in choices and (starts_def or follows_operand or "NAME" not in choices):
+    if _SOFT_KEYWORDS.get(token) in choices and (starts_line or follows_operand or "NAME" not in choices):
         return [token.update(_SOFT_KEYWORDS[token])]
     if token.type == "EXTREME_UPDATE" and token.type not in choices:
         at = span_of(token)

@@ -239,8 +239,8 @@ class _Inference:
     def _starts_outside(self, index: DraftIndex, use: _Use) -> Problem:
         name = index.written
         message = f"this subscript is outside {use.extent.owner} at `{name} = 0`, where a left-hand index starts"
-        advice = f"shift it (`x[{name} + 1] - x[{name}]`), guard it (`x[pad({name} - 1)]`), "
-        return Problem(message, use.axis.span, advice + f"or write the range: `where {name} in 1:N`")
+        advice = f"write the range (`where {name} in 1:N`), shift it (`x[{name} + 1] - x[{name}]`), "
+        return Problem(message, use.axis.span, advice + f"or, if 0 lies outside, guard it (`x[pad({name} - 1)]`)")
 
     def _no_range(self, index: Index) -> Problem:
         assert isinstance(index, DraftIndex)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tkc.diagnostics import Note, Problem, Span
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, is_nonnegative, is_static, simplify_int
+from tkc.ir.counters import hull, in_every_step
 from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Requirement, Size
 from tkc.ir.overflow import LARGEST, Magnitudes, Risk
 from tkc.ir.printer import format_expr
@@ -42,8 +43,10 @@ class Sizes:
         return *self._requirements.values(), *self._limits.values()
 
     def require(self, condition: Expr, error: str, message: str, values: Iterable[Expr] = ()) -> None:
-        if condition is not build.TRUE:
-            requirement = Requirement(condition, error, f"{self.kernel}: {message}", tuple(values))
+        """Inside a loop it must hold in every step."""
+        if (condition := in_every_step(condition)) is not build.TRUE:
+            highest = tuple(hull(value)[1] for value in values)
+            requirement = Requirement(condition, error, f"{self.kernel}: {message}", highest)
             self._requirements.setdefault(condition, requirement)
 
     def forbid_overflow(self, limits: Iterable[Expr], error: str, what: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tkc.diagnostics import Span
@@ -136,6 +136,15 @@ class Unpacking(Node):
 
 
 @dataclass(eq=False)
+class For(Node):
+    direction: Direction
+    start: Node
+    stop: Node
+    condition: Node | None
+    body: list[Node] = field(default_factory=list)
+
+
+@dataclass(eq=False)
 class Function(Node):
     """A `def`, or a `const`, which has None for its parameters."""
 
@@ -163,3 +172,21 @@ class Kernel(Node):
     parameters: list[Declaration]
     results: list[Name]
     body: list[Node] = field(default_factory=list)
+
+
+def lines_in(block: Iterable[Node]) -> Iterator[Node]:
+    """In order, those inside loops included."""
+    for line in block:
+        yield line
+        if isinstance(line, For):
+            yield from lines_in(line.body)
+
+
+def targets_of(line: Node) -> list[Name]:
+    """The names that the line itself declares, defines or writes."""
+    match line:
+        case Declaration() | Function():
+            return [line.name]
+        case Assignment():
+            return [line.target.name]
+    return line.targets if isinstance(line, Unpacking) else []

@@ -66,6 +66,9 @@ class TreeBuilder(Transformer[Token, Node]):
     def unpacking(self, first: Name, others: list[Name], value: Node) -> Node:
         return tree.Unpacking(first.span.to(others[-1].span), [first, *others], value)
 
+    def loop(self, direction: tree.Direction, start: Node, stop: Node, condition: Node | None) -> Node:
+        return tree.For(direction.span, direction, start, stop, condition)
+
     def target(self, name: Name, subscripts: _Bracketed | None) -> Node:
         return self.subscripted(name, subscripts or ([], name.span))
 

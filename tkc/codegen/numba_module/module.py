@@ -15,7 +15,7 @@ from tkc.codegen.numba_module.text import INDENT, Names, identifiers, renamed, s
 from tkc.codegen.templates import TEMPLATES
 from tkc.ir.nodes import Kernel
 from tkc.ir.types import INT, Kind, Precision
-from tkc.ir.walk import expressions, nodes
+from tkc.ir.walk import all_expressions, nodes
 from tkc.pipeline import KernelPrograms
 from tkc.runtime.sources import GENERATED_MARK
 from tkc.version import __version__
@@ -23,7 +23,7 @@ from tkc.version import __version__
 _MODULES = ("cmath", "functools", "math", "sys", "np", "namedtuple", "mock", "Parameter", "Signature", "njit", "prange")
 _DEFINED = ("Call", "Kernel", "scalar", "on_cpu", "on_gpu", "PINNED")
 _VARIABLES = ("call", "real", "cplx", "faults", "wrt", "backward", "message")
-_BUILTINS = ("abs", "complex", "int", "max", "min", "range", "IndexError", "ValueError")
+_BUILTINS = ("abs", "complex", "int", "max", "min", "range", "reversed", "IndexError", "ValueError")
 
 
 def emit_numba_module(programs: Sequence[KernelPrograms], *, filename: str, target: str, order: int) -> str:
@@ -66,7 +66,7 @@ def emit_numba_module(programs: Sequence[KernelPrograms], *, filename: str, targ
 
 
 def _has_complex(kernel: Kernel) -> bool:
-    parts = nodes(*(root for statement in kernel.statements for root in expressions(statement)))
+    parts = nodes(*all_expressions(kernel.statements))
     return Kind.COMPLEX in {*(part.type.kind for part in parts), *(array.type.kind for array in kernel.arrays)}
 
 

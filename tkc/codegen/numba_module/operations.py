@@ -34,7 +34,7 @@ def _calls(pattern: str, names: str) -> dict[str, str]:
 
 # Each is one atom. {all} stands for the operands, and {to} for the dtype of the result.
 _OF_INTEGERS = {
-    **_calls("$({all})", "abs abs2 min max wrap clamp reflect"),
+    **_calls("$({all})", "abs abs2 isqrt min max wrap clamp reflect"),
     **_calls("np.int64({0})", "floor ceil round"),
     "floordiv": "floor_divide({all})",
     "powi": "integer_power({all})",

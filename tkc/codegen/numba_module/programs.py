@@ -3,26 +3,42 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
-from tkc.codegen.expressions import on_sizes
+from tkc.codegen.expressions import SizeReader
 from tkc.codegen.names import type_name
 from tkc.codegen.numba_module.nests import write_nest
 from tkc.codegen.numba_module.operations import Code, dtype_name, number
 from tkc.codegen.numba_module.rows import with_rows_whole
 from tkc.codegen.numba_module.splitting import with_reductions_split
 from tkc.codegen.numba_module.text import INDENT, Names, docstring, string, tuple_of
+from tkc.codegen.programs import DEEPEST_LOOP
 from tkc.ir import build
 from tkc.ir.formulas import AND, COMPARE, NOT, OR
-from tkc.ir.nodes import Apply, Array, Define, Expr, Kernel, Scan, Select, Size, SizeSource, floats
+from tkc.ir.nodes import (
+    Apply,
+    Array,
+    Define,
+    Expr,
+    Kernel,
+    Scan,
+    Select,
+    Size,
+    SizeSource,
+    arrays_of,
+    floats,
+    outputs_of,
+)
 from tkc.ir.printer import format_expr
 from tkc.ir.types import COMPLEX, INT, REAL, Precision, Type
-from tkc.ir.walk import arrays_in, inputs_of, map_expressions, rewrite
-from tkc.parallel.program import LoopNest
+from tkc.ir.walk import arrays_in, dependents, inputs_of, map_expressions, rewrite, sources
+from tkc.parallel.program import LoopNest, Nests, Repetition, map_nests, statements_of
+from tkc.parallel.running_sums import wide_arrays
 from tkc.pipeline import KernelPrograms
 
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
@@ -65,7 +81,9 @@ class _ProgramWriter:
         self.names = Names(reserved)
         self.nests: list[Function] = []
         self.allocated: set[Array] = set()
-        self.taken = self.kernel.names | {statement.array.name for statement in self.program.statements}
+        self.taken = self.kernel.names | {array.name for array in arrays_of(self.program.statements)}
+        self.sizes, self.depth = SizeReader(self.names, "math"), 0
+        self.wide = wide_arrays(self.program.statements, self.storage)
 
     def array(self, array: Array) -> str:
         array = self.storage.get(array, array)
@@ -73,10 +91,10 @@ class _ProgramWriter:
         return self.size(Size(array.name)) if is_size else self.names.of(array, array.name.replace(" ", "_"))
 
     def size(self, size: Size) -> str:
-        return self.names.of(size, size.name)
+        return self.sizes.name(size)
 
     def integer(self, value: Expr) -> str:
-        return on_sizes(value, self.size).text
+        return self.sizes.code(value)
 
     def violation(self, condition: Expr) -> Code:
         """The opposite of a condition on sizes."""
@@ -95,9 +113,8 @@ class _ProgramWriter:
     def write(self) -> KernelSource:
         kernel = self.kernel
         parameters = ["call", *map(self.array, kernel.arguments)]
-        lines = [*(docstring(kernel.doc) if kernel.doc else []), *self.checks()]
-        for nest in self.scheduled(self.program.forward):
-            lines += self.launch(nest)
+        head = [*(docstring(kernel.doc) if kernel.doc else []), *self.checks()]
+        lines = [line for nest in self.scheduled(self.program.forward) for line in self.launch(nest)]
         results = tuple_of(
             f"{self.array(one)}.astype({self.result_dtype(one.type)}, copy=call.private)" for one in kernel.results
         )
@@ -110,12 +127,18 @@ class _ProgramWriter:
             for array in kernel.arguments
         }
         defaults = {self.public[p.array]: number(p.default).text for p in kernel.parameters if p.default is not None}
-        program = Function(self.function_name(kernel.name), parameters, lines)
+        program = Function(
+            self.function_name(kernel.name), parameters, [*head, *self.sizes.definitions.values(), *lines]
+        )
         has_scalars = any(not array.shape for array in (*kernel.arguments, *self.allocated))
         return KernelSource(self.nests, program, _dict_of(declared), _dict_of(defaults), has_scalars)
 
-    def scheduled(self, nests: Sequence[LoopNest]) -> list[LoopNest]:
-        return [with_rows_whole(nest) for nest in with_reductions_split(nests, self.taken)]
+    def scheduled(self, nests: Nests) -> Iterator[LoopNest | Repetition]:
+        for nest in nests:
+            if isinstance(nest, Repetition):
+                yield nest.map_blocks(self.scheduled)
+            else:
+                yield from map(with_rows_whole, with_reductions_split([nest], self.taken))
 
     def function_name(self, stem: str) -> str:
         """One that no variable of the program hides."""
@@ -147,21 +170,57 @@ class _ProgramWriter:
             lines.append(f"{INDENT}raise {requirement.error}(message.format({values}))")
         return lines
 
-    def launch(self, nest: LoopNest) -> list[str]:
+    def loop(self, repetition: Repetition) -> list[str]:
+        """A step makes the arrays that it defines anew, so to pass one on is only to rename it."""
+        loop, is_outermost = repetition.loop, not self.depth
+        self.depth += 1
+        if self.depth > DEEPEST_LOOP:
+            raise ValueError(
+                f"--emit numba cannot nest more than {DEEPEST_LOOP} loops, counting those of the gradients"
+            )
+        lines = [line for nest in repetition.test for line in self.launch(nest)]
+        lines += [f"if not {self.array(loop.condition)}:", f"{INDENT}break"] if loop.condition else []
+        lines += (line for nest in repetition.body for line in self.launch(nest))
+        self.depth -= 1
+        pairs = [(self.array(carry.entry), self.array(carry.exit)) for carry in loop.carries]
+        if moves := [pair for pair in pairs if pair[0] != pair[1]]:
+            lines.append(" = ".join(map(", ".join, zip(*moves, strict=True))))
+        steps, name = f"range({self.integer(loop.start)}, {self.integer(loop.stop)})", self.size(loop.counter)
+        is_used = any(name in re.findall(r"\w+", line) for line in lines) or not name.isascii()
+        header = f"for {name if is_used else '_'} in {f'reversed({steps})' if loop.backwards else steps}:"
+        sums = [
+            one.final for one in loop.carries if is_outermost and self.storage.get(one.final, one.final) in self.wide
+        ]
+
+        def held_as(array: Array, dtype: str) -> str:
+            return f"{self.array(array)} = {self.array(array)}.astype({dtype}, copy=False)"
+
+        return [
+            *(held_as(array, _widest(array.type)) for array in sums),
+            header,
+            *(INDENT + line for line in lines or ["pass"]),
+            *(held_as(array, dtype_name(array.type, "call.")) for array in sums),
+        ]
+
+    def launch(self, nest: LoopNest | Repetition) -> list[str]:
+        if isinstance(nest, Repetition):
+            return self.loop(nest)
         body, first, made, after = write_nest(nest, self.storage, self.reserved), nest.statements[0], {}, []
         is_wide = isinstance(first, Scan) and first.array.type.is_float
         written = [self.storage.get(statement.array, statement.array) for statement in nest.statements]
         for array in dict.fromkeys([*written, *body.zeroed]):
-            if array not in self.allocated:
+            if array not in self.allocated or array not in written:  # the errors of a sum start afresh
                 name, dtype = self.array(array), dtype_name(array.type, "call.")
-                held = dtype_name(Type(array.type.kind, Precision.DOUBLE)) if is_wide else dtype
-                make = "zeros" if array in body.zeroed else "empty"
+                held = _widest(array.type) if is_wide or (self.depth and array in self.wide) else dtype
+                make = "zeros" if array in body.zeroed or nest.is_blank else "empty"
                 made[name] = f"call.xp.{make}({self.shape(array)}, {held})"
-                if held != dtype and array in written:
+                if is_wide and held != dtype and array in written:
                     after.append(f"{name} = {name}.astype({dtype}, copy=False)")
                 self.allocated.add(array)
         pairs = _in_rows(list(made.items()), 2)
         before = [" = ".join(map(", ".join, zip(*pair, strict=True))) for pair in pairs]
+        if nest.is_blank:
+            return before
         last = next((array for array in written if array in self.program.slots), written[-1])
         is_start = isinstance(first, Define) and first.array in self.storage
         name = self.function_name(f"{self.kernel.name[:12]}_{last.name}{'_start' if is_start else ''}")
@@ -179,8 +238,8 @@ class _ProgramWriter:
         gradients = {self.public[array]: self.by_slot[f"grad:{array.name}"] for array in floats(self.kernel.arguments)}
         seeds = [self.by_slot[f"cot:{result.name}"] for result in floats(self.kernel.results)]
         cotangents = list(map(self.array, seeds))
-        nests = self.scheduled(
-            _exact_with_zeros(self.program.backward, seeds) if len(seeds) > 1 else self.program.backward
+        nests = list(
+            self.scheduled(_exact_with_zeros(self.program.backward, seeds) if len(seeds) > 1 else self.program.backward)
         )
         users = _users(nests, gradients)
         lines = [f"{' = '.join(names)} = None" for names in _in_rows([self.array(one) for one in gradients.values()])]
@@ -190,6 +249,10 @@ class _ProgramWriter:
             lines += [INDENT + line for nest, _ in group for line in self.launch(nest)]
         lines.append(f"return {_dict_of({name: self.array(array) for name, array in gradients.items()})}")
         return [f"def backward({', '.join(['wrt', *cotangents])}):", *(INDENT + line for line in lines)]
+
+
+def _widest(type_: Type) -> str:
+    return dtype_name(Type(type_.kind, Precision.DOUBLE))
 
 
 def _size_from(array: str, source: SizeSource) -> str:
@@ -210,29 +273,27 @@ def _dict_of(items: dict[str, str]) -> str:
     return f"{{{', '.join(f'{string(key)}: {value}' for key, value in items.items())}}}"
 
 
-def _exact_with_zeros(nests: Sequence[LoopNest], cotangents: Sequence[Array]) -> list[LoopNest]:
+def _exact_with_zeros(nests: Nests, cotangents: Sequence[Array]) -> Nests:
     """A cotangent of None is passed as zeros, and must add nothing even where its result's slope is not finite."""
-    linear = set(cotangents)
-    for statement in (statement for nest in nests for statement in nest.statements):
-        if not linear.isdisjoint(inputs_of(statement)):
-            linear.add(statement.array)
+    linear = dependents(cotangents, sources(statements_of(nests)))
 
     def rule(node: Expr) -> Expr:
         is_scaled = isinstance(node, Apply) and node.op == "mul" and not linear.isdisjoint(arrays_in(node))
         return build.apply("mulz", *node.children) if is_scaled else node
 
     exact = partial(map_expressions, change=partial(rewrite, rule=rule))
-    return [replace(nest, statements=tuple(map(exact, nest.statements))) for nest in nests]
+    return map_nests(nests, lambda nest: replace(nest, statements=tuple(map(exact, nest.statements))))
 
 
-def _users(nests: Sequence[LoopNest], gradients: dict[str, Array]) -> list[list[str]]:
+def _users(nests: Sequence[LoopNest | Repetition], gradients: dict[str, Array]) -> list[list[str]]:
     """For each nest, the arguments whose gradients need it."""
     users: list[list[str]] = [[] for _ in nests]
     for name, gradient in gradients.items():
         needed = {gradient}
         for place, nest in reversed(list(enumerate(nests))):
-            if any(statement.array in needed for statement in nest.statements):
-                needed.update(array for statement in nest.statements for array in inputs_of(statement))
+            steps = statements_of([nest])
+            if any(array in needed for step in steps for array in outputs_of(step)):
+                needed.update(array for step in steps for array in inputs_of(step))
                 users[place].append(name)
     return users
 

@@ -65,11 +65,16 @@ def add_on_cpu(steps: StepList, nest: Nest) -> None:
     stats = steps.stats(nest)
     if nest.effects[0].detail.combine != "compensated" and (copies := copies_for_threads(steps, stats)):
         add_to_private_copies(steps, nest, copies, is_wide=False)
-    elif has_too_few_owners(steps, stats):
+    elif has_too_few_owners(steps, stats) and not is_small_step(steps, nest):
         owners = 1 << min(steps.target.processors, 16).bit_length() - 1
         steps.add(with_destination_shared_out(nest, owners, steps.tuning.owned_elements))
     else:
         steps.add(nest)
+
+
+def is_small_step(steps: StepList, nest: Nest) -> bool:
+    """Whether it is a loop's scatter of single numbers into the cache, all of whose work each owner would repeat."""
+    return bool(steps.depth) and not nest.outer and nest.effects[0].buffer.nbytes <= steps.tuning.largest_private_copy
 
 
 def add_to_private_copies(steps: StepList, nest: Nest, copies: int, is_wide: bool) -> None:

@@ -11,11 +11,12 @@ from __future__ import annotations
 import math
 
 from ..graph.arithmetic import compute, conjoin, convert
-from ..graph.build import load_node, rebind
+from ..graph.build import load_node
 from ..graph.nodes import Axis, Buffer, LoadInfo, Nest, Node, constant, size_node, volume
-from ..graph.rewrite import substituted, with_detail
+from ..graph.rewrite import with_detail
 from ..passes.long_scatter import combine_into, in_few_blocks
 from ..passes.scatter import is_long_sum, plan_accurately, private_copies, with_parts
+from ..passes.sparse_scatter import with_loops_parallel
 from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import ceil_div
 from ..schedule.steps import StepList
@@ -72,17 +73,6 @@ def add_atomically_to_copies(steps: StepList, nest: Nest, copies: int, is_wide: 
     copy = compute("remainder", compute("quotient", update.axes[0], 32), size_node(("copies", update.buffer), copies))
     with private_copies(steps, nest, copy, copies, is_wide) as effects:
         steps.add(in_few_blocks(steps, with_loops_parallel(nest._replace(effects=effects))))
-
-
-def with_loops_parallel(nest: Nest) -> Nest:
-    axes = nest.effects[0].axes
-    whole = [axis for axis in axes if axis.exact]
-    fresh = {axis: axis.twin() for axis in whole}
-    effects = []
-    for effect in nest.effects:
-        kept = [(axis, count) for axis, count in zip(axes, effect.counts, strict=True) if axis not in fresh]
-        effects.append(rebind(effect, [axis for axis, _ in kept], [count for _, count in kept]))
-    return Nest(nest.name, (*nest.outer, *fresh.values()), substituted(effects, fresh))
 
 
 def add_in_fixed_point(steps: StepList, nest: Nest) -> None:

@@ -20,15 +20,14 @@ def only_where(node: Node, condition: Node) -> Node:
     """A load that could stray, or a bounds check, that does nothing unless `condition` holds."""
     if node.op != "check" and (node.op != "load" or is_safe_load(node)):
         return node
-    if (
-        node.op == "load"
-        and not node.volatile
-        and (not condition.free <= node.free or waits_needlessly(node, condition))
-    ):
-        # Staying inside the array will do, and spares the load the condition's other axes and reads.
+    is_wider = not condition.free <= node.free
+    if node.op == "load" and (is_wider or (not node.volatile and waits_needlessly(node, condition))):
+        # Staying inside the array will do, and spares the load the condition's other axes and reads. One of what the
+        # nest writes keeps the tests of its own axes, which hold it to the entries that are finished.
         offset, buffer = node.offset, node.buffer
         first, last = (size_node((buffer, end), getattr(buffer, end)) for end in ("first", "last"))
-        condition = conjoin(compute("ge", offset, first), compute("le", offset, last))
+        own = [one for one in conditions_of(condition) if node.volatile and one.free <= node.free]
+        condition = conjoin(*own, compute("ge", offset, first), compute("le", offset, last))
     return with_mask(node, conjoin(condition, node.mask))
 
 

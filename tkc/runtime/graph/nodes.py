@@ -62,6 +62,7 @@ class LoadInfo(NamedTuple):
     ahead: Prefetch | None = None
     width: int = 1  # the whole aligned group of so many elements that holds this one is fetched
     filtered: bool = False  # the array holds 0 wherever the filter fails of the sum that reads it
+    is_apart: bool = False  # while a nest is traced: it is volatile, but no iteration writes this element
 
 
 class BinderInfo(NamedTuple):

@@ -24,6 +24,9 @@ def plan_scan(steps: StepList, stats: NestStats) -> bool:
     scanned, coupled = [a for a in axes if a.kind == "scan"], [a for a in axes if a.kind != "scan"]
     if not scanned:
         return False
+    if not any(effect.volatile for effect in nest.effects):  # at these sizes it reads nothing of its own
+        plan_as_parallel(steps, nest)
+        return True
     step = stats.work / volume(scanned) / (volume(nest.outer) if steps.target.threads_iterations else 1)
     is_large = step >= steps.tuning.large_step and volume(nest.outer) < steps.tuning.enough_sequences
     if coupled and steps.decide("step_by_step", nest, is_large):
@@ -38,16 +41,21 @@ def plan_scan(steps: StepList, stats: NestStats) -> bool:
     return True
 
 
+def plan_as_parallel(steps: StepList, nest: Nest) -> None:
+    """For iterations that read nothing which the others write."""
+
+    def settled(node: Node) -> Node:
+        return with_detail(node, volatile=False) if node.op == "load" else node
+
+    fresh = {axis: axis.twin() for axis in nest.effects[0].axes}
+    effects = substituted([rebind(effect, ()) for effect in nest.effects], fresh)
+    steps.add(Nest(nest.name, (*nest.outer, *fresh.values()), transform(effects, settled)))
+
+
 def plan_step_by_step(steps: StepList, nest: Nest) -> None:
     axis, *rest = nest.effects[0].axes
     if axis.kind != "scan":
-
-        def settled(node: Node) -> Node:
-            return with_detail(node, volatile=False) if node.op == "load" else node
-
-        fresh = {axis: axis.twin() for axis in (axis, *rest)}
-        effects = substituted([rebind(effect, ()) for effect in nest.effects], fresh)
-        return steps.add(Nest(nest.name, (*nest.outer, *fresh.values()), transform(effects, settled)))
+        return plan_as_parallel(steps, nest)
     with steps.repeated(axis.extent, f"each step of {axis.name}") as step:
         effects = substituted([rebind(effect, rest) for effect in nest.effects], {axis: step})
         plan_step_by_step(steps, nest._replace(effects=effects))

@@ -5,19 +5,18 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
 from operator import itemgetter
 from typing import Any
 
-from ..graph.nodes import TRUE, Buffer, Node, constant, graph_nodes
-from ..graph.rewrite import transform
+from ..graph.nodes import TRUE, Buffer, Node
 from ..loops.instructions import Routine
 from ..process_state import planning_context
-from ..schedule.launches import Gemm, Launch, Matrix, Repeat, Step, TiledNest, leaf_steps
+from ..schedule.launches import Gemm, Launch, Matrix, Repeat, Step, TiledNest, Turns, leaf_steps
 from ..schedule.target import Run, Target
 from ..trace.tracer import FAULT_RECORD, Faults, Tensor
 from .fingerprint import fingerprint
-from .workspace import lay_out, lifetimes
+from .host_values import evaluator
+from .workspace import join_swapped, lay_out, lifetimes
 
 Action = Callable[[list[Any], int], None]  # takes the table of addresses and numbers, and the stream
 
@@ -51,6 +50,7 @@ class Launcher:
                 self.places[tensor.buffer or (tensor.slot, 0)] = place
         self.places |= {buffer: len(inputs) + place for place, buffer in enumerate(outputs)}
         spans, end = lifetimes(steps)
+        join_swapped(spans, steps)
         if faults:
             spans[faults.buffer] = (0, end)
         self.blas_workspaces: dict[int, Buffer] = {}  # by the identity of the step
@@ -93,6 +93,8 @@ class Launcher:
         if isinstance(step, Launch):
             return self.nest_action(step)
         counter, actions = self.place_of(step.counter), [self.action(inner) for inner in step.steps]
+        if step.turns:
+            return self.loop_action(step.turns, counter, actions)
 
         def repeat(table: list[Any], stream: int) -> None:
             for table[counter] in range(step.counter.high + 1):
@@ -100,6 +102,32 @@ class Launcher:
                     action(table, stream)
 
         return repeat
+
+    def loop_action(self, turns: Turns, counter: int, actions: Sequence[Action]) -> Action:
+        start, stop = evaluator(turns.start, self.place_of), evaluator(turns.stop, self.place_of)
+        test, body, flag = (
+            actions[: turns.tested],
+            actions[turns.tested :],
+            self.place_of(turns.flag) if turns.flag else None,
+        )
+        takers, givers = (
+            [self.places[buffer] for buffer in side] for side in (turns.rotation, turns.rotation.values())
+        )
+        taken = itemgetter(*givers) if givers else lambda table: ()
+
+        def loop(table: list[Any], stream: int) -> None:
+            positions = range(start(table), stop(table))
+            for table[counter] in reversed(positions) if turns.backwards else positions:
+                for action in test:
+                    action(table, stream)
+                if flag is not None and self.target.read(table[flag], 1, stream)[0] <= 0:
+                    return
+                for action in body:
+                    action(table, stream)
+                for place, address in zip(takers, taken(table), strict=True):
+                    table[place] = address
+
+        return loop
 
     def nest_action(self, step: Launch) -> Action:
         key, parameters = fingerprint(step.nest)
@@ -150,17 +178,8 @@ class Launcher:
         return multiply
 
     def address_finder(self, matrix: Matrix) -> Callable[[list[Any]], int]:
-        counters = [node for node in graph_nodes([matrix.start]) if node.op == "counter"]
-
-        base, places = self.place_of(matrix.buffer), [self.place_of(counter) for counter in counters]
-
-        @cache
-        def start_at(*numbers: int) -> int:
-            with planning_context():
-                (start,) = transform([matrix.start], given=dict(zip(counters, map(constant, numbers), strict=True)))
-            return start.low * matrix.buffer.itemsize
-
-        return lambda table: table[base] + start_at(*(table[place] for place in places))
+        base, start, size = self.place_of(matrix.buffer), evaluator(matrix.start, self.place_of), matrix.buffer.itemsize
+        return lambda table: table[base] + start(table) * size
 
     def raise_fault(self, faults: Faults, address: int, stream: int) -> None:
         record = self.target.read(address, faults.buffer.last + 1, stream)
@@ -179,7 +198,13 @@ class Launcher:
 def described(step: Step) -> list[str]:
     if isinstance(step, Repeat):
         inner = [f"    {line}" for inner in step.steps for line in described(inner)]
-        return [f"{step.counter.high + 1} times, for {step.note}:", *inner]
+        turns = step.turns
+        is_exact = not turns or (not turns.flag and all(end.low == end.high for end in (turns.start, turns.stop)))
+        swaps = (
+            f", and then {', '.join(buffer.name for buffer in turns.rotation)} swap" if turns and turns.rotation else ""
+        )
+        count = step.counter.high + 1 - step.counter.low
+        return [f"{'' if is_exact else 'up to '}{count} times, for {step.note}{swaps}:", *inner]
     if isinstance(step, Gemm):
         m, n, k, batch = step.extents
         return [f"{step.name}: BLAS, {batch} of {n} x {k} times {k} x {m} (a large sum of products)"]

@@ -25,6 +25,7 @@ from ..passes.reduce.top_k import with_ranks_resolved
 from ..passes.row_loops import split_rows, with_plain_rows_parallel, with_short_rows_unrolled
 from ..passes.scan import plan_scan
 from ..passes.scatter import plan_as_filtered_sums, plan_scatter
+from ..passes.sparse_scatter import plan_sparse_scatter
 from ..passes.speculate_mulz import speculate_mulz
 from ..passes.speculate_scales import plan_with_scales_outside
 from ..passes.split_divided_axes import with_divided_axes_split
@@ -118,6 +119,13 @@ PASSES = (
         "copy_picked_rows",
         "copies a transposed array whose rows data picks",
         on_stats(with_picked_rows_contiguous),
+    ),
+    Pass(
+        "dispatch",
+        "sparse_scatter",
+        "adds a loop's few terms straight into a large array",
+        on_stats(plan_sparse_scatter),
+        is_optional=False,
     ),
     Pass(
         "dispatch",

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from itertools import takewhile
 
 from ..graph.nodes import Buffer, graph_nodes
 from ..interface import Layout, Plan, Request
@@ -14,9 +14,12 @@ from ..passes.store.copy_transposed import is_transposed, often_read_transposed
 from ..process_state import planning_context
 from ..schedule.steps import StepList, TracedNest
 from ..schedule.target import Target
-from ..trace.tracer import COMPLEX_TYPES, PINNED_DTYPES, Faults, Tensor, Tracer, dense_tensor
+from ..trace.loops import live_part, nests_in
+from ..trace.recorder import Recorder
+from ..trace.tracer import COMPLEX_TYPES, Tensor, dense_tensor
 from .launcher import Launcher
-from .pipeline import PASSES, plan_nest, plan_program
+from .loops import plan_traced
+from .pipeline import PASSES, plan_nest
 
 COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 
@@ -44,21 +47,15 @@ def describe_plan(request: Request, target: Target, plan: Plan, seconds: float) 
     yield from (f"  {line}" for line in plan.describe())
 
 
-class Planner:
+class Planner(Recorder):
     """The `plan` that a program receives."""
 
     def __init__(self, request: Request, target: Target, copied: Collection[str] = ()) -> None:
         """The inputs in the slots `copied` are read from row-major copies."""
-        self.request, self.target, self.faults, self.copied = request, target, Faults(), copied
+        super().__init__(request)
+        self.target, self.copied = target, copied
         self.sizes, self.layouts, self.wanted = dict(request.sizes), dict(request.inputs), dict(request.outputs)
         self.tensors: dict[str, Tensor] = {}
-        self.nests: list[TracedNest] = []
-
-    def computed_in(self, type_name: str) -> str:
-        return PINNED_DTYPES.get(type_name, self.request.precision)
-
-    def full_shape(self, extents: tuple[int, ...]) -> tuple[int, ...]:
-        return extents if self.request.batch is None else (self.request.batch, *extents)
 
     def input(self, slot: str, type_name: str, *extents: int) -> Tensor:
         """An argument, or a cotangent or tangent, which is zero if it was not given."""
@@ -94,12 +91,31 @@ class Planner:
             )
         return tensor
 
-    def run(self, source: Callable[..., None], *operands: Tensor | int, atomic: bool = False) -> None:
-        """`atomic` marks a sum through subscripts read from data, whose order a GPU need not keep."""
-        tracer = Tracer(self.request.precision, self.request.batch, self.faults)
-        self.nests.append(TracedNest(tracer.trace(source, operands), atomic and not self.request.deterministic))
+    def folds(self, history: int, step: int, given: int, is_coupled: bool) -> bool:
+        """Whether loops are to stand for scans of so many entries: in all, and in a step.
+
+        The answer is the same for any batch, so that the gradients choose as the value did.
+        """
+        tuning, itemsize = self.target.tuning, 8 if self.request.precision == "float64" else 4
+        if history * itemsize < tuning.least_folded_bytes or history < tuning.least_folded_ratio * given:
+            return False
+        least_step = tuning.least_folded_coupled_step if is_coupled else tuning.least_folded_step
+        return step >= least_step or history * itemsize >= tuning.most_unfolded_bytes
+
+    def keep(self, slot: str, type_name: str, state: Tensor) -> Tensor:
+        """Gives a state its slot once it has its last value. It is read from there, if the call was given that."""
+        tensor = self.array(slot, type_name, *state.shape[self.request.batch is not None :])
+        if tensor.given:
+            return tensor
+        if state.wide_parts or state.is_swapped:
+            self.copy(state, tensor)
+        else:
+            self.tensors[slot], state.export, state.updated = state, tensor.export, True
+        return state
 
     def output(self, slot: str) -> Tensor:
+        if slot.startswith("saved:") and slot not in self.tensors:  # it is a residual of the program not chosen
+            self.array(slot, "real", 0)
         if slot.startswith("kept:"):
             return self.tensors[slot.removeprefix("kept:")]
         return self.tensors[slot].export or self.tensors[slot]
@@ -111,18 +127,22 @@ class Planner:
                 self.copy(tensor, tensor.export)
         buffers = [tensor.buffer for tensor in outputs if tensor.buffer]
         self.check_allocation(max((buffer.nbytes for buffer in buffers), default=0))
-        nests = self.live_nests(set(buffers))
-        given = {tensor.buffer for tensor in self.tensors.values() if tensor.given}
+        program = live_part(self.program, set(buffers))
+        last_run = len(program) - len(list(takewhile(lambda item: isinstance(item, TracedNest), reversed(program))))
+        nests = list(nests_in(program[last_run:]))
+        given = {
+            tensor.buffer for tensor in (*self.tensors.values(), *self.states) if tensor.given or tensor.is_swapped
+        }
         steps = StepList(self.target, plan_nest)
         if self.copied:
             steps.record("copy_transposed", self.request.kernel)
         if steps.allows("elide_copies") and (elided := without_copies(nests, buffers, given))[1] != buffers:
             steps.record("elide_copies", self.request.kernel)
-            nests, buffers = elided
-        checks = any(node.op == "check" for nest, _ in nests for node in graph_nodes(nest.effects))
+            program[last_run:], buffers = elided
+        checks = any(node.op == "check" for nest, _ in nests_in(program) for node in graph_nodes(nest.effects))
         if checks:
             steps.fill("clear_faults", [self.faults.buffer], 0)
-        plan_program(steps, nests)
+        plan_traced(steps, program)
         if checks and self.request.poison:
             with steps.only_if(self.faults.buffer):
                 for buffer in buffers:
@@ -145,26 +165,9 @@ class Planner:
         if not (transposed := list(filter(is_transposed, self.tensors.values()))):
             return set()
         live = {buffer for slot in self.wanted if (buffer := self.output(slot).buffer)}
-        return often_read_transposed(transposed, [nest for nest, _ in self.live_nests(live)], self.target)
-
-    def copy(self, tensor: Tensor, output: Tensor) -> None:
-        def copy_array(nest: Tracer, target: Any, source: Any, *extents: Any) -> None:
-            ranges = {f"k{axis}": extent for axis, extent in enumerate(extents)}
-            for position in nest.parallel(**ranges) if ranges else [()]:
-                target[position] = source[position]
-
-        self.run(copy_array, output, tensor, *tensor.shape[self.request.batch is not None :])
-
-    def live_nests(self, live: set[Buffer]) -> list[TracedNest]:
-        kept = []
-        for nest, atomic in reversed(self.nests):
-            effects: tuple[Any, ...] = ()
-            while (needed := tuple(effect for effect in nest.effects if effect.buffer in live)) != effects:
-                effects = needed  # a scan may read what it writes
-                live.update(node.buffer for node in graph_nodes(effects) if node.op == "load")
-            if effects:
-                kept.append(TracedNest(nest._replace(effects=effects), atomic))
-        return kept[::-1]
+        return often_read_transposed(
+            transposed, [nest for nest, _ in nests_in(live_part(self.program, live))], self.target
+        )
 
 
 def strided_tensor(slot: str, dtype: str, layout: Layout) -> Tensor:

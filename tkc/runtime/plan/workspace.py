@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
 from ..graph.nodes import Buffer
@@ -13,16 +13,32 @@ SCRATCH_ALIGNMENT = 256
 
 
 def lifetimes(steps: Sequence[Step], start: int = 0) -> tuple[dict[Buffer, tuple[int, int]], int]:
-    """The first and last step that uses each buffer. What outlives a `Repeat` lives through all of it."""
+    """The first and last step that uses each buffer. A `Repeat`'s states, and what outlives it, span all of it."""
     spans: dict[Buffer, tuple[int, int]] = {}
     users = Counter(buffer for step in steps for buffer in set(buffers_of(step)))
     for step in steps:
         inner, stop = lifetimes(step.steps, start) if isinstance(step, Repeat) else ({}, start + 1)
+        for state in step.turns.states if isinstance(step, Repeat) and step.turns else ():
+            inner.pop(state, None)
         for buffer in buffers_of(step):
             first, last = inner[buffer] if buffer in inner and users[buffer] == 1 else (start, stop - 1)
             spans[buffer] = spans.get(buffer, (first, last))[0], last
         start = stop
     return spans, start
+
+
+def rotations_in(steps: Sequence[Step]) -> Iterator[tuple[Buffer, Buffer]]:
+    for step in (step for step in steps if isinstance(step, Repeat)):
+        yield from step.turns.rotation.items() if step.turns else ()
+        yield from rotations_in(step.steps)
+
+
+def join_swapped(spans: dict[Buffer, tuple[int, int]], steps: Sequence[Step]) -> None:
+    """A buffer that is swapped may lie in the memory of any of its partners, so they all live equally long."""
+    pairs = list(rotations_in(steps))
+    while unequal := [(a, b) for a, b in pairs if spans[a] != spans[b]]:
+        for a, b in unequal:
+            spans[a] = spans[b] = min(spans[a][0], spans[b][0]), max(spans[a][1], spans[b][1])
 
 
 def lay_out(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:

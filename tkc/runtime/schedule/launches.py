@@ -52,10 +52,23 @@ class Gemm(NamedTuple):
     parts: int  # of an element: 2 if it is complex
 
 
+class Turns(NamedTuple):
+    """How a `Repeat` runs that stands for a loop of the spec. Its bounds are made of sizes and outer counters."""
+
+    start: Node
+    stop: Node
+    backwards: bool
+    states: Sequence[Buffer]  # that pass from each turn to the next
+    rotation: Mapping[Buffer, Buffer]  # after each turn, the buffer whose memory each of these takes
+    flag: Buffer | None  # the loop ends unless this is positive after the first `tested` steps
+    tested: int
+
+
 class Repeat(NamedTuple):
     counter: Node
     steps: list[Any]
     note: str
+    turns: Turns | None = None  # without them, it counts up through the counter's whole range
 
 
 Step = Launch | Gemm | Repeat
@@ -65,6 +78,7 @@ def buffers_of(step: Step) -> Iterator[Buffer]:
     if isinstance(step, Repeat):
         for inner in step.steps:
             yield from buffers_of(inner)
+        yield from step.turns.states if step.turns else ()
     elif isinstance(step, Gemm):
         yield from (step.a.buffer, step.b.buffer, step.c.buffer)
     else:
@@ -76,7 +90,10 @@ def buffers_of(step: Step) -> Iterator[Buffer]:
 
 def written_by(step: Step) -> list[Buffer]:
     if isinstance(step, Repeat):
-        return [buffer for inner in step.steps for buffer in written_by(inner)]
+        return [
+            *(step.turns.rotation if step.turns else ()),
+            *(one for inner in step.steps for one in written_by(inner)),
+        ]
     if isinstance(step, Gemm):
         return [step.c.buffer]
     return list({node.buffer for node in graph_nodes(step.nest.effects) if node.op in EFFECTS})

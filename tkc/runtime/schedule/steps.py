@@ -37,11 +37,14 @@ from .target import Target
 FLAGS_A_LAUNCH = 64
 
 
-def invariant_steps(steps: Sequence[Step], counter: Node) -> tuple[list[Step], list[Step]]:
+def invariant_steps(
+    steps: Sequence[Step], counter: Node, states: Sequence[Buffer] = ()
+) -> tuple[list[Step], list[Step]]:
     """Separates the steps that would store the same in every turn, such as a packing, from the others."""
     writers, once = Counter(buffer for step in steps for buffer in written_by(step)), []
+    writers.update(states)
     for place, step in enumerate(steps):
-        if not isinstance(step, Launch) or step.gate or not counter.high > 0:
+        if not isinstance(step, Launch) or step.gate or counter.high <= counter.low:
             continue
         nodes, earlier = list(graph_nodes(step.nest.effects)), {b for one in steps[:place] for b in buffers_of(one)}
         only_stores = all(node.op == "store" for node in nodes if node.op in (*EFFECTS, "check"))
@@ -70,6 +73,7 @@ class StepList:
         self.gate: Buffer | None = None
         self.flags: list[Buffer] = []
         self.may_pack = True
+        self.depth = 0  # of the spec's loops around the nest that is being planned
         self.budget = 0  # in bytes, for any one scratch array of the nest that is being planned
         self.computed: dict[tuple[Any, ...], ScratchArray] = {}
 

@@ -15,6 +15,7 @@ from ..graph.arithmetic import compute, conjoin, convert, separable_sum
 from ..graph.build import load_node, rebind, store_node, update_node
 from ..graph.guards import at_most_one_stray, guarded
 from ..graph.nodes import (
+    FALSE,
     INT_HIGH,
     TRUE,
     ZERO,
@@ -33,8 +34,10 @@ from ..graph.nodes import (
     size_node,
     volume,
 )
-from ..graph.rewrite import substituted
+from ..graph.rewrite import substituted, transform, with_detail
+from ..graph.wide_sums import WideSum, wide_add
 from .values import Value, as_value, where
+from .wide_values import WideValues
 
 PINNED_DTYPES = {
     "bool": "bool",
@@ -65,6 +68,8 @@ class Tensor:
     updated: bool = False
     narrow: bool = False  # holds winners, which are kept in fewer bits where they fit
     export: Tensor | None = None  # the output, where that has another dtype
+    wide_parts: int = 0  # of a running sum: the doubles that hold each number, as `graph/wide_sums.py` has them
+    is_swapped: bool = False  # a loop changes where it lies
 
 
 class Faults:
@@ -85,27 +90,48 @@ class Faults:
 class Tracer:
     """The `nest` that a nest's source receives."""
 
-    def __init__(self, precision: str, batch: int | None, faults: Faults) -> None:
-        self.precision, self.faults = precision, faults
+    def __init__(self, precision: str, batch: int | None, faults: Faults, active: Tensor | None = None) -> None:
+        """With a batch, `active` may tell the examples whose `while` has not ended. Nothing is done for the others."""
+        self.precision, self.faults, self.wide = precision, faults, WideValues()
         self.batch = [] if batch is None else [Axis("batch", batch)]
         self.outer: list[Axis] = list(self.batch)
         self.open: list[tuple[Axis, Node, Node]] = []  # each enclosing inner loop, with its start and count
         self.loops: dict[tuple[str, Node, Node], tuple[Axis, Node, Node]] = {}
         self.effects: list[Node] = []
+        self.reads_elsewhere = False  # in the array that it updates
+        self.running = mask_of(Elements(self, active)[()] != 0) if active else TRUE  # where a parallel iteration counts
 
-    def trace(self, source: Callable[..., None], operands: Sequence[Tensor | int]) -> Nest:
-        symbols = [
-            Elements(self, operand) if isinstance(operand, Tensor) else Value(size_node(position, operand))
-            for position, operand in enumerate(operands)
+    def symbols(self, operands: Sequence[Tensor | Value | int]) -> list[Elements | Value]:
+        return [
+            Elements(self, one)
+            if isinstance(one, Tensor)
+            else one
+            if isinstance(one, Value)
+            else Value(size_node(place, one))
+            for place, one in enumerate(operands)
         ]
-        source(self, *symbols)
+
+    def trace(self, source: Callable[..., None], operands: Sequence[Tensor | Value | int]) -> Nest:
+        source(self, *self.symbols(operands))
         runs = all(axis.extent > 0 for axis in self.outer)
         effects = [effect for effect in self.effects if runs and all(axis.extent > 0 for axis in effect.axes)]
-        return Nest(source.__name__.lstrip("_"), tuple(self.outer), guarded(effects))
+        total = transform(guarded(effects), self.settle) if self.reads_elsewhere else guarded(effects)
+        return Nest(source.__name__.lstrip("_"), tuple(self.outer), total)
+
+    @staticmethod
+    def settle(node: Node) -> Node:
+        """Once it has its mask, a load of what no iteration writes is like any other."""
+        return with_detail(node, volatile=False, is_apart=False) if node.op == "load" and node.detail.is_apart else node
 
     def parallel(self, /, **ranges: Any) -> Iterator[Any]:
-        """Indices whose iterations are independent. Each range is a stop, or a start and a stop."""
-        loops = [self.bounded(name, bounds, "loop") for name, bounds in ranges.items()]
+        """Indices whose iterations are independent. Each range is a stop, or a start and a stop.
+
+        One whose length follows a loop's counter runs as far as it ever does, under a mask.
+        """
+        loops = []
+        for axis, start, count in (self.bounded(name, bounds, "loop") for name, bounds in ranges.items()):
+            loops.append((axis if axis.exact else axis.twin(), start, count))
+            self.running = conjoin(self.running, TRUE if axis.exact else compute("lt", loops[-1][0], count))
         self.outer += [axis for axis, _, _ in loops]
         yield self.counters(loops)
 
@@ -126,8 +152,12 @@ class Tracer:
 
     def bounded(self, name: str, bounds: Any, kind: str) -> tuple[Axis, Node, Node]:
         """Loops of one name and range are one axis, so that what they have in common is computed once."""
-        start, stop = (as_value(bound, "int64").re for bound in (bounds if isinstance(bounds, tuple) else (0, bounds)))
-        return self.loops.setdefault((name, start, stop), self.new_loop(name, start, stop, kind))
+        given = bounds if isinstance(bounds, tuple) else (0, bounds)
+        start, stop, *count = (as_value(bound, "int64").re for bound in given)
+        if self.running is not TRUE and any(node.op == "load" for node in graph_nodes([start, stop])):
+            stop = compute("select", self.running, stop, start)  # elsewhere the data may be anything
+        axis, _, length = self.new_loop(name, ZERO, count[0], kind) if count else self.new_loop(name, start, stop, kind)
+        return self.loops.setdefault((name, start, stop), (axis, start, length))
 
     @staticmethod
     def new_loop(name: str, start: Node, stop: Node, kind: str) -> tuple[Axis, Node, Node]:
@@ -262,6 +292,7 @@ class Elements:
     tensor: Tensor
     checks: bool = False
     volatile: bool = False
+    is_apart: bool = False
 
     @property
     def checked(self) -> Elements:
@@ -273,6 +304,20 @@ class Elements:
         """The same array, as a scan reads the entries that it has written itself."""
         return replace(self, volatile=True)
 
+    @property
+    def elsewhere(self) -> Elements:
+        """The same array, as an update reads entries that none of its steps writes."""
+        self.tracer.reads_elsewhere = True
+        return replace(self, volatile=True, is_apart=True)
+
+    def load(self, offset: Node, mask: Node) -> Node:
+        assert self.tensor.buffer
+        return load_node(LoadInfo(self.tensor.buffer, self.volatile, is_apart=self.is_apart), offset, mask)
+
+    def wide_sum(self, offset: Node, number: int, mask: Node) -> WideSum:
+        count = self.tensor.wide_parts
+        return tuple(self.load(compute("add", offset, number * count + part), mask) for part in range(count))
+
     def locate(self, subscripts: Any) -> tuple[Node, Node]:
         """The offset of an element, and whether it exists."""
         tensor, batch = self.tensor, self.tracer.batch
@@ -281,13 +326,17 @@ class Elements:
         offset, exists = ZERO, TRUE
         for axis, (position, extent) in enumerate(zip(positions, tensor.shape, strict=True)):
             if self.checks and not 0 <= position.low <= position.high < extent:
-                site = (tensor.slot.rpartition(":")[2], axis - len(batch), extent)
+                site = (tensor.slot.rpartition(":")[2].partition("@")[0], axis - len(batch), extent)
                 limit = size_node((tensor, "extent", axis), extent)
                 exists = conjoin(exists, self.tracer.faults.check(site, position, limit))
             for ragged in (one for one in position.free if one.is_ragged and affine(position).strides[one] == 1):
                 ragged.typical = max(extent // max(volume(position.free - {ragged}), 1), 1)  # rows share the axis out
             stride = tensor.strides[axis] if tensor.buffer else 0
-            pitch = constant(stride) if abs(stride) <= tensor.parts else size_node((tensor, axis), stride)
+            pitch = (
+                constant(stride)
+                if abs(stride) <= tensor.parts * max(tensor.wide_parts, 1)
+                else size_node((tensor, axis), stride)
+            )
             offset = compute("add", offset, compute("mul", position, pitch))
         return offset, exists
 
@@ -296,9 +345,10 @@ class Elements:
         offset, exists = self.locate(subscripts)
 
         def part(number: int) -> Node:
+            if tensor.wide_parts:
+                return self.tracer.wide.narrowed(self.wide_sum(offset, number, exists))
             if tensor.buffer:
-                loaded = load_node(LoadInfo(tensor.buffer, self.volatile), compute("add", offset, number), exists)
-                return convert(loaded, tensor.dtype)
+                return convert(self.load(compute("add", offset, number), exists), tensor.dtype)
             if tensor.by_value:
                 passed = "float64" if tensor.dtype.startswith("float") else "int64"
                 scalar = new_node("scalar", (), passed, (tensor.slot, number))
@@ -316,13 +366,16 @@ class Elements:
         tensor = self.tensor
         if tensor.narrow and tensor.buffer and value.re.low >= -(2**31) and value.re.high < 2**31:
             tensor.buffer.dtype = "int8" if value.re.magnitude < 2**7 else "int32"
-        self.write(subscripts, value, TRUE, store_node)
+        self.write(subscripts, value, TRUE, "set")
         if tensor.export:
             Elements(self.tracer, tensor.export)[subscripts] = value
 
     def add_at(self, subscripts: Any, value: Any, when: Value | bool = True, op: str = "sum") -> None:
         self.tensor.updated = True
-        self.write(subscripts, value, mask_of(when), lambda *args: update_node(op, *args))
+        self.write(subscripts, value, mask_of(when), op, in_order=op == "set" and bool(self.tracer.open))
+
+    def set_at(self, subscripts: Any, value: Any, when: Value | bool = True) -> None:
+        self.add_at(subscripts, value, when, "set")
 
     def min_at(self, subscripts: Any, value: Any, when: Value | bool = True) -> None:
         self.add_at(subscripts, value, when, "min")
@@ -330,15 +383,30 @@ class Elements:
     def max_at(self, subscripts: Any, value: Any, when: Value | bool = True) -> None:
         self.add_at(subscripts, value, when, "max")
 
-    def write(self, subscripts: Any, value: Any, mask: Node, effect: Callable[..., Node]) -> None:
-        tensor = self.tensor
-        if tensor.given or not tensor.buffer:
+    def write(self, subscripts: Any, value: Any, mask: Node, op: str, in_order: bool = False) -> None:
+        tensor, tracer = self.tensor, self.tracer
+        if tensor.given or not tensor.buffer or mask is FALSE:
             return
         offset, exists = self.locate(subscripts)
-        number = as_value(value, tensor.dtype)
+        number, mask = as_value(value, tensor.dtype), conjoin(tracer.running, mask, exists)
         for part, node in enumerate([number.re, number.imag.re][: tensor.parts]):
-            single = effect(tensor.buffer, compute("add", offset, part), node, conjoin(mask, exists))
-            self.tracer.effects.append(self.tracer.over_open_loops(single))
+            for combine, place, term in (
+                self.wide_writes(op, offset, part, node) if tensor.wide_parts else [(op, part, node)]
+            ):
+                arguments = tensor.buffer, compute("add", offset, place), term, mask
+                effect = tracer.over_open_loops(
+                    store_node(*arguments) if combine == "set" else update_node(combine, *arguments)
+                )
+                tracer.effects.append(with_detail(effect, ordered=True) if in_order else effect)
+
+    def wide_writes(self, op: str, offset: Node, part: int, value: Node) -> list[tuple[str, int, Node]]:
+        """How each double of a running sum is changed, where it lies in its element, and by what."""
+        count, terms = self.tensor.wide_parts, self.tracer.wide.widened(value)
+        if op == "sum" and count == 2 and self.tracer.open:  # its steps may meet
+            return [("compensated", 2 * part, value)]
+        if op == "sum" and count == 2:
+            op, terms = "set", wide_add(self.earlier.wide_sum(offset, part, TRUE), terms)
+        return [(op, part * count + place, term) for place, term in enumerate(terms)]
 
 
 def dense_tensor(slot: str, dtype: str, stored: str, parts: int, shape: tuple[int, ...]) -> Tensor:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..graph.arithmetic import compute, convert
-from ..graph.nodes import Node, absent, constant
+from ..graph.nodes import INT_HIGH, Node, absent, constant, is_known, size_node
 
 inf, nan = math.inf, math.nan
 ON_COMPLEX_VALUES: dict[str, Callable[..., Value]] = {}  # complex_math.py builds on this file, and fills it in
@@ -177,6 +177,15 @@ def reflected(position: Value, extent: Value) -> Value:
     return where(extent > 0, last - abs(last - distance), 0)
 
 
+def integer_root(value: Value) -> Value:
+    """A double's root is off by one at most."""
+    if is_known(value.re):
+        return Value(size_node(("isqrt", value.re), math.isqrt(max(value.re.low, 0))))
+    square = maximum(value, 0)
+    root = minimum(as_value(sqrt(as_value(square, "float64")), "int64"), math.isqrt(INT_HIGH))
+    return where(root * root > square, root - 1, where(square - root * root > 2 * root, root + 1, root))
+
+
 def operation(op: str) -> Callable[..., Value]:
     return lambda *operands: operate(op, *operands)
 
@@ -207,6 +216,7 @@ floor = operation("floor")
 hypot = operation("hypot")
 isfinite = operation("isfinite")
 isnan = operation("isnan")
+isqrt = operation("isqrt")
 lgamma = operation("lgamma")
 log = operation("log")
 log10 = operation("log10")
@@ -241,6 +251,7 @@ DERIVED_OPERATIONS: dict[str, Callable[..., Value]] = {
     "conj": lambda x: x,
     "isfinite": lambda x: abs(x) < inf,
     "isnan": lambda x: x != x,
+    "isqrt": integer_root,
     "reflect": reflected,
     "relu": lambda x: maximum(x, 0),
     "sign": lambda x: clip(x, -1, 1) if x.re.dtype == "int64" else where(abs(x) > 0, copysign(1, x), x),

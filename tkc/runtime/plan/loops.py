@@ -1,0 +1,80 @@
+"""Plans a traced program: its runs of nests through the passes, and each loop as a `Repeat` around its body's steps.
+
+    for t: y = f(x); x = y          ->  repeat for each t: a launch of f, and then x and y swap their memory
+
+The body is planned once, and its launches take the counter as a parameter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from ..graph.nodes import Buffer, Nest, graph_nodes
+from ..schedule.launches import Repeat, Step, Turns
+from ..schedule.steps import StepList, TracedNest, invariant_steps
+from ..trace.loops import Traced, TracedLoop
+from .pipeline import plan_program
+
+
+def plan_traced(steps: StepList, program: Sequence[Traced]) -> None:
+    for _, items in groupby(program, key=type):
+        run = list(items)
+        plan_nests(steps, [item for item in run if isinstance(item, TracedNest)])
+        for loop in (item for item in run if isinstance(item, TracedLoop)):
+            plan_loop(steps, loop)
+
+
+def plan_nests(steps: StepList, nests: Sequence[TracedNest]) -> None:
+    """Passes share values between neighbouring nests, so one that overwrites what has been read is planned alone."""
+    read: set[Buffer] = set()
+    waiting: list[TracedNest] = []
+    for traced in nests:
+        own = {node.buffer for node in graph_nodes(traced.nest.effects) if node.op == "load"}
+        written = {effect.buffer for effect in traced.nest.effects}
+        if written & read or (written & own and not is_scan(traced.nest)):
+            plan_program(steps, waiting)
+            plan_program(steps, [traced])
+            steps.computed.clear()
+            read, waiting = set(), []
+        else:
+            read |= own
+            waiting.append(traced)
+    plan_program(steps, waiting)
+
+
+def is_scan(nest: Nest) -> bool:
+    return any(axis.kind == "scan" for axis in nest.effects[0].axes)
+
+
+def plan_loop(steps: StepList, loop: TracedLoop) -> None:
+    outside = steps.steps
+    steps.depth += 1
+    test, body = planned(steps, loop.test), planned(steps, loop.body)
+    steps.depth -= 1
+    states = tuple(dict.fromkeys(buffer for pair in loop.carries for buffer in pair))
+    once: list[Step] = []
+    if not loop.flag and loop.start.high < loop.stop.low:  # it is sure to have a step
+        once, body = invariant_steps(body, loop.counter, states)
+    turns = Turns(loop.start, loop.stop, loop.backwards, states, rotation_of(loop.carries), loop.flag, len(test))
+    steps.steps = [*outside, *once, Repeat(loop.counter, [*test, *body], f"each step of {loop.name}", turns)]
+
+
+def planned(steps: StepList, program: Sequence[Traced]) -> list[Step]:
+    """What was stored before may be out of date in a later step, and what a step stores may be after the loop."""
+    steps.steps = []
+    steps.computed.clear()
+    plan_traced(steps, program)
+    steps.computed.clear()
+    return steps.steps
+
+
+def rotation_of(carries: Sequence[tuple[Buffer, Buffer]]) -> dict[Buffer, Buffer]:
+    """Each entry takes the memory of its exit. An exit that is no entry takes the memory that this leaves over."""
+    rotation = {entry: exit_ for entry, exit_ in carries if entry is not exit_}
+    takers = {exit_: entry for entry, exit_ in rotation.items()}
+    for free in [exit_ for exit_ in takers if exit_ not in rotation]:
+        rotation[free] = free
+        while rotation[free] in takers:
+            rotation[free] = takers[rotation[free]]
+    return rotation
