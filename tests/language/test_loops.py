@@ -158,8 +158,23 @@ def held(plan):
 
 def test_the_value_holds_two_states_and_the_gradient_two_roots():
     plans, state = planned(CASES["relax_backwards"].spec, N=512, M=512, T=10_000), 4 * 512 * 512
-    assert plans.value.workspace <= 2 * state
+    assert held(plans.value) == 2 * state
     assert 150 * state < held(plans.saving) + held(plans.gradients) <= 212 * state
+
+
+def test_a_state_that_reads_only_its_own_entry_is_overwritten():
+    text = "(x: real[N], T: int) -> y:; y[i] = x[i]; for t in 0:T:;> y[i] = sin(y[i]) + x[i]"
+    assert planned(spec_of(text), N=1000, T=5).value.workspace == 0
+
+
+def test_deeply_nested_loops():
+    loops = (">" * level + f"for t{level} in 0:{1 + level // 8}:" for level in range(10))
+    kernel = tkc.load(spec_of(f"(c: real) -> y:; y = c; {';'.join(loops)};{'>' * 10} y = y * y + c")).f
+    y, slope = 0.3, 1
+    for _ in range(4):
+        y, slope = y * y + 0.3, 2 * y * slope + 1
+    value, gradients = kernel.value_and_grad(0.3)
+    assert (value, gradients.c) == pytest.approx((y, slope))
 
 
 @pytest.mark.parametrize(

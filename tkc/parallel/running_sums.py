@@ -9,14 +9,14 @@ for a wide copy of the whole array in every step. This changes only rounding.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from itertools import product
 
 from tkc.ir import build
 from tkc.ir.counters import longest
 from tkc.ir.footprints import covers, entries, is_injective, stride_along
-from tkc.ir.nodes import Apply, Array, Carry, Expr, For, Read, Scan, Select, Step, Update, leaves, loops_in
+from tkc.ir.nodes import Apply, Array, Carry, Counter, Expr, For, Read, Scan, Select, Step, Update, leaves, loops_in
 from tkc.ir.types import BOOL
 from tkc.ir.walk import arrays_in, dependents, nodes, reachable, sources
 
@@ -31,7 +31,7 @@ class _Role(Enum):
 
 def wide_arrays(steps: Sequence[Step], storage: Mapping[Array, Array]) -> dict[Array, Expr]:
     """Each by its last version, with the most terms that an entry may take. Arrays that swap memory are alike."""
-    found: dict[Array, Expr] = {}
+    found: dict[Array, dict[Expr, None]] = {}  # the loops over which each adds up
     partners: dict[Array, set[Array]] = {}
     for carry in (carry for loop in loops_in(steps) for carry in loop.carries):
         pair = {storage.get(array, array) for array in (carry.entry, carry.exit)}
@@ -41,27 +41,44 @@ def wide_arrays(steps: Sequence[Step], storage: Mapping[Array, Array]) -> dict[A
         one for one in leaves(steps) if isinstance(one, Scan) or (isinstance(one, Update) and one.op in ("min", "max"))
     )
     plain = {storage.get(one.array, one.array) for one in others}
-    for array, terms in _sums(steps):
+    for array, counters in _sums(steps):
         group = list(reachable([storage.get(array, array)], lambda one: partners.get(one, ())))
         for member in group if plain.isdisjoint(group) else ():
-            found[member] = build.apply("max", found.get(member, terms), terms)
-    return found
+            found.setdefault(member, {}).update(dict.fromkeys(counters))
+    return {array: _terms(counters) for array, counters in found.items()}
 
 
-def _sums(steps: Sequence[Step]) -> Iterator[tuple[Array, Expr]]:
+def _terms(counters: Collection[Expr]) -> Expr:
+    ranges = [longest(one.start, one.stop) for one in counters if isinstance(one, Counter)]
+    return (
+        _COUNTLESS
+        if _COUNTLESS in counters
+        else entries([build.apply("max", one, 1) for one in ranges] if ranges[1:] else ranges)
+    )
+
+
+def _chunks_in(loop: For) -> list[Counter]:
+    """The counters of inner loops, of whose ranges each step of this one runs a part."""
+    partial = (
+        one for one in loops_in(loop.body) if one.stop is not one.counter.stop or one.start is not one.counter.start
+    )
+    return [one.counter for one in partial if loop.counter in nodes(one.start)]
+
+
+def _sums(steps: Sequence[Step]) -> Iterator[tuple[Array, Sequence[Expr]]]:
     for loop in loops_in(steps):
         for update in loop.body:
             is_float_sum = isinstance(update, Update) and update.op == "sum" and update.array.type.is_float
             if is_float_sum and isinstance(update, Update) and not is_injective(update) and not covers(update):
-                yield update.array, _COUNTLESS
+                yield update.array, [_COUNTLESS]
         made_from = sources([loop])
         for carry in (carry for carry in loop.carries if carry.entry.type.is_float):
             roles = _Roles(loop, carry, dependents([carry.entry], made_from)).of_arrays
             if _Role.SUM in roles.get(carry.exit, ()):
                 family = set(reachable([carry.exit], lambda array: filter(roles.get, made_from[array])))  # noqa: B023
                 around = (one for one in loops_in([loop]) if any(other.entry in family for other in one.carries))
-                terms = entries([longest(one.start, one.stop) for one in around])
-                yield from ((array, terms) for array in made_from if array in family)
+                counters = [one.counter for one in around if not _chunks_in(one)]
+                yield from ((array, counters) for array in made_from if array in family)
 
 
 class _Roles:
@@ -69,11 +86,7 @@ class _Roles:
 
     def __init__(self, loop: For, carry: Carry, dependent: set[Array]) -> None:
         self.dependent, self.of_arrays = dependent, {carry.entry: {_Role.ENTRY}}
-        # The steps of a chunk differ from those of every other chunk.
-        chunks = (
-            one for one in loops_in(loop.body) if one.stop is not one.counter.stop and loop.counter in nodes(one.stop)
-        )
-        self.counters = [loop.counter, *(one.counter for one in chunks)]
+        self.counters = [loop.counter, *_chunks_in(loop)]
         count = 0
         while count < (count := sum(map(len, self.of_arrays.values()))):
             self.visit(loop, carry)

@@ -47,6 +47,10 @@ kernel network(w: real[H, H], u: real[T, H]) -> h:
 kernel short_rows(x: real[B, N]) -> y:
     total[r] = logsumexp[n](x[r, n])
     y[r, n] = x[r, n] - total[r]
+kernel iterated(x: real[N]) -> y:
+    y[i] = x[i]
+    for t in 0:3:
+        y[i] = sin(y[i]) + x[i]
 kernel bordered(x: real[N]) -> y:
     y[i] = x[pad(i - 1)] * x[pad(i + 1)] where i in 0:N
 """
@@ -57,6 +61,7 @@ def normal(*shape):
 
 
 MORE_CALLS = {
+    "iterated": ("iterated", normal(19)),
     "triangle": ("triangle", normal(19, 19), normal(19, 17)),
     "picked": ("picked", normal(21, 30).T, np.arange(50) % 30),
     "two_rows": ("few_rows", normal(2), normal(100), np.arange(100) % 2),

@@ -78,3 +78,13 @@ def rotation_of(carries: Sequence[tuple[Buffer, Buffer]]) -> dict[Buffer, Buffer
         while rotation[free] in takers:
             rotation[free] = takers[rotation[free]]
     return rotation
+
+
+def first_holder(buffer: Buffer, program: Sequence[Traced]) -> Buffer:
+    """The buffer whose memory this one has in the end, so that a swapped output needs no copy. It is not adrift."""
+    for loop in (item for item in reversed(program) if isinstance(item, TracedLoop)):
+        rotation, cycle = rotation_of(loop.carries), [buffer]
+        while (following := rotation.get(cycle[-1], buffer)) is not buffer:
+            cycle.append(following)
+        buffer = cycle[(loop.stop.low - loop.start.low) % len(cycle)]
+    return buffer

@@ -108,6 +108,7 @@ PASSES = (
     # Once for the whole program.
     Pass("program", "trace", "runs the kernel's nests on symbols, and drops the unwanted ones", is_optional=False),
     Pass("program", "copy_transposed", "copies a transposed argument that several loops read across"),
+    Pass("program", "in_place", "writes a loop's new state over the old one, in place of a swap"),
     Pass("program", "elide_copies", "computes a temporary in the output that it is copied to"),
     # Once for each nest of the program. `simplify` is skipped for nests with little work.
     Pass("resolve", "top_k", "turns rank= into passes that keep sorted lists", with_ranks_resolved, is_optional=False),

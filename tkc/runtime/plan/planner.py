@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import time
+from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import takewhile
 
 from ..graph.nodes import Buffer, graph_nodes
 from ..interface import Layout, Plan, Request
 from ..passes.copy_elision import without_copies
+from ..passes.in_place import written_in_place
 from ..passes.store.copy_transposed import is_transposed, often_read_transposed
 from ..process_state import planning_context
 from ..schedule.steps import StepList, TracedNest
@@ -18,7 +20,7 @@ from ..trace.loops import live_part, nests_in
 from ..trace.recorder import Recorder
 from ..trace.tracer import COMPLEX_TYPES, Tensor, dense_tensor
 from .launcher import Launcher
-from .loops import plan_traced
+from .loops import first_holder, plan_traced
 from .pipeline import PASSES, plan_nest
 
 COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
@@ -56,6 +58,7 @@ class Planner(Recorder):
         self.target, self.copied = target, copied
         self.sizes, self.layouts, self.wanted = dict(request.sizes), dict(request.inputs), dict(request.outputs)
         self.tensors: dict[str, Tensor] = {}
+        self.overwritten: list[str] = []  # the loops in which a state is written in place
 
     def input(self, slot: str, type_name: str, *extents: int) -> Tensor:
         """An argument, or a cotangent or tangent, which is zero if it was not given."""
@@ -102,12 +105,26 @@ class Planner(Recorder):
         least_step = tuning.least_folded_coupled_step if is_coupled else tuning.least_folded_step
         return step >= least_step or history * itemsize >= tuning.most_unfolded_bytes
 
+    def with_fewer_swaps(self, loop: str, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        uses = Counter(tensor for pair in pairs for tensor in pair)
+        for place, (entry, exit_) in enumerate(pairs if self.target.switches.allows("in_place") else ()):
+            is_alone = uses[entry] == uses[exit_] == 1
+            if (
+                is_alone
+                and entry.buffer
+                and exit_.buffer
+                and (body := written_in_place(self.program, entry.buffer, exit_.buffer))
+            ):
+                self.program, pairs[place] = body, (entry, entry)
+                self.overwritten.append(loop)
+        return pairs
+
     def keep(self, slot: str, type_name: str, state: Tensor) -> Tensor:
         """Gives a state its slot once it has its last value. It is read from there, if the call was given that."""
         tensor = self.array(slot, type_name, *state.shape[self.request.batch is not None :])
         if tensor.given:
             return tensor
-        if state.wide_parts or state.is_swapped:
+        if state.wide_parts or state.is_adrift:
             self.copy(state, tensor)
         else:
             self.tensors[slot], state.export, state.updated = state, tensor.export, True
@@ -130,10 +147,10 @@ class Planner(Recorder):
         program = live_part(self.program, set(buffers))
         last_run = len(program) - len(list(takewhile(lambda item: isinstance(item, TracedNest), reversed(program))))
         nests = list(nests_in(program[last_run:]))
-        given = {
-            tensor.buffer for tensor in (*self.tensors.values(), *self.states) if tensor.given or tensor.is_swapped
-        }
+        given = {tensor.buffer for tensor in (*self.tensors.values(), *self.states) if tensor.given or tensor.is_adrift}
         steps = StepList(self.target, plan_nest)
+        for loop in self.overwritten:
+            steps.record("in_place", loop)
         if self.copied:
             steps.record("copy_transposed", self.request.kernel)
         if steps.allows("elide_copies") and (elided := without_copies(nests, buffers, given))[1] != buffers:
@@ -151,6 +168,7 @@ class Planner(Recorder):
                     )
         inputs = [self.tensors.get(slot) for slot in self.layouts]
         faults = self.faults if checks and not self.request.poison else None
+        buffers = [first_holder(buffer, program) for buffer in buffers]
         launcher = Launcher(self.request.kernel, self.target, steps.finished(), inputs, buffers, faults)
         self.check_allocation(launcher.workspace)
         formats = tuple(map(described_output, outputs))

@@ -20,6 +20,7 @@ class Recorder:
     def __init__(self, request: Request) -> None:
         self.request, self.faults = request, Faults()
         self.program: list[Traced] = []  # of the innermost loop
+        self.outermost = self.program
         self.active: Tensor | None = None  # with a batch, the examples whose `while` has not ended
         self.states: list[Tensor] = []
         self.open_tests: list[Callable[[], None]] = []
@@ -85,14 +86,19 @@ class Recorder:
         self.program = []
         self.open_tests += [end_test] if condition else []
         yield Value(size_node(counter, counter.low) if counter.low == counter.high else counter)
-        if self.active:
-            pairs = self.with_moves_copied(pairs)
-        for entry, exit_ in (pair for pair in pairs if pair[0] is not pair[1]):
-            entry.is_swapped = exit_.is_swapped = True
+        pairs = self.with_moves_copied(pairs) if self.active else self.with_fewer_swaps(name, pairs)
+        swapped = [tensor for pair in pairs if pair[0] is not pair[1] for tensor in pair]
+        if condition or outside is not self.outermost or any(tensor.is_adrift for tensor in swapped):
+            for tensor in swapped:
+                tensor.is_adrift = True
         buffers = [(entry.buffer, exit_.buffer) for entry, exit_ in pairs if entry.buffer and exit_.buffer]
         buffers += [(self.active.buffer,) * 2] if self.active and self.active.buffer else []  # type: ignore[list-item]
         outside.append(TracedLoop(name, counter, first, last, backwards, buffers, self.program, test, flag))
         self.program, self.active = outside, outer_active
+
+    def with_fewer_swaps(self, loop: str, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        """A planner may rewrite the body, so that a step leaves a state where it found it."""
+        return pairs
 
     def test(self) -> None:
         """Ends the innermost loop's test."""

@@ -69,7 +69,7 @@ class Tensor:
     narrow: bool = False  # holds winners, which are kept in fewer bits where they fit
     export: Tensor | None = None  # the output, where that has another dtype
     wide_parts: int = 0  # of a running sum: the doubles that hold each number, as `graph/wide_sums.py` has them
-    is_swapped: bool = False  # a loop changes where it lies
+    is_adrift: bool = False  # loops swap it so often that only a launch can tell where it ends up
 
 
 class Faults:
