@@ -73,6 +73,7 @@ MORE_CALLS = {
 }
 FIRES_IN = {  # a call with tiny thresholds, and a device
     "copy_transposed": ("layernorm_transposed", "cpu"),
+    "in_place": ("iterated", "cuda"),
     "elide_copies": ("running_sum", "cuda"),
     "ranges_to_filters": ("triangle", "cuda"),
     "fix_small_sizes": ("gauss", "cuda"),
