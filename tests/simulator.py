@@ -314,14 +314,14 @@ class Simulation:
         return found
 
 
-def simulate(routine, blocks, arguments, regions=None):
+def simulate(routine, blocks, arguments, regions=None, kind=Simulation):
     """Runs a launch. Pointers are host addresses; `regions` lists the (address, bytes) that may be touched."""
     assert len(arguments) == len(routine.parameters), f"{routine.name} takes {len(routine.parameters)} arguments"
     assert 0 < routine.threads <= 1024 and 0 <= blocks < 2**31, "no GPU takes this launch"
     history, group = History("global"), max(1, THREADS_AT_ONCE // routine.threads)
     with np.errstate(all="ignore"):
         for first in range(0, blocks, group):
-            simulation = Simulation(routine, range(first, min(first + group, blocks)), arguments, regions, history)
+            simulation = kind(routine, range(first, min(first + group, blocks)), arguments, regions, history)
             simulation.run(routine.body)
             simulation.shared_history.check(routine.threads)
     history.check(routine.threads)

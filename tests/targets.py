@@ -4,7 +4,8 @@ import ctypes
 import math
 from dataclasses import replace
 
-from tests.simulator import check_ptx, simulate
+from tests.simulated_tensor_cores import TensorCoreSimulation, half_gemm
+from tests.simulator import Simulation, check_ptx, simulate
 from tkc.runtime.cpu.blas import cpu_gemm
 from tkc.runtime.cuda.device import GpuProperties
 from tkc.runtime.cuda.target import CudaTarget
@@ -49,6 +50,8 @@ TINY_THRESHOLDS = dict(  # noqa: C408
     stage_depths=(3,),
     least_staged_accumulators=1,
     least_record_bytes=0,
+    least_half_product=(2, 0),
+    shortest_piece=1,
     least_prefetched_bytes=0,
 )
 
@@ -83,7 +86,7 @@ class SimulatedGpu(CudaTarget):
     """Runs a GPU's plans on host memory, within `regions`. With `compiles`, each routine also becomes checked PTX."""
 
     def __init__(self, routines, regions, compiles=False):
-        super().__init__(CUDA_TUNING, Switches.from_environment(), GpuProperties(4, (9, 0)))
+        super().__init__(CUDA_TUNING, Switches.from_environment(), GpuProperties(4, (9, 0), 227 * 1024))
         self.routines, self.regions, self.compiles = routines, regions, compiles
 
     def load_routine(self, key, make, blocks):
@@ -92,10 +95,14 @@ class SimulatedGpu(CudaTarget):
             if self.compiles:
                 check_ptx(routine, self.ptx(routine))
         routine = self.routines[key]
-        return lambda stream, *arguments: simulate(routine, blocks, arguments, self.regions)
+        kind = TensorCoreSimulation if routine.shared_bytes else Simulation
+        return lambda stream, *arguments: simulate(routine, blocks, arguments, self.regions, kind)
 
     def read(self, address, count, stream):
         return (ctypes.c_int64 * count).from_address(address)[:]
 
     def gemm(self, place, *arguments):
         cpu_gemm(*arguments)
+
+    def half_gemm(self, place, *arguments):
+        half_gemm(*arguments)

@@ -24,7 +24,7 @@ from tkc.runtime.schedule.target import Target
 from tkc.runtime.trace.loops import live_part, nests_in
 from tkc.runtime.tuning import CUDA_TUNING
 
-H100 = GpuProperties(multiprocessors=132, capability=(9, 0))
+H100 = GpuProperties(multiprocessors=132, capability=(9, 0), shared_bytes=227 * 1024)
 
 
 class Call(NamedTuple):

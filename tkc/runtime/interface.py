@@ -106,6 +106,7 @@ class Request(NamedTuple):
     deterministic: bool = False
     poison: bool = False  # after a bad subscript fill the outputs with NaN or -1, and neither wait nor raise
     batch: int | None = None  # every input and output has a leading axis of this extent
+    half_dtype: str = ""  # to which the factors of a sum of products may be rounded
 
 
 class FiredPass(NamedTuple):

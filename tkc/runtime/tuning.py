@@ -10,6 +10,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+Tile = tuple[int, int, int, int]
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Tuning:
@@ -94,6 +96,25 @@ class Tuning:
     blas_paneled_sum: int = 256  # terms, from which a product that is too large to store goes to BLAS in panels
     blas_longest_sum: int = 8192  # real terms in one call, unless the promised accuracy allows fewer
     blas_busy_outputs: int = 2**21  # fewer leave a GPU idle unless the sum is cut too
+
+    # tensor_cores. A tile is its rows, its columns, the slots of its pipeline, and the blocks on a multiprocessor
+    least_half_product: tuple[int, int] = (8, 2**22)  # its shortest side, and its terms in all
+    least_split_product: tuple[int, int] = (64, 2**32)
+    least_used_share: float = 1 / 16  # of a product or a stored operand, below which a band is left to other passes
+    tensor_panel_bytes: int = 2**27  # of a stored operand
+    most_stored_pairs: int = 2**22  # of an operand that a chain could compute in registers
+    shortest_stream: int = 8  # of a chain
+    deepest_resident: int = 256  # terms of a score whose left operand stays in shared memory
+    shortest_piece: int = 8  # steps of a sum that is cut to fill the device
+    fallback_partials: int = 2**20  # partial results that a fallback may have room for
+    product_tiles: tuple[Tile, ...] = (
+        *((128, 256, 4, 1), (256, 128, 4, 1), (128, 128, 3, 2), (128, 128, 4, 1)),
+        *((128, 64, 4, 2), (128, 64, 4, 1), (64, 64, 4, 2), (64, 32, 4, 1)),
+    )
+    chain_tiles: tuple[Tile, ...] = (  # the best first
+        *((128, 128, 2, 2), (128, 64, 3, 2), (64, 64, 3, 3), (128, 128, 3, 1), (128, 64, 3, 1)),
+        *((128, 32, 3, 1), (64, 64, 2, 1), (64, 32, 2, 1)),
+    )
 
     # scatter, filtered_sums
     filtered_sums_launches: float = 0.1

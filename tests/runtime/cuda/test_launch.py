@@ -63,7 +63,7 @@ from tests.targets import SimulatedGpu
 
 def properties(device):
     print("asked", device)
-    return {"multiProcessorCount": 4, "major": 9, "minor": 0}
+    return {"multiProcessorCount": 4, "major": 9, "minor": 0, "sharedMemPerBlockOptin": 227 * 1024}
 
 sys.modules["cupy"], fake_cupy.cuda.runtime.getDeviceProperties = fake_cupy, properties
 ops = tkc.load("kernel total(x: real[N]) -> s:\n    s = sum[i](x[i])\n", order=0)
@@ -108,7 +108,12 @@ def test_each_context_loads_the_routine_once(monkeypatch, tmp_path, request):
     driver = OldDriver()
     runtime = SimpleNamespace(getDevice=lambda: 0, setDevice=lambda device: setattr(driver, "context", 1))
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(driver=driver, runtime=runtime)))
-    runtime.getDeviceProperties = lambda device: {"multiProcessorCount": 132, "major": 9, "minor": 0}
+    runtime.getDeviceProperties = lambda device: {
+        "multiProcessorCount": 132,
+        "major": 9,
+        "minor": 0,
+        "sharedMemPerBlockOptin": 227 * 1024,
+    }
     device_properties.cache_clear()
     request.addfinalizer(device_properties.cache_clear)
     monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path))

@@ -17,6 +17,7 @@ from tests.language.test_random_programs import COUNT, FIRST_SEED, Oracle, check
 from tests.layers import random_layers
 from tests.programs import random_program
 from tests.project.test_workloads import SIZES, WORKLOADS
+from tests.runtime.cuda.tensor_cores.test_switches import CASES as TENSOR_CORE_CASES
 from tests.targets import SimulatedGpu, adjusted
 from tkc.commands import dry_run
 from tkc.ir.interpreter import run_kernel
@@ -32,7 +33,7 @@ from tkc.runtime.plan.pipeline import PASSES
 from tkc.runtime.tuning import CPU_TUNING
 from tkc.syntax import read_spec
 
-OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional))
+OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional and one.name not in TENSOR_CORE_CASES))
 MORE_KERNELS = """
 kernel triangle(a: real[N, N], b: real[N, K]) -> y:
     y[i, k] = sum[j in 0:i + 1](a[i, j] * b[j, k])
@@ -194,12 +195,17 @@ def some_passes(seed):
     return rng.sample(OPTIONAL, rng.randrange(2, len(OPTIONAL) // 2))
 
 
-@pytest.mark.parametrize("case", [*SIZES, *MORE_CALLS])
+def slow_if(name, slow):
+    """Without its pass, the simulator walks thousands of terms in one thread."""
+    return pytest.param(name, marks=[pytest.mark.heavy] if name == slow else [])
+
+
+@pytest.mark.parametrize("case", [slow_if(case, "long_terms") for case in [*SIZES, *MORE_CALLS]])
 def test_workload_without_any_pass(tuned, monkeypatch, case):
     check_case(tuned, monkeypatch, case, ["all"])
 
 
-@pytest.mark.parametrize("name", OPTIONAL)
+@pytest.mark.parametrize("name", [slow_if(name, "split_ordered_sums") for name in OPTIONAL])
 def test_workload_without_one_pass(tuned, monkeypatch, name):
     for case in [*SIZES, *MORE_CALLS] if COUNT else FIRES_IN[name][:1]:
         check_case(tuned, monkeypatch, case, [name])

@@ -134,6 +134,12 @@ class Binding:
             return "float32"
         return found.pop()
 
+    def half_dtype(self) -> str:
+        """The call's precision, if that is a half and no array is held in more."""
+        arrays = (operand for name, operand in self.operands.items() if self.declaration.arguments[name].extents)
+        dtypes = {self.storage, *(operand.dtype for operand in arrays if operand.dtype in REAL_DTYPES)}
+        return self.storage if dtypes in ({"float16"}, {"bfloat16"}) else ""
+
     def dtype_of(self, name: str) -> str:
         """The dtype of a result, or of the gradient of an argument."""
         declaration = self.declaration
@@ -247,4 +253,5 @@ class BoundTask:
             deterministic=task.settings.deterministic,
             poison=definition.checked and (poison or not task.settings.check),
             batch=self.batch,
+            half_dtype=self.binding.half_dtype(),
         )

@@ -21,6 +21,9 @@ CUBLAS_OPERATIONS = {"N": 0, "T": 1, "C": 2}
 # In the default mode, 0, a variable of the environment switches TF32 on. The pedantic mode, 2, forbids it, but would
 # also keep double precision from the tensor cores, where it loses nothing.
 CUBLAS_MATH_MODES = {"float32": 2, "complex64": 2, "float64": 0, "complex128": 0}
+CUBLAS_MATH_MODES |= dict.fromkeys(("float16", "bfloat16"), 16)  # the pieces of a sum are added in single precision
+CUDA_DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
+CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT = 68, -1
 
 CublasPlace = tuple[int, int, int]  # a stream, and the address and bytes of a workspace
 IDLE_CUBLAS_HANDLES: dict[int, list[ctypes.c_void_p]] = {}  # by device
@@ -84,6 +87,24 @@ def cuda_gemm(
     else:
         operands = a, lda, stride_a, b, ldb, stride_b, kept, c, ldc, stride_c
         call_cublas(place, dtype, name + "StridedBatched", "iiiiippilpilppili", *head, *operands, batch)
+
+
+def cuda_half_gemm(
+    place: CublasPlace, dtypes: tuple[str, str], transa: str, transb: str, m: int, n: int, k: int,
+    a: int, lda: int, stride_a: int, b: int, ldb: int, stride_b: int,
+    beta: float, c: int, ldc: int, stride_c: int, batch: int,
+) -> None:  # fmt: skip
+    """As `cuda_gemm`, for the dtypes of the factors and of the result. The sum is kept in single precision."""
+    check_blas_sizes(m, n, k, lda, ldb, ldc, batch)
+    (half, result), kept = (CUDA_DATA_TYPES[dtype] for dtype in dtypes), blas_scalar("float32", beta)
+    head = CUBLAS_OPERATIONS[transa], CUBLAS_OPERATIONS[transb], m, n, k, blas_scalar("float32", 1)
+    tail = CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT
+    if batch == 1:
+        operands = a, half, lda, b, half, ldb, kept, c, result, ldc
+        call_cublas(place, dtypes[0], "cublasGemmEx", "iiiiippiipiippiiii", *head, *operands, *tail)
+    else:
+        batched = a, half, lda, stride_a, b, half, ldb, stride_b, kept, c, result, ldc, stride_c, batch
+        call_cublas(place, dtypes[0], "cublasGemmStridedBatchedEx", "iiiiippiilpiilppiiliii", *head, *batched, *tail)
 
 
 def cublas_workspace_bytes(result_bytes: int) -> int:

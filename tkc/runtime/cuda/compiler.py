@@ -38,7 +38,11 @@ def nvvm_text(routine: Routine, cc: tuple[int, int]) -> str:
     from cuda.bindings import nvvm
 
     name = "tkc_" + re.sub(r"[^A-Za-z0-9]+", "_", routine.name)  # what profilers show
-    return CudaEmitter(routine, cc).module(NVVM_DATA_LAYOUT, nvvm.ir_version(), name)
+    from .tensor_cores.emitter import TensorCoreEmitter
+
+    return (TensorCoreEmitter if routine.shared_bytes else CudaEmitter)(routine, cc).module(
+        NVVM_DATA_LAYOUT, nvvm.ir_version(), name
+    )
 
 
 def cuda_ptx(routine: Routine, cc: tuple[int, int]) -> str:
@@ -48,7 +52,7 @@ def cuda_ptx(routine: Routine, cc: tuple[int, int]) -> str:
 
     text = nvvm_text(routine, cc).encode()
     # With fma=0 every sum and product names its rounding, which also keeps ptxas from contracting them.
-    options = [f"-arch=compute_{cc[0]}{cc[1]}", "-opt=3", "-fma=0"]
+    options = [f"-arch=compute_{cc[0]}{cc[1]}{'a' if routine.uses_wgmma else ''}", "-opt=3", "-fma=0"]
     program = nvvm.create_program()
     try:
         nvvm.add_module_to_program(program, text, len(text), "")
@@ -74,7 +78,8 @@ def link_cubin(ptx: bytes, cc: tuple[int, int]) -> bytes:
     """Machine code, for a driver that is older than the PTX."""
     from cuda.bindings import nvjitlink
 
-    linker = nvjitlink.create(1, [f"-arch=sm_{cc[0]}{cc[1]}"])
+    suffix = "a" if re.search(rb"^\.target sm_\d+a", ptx, re.MULTILINE) else ""
+    linker = nvjitlink.create(1, [f"-arch=sm_{cc[0]}{cc[1]}{suffix}"])
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx + b"\0", len(ptx) + 1, "tkc.ptx")
         nvjitlink.complete(linker)

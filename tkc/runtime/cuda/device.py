@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 class GpuProperties(NamedTuple):
     multiprocessors: int
     capability: tuple[int, int]
+    shared_bytes: int  # that a block may ask for
 
 
 @functools.cache
@@ -16,7 +17,8 @@ def device_properties(ordinal: int) -> GpuProperties:
     import cupy
 
     properties = cupy.cuda.runtime.getDeviceProperties(ordinal)
-    return GpuProperties(properties["multiProcessorCount"], (properties["major"], properties["minor"]))
+    capability = properties["major"], properties["minor"]
+    return GpuProperties(properties["multiProcessorCount"], capability, properties["sharedMemPerBlockOptin"])
 
 
 def import_cupy() -> Any:

@@ -6,6 +6,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..cache import cached_bytes
 from ..llvm.emitter import argument_formats
@@ -40,19 +41,27 @@ def cuda_read(address: int, count: int, stream: int) -> tuple[int, ...]:
     return tuple(words)
 
 
+class Loaded(NamedTuple):
+    function: int
+    threads: int
+    shared_bytes: int
+    pack: Callable[..., None]
+
+
 class CudaRoutine:
     def __init__(self, key: str, make: Callable[[], Routine]) -> None:
         self.key, self.make = key, make
-        self.loaded: dict[int, tuple[int, int, Callable[..., None]]] = {}  # context: function, threads, packer
+        self.loaded: dict[int, Loaded] = {}  # by context
         self.load()
 
     def image(self, cc: tuple[int, int]) -> bytes:
         routine = self.make()
         if len(routine.parameters) > ARGUMENT_LIMIT:
             raise ValueError(f"{routine.name} needs more than the {ARGUMENT_LIMIT} arguments of a GPU launch")
-        return b"%d\n%s\n%s" % (routine.threads, argument_formats(routine), cuda_ptx(routine, cc).encode())
+        head = routine.threads, routine.shared_bytes, argument_formats(routine)
+        return b"%d\n%d\n%s\n%s" % (*head, cuda_ptx(routine, cc).encode())
 
-    def load(self) -> tuple[int, int, Callable[..., None]]:
+    def load(self) -> Loaded:
         """Loads the routine into the current context, for good: a captured graph may outlive this object."""
         import cupy
 
@@ -65,14 +74,19 @@ class CudaRoutine:
             if context not in self.loaded:
                 cc = device_properties(device).capability
                 identity = (self.key, cc, cuda_toolchain())
-                threads, formats, ptx = cached_bytes(("ptx", *identity), lambda: self.image(cc)).split(b"\n", 2)
+                image = cached_bytes(("ptx", *identity), lambda: self.image(cc))
+                threads, shared, formats, ptx = image.split(b"\n", 3)
                 try:
                     module = driver.moduleLoadData(ptx)
                 except driver.CUDADriverError:  # the PTX is newer than the driver
                     module = driver.moduleLoadData(cached_bytes(("cubin", *identity), lambda: link_cubin(ptx, cc)))
                 name = ptx.partition(b".entry ")[2].partition(b"(")[0].decode().strip()
                 function = driver.moduleGetFunction(module, name)
-                self.loaded[context] = function, int(threads), struct.Struct(formats).pack_into
+                if int(shared):
+                    driver.funcSetAttribute(
+                        function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, int(shared)
+                    )
+                self.loaded[context] = Loaded(function, int(threads), int(shared), struct.Struct(formats).pack_into)
         return self.loaded[context]
 
     def bind(self, blocks: int) -> Callable[..., None]:
@@ -84,10 +98,10 @@ class CudaRoutine:
         launch, context, loaded = cupy.cuda.driver.launchKernel, cupy.cuda.driver.ctxGetCurrent, self.loaded.get
 
         def run(stream: int, *arguments: float) -> None:
-            function, threads, pack = loaded(context()) or self.load()
+            function, threads, shared, pack = loaded(context()) or self.load()
             words, pointers = LAUNCH_ARGUMENTS.places
             pack(words, 0, *arguments)
-            launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, 0)
+            launch(function, blocks, 1, 1, threads, 1, 1, shared, stream, pointers, 0)
 
         return run if blocks > 0 else lambda *_: None
 

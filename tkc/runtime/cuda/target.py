@@ -8,16 +8,16 @@ from typing import Any
 from ..debug import Switches
 from ..graph.arithmetic import compute
 from ..graph.build import load_node
-from ..graph.nodes import ZERO, Axis, Buffer, LoadInfo, Nest, Node
+from ..graph.nodes import ZERO, Axis, Buffer, LoadInfo, Nest, Node, graph_nodes
 from ..loops.instructions import Routine
 from ..schedule.launches import Gemm, Launch, TiledNest
 from ..schedule.nest_stats import NestStats, trips
 from ..schedule.schedule import Schedule
 from ..schedule.steps import StepList
-from ..schedule.target import Run, Target
+from ..schedule.target import Run, Target, TensorCorePasses
 from ..schedule.tiling import Split
 from ..tuning import CUDA_TUNING, Tuning
-from .blas import cublas_workspace_bytes, cuda_gemm
+from .blas import cublas_workspace_bytes, cuda_gemm, cuda_half_gemm
 from .coalesce_stores import coalesced_stores
 from .compiler import cuda_ptx, nvvm_text
 from .costs import GPU_OPERATION_COSTS
@@ -41,7 +41,8 @@ class CudaTarget(Target):
 
     def __init__(self, tuning: Tuning, switches: Switches, properties: GpuProperties) -> None:
         super().__init__(tuning, switches)
-        self.processors, self.capability = properties
+        self.processors, self.capability, self.shared_bytes = properties
+        self.has_wgmma = self.capability == (9, 0)
 
     def stats(self, nest: Nest) -> NestStats:
         return NestStats(nest, self.operation_costs, roughly=True)
@@ -51,6 +52,15 @@ class CudaTarget(Target):
 
     def plan_parallel_scan(self, steps: StepList, scan: Nest, in_order: Nest) -> bool:
         return plan_linear_scan(steps, scan, in_order)
+
+    def tensor_cores(self, steps: StepList) -> TensorCorePasses | None:
+        """Splitting pays only where tensor cores are well over six times as fast as the rest, as on Hopper."""
+        if not (self.capability >= (8, 0) if steps.half_dtype else self.has_wgmma and steps.allows("split_products")):
+            return None
+        from .tensor_cores.dispatch import plan_on_tensor_cores, plan_with_operand_shared
+        from .tensor_cores.fusion import fused_program
+
+        return TensorCorePasses(fused_program, plan_with_operand_shared, plan_on_tensor_cores)
 
     def plain_schedule(self, stats: NestStats) -> Schedule:
         return plain_cuda_schedule(stats)
@@ -84,6 +94,10 @@ class CudaTarget(Target):
         from ..lower.nests import NestLowering
         from .lowering import CudaLowering
 
+        if any(node.op == "stage" and node.detail for node in graph_nodes(nest.effects)):
+            from .tensor_cores.lowering import TensorCoreLowering
+
+            return TensorCoreLowering(nest, parameters, CudaLowering).routine()
         return NestLowering(nest, parameters, CudaLowering).routine()
 
     def llvm_text(self, routine: Routine) -> str:
@@ -100,11 +114,14 @@ class CudaTarget(Target):
 
     def blas_workspace(self, step: Gemm) -> Buffer:
         m, n, _, batch = step.extents
-        size = cublas_workspace_bytes(m * n * batch * step.parts * step.c.buffer.itemsize)
+        size = cublas_workspace_bytes(m * n * batch * step.parts * max(step.c.buffer.itemsize, 4))
         return Buffer("cublas", "uint8", 0, size - 1)
 
     def gemm(self, place: tuple[int, int, int], *arguments: Any) -> None:
         cuda_gemm(place, *arguments)
+
+    def half_gemm(self, place: tuple[int, int, int], *arguments: Any) -> None:
+        cuda_half_gemm(place, *arguments)
 
     def read(self, address: int, count: int, stream: int) -> Sequence[int]:
         return cuda_read(address, count, stream)

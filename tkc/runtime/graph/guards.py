@@ -24,11 +24,14 @@ def only_where(node: Node, condition: Node) -> Node:
     if node.op == "load" and (is_wider or (not node.volatile and waits_needlessly(node, condition))):
         # Staying inside the array will do, and spares the load the condition's other axes and reads. One of what the
         # nest writes keeps the tests of its own axes, which hold it to the entries that are finished.
-        offset, buffer = node.offset, node.buffer
-        first, last = (size_node((buffer, end), getattr(buffer, end)) for end in ("first", "last"))
         own = [one for one in conditions_of(condition) if node.volatile and one.free <= node.free]
-        condition = conjoin(*own, compute("ge", offset, first), compute("le", offset, last))
+        condition = conjoin(*own, inside_array(node))
     return with_mask(node, conjoin(condition, node.mask))
+
+
+def inside_array(load: Node) -> Node:
+    first, last = (size_node((load.buffer, end), getattr(load.buffer, end)) for end in ("first", "last"))
+    return conjoin(compute("ge", load.offset, first), compute("le", load.offset, last))
 
 
 def waits_needlessly(load: Node, condition: Node) -> bool:

@@ -82,6 +82,7 @@ class BinderInfo(NamedTuple):
     ahead: Prefetch | None = None
     ranks: int = 0  # how many terms a `ranks` keeps
     stable: bool = False  # it is `ordered` only for a logsumexp, so another method would do if every pass used it
+    is_claimed: bool = False  # for the tensor cores
 
 
 class CheckInfo(NamedTuple):
@@ -177,6 +178,11 @@ class Node:
         return self.args[2]
 
     @property
+    def is_partial(self) -> Node:
+        """The condition on a whole tile, without which the condition of a `masked` is sure to hold."""
+        return self.args[3]
+
+    @property
     def value(self) -> Node:
         """What an effect writes. For a reducer it is the same as `term`."""
         return self.args[0]
@@ -198,7 +204,7 @@ class Node:
 
     @property
     def attachment(self) -> Node:
-        """A sum needs no position, and keeps its `support` or its `fused_effects` in that place."""
+        """A sum needs no position, and keeps its `support`, its `level` or its `fused_effects` in that place."""
         return self.args[1]
 
     @property
@@ -239,8 +245,8 @@ class Node:
 class Axis(Node):
     """A loop variable in 0:extent. Unless `exact`, its loop may stop sooner.
 
-    Its kind is loop, scan (a loop that keeps its order), block (never tiled), unrolled, lanes, threads, or
-    guard, whose count is a condition.
+    Its kind is loop, scan (a loop that keeps its order), block (never tiled), unrolled, lanes, threads,
+    fragment (spread over the registers of tensor cores), or guard, whose count is a condition.
     """
 
     __slots__ = ("exact", "extent", "kind", "number", "spacing", "typical")

@@ -9,6 +9,8 @@ from .arithmetic import compute, convert, is_separable, separable_sum
 from .build import binder, load_node
 from .nodes import ZERO, Axis, Nest, Node, graph_nodes, new_node
 
+UNFOLDED = {"check", "ranked", "previous", "stage", "fused_effects", "support", "exchange", "prefetch_hint", "masked"}
+
 
 def with_args(node: Node, args: Sequence[Node]) -> Node:
     if tuple(args) == node.args:
@@ -22,7 +24,7 @@ def with_args(node: Node, args: Sequence[Node]) -> Node:
         return convert(args[0], node.dtype)
     if is_separable(node):
         return separable_sum(*args)
-    if node.op in ("check", "ranked", "previous", "stage", "fused_effects", "support", "exchange", "prefetch_hint"):
+    if node.op in UNFOLDED:
         return new_node(node.op, tuple(args), node.dtype, node.detail, (node.low, node.high))
     return compute(node.op, *args)
 

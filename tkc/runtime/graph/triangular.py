@@ -13,10 +13,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from .affine import affine, slack_of
 from .arithmetic import compute, conditions_of, conjoin
-from .nodes import SMALL_EXTENT, TRUE, Axis, Nest, Node, graph_nodes, is_known, new_node, volume
+from .nodes import SMALL_EXTENT, TRUE, Axis, Nest, Node, graph_nodes, in_order, is_known, new_node, volume
 from .rewrite import at_origin, transform, with_fields
+
+SAMPLED_POINTS = 512
 
 
 def diagonals_of(mask: Node) -> list[Node]:
@@ -36,6 +40,17 @@ def signature_of(condition: Node, axes: Sequence[Axis]) -> tuple[object, ...]:
     assert slack
     rest = at_origin(slack, slack.free)
     return *map(affine(slack).strides.get, axes), rest.low if is_known(rest) else rest
+
+
+def share_of_points(diagonals: Sequence[Node]) -> float:
+    """Roughly at how many of their points the linear conditions all hold, from a fixed sample."""
+    axes, sample = in_order(conjoin(*diagonals).free), np.random.default_rng(0)
+    points = {axis: sample.integers(axis.extent, size=SAMPLED_POINTS) for axis in axes}
+    holds = np.ones(SAMPLED_POINTS, bool)
+    for slack in filter(None, map(slack_of, diagonals)):
+        moved = sum((stride or 0) * points[axis] for axis, stride in affine(slack).strides.items())
+        holds &= moved + at_origin(slack, axes).high >= 0
+    return float(holds.mean())
 
 
 def needed_where(effects: Sequence[Node], values: Sequence[Node]) -> list[Node]:

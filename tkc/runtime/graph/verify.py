@@ -33,7 +33,7 @@ op (args; detail)
                                       `value`, with those rows prefetched
   Reducers (value, position, mask, a count for each axis; BinderInfo), over the points where the mask holds.
   A count is an int64, or for a guard a bool; of the binder's axes it uses only earlier ones.
-    sum prod min max          of `value`. Only a sum has a position: its `fused_effects` or its `support`
+    sum prod min max          of `value`. Only a sum has a position: its `fused_effects`, `support` or `level`
     argmin argmax             the `position` of the first best value, or -1
     cprod                     `part` 0 (real) or 1 (imaginary) of the product of `value + i * position`
     ranks                     of the `ranks` best by `combine`: the k-th value is part 2k, and its position part 2k + 1
@@ -48,6 +48,9 @@ op (args; detail)
     support (condition)       needs no test. As a store's mask it says where the value is needed, and as a sum's
                               position where the terms may differ from 0
     stage (effects)           a GPU block fills its shared memory, between barriers. An earlier stage may come first
+                              With a detail, tensor cores compute its values: see `cuda/tensor_cores/stage.py`
+    masked (condition, a, b, is_partial)   a select whose condition holds throughout a tile that is not `is_partial`
+    level (a)                 as a sum's position: the terms are proportional to `exp(-a)`, and `a` may still rise
     fused_effects (effects)   carried out in each iteration of the sum whose position it is
     exchange (a, thread axis; distance)    `a` of the thread whose number differs by `xor distance`
 """
@@ -65,14 +68,14 @@ NUMBERS = ("int64", *FLOATS)
 VALUES = ("bool", *NUMBERS)
 REDUCERS = ("sum", "prod", "min", "max", "argmin", "argmax", "cprod", "ranks")
 UPDATE_COMBINES = ("sum", "compensated", "min", "max")
-AXIS_KINDS = ("loop", "scan", "block", "unrolled", "lanes", "threads", "guard")
+AXIS_KINDS = ("loop", "scan", "block", "unrolled", "lanes", "threads", "fragment", "guard")
 # The numbers of operands, and their dtypes.
 ARITHMETIC: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
     **dict.fromkeys(ELEMENTARY, ((1, 2), FLOATS)),
     **dict.fromkeys(("add", "sub", "mul", "min", "max", "floordiv", "mod"), ((2,), NUMBERS)),
     **dict.fromkeys(("neg", "abs"), ((1,), NUMBERS)),
     **dict.fromkeys(("div", "mulz"), ((2,), FLOATS)),
-    **dict.fromkeys(("rounded", "binade"), ((1,), FLOATS)),
+    **dict.fromkeys(("rounded", "binade", "level"), ((1,), FLOATS)),
     **dict.fromkeys(("quotient", "remainder"), ((2,), ("int64",))),
     **dict.fromkeys(COMPARE, ((2,), VALUES)),
     **dict.fromkeys(("and", "or", "xor"), ((2,), ("bool",))),
@@ -171,6 +174,8 @@ def verify_special_node(node: Node) -> None:
     match node.op:
         case "select":
             require_dtypes(node, dtype, "bool", dtype, dtype)
+        case "masked":
+            require_dtypes(node, dtype, "bool", dtype, dtype, "bool")
         case "cast":
             require(len(args) == 1 and args[0].dtype != dtype, "it takes one arg of another dtype")
         case "load":
@@ -205,7 +210,7 @@ def verify_binder(node: Node) -> None:
     value, position, mask, counts = node.value, node.position, node.mask, node.counts
     verify_counts(over.axes, counts)
     require(mask.dtype == "bool", "its mask must be a bool")
-    if op != "sum" or position.op not in ("fused_effects", "support"):
+    if op != "sum" or position.op not in ("fused_effects", "support", "level"):
         expected = value.dtype if op == "cprod" else "int64"
         require(position.dtype == expected, f"its position must be of {expected}")
     if op in EFFECTS:

@@ -42,6 +42,8 @@ op (args; detail)
     scratch (; bytes)           a pointer to memory of the block, aligned to 64: on the stack, or shared
     barrier ()                  waits for all threads of the CUDA block
     exchange (a; distance)      a scalar from the thread `thread ^ distance`; the whole warp takes part
+
+The instructions for tensor cores are in `tiles.py`.
 """
 
 from __future__ import annotations
@@ -87,6 +89,8 @@ class Routine:
     body: list[Instruction]
     threads: int = 1  # in a CUDA block
     resident: int = 0  # blocks that a multiprocessor must have registers for, if that matters
+    shared_bytes: int = 0  # of tile memory
+    uses_wgmma: bool = False  # and so runs only on compute capability 9.0
 
 
 WARP = 32  # threads that an `exchange` spans

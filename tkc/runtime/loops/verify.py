@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from ..interface import ELEMENTARY
 from .instructions import Access, Instruction, Routine
+from .tiles import HALVES, MMA_DEPTH, WARPGROUP
 
 INTEGERS = ("int32", "int64")
 FLOATS = ("float32", "float64")
@@ -42,6 +43,17 @@ OPERAND_COUNTS = {
     **dict.fromkeys(("store", "update", "fetch_add"), (2, 3)),
 }
 VOID_INSTRUCTIONS = ("store", "update", "prefetch", "set", "if", "barrier")
+
+# The dtype of the result, and the dtypes that the operands may have.
+TILE_INSTRUCTIONS: dict[str, tuple[str, list[tuple[str, ...]] | None]] = {
+    "tile_memory": ("pointer", [()]),
+    "uniform": ("int32", [("int32",)]),
+    "pack": ("int32", [("float32", "float32")]),
+    "copy_async": ("void", [("int32", "pointer"), ("int32", "pointer", "bool")]),
+    **dict.fromkeys(("copy_commit", "copy_wait"), ("void", [()])),
+    "mma": ("void", [("float32", "int32", "int32")]),
+    "mma_wait": ("void", None),
+}
 
 
 class InvalidRoutine(Exception):
@@ -94,6 +106,8 @@ def require_type(value: Instruction, dtypes: str | Sequence[str], lanes: int | S
 
 def verify_instruction(instruction: Instruction, routine: Routine) -> None:
     op, args, lanes = instruction.op, instruction.args, instruction.lanes
+    if op in TILE_INSTRUCTIONS:
+        return verify_tile_instruction(instruction, routine)
     counts = (lanes,) if op == "join" else OPERAND_COUNTS.get(op, ())
     require(counts, "there is no such op")
     require(len(args) in counts, "it has the wrong number of operands")
@@ -115,6 +129,25 @@ def verify_instruction(instruction: Instruction, routine: Routine) -> None:
         verify_data_movement(instruction)
     else:
         verify_leaf_or_control(instruction, routine)
+
+
+def verify_tile_instruction(instruction: Instruction, routine: Routine) -> None:
+    op, args, detail = instruction.op, instruction.args, instruction.detail
+    dtype, operands = TILE_INSTRUCTIONS[op]
+    require(routine.shared_bytes and routine.threads % WARPGROUP == 0, "it needs tile memory and whole warpgroups")
+    require_type(instruction, dtype, 1, "the result")
+    require(operands is None or tuple(arg.dtype for arg in args) in operands, "its operands have the wrong dtypes")
+    variables = {"mma": args[:1], "mma_wait": args}.get(op, ())
+    require(all((arg.op == "variable") == (arg in variables) for arg in args), "only an accumulator is a variable")
+    require(op != "pack" or detail in HALVES, "it packs halves")
+    require(op != "copy_async" or detail in (4, 8, 16), "it copies 4, 8 or 16 bytes")
+    if op == "mma":
+        is_shaped = detail.columns % MMA_DEPTH == detail.depth % MMA_DEPTH == 0 and 0 < detail.columns <= 256
+        require(
+            is_shaped and detail.dtype in HALVES and detail.is_wgmma == routine.uses_wgmma, "there is no such product"
+        )
+        require_type(args[0], "float32", detail.columns // 2, "the accumulator")
+        require_type(args[1], "int32", 1 if detail.left else detail.depth // 4, "the left operand")
 
 
 def verify_data_movement(instruction: Instruction) -> None:

@@ -167,13 +167,15 @@ class Launcher:
             (self.address_finder(matrix), matrix.leading, matrix.batch_stride) for matrix in (step.a, step.b, step.c)
         ]
         dtype = step.c.buffer.dtype if step.parts == 1 else f"complex{16 * step.c.buffer.itemsize}"
-        head = (dtype, step.a.operation, step.b.operation, m, n, k)
+        is_half = step.a.buffer.itemsize == 2
+        gemm = self.target.half_gemm if is_half else self.target.gemm
+        head = ((step.a.buffer.dtype, dtype) if is_half else dtype, step.a.operation, step.b.operation, m, n, k)
         workspace = self.blas_workspaces.get(id(step))
 
         def multiply(table: list[Any], stream: int) -> None:
             a, b, c = ((address(table), leading, stride) for address, leading, stride in operands)
             place = (stream, table[self.places[workspace]], workspace.nbytes) if workspace else (stream, 0, 0)
-            self.target.gemm(place, *head, *a, *b, float(step.accumulates), *c, batch)
+            gemm(place, *head, *a, *b, float(step.accumulates), *c, batch)
 
         return multiply
 

@@ -8,10 +8,10 @@ required pass or the stage before it, which asks `steps.allows(name)`.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from ..graph.nodes import Nest, graph_nodes, volume
+from ..graph.nodes import Buffer, Nest, graph_nodes, volume
 from ..graph.triangular import with_ranges_as_filters
 from ..interface import FiredPass
 from ..passes.blas.select import send_product_to_blas
@@ -37,6 +37,7 @@ from ..passes.tidy_axes import with_axes_tidied, with_small_sizes_fixed
 from ..schedule.apply import choose_schedule, plan_scheduled
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList, TracedNest
+from ..schedule.target import TensorCorePasses
 
 PassFunction = Callable[[StepList, Nest], Nest | bool]
 
@@ -99,6 +100,37 @@ def parallel_rows(steps: StepList, nest: Nest) -> Nest:
     return with_plain_rows_parallel(nest) if steps.target.threads_iterations else nest
 
 
+def tensor_core_passes(steps: StepList, nests: Sequence[Nest]) -> TensorCorePasses | None:
+    """None also for nests with too few terms, so that small calls never load these passes."""
+    least = (steps.tuning.least_half_product if steps.half_dtype else steps.tuning.least_split_product)[1]
+    sums = (node for nest in nests for node in graph_nodes(nest.effects) if node.op == "sum")
+    is_large = any(node.detail.is_claimed or volume(node.free.union(node.axes)) >= least for node in sums)
+    return steps.target.tensor_cores(steps) if is_large and steps.allows("tensor_cores") else None
+
+
+def with_products_fused(steps: StepList, traced: Sequence[TracedNest], outputs: Collection[Buffer]) -> list[TracedNest]:
+    nests = [one.nest for one in traced]
+    passes = tensor_core_passes(steps, nests) if steps.allows("fuse_products") else None
+    fused = passes.fuse(steps, nests, outputs) if passes else nests
+    for nest in (new for new, old in zip(fused, nests, strict=True) if new != old):
+        steps.record("fuse_products", nest.name)
+    return [one._replace(nest=nest) for one, nest in zip(traced, fused, strict=True) if nest.effects]
+
+
+def share_operand(steps: StepList, nest: Nest) -> bool:
+    if not (passes := tensor_core_passes(steps, [nest])):
+        return False
+    if passes.share(steps, [nest]):
+        return True
+    is_shared = bool(steps.upcoming) and passes.share(steps, [nest, simplified(steps, steps.upcoming[0].nest)])
+    return is_shared and bool(steps.upcoming.popleft())
+
+
+def tensor_cores(steps: StepList, nest: Nest) -> Nest | bool:
+    passes = tensor_core_passes(steps, [nest])
+    return passes.plan(steps, nest) if passes else False
+
+
 def tile(steps: StepList, stats: NestStats) -> bool:
     plan_scheduled(steps, stats, choose_schedule(steps, stats))
     return True
@@ -109,12 +141,16 @@ PASSES = (
     Pass("program", "trace", "runs the kernel's nests on symbols, and drops the unwanted ones", is_optional=False),
     Pass("program", "copy_transposed", "copies a transposed argument that several loops read across"),
     Pass("program", "in_place", "writes a loop's new state over the old one, in place of a swap"),
+    Pass("program", "fuse_products", "joins nests, and narrows arrays, for the tensor cores (GPU)"),
     Pass("program", "elide_copies", "computes a temporary in the output that it is copied to"),
     # Once for each nest of the program. `simplify` is skipped for nests with little work.
     Pass("resolve", "top_k", "turns rank= into passes that keep sorted lists", with_ranks_resolved, is_optional=False),
     Pass("simplify", "ranges_to_filters", "runs a triangular loop over a rectangle, to tile it", ranges_to_filters),
     Pass("simplify", "fix_small_sizes", "makes sizes up to 16 constants", on_nest(with_small_sizes_fixed)),
     Pass("simplify", "factor_sums", "orders a contraction by its sizes", on_nest(with_sums_factored)),
+    Pass("dispatch", "share_operand", "stores one large operand for two products on tensor cores (GPU)", share_operand),
+    Pass("dispatch", "tensor_cores", "runs products, and chains of them, on tensor cores (GPU)", tensor_cores),
+    Pass("dispatch", "split_products", "lets single precision do so too, in bfloat16 pieces (Hopper)"),
     Pass(
         "dispatch",
         "copy_picked_rows",
@@ -155,6 +191,7 @@ PASSES = (
     Pass("dispatch", "share_across_nests", "stores a costly value that several nests need", share_across_nests),
     # For each nest that is left, and for those that these passes leave in turn. Skipped for nests with little work.
     Pass("nest", "fix_small_sizes", "does so for the nests that passes have made", on_nest(with_small_sizes_fixed)),
+    Pass("nest", "tensor_cores", "does so for the nests that passes have made", tensor_cores),
     Pass("nest", "split_divided_axes", "unrolls an axis by the period of its // and %", split_divided_axes),
     Pass("nest", "parallel_rows", "gives each element of a plain row a thread (GPU)", parallel_rows),
     Pass("nest", "tidy_axes", "drops, joins and orders axes by their strides", on_nest(with_axes_tidied)),
@@ -184,6 +221,7 @@ PASSES = (
     Pass("schedule", "split_reducers", "cuts long reducers into chunks, and merges them"),
     Pass("schedule", "skip_empty_tiles", "skips the tiles in which a linear condition leaves no term"),
     Pass("schedule", "stage_tiles", "computes a block's operands into shared memory (GPU)"),
+    Pass("schedule", "wgmma", "multiplies by warpgroups in place of warps (Hopper)"),
     Pass("schedule", "pack_operands", "copies an operand in the order of the tiles"),
     Pass("schedule", "coalesce_stores", "writes short rows through shared memory (GPU)"),
     Pass("schedule", "nest_long_sums", "nests long sums, for the promised accuracy", is_optional=False),

@@ -21,7 +21,7 @@ from ..trace.recorder import Recorder
 from ..trace.tracer import COMPLEX_TYPES, Tensor, dense_tensor
 from .launcher import Launcher
 from .loops import first_holder, plan_traced
-from .pipeline import PASSES, plan_nest
+from .pipeline import PASSES, plan_nest, with_products_fused
 
 COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 
@@ -145,10 +145,12 @@ class Planner(Recorder):
         buffers = [tensor.buffer for tensor in outputs if tensor.buffer]
         self.check_allocation(max((buffer.nbytes for buffer in buffers), default=0))
         program = live_part(self.program, set(buffers))
+        steps = StepList(self.target, plan_nest, self.request.half_dtype)
+        if not self.states and all(isinstance(item, TracedNest) for item in program):
+            program = [*with_products_fused(steps, list(nests_in(program)), buffers)]
         last_run = len(program) - len(list(takewhile(lambda item: isinstance(item, TracedNest), reversed(program))))
         nests = list(nests_in(program[last_run:]))
         given = {tensor.buffer for tensor in (*self.tensors.values(), *self.states) if tensor.given or tensor.is_adrift}
-        steps = StepList(self.target, plan_nest)
         for loop in self.overwritten:
             steps.record("in_place", loop)
         if self.copied:

@@ -63,7 +63,8 @@ class TracedNest(NamedTuple):
 class StepList:
     """The plan so far, and what the passes share while they add to it. `add` plans a nest, in one step or several."""
 
-    def __init__(self, target: Target, planner: Callable[[StepList, Nest], None]) -> None:
+    def __init__(self, target: Target, planner: Callable[[StepList, Nest], None], half_dtype: str = "") -> None:
+        self.half_dtype = half_dtype  # to which the factors of a sum of products may be rounded
         self.target, self.tuning, self.planner = target, target.tuning, planner
         self.fired: list[FiredPass] = []
         self.upcoming: deque[TracedNest] = deque()  # a pass that plans some along with its own nest takes them out

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..debug import Switches
 from ..graph.nodes import Axis, Buffer, Nest, Node
@@ -17,6 +17,14 @@ from .tiling import Split
 Run = Callable[..., None]  # takes the stream, then the routine's arguments
 
 
+class TensorCorePasses(NamedTuple):
+    """Each takes the plan's `StepList` first."""
+
+    fuse: Callable[[Any, Sequence[Nest], Collection[Buffer]], list[Nest]]  # a program, given its outputs
+    share: Callable[[Any, Sequence[Nest]], bool]
+    plan: Callable[[Any, Nest], Nest | bool]
+
+
 class Target:
     """A parameter `steps` is the plan's `StepList`, which is built on this class."""
 
@@ -26,6 +34,8 @@ class Target:
     threads_iterations: bool  # each parallel iteration gets a thread, in place of a turn of a block's loop
     transposes_slow_blas: bool  # so a stored product is laid out to need none
     pads_rows: bool  # rows a large power of two apart would evict each other from the cache
+    has_wgmma = False
+    shared_bytes = 0  # that one block on tensor cores may have
 
     def __init__(self, tuning: Tuning, switches: Switches) -> None:
         self.tuning, self.switches = tuning, switches
@@ -44,6 +54,10 @@ class Target:
     def plan_parallel_scan(self, steps: Any, scan: Nest, in_order: Nest) -> bool:
         """Plans a scan in parallel along its own axis, if the device gains by that."""
         return False
+
+    def tensor_cores(self, steps: Any) -> TensorCorePasses | None:
+        """None unless the device has them, and they suit the plan's precision."""
+        return None
 
     def plain_schedule(self, stats: NestStats) -> Schedule:
         """The schedule of an untuned nest. It is the same for every small shape, so that they share their code."""
@@ -81,6 +95,10 @@ class Target:
 
     def gemm(self, place: tuple[int, int, int], *arguments: Any) -> None:
         """`place` is the stream, and the address and bytes of the workspace. The rest is as for `cpu_gemm`."""
+        raise NotImplementedError
+
+    def half_gemm(self, place: tuple[int, int, int], *arguments: Any) -> None:
+        """As `gemm`, on halves. In place of the dtype stands a pair: the factors' and the result's."""
         raise NotImplementedError
 
     def read(self, address: int, count: int, stream: int) -> Sequence[int]:

@@ -1,0 +1,229 @@
+"""A product, a function of it, a reducer and a second product, in one launch; and the tiles that such a chain skips."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.devices import passes_of
+from tests.runtime.cuda.tensor_cores.halves import DTYPES, SMALL_TILES, check, draw, load, tensor_notes
+
+QKV = "q: real[H, T, D], k: real[H, S, D], v: real[H, S, E]"
+SCORES = "s[h, i, j] = sum[d](q[h, i, d] * k[h, j, d]) / sqrt(D)"
+PAIR = "a: real[N, D], b: real[M, D]"
+RNG = np.random.default_rng(3)
+DOCUMENTS, LENGTHS = np.repeat([0, 1, 2], [70, 9, 51]), np.array([33, 100])
+BLOCKS = np.kron(RNG.random((5, 5)) < 0.4, np.ones((32, 32), bool))[:130, :130] | np.eye(130, dtype=bool)
+LABELS = RNG.integers(0, 72, 40)
+
+
+def attention(over="j", scores=SCORES):
+    normaliser = f"z[h, i] = logsumexp[{over}](s[h, i, j])"
+    return f"{scores}; {normaliser}; y[h, i, e] = sum[{over}](exp(s[h, i, j] - z[h, i]) * v[h, j, e])"
+
+
+def softmax(s, mask=None):
+    """A row without terms has the weights 0."""
+    if mask is None:
+        return s.softmax(-1)
+    return s.masked_fill(~mask & mask.any(-1, keepdim=True), -torch.inf).softmax(-1) * mask
+
+
+def scores(q, k):
+    return q @ k.mT * q.shape[-1] ** -0.5
+
+
+def masked_attention(mask):
+    def formula(q, k, v, *data):
+        return softmax(scores(q, k), mask(torch.arange(q.shape[1])[:, None], torch.arange(k.shape[1]), *data)) @ v
+
+    return formula
+
+
+def plain_attention(q, k, v):
+    return softmax(scores(q, k)) @ v
+
+
+def grouped_capped(q, k, v):
+    k, v = (array.repeat_interleave(2, 0) for array in (k, v))
+    return softmax(3 * (scores(q, k) / 3).tanh(), torch.ones(q.shape[1], k.shape[1]).tril().bool()) @ v
+
+
+def contrastive(a, b):
+    s, label = a @ b.T, torch.arange(len(a))
+    return (F.cross_entropy(s, label) + F.cross_entropy(s.T, label)) / 2
+
+
+LOSS = (
+    PAIR + ", label: int[N]",
+    "y = mean[n](logsumexp[c](sum[d](a[n, d] * b[c, d])) - sum[d](a[n, d] * b[label[n], d]))",
+    lambda a, b, label: F.cross_entropy(a @ b.T, label),
+)
+CONTRASTIVE = (
+    "a: real[N, D], b: real[N, D]",
+    "s[i, j] = sum[d](a[i, d] * b[j, d]); y = mean[i](logsumexp[j](s[i, j]) + logsumexp[j](s[j, i]) - 2 * s[i, i]) / 2",
+    contrastive,
+)
+CASES = {
+    "attention": (QKV, attention(), plain_attention, [(2, 64, 16), (2, 64, 16), (2, 64, 16)]),
+    "odd sizes": (QKV, attention(), plain_attention, [(1, 67, 21), (1, 45, 21), (1, 45, 10)]),
+    "own maximum": (
+        QKV,
+        f"{SCORES}; m[h, i] = stop_gradient(max[j](s[h, i, j])); p[h, i, j] = exp(s[h, i, j] - m[h, i])"
+        "; y[h, i, e] = sum[j](p[h, i, j] * v[h, j, e]) / sum[j](p[h, i, j])",
+        plain_attention,
+        [(1, 40, 16), (1, 40, 16), (1, 40, 24)],
+    ),
+    "bias": (
+        QKV + ", bias: real[T, S]",
+        attention(scores=SCORES + " + bias[i, j]"),
+        lambda q, k, v, bias: softmax(scores(q, k) + bias) @ v,
+        [(2, 24, 16), (2, 40, 16), (2, 40, 16), (24, 40)],
+    ),
+    "grouped keys and capped scores": (
+        "q: real[2 * G, T, D], k: real[G, T, D], v: real[G, T, E]",
+        "s[h, i, j] = 3 * tanh(sum[d](q[h, i, d] * k[h // 2, j, d]) / sqrt(D) / 3)"
+        "; z[h, i] = logsumexp[j if j <= i](s[h, i, j])"
+        "; y[h, i, e] = sum[j if j <= i](exp(s[h, i, j] - z[h, i]) * v[h // 2, j, e])",
+        grouped_capped,
+        [(4, 72, 16), (2, 72, 16), (2, 72, 16)],
+    ),
+    "kernel sum": (
+        PAIR + ", w: real[M, E]",
+        "y[i, e] = sum[j]((1 + sum[d](a[i, d] * b[j, d]) / D)**2 * w[j, e])",
+        lambda a, b, w: (1 + a @ b.T / a.shape[1]) ** 2 @ w,
+        [(40, 24), (56, 24), (56, 3)],
+    ),
+    "points": (
+        "a: real[N, 3], b: real[M, 3], w: real[M, E]",
+        "y[i, e] = sum[j](exp(-sum[d]((a[i, d] - b[j, d])**2)) * w[j, e])",
+        lambda a, b, w: (-((a[:, None] - b) ** 2).sum(-1)).exp() @ w,
+        [(40, 3), (56, 3), (56, 24)],
+    ),
+    "perceptron": (
+        PAIR + ", c: real[M], w: real[E, M]",
+        "y[i, e] = sum[j](tanh(sum[d](a[i, d] * b[j, d]) / 4 + c[j]) * w[e, j])",
+        lambda a, b, c, w: (a @ b.T / 4 + c).tanh() @ w.T,
+        [(40, 24), (56, 24), (56,), (16, 56)],
+    ),
+    "mixture": (
+        "x: real[N, D], mu: real[K, E], root: real[K, E, D]",
+        "y[n] = logsumexp[k](-sum[e]((sum[d](root[k, e, d] * x[n, d]) / 4 - mu[k, e])**2) / 2)",
+        lambda x, mu, root: (-((x @ root.mT / 4 - mu[:, None]) ** 2).sum(-1) / 2).logsumexp(0),
+        [(40, 16), (3, 16), (3, 16, 16)],
+    ),
+    "loss": (*LOSS, [(40, 24), (72, 24), LABELS]),
+    "contrastive": (*CONTRASTIVE, [(40, 24), (40, 24)]),
+}
+MASKS = {
+    "triangle": ("", "j if j <= i", lambda i, j: j <= i),
+    "rows without terms": ("", "j if j < i - 70", lambda i, j: j < i - 70),
+    "band": ("", "j if i - 40 < j <= i + 3", lambda i, j: (i - 40 < j) & (j <= i + 3)),
+    "triangle as a range": ("", "j in 0:i + 1", lambda i, j: j <= i),
+    "band as a range": ("", "j in max(i - 39, 0):min(i + 4, T)", lambda i, j: (i - 40 < j) & (j <= i + 3)),
+    "band or first keys": ("", "j if j < 2 or abs(i - j) < 9", lambda i, j: (j < 2) | ((i - j).abs() < 9)),
+    "documents": (
+        ", doc: int[T]", "j if j <= i and doc[i] == doc[j]", lambda i, j, doc: (j <= i) & (doc[i] == doc[j]), DOCUMENTS
+    ),
+    "lengths": (", length: int[H]", "j if j < length[h]", lambda i, j, length: j < length[:, None, None], LENGTHS),
+    "boolean": (", mask: bool[T, T]", "j if mask[i, j]", lambda i, j, mask: mask, BLOCKS),
+}  # fmt: skip
+
+
+def chain_count(module):
+    return sum("chain" in note for note in tensor_notes(module))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", CASES)
+def test_a_chain_and_its_gradients(gpu, name, dtype):
+    signature, statements, formula, shapes = CASES[name]
+    module = load(gpu, signature, statements, most_stored_pairs=2000 if name == "points" else 2**22, **SMALL_TILES)
+    check(gpu, module, formula, draw(shapes, dtype), dtype)
+    assert chain_count(module) >= 2
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_tiles_without_terms_are_skipped(gpu, name):
+    more, over, mask, *data = MASKS[name]
+    module = load(gpu, QKV.replace("S", "T") + more, attention(over), **SMALL_TILES)
+    check(gpu, module, masked_attention(mask), draw([(2, 130, 16)] * 3 + data, "bfloat16"), "bfloat16")
+    assert passes_of(module).count("skip_empty_tiles") >= chain_count(module) >= 4
+
+
+@pytest.mark.parametrize("disable", [(), ("wgmma",)], ids=["wgmma", "mma.sync"])
+@pytest.mark.parametrize("depth", [64, 80, 128, 256])
+def test_the_usual_tiles(gpu, depth, disable):
+    module = load(gpu, QKV, attention("j if j <= i"), ptx=True, disable=disable)
+    check(gpu, module, masked_attention(MASKS["triangle"][2]), draw([(1, 136, depth)] * 3, "bfloat16"), "bfloat16")
+    assert chain_count(module) >= 4
+
+
+@pytest.mark.parametrize("name", ["attention", "loss", "contrastive"])
+def test_a_chain_that_is_too_deep_stores_its_left_factor_in_panels(gpu, name):
+    signature, statements, formula, shapes = CASES[name]
+    shapes = [(*shape[:-1], 72) if isinstance(shape, tuple) else shape for shape in shapes]
+    module = load(gpu, signature, statements, deepest_resident=32, tensor_panel_bytes=2048, **SMALL_TILES)
+    check(gpu, module, formula, draw(shapes, "bfloat16", scale=0.5), "bfloat16")
+    assert chain_count(module) >= 2
+
+
+def test_a_long_stream_for_few_rows_is_cut_into_pieces(gpu):
+    module = load(gpu, QKV, attention("j if j > 9 * i"), shortest_piece=1, **SMALL_TILES)
+    formula = masked_attention(lambda i, j: j > 9 * i)
+    check(gpu, module, formula, draw([(1, 24, 16), (1, 200, 16), (1, 200, 16)], "float16"), "float16")
+    assert "split_reducers" in passes_of(module)
+
+
+@pytest.mark.parametrize("deepest", [256, 8], ids=["fused", "stored"])
+def test_huge_scores_pick_one_value(gpu, deepest):
+    q, k, v = draw([(1, 40, 24)] * 3, "bfloat16")
+    q, k = q * q.dtype.type(2**14), k * k.dtype.type(2**14)
+    module = load(gpu, QKV, attention(), deepest_resident=deepest, **SMALL_TILES)
+    (y,), gradients = gpu.pull(module.f, [q, k, v], [np.ones_like(v)])
+    winners = (q[0].astype(float) @ k[0].astype(float).T).argmax(1)
+    np.testing.assert_array_equal(y[0], v[0, winners])
+    np.testing.assert_array_equal(gradients["v"][0, :, 0], np.bincount(winners, minlength=40))
+
+
+@pytest.mark.parametrize("fill", [-1e9, -3e38, -np.inf])
+def test_keys_that_a_bias_hides(gpu, fill):
+    bias = np.where(np.arange(72) < 40, fill, 0).astype(DTYPES["bfloat16"])
+    module = load(gpu, QKV + ", bias: real[S]", attention(scores=SCORES + " + stop_gradient(bias[j])"), **SMALL_TILES)
+    arrays = draw([(1, 24, 16), (1, 72, 16), (1, 72, 16), bias], "bfloat16")
+    check(
+        gpu, module, lambda q, k, v, bias: plain_attention(q, k[:, 40:], v[:, 40:]) + 0 * bias[-1], arrays, "bfloat16"
+    )
+
+
+def test_keys_and_values_outside_the_filter_may_be_nan(gpu):
+    more, over, mask, lengths = MASKS["lengths"]
+    clean = draw([(2, 24, 8), (2, 40, 8), (2, 40, 8), lengths], "bfloat16")
+    q, k, v, _ = (array.copy() for array in clean)
+    k[0, 33:] = v[0, 33:] = np.nan
+    module = load(gpu, QKV + more, attention(over), fallbacks=True, **SMALL_TILES)
+    check(gpu, module, masked_attention(mask), [q, k, v, lengths], "bfloat16", reference=clean)
+
+
+def test_a_row_of_minus_infinity_is_nan_as_on_the_cpu(gpu):
+    q, k, v = draw([(1, 16, 8)] * 3, "bfloat16")
+    bias = np.where(np.arange(16) == 5, -np.inf, 0).astype(q.dtype)
+    module = load(gpu, QKV + ", bias: real[T]", attention("j if j <= i", SCORES + " + bias[i]"), fallbacks=True)
+    (y,) = gpu.call(module.f, q, k, v, bias)
+    np.testing.assert_array_equal(np.isnan(y[0].astype(float)).all(1), np.arange(16) == 5)
+
+
+@pytest.mark.parametrize("deepest", [256, 8], ids=["fused", "stored"])
+def test_the_gradient_of_a_loss_that_is_nearly_0(gpu, deepest):
+    """A label's probability rounds to 1, so it must meet the -1 first."""
+    (b,) = draw([(72, 24)], "bfloat16")
+    b = (4.2 * b.astype(float) / np.linalg.norm(b.astype(float), axis=1, keepdims=True)).astype(b.dtype)
+    module = load(gpu, *LOSS[:2], deepest_resident=deepest, **SMALL_TILES)
+    wide = lambda a, b, label: F.cross_entropy((a @ b.T).double(), label).to(a.dtype)  # noqa: E731
+    check(gpu, module, wide, [b[LABELS], b, LABELS], "bfloat16")
+
+
+def test_sums_that_are_compared_stay_off_the_tensor_cores(gpu):
+    statements = "s[i, j] = sum[d](a[i, d] * b[j, d]); y[i] = sum[j](1 if s[i, j] == max[c](s[i, c]) else 0)"
+    module = load(gpu, PAIR, statements)
+    assert (gpu.call(module.f, *draw([(24, 40), (40, 40)], "bfloat16"))[0] == 1).all()

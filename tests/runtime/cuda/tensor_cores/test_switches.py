@@ -1,0 +1,24 @@
+"""Each pass for the tensor cores fires, can be switched off, and is not needed for a right result."""
+
+import pytest
+
+from tests.devices import passes_of
+from tests.runtime.cuda.tensor_cores import test_chains, test_plain
+from tests.runtime.cuda.tensor_cores.halves import SMALL_TILES, check, draw, load
+
+CASES = {
+    "fuse_products": (test_plain.CASES["gated"], "bfloat16"),
+    "share_operand": (test_chains.CASES["loss"], "bfloat16"),
+    "tensor_cores": (test_plain.CASES["epilogue"], "float16"),
+    "split_products": (test_plain.CASES["epilogue"], "float32"),
+    "wgmma": (test_plain.CASES["epilogue"], "bfloat16"),
+}
+
+
+@pytest.mark.parametrize("is_on", [True, False], ids=["on", "off"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_pass_fires_until_it_is_switched_off(gpu, name, is_on):
+    (signature, statements, formula, shapes), dtype = CASES[name]
+    module = load(gpu, signature, statements, deepest_resident=8, disable=[] if is_on else [name], **SMALL_TILES)
+    check(gpu, module, formula, draw(shapes, dtype), dtype)
+    assert (name in passes_of(module)) == is_on

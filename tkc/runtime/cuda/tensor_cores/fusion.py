@@ -1,0 +1,170 @@
+"""Rewrites a whole program for the tensor cores, before its nests are planned one by one.
+
+    a[i, j] = sum[k](x[i, k] * w[j, k]); y[i, j] = a[i, j] * sum[k](x[i, k] * u[j, k])   ->  one nest
+    g[c, d] = sum[n](p[n, c] * x[n, d]); g[at[n], d] += s * x[n, d]                      ->  one product
+
+Arrays that only serve as factors are stored as `bfloat16`, and so is a product that only the gradients read, as in
+PyTorch. A `float16` could overflow, so there they stay in single precision.
+
+Precondition: two nests become one only if the second reads the first's arrays at the very entries that it stores. A
+scatter joins the product that has just filled its whole array.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from ...graph.arithmetic import compute, conjoin, convert
+from ...graph.build import load_node
+from ...graph.nodes import TRUE, Axis, Buffer, Nest, Node, graph_nodes, is_rectangular, volume
+from ...graph.rewrite import replaced, substituted, transform, with_detail, with_fields
+from ...graph.terms import addends_of
+from ...schedule.steps import StepList
+from .chains import reducers_in
+from .like_terms import position_in, split_product, with_left_factor_added, without_factor
+from .products import NOTHING, as_read, worthwhile_products
+
+
+def loads_in(roots: Iterable[Node]) -> list[Node]:
+    return [node for node in graph_nodes(roots) if node.op == "load"]
+
+
+def buffers_in(roots: Iterable[Node]) -> set[Buffer]:
+    return {load.buffer for load in loads_in(roots)}
+
+
+def with_nests_fused(steps: StepList, first: Nest, second: Nest) -> Nest | None:
+    """They must have products with an operand in common."""
+    if not first.is_repeatable or not second.is_repeatable:
+        return None
+    operands = [buffers_in(worthwhile_products(steps, nest.effects)) for nest in (first, second)]
+    if [axis.extent for axis in first.outer] != [axis.extent for axis in second.outer] or not operands[0] & operands[1]:
+        return None
+    effects = substituted(second.effects, dict(zip(second.outer, first.outer, strict=True)))
+    stores = {(one.buffer, one.offset): one.value for one in first.effects if one.mask is TRUE and not one.axes}
+    written = {effect.buffer for effect in first.effects}
+    reads = {load: stores.get((load.buffer, load.offset)) for load in loads_in(effects) if load.buffer in written}
+    forwarded = {load: value for load, value in reads.items() if value and load.mask is TRUE}
+    if (
+        not reads
+        or len(forwarded) < len(reads)
+        or any(e.buffer in written | buffers_in(first.effects) for e in effects)
+    ):
+        return None
+    return first._replace(effects=(*first.effects, *transform(effects, given=forwarded)))
+
+
+def with_scatter_joined(steps: StepList, first: Nest, second: Nest) -> Nest | None:
+    update, *others = second.effects
+    store = next((effect for effect in first.effects if effect.buffer is update.buffer), None)
+    if others or update.detail.combine != "sum" or not is_rectangular(update) or not store or not first.is_repeatable:
+        return None
+    axes = (*first.outer, *store.axes)
+    if store.op != "store" or store.mask is not TRUE or volume(axes) != store.buffer.last + 1:
+        return None
+    positions = {axis: position_in(store.offset, update.offset, axis) or axis for axis in axes}
+    picked = [axis for axis, position in positions.items() if not isinstance(position, Axis)]
+    renamed = {at: axis for axis, at in positions.items() if isinstance(at, Axis) and at.extent == axis.extent}
+    summed = [axis for axis in (*second.outer, *update.axes) if axis not in renamed]
+    if (
+        substituted([store.offset], positions)[0] is not update.offset
+        or len(picked) != 1
+        or len(renamed) != len(axes) - 1
+    ):
+        return None
+    if buffers_in([update]) & {effect.buffer for effect in first.effects}:
+        return None
+    for total in (node for node in addends_of(store.value) if node in worthwhile_products(steps, [node])):
+        parts = split_product(total)
+        if parts and total.mask is TRUE and [axis.extent for axis in total.axes] == [axis.extent for axis in summed]:
+            (left, right, columns), places = parts, {**renamed, **dict(zip(summed, total.axes, strict=True))}
+            value, mask, at = substituted([update.value, update.mask, positions[picked[0]]], places)
+            rest = without_factor(value, right)
+            more = rest and compute("select", conjoin(mask, compute("eq", picked[0], at)), rest, NOTHING)
+            if more and more.free.isdisjoint(columns):
+                (joined,) = transform([store.value], given={total: with_left_factor_added(total, left, right, more)})
+                users = [one for one in first.effects if total in graph_nodes([one])]
+                if all(one is store or is_export(one, store) for one in users):
+                    return replaced(first, {store.value: joined})
+    return None
+
+
+def is_made_already(copy: Nest, earlier: Sequence[Nest]) -> bool:
+    """Whether it only converts an array whose last writer stored the converted value too."""
+    store, *others = copy.effects
+    if others or store.op != "store" or store.value.op != "cast" or store.value.operand.op != "load":
+        return False
+    source = store.value.operand
+    writers = [effect for nest in earlier for effect in nest.effects if effect.buffer in (source.buffer, store.buffer)]
+    return [effect.buffer for effect in writers] == [source.buffer, store.buffer] and is_export(*writers[::-1])
+
+
+def is_export(effect: Node, store: Node) -> bool:
+    """Whether it stores the same result in the dtype that the caller gets."""
+    is_twin = effect.op == store.op == "store" and effect.buffer.name == store.buffer.name
+    return is_twin and effect.value is convert(store.value, effect.value.dtype)
+
+
+def narrowable(steps: StepList, nests: Sequence[Nest], outputs: Collection[Buffer]) -> set[Buffer]:
+    """Of the outputs, only residuals may be among them."""
+    exact: set[Buffer] = set()  # something needs them in single precision
+    results: set[Buffer] = set()
+    for nest in nests:
+        products = worthwhile_products(steps, nest.effects)
+        outside = graph_nodes(nest.effects, lambda node: node not in products)  # noqa: B023
+        exact.update(node.buffer for node in outside if node.op in ("load", "update"))
+        for product in products.values():
+            reads = {factor: as_read(factor, "bfloat16") for factor in product.factors}
+            rest = [part for factor, read in reads.items() for part in (read.args if read else [factor])]
+            exact |= buffers_in([*rest, product.scale, product.condition])
+        results.update(e.buffer for e in nest.effects if e.value in products and not e.value.detail.ordered)
+    written = {effect.buffer for nest in nests for effect in nest.effects if effect.buffer.dtype == "float32"}
+    unread = results - buffers_in(effect for nest in nests for effect in nest.effects)
+    return {one for one in written - exact if one not in outputs or (one in unread and one.name.startswith("saved:"))}
+
+
+def with_buffers_narrowed(nests: Sequence[Nest], buffers: Collection[Buffer]) -> list[Nest]:
+    """The buffers themselves change, so that the plan's outputs do."""
+    for buffer in buffers:
+        buffer.dtype = "bfloat16"
+
+    def rule(node: Node) -> Node:
+        if node.op == "load" and node.buffer in buffers:
+            return convert(load_node(node.detail, *node.args), "float32")
+        is_narrowed = node.op == "store" and node.buffer in buffers
+        return with_fields(node, value=convert(node.value, "bfloat16")) if is_narrowed else node
+
+    return [nest._replace(effects=transform(nest.effects, rule)) for nest in nests]
+
+
+def with_picked_terms_respected(steps: StepList, nests: Sequence[Nest]) -> list[Nest]:
+    """A term that is picked from a logsumexp is no product. Under an exponential, it needs the bits of the others."""
+    effects = [effect for nest in nests for effect in nest.effects]
+    powers = [node.operand for node in graph_nodes(effects) if node.op == "exp"]
+    picked = [node for node in reducers_in(powers) if node.detail.stable and not worthwhile_products(steps, [node])]
+    if buffers_in(picked).isdisjoint(
+        buffers_in(node for node in worthwhile_products(steps, effects) if node.detail.stable)
+    ):
+        return list(nests)
+
+    def rule(node: Node) -> Node:
+        return with_detail(node, stable=False) if node.is_reducer else node
+
+    return [nest._replace(effects=transform(nest.effects, rule)) for nest in nests]
+
+
+def fused_program(steps: StepList, nests: Sequence[Nest], outputs: Collection[Buffer]) -> list[Nest]:
+    """A nest that has gone is left without effects, so that the others keep their places."""
+    if not worthwhile_products(steps, [effect for nest in nests for effect in nest.effects]):
+        return list(nests)
+    fused, last = list(nests) if steps.half_dtype else with_picked_terms_respected(steps, nests), 0
+    for place, nest in enumerate(fused[1:], 1):
+        if joined := with_nests_fused(steps, fused[last], nest) or with_scatter_joined(steps, fused[last], nest):
+            fused[last], fused[place] = joined, nest._replace(effects=())
+        elif is_made_already(nest, fused[:place]):
+            fused[place] = nest._replace(effects=())
+        else:
+            last = place
+    needed = buffers_in(effect for nest in fused for effect in nest.effects).union(outputs)
+    fused = [nest._replace(effects=tuple(one for one in nest.effects if one.buffer in needed)) for nest in fused]
+    return with_buffers_narrowed(fused, narrowable(steps, fused, outputs)) if steps.half_dtype == "bfloat16" else fused

@@ -1,0 +1,80 @@
+"""What the plans of plain products and of chains have in common: pieces, and the trial with its fallback.
+
+    y = sum[k](t[k])  ->  partial[c] = sum[k in piece c](t[k]); y = sum[c](partial[c])
+
+Tensor cores cannot skip a term, so 0 times a NaN that a filter or a `mulz` would have dropped is NaN, a `float16`
+may overflow, and the pieces of an infinity are NaN. Each of these leaves a sum that is not finite. That sets a flag,
+and the nest runs again as written.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from ...graph.arithmetic import compute
+from ...graph.build import reducer, set_flag_node
+from ...graph.nodes import ZERO, Axis, Nest, Node, constant, in_order, volume
+from ...graph.rewrite import replaced, transform
+from ...schedule.apply import choose_schedule, plan_scheduled
+from ...schedule.schedule import ceil_div
+from ...schedule.steps import ScratchArray, StepList
+from .epilogue import TileLaunch, add_tile_launch
+from .products import NOTHING
+
+
+@contextmanager
+def on_trial(steps: StepList, nest: Nest, values: Mapping[Node, Node], checked: Sequence[Node]) -> Iterator[Nest]:
+    """Gives the nest with the `values`, to be planned. The nest as it was follows, unless `checked` are finite."""
+    fast = replaced(nest, dict(values))
+    if not checked:
+        yield fast
+        return
+    flag, infinity = steps.new_flag(f"{nest.name}_needs_fallback"), constant(math.inf, "float32")
+    tests = [compute("not", compute("lt", compute("abs", value), infinity)) for value in checked]
+    checks = [set_flag_node(flag, test, in_order(test.free.difference(nest.outer))) for test in tests]
+    yield fast._replace(effects=(*fast.effects, *checks))
+    # Without the passes that store values, it costs one launch and no memory while it does not run.
+    stats, may_pack = steps.stats(nest._replace(name=f"{nest.name}_fallback")), steps.may_pack
+    with steps.only_if(flag):
+        steps.may_pack = False
+        schedule = choose_schedule(steps, stats)
+        schedule.chunks = max(min(schedule.chunks, steps.tuning.fallback_partials // volume(nest.outer)), 1)
+        plan_scheduled(steps, stats, schedule)
+        steps.may_pack = may_pack
+
+
+class Pieces:
+    """The steps that one piece takes of a loop: an even share of the `live` ones."""
+
+    def __init__(self, piece: Axis, whole: Axis, live: Node) -> None:
+        self.loop = Axis(whole.name, ceil_div(whole.extent, piece.extent))
+        self.count, self.step = live, self.loop if piece.extent == 1 else ZERO
+        if piece.extent > 1:
+            share = compute("floordiv", compute("add", live, compute("sub", piece.count, 1)), piece.count)
+            first = compute("mul", piece, share)
+            self.count, self.step = compute("min", share, compute("sub", live, first)), compute("add", first, self.loop)
+
+
+def plan_launch(steps: StepList, nest: Nest, launch: TileLaunch, piece: Axis) -> None:
+    """The results are reducers of the nest. Each block of the launch takes the terms of one `piece`."""
+    if piece.extent == 1:
+        return add_tile_launch(steps, nest, launch)
+    steps.record("split_reducers", nest.name)
+    arrays, stores, again = {}, [], piece.twin()
+    common = [axis for axis in launch.grid if any(axis in node.free for node in launch.results)]
+    for node, (_, across) in launch.results.items():
+        axes = [piece, *common, *launch.rows.group.axes, *(across.group.axes if across else ())]
+        arrays[node] = ScratchArray(f"{nest.name}_partial", node, axes)
+        stores.append(arrays[node].store(node))
+    add_tile_launch(steps, nest._replace(effects=tuple(stores)), launch)
+    partials = {node: array.load([again, *array.axes[1:]]) for node, array in arrays.items()}
+    merged: dict[Node, Node] = {}
+    for node, partial in partials.items():
+        if node.is_reducer and node.attachment.op == "level":
+            own, whole = (transform([node.attachment.operand], given=values)[0] for values in (partials, merged))
+            gap = compute("select", compute("eq", own, whole), NOTHING, compute("sub", own, whole))
+            partial = compute("mul", partial, compute("exp", gap))
+        merged[node] = reducer(node.op if node.is_reducer else "sum", [again], partial)
+    return steps.add(replaced(nest, merged)._replace(name=f"{nest.name}_merge"))
