@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from tkc.diagnostics import Problem, Span, did_you_mean
 from tkc.ir.formulas import RESERVED
+from tkc.ir.types import BY_NAME
 from tkc.syntax.lines import Line, span_of
 
 _KERNEL = "a kernel starts like `kernel name(x: real[N]) -> y:`"
@@ -99,12 +100,14 @@ def _by_start(words: list[str], at: Span, position: int, top: bool) -> Problem |
 
 def _in_signature(before: list[str], found: str) -> tuple[str, str] | None:
     depth = before.count("(") + before.count("[") - before.count(")") - before.count("]")
+    if "->" in before and before[-1] == ":" and found in (*BY_NAME, "like"):
+        return "the signature lacks its final `:`", "add `:` after the last result's type"
     if "->" in before and before[-1] == ":":
         return "a kernel's body starts on the next line", "move the statement to an indented line of its own"
     if "->" in before and not found and before[-1] != "->":
         return "the signature lacks its final `:`", "add `:` at the end of the line"
     if "->" in before and found == "[":
-        return "a result has only a name", "its shape follows from its definition, or declare `y: real[N]` in the body"
+        return "a result has no extents", "its shape follows from its definition, or declare `y: real[N]` in the body"
     if before[-1] == "->" or (before[-1] == ")" and depth == 0 and "->" not in before):
         return "the signature names no result", _KERNEL
     if depth == 1 and before[-2] in ("(", ",") and found in (",", ")", "=", "[") and "->" not in before:

@@ -88,6 +88,8 @@ def _in_context(tokens: list[Token], position: int, previous: str, choices: dict
     follows_operand = position > 1 and previous in ("NAME", "NUMBER", "RPAR", "RSQB", "TRUE", "FALSE")
     if _SOFT_KEYWORDS.get(token) in choices and (starts_line or follows_operand or "NAME" not in choices):
         return [token.update(_SOFT_KEYWORDS[token])]
+    if token == ":" and position < len(tokens) - 1 and tokens[-1] == ":" and "->" in tokens[:position]:
+        return [token.update("_OF_TYPE")]
     if token.type == "EXTREME_UPDATE" and token.type not in choices:
         at = span_of(token)
         return [Token("NAME", token[:-1], at.start, end_pos=at.end - 1), token.update("EQUAL", "=")]

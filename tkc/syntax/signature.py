@@ -20,6 +20,10 @@ def check_signature(
 ) -> tuple[tuple[Parameter, ...], tuple[SizeSource, ...]]:
     """Enter the parameters and sizes in `body`. A fault in one parameter leaves the others usable."""
     names = body.names
+    for node in kernel.walk():
+        if isinstance(node, tree.ResultType) or (isinstance(node, tree.Name) and node.text == "..."):
+            with recovering():
+                raise Problem("batch axes and the types of results are not supported", node.span, "remove this")
     for parameter in kernel.parameters:
         with recovering(parameter.name.text):
             names.check_unused(parameter.name, "an argument")

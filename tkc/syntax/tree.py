@@ -26,6 +26,8 @@ class Node:
 
 @dataclass(eq=False)
 class Name(Node):
+    """Also `...`, which names the index over the batch."""
+
     text: str
 
 
@@ -167,11 +169,21 @@ class Broken(Node):
 
 
 @dataclass(eq=False)
+class ResultType(Node):
+    """`name: type`, or `name: like(argument)`."""
+
+    name: Name
+    type: Name
+    argument: Name | None
+
+
+@dataclass(eq=False)
 class Kernel(Node):
     name: Name
     parameters: list[Declaration]
     results: list[Name]
     body: list[Node] = field(default_factory=list)
+    result_types: list[ResultType] = field(default_factory=list)
 
 
 def lines_in(block: Iterable[Node]) -> Iterator[Node]:

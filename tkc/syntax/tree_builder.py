@@ -37,8 +37,13 @@ def _is_integer(node: Node) -> bool:
 class TreeBuilder(Transformer[Token, Node]):
     """One method for each rule of the grammar."""
 
-    def header(self, name: Name, parameters: list[tree.Declaration] | None, results: list[Name]) -> Node:
-        return tree.Kernel(name.span, name, parameters or [], results)
+    def header(self, name: Name, parameters: list[tree.Declaration] | None, results: list[Any]) -> Node:
+        typed = [result for result in results if isinstance(result, tree.ResultType)]
+        names = [result.name if result in typed else result for result in results]
+        return tree.Kernel(name.span, name, parameters or [], names, result_types=typed)
+
+    def result(self, name: Name, type_: Name | None, argument: Name | None) -> Node:
+        return tree.ResultType(type_.span.to((argument or type_).span), name, type_, argument) if type_ else name
 
     def function(self, name: Name, parameters: list[Name] | None, body: Node) -> Node:
         return tree.Function(name.span, name, parameters or [], body)
@@ -145,4 +150,4 @@ class TreeBuilder(Transformer[Token, Node]):
         return str(token)
 
     arguments = brackets
-    parameters = ranges = scan = names
+    parameters = ranges = result_list = scan = names
