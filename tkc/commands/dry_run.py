@@ -17,7 +17,7 @@ from tkc.runtime.interface import Plan, Request
 from tkc.runtime.loops.instructions import Routine
 from tkc.runtime.plan.fingerprint import fingerprint
 from tkc.runtime.plan.launcher import lower_verified
-from tkc.runtime.plan.planner import Planner, make_plan
+from tkc.runtime.plan.planner import make_plan, traced
 from tkc.runtime.process_state import planning_context
 from tkc.runtime.schedule.launches import Launch, leaf_steps
 from tkc.runtime.schedule.target import Target
@@ -74,12 +74,11 @@ def plans_of(declaration: Declaration, operands: Sequence[Operand], sizes: Mappi
 def traced_nests(request: Request, target: Target) -> list[Nest]:
     """Those that the request's outputs need, before any pass."""
     with planning_context():
-        planner = Planner(request, target)
-        request.program(planner)
+        planner = traced(request, target)
         wanted = {buffer for slot in planner.wanted if (buffer := planner.output(slot).buffer)}
         updated = (tensor for tensor in planner.tensors.values() if tensor.export and tensor.updated)
         wanted |= {tensor.buffer for tensor in updated if tensor.buffer}  # each is copied to its output afterwards
-        return [traced.nest for traced in nests_in(live_part(planner.program, wanted))]
+        return [nest for nest, _ in nests_in(live_part(planner.program, wanted))]
 
 
 def launches_of(plan: Plan) -> Iterator[Launch]:

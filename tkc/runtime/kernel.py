@@ -80,6 +80,7 @@ class CompiledKernel(GraphNodeKernel):
         library = LIBRARY_OF_CALL.get(tuple(map(type, values)))
         if library is None or device is not None:
             library, values = place_values(declaration, declaration.operands, values, device)
+        task = library.in_context(task)
         if out is not None:
             library.run_into(task, values, self._targets(library, out))
             return out[0] if isinstance(out, tuple) and len(out) == 1 else out

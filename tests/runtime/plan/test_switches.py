@@ -33,7 +33,8 @@ from tkc.runtime.plan.pipeline import PASSES
 from tkc.runtime.tuning import CPU_TUNING
 from tkc.syntax import read_spec
 
-OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional and one.name not in TENSOR_CORE_CASES))
+FOR_HALVES = {*TENSOR_CORE_CASES, "rounded_results"}  # they are switched off in tests of their own
+OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional and one.name not in FOR_HALVES))
 MORE_KERNELS = """
 kernel triangle(a: real[N, N], b: real[N, K]) -> y:
     y[i, k] = sum[j in 0:i + 1](a[i, j] * b[j, k])

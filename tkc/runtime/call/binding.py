@@ -79,7 +79,7 @@ class Binding:
         """Without `double` the array library has no 64-bit types, as JAX by default."""
         self.declaration = declaration
         self.operands = dict(zip(declaration.operands, operands, strict=False))
-        self.double = double
+        self.double, self.autocast = double, settings.autocast
         for name, operand in self.operands.items():
             argument = declaration.arguments[name]
             check_dtype(declaration.name, f"argument '{name}'", argument.type, operand)
@@ -135,10 +135,12 @@ class Binding:
         return found.pop()
 
     def half_dtype(self) -> str:
-        """The call's precision, if that is a half and no array is held in more."""
+        """The call's precision, if that is a half and no array is held in more; else that of autocast."""
         arrays = (operand for name, operand in self.operands.items() if self.declaration.arguments[name].extents)
         dtypes = {self.storage, *(operand.dtype for operand in arrays if operand.dtype in REAL_DTYPES)}
-        return self.storage if dtypes in ({"float16"}, {"bfloat16"}) else ""
+        if dtypes in ({"float16"}, {"bfloat16"}):
+            return self.storage
+        return "" if "float64" in dtypes else self.autocast
 
     def dtype_of(self, name: str) -> str:
         """The dtype of a result, or of the gradient of an argument."""

@@ -143,10 +143,9 @@ class Linearization:
         self.declaration = declaration = kernel.declaration
         self.arguments, settings, self.device, wrt = declaration.split_call(args, kwargs, "wrt")
         self.wrt = choose_wrt(declaration, wrt)
-        self.forward, unsaved = forward_tasks(declaration, settings, self.wrt, with_results)
+        saved, unsaved = forward_tasks(declaration, settings, self.wrt, with_results)
         self.library, self.values = place_values(declaration, declaration.operands, self.arguments, self.device)
-        if self.library.is_symbolic(self.forward, self.values):
-            self.forward = unsaved
+        self.forward = self.library.in_context(unsaved if self.library.is_symbolic(saved, self.values) else saved)
         stores_twice = method == "vjp" and self.library.has_plain_arrays
         task, places, self.shared_residuals = saving_task(self.forward, self.wrt, stores_twice)
         outputs = self.library.run(task, self.values) if task.outputs else ()
@@ -271,8 +270,10 @@ def value_and_tangent(kernel: Any, primals: Any, tangents: Any, options: Mapping
     results, slopes = tuple(declaration.results), tuple(f"tan:{name}" for name in declaration.float_results)
     task = KernelTask(declaration, settings, "tangent", results + slopes, tuple(given))
     library, values = place_values(declaration, task.inputs, [*arguments, *given.values()], device)
+    task = library.in_context(task)
     if library.is_traced(values) or declaration.is_constant:  # the two then have different derivatives
-        outputs = list(library.run(KernelTask(declaration, settings, "forward", results), values[: len(arguments)]))
+        forward = KernelTask(declaration, task.settings, "forward", results)
+        outputs = list(library.run(forward, values[: len(arguments)]))
         outputs += run_derivative(library, task._replace(outputs=slopes), values)
     else:
         outputs = list(library.run(task, values))
@@ -290,4 +291,4 @@ def hessian_product(kernel: Any, primals: Any, tangents: Any, options: Mapping[s
     library, values = place_values(declaration, task.inputs, [*arguments, 1.0, *given.values()], device)
     if declaration.definition.checked and settings.check:  # a derivative may not read every subscript
         library.run(declaration.plain_call._replace(settings=settings), values[: len(arguments)])
-    return finish_gradients(kernel, library, wrt, run_derivative(library, task, values), arguments)
+    return finish_gradients(kernel, library, wrt, run_derivative(library, library.in_context(task), values), arguments)

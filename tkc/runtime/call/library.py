@@ -61,6 +61,10 @@ class ArrayLibrary:
         """The task's outputs. In a framework this is a differentiable operation."""
         raise NotImplementedError
 
+    def in_context(self, task: KernelTask) -> KernelTask:
+        """A user's call, with the settings that it takes from the framework. Its derivatives inherit them."""
+        return task
+
     def run_into(self, task: KernelTask, values: Sequence[Any], targets: Sequence[Any]) -> None:
         raise NotImplementedError
 

@@ -71,6 +71,7 @@ class Settings(NamedTuple):
     integers: tuple[Any, ...] = ()  # the `int` scalar arguments: ints or SymbolicIntegers
     check: bool = True
     deterministic: bool = False
+    autocast: str = ""  # the half to which a framework lets products be rounded
 
 
 class KernelTask(NamedTuple):

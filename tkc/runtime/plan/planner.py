@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import takewhile
 
-from ..graph.nodes import Buffer, graph_nodes
+from ..graph.nodes import Buffer, Nest, graph_nodes
 from ..interface import Layout, Plan, Request
 from ..passes.copy_elision import without_copies
 from ..passes.in_place import written_in_place
+from ..passes.rounded_results import is_only_a_factor
 from ..passes.store.copy_transposed import is_transposed, often_read_transposed
 from ..process_state import planning_context
 from ..schedule.steps import StepList, TracedNest
@@ -30,15 +31,21 @@ def make_plan(request: Request, target: Target) -> Plan:
     start = time.perf_counter()
     target.switches.check_names(one.name for one in PASSES if one.is_optional)
     with planning_context():
-        planner = Planner(request, target)
-        request.program(planner)
+        planner = traced(request, target)
+        if recomputed := planner.needed_exactly():
+            planner = traced(request, target, recomputed)
         if target.switches.allows("copy_transposed") and (copied := planner.better_copied()):
-            planner = Planner(request, target, copied)
-            request.program(planner)
+            planner = traced(request, target, recomputed, copied)
         plan = planner.finish()
     if target.switches.debug:
         target.switches.log(*describe_plan(request, target, plan, time.perf_counter() - start))
     return plan
+
+
+def traced(request: Request, target: Target, recomputed: Collection[str] = (), copied: Collection[str] = ()) -> Planner:
+    planner = Planner(request, target, recomputed, copied)
+    request.program(planner)
+    return planner
 
 
 def describe_plan(request: Request, target: Target, plan: Plan, seconds: float) -> Iterator[str]:
@@ -52,10 +59,11 @@ def describe_plan(request: Request, target: Target, plan: Plan, seconds: float) 
 class Planner(Recorder):
     """The `plan` that a program receives."""
 
-    def __init__(self, request: Request, target: Target, copied: Collection[str] = ()) -> None:
-        """The inputs in the slots `copied` are read from row-major copies."""
+    def __init__(self, request: Request, target: Target, recomputed: Collection[str], copied: Collection[str]) -> None:
+        """The slots `recomputed` count as not given, and those in `copied` are read from row-major copies."""
         super().__init__(request)
-        self.target, self.copied = target, copied
+        self.target, self.recomputed, self.copied = target, recomputed, copied
+        self.rounded: list[str] = []  # the slots of the results that are read in half precision
         self.sizes, self.layouts, self.wanted = dict(request.sizes), dict(request.inputs), dict(request.outputs)
         self.tensors: dict[str, Tensor] = {}
         self.overwritten: list[str] = []  # the loops in which a state is written in place
@@ -83,6 +91,10 @@ class Planner(Recorder):
         if (layout := self.layouts.get(slot)) and (
             COMPLEX_PARTS.get(layout.dtype, layout.dtype) == dtype or dtype == "int64" or slot.startswith("saved:")
         ):
+            return self.input(slot, type_name)
+        is_rounded = layout and layout.dtype == self.request.half_dtype and slot not in self.recomputed
+        if is_rounded and self.target.switches.allows("rounded_results"):
+            self.rounded.append(slot)
             return self.input(slot, type_name)
         tensor = self.tensors[slot] = dense_tensor(slot, dtype, dtype, parts, shape)
         tensor.is_complex, asked = parts == 2, self.wanted.get(slot)
@@ -153,6 +165,8 @@ class Planner(Recorder):
         given = {tensor.buffer for tensor in (*self.tensors.values(), *self.states) if tensor.given or tensor.is_adrift}
         for loop in self.overwritten:
             steps.record("in_place", loop)
+        if self.rounded:
+            steps.record("rounded_results", self.request.kernel)
         if self.copied:
             steps.record("copy_transposed", self.request.kernel)
         if steps.allows("elide_copies") and (elided := without_copies(nests, buffers, given))[1] != buffers:
@@ -181,13 +195,20 @@ class Planner(Recorder):
         if nbytes >= 2**63:
             raise MemoryError(f"{self.request.kernel}: cannot allocate an array of {nbytes:.3g} bytes")
 
+    def live_nests(self) -> list[Nest]:
+        live = {buffer for slot in self.wanted if (buffer := self.output(slot).buffer)}
+        return [nest for nest, _ in nests_in(live_part(self.program, live))]
+
+    def needed_exactly(self) -> set[str]:
+        """Once one result is computed again, the others may be needed for it."""
+        effects = [effect for nest in self.live_nests() for effect in nest.effects] if self.rounded else []
+        buffers = [buffer for slot in self.rounded if (buffer := self.tensors[slot].buffer)]
+        return set() if all(is_only_a_factor(buffer, effects) for buffer in buffers) else set(self.rounded)
+
     def better_copied(self) -> set[str]:
         if not (transposed := list(filter(is_transposed, self.tensors.values()))):
             return set()
-        live = {buffer for slot in self.wanted if (buffer := self.output(slot).buffer)}
-        return often_read_transposed(
-            transposed, [nest for nest, _ in nests_in(live_part(self.program, live))], self.target
-        )
+        return often_read_transposed(transposed, self.live_nests(), self.target)
 
 
 def strided_tensor(slot: str, dtype: str, layout: Layout) -> Tensor:

@@ -75,7 +75,7 @@ class StepList:
         self.flags: list[Buffer] = []
         self.may_pack = True
         self.depth = 0  # of the spec's loops around the nest that is being planned
-        self.budget = 0  # in bytes, for any one scratch array of the nest that is being planned
+        self.budget = self.tuning.panel_bytes  # in bytes, for any one scratch array of the nest that is being planned
         self.computed: dict[tuple[Any, ...], ScratchArray] = {}
 
     def add(self, nest: Nest) -> None:

@@ -103,6 +103,12 @@ class TorchLibrary(Framework, EagerLibrary):
             for one in arrays
         ]
 
+    def in_context(self, task: KernelTask) -> KernelTask:
+        if not self.torch.is_autocast_enabled("cuda"):
+            return task
+        half = str(self.torch.get_autocast_dtype("cuda")).removeprefix("torch.")
+        return task._replace(settings=task.settings._replace(autocast=half if "16" in half else ""))
+
     def _as_configured(self, task: KernelTask) -> KernelTask:
         """PyTorch's switch counts when a task runs, so also in a backward pass and in a compiled graph."""
         if self.torch.are_deterministic_algorithms_enabled() and not task.settings.deterministic:
