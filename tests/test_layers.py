@@ -15,6 +15,7 @@ COMPILER = [
     "__main__",
     "cli",
     "commands __init__",
+    "editors",
     "compiler",
     "codegen",
     "pipeline",

@@ -13,6 +13,13 @@ if TYPE_CHECKING:
 __all__ = ["SpecWarning", "__version__", "compile_source", "load"]
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext tkc` adds the cell magic `%%tkc`."""
+    from tkc.editors.magic import TkcMagics
+
+    shell.register_magics(TkcMagics)
+
+
 def __getattr__(name: str) -> Any:
     """Imports the compiler on first use, so that the command starts quickly."""
     if name in __all__:

@@ -127,7 +127,8 @@ def test_a_parallel_make_of_the_examples():
 def test_an_examples_module_is_short_and_narrow(path):
     spec = read_spec(path.read_bytes())
     lines = compile_spec(spec, filename=path.name, package="tkc_runtime").splitlines()
-    assert len(lines) < 700 * len(spec.kernels)
+    declared = lines.index("else:", start := lines.index("if TYPE_CHECKING:  # what editors see")) - start
+    assert len(lines) - declared < 700 * len(spec.kernels) and declared < 60 * len(spec.kernels)
     assert [line for line in lines if len(line) > 120 and not line.startswith("#     ")] == []
 
 

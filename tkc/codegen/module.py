@@ -14,6 +14,7 @@ import jinja2
 
 from tkc.codegen.kernels import emit_kernel
 from tkc.codegen.names import BUILTINS_USED, RUNTIME_ALIAS
+from tkc.codegen.stubs import emit_stubs
 from tkc.codegen.templates import TEMPLATES
 from tkc.codegen.wrapping import WIDTH
 from tkc.ir.nodes import Kernel, Parameter
@@ -72,6 +73,7 @@ def emit_module(
         spec=spec,
         disabled=disabled,
         kernels=kernels,
+        stubs=emit_stubs([one.kernel for one in programs], names, [kernel.signature for kernel in kernels], taken),
         tk=alias,
         files=fresh_name("_RUNTIME", taken),
         importer=fresh_name("_importer", taken),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import keyword
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -13,12 +12,12 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from ..interface import Argument, Definition
+from ..python_names import OPTION_DEFAULTS, parameter_names
 from .module import Module
 from .plain_arrays import require_plain
 
 COMPLEX_SPEC_TYPES = frozenset({"complex", "c64", "c128"})
 DISCRETE_TYPES = frozenset({"bool", "int"})
-OPTION_DEFAULTS = {"out": None, "wrt": None, "device": None, "check": True, "deterministic": False}
 MEMO_ENTRIES = 512  # in each memo of a kernel
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -102,13 +101,6 @@ class KernelTask(NamedTuple):
         return () if declaration.is_constant else tuple([slot for slot in self.outputs if slot in floats])
 
 
-def unused_name(name: str, taken: Iterable[str]) -> str:
-    taken = set(taken)
-    while name in taken or keyword.iskeyword(name):
-        name += "_"
-    return name
-
-
 def unpack_results(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -132,11 +124,7 @@ class Declaration:
         self.float_results = tuple(r.name for r in definition.results if r.type not in DISCRETE_TYPES)
         self.is_constant = not (self.float_arguments and self.float_results)  # and so has no derivative programs
 
-        self.python_names: dict[str, str] = {}
-        for name in self.arguments:
-            others = {*self.arguments, *self.python_names.values()} - {name}
-            self.python_names[name] = unused_name(name, others)
-        self.option_names = {option: unused_name(option, self.python_names.values()) for option in OPTION_DEFAULTS}
+        self.python_names, self.option_names = parameter_names(list(self.arguments))
         self._defaults = (*(argument.default for argument in definition.arguments), *OPTION_DEFAULTS.values())
         self._pickers: dict[Any, Callable[[Any], tuple[Any, ...]]] = {}
 
