@@ -111,6 +111,7 @@ FIRES_IN = {  # a call with tiny thresholds, and a device
     "vector_access": ("xlogyt", "cpu"),
     "prefetch": ("matvec_sum", "cpu"),
     "unroll_loops": ("csr", "cuda"),
+    "loop_graphs": ("iterated", "cuda"),
     "unmask_interiors": ("bordered", "cpu"),
 }
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from ..cache import cached_bytes
+from ..process_state import COMPILE_LOCK
 from .host import host_processor
 
 
@@ -54,3 +56,14 @@ class NativeLibrary:
 
     def address(self, symbol: str) -> int:
         return self.engine.get_function_address(symbol)
+
+
+LASTING_LIBRARIES: list[NativeLibrary] = []
+
+
+@functools.cache
+def lasting_library(text: str) -> NativeLibrary:
+    """The code of an LLVM module, which stays loaded. Threads that ask at once may each get their own."""
+    with COMPILE_LOCK:
+        LASTING_LIBRARIES.append(NativeLibrary(native_image(text, lambda: machine_code(text))))
+        return LASTING_LIBRARIES[-1]

@@ -303,7 +303,7 @@ define internal void @work_in_openmp(ptr %data) nounwind {
   ret void
 }
 
-define void @run_launch(ptr %request) nounwind {
+define i32 @run_launch(ptr %request) nounwind {
 entry:
   %data = alloca %job
   %fields = load %launch, ptr %request
@@ -331,7 +331,7 @@ acquire:
   br i1 %free, label %choose, label %alone
 alone:
   call void @work(ptr %data, i64 0)
-  ret void
+  ret i32 0
 choose:
   %parallel.at = getelementptr %pool, ptr %team, i64 0, i32 6
   %parallel = load atomic ptr, ptr %parallel.at acquire, align 8
@@ -350,12 +350,12 @@ workers:
   br label %release
 release:
   store atomic i64 0, ptr %team release, align 8
-  ret void
+  ret i32 0
 }
 """
 
 
 def driver_module(target: Processor) -> str:
-    """Defines `run_launch(launch)`, and `serve(worker)`, which is the life of a worker's thread."""
+    """Defines `run_launch(launch)`, which gives 0, and `serve(worker)`, which is the life of a worker's thread."""
     primitives = X86_PRIMITIVES if target.x86 else ARM_PRIMITIVES if target.arm else PORTABLE_PRIMITIVES
     return DRIVER_TYPES + primitives + DRIVER_SHARES + DRIVER_WORKERS + DRIVER_ENTRY

@@ -18,6 +18,7 @@ from .interrupts import run_interruptibly
 from .thread_pool import ThreadCount, thread_pool
 
 DRIVER_HEADER = 3  # words before the routine's table: the pool, the threads, and whether the launch is interruptible
+RECORD_HEADER = 1 + DRIVER_HEADER + CPU_TABLE_HEADER
 LONG_LAUNCH_SECONDS = 0.2  # Ctrl-C waits for a launch that took less the last time
 
 
@@ -55,7 +56,13 @@ class CpuRoutine:
                 run_interruptibly(lambda: enter(table), cancelled)
             seconds = time.perf_counter() - start
 
+        def record(stream: int, *arguments: float) -> bytes | None:
+            if may_be_long and seconds >= LONG_LAUNCH_SECONDS:
+                return None
+            return pool.entry + pack(words, team_size(False), 0, blocks, body, 0, *arguments)
+
         vars(run)["library"] = self.library  # keeps the code loaded
+        vars(run)["record"] = vars(run_timed)["record"] = record
         return run_timed if may_be_long else run
 
 

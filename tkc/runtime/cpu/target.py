@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..debug import Switches
-from ..graph.nodes import Axis, Buffer, Nest, Node, graph_nodes, volume
+from ..graph.nodes import Buffer, Nest, Node
 from ..loops.instructions import Routine
-from ..schedule.launches import Launch, TiledNest
+from ..schedule.launches import Launch, TiledNest, work_of
 from ..schedule.nest_stats import OPERATION_COSTS, NestStats
 from ..schedule.schedule import Schedule
 from ..schedule.steps import StepList
@@ -20,7 +20,7 @@ from ..tuning import CPU_TUNING, Tuning
 from .blas import cpu_gemm
 from .blocks import in_blocks
 from .host import Processor, host_processor
-from .launch import load_cpu_routine
+from .launch import RECORD_HEADER, load_cpu_routine
 from .parallel_scan import plan_running_sum
 from .prefetch import with_prefetches
 from .scatter import plan_cpu_scatter
@@ -37,6 +37,8 @@ class CpuTarget(Target):
     threads_iterations = False
     transposes_slow_blas = False
     pads_rows = True
+    has_host_memory = True
+    record_header = RECORD_HEADER
 
     def __init__(self, tuning: Tuning, switches: Switches, processor: Processor) -> None:
         super().__init__(tuning, switches)
@@ -104,7 +106,5 @@ def host_cpu(switches: Switches) -> CpuTarget:
 
 def duration_hints(step: Launch) -> tuple[bool, bool]:
     """Whether the launch may be long, as it always may if data bounds a loop; and whether each block is."""
-    nodes = list(graph_nodes(step.nest.effects))
-    operations = sum(volume(node.free) for node in nodes)
-    is_ragged = any(isinstance(node, Axis) and node.is_ragged for node in nodes)
+    operations, is_ragged = work_of(step)
     return is_ragged or operations > LONG_LAUNCH_OPERATIONS, operations > LONG_BLOCK_OPERATIONS * step.blocks

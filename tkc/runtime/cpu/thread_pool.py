@@ -11,6 +11,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import struct
 import sys
 from pathlib import Path
 
@@ -94,7 +95,8 @@ def was_never_forked() -> bool:
 class ThreadPool:
     def __init__(self, driver: str) -> None:
         self.library = NativeLibrary(native_image(driver, lambda: machine_code(driver)))
-        self.run_launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.library.address("run_launch"))
+        self.entry = struct.pack("q", address := self.library.address("run_launch"))
+        self.run_launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
         self.words = PoolWords(
             acquire_lock=python_address("PyThread_acquire_lock"), release_lock=python_address("PyThread_release_lock")
         )

@@ -14,6 +14,7 @@ from ..loops.instructions import Routine
 from ..process_state import COMPILE_LOCK
 from .compiler import cuda_ptx, cuda_toolchain, link_cubin
 from .device import device_properties
+from .native_launch import Chain, launch_record
 
 ARGUMENT_LIMIT = 512  # words; a launch takes 4 KB
 
@@ -45,7 +46,7 @@ class Loaded(NamedTuple):
     function: int
     threads: int
     shared_bytes: int
-    pack: Callable[..., None]
+    words: struct.Struct
 
 
 class CudaRoutine:
@@ -86,7 +87,7 @@ class CudaRoutine:
                     driver.funcSetAttribute(
                         function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, int(shared)
                     )
-                self.loaded[context] = Loaded(function, int(threads), int(shared), struct.Struct(formats).pack_into)
+                self.loaded[context] = Loaded(function, int(threads), int(shared), struct.Struct(formats))
         return self.loaded[context]
 
     def bind(self, blocks: int) -> Callable[..., None]:
@@ -98,11 +99,16 @@ class CudaRoutine:
         launch, context, loaded = cupy.cuda.driver.launchKernel, cupy.cuda.driver.ctxGetCurrent, self.loaded.get
 
         def run(stream: int, *arguments: float) -> None:
-            function, threads, shared, pack = loaded(context()) or self.load()
+            function, threads, shared, layout = loaded(context()) or self.load()
             words, pointers = LAUNCH_ARGUMENTS.places
-            pack(words, 0, *arguments)
+            layout.pack_into(words, 0, *arguments)
             launch(function, blocks, 1, 1, threads, 1, 1, shared, stream, pointers, 0)
 
+        def record(destination: int | Chain, *arguments: float) -> bytes:
+            function, threads, shared, layout = loaded(context()) or self.load()
+            return launch_record(destination, function, (blocks, threads, shared), layout.pack(*arguments))
+
+        vars(run)["record"] = record
         return run if blocks > 0 else lambda *_: None
 
 

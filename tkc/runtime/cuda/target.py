@@ -10,7 +10,7 @@ from ..graph.arithmetic import compute
 from ..graph.build import load_node
 from ..graph.nodes import ZERO, Axis, Buffer, LoadInfo, Nest, Node, graph_nodes
 from ..loops.instructions import Routine
-from ..schedule.launches import Gemm, Launch, TiledNest
+from ..schedule.launches import Gemm, Launch, TiledNest, work_of
 from ..schedule.nest_stats import NestStats, trips
 from ..schedule.schedule import Schedule
 from ..schedule.steps import StepList
@@ -23,6 +23,8 @@ from .compiler import cuda_ptx, nvvm_text
 from .costs import GPU_OPERATION_COSTS
 from .device import GpuProperties, device_properties, import_cupy
 from .launch import cuda_read, load_cuda_routine
+from .loop_graphs import LoopGraphs
+from .native_launch import RECORD_HEADER
 from .parallel_scan import plan_linear_scan
 from .prefetch import with_prefetches
 from .scatter import plan_gpu_scatter
@@ -38,6 +40,8 @@ class CudaTarget(Target):
     threads_iterations = True
     transposes_slow_blas = True
     pads_rows = False
+    has_host_memory = False
+    record_header = RECORD_HEADER
 
     def __init__(self, tuning: Tuning, switches: Switches, properties: GpuProperties) -> None:
         super().__init__(tuning, switches)
@@ -111,6 +115,12 @@ class CudaTarget(Target):
 
     def load_routine(self, key: str, make: Callable[[], Routine], blocks: int) -> Run:
         return load_cuda_routine(key, make).bind(blocks)
+
+    def replays(self, launches: Sequence[Launch]) -> LoopGraphs | None:
+        """Long launches would gain nothing, and Ctrl-C cannot end a graph."""
+        most = self.tuning.longest_replayed_launch
+        are_short = all(step.gate or work_of(step)[0] <= most for step in launches)
+        return LoopGraphs() if are_short and self.switches.allows("loop_graphs") else None
 
     def blas_workspace(self, step: Gemm) -> Buffer:
         m, n, _, batch = step.extents

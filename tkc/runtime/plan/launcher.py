@@ -11,14 +11,13 @@ from typing import Any
 from ..graph.nodes import TRUE, Buffer, Node
 from ..loops.instructions import Routine
 from ..process_state import planning_context
-from ..schedule.launches import Gemm, Launch, Matrix, Repeat, Step, TiledNest, Turns, leaf_steps
+from ..schedule.launches import Gemm, Launch, Matrix, Repeat, Step, TiledNest, leaf_steps
 from ..schedule.target import Run, Target
 from ..trace.tracer import FAULT_RECORD, Faults, Tensor
 from .fingerprint import fingerprint
 from .host_values import evaluator
+from .native_loops import Action, NativeLoop, NestAction
 from .workspace import join_swapped, lay_out, lifetimes
-
-Action = Callable[[list[Any], int], None]  # takes the table of addresses and numbers, and the stream
 
 
 def lower_verified(target: Target, nest: TiledNest, parameters: Sequence[Buffer | Node]) -> Routine:
@@ -65,6 +64,7 @@ class Launcher:
         self.first_constant = len(inputs) + len(outputs) + 1 + len(derived)
         self.places |= {key: len(inputs) + len(outputs) + 1 + place for place, key in enumerate(derived)}
         self.constants: list[int] = []
+        self.replayed: list[str] = []  # the loops that may become graphs
         self.actions = [self.action(step) for step in steps]
 
     def place_of(self, parameter: Buffer | Node) -> int:
@@ -91,45 +91,12 @@ class Launcher:
         if isinstance(step, Gemm):
             return self.gemm_action(step)
         if isinstance(step, Launch):
-            return self.nest_action(step)
-        counter, actions = self.place_of(step.counter), [self.action(inner) for inner in step.steps]
-        if step.turns:
-            return self.loop_action(step.turns, counter, actions)
-
-        def repeat(table: list[Any], stream: int) -> None:
-            for table[counter] in range(step.counter.high + 1):
-                for action in actions:
-                    action(table, stream)
-
-        return repeat
-
-    def loop_action(self, turns: Turns, counter: int, actions: Sequence[Action]) -> Action:
-        start, stop = evaluator(turns.start, self.place_of), evaluator(turns.stop, self.place_of)
-        test, body, flag = (
-            actions[: turns.tested],
-            actions[turns.tested :],
-            self.place_of(turns.flag) if turns.flag else None,
-        )
-        takers, givers = (
-            [self.places[buffer] for buffer in side] for side in (turns.rotation, turns.rotation.values())
-        )
-        taken = itemgetter(*givers) if givers else lambda table: ()
-
-        def loop(table: list[Any], stream: int) -> None:
-            positions = range(start(table), stop(table))
-            for table[counter] in reversed(positions) if turns.backwards else positions:
-                for action in test:
-                    action(table, stream)
-                if flag is not None and self.target.read(table[flag], 1, stream)[0] <= 0:
-                    return
-                for action in body:
-                    action(table, stream)
-                for place, address in zip(takers, taken(table), strict=True):
-                    table[place] = address
-
+            return self.nest_action(step).run
+        loop = NativeLoop(self, step)
+        self.replayed += [step.note] if loop.replays else []
         return loop
 
-    def nest_action(self, step: Launch) -> Action:
+    def nest_action(self, step: Launch) -> NestAction:
         key, parameters = fingerprint(step.nest)
         places = [self.place_of(parameter) for parameter in parameters]
         pick = itemgetter(*places) if len(places) > 1 else lambda table: [table[place] for place in places]
@@ -146,7 +113,13 @@ class Launcher:
                 run = self.load(step, key, parameters)
             run(stream, *pick(table))
 
-        return launch
+        def record(table: list[Any], destination: Any) -> bytes | None:
+            nonlocal run
+            if run is None:
+                run = self.load(step, key, parameters)
+            return run.record(destination, *pick(table)) if hasattr(run, "record") else None
+
+        return NestAction(launch, places, record)
 
     def load(self, step: Launch, key: str, parameters: Sequence[Buffer | Node]) -> Run:
         start, target, how = time.perf_counter(), self.target, "found compiled"

@@ -229,6 +229,8 @@ PASSES = (
     Pass("schedule", "vector_access", "moves neighbouring elements in one access"),
     Pass("schedule", "prefetch", "asks early for the memory of large arrays"),
     Pass("schedule", "unroll_loops", "unrolls the innermost loops (GPU)"),
+    # For each loop of the plan.
+    Pass("loop", "loop_graphs", "replays a loop of short launches as one CUDA graph (GPU)"),
     # For each routine that is not compiled yet.
     Pass("routine", "lower", "turns the tiled graph into the loop IR", is_optional=False),
     Pass("routine", "unmask_interiors", "runs the iterations away from the edges without masks (CPU)"),

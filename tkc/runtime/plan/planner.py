@@ -187,6 +187,8 @@ class Planner(Recorder):
         buffers = [first_holder(buffer, program) for buffer in buffers]
         launcher = Launcher(self.request.kernel, self.target, steps.finished(), inputs, buffers, faults)
         self.check_allocation(launcher.workspace)
+        for loop in launcher.replayed:
+            steps.record("loop_graphs", loop)
         formats = tuple(map(described_output, outputs))
         return Plan(formats, launcher.workspace, launcher.launch, launcher.describe, tuple(steps.fired), launcher.steps)
 

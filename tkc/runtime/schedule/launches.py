@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..graph.nodes import EFFECTS, TRUE, Axis, BinderInfo, Buffer, LoadInfo, Node, graph_nodes
+from ..graph.nodes import EFFECTS, TRUE, Axis, BinderInfo, Buffer, LoadInfo, Node, graph_nodes, volume
 
 
 class TiledNest(NamedTuple):
@@ -86,6 +86,12 @@ def buffers_of(step: Step) -> Iterator[Buffer]:
         for node in graph_nodes(step.nest.effects):
             details = node.detail if isinstance(node.detail, BinderInfo | LoadInfo) or node.op == "check" else ()
             yield from (detail for detail in details if isinstance(detail, Buffer) and not detail.shared)
+
+
+def work_of(step: Launch) -> tuple[int, bool]:
+    """Its operations, and whether data bounds a loop, so that they may be far more."""
+    nodes = list(graph_nodes(step.nest.effects))
+    return sum(volume(node.free) for node in nodes), any(isinstance(node, Axis) and node.is_ragged for node in nodes)
 
 
 def written_by(step: Step) -> list[Buffer]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..debug import Switches
 from ..graph.nodes import Axis, Buffer, Nest, Node
@@ -25,6 +25,16 @@ class TensorCorePasses(NamedTuple):
     plan: Callable[[Any, Nest], Nest | bool]
 
 
+class LoopRun(NamedTuple):
+    state: Sequence[int]  # the counters and the swapped addresses afterwards
+    launches: int | None  # None if Python had to take part
+
+
+class Replays(Protocol):
+    def run(self, key: str, stream: int, launch_all: Callable[[Any], LoopRun]) -> LoopRun:
+        """Does what `launch_all(stream)` does, which is the same for equal keys."""
+
+
 class Target:
     """A parameter `steps` is the plan's `StepList`, which is built on this class."""
 
@@ -34,6 +44,8 @@ class Target:
     threads_iterations: bool  # each parallel iteration gets a thread, in place of a turn of a block's loop
     transposes_slow_blas: bool  # so a stored product is laid out to need none
     pads_rows: bool  # rows a large power of two apart would evict each other from the cache
+    has_host_memory: bool  # so that native code can test a flag
+    record_header: int  # words before the arguments in the record of a launch
     has_wgmma = False
     shared_bytes = 0  # that one block on tensor cores may have
 
@@ -87,8 +99,16 @@ class Target:
         raise NotImplementedError
 
     def load(self, step: Launch, key: str, lower: Callable[[], Routine]) -> Run:
-        """The routine that `key` stands for: from memory, else from disk, else compiled from `lower()`."""
+        """The routine that `key` stands for: from memory, else from disk, else compiled from `lower()`.
+
+        It may have an attribute `record`, which takes the same arguments and launches nothing. That gives None for now,
+        or the words with which the loop machine launches it: the address of a function, and all that this reads.
+        """
         raise NotImplementedError
+
+    def replays(self, launches: Sequence[Launch]) -> Replays | None:
+        """For a loop of these launches, if the device can record it."""
+        return None
 
     def blas_workspace(self, step: Gemm) -> Buffer | None:
         return None
