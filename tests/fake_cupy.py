@@ -255,6 +255,7 @@ lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_lifted(np.lib.st
 cuda = SimpleNamespace(
     Device=Device,
     Stream=Stream,
+    nvtx=SimpleNamespace(RangePush=lambda name: None, RangePop=lambda: None),
     UnownedMemory=_unowned_memory,
     MemoryPointer=lambda memory, offset: MemoryPointer(memory.ctypes.data + offset, _state.device, memory),
     get_allocator=get_allocator,

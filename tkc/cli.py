@@ -139,6 +139,7 @@ _sizes = click.option(
     help="A size or an int argument; repeatable.",
 )
 _device = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
+_data = click.option("--data", metavar="FILE.npz", help="Your own arguments, as x or KERNEL.x. The rest is random.")
 
 
 @_command("compile")
@@ -286,28 +287,30 @@ def adjoint(spec: str) -> None:
 @_command("verify")
 @_spec
 @_sizes
+@_data
 @_device
-def verify(spec: str, sizes: dict[str, int], device: str) -> None:
+def verify(spec: str, sizes: dict[str, int], data: str | None, device: str) -> None:
     """Check values against an interpreter, and gradients against finite differences."""
     checked = _read(spec)
     from tkc.commands.verify import verify_spec
 
     with _running(spec):
-        if not verify_spec(checked, _name(spec), sizes, device):
+        if not verify_spec(checked, _name(spec), sizes, device, data):
             sys.exit(1)
 
 
 @_command("bench")
 @_spec
 @_sizes
+@_data
 @_device
-def bench(spec: str, sizes: dict[str, int], device: str) -> None:
+def bench(spec: str, sizes: dict[str, int], data: str | None, device: str) -> None:
     """Time each kernel's value and gradient."""
     checked = _read(spec)
     from tkc.commands.verify import bench_spec
 
     with _running(spec):
-        bench_spec(checked, _name(spec), sizes, device)
+        bench_spec(checked, _name(spec), sizes, device, data)
 
 
 @_command("doctor")

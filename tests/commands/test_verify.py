@@ -6,8 +6,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from tests import ROOT
+from tkc.cli import main
 from tkc.commands.samples import choose_arguments, choose_sizes
 from tkc.commands.verify import bench_spec, verify_spec
 from tkc.compiler import compile_spec
@@ -66,10 +68,12 @@ def test_sound_kernels_pass(capsys):
     ("faulty", "complaint"),
     [("x[i] * x[i] * 1.001", "but the interpreter gives"), ("x[i] * stop_gradient(x[i])", "the gradient of x")],
 )
-def test_a_miscompiled_kernel_fails(monkeypatch, capsys, faulty, complaint):
+@pytest.mark.parametrize("data", [{}, {"x": [0.0, 1e3, -2.0]}])
+def test_a_miscompiled_kernel_fails(monkeypatch, capsys, tmp_path, faulty, complaint, data):
+    np.savez(tmp_path / "data.npz", **data)
     right, wrong = (read_spec(f"kernel f(x: real[N]) -> y:\n    y[i] = {value}") for value in ("x[i] * x[i]", faulty))
     monkeypatch.setattr("tkc.compiler.compile_spec", lambda spec, **options: compile_spec(wrong, **options))
-    assert not verify_spec(right, "ops.tk", {}, "cpu")
+    assert not verify_spec(right, "ops.tk", {}, "cpu", tmp_path / "data.npz")
     assert complaint in capsys.readouterr().out
 
 
@@ -80,6 +84,59 @@ def test_misuse(sizes, message):
     spec = read_spec(DOMAINS)
     with pytest.raises(ValueError, match=message):
         verify_spec(replace(spec, kernels=spec.kernels[1:]), "ops.tk", sizes, "cpu")
+
+
+PICKY = """
+kernel picky(x: real[N], at: int[M]) -> y:
+    y[i] = floor(x[at[i] - 100]) * log(x[0])
+
+kernel halves(x: real[2 * H], w: real[H], times: int) -> y:
+    y = times * sum[i](w[i] * x[2 * i]**2)
+"""
+
+
+def run_command(folder, *options, **data):
+    (folder / "ops.tk").write_text(PICKY)
+    np.savez(folder / "data.npz", **data)
+    return CliRunner().invoke(main, ["verify", str(folder / "ops.tk"), "--data", str(folder / "data.npz"), *options])
+
+
+def test_a_kernel_without_data_is_skipped_and_the_next_is_checked(tmp_path):
+    result = run_command(tmp_path)
+    assert re.search(r"(?s)^picky\(.*\): SKIPPED\n.*out of range.*\nhalves\(.*\): ok", result.stdout)
+    assert result.exit_code == 2 and "no data for picky" in result.stderr and "--data" in result.stderr
+
+
+def test_the_users_data_fixes_the_sizes_and_may_be_of_any_scale(tmp_path):
+    x = np.array([1e-12, 3 - 1e-9, 2.5, 0.5])  # single precision rounds the second across an integer
+    result = run_command(tmp_path, at=np.array([101, 103], np.int32), times=3, **{"picky.x": x, "halves.x": x * 1e12})
+    assert (result.exit_code, result.stdout.splitlines()) == (
+        0,
+        [
+            "picky(N=4, M=2): ok (values and, just beside a kink, gradients, with your x, at)",
+            "halves(H=2, times=3): ok (values and gradients, with your x, times)",
+        ],
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"time": 1}, "did you mean `times`?"),
+        ({"at": [0.5]}, "`at` is int, but its data has dtype float64"),
+        ({"w": 1.0}, "`w` has 1 axis, but its data has the shape ()"),
+        ({"x": np.ones(4), "w": np.ones(3)}, "`x` has the shape (4,), but the sizes need (6,)"),
+        ({"x": np.array([{}])}, "no .npz file of plain arrays"),
+    ],
+)
+def test_unsuitable_data(tmp_path, data, message):
+    result = run_command(tmp_path, **data)
+    assert result.exit_code == 2 and message in result.output
+
+
+def test_unreadable_data(tmp_path):
+    assert "No such file" in run_command(tmp_path, "--data", str(tmp_path / "absent.npz")).output
+    assert "no .npz file" in run_command(tmp_path, "--data", str(tmp_path / "ops.tk")).output
 
 
 def test_bench_times_each_kernel_and_shows_progress_on_a_terminal(monkeypatch, capsys):

@@ -29,14 +29,17 @@ def _shape(array: Array, sizes: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(evaluate_size(extent, sizes) for extent in array.shape)
 
 
-def _complaint(kernel: Kernel, sizes: Mapping[str, int]) -> str | None:
+def _complaint(kernel: Kernel, sizes: Mapping[str, int], data: Arguments) -> str | None:
+    for array in kernel.arguments:
+        if array.name in data and (shape := np.shape(data[array.name])) != _shape(array, sizes):
+            return f"the data for `{array.name}` has the shape {shape}, but the sizes need {_shape(array, sizes)}"
     for requirement in kernel.requirements:
         if not evaluate_size(requirement.condition, sizes):
             return requirement.message.format(*(evaluate_size(value, sizes) for value in requirement.values))
     return None
 
 
-def choose_sizes(kernel: Kernel, given: Mapping[str, int]) -> dict[str, int]:
+def choose_sizes(kernel: Kernel, given: Mapping[str, int], data: Arguments | None = None) -> dict[str, int]:
     """The given sizes, then defaults, then small ones that the kernel accepts and that leave no result empty."""
     names, rng = size_names(kernel), random.Random(0)
     defaults = {
@@ -47,9 +50,10 @@ def choose_sizes(kernel: Kernel, given: Mapping[str, int]) -> dict[str, int]:
     fixed = {name: value for name, value in {**defaults, **given}.items() if name in names}
     guesses = [dict(zip(names, itertools.cycle([7, 5, 4, 3, 2]), strict=False))]
     guesses += [{name: rng.choice([1, 2, 3, 5, 7, *fixed.values()]) for name in names} for _ in range(200)]
-    valid = [guess | fixed for guess in guesses if not _complaint(kernel, guess | fixed)]
+    valid = [guess | fixed for guess in guesses if not _complaint(kernel, guess | fixed, data or {})]
     if not valid:
-        raise ValueError(f"found no sizes that suit {kernel.name}: {_complaint(kernel, guesses[0] | fixed)}")
+        complaint = _complaint(kernel, guesses[0] | fixed, data or {})
+        raise ValueError(f"found no sizes that suit {kernel.name}: {complaint}")
     return max(valid, key=lambda sizes: sum(0 not in _shape(result, sizes) for result in kernel.results))
 
 
@@ -116,12 +120,17 @@ def _candidates(kernel: Kernel, sizes: Mapping[str, int]) -> Iterator[Arguments]
 
 
 def choose_arguments(
-    kernel: Kernel, sizes: Mapping[str, int], run: Callable[[Arguments], Sequence[np.ndarray]]
+    kernel: Kernel,
+    sizes: Mapping[str, int],
+    run: Callable[[Arguments], Sequence[np.ndarray]],
+    data: Arguments | None = None,
 ) -> Arguments:
-    """Data in double precision for which `run` raises no IndexError and gives as few NaNs as any."""
+    """Data in double precision for which `run` raises no IndexError and gives as few NaNs as any. It includes `data`."""
     best: tuple[int, Arguments] | None = None
     problem = None
-    for arguments in _candidates(kernel, sizes):
+    attempts = 1 if len(data or {}) == len(kernel.arguments) else None
+    for drawn in itertools.islice(_candidates(kernel, sizes), attempts):
+        arguments = drawn | (data or {})
         try:
             undefined = sum(int(np.isnan(result).sum()) for result in run(arguments))
         except IndexError as error:

@@ -10,6 +10,7 @@ import numpy as np
 from ..interface import Plan, Shape
 from ..process_state import planning_context
 from .binding import PYTHON_NUMBERS, BoundTask, Operand
+from .profiling import range_name, with_nvtx_range
 from .signature import Declaration, KernelTask
 
 NUMBER_TYPES = (bool, int, float, complex, np.generic)
@@ -39,7 +40,7 @@ def common_device(task: KernelTask, places: Sequence[str | None]) -> str | None:
 
 def plan_task(bound: BoundTask, device: str, poison: bool = False) -> Plan:
     bound.task.declaration.module.require_device(device)
-    return plan_on_any_device(bound, device, poison)
+    return with_nvtx_range(plan_on_any_device(bound, device, poison), range_name(bound.task), device)
 
 
 def plan_on_any_device(bound: BoundTask, device: str, poison: bool = False) -> Plan:

@@ -16,6 +16,8 @@ class TorchInternals:
         self._is_jit_tracing = self._find("_is_tracing")
         self._is_legacy_batched = self._find("_functorch.is_legacy_batchedtensor")
         self.below_autograd = self._find("_AutoDispatchBelowAutograd")
+        self.profiler = torch.autograd.profiler
+        self.profiled_range = self._find("_profiler._RecordFunctionFast") or self.profiler.record_function
         self.stream_on = self._find("_cuda_getCurrentRawStream") or self._public_stream_on
 
     def _find(self, path: str) -> Any:

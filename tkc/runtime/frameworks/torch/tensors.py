@@ -13,6 +13,7 @@ from ...call.eager import EagerLibrary, WarmCall
 from ...call.framework import Framework, output_formats
 from ...call.library import check_target, common_device, numpy_dtype
 from ...call.numpy_arrays import without_repeats
+from ...call.profiling import range_name
 from ...call.signature import KernelTask
 from ...call.task_derivatives import complete_backward
 from ...float_mode import default_float_mode
@@ -153,12 +154,18 @@ class TorchLibrary(Framework, EagerLibrary):
         return tuple(key), addresses
 
     def execute(self, call: WarmCall, addresses: list[Any], outputs: Sequence[Any] | None = None) -> Sequence[Any]:
+        if not getattr(self.internals.profiler, "_is_profiler_enabled", True):
+            return self._execute(call, addresses, outputs)
+        with self.internals.profiled_range(range_name(call.bound.task)):
+            return self._execute(call, addresses, outputs)
+
+    def _execute(self, call: WarmCall, addresses: list[Any], outputs: Sequence[Any] | None) -> Sequence[Any]:
         if call.device == "cpu":
             return self.launch(call, call.launch, addresses, outputs, 0)
         torch = self.torch
         if torch.cuda.current_device() != call.ordinal:
             with torch.cuda.device(call.ordinal):
-                return self.execute(call, addresses, outputs)
+                return self._execute(call, addresses, outputs)
         capturing = call.waits and torch.cuda.is_current_stream_capturing()
         launch = call.plan_without_waiting.launch if capturing else call.launch
         return self.launch(call, launch, addresses, outputs, self.internals.stream_on(call.ordinal))
