@@ -125,7 +125,7 @@ def choose_arguments(
     run: Callable[[Arguments], Sequence[np.ndarray]],
     data: Arguments | None = None,
 ) -> Arguments:
-    """Data in double precision for which `run` raises no IndexError and gives as few NaNs as any. It includes `data`."""
+    """Data in double precision for which `run` raises no IndexError and gives as few NaNs as any, with `data`."""
     best: tuple[int, Arguments] | None = None
     problem = None
     attempts = 1 if len(data or {}) == len(kernel.arguments) else None
