@@ -67,3 +67,16 @@ def test_a_bad_subscript_of_an_inlined_temporary_raises(value, bad):
     assert_allclose(run_kernel(inlined, arguments)[0], run_kernel(kernel, arguments)[0])
     with pytest.raises(IndexError):
         run_kernel(inlined, arguments | {"at": [2, bad]})
+
+
+def test_the_winners_of_each_rank_are_stored():
+    top = "top[i, k] = argmax[j](r[i, j], rank=k) where k in 0:K; y[i] = sum[k](r[i, top[i, k]])"
+    kernel = inline_large(kernel_of(CLOUDS.replace(")", ", K: int)") + PAIRS + top))
+    assert [statement.array.name for statement in kernel.statements if statement.array.name in ("r", "top")] == ["top"]
+
+
+def test_a_winner_that_is_found_again_has_ordered_terms():
+    best = "at[i, j] = argmax[k](sum[d](x[i, d] * z[j, d] * z[k, d])); y[i] = sum[j](z[at[i, j], 0])"
+    kernel = inline_large(order_compared(kernel_of(CLOUDS + best)))
+    (winner,) = (node for node in reducers(kernel) if node.op == "argmax")
+    assert winner.body.ordered == "compared"

@@ -4,8 +4,8 @@
     r[i] = min[j](d[i, j])                      r[i] = min[j](sum[c](x[i, c] * y[j, c]))
 
 Precondition: the temporary is a definition that is no result and that no update continues. Its formula replaces the
-read whole, with its conversions, and a checked read keeps its test. Where its last bits decide a comparison or a
-rounding, `order_compared` has marked its sums `ordered`, so that every read gives the same bits.
+read whole, with its conversions, and a checked read keeps its test. Where its last bits decide a comparison, a
+winner or a rounding, `order_compared` has marked its sums `ordered`, so that every read gives the same bits.
 """
 
 from __future__ import annotations
@@ -53,8 +53,18 @@ def _large_temporaries(kernel: Kernel) -> set[Array]:
         for statement in kernel.statements
         if isinstance(statement, Define)
         and statement.array not in stored
-        and not is_storable(statement.array.shape, kernel)
+        and not is_storable(_unranked_shape(statement), kernel)
     }
+
+
+def _unranked_shape(statement: Define) -> list[Expr]:
+    """An axis of ranks does not count, since finding one rank stores all those before it."""
+    value, axes = statement.value, zip(statement.indices, statement.array.shape, strict=True)
+    return [extent for index, extent in axes if not (isinstance(value, Reduce) and value.rank == index)]
+
+
+def _picks_a_winner(statement: Statement) -> bool:
+    return any(isinstance(node, Reduce) and node.op in ("argmin", "argmax") for node in nodes(statement.value))
 
 
 def order_compared(kernel: Kernel) -> Kernel:
@@ -63,7 +73,7 @@ def order_compared(kernel: Kernel) -> Kernel:
     for statement in reversed(leaves(kernel.statements)):
         # The adjoint of `min=` and `max=` finds the argmin by comparing each term with the result.
         breaks_ties = isinstance(statement, Update) and statement.op in ("min", "max") and statement.array.type.is_float
-        if breaks_ties or (statement.array in large and statement.array in compared):
+        if breaks_ties or (statement.array in large and (statement.array in compared or _picks_a_winner(statement))):
             statement = replace(statement, value=rewrite(statement.value, as_ordered))
             compared.update(arrays_in(statement.value))
         if large:

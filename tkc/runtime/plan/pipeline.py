@@ -103,7 +103,7 @@ def parallel_rows(steps: StepList, nest: Nest) -> Nest:
 def tensor_core_passes(steps: StepList, nests: Sequence[Nest]) -> TensorCorePasses | None:
     """None also for nests with too few terms, so that small calls never load these passes."""
     least = (steps.tuning.least_half_product if steps.half_dtype else steps.tuning.least_split_product)[1]
-    sums = (node for nest in nests for node in graph_nodes(nest.effects) if node.op == "sum")
+    sums = (node for nest in nests for node in graph_nodes(nest.effects) if node.op in ("sum", "update"))
     is_large = any(node.detail.is_claimed or volume(node.free.union(node.axes)) >= least for node in sums)
     return steps.target.tensor_cores(steps) if is_large and steps.allows("tensor_cores") else None
 
@@ -151,6 +151,7 @@ PASSES = (
     Pass("simplify", "factor_sums", "orders a contraction by its sizes", on_nest(with_sums_factored)),
     Pass("dispatch", "share_operand", "stores one large operand for two products on tensor cores (GPU)", share_operand),
     Pass("dispatch", "tensor_cores", "runs products, and chains of them, on tensor cores (GPU)", tensor_cores),
+    Pass("dispatch", "group_products", "does so for weights that data or ragged ranges pick, group by group"),
     Pass("dispatch", "split_products", "lets single precision do so too, in bfloat16 pieces (Hopper)"),
     Pass(
         "dispatch",

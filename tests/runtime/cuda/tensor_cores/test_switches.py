@@ -3,13 +3,14 @@
 import pytest
 
 from tests.devices import passes_of
-from tests.runtime.cuda.tensor_cores import test_chains, test_plain
+from tests.runtime.cuda.tensor_cores import test_chains, test_groups, test_plain
 from tests.runtime.cuda.tensor_cores.halves import SMALL_TILES, check, draw, load
 
 CASES = {
     "fuse_products": (test_plain.CASES["gated"], "bfloat16"),
     "share_operand": (test_chains.CASES["loss"], "bfloat16"),
     "tensor_cores": (test_plain.CASES["epilogue"], "float16"),
+    "group_products": (test_groups.CASES["picked weights"], "bfloat16"),
     "split_products": (test_plain.CASES["epilogue"], "float32"),
     "wgmma": (test_plain.CASES["epilogue"], "bfloat16"),
 }

@@ -14,6 +14,7 @@ A chain that is too deep or too wide for a block thus becomes a product with a s
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from typing import Literal
 
 from ...graph.build import load_node
 from ...graph.divisions import with_divisions_simplified
@@ -26,8 +27,10 @@ from .epilogue import is_fusable, results_in
 from .families import Family, chain_family, product_family
 from .like_terms import with_like_terms_joined
 from .operands import stored_bytes
+from .picked import plan_picked_scatter, with_picked_products_stored
 from .products import factor_dtype, worthwhile_products
 from .ranges import with_moving_ranges_fixed
+from .segments import with_segments_as_filters
 from .shared_operand import as_consumer, plan_with_shared_operand
 
 
@@ -35,6 +38,10 @@ def plan_on_tensor_cores(steps: StepList, nest: Nest) -> Nest | bool:
     """A scatter or a scan is left to its own pass, with its products stored."""
     if steps.gate:
         return False
+    if steps.allows("group_products") and (grouped := with_products_grouped(steps, nest)) != nest:
+        steps.record("group_products", nest.name)
+        again = grouped is True or plan_on_tensor_cores(steps, grouped)
+        return again or grouped
     if not nest.is_repeatable:
         return with_products_stored(steps, nest)
     family, fixed = None, with_moving_ranges_fixed(steps, nest)
@@ -45,6 +52,12 @@ def plan_on_tensor_cores(steps: StepList, nest: Nest) -> Nest | bool:
     elif worthwhile_products(steps, nest.effects):
         family = chain_family(steps, nest := normalised(steps, nest)) or product_family(steps, nest)
     return bool(family and plan_family(steps, nest, family))
+
+
+def with_products_grouped(steps: StepList, nest: Nest) -> Nest | Literal[True]:
+    """True once a scatter is planned."""
+    nest = with_picked_products_stored(steps, with_segments_as_filters(steps, nest))
+    return plan_picked_scatter(steps, nest) or nest
 
 
 def normalised(steps: StepList, nest: Nest) -> Nest:

@@ -2,6 +2,7 @@
 
     a[i, j] = sum[k](x[i, k] * w[j, k]); y[i, j] = a[i, j] * sum[k](x[i, k] * u[j, k])   ->  one nest
     g[c, d] = sum[n](p[n, c] * x[n, d]); g[at[n], d] += s * x[n, d]                      ->  one product
+    y = 0; y[n, f] += sum[d](x[n, d] * w[e, f, d]) where e, n in ptr[e]:ptr[e + 1]       ->  one grouped product
 
 Arrays that only serve as factors are stored as `bfloat16`, and so is a product that only the gradients read, as in
 PyTorch. A `float16` could overflow, so there they stay in single precision.
@@ -14,15 +15,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
+from ...graph.affine import affine
 from ...graph.arithmetic import compute, conjoin, convert
 from ...graph.build import load_node
-from ...graph.nodes import TRUE, Axis, Buffer, Nest, Node, graph_nodes, is_rectangular, volume
-from ...graph.rewrite import replaced, substituted, transform, with_detail, with_fields
+from ...graph.nodes import TRUE, ZERO, Axis, Buffer, Nest, Node, equals, graph_nodes, is_rectangular, volume
+from ...graph.rewrite import at_origin, replaced, substituted, transform, with_detail, with_fields
 from ...graph.terms import addends_of
 from ...schedule.steps import StepList
 from .chains import reducers_in
 from .like_terms import position_in, split_product, with_left_factor_added, without_factor
 from .products import NOTHING, as_read, worthwhile_products
+from .segments import gathered, segment_of
 
 
 def loads_in(roots: Iterable[Node]) -> list[Node]:
@@ -56,12 +59,9 @@ def with_nests_fused(steps: StepList, first: Nest, second: Nest) -> Nest | None:
 
 def with_scatter_joined(steps: StepList, first: Nest, second: Nest) -> Nest | None:
     update, *others = second.effects
-    store = next((effect for effect in first.effects if effect.buffer is update.buffer), None)
-    if others or update.detail.combine != "sum" or not is_rectangular(update) or not store or not first.is_repeatable:
+    if others or not is_rectangular(update) or not (store := whole_store(first, update)):
         return None
     axes = (*first.outer, *store.axes)
-    if store.op != "store" or store.mask is not TRUE or volume(axes) != store.buffer.last + 1:
-        return None
     positions = {axis: position_in(store.offset, update.offset, axis) or axis for axis in axes}
     picked = [axis for axis, position in positions.items() if not isinstance(position, Axis)]
     renamed = {at: axis for axis, at in positions.items() if isinstance(at, Axis) and at.extent == axis.extent}
@@ -71,8 +71,6 @@ def with_scatter_joined(steps: StepList, first: Nest, second: Nest) -> Nest | No
         or len(picked) != 1
         or len(renamed) != len(axes) - 1
     ):
-        return None
-    if buffers_in([update]) & {effect.buffer for effect in first.effects}:
         return None
     for total in (node for node in addends_of(store.value) if node in worthwhile_products(steps, [node])):
         parts = split_product(total)
@@ -87,6 +85,38 @@ def with_scatter_joined(steps: StepList, first: Nest, second: Nest) -> Nest | No
                 if all(one is store or is_export(one, store) for one in users):
                     return replaced(first, {store.value: joined})
     return None
+
+
+def with_segments_gathered(steps: StepList, first: Nest, second: Nest) -> tuple[Nest, Nest] | None:
+    """The first nest, which now adds the second one's terms as it fills their array; and the second one's checks."""
+    update, *others = second.effects
+    store = whole_store(first, update)
+    if others or not store or not (segment := segment_of(update)):
+        return None
+    axes = (*first.outer, *store.axes)
+    (offset,) = segment.over_rows([update.offset])
+    renamed = {position_in(store.offset, offset, axis) or axis: axis for axis in axes}
+    places = {at: axis for at, axis in renamed.items() if isinstance(at, Axis) and at.extent == axis.extent}
+    if set(places) != {segment.rows, *second.outer} or not (total := gathered(steps, update, segment)):
+        return None
+    (offset, total) = substituted([offset, total], places)
+    if affine(offset).strides != affine(store.offset).strides or at_origin(offset, axes) is not ZERO:
+        return None
+    value = total if equals(store.value, 0) else compute("add", store.value, total)
+    effects = [
+        with_fields(one, value=convert(value, one.value.dtype)) if one is store or is_export(one, store) else one
+        for one in first.effects
+    ]
+    return first._replace(name=second.name, effects=tuple(effects)), segment.checks(steps, second.name)
+
+
+def whole_store(nest: Nest, update: Node) -> Node | None:
+    """The effect that fills all of the array to which the update adds, unless that reads something of the nest."""
+    store = next((effect for effect in nest.effects if effect.buffer is update.buffer), None)
+    if update.detail.combine != "sum" or not store or store.op != "store" or not nest.is_repeatable:
+        return None
+    is_whole = store.mask is TRUE and volume([*nest.outer, *store.axes]) == store.buffer.last + 1
+    return store if is_whole and buffers_in([update]).isdisjoint(effect.buffer for effect in nest.effects) else None
 
 
 def is_made_already(copy: Nest, earlier: Sequence[Nest]) -> bool:
@@ -155,16 +185,23 @@ def with_picked_terms_respected(steps: StepList, nests: Sequence[Nest]) -> list[
 
 def fused_program(steps: StepList, nests: Sequence[Nest], outputs: Collection[Buffer]) -> list[Nest]:
     """A nest that has gone is left without effects, so that the others keep their places."""
-    if not worthwhile_products(steps, [effect for nest in nests for effect in nest.effects]):
+    nodes = list(graph_nodes(effect for nest in nests for effect in nest.effects))
+    if not worthwhile_products(steps, nodes) and all(axis.exact for node in nodes for axis in node.axes):
         return list(nests)
     fused, last = list(nests) if steps.half_dtype else with_picked_terms_respected(steps, nests), 0
     for place, nest in enumerate(fused[1:], 1):
-        if joined := with_nests_fused(steps, fused[last], nest) or with_scatter_joined(steps, fused[last], nest):
+        if steps.allows("group_products") and (both := with_segments_gathered(steps, fused[last], nest)):
+            steps.record("group_products", nest.name)
+            fused[last], fused[place] = both
+        elif joined := with_nests_fused(steps, fused[last], nest) or with_scatter_joined(steps, fused[last], nest):
             fused[last], fused[place] = joined, nest._replace(effects=())
         elif is_made_already(nest, fused[:place]):
             fused[place] = nest._replace(effects=())
         else:
             last = place
     needed = buffers_in(effect for nest in fused for effect in nest.effects).union(outputs)
-    fused = [nest._replace(effects=tuple(one for one in nest.effects if one.buffer in needed)) for nest in fused]
+    fused = [
+        nest._replace(effects=tuple(one for one in nest.effects if one.buffer in needed or one.op == "set_flag"))
+        for nest in fused
+    ]
     return with_buffers_narrowed(fused, narrowable(steps, fused, outputs)) if steps.half_dtype == "bfloat16" else fused

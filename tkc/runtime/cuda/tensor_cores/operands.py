@@ -104,9 +104,19 @@ def in_place(factor: Node, dtype: str, groups: Sequence[Group]) -> Operand | Non
     return next((Operand(load, group) for group in groups if is_copyable(load, group)), None)
 
 
+def unmasked(factor: Node, across: Group) -> tuple[Node, Node]:
+    """What is stored, and the mask that its copies take. A mask with axes of its own would multiply the array."""
+    is_masked = factor.op == "select" and factor.otherwise is NOTHING and not factor.free <= factor.then.free
+    if is_masked and factor.condition.free.isdisjoint(across.axes) and not factor.condition.risky:
+        return factor.then, factor.condition
+    return factor, TRUE
+
+
 def stored_bytes(factor: Node, dtype: str, groups: Sequence[Group]) -> int:
     """The scratch that an operand takes beyond the size of an array that is there already."""
-    return 0 if in_place(factor, dtype, groups) else volume(factor.free) * (4 if dtype == "float32" else 2)
+    if in_place(factor, dtype, groups):
+        return 0
+    return volume(unmasked(factor, contiguous_group(factor, dtype, groups))[0].free) * (4 if dtype == "float32" else 2)
 
 
 def contiguous_group(factor: Node, dtype: str, groups: Sequence[Group]) -> Group:
@@ -139,13 +149,15 @@ def operand_of(
     lines = next(group for group in groups if group is not across)
     padded = Axis(across.flat.name, across.flat.extent + -across.flat.extent % CHUNK)
     position, inside = Span(across, constant(0), padded).clamped(padded)
+    factor, mask = (factor, TRUE) if batch else unmasked(factor, across)
     (value,) = substituted([factor], across.positions(position))
     value = convert(compute("select", inside, value, NOTHING), dtype)
     others = batch or in_order(factor.free.difference(lines.axes, across.axes))
     load = steps.materialise(name, [value], [*others, *lines.axes, padded])[value]
     pitch = affine(load.offset).strides[lines.axes[-1]] or 0
     flat = compute("add", compute("mul", lines.flat, pitch), across.flat)
-    return Operand(with_args(load, [compute("add", at_origin(load.offset, [*lines.axes, padded]), flat), TRUE]), across)
+    (mask,) = substituted([mask], lines.positions(lines.flat) if len(lines.axes) > 1 else {})
+    return Operand(with_args(load, [compute("add", at_origin(load.offset, [*lines.axes, padded]), flat), mask]), across)
 
 
 def with_constant_pitches(load: Node, axes: Iterable[Axis]) -> Node:

@@ -1,0 +1,119 @@
+"""Products whose weights are picked by keys or by segments, and their gradients, as grouped products."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.devices import passes_of
+from tests.runtime.cuda.tensor_cores.halves import SMALL_TILES, check, draw, load, tensor_notes
+
+RNG = np.random.default_rng(4)
+KEYS, PAIRS = RNG.choice([0, 1, 3], 90), RNG.integers(0, 4, (45, 2))
+WEIGHTS = "x: real[N, D], w: real[E, F, D]"
+SEGMENTS = "y: real[N, F]; y[n, f] += {} where e in 0:E, n in {}"
+PRODUCT = "sum[d](x[n, d] * w[e, f, d])"
+
+
+def picked(x, w, key):
+    return (w[key] @ x[..., None])[..., 0]
+
+
+def in_segments(x, w, start, stop, term=lambda product, e: product):
+    rows = torch.arange(len(x))[:, None]
+    return sum(((start[e] <= rows) & (rows < stop[e])) * term(x @ w[e].T, e) for e in range(len(w)))
+
+
+def experts(x, router, w):
+    scores, top = (x.double() @ router.double().T).topk(2)
+    return (scores.softmax(1).to(x.dtype)[..., None] * picked(x[:, None], w, top)).sum(1)
+
+
+CASES = {
+    "picked weights": (
+        WEIGHTS + ", key: int[N]",
+        "y[n, f] = sum[d](x[n, d] * w[key[n], f, d])",
+        picked,
+        [(90, 64), (4, 16, 64), KEYS],
+    ),
+    "two picks, odd sizes": (
+        "x: real[N, D], w: real[E, D, F], gate: real[N, K], key: int[N, K]",
+        "y[n, f] = tanh(sum[k, d](gate[n, k] * x[n, d] * w[key[n, k], d, f]) / 8)",
+        lambda x, w, gate, key: ((gate[..., None] * picked(x[:, None], w.mT, key)).sum(1) / 8).tanh(),
+        [(45, 21), (4, 21, 13), (45, 2), PAIRS],
+    ),
+    "rows without a pick": (
+        WEIGHTS + ", key: int[N]",
+        "y[n, f] = sum[d](x[n, d] * w[key[n], f, d]) if key[n] >= 0 else 0",
+        lambda x, w, key: picked(x, w, key) * (key >= 0)[:, None],
+        [(90, 24), (3, 16, 24), KEYS - 1],
+    ),
+    "experts": (
+        "x: real[N, D], router: real[E, D], w: real[E, F, D]",
+        "s[n, e] = sum[d](x[n, d] * router[e, d]); top[n, k] = argmax[e](s[n, e], rank=k) where k in 0:2"
+        "; z[n] = logsumexp[k](s[n, top[n, k]])"
+        "; y[n, f] = sum[k](exp(s[n, top[n, k]] - z[n]) * sum[d](x[n, d] * w[top[n, k], f, d]))",
+        experts,
+        [(40, 8), (4, 8), (4, 16, 8)],
+    ),
+    "segments": (
+        WEIGHTS + ", ptr: int[E + 1]",
+        SEGMENTS.format(PRODUCT, "ptr[e]:ptr[e + 1]"),
+        lambda x, w, ptr: in_segments(x, w, ptr, ptr[1:]),
+        [(150, 64), (4, 16, 64), np.array([2, 70, 70, 73, 141])],
+    ),
+    "segments that overlap, with a gate and a bias": (
+        WEIGHTS + ", gate: real[N], bias: real[E, F], start: int[E], stop: int[E]",
+        SEGMENTS.format(f"gate[n] * {PRODUCT} + bias[e, f]", "start[e]:stop[e]"),
+        lambda x, w, gate, bias, *ends: in_segments(x, w, *ends, lambda y, e: gate[:, None] * y + bias[e]),
+        [(70, 21), (3, 13, 21), (70,), (3, 13), np.array([30, 0, 2**62]), np.array([70, 50, -(2**62)])],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_grouped_product_and_its_gradients(gpu, name):
+    signature, statements, formula, shapes = CASES[name]
+    module = load(gpu, signature, statements, **SMALL_TILES)
+    check(gpu, module, formula, draw(shapes, "bfloat16"), "bfloat16")
+    assert passes_of(module).count("group_products") >= 3
+    assert len(tensor_notes(module)) >= 3
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("name", ["picked weights", "segments"])
+def test_other_dtypes(gpu, name, dtype):
+    signature, statements, formula, shapes = CASES[name]
+    module = load(gpu, signature, statements, **SMALL_TILES)
+    check(gpu, module, formula, draw(shapes, dtype), dtype)
+    assert "group_products" in passes_of(module)
+
+
+def test_a_function_of_each_segments_product_is_not_one_of_their_sum(gpu):
+    signature, statements = WEIGHTS + ", start: int[E], stop: int[E]", f"tanh({PRODUCT} / 4)"
+    module = load(gpu, signature, SEGMENTS.format(statements, "start[e]:stop[e]"), **SMALL_TILES)
+    arrays = draw([(24, 8), (2, 8, 8), np.array([0, 5]), np.array([20, 24])], "bfloat16")
+    check(gpu, module, lambda *given: in_segments(*given, lambda y, e: (y / 4).tanh()), arrays, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("picked weights", np.append(KEYS[1:], 4), "subscript 4 is out of range for axis 0 of w"),
+        ("picked weights", np.append(KEYS[1:], -1), "subscript -1 is out of range for axis 0 of w"),
+        ("segments", np.array([0, 70, 70, 73, 151]), "subscript 150 is out of range"),
+        ("segments", np.array([-1, 70, 70, 73, 150]), "subscript -1 is out of range"),
+    ],
+)
+def test_a_bad_subscript_is_reported(gpu, name, data, message):
+    signature, statements, _, shapes = CASES[name]
+    with pytest.raises(IndexError, match=message):
+        gpu.call(load(gpu, signature, statements, **SMALL_TILES).f, *draw([*shapes[:2], data], "bfloat16"))
+
+
+def test_weights_that_no_row_picks_may_be_nan(gpu):
+    signature, statements, formula, shapes = CASES["picked weights"]
+    clean = draw([(90, 8), (4, 8, 8), KEYS], "bfloat16")
+    x, w, key = (array.copy() for array in clean)
+    w[2] = np.nan
+    module = load(gpu, signature, statements, fallbacks=True, **SMALL_TILES)
+    check(gpu, module, formula, [x, w, key], "bfloat16", reference=clean)

@@ -1,0 +1,57 @@
+"""Sorts rows by a small integer key, without atomics, so that equal keys keep their order.
+
+The rows are counted in chunks. A row's place is the number of smaller keys, plus that of its own key in the earlier
+chunks, plus that in its own chunk before it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...graph.arithmetic import compute, conjoin
+from ...graph.build import reducer
+from ...graph.nodes import Axis, Nest, Node, constant
+from ...graph.rewrite import substituted
+from ...schedule.schedule import ceil_div
+from ...schedule.steps import ScratchArray, StepList
+from .live_tiles import between
+
+SHORTEST_CHUNK = 64
+
+
+class Sorted(NamedTuple):
+    """Functions of the `axis`."""
+
+    axis: Axis
+    source: Node  # the row that comes to this place
+    key: Node  # its key
+    place: Node  # to which this row goes
+
+
+def counting_sort(steps: StepList, name: str, key: Node, row: Axis, count: int) -> Sorted:
+    """The keys lie in 0:count."""
+    name, last = f"{name}_sort", compute("sub", row.count, 1)
+    key = between(steps.materialise(name, [key], [row])[key], 0, constant(count - 1))
+    length = max(SHORTEST_CHUNK, 1 << (count * row.extent).bit_length() // 3)  # evens out the work of the last two sums
+    value, chunk, member = Axis("key", count), Axis("chunk", ceil_div(row.extent, length)), Axis("member", length)
+
+    def matches(chunk: Node, wanted: Node, end: Node) -> Node:
+        other = compute("add", compute("mul", chunk, length), member)
+        (found,) = substituted([key], {row: compute("min", other, last)})
+        return reducer("sum", [member], constant(1), conjoin(compute("lt", other, end), compute("eq", found, wanted)))
+
+    def stored(node: Node, *axes: Axis) -> Node:
+        return steps.materialise(name, [node], axes)[node]
+
+    def before(counts: Node, axis: Axis) -> Node:
+        earlier = axis.twin()
+        return reducer("sum", [earlier], *substituted([counts], {axis: earlier}), compute("lt", earlier, axis))
+
+    counts = stored(matches(chunk, value, row.count), value, chunk)
+    totals = stored(reducer("sum", [chunk], counts), value)
+    starts = stored(compute("add", before(totals, value), before(counts, chunk)), value, chunk)
+    own = compute("floordiv", row, length)
+    place = between(compute("add", *substituted([starts], {value: key, chunk: own}), matches(own, key, row)), 0, last)
+    sources, keys, places = (ScratchArray(name, like, [row]) for like in (row, key, place))
+    steps.add(Nest(name, (row,), (sources.store(row, [place]), keys.store(key, [place]), places.store(place))))
+    return Sorted(row, between(sources.load(), 0, last), keys.load(), between(places.load(), 0, last))
