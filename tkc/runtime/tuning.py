@@ -112,6 +112,7 @@ class Tuning:
     deepest_resident: int = 256  # terms of a score whose left operand stays in shared memory
     shortest_piece: int = 8  # steps of a sum that is cut to fill the device
     fallback_partials: int = 2**20  # partial results that a fallback may have room for
+    most_fallback_work: int = 1400  # for each term of its reducers, above which a fallback stores what it would repeat
     product_tiles: tuple[Tile, ...] = (
         *((128, 256, 4, 1), (256, 128, 4, 1), (128, 128, 3, 2), (128, 128, 4, 1)),
         *((128, 64, 4, 2), (128, 64, 4, 1), (64, 64, 4, 2), (64, 32, 4, 1)),

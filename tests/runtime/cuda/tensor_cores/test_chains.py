@@ -112,6 +112,12 @@ CASES = {
         lambda x, mu, root: (-((x @ root.mT / 4 - mu[:, None]) ** 2).sum(-1) / 2).logsumexp(0),
         [(40, 16), (3, 16), (3, 16, 16)],
     ),
+    "sum over all pairs": (
+        PAIR,
+        "y = sum[i, j if i != j](softplus(sum[d](a[i, d] * b[j, d]) / 4))",
+        lambda a, b: (F.softplus(a @ b.T / 4) * (1 - torch.eye(len(a), len(b), dtype=a.dtype))).sum(),
+        [(40, 24), (56, 24)],
+    ),
     "loss": (*LOSS, [(40, 24), (72, 24), LABELS]),
     "contrastive": (*CONTRASTIVE, [(40, 24), (40, 24)]),
 }
@@ -196,12 +202,13 @@ def test_keys_that_a_bias_hides(gpu, fill):
     )
 
 
-def test_keys_and_values_outside_the_filter_may_be_nan(gpu):
+@pytest.mark.parametrize("work", [0, 2**40], ids=["stored", "recomputed"])
+def test_keys_and_values_outside_the_filter_may_be_nan(gpu, work):
     more, over, mask, lengths = MASKS["lengths"]
     clean = draw([(2, 24, 8), (2, 40, 8), (2, 40, 8), lengths], "bfloat16")
     q, k, v, _ = (array.copy() for array in clean)
     k[0, 33:] = v[0, 33:] = np.nan
-    module = load(gpu, QKV + more, attention(over), fallbacks=True, **SMALL_TILES)
+    module = load(gpu, QKV + more, attention(over), fallbacks=True, most_fallback_work=work, **SMALL_TILES)
     check(gpu, module, masked_attention(mask), [q, k, v, lengths], "bfloat16", reference=clean)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.devices import passes_of
+from tests.devices import passes_of, step_names
 from tests.runtime.cuda.tensor_cores.halves import DTYPES, SMALL_TILES, check, draw, load, tensor_notes
 
 PAIR = "a: real[M, K], b: real[N, K]"
@@ -80,6 +80,13 @@ CASES = {
         [(150, 72), (4, 24, 72), np.repeat([0, 1, 3], [70, 3, 77])],
     ),
     "convolution": (*CONVOLUTION, [(2, 6, 7, 8), (16, 3, 3, 8)]),
+    "channels first, with a stride": (
+        "x: real[B, C, H, W], k: real[F, C, 3, 3]",
+        "y[b, f, h, w] = sum[c, p, q](x[b, c, pad(2 * h + p - 1), pad(2 * w + q - 1)] * k[f, c, p, q])"
+        " where h in 0:(H + 1) // 2, w in 0:(W + 1) // 2",
+        lambda x, k: F.conv2d(x, k, stride=2, padding=1),
+        [(2, 8, 8, 7), (16, 8, 3, 3)],
+    ),
     "three channels": (*CONVOLUTION, [(2, 6, 7, 3), (5, 3, 3, 3)]),
     "unpacked": (
         "x: real[N, 2 * P], packed: int[F, P], scale: real[F]",
@@ -125,6 +132,13 @@ def test_views_that_are_strided_or_misaligned(gpu):
     a, b = draw([(48, 81), (40, 48)], "bfloat16")
     module = load(gpu, PAIR, RELU, **SMALL_TILES)
     check(gpu, module, lambda a, b: (a @ b.T).relu(), [a[::-2, 1:41], b.T[:24]], "bfloat16")
+
+
+def test_windows_are_read_from_a_copy_with_the_channels_last(gpu):
+    signature, statements, formula, _ = CASES["channels first, with a stride"]
+    module = load(gpu, signature, statements, **SMALL_TILES)
+    check(gpu, module, formula, draw([(1, 8, 12, 14), (8, 8, 3, 3)], "bfloat16"), "bfloat16")
+    assert {"f_y_channels", "f_dk_channels"} <= set(step_names(module))
 
 
 def test_a_large_operand_is_stored_in_panels(gpu):

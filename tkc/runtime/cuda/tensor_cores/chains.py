@@ -19,6 +19,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from ...graph.arithmetic import compute, identity_of
+from ...graph.build import rebind, reducer
 from ...graph.nodes import SMALL_EXTENT, Axis, Node, constant, graph_nodes, in_order, volume
 from ...graph.rewrite import substituted, transform
 from ...graph.terms import factors_of
@@ -65,6 +66,17 @@ def candidates(roots: Sequence[Node]) -> list[Node]:
 def reducers_in(roots: Sequence[Node]) -> list[Node]:
     """The outermost ones."""
     return [node for node in graph_nodes(roots, lambda node: not node.is_reducer) if node.is_reducer]
+
+
+def with_rows_apart(node: Node, products: Mapping[Node, Product]) -> Node:
+    """A reducer over both sides of a score, as one over its rows of one over its columns."""
+    if node.op not in ("sum", "min", "max") or not may_be_regrouped(node) or node.detail.ordered:
+        return node
+    for score in (products[part] for part in reducers_in(node.args) if part in products):
+        inner = [axis for axis in node.axes if axis in score.columns]
+        if inner and not set(score.rows).isdisjoint(node.axes):
+            return reducer(node.op, [axis for axis in node.axes if axis not in inner], rebind(node, inner))
+    return node
 
 
 def stream_of(node: Node) -> tuple[Axis, ...]:

@@ -45,7 +45,7 @@ def counting_sort(steps: StepList, name: str, key: Node, row: Axis, count: int) 
 
     def before(counts: Node, axis: Axis) -> Node:
         earlier = axis.twin()
-        return reducer("sum", [earlier], *substituted([counts], {axis: earlier}), compute("lt", earlier, axis))
+        return reducer("sum", [earlier], substituted([counts], {axis: earlier})[0], compute("lt", earlier, axis))
 
     counts = stored(matches(chunk, value, row.count), value, chunk)
     totals = stored(reducer("sum", [chunk], counts), value)

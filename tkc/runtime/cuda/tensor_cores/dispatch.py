@@ -6,6 +6,7 @@ family from being one launch is set apart first, and each part comes through thi
     effects that do not need the family      get a nest of their own
     other long reducers                      are stored
     effects that cannot be its epilogue      read the family's results from scratch arrays
+    windows with strided channels            are read from a copy with the channels last
     operands that are too large to store     have the nest cut into panels
 
 A chain that is too deep or too wide for a block thus becomes a product with a stored operand.
@@ -23,6 +24,7 @@ from ...graph.rewrite import replaced, transform, with_detail
 from ...passes.store.panels import plan_in_panels
 from ...passes.tidy_axes import with_axes_tidied
 from ...schedule.steps import StepList
+from .chains import with_rows_apart
 from .epilogue import is_fusable, results_in
 from .families import Family, chain_family, product_family
 from .like_terms import with_like_terms_joined
@@ -32,6 +34,7 @@ from .products import factor_dtype, worthwhile_products
 from .ranges import with_moving_ranges_fixed
 from .segments import with_segments_as_filters
 from .shared_operand import as_consumer, plan_with_shared_operand
+from .windows import with_channels_last, with_phases_apart
 
 
 def plan_on_tensor_cores(steps: StepList, nest: Nest) -> Nest | bool:
@@ -50,7 +53,8 @@ def plan_on_tensor_cores(steps: StepList, nest: Nest) -> Nest | bool:
     if family:
         nest = fixed
     elif worthwhile_products(steps, nest.effects):
-        family = chain_family(steps, nest := normalised(steps, nest)) or product_family(steps, nest)
+        nest = normalised(steps, with_phases_apart(steps, nest))
+        family = chain_family(steps, nest) or product_family(steps, nest)
     return bool(family and plan_family(steps, nest, family))
 
 
@@ -65,11 +69,8 @@ def normalised(steps: StepList, nest: Nest) -> Nest:
     nest = with_axes_tidied(nest._replace(effects=with_like_terms_joined(with_divisions_simplified(nest.effects))))
 
     def claim(node: Node) -> Node:
-        return (
-            with_detail(node, is_claimed=True)
-            if node.op == "sum" and node in worthwhile_products(steps, [node])
-            else node
-        )
+        products = worthwhile_products(steps, [node]) if node.is_reducer else {}
+        return with_detail(node, is_claimed=True) if node in products else with_rows_apart(node, products)
 
     return nest._replace(effects=transform(nest.effects, claim))
 
@@ -82,6 +83,9 @@ def plan_family(steps: StepList, nest: Nest, family: Family) -> bool:
         return True
     if not is_fusable(nest, family.own_axes, family.common):
         return store_results(steps, nest, family)
+    if (relaid := with_channels_last(steps, nest)) != nest:
+        steps.add(relaid)
+        return True
     sizes = {factor: stored_bytes(factor, factor_dtype(steps), groups) for factor, groups in family.factors}
     largest = max(sizes, key=sizes.__getitem__)
     if sizes[largest] > steps.tuning.tensor_panel_bytes and cut_into_panels(steps, nest, largest, sizes[largest]):

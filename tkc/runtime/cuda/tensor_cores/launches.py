@@ -20,6 +20,7 @@ from ...graph.rewrite import replaced, transform
 from ...schedule.apply import choose_schedule, plan_scheduled
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import ScratchArray, StepList
+from .chains import reducers_in
 from .epilogue import TileLaunch, add_tile_launch
 from .products import NOTHING
 
@@ -35,14 +36,28 @@ def on_trial(steps: StepList, nest: Nest, values: Mapping[Node, Node], checked: 
     tests = [compute("not", compute("lt", compute("abs", value), infinity)) for value in checked]
     checks = [set_flag_node(flag, test, in_order(test.free.difference(nest.outer))) for test in tests]
     yield fast._replace(effects=(*fast.effects, *checks))
-    # Without the passes that store values, it costs one launch and no memory while it does not run.
-    stats, may_pack = steps.stats(nest._replace(name=f"{nest.name}_fallback")), steps.may_pack
     with steps.only_if(flag):
-        steps.may_pack = False
+        plan_fallback(steps, nest._replace(name=f"{nest.name}_fallback"))
+
+
+def plan_fallback(steps: StepList, nest: Nest) -> None:
+    """Without the passes that store values, it costs one launch and no memory while it does not run.
+
+    Where that would compute each score hundreds of times, they are stored in panels, whose launches the products hide.
+    """
+    stats, tuning, usual = steps.stats(nest), steps.tuning, (steps.may_pack, steps.budget)
+    reducers = [node for node in stats.binders if node.is_reducer]
+    terms = sum(volume(node.free.union(node.axes)) for node in reducers)
+    steps.may_pack, steps.budget = False, tuning.tensor_panel_bytes
+    if stats.work > tuning.most_fallback_work * terms:
+        steps.add(nest)
+    else:
         schedule = choose_schedule(steps, stats)
-        schedule.chunks = max(min(schedule.chunks, steps.tuning.fallback_partials // volume(nest.outer)), 1)
+        is_whole = all(node.free <= set(nest.outer) for node in reducers_in(nest.effects))
+        most = tuning.fallback_partials // volume(nest.outer) if is_whole else 1
+        schedule.chunks = max(min(schedule.chunks, most), 1)
         plan_scheduled(steps, stats, schedule)
-        steps.may_pack = may_pack
+    steps.may_pack, steps.budget = usual
 
 
 class Pieces:

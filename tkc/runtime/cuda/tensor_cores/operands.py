@@ -43,7 +43,7 @@ class Group:
     def __init__(self, axes: Sequence[Axis], guides: Iterable[Node] = ()) -> None:
         """The axes are ordered as the arrays that the `guides` touch hold them."""
         strides = least_strides(guides)
-        self.axes = sorted(axes, key=lambda axis: -strides.get(axis, 2**62))
+        self.axes = sorted(axes, key=lambda axis: (-strides.get(axis, 2**62), axis.extent % CHUNK == 0))
         self.flat = axes[0] if len(axes) == 1 else Axis("*".join(axis.name for axis in self.axes), volume(axes))
 
     def positions(self, flat: Node, unit: int = 1) -> dict[Axis, Node]:

@@ -38,26 +38,26 @@ from .products import may_be_regrouped, worthwhile_products
 
 
 class Segment(NamedTuple):
-    """The loop of a reducer or an update over `step in 0:count`, which stands for `index`, one of the `rows`."""
+    """A binder's loop over `step in 0:length`, which stands for a `position` among the `rows`."""
 
     owner: Node
     step: Axis
-    count: Node
-    index: Node
+    length: Node
+    position: Node
     rows: Axis
-    tests: Sequence[Node]  # the checks of the index
+    tests: Sequence[Node]  # the checks of the position
     bounds: Sequence[Node]  # the conditions that hold all through the loop
 
     @property
     def inside(self) -> Node:
-        """It holds modulo 2**64, as the index does."""
+        """It holds modulo 2**64, as the position does."""
         step = self.over_rows([self.step])[0]
         return conjoin(compute("ge", step, 0), *substituted(self.bounds, {self.step: step}))
 
     def over_rows(self, roots: Sequence[Node]) -> tuple[Node, ...]:
         """Outside the segment they have any value, but do no harm."""
-        start = next((arg for arg in self.index.args if arg is not self.step), ZERO)
-        given = {self.step: compute("sub", self.rows, start), self.index: self.rows}
+        start = next((arg for arg in self.position.args if arg is not self.step), ZERO)
+        given = {self.step: compute("sub", self.rows, start), self.position: self.rows}
 
         def rule(node: Node) -> Node:
             is_loose = node.op == "load" and self.rows in node.free and not is_safe_load(node)
@@ -66,7 +66,7 @@ class Segment(NamedTuple):
         return transform(roots, rule, given | dict.fromkeys([*self.tests, *self.bounds], TRUE))
 
     def checks(self, steps: StepList, name: str) -> Nest:
-        passed = binder("sum", BinderInfo((self.step,)), constant(1), ZERO, conjoin(*self.tests), [self.count])
+        passed = binder("sum", BinderInfo((self.step,)), constant(1), ZERO, conjoin(*self.tests), [self.length])
         effect = set_flag_node(steps.new_flag(f"{name}_checked"), compute("lt", passed, 0))
         return Nest(f"{name}_checks", tuple(in_order(effect.free)), (effect,))
 
