@@ -33,6 +33,8 @@ TEMPLATES = {
         " | asin(X / 3) | acos(X / 3) | atan(R) | sinh(X) | cosh(X) | asinh(R) | acosh(4 + X) | atanh(X / 3)"
         " | erf(R) | erfc(R) | lgamma(3 + X) | digamma(3 + X) | softplus(R) | abs2(R) | logaddexp(R, R)"
         " | atan2(R, 3 + X) | hypot(R, 3 + X) | xlogy(R, 3 + X) | (3 + X)**X | (3 + X)**1.5 | (3 + X)**-2 | pi * R",
+        "silu(R) | gelu(R) | logsigmoid(R) | erfinv(X / 3) | i0e(R + 0.137) | i1e(5 * R) | R * normal(3, I)"
+        " | R * uniform(I, I, I) | R if uniform(7, I) > 0.3 else 0",
         "min(R, R) | max(R, R) | relu(R - 0.137) | abs(R + 0.137) | clip(R, -0.613, 0.719) | sign(X) * R"
         " | floor(2 * X) | ceil(2 * X) | round(2 * X) | X % 0.75 | X // 0.75 | stop_gradient(R) * R"
         " | R if B else R | R if B else 0 | f64(R)",
@@ -45,9 +47,11 @@ TEMPLATES = {
     "int": [
         "I + I | I - I | I * 2 | I // 2 | I % 3 | min(I, I) | max(I, 1) | abs(I) | -I | clip(I, 0, 2) | int(2 * X)"
         " | I if B else I | B + B | I // (I % 3) | (I % 3)**2"
+        " | I & I | I|2 | xor(I, I) | ~I | I << 1 | I >> 1 | I & 3 | 1 << I % 3 | I >> I % 3"
     ],
     "bool": [
         "R > 0.137 | X < X | -0.5 < X <= 1 | I < I | I != I | I % 2 == 0 | B and B | B or B | not B | isfinite(R)"
+        " | B & ~B | xor(B, B)"
     ],
 }
 FROM_COMPLEX = "real(C) | imag(C) | abs2(C) | abs(C + 0.137j) | angle(2 + cis(R))"
@@ -289,7 +293,7 @@ class Writer(Chooser):
     def expression(self, kind, scope, depth):
         if depth <= 0 or self.chance(0.1):
             return self.leaf(kind, scope)
-        if kind != "bool" and self.chance(0.22):
+        if self.chance(0.1 if kind == "bool" else 0.22):
             return self.reducer(kind, scope, depth)
         from_complex = kind == "real" and self.uses_complex and self.chance(0.2)
         return self.fill(self.pick(FROM_COMPLEX if from_complex else self.pick(TEMPLATES[kind])), scope, depth - 1)
@@ -331,9 +335,10 @@ class Writer(Chooser):
     def reducer(self, kind, scope, depth, finite=True):
         op = self.pick(
             {
-                "real": "sum | sum | sum | sum | sum | mean | prod | min | max | logsumexp",
+                "real": "sum | sum | sum | sum | sum | mean | prod | min | max | logsumexp | softmax",
                 "complex": "sum | sum | sum | mean | prod",
                 "int": "sum | min | max | argmin | argmax",
+                "bool": "any | all",
             }[kind]
         )
         bound = self.indices(1 if op.startswith("arg") else self.pick([1, 1, 1, 2]), scope)
@@ -343,19 +348,21 @@ class Writer(Chooser):
         written = [self.ranges(index, [*scope, *bound[:n]]) for n, index in enumerate(bound)]
         condition = f" if {self.expression('bool', inner, self.pick([0, 1]))}" if self.chance(0.2) else ""
         rank = ""
-        if op.endswith(("min", "max")) and self.chance(0.3):
+        if op.removeprefix("arg") in ("min", "max") and self.chance(0.3):
             rank = f", rank={self.pick([1, 2, *(index for index in scope if index.extent.value < 6)])}"
         may_be_empty = bool(any(written) or condition or rank or not all(index.extent.value for index in bound))
         if op == "mean" and may_be_empty and finite:
             op = "sum"
         if op.startswith("arg"):
             body = self.fill(self.pick("X | X - X | abs(X - X) | I"), inner, 0)
+        elif op == "softmax":
+            body = ", ".join(self.expression(kind, inner, depth - 1) for _ in range(2))
         elif op == "prod":
             small = kind == "real" and points(bound) < 6
             body = self.fill(
                 "X" if small else f"1 + {'sin' if kind == 'real' else 'cis'}(R) / {points(bound)}", inner, 1
             )
-        elif kind != "int" and self.chance(0.35):
+        elif kind in ("real", "complex") and self.chance(0.35):
             body = " * ".join(self.read(kind, inner) for _ in range(self.pick([2, 2, 3])))
         else:
             body = self.expression(kind, inner, depth - 1)

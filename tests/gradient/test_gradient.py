@@ -84,6 +84,8 @@ OF_ANY += [
 ]
 OF_REALS = [f"{name}(a[i])" for name in ["erf", "erfc", "lgamma", "digamma", "softplus", "cis", "floor"]]
 OF_REALS += [f"{name}(a[i], b[i])" for name in ["atan2", "hypot", "logaddexp", "xlogy", "min", "max", "complex"]]
+OF_REALS += [f"{name}(a[i]) + {name}(-9 * b[i])" for name in ["silu", "gelu", "logsigmoid", "i0e", "i1e"]]
+OF_REALS += ["erfinv(a[i] - b[i])", "1e6 * i0e(70 * a[i])", "dsilu(a[i]) + dgelu(b[i]) + di0e(3 * a[i] - 1)"]
 OF_REALS += ["relu(a[i] - b[i])", "clip(a[i], b[i] / 2, b[i])", "(3 * a[i]) % b[i]", "a[i] * stop_gradient(b[i])"]
 
 

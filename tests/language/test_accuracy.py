@@ -68,6 +68,29 @@ def sech_squared(x):
     return 4 / (exp(x) + exp(-x)) ** 2
 
 
+def silu(x):
+    share = 1 / (1 + exp(-x))
+    return x * share, share * (1 + x / (1 + exp(x)))
+
+
+def gelu(x):
+    return x * mp.ncdf(near(x)), mp.ncdf(near(x)) + x * exp(-x * x / 2) / mp.sqrt(2 * mp.pi)
+
+
+def erfinv(x):
+    value = mp.erfinv(x) if abs(x) > 1e-15 else x * mp.sqrt(mp.pi) / 2
+    return value, mp.sqrt(mp.pi) / 2 * mp.exp(value**2)
+
+
+def scaled_bessel(order):
+    def exact(x):
+        with mp.workprec(120 + max(mp.mag(x), 0)):  # the slopes cancel
+            zero, one = (mp.besseli(n, abs(x)) * mp.exp(-abs(x)) for n in (0, 1))
+            return (mp.sign(x) * one, zero - one - one / abs(x)) if order else (zero, mp.sign(x) * (one - zero))
+
+    return exact
+
+
 def precisely(function):
     """mpmath's inverse functions cancel at tiny and huge complex arguments."""
 
@@ -118,6 +141,12 @@ CASES = {
         "softplus(x)": Case(lambda x: logaddexp(x, 0)[:2]),
         "erf(x)": Case(lambda x: (mp.erf(near(x)), 2 * exp(-x * x) / mp.sqrt(mp.pi))),
         "erfc(x)": Case(lambda x: (mp.erfc(near(x)), -2 * exp(-x * x) / mp.sqrt(mp.pi))),
+        "logsigmoid(x)": Case(lambda x: (-logaddexp(-x, 0)[0], 1 / (1 + exp(x)))),
+        "silu(x)": Case(silu, floor=lambda x: 0.05 * (-1.7 < x < -1)),
+        "gelu(x)": Case(gelu, floor=lambda x: 0.05 * (-1 < x < -0.6)),
+        "erfinv(x)": Case(erfinv, domain=lambda x: abs(x) < 1),
+        "i0e(x)": Case(scaled_bessel(0)),
+        "i1e(x)": Case(scaled_bessel(1), floor=lambda x: 0.05 * (1 < abs(x) < 2.5)),
         "lgamma(x)": Case(lambda x: (mp.loggamma(x).real, mp.psi(0, x)), lambda x: 1, polygamma(0).domain),
         **{f"polygamma({order}, x)": polygamma(order) for order in (0, 2, 12)},
         "logaddexp(x, y)": Case(logaddexp, floor=lambda x, y: 0.5 * (-1 < max(x, y) < 0 and abs(x - y) < 9)),
@@ -223,6 +252,21 @@ def test_value_and_slopes(device, kind, formula, precision):
         complaints += complaint(f"the gradient in {name}", gradient, exact.conj(), *rest)
         complaints += complaint(f"the tangent in {name}", tangent, along, *rest)
     assert not complaints, "\n".join(complaints)
+
+
+@pytest.mark.parametrize("precision", BOUND)
+@pytest.mark.parametrize("name", ["silu", "gelu", "erfinv", "i0e", "i1e"])
+def test_where_a_tail_ends_or_two_formulas_meet(device, name, precision):
+    limits, formula = np.finfo(precision), f"{name}(x)"
+    last, steps = np.log(float(limits.tiny)), np.linspace(0.9, 1.07, 60)
+    near_one = 1 - limits.epsneg * np.concatenate([np.arange(1, 30), np.geomspace(30, 0.1 / limits.epsneg, 30)])
+    edges = {"silu": last * steps, "gelu": -np.sqrt(-2 * last) * np.sqrt(steps), "erfinv": near_one}
+    x = edges.get(name, np.concatenate([8 * steps, -0.5 * steps[::4]])).astype(precision)
+    kernel = device.load(f"kernel f(x: real[N]) -> y:\n    y[i] = {name}(x[i])\n").f
+    (value,), gradients = device.pull(kernel, [x], [1.0])
+    exact = np.array([[*map(complex, CASES["real"][formula].exact(mp.mpf(one)))] for one in x.tolist()]).T
+    for what, found, right in zip(("the value", "the slope"), (value, gradients["x"]), exact, strict=True):
+        assert not complaint(what, found, right, 0, precision, [x])
 
 
 QUOTIENTS = """

@@ -19,11 +19,14 @@ EITHER = {name: getattr(np, name) for name in NUMPY.split()} | {
 COMPLEX = EITHER | {"real": np.real, "imag": np.imag, "conj": np.conj, "angle": np.angle}
 REAL = EITHER | {
     **{name: getattr(np, name) for name in ("floor", "ceil", "round", "isnan", "isfinite")},
-    **{name: getattr(special, name) for name in ("erf", "erfc")},
+    **{name: getattr(special, name) for name in ("erf", "erfc", "erfinv", "i0e", "i1e")},
     "digamma": digamma,
     "lgamma": lgamma,
     "relu": lambda x: np.maximum(x, 0),
     "softplus": lambda x: np.logaddexp(x, 0),
+    "logsigmoid": special.log_expit,
+    "silu": lambda x: np.where(x == -np.inf, 0, np.sign(x) * np.exp(np.log(abs(x)) + special.log_expit(x))),
+    "gelu": lambda x: np.where(x == -np.inf, 0, np.sign(x) * np.exp(np.log(abs(x)) + special.log_ndtr(x))),
     "cis": lambda x: np.cos(x) + 1j * np.sin(x),
 }
 BINARY = {
@@ -33,7 +36,8 @@ BINARY = {
 TORCH = {
     "abs2": lambda x: (x * x.conj()).real,
     "sign": torch.sgn,
-    "softplus": torch.nn.functional.softplus,
+    **{name: getattr(torch.nn.functional, name) for name in ("softplus", "logsigmoid", "silu", "gelu")},
+    **{name: getattr(torch.special, name) for name in ("i0e", "i1e")},
     "cis": lambda x: torch.exp(1j * x),
     "power": torch.pow,
 }

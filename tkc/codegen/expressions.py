@@ -94,6 +94,8 @@ def traced(node: Apply | Select, operands: Sequence[Code]) -> Code:
 _ON_INTEGERS = {
     "abs": "abs({0})",
     "abs2": "({0} * {0})",
+    "bitand": "({0} & {1})",
+    "bitor": "({0} | {1})",
     "cast": "int({0})",  # of a boolean, which NumPy does not take for an extent
     "clamp": "max(min({0}, {1} - 1), 0)",
     "clip": "min(max({0}, {1}), {2})",
@@ -104,8 +106,11 @@ _ON_INTEGERS = {
     "not": "(not {0})",
     "reflect": "({1} - 1 - abs({1} - 1 - {0} % max(2 * {1} - 2, 1)))",
     "relu": "max({0}, 0)",
+    "shl": "({0} << {1} if 0 <= {1} < 64 else 0)",
+    "shr": "({0} >> ({1} if 0 <= {1} < 64 else 63))",
     "sign": "max(min({0}, 1), -1)",
     "wrap": "({0} % max({1}, 1))",
+    "xor": "({0} ^ {1})",
 }
 
 

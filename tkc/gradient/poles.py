@@ -29,7 +29,7 @@ from tkc.ir.walk import inputs_of, reads_data
 # The operations with a pole, and which operand must be positive to keep clear of it.
 _AT_ZERO = dict.fromkeys(("sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p", "lgamma", "digamma"), 0)
 _AT_ZERO |= dict.fromkeys(("div", "xlogy", "polygamma"), 1)
-_AT_ONE = ("asin", "acos", "acosh", "atanh")
+_AT_ONE = ("asin", "acos", "acosh", "atanh", "erfinv")
 _IN_THE_PLANE = ("abs", "sign", "angle", "asinh", "atan")
 
 
@@ -110,7 +110,7 @@ class Poles:
                 return min(self._sign(node.then), self._sign(node.otherwise))
             case Reduce():  # an empty one is constant
                 return self._sign(node.body)
-            case Apply(op="exp" | "exp2" | "cosh" | "sigmoid" | "softplus"):
+            case Apply(op="exp" | "exp2" | "cosh" | "sigmoid" | "softplus" | "i0e"):
                 return _Sign.POSITIVE
             case Apply(op="abs" | "abs2" | "relu"):
                 return _Sign.UNSIGNED

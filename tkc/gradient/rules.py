@@ -205,11 +205,45 @@ def _logaddexp(y: Expr, a: Expr, b: Expr) -> list[_Partial]:
     return [[_unless("eq", y, -math.inf), apply("sigmoid", gap)] for gap in gaps]
 
 
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The constant comes first."""
+    return reduce(lambda rest, c: add(mul(rest, x), c), coefficients[-2::-1], build.expr(coefficients[-1]))
+
+
+def _dsilu(y: Expr, x: Expr) -> list[_Partial]:
+    bend = sub(2, mul(x, apply("tanh", mul(x, 0.5))))
+    return [[bend, apply("sigmoid", x), apply("sigmoid", apply("neg", x))]]
+
+
+def _dgelu(y: Expr, x: Expr) -> list[_Partial]:
+    return [[sub(2, _square(x)), apply("exp", mul(-0.5, _square(x))), 1 / math.sqrt(math.tau)]]
+
+
+def _i1e_over(x: Expr) -> Expr:
+    """`i1e(x) / x`, with a series where the quotient, or its own derivative, would cancel."""
+    series = _polynomial(_square(x), [0.5 / (4**k * math.factorial(k) * math.factorial(k + 1)) for k in range(7)])
+    near = mul(apply("exp", apply("neg", apply("abs", x))), series)
+    return select(apply("lt", apply("abs", x), 0.5), near, apply("div", apply("i1e", x), x))
+
+
+def _i0e_less_i1e(x: Expr) -> Expr:
+    return select(apply("eq", x, 0), 1, apply("abs", apply("di0e", x)))
+
+
+def _di0e(y: Expr, x: Expr) -> list[_Partial]:
+    """Far out the closed form cancels, and the asymptotic series stands in."""
+    size, terms = apply("abs", x), [0.75 / math.sqrt(math.tau)]
+    for k in range(1, 12):
+        terms.append(terms[-1] * (k + 1.5) * (k - 0.5) / (2 * k))
+    far = mul(_polynomial(_inverse(size), terms), apply("pow", size, -2.5))
+    return [[select(apply("gt", size, 32), far, sub(mul(2, _i0e_less_i1e(x)), _i1e_over(x)))]]
+
+
 def _sinc(y: Expr, x: Expr) -> list[_Partial]:
     """The closed form cancels near 0, where the Taylor series stands in."""
     angle = mul(math.pi, x)
-    coefficients = [math.pi * (-1) ** k * 2 * k / math.factorial(2 * k + 1) for k in range(9, 0, -1)]
-    series = reduce(lambda rest, c: add(mul(rest, _square(angle)), c), coefficients[1:], build.expr(coefficients[0]))
+    coefficients = [math.pi * (-1) ** k * 2 * k / math.factorial(2 * k + 1) for k in range(1, 10)]
+    series = _polynomial(_square(angle), coefficients)
     periods = apply("round", mul(apply("real", x), 0.5))  # taken off exactly, before pi is rounded into the angle
     closed = apply("div", sub(apply("cos", mul(math.pi, sub(x, mul(2, periods)))), y), x)
     return [[select(apply("lt", apply("abs", angle), 1), mul(series, angle), closed)]]
@@ -270,6 +304,14 @@ _ROWS: dict[str, Callable[..., Sequence[_Partial]]] = {
     "atanh": lambda y, x: [[_around_one(_inverse, x)]],
     "erf": lambda y, x: [[2 / math.sqrt(math.pi), apply("exp", apply("neg", _square(x)))]],
     "erfc": lambda y, x: [[-2 / math.sqrt(math.pi), apply("exp", apply("neg", _square(x)))]],
+    "erfinv": lambda y, x: [[math.sqrt(math.pi) / 2, apply("exp", _square(y))]],
+    "silu": lambda y, x: [[apply("dsilu", x)]],
+    "dsilu": _dsilu,
+    "gelu": lambda y, x: [[apply("dgelu", x)]],
+    "dgelu": _dgelu,
+    "i0e": lambda y, x: [[apply("di0e", x)]],
+    "di0e": _di0e,
+    "i1e": lambda y, x: [[sub(_i0e_less_i1e(x), _i1e_over(x))]],
     "lgamma": lambda y, x: [[apply("digamma", x)]],
     "digamma": lambda y, x: [[apply("polygamma", 1, x)]],
     "polygamma": lambda y, n, x: [None, [apply("polygamma", add(n, 1), x)]],

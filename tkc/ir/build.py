@@ -37,6 +37,11 @@ _INTEGER_FOLDS: dict[str, Callable[..., int]] = {
     "max": max,
     "abs": abs,
     "isqrt": lambda a: math.isqrt(max(a, 0)),
+    "bitand": operator.and_,
+    "bitor": operator.or_,
+    "xor": operator.xor,
+    "shl": lambda a, b: a << b if 0 <= b < 64 else 0,
+    "shr": lambda a, b: a >> (b if 0 <= b < 64 else 63),
 }
 
 

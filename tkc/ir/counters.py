@@ -48,6 +48,8 @@ def _hull(value: Expr) -> tuple[Expr, Expr]:
     sizes = [_most(apply("abs", low), apply("abs", high)) for low, high in operands]
     if isinstance(value, Apply) and value.op in ("powi", "abs2"):
         largest = apply(value.op, sizes[0], *value.args[1:])
+    elif isinstance(value, Apply) and value.op == "shl":
+        largest = apply("shl", sizes[0], _least(_most(d, build.ZERO), build.const(62)))
     else:  # no other operation on integers gives more than its operands have together
         largest = reduce(add, sizes)
     return apply("neg", largest), largest

@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Array, Const, Expr, Index, Loop, Number, Read, Reduce, Select, Size
-from tkc.ir.primitives import FOLDING_GUARDS, PRIMITIVES
+from tkc.ir.primitives import BITWISE, FOLDING_GUARDS, PRIMITIVES
 from tkc.ir.types import BOOL, BY_NAME, INT, Kind, Precision, Type, promote, wider
 
 RESERVED = ("if", "else", "and", "or", "not", "in", "True", "False")
-CHOICE, OR, AND, NOT, COMPARE, SUM, PRODUCT, SIGN, POWER, ATOM = range(10)
+CHOICE, OR, AND, NOT, COMPARE, BIT_OR, BIT_AND, SHIFT, SUM, PRODUCT, SIGN, POWER, ATOM = range(13)
 _INFIX = {
     **{"add": ("+", SUM), "sub": ("-", SUM), "pow": ("**", POWER), "powi": ("**", POWER)},
     **{"mul": ("*", PRODUCT), "div": ("/", PRODUCT), "floordiv": ("//", PRODUCT), "mod": ("%", PRODUCT)},
     **{"lt": ("<", COMPARE), "le": ("<=", COMPARE), "gt": (">", COMPARE), "ge": (">=", COMPARE)},
     **{"eq": ("==", COMPARE), "ne": ("!=", COMPARE)},
+    **{"bitor": ("|", BIT_OR), "bitand": ("&", BIT_AND), "shl": ("<<", SHIFT), "shr": (">>", SHIFT)},
 }
 _TYPE_NAMES = {type_: name for name, type_ in BY_NAME.items()}
 
@@ -138,14 +139,16 @@ class Formulas:
         return pieces, node.type
 
     def _apply(self, node: Apply) -> Piece:
-        pieces, type_ = self._operands(node, node.args, PRIMITIVES[node.op].lowest)
+        lowest = Kind.BOOL if node.op in BITWISE else PRIMITIVES[node.op].lowest  # they keep booleans
+        pieces, type_ = self._operands(node, node.args, lowest)
         first, last = pieces[0], pieces[-1]
         if node.op in _INFIX:
             symbol, level = _INFIX[node.op]
             if level == POWER:
                 return Piece(f"{first.at(ATOM)}**{last.at(SIGN)}", level, type_)
-            left = first.at(level + 1 if level == COMPARE else level)  # comparisons would chain
-            return Piece(f"{left} {symbol} {last.at(level + 1)}", level, type_)
+            # Comparisons would chain, and few readers know how bit operators rank beside them.
+            left, right = (SUM, SUM) if level == COMPARE else (level, level + 1)
+            return Piece(f"{first.at(left)} {symbol} {last.at(right)}", level, type_)
         if node.op in ("neg", "not"):
             prefix, level = ("-", SIGN) if node.op == "neg" else ("not ", NOT)
             return Piece(prefix + first.at(level), level, type_)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from tkc.ir import special_functions
 from tkc.ir.nodes import (
     Apply,
     Array,
@@ -52,6 +53,13 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge", "eq", "ne")},
     **{name: getattr(np, name) for name in _NUMPY_NAMES.split()},
     **{name: getattr(special, name) for name in ("expm1", "log1p", "erf", "erfc", "digamma", "xlogy")},
+    **{name: getattr(special, name) for name in ("erfinv", "i0e", "i1e")},
+    **{name: getattr(special_functions, name) for name in ("silu", "dsilu", "gelu", "dgelu", "di0e", "philox")},
+    "bitand": np.bitwise_and,
+    "bitor": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "shl": np.left_shift,  # NumPy's shifts take a negative count for a huge one
+    "shr": np.right_shift,
     "mulz": lambda a, b: 0 if a == 0 or b == 0 else a * b,
     "subz": lambda a, b: type(a)(0) if a == b else a - b,
     "div": operator.truediv,

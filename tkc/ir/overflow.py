@@ -11,12 +11,12 @@ from enum import IntEnum
 from functools import reduce
 
 from tkc.ir import build, walk
-from tkc.ir.nodes import Apply, Const, Counter, Expr, Loop, Read, Reduce, Select, Size
+from tkc.ir.nodes import Apply, Const, Counter, Expr, Loop, Select, Size
 from tkc.ir.types import INT
 
 LARGEST = 2**62
 _HARMLESS = 2**20  # literals below this cannot push the extents of real arrays past LARGEST
-_SUMS, _PRODUCTS = ("add", "sub", "neg", "abs"), ("mul", "mulz", "powi", "abs2")
+_SUMS, _PRODUCTS = ("add", "sub", "neg", "abs"), ("mul", "mulz", "powi", "abs2", "shl")
 
 
 class Risk(IntEnum):
@@ -27,6 +27,10 @@ class Risk(IntEnum):
 
 def is_arithmetic(node: Expr) -> bool:
     return isinstance(node, Apply) and node.type == INT and node.op in _SUMS + _PRODUCTS
+
+
+def _is_power_of_two(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.op == "shl" and node.args[0] is build.ONE
 
 
 class Magnitudes:
@@ -49,6 +53,8 @@ class Magnitudes:
                 return (base,) * min(int(exponent.real), 64)
             case Apply(op="abs2"):
                 return node.args * 2
+            case Apply(op="shl", args=(value, count)) if value is not build.ONE:
+                return value, build.apply("shl", 1, count)
             case Select():
                 return node.then, node.otherwise
             case Counter():
@@ -61,8 +67,11 @@ class Magnitudes:
             size, risk = 1, Risk.TESTABLE if node in self._scalars else Risk.NONE
             if isinstance(node, Const) and node.type == INT:
                 size = abs(int(node.value.real))
-            elif isinstance(node, Read | Reduce) or node.type.is_float:
+            elif walk.is_data(node) or node.type.is_float:
                 risk = Risk.UNKNOWN
+            elif _is_power_of_two(node):
+                count, risk = self._estimate(node.children[1])
+                size, risk = 1 << min(count, 62), max(risk, Risk.TESTABLE)
             elif node.type == INT and (parts := [self._estimate(operand) for operand in self._operands(node)]):
                 sizes, risks = zip(*parts, strict=True)
                 multiplies = isinstance(node, Apply) and node.op in _PRODUCTS
@@ -111,6 +120,8 @@ class Magnitudes:
                 limit = build.apply("abs", node)
             elif isinstance(node, Size) and not isinstance(node, Counter):
                 limit = node
+            elif _is_power_of_two(node):
+                limit = build.apply("shl", 1, build.apply("min", self._limit(node.children[1]), 62))
             elif node.type == INT and (operands := self._operands(node)):
                 multiplies = isinstance(node, Apply) and node.op in _PRODUCTS
                 limit = reduce(build.mul if multiplies else build.add, map(self._limit, operands))

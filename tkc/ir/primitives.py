@@ -35,6 +35,8 @@ _ROWS = {
     "not": Primitive(1, _B, _B),
     "wrap clamp reflect": Primitive(2, _I, _I),  # of a subscript and the extent of its axis
     "isqrt": Primitive(1, _I, _I, cost=16),  # rounded down, and 0 below 0
+    "bitand bitor xor shl shr": Primitive(2, _I, _I),  # a shift outside 0:64 shifts everything out
+    "philox": Primitive(5, _I, _I, cost=64),  # 32 random bits, from a seed and four counters
     "abs abs2 real imag": Primitive(1, _I, _C, result=_R),  # an integer stays one
     "sign": Primitive(1, _I, _C),
     "floor ceil round relu": Primitive(1, _I, _R),
@@ -43,6 +45,8 @@ _ROWS = {
     "exp exp2 expm1 log log2 log10 log1p sigmoid sinc": Primitive(1, _R, _C, cost=16),
     "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh": Primitive(1, _R, _C, cost=24),
     "erf erfc lgamma digamma softplus": Primitive(1, _R, _R, cost=32),
+    "silu dsilu": Primitive(1, _R, _R, cost=24),  # a `d` names a derivative, whose formula would lose its tails
+    "gelu dgelu erfinv i0e di0e i1e": Primitive(1, _R, _R, cost=48),
     "polygamma": Primitive(2, _R, _R, cost=64),  # of an order, which is a literal, and a value
     "atan2 hypot logaddexp xlogy": Primitive(2, _R, _R, cost=32),
     "isnan isfinite": Primitive(1, _R, _C, result=_B),
@@ -54,4 +58,5 @@ _ROWS = {
 PRIMITIVES = {name: row for names, row in _ROWS.items() for name in names.split()}
 ORDERINGS = ("lt", "le", "gt", "ge")
 COMPARISONS = (*ORDERINGS, "eq", "ne")
+BITWISE = ("bitand", "bitor", "xor")
 FOLDING_GUARDS = ("wrap", "clamp", "reflect")  # they bring any position onto the axis

@@ -172,6 +172,9 @@ class _Prover:
             return [minus(last, result), *([minus(result, args[1])] if ordered else [])]
         if atom.op == "relu" or (atom.op == "abs" and is_static(atom)):
             return [result, minus(result, first)]
+        if atom.op in ("bitand", "shr"):  # both only drop bits
+            whole = [arg for arg in (args if atom.op == "bitand" else [first]) if self.proves(arg, known)]
+            return [result, *(minus(arg, result) for arg in whole)] if whole else []
         if atom.op not in ("floordiv", "mod", *FOLDING_GUARDS):
             return []
         if self.proves(minus(last, {}, 1), known):

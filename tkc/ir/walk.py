@@ -57,8 +57,13 @@ def reads_data(value: Expr) -> bool:
 
 @per_node
 def is_static(expr: Expr) -> bool:
-    """Whether the value follows from sizes and indices alone, with no array, reducer or floating point."""
-    return not isinstance(expr, Read | Reduce) and not expr.type.is_float and all(map(is_static, expr.children))
+    """Whether the value follows from sizes and indices alone, with no array, reducer, chance or floating point."""
+    return not (is_data(expr) or expr.type.is_float) and all(map(is_static, expr.children))
+
+
+def is_data(node: Expr) -> bool:
+    """Whether nothing about its value follows from its operands."""
+    return isinstance(node, Read | Reduce) or (isinstance(node, Apply) and node.op == "philox")
 
 
 @per_node

@@ -37,19 +37,22 @@ from tkc.ir.nodes import (
     Update,
     bounds_of,
 )
-from tkc.ir.scopes import is_certain, is_entered, is_rectangular, step_count
+from tkc.ir.scopes import Names, is_certain, is_entered, is_rectangular, step_count
 from tkc.ir.storage import is_storable
 from tkc.ir.walk import (
+    all_expressions,
     arrays_in,
     fresh_name,
     holds_reducer,
     loops_of,
     map_blocks,
+    nodes,
     reachable,
     reads_data,
     substitute,
     with_children,
 )
+from tkc.prepare.logsumexp import total_in
 
 
 @dataclass(frozen=True)
@@ -132,8 +135,12 @@ class Hoister:
             return node
         if (node, context) not in self.done:
             result = self._below(node, context)
-            self.done[node, context] = self._hoisted(result, context) if isinstance(result, Reduce) else result
+            reducer = self._reducer_to_store(result)
+            self.done[node, context] = self._hoisted(result, reducer, context) if reducer else result
         return self.done[node, context]
+
+    def _reducer_to_store(self, node: Expr) -> Reduce | None:
+        return node if isinstance(node, Reduce) else None
 
     def _below(self, node: Expr, context: _Context) -> Expr:
         if isinstance(node, Select):
@@ -155,19 +162,20 @@ class Hoister:
                 return build.read(array, [build.sub(order[place], starts[place]) for place in places])
         return None
 
-    def _hoisted(self, node: Reduce, context: _Context) -> Expr:
+    def _hoisted(self, node: Expr, reducer: Reduce, context: _Context) -> Expr:
+        """`node` is the reducer, or a function of that alone."""
         if node.type.is_weak or self.writing in arrays_in(node) or not (key := _key(node, context)):
             return node
         if read := self._found(key, node, context):
             return read
         own = tuple(loop for loop in context.loops if loop.index in node.free)
-        if self.only_repeated and node.op == "sum" and len(own) == len(context.loops):
+        if self.only_repeated and reducer.op == "sum" and len(own) == len(context.loops):
             return node
         shape = tuple(step_count(loop, self.kernel) for loop in own)
-        is_a_term = len(own) > 1 and node.free & context.summed and not node.op.startswith("arg")
-        if is_a_term or not is_storable(shape, self.kernel) or (needed := self._needed(node, own, context)) is None:
+        is_a_term = len(own) > 1 and node.free & context.summed and not reducer.op.startswith("arg")
+        if is_a_term or not is_storable(shape, self.kernel) or (needed := self._needed(reducer, own, context)) is None:
             return node
-        name = fresh_name(f"{self.writing.name}_{node.op}", self.taken)
+        name = fresh_name(f"{self.writing.name}_{reducer.op}", self.taken)
         self.taken.add(name)
         array, order = Array(name, node.type, shape), free_in_order(node)
         shifts = {loop.index: build.add(loop.index, loop.start) for loop in own}
@@ -192,6 +200,21 @@ class Hoister:
         # Shapes are checked only for the loops that run.
         entered = [] if _is_plainly_in_bounds(node, own, trusts_data=True) else map(is_entered, others)
         return [*entered, *context.conditions]
+
+
+class _TotalHoister(Hoister):
+    def _reducer_to_store(self, node: Expr) -> Reduce | None:
+        return total_in(node)
+
+    def _hoisted(self, node: Expr, reducer: Reduce, context: _Context) -> Expr:
+        return super()._hoisted(node, reducer, context) if context.summed else node  # a callee's is stored already
+
+
+def store_totals(kernel: Kernel) -> Kernel:
+    """Gives the logsumexp of each `softmax` a statement of its own, as one that is written out by hand has."""
+    if not any(map(total_in, nodes(*all_expressions(kernel.statements)))):
+        return kernel
+    return replace(kernel, statements=tuple(_TotalHoister(kernel, Names(kernel).taken).hoisted(kernel.statements)))
 
 
 def _key(node: Expr, context: _Context) -> _Key | None:

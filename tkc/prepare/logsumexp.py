@@ -130,6 +130,18 @@ def order_terms(kernel: Kernel) -> Kernel:
     return replace(kernel, statements=tuple(statements))
 
 
+def finite_total(total: Expr) -> Expr:
+    """A logsumexp to subtract from its terms: where they are all `-inf` it is 0, and so is each weight."""
+    return build.select(build.apply("ne", total, -math.inf), total, 0)
+
+
+def total_in(node: Expr) -> Reduce | None:
+    """The inverse of `finite_total`."""
+    if isinstance(node, Select) and isinstance(total := node.then, Reduce) and total.op == "logsumexp":
+        return total if node is finite_total(total) else None
+    return None
+
+
 def _is_logsumexp(node: Expr) -> bool:
     return isinstance(node, Reduce) and node.op == "logsumexp"
 
@@ -316,7 +328,7 @@ class _Splitter:
     def whole(self, node: Expr) -> Expr:
         if node not in self.wholes:
             is_given = isinstance(node, Read) and node.array in self.given
-            if is_given or _is_logsumexp(node) or (_is_sum(node) and len(node.children) == 2):
+            if is_given or _is_logsumexp(total_in(node) or node) or (_is_sum(node) and len(node.children) == 2):
                 self.wholes[node] = self.parts(node).whole
             else:
                 self.wholes[node] = with_children(node, [self.whole(child) for child in node.children])
@@ -330,6 +342,9 @@ class _Splitter:
     def split(self, node: Expr) -> Parts:
         if isinstance(node, Reduce) and node.op == "logsumexp":
             return self.split_reducer(node)
+        if total := total_in(node):
+            shift, rest = self.parts(total)
+            return Parts(shift, rest and finite_total(rest))
         if isinstance(node, Read) and node.array in self.sums:
             return self.parts(self.opened(node))
         if isinstance(node, Read) and node.array in self.stored:

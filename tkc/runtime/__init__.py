@@ -25,8 +25,9 @@ _NAMES = {
         Value abs2 acos acosh angle as_stored asin asinh atan atan2 atanh ceil cis clamp clip conj copysign cos cosh
         digamma erf erfc exp exp2 expm1 floor from_parts hypot inf isfinite isnan isqrt lgamma log log10 log1p
         log2 logaddexp maximum minimum mulz nan polygamma power reflect relu rint rsqrt sigmoid sign sin sinc sinh
-        softplus sqrt tan tanh where wrap xlogy
+        softplus sqrt tan tanh where wrap xlogy bitand bitor shl shr xor
     """,
+    "trace.special_functions": "dgelu di0e dsilu erfinv gelu i0e i1e philox silu",
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
 

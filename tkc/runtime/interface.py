@@ -137,3 +137,6 @@ ELEMENTARY = frozenset(
     | {"sin", "cos", "tan", "sinc", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
     | {"erf", "erfc", "lgamma", "digamma", "polygamma"}  # polygamma(order, x), with a constant order
 )
+
+# By these odd numbers the high halves of `philox`'s counters enter its key. They are the first bits of roots of primes.
+PHILOX_SCALES = (0x6A09E667F3BCC909, 0x3C6EF372FE94F82B, 0x510E527FADE682D1, 0x1F83D9ABFB41BD6B)

@@ -16,6 +16,7 @@ from tkc.syntax import limits
 from tkc.syntax.draft import Access, DraftIndex
 from tkc.syntax.names import KernelNames
 from tkc.syntax.sizes import Extent, Sizes, shown
+from tkc.syntax.softmax import weighted_mean
 
 _GUARD_ADVICE = "shift it, or guard it with pad, wrap, clamp or reflect"
 
@@ -122,6 +123,9 @@ class Finisher:
             case Reduce():
                 inside = self.enter(node.loops, context)
                 condition = self.finish(node.condition, inside)
+                if node.op == "softmax":
+                    score, value = (self.finish(part, inside.given(condition)) for part in node.body.children)
+                    return weighted_mean(inside.loops, len(node.loops), condition, score, value)
                 body = self.finish(node.body, inside.given(condition))
                 rank = node.rank and self.finish(node.rank, context)
                 return build.reduce(node.op, inside.loops[len(context.loops) :], body, condition, rank)

@@ -11,6 +11,7 @@ from tkc.diagnostics import AlreadyReported, Note, Problem, Report, Span, did_yo
 from tkc.ir import walk
 from tkc.ir.nodes import Array, Kernel
 from tkc.ir.types import Precision
+from tkc.prepare.hoist import store_totals
 from tkc.syntax import assignments, limits, statements, tree
 from tkc.syntax.body import Body
 from tkc.syntax.calls import inline_call
@@ -122,7 +123,7 @@ class _FileChecker:
         doc = next((line.text for line in written.body[:1] if isinstance(line, tree.Docstring)), "")
         requirements, steps = body.sizes.requirements, tuple(body.statements)
         kernel = Kernel(written.name.text, doc, parameters, sources, requirements, steps, tuple(results.values()))
-        return walk.without_dead_statements(kernel)
+        return store_totals(walk.without_dead_statements(kernel))
 
     def _check_block(self, lines: Sequence[tree.Node], body: Body) -> None:
         names = body.names

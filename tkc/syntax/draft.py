@@ -1,7 +1,7 @@
 """The IR of a statement whose ranges are not yet known, with the places in the text that it came from.
 
-A draft differs from the final IR in three ways: its reads are `Access`es, each binder has an index
-of its own, and a range that is not written ends at `UNKNOWN`.
+A draft differs from the final IR in four ways: its reads are `Access`es, each binder has an index of its own, a range
+that is not written ends at `UNKNOWN`, and `softmax` is a reducer.
 """
 
 from __future__ import annotations

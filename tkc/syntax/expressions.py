@@ -10,11 +10,14 @@ from tkc.diagnostics import AlreadyReported, Note, Problem, Span, counted, did_y
 from tkc.ir import build, walk
 from tkc.ir.nodes import Array, Const, Counter, Expr, Loop
 from tkc.ir.types import HIGHEST, LOWEST, Kind, Precision, Type, promote
-from tkc.syntax import limits, operations, tree
+from tkc.syntax import bits, limits, operations, tree
 from tkc.syntax.draft import ANY_INTEGER, GUARDS, UNKNOWN, Access, Axis, DraftIndex, choice
 from tkc.syntax.names import KernelNames, Scope
 from tkc.syntax.operations import CONSTANTS, FUNCTIONS, OPERATORS, REDUCERS, integer, operation, truth
+from tkc.syntax.softmax import draft_softmax
 from tkc.syntax.tree import Name, Node
+
+_RANKED = ("min", "max", "argmin", "argmax")
 
 
 class UnknownName(Problem):
@@ -64,6 +67,8 @@ class Drafter:
                 operand = self.draft(node.operand, scope)
                 if node.operator == "not":
                     return build.apply("not", truth(operand))
+                if node.operator == "~":
+                    return bits.inverted(operand, node.span)
                 number = build.cast(operand, promote(operand.type, at_least=Kind.INT))
                 return build.apply("neg", number) if node.operator == "-" else number
             case tree.Binary():
@@ -72,6 +77,8 @@ class Drafter:
                     return choice(truth(left), truth(right), build.FALSE)
                 if node.operator == "or":
                     return choice(truth(left), build.TRUE, truth(right))
+                if op := bits.BIT_OPERATORS.get(node.operator):
+                    return bits.bit_operation(op, node.operator, left, right, node.span)
                 if node.operator == "^":
                     _check_caret(node, left, right, scope)
                 return operation(OPERATORS[node.operator], node.operator, (left, right), node.span)
@@ -204,7 +211,7 @@ class Drafter:
             advice = f"call it on whole arrays in a statement of its own: `t = {name}(...)`"
             raise Problem(f"`{name}` is a kernel, so it cannot be part of an expression", node.name.span, advice)
         if name in REDUCERS and (name not in FUNCTIONS or given < 2):
-            raise Problem(f"`{name}` needs an index", node.span, f"write `{name}[i](x[i])`")
+            raise Problem(f"`{name}` needs an index", node.span, _usage(name))
         if name == "pad" or (name in GUARDS and given == 1):
             message = f"`{name}` takes one position, and must be a whole subscript"
             raise Problem(message, node.span, f"write `x[{name}(i + 1)]`")
@@ -260,11 +267,18 @@ class Drafter:
             raise Problem(f"unknown reducer `{op}`", node.name.span, advice)
         loops, condition, inner = self._binder(node, scope)
         bodies = [argument for argument in node.arguments if not isinstance(argument, tree.Keyword)]
-        if len(bodies) != 1:
-            raise Problem(f"`{op}` takes one expression, not {len(bodies)}", node.span, f"write `{op}[i](x[i])`")
-        body = self.draft(bodies[0], inner)
+        if len(bodies) != 1 + (op == "softmax"):
+            wanted = "a score and a value" if op == "softmax" else "one expression"
+            raise Problem(f"`{op}` takes {wanted}, not {counted(len(bodies), 'argument')}", node.span, _usage(op))
+        body, *values = (self.draft(one, inner) for one in bodies)
+        body = truth(body) if op in ("any", "all") else body
         check_reducible(op, body.type, node.name)
-        return build.reduce(op, loops, body, condition, self._rank(node, scope))
+        rank = self._rank(node, scope)
+        if op == "softmax":
+            return draft_softmax(loops, condition, body, values[0])
+        if op in ("any", "all"):
+            return build.apply("gt", build.reduce("max" if op == "any" else "min", loops, body, condition), 0)
+        return build.reduce(op, loops, body, condition, rank)
 
     def _binder(self, node: tree.Reducer, scope: Scope) -> tuple[list[Loop], Expr, Scope]:
         """What stands in a reducer's brackets: its loops, its filter, and the scope inside them."""
@@ -296,7 +310,7 @@ class Drafter:
         for option in node.arguments:
             if not isinstance(option, tree.Keyword):
                 continue
-            if option.name.text != "rank" or not node.name.text.endswith(("min", "max")) or rank is not None:
+            if option.name.text != "rank" or node.name.text not in _RANKED or rank is not None:
                 advice = "the one option is `rank=k`, once, on `min`, `max`, `argmin` and `argmax`"
                 raise Problem(f"`{node.name.text}` cannot take this `{option.name.text}=`", option.span, advice)
             rank = integer(self.draft(option.value, scope), option.value.span, "a rank")
@@ -316,8 +330,13 @@ def _check_caret(node: tree.Binary, left: Expr, right: Expr, scope: Scope) -> No
         place = "where neither side is a literal or a const"
     else:
         return
-    advice = "for a power, write `**`; there is no bitwise exclusive or, and that of two booleans is `a != b`"
-    raise Problem(f"`^` is ambiguous {place}: it may mean a power or an exclusive or", node.span, advice)
+    raise bits.ambiguous_caret(place, node.span)
+
+
+def _usage(reducer: str) -> str:
+    if reducer == "softmax":
+        return "write `softmax[j](score[j], value[j])`; the weights alone are `exp(x[i] - logsumexp[j](x[j]))`"
+    return f"write `{reducer}[i](x[i])`"
 
 
 def _read_too_early(name: Name, assignment: Span) -> Problem:

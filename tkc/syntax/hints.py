@@ -35,9 +35,8 @@ _BY_FIRST_WORD = {
 }
 _BY_SYMBOL = {
     "@": "write a matrix product with indices: `c[i, j] = sum[k](a[i, k] * b[k, j])`",
-    "&": "write `and`",
-    "|": "write `or`; for a magnitude, `abs(x)`",
-    "~": "write `not`",
+    "&": "write `a and b`, or for bits `a & b`",
+    "|": "write `a or b`, or for bits `a | b`; for a magnitude, `abs(x)`",
     "!": "write `not`",
     "?": _CHOICE,
     ";": "write one statement a line",
@@ -132,7 +131,7 @@ def _in_expression(words: list[str], position: int) -> tuple[str, str] | None:
         return "there are no slices", "give each axis an index, and shift it or bound it: `x[i + 1]`, `where i in 0:N`"
     if found == "(" and previous == "range" or (previous == ")" and "range" in before and "in" in before):
         return "a range is written `start:stop`", "write `i in 0:N`"
-    if found in ("*", "/", "**", "//", "%") and following == "=":
+    if found in ("*", "/", "**", "//", "%", "&", "|", "^", "<<", ">>") and following == "=":
         return (
             f"there is no `{found}=`",
             "the updates are `+=`, `-=`, `max=` and `min=`; a product is `prod[j](...)`",

@@ -11,15 +11,24 @@ from tkc.ir import build
 from tkc.ir.nodes import Const, Expr
 from tkc.ir.primitives import FOLDING_GUARDS, PRIMITIVES
 from tkc.ir.types import BOOL, BY_NAME, HIGHEST, INT, LOWEST, Kind, Precision, Type, promote
+from tkc.syntax.bits import BIT_OPERATORS, bit_operation
 from tkc.syntax.draft import ANY_INTEGER
+from tkc.syntax.random_numbers import RANDOM_FUNCTIONS, random_number
 
 OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"}
 OPERATORS |= {"^": "pow", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
-REDUCERS = ("sum", "mean", "prod", "min", "max", "logsumexp", "argmin", "argmax")
+REDUCERS = ("sum", "mean", "prod", "min", "max", "logsumexp", "argmin", "argmax", "softmax", "any", "all")
 CONVERSIONS = {name: BY_NAME[name] for name in ("int", "f32", "f64", "c64", "c128")}
 CONVERSIONS |= {"as_real": BY_NAME["real"], "as_complex": BY_NAME["complex"]}
-FUNCTIONS = (*(op for op in PRIMITIVES if op not in (*OPERATORS.values(), "powi", "neg", "not")), *CONVERSIONS)
+_SPELT_AS_OPERATORS = (*OPERATORS.values(), *BIT_OPERATORS.values(), "powi", "neg", "not")
+FUNCTIONS = (
+    *(op for op in PRIMITIVES if op not in _SPELT_AS_OPERATORS),
+    *CONVERSIONS,
+    "logsigmoid",
+    "uniform",
+    "normal",
+)
 
 KIND_NAMES = {Kind.BOOL: "boolean", Kind.INT: "integer", Kind.REAL: "real", Kind.COMPLEX: "complex"}
 
@@ -32,6 +41,8 @@ ELSEWHERE = {
     **dict.fromkeys(("zeros", "ones", "full", "empty"), "declare the array: `y: real[N]`, or `y: real[N] = 1`"),
     **dict.fromkeys(("where", "ifelse", "select"), "write `a if condition else b`"),
     **dict.fromkeys(("fft", "sort", "solve"), "call the framework's between two kernels"),
+    **dict.fromkeys(("rand", "random", "bernoulli", "dropout"), "write `uniform(seed, i, j)`, with `seed: int`"),
+    **{"randn": "write `normal(seed, i, j)`, with `seed: int`", "swish": "write `silu`"},
     **{"minimum": "write `min(a, b)`", "maximum": "write `max(a, b)`", "ln": "write `log`", "mod": "write `a % b`"},
     **{"float": "write `f32(x)`, `f64(x)` or `as_real(x)`", "norm": "write `sqrt(sum[k](abs2(x[k])))`"},
     **{"true": "write `True`", "false": "write `False`", "im": "the imaginary unit is `1j`", "π": "write `pi`"},
@@ -73,7 +84,9 @@ def builtin(name: str, args: Sequence[Expr], span: Span, precision: Precision) -
         return reduce(lambda a, b: operation(name, name, (a, b), span), args)
     if name == "complex" and len(args) == 1:
         return build.cast(args[0], promote(args[0].type, at_least=Kind.COMPLEX))
-    arity = 1 if name in CONVERSIONS else PRIMITIVES[name].arity
+    if name in RANDOM_FUNCTIONS:
+        return random_number(name, args, span)
+    arity = PRIMITIVES[name].arity if name in PRIMITIVES else 1
     if len(args) != arity:
         usage = f"write `{name}({', '.join('abc'[:arity])})`"
         if name in ("min", "max"):
@@ -87,6 +100,11 @@ def builtin(name: str, args: Sequence[Expr], span: Span, precision: Precision) -
             advice = "take `real(z)` or `abs(z)` first, or convert with `c64` or `c128`"
             raise Problem(f"`{name}` does not take complex values", span, advice)
         return build.cast(args[0], to)
+    if name == "logsigmoid":
+        negated = build.apply("neg", build.cast(args[0], promote(args[0].type, at_least=Kind.REAL)))
+        return build.apply("neg", operation("softplus", name, [negated], span))
+    if name == "xor":
+        return bit_operation(name, name, args[0], args[1], span)
     if name == "polygamma" and args[0] is not ANY_INTEGER:
         order = args[0]
         if not (isinstance(order, Const) and order.type == INT and 0 <= order.value.real <= 20):

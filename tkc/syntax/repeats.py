@@ -16,7 +16,7 @@ from tkc.syntax.names import Scope
 from tkc.syntax.operations import CONVERSIONS
 
 _LINEAR_FUNCTIONS = {"real", "imag", "conj", "stop_gradient", *CONVERSIONS} - {"int"}
-_ACTIVATIONS = ("relu", "sigmoid", "softplus", "tanh")  # in which even a scalar is a bias, and no epsilon
+_ACTIVATIONS = ("relu", "sigmoid", "softplus", "tanh", "silu", "gelu")  # in which even a scalar is a bias
 
 
 class _Term(NamedTuple):

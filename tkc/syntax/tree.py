@@ -47,6 +47,7 @@ class Binary(Node):
     operator: str
     left: Node
     right: Node
+    is_bracketed: bool = False
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ from lark import Token, Transformer, v_args
 
 from tkc.diagnostics import Problem, Span
 from tkc.syntax import limits, tree
+from tkc.syntax.bits import check_carets, check_comparison
 from tkc.syntax.lines import span_of, string_body
 from tkc.syntax.tree import Name, Node
 
@@ -95,15 +96,23 @@ class TreeBuilder(Transformer[Token, Node]):
         exact = spelled in _EXACT and _is_integer(left) and _is_integer(right)
         if exact and (spelled != "**" or 0 <= right.value <= 128):
             return tree.Literal(span, _EXACT[spelled](left.value, right.value))
+        check_carets(spelled, left, right)
         return tree.Binary(span, spelled, left, right)
+
+    def bracketed(self, node: Node) -> Node:
+        if isinstance(node, tree.Binary):
+            node.is_bracketed = True
+        return node
 
     def unary(self, symbol: Token, operand: Any) -> Node:
         span = span_of(symbol).to(operand.span)
         if symbol == "-" and _is_integer(operand):
             return tree.Literal(span, -operand.value)
+        check_carets(str(symbol), operand)
         return tree.Unary(span, str(symbol), operand)
 
     def comparison(self, *parts: Any) -> Node:
+        check_comparison(parts[::2])
         return tree.Comparison(parts[0].span.to(parts[-1].span), list(map(str, parts[1::2])), list(parts[::2]))
 
     def number(self, token: Token) -> Node:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tkc.ir import build
 from tkc.ir.formulas import AND, ATOM, CHOICE, COMPARE, NOT, OR, POWER, PRODUCT, SIGN, SUM
 from tkc.ir.nodes import Apply, Const, Expr, Number, Select
+from tkc.ir.primitives import BITWISE
 from tkc.ir.types import LOWEST, Kind, Precision, Type
 from tkc.ir.walk import is_static
 
@@ -34,8 +35,13 @@ def _calls(pattern: str, names: str) -> dict[str, str]:
 
 # Each is one atom. {all} stands for the operands, and {to} for the dtype of the result.
 _OF_INTEGERS = {
-    **_calls("$({all})", "abs abs2 isqrt min max wrap clamp reflect"),
+    **_calls("$({all})", "abs abs2 isqrt min max wrap clamp reflect philox"),
     **_calls("np.int64({0})", "floor ceil round"),
+    "bitand": "({0} & {1})",
+    "bitor": "({0} | {1})",
+    "xor": "({0} ^ {1})",
+    "shl": "shift_left({all})",
+    "shr": "shift_right({all})",
     "floordiv": "floor_divide({all})",
     "powi": "integer_power({all})",
     "clip": "min(max({0}, {1}), {2})",
@@ -47,7 +53,7 @@ _OF_REALS = {
     **_calls("math.$({all})", f"{_IN_MATH} expm1 log1p log2 erf erfc lgamma atan2 hypot pow isnan isfinite"),
     **_calls("$({all})", "abs abs2 mulz complex"),
     **_calls("{to}($({all}))", "sign sinc sigmoid logaddexp xlogy digamma polygamma cis"),
-    **_calls("{to}($(np.float64({0})))", "floor ceil"),
+    **_calls("{to}($(np.float64({0})))", "floor ceil silu dsilu gelu dgelu erfinv i0e di0e i1e"),
     "round": "{to}(rint(np.float64({0})))",
     "floordiv": "{to}(real_divmod(np.float64({0}), np.float64({1}))[0])",
     "mod": "{to}(real_divmod(np.float64({0}), np.float64({1}))[1])",
@@ -171,5 +177,5 @@ def operation(node: Apply, operands: Sequence[Code]) -> Code:
         return Code(f"{first.at(level + 1 if level == COMPARE else level)} {sign} {last.at(level + 1)}", level)
     if pattern is None:
         raise NotImplementedError(f"--emit numba cannot spell {op} of {kind.name.lower()} values")
-    texts = [operand.text for operand in operands]
+    texts = [operand.at(SUM) if op in BITWISE else operand.text for operand in operands]
     return Code(pattern.format(*texts, all=", ".join(texts), to=dtype_name(node.type)))

@@ -37,7 +37,13 @@ INTEGER_FOLDS: dict[str, Callable[..., int]] = {
     **dict.fromkeys(("mod", "remainder"), lambda a, b: a % b if b else 0),
     "min": min,
     "max": max,
+    "bitand": operator.and_,
+    "bitor": operator.or_,
+    "xor": operator.xor,
+    "shl": lambda a, b: constant(a << b).low if 0 <= b < 64 else 0,
+    "shr": lambda a, b: a >> (b if 0 <= b < 64 else 63),
 }
+BIT_OPERATIONS = ("bitand", "bitor", "xor", "shl", "shr")
 
 
 def identity_of(op: str, dtype: str) -> Node:
@@ -143,12 +149,22 @@ def integer_node(op: str, args: tuple[Node, ...]) -> Node:
         outcomes = {COMPARE[op](gap, 0) for gap in gaps}
         decided = len(outcomes) == 1 and not a.risky and not b.risky
         return constant(outcomes.pop(), "bool") if decided else new_node(op, args, "bool")
+    if op == "philox":
+        return new_node(op, args, "int64", None, (0, 2**32 - 1))
+    if (
+        op == "shr"
+        and 0 <= a.low <= a.high
+        and b.op == "const"
+        and not a.risky
+        and not INTEGER_FOLDS[op](a.high, b.low)
+    ):
+        return ZERO
     if all(map(is_known, args)):
         value = constant(INTEGER_FOLDS[op](*(arg.low for arg in args)))
         if all(arg.op == "const" for arg in args) or (op == "mul" and ZERO in args):
             return value
         return size_node((op, args), value.low)
-    if (op in ("add", "sub") and b is ZERO) or (op in ("mul", "floordiv", "quotient") and equals(b, 1)):
+    if (op in ("add", "sub", "xor") and b is ZERO) or (op in ("mul", "floordiv", "quotient") and equals(b, 1)):
         return a
     if (op == "add" and a is ZERO) or (op == "mul" and equals(a, 1)):
         return b
@@ -162,12 +178,27 @@ def integer_node(op: str, args: tuple[Node, ...]) -> Node:
 def integer_span(op: str, a: Node, b: Node) -> Sequence[int]:
     if op in ("mod", "remainder"):
         return (0, b.high - 1) if b.low > 0 else ()
+    if op in BIT_OPERATIONS:
+        return bits_span(op, a, b)
     if op in ("neg", "abs"):
         return (-a.high, -a.low) if op == "neg" else (0, max(-a.low, a.high))
     if op not in INTEGER_FOLDS or (op == "floordiv" and b.low <= 0):
         return ()
     corners = [INTEGER_FOLDS[op](x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
     return min(corners), max(corners)
+
+
+def bits_span(op: str, a: Node, b: Node) -> Sequence[int]:
+    if op in ("shl", "shr"):
+        counts = [min(max(count, 0), 63) for count in (b.low, b.high)]
+        ends = [x << count if op == "shl" else x >> count for x in (a.low, a.high) for count in counts]
+        if b.low < 0 or b.high > 63:
+            ends += [INTEGER_FOLDS[op](x, -1) for x in (a.low, a.high)]
+        return min(ends), max(ends)
+    if op == "bitand" and (masks := [one.high for one in (a, b) if one.low >= 0]):
+        return 0, min(masks)
+    top = 1 << max(a.high, b.high, ~a.low, ~b.low).bit_length()
+    return 0 if min(a.low, b.low) >= 0 else -top, top - 1
 
 
 def row_major(positions: Sequence[Node], axes: Sequence[Axis]) -> Node:

@@ -18,6 +18,8 @@ op (args; detail)
   Arithmetic, on operands of one dtype
     add sub mul neg abs min max floordiv mod    as in the loop IR; div and fma are of floats
     quotient remainder        of integers known to be >= 0 and > 0
+    bitand bitor xor shl shr  of integers. `shr` keeps the sign, and a count outside 0:64 shifts everything out
+    philox (key, a, b, c, d)  word `d % 4` of Philox4x32-10, whose counter is the low halves of a, b, c and `d // 4`
     add (a, b; "separable")   an enclosing sum may take `a` and `b` as terms of its own
     mulz (a, b)               a product of floats that is 0 where either factor is
     lt le gt ge eq ne         give a bool            and or xor not: of bools
@@ -76,9 +78,11 @@ ARITHMETIC: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
     **dict.fromkeys(("neg", "abs"), ((1,), NUMBERS)),
     **dict.fromkeys(("div", "mulz"), ((2,), FLOATS)),
     **dict.fromkeys(("rounded", "binade", "level"), ((1,), FLOATS)),
-    **dict.fromkeys(("quotient", "remainder"), ((2,), ("int64",))),
+    **dict.fromkeys(("quotient", "remainder", "bitand", "bitor", "shl", "shr"), ((2,), ("int64",))),
     **dict.fromkeys(COMPARE, ((2,), VALUES)),
-    **dict.fromkeys(("and", "or", "xor"), ((2,), ("bool",))),
+    **dict.fromkeys(("and", "or"), ((2,), ("bool",))),
+    "xor": ((2,), ("bool", "int64")),
+    "philox": ((5,), ("int64",)),
     **dict.fromkeys(("not", "support"), ((1,), ("bool",))),
     "fma": ((3,), FLOATS),
 }

@@ -15,12 +15,17 @@ from ..graph.nodes import COMPARE, TRUE, Axis, Buffer, Node, is_known
 from ..interface import ELEMENTARY
 from ..loops.builder import Builder, Linear, linear_of
 from ..loops.instructions import Instruction
+from .philox import lower_philox
 
 Bindings = dict[Axis, Linear]
 
 
 def parameter_dtype(parameter: Buffer | Node) -> str:
     return "pointer" if isinstance(parameter, Buffer) else parameter.dtype
+
+
+def is_power_of_two(node: Node) -> bool:
+    return node.op == "const" and node.low > 0 and node.low.bit_count() == 1
 
 
 class ExpressionLowering(ABC):
@@ -105,6 +110,10 @@ class ExpressionLowering(ABC):
                 return self.select(node, bindings)
             case "and":
                 return self.conjunction(node, bindings)
+            case "shl" | "shr":
+                return self.shift(node.op, *(self.value(arg, bindings, "int64") for arg in node.args))
+            case "philox":
+                return lower_philox(build, [self.lowered(arg, bindings) for arg in node.args])
         return self.arithmetic(node, bindings)
 
     @abstractmethod
@@ -116,6 +125,12 @@ class ExpressionLowering(ABC):
         dtype, exponent = ("int32", 0xFF << 23) if value.dtype == "float32" else ("int64", 0x7FF << 52)
         kept = self.build.apply("and", self.build.pure("bits", dtype, value.lanes, value), exponent)
         return self.build.pure("bits", value.dtype, value.lanes, kept)
+
+    def shift(self, op: str, value: Instruction, count: Instruction) -> Instruction:
+        build, is_inside = self.build, self.build.apply("below", count, 64)
+        if op == "shl":
+            return build.select(is_inside, build.apply(op, value, count), build.literal(0, "int64"))
+        return build.apply(op, value, build.select(is_inside, count, build.literal(63, "int64")))
 
     def select(self, node: Node, bindings: Bindings) -> Instruction | Linear:
         if (known := self.known_equality(node.condition, bindings)) is not None:
@@ -135,7 +150,14 @@ class ExpressionLowering(ABC):
         if op == "mulz":
             vanishes = build.apply("or", *(build.apply("eq", value, 0) for value in values))
             return build.select(vanishes, build.literal(0, node.dtype), build.apply("mul", *values))
-        return build.apply("call", *values, detail=op) if op in ELEMENTARY else build.apply(op, *values)
+        if op in ("floordiv", "mod") and node.dtype == "int64" and is_power_of_two(node.right):
+            mask = node.right.low - 1
+            return (
+                build.apply("and", values[0], mask) if op == "mod" else build.apply("shr", values[0], mask.bit_length())
+            )
+        if op in ELEMENTARY:
+            return build.apply("call", *values, detail=op)
+        return build.apply(op.removeprefix("bit"), *values)
 
     def known_equality(self, test: Node, bindings: Bindings) -> bool | None:
         """Decides a test of an unrolled axis against a constant. Gives None for any other test."""

@@ -21,6 +21,7 @@ OPERATION_COSTS = {
     **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2", "quotient", "remainder", "floordiv", "mod"), 12.0),
     **dict.fromkeys(("mulz", "min", "max", "check"), 2.0),
     **dict.fromkeys(("argmin", "argmax", "ranks", "cprod"), 4.0),
+    "philox": 48.0,
     "mul": 0.25,  # most are fused with an addition
     "and": 0.25,
 }
