@@ -190,7 +190,7 @@ def test_an_extent_conflict_shows_both_places():
         "spec.tk:2:18: error: the range of `i` is ambiguous: axis 0 of `x` has extent `N`, but axis 0 of `w` has `K`",
         "\ty[i] = x[i] * w[i]",
         "\t                ^",
-        "help: use one size for both axes, or write the range: `i in 0:n`",
+        "help: use one size for both axes, or write the range: `where i in 0:min(K, N)`",
         "spec.tk:2:11: note: the extent is `N` here",
         "\ty[i] = x[i] * w[i]",
         "\t         ^",

@@ -12,6 +12,7 @@ from tkc.codegen.expressions import SizeReader, literal, string
 from tkc.codegen.names import LocalNames, type_name
 from tkc.codegen.nests import write_nest, write_range
 from tkc.codegen.programs import NestCall, ProgramWriter
+from tkc.codegen.sites import Sites
 from tkc.codegen.templates import TEMPLATES
 from tkc.codegen.wrapping import wrapped
 from tkc.ir.nodes import Array, Define, For, Kernel, Read, Update, leaves
@@ -38,7 +39,7 @@ class Function(NamedTuple):
 
 def emit_kernel(programs: KernelPrograms, taken: set[str]) -> EmittedKernel:
     """Its top-level names avoid `taken`, and are added to it."""
-    emitter = _Emitter(taken)
+    emitter = _Emitter(taken, programs.kernel)
     name = emitter.definition(programs)
     source = _template().render(functions=emitter.functions, definitions=emitter.definitions)
     return EmittedKernel(source, name)
@@ -54,8 +55,8 @@ def _dict(values: Mapping[str, str]) -> str:
 
 
 class _Emitter:
-    def __init__(self, taken: set[str]) -> None:
-        self.taken = taken
+    def __init__(self, taken: set[str], kernel: Kernel) -> None:
+        self.taken, self.kernel, self.sites = taken, kernel, Sites(kernel)
         self.functions: list[Function] = []
         self.definitions: list[tuple[str, dict[str, str | list[str]]]] = []
         self.nest_names: dict[tuple[str, ...], str] = {}
@@ -93,6 +94,9 @@ class _Emitter:
             isinstance(node, Read) and node.checked for node in nodes(*all_expressions(kernel.statements))
         ):
             fields["checked"] = "True"
+            fields["sites"] = _tuple(_tuple(map(string, (axis.replace("`", ""), at))) for axis, at in self.sites.table)
+        if kernel is self.kernel:
+            fields["origins"] = self.origins()
         if program.backward:
             fields |= {"backward": main, "needs": self.needs([program, *([folded[1]] if folded else [])])}
         fields |= self.derivatives(programs)
@@ -107,6 +111,14 @@ class _Emitter:
             fields["shardings"] = [self.sharding(sharding, stages) for sharding, stages in programs.shardings]
         self.definitions.append((self.claim(f"{kernel.name}_definition"), fields))
         return f"{self.definitions[-1][0]}()"
+
+    def origins(self) -> str:
+        """The runtime finds the versions of an array, such as `u_0`, under its own name."""
+        origins: dict[str, str] = {}
+        for name, origin in self.kernel.origins.items():
+            key = origin.label if f"{name}_".startswith(f"{origin.label}_") else name
+            origins.setdefault(key, _tuple(map(string, origin)))
+        return _dict(origins)
 
     def sharding(self, sharding: Sharding, stages: Sequence[KernelPrograms]) -> str:
         axes = _dict({name: str(axis) for name, axis in sharding.axes.items()})
@@ -193,7 +205,7 @@ class _Emitter:
         return self.nest_names[key], [], list(source.sizes)
 
     def nest(self, kernel: str, nest: LoopNest, program: Program) -> NestCall:
-        source = write_nest(nest, program.storage)
+        source = write_nest(nest, program.storage, self.sites)
         parameters = ["nest: tk.Tracer", *(f"{name}: tk.Elements" for name in source.arrays.values())]
         parameters += [f"{name}: tk.Value" for name in source.sizes.values()]
         key = (*parameters, *source.lines)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tkc.codegen.expressions import Code, literal, symbolic, traced
 from tkc.codegen.names import LocalNames
+from tkc.codegen.sites import Sites
 from tkc.ir import build
 from tkc.ir.counters import lengths
 from tkc.ir.nodes import Apply, Array, Const, Define, Expr, For, Index, Loop, Read, Reduce, Scan, Select, Size, Update
@@ -51,8 +52,8 @@ def _count_in_a_step(loop: Loop) -> Expr | None:
 
 
 class _Writer:
-    def __init__(self, nest: LoopNest, storage: Mapping[Array, Array]) -> None:
-        self.nest, self.storage, self.names = nest, storage, LocalNames()
+    def __init__(self, nest: LoopNest, storage: Mapping[Array, Array], sites: Sites | None = None) -> None:
+        self.nest, self.storage, self.sites, self.names = nest, storage, sites, LocalNames()
         self.source = NestSource({}, {}, [])
         self.depth = 0
         self.bound: frozenset[Index] = frozenset()
@@ -116,7 +117,7 @@ class _Writer:
         place = self.subscripts(update.subscripts)
         arguments = [f"({place})" if len(update.subscripts) > 1 else place, self.operand(update.value).text]
         method = "add" if update.op == "sum" else update.op
-        array = self.array(update.array) + (".checked" if update.checked else "")
+        array = self.array(update.array) + (self.checked(update.array, update.subscripts) if update.checked else "")
         self.line(f"{array}.{method}_at({', '.join(arguments + self.when(update.condition))})")
 
     def scan(self, scan: Scan, order: list[tuple[Index, bool]], inner: Sequence[Loop]) -> None:
@@ -191,6 +192,11 @@ class _Writer:
     def array(self, array: Array) -> str:
         return self.source.arrays[self.storage.get(array, array)]
 
+    def checked(self, array: Array, subscripts: Sequence[Expr]) -> str:
+        """With the sites that each axis reports to. An axis without any cannot fail."""
+        found = [self.sites.candidates(array, *pair) if self.sites else [] for pair in enumerate(subscripts)]
+        return f".checked({', '.join(str(list(numbers)) for numbers in found)})"
+
     def subscripts(self, subscripts: Sequence[Expr]) -> str:
         return ", ".join(self.operand(subscript).text for subscript in subscripts) or "()"
 
@@ -211,7 +217,8 @@ class _Writer:
         if isinstance(node, Index | Size):
             return Code(self.names.of(node, node.name))
         if isinstance(node, Read):
-            earlier, checked = ".earlier" if node.array in self.forwarded else "", ".checked" if node.checked else ""
+            earlier = ".earlier" if node.array in self.forwarded else ""
+            checked = self.checked(node.array, node.subscripts) if node.checked else ""
             if isinstance(update := self.nest.statements[0], Update) and node.array == update.previous:
                 earlier = ".earlier" if node.subscripts == update.subscripts else ".elsewhere"
             code = Code(f"{self.array(node.array)}{earlier}{checked}[{self.subscripts(node.subscripts)}]")
@@ -224,8 +231,8 @@ class _Writer:
         return self.named(node, code) if self.uses[node] > 1 and len(code.text) > 16 else code
 
 
-def write_nest(nest: LoopNest, storage: Mapping[Array, Array]) -> NestSource:
-    return _Writer(nest, storage).write()
+def write_nest(nest: LoopNest, storage: Mapping[Array, Array], sites: Sites) -> NestSource:
+    return _Writer(nest, storage, sites).write()
 
 
 def write_range(loop: For) -> NestSource:

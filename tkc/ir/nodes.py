@@ -7,10 +7,10 @@ Never let the order of a set of nodes reach the output: it changes from run to r
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from tkc.ir.types import INT, Type
@@ -319,6 +319,24 @@ class Requirement:
     values: tuple[Expr, ...] = ()
 
 
+class Origin(NamedTuple):
+    """The user's array that an array stands for, and a place such as `ops.tk:3`."""
+
+    label: str
+    place: str
+
+
+class Site(NamedTuple):
+    """A subscript of the spec that is checked when it is used."""
+
+    array: str
+    axis: int
+    subscript: Expr
+    extent: Expr
+    owner: str  # the axis in the user's words
+    place: str
+
+
 @dataclass(frozen=True)
 class Kernel:
     """Calls of other kernels are already inlined. The results are distinct, and each is written by a statement."""
@@ -330,6 +348,9 @@ class Kernel:
     requirements: tuple[Requirement, ...]
     statements: tuple[Step, ...]
     results: tuple[Array, ...]
+    # For messages. They are of the kernel as it was checked, and no pass keeps them up to date.
+    origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)  # by the array's name
+    sites: tuple[Site, ...] = field(default=(), compare=False)
 
     @property
     def arguments(self) -> tuple[Array, ...]:

@@ -81,6 +81,8 @@ class Definition:
     shardings: tuple[Sharding, ...] = ()
     masked: Definition | None = None  # also takes the entries to do, for each result that shards merge by min or max
     has_terms: Definition | None = None  # those of these results that may lack terms: 0 wherever there is a term
+    sites: tuple[tuple[str, str], ...] = ()  # of the checked subscripts: the axis in the user's words, and the line
+    origins: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # array: the user's name for it, and the line
 
 
 class Layout(NamedTuple):
@@ -107,6 +109,8 @@ class Request(NamedTuple):
     poison: bool = False  # after a bad subscript fill the outputs with NaN or -1, and neither wait nor raise
     batch: int | None = None  # every input and output has a leading axis of this extent
     half_dtype: str = ""  # to which the factors of a sum of products may be rounded
+    sites: tuple[tuple[str, str], ...] = ()  # these two as in `Definition`, for messages
+    origins: tuple[tuple[str, tuple[str, str]], ...] = ()
 
 
 class FiredPass(NamedTuple):
@@ -129,6 +133,7 @@ class Plan(NamedTuple):
     describe: Callable[[], list[str]]  # each step's schedule, with the reason for it
     passes: tuple[FiredPass, ...]  # in order
     steps: Sequence[Any]  # as `schedule/launches.py` has them
+    no_memory: Callable[[], str]  # what to say if its outputs and workspace cannot be allocated
 
 
 ELEMENTARY = frozenset(

@@ -203,6 +203,7 @@ def _in_range(loop: Loop, extent: Extent, finisher: Finisher, inside: Context, b
     if not finisher.is_safe(index, extent, inside):
         # Only the data can tell whether the range overruns the axis, and only a read can raise then.
         axis = body.temporary(f"{index.name}_range", (extent.value,), build.TRUE)
+        finisher.add_site(axis, 0, index, extent)
         ends = (build.read(axis, [end], checked=True) for end in (start, build.sub(stop, 1)))
         tests.insert(0, build.either(build.apply("le", stop, start), build.all_of(ends)))
     return tests

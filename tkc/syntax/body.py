@@ -17,6 +17,7 @@ from tkc.syntax.coverage import Coverage
 from tkc.syntax.draft import Access
 from tkc.syntax.expressions import Drafter
 from tkc.syntax.names import FileNames, KernelNames, Scope
+from tkc.syntax.origins import Origins
 from tkc.syntax.ranges import infer_ranges
 from tkc.syntax.sizes import Sizes
 
@@ -26,7 +27,8 @@ class Body:
         self.precision, self.budget, self.report = precision, budget, report
         self.names = KernelNames(name)
         self.scope = Scope(file, self.names)
-        self.sizes = Sizes(name, budget)
+        self.origins = Origins(report)
+        self.sizes = Sizes(name, budget, self.origins)
         self.statements: list[Step] = []  # of the innermost loop
         self.loops: list[For] = []  # those that are open, without their bodies
         self.widened: dict[tuple[tree.For, str], Type] = {}  # what an earlier check of a loop found that it carries
@@ -42,7 +44,7 @@ class Body:
     def finisher(
         self, root: Reduce, span: Span, targets: Sequence[Access] = (), from_zero: Collection[Index] = ()
     ) -> Finisher:
-        inferred = infer_ranges(root, targets, from_zero, self.sizes, self.budget)
+        inferred = infer_ranges(root, targets, from_zero, self.sizes, self.budget, self.report)
         return Finisher(inferred, self.names, self.sizes, self.budget, self.report, span, tuple(self.loops))
 
     def scalar(self, node: tree.Node) -> Expr:

@@ -10,7 +10,7 @@ from itertools import groupby
 from tkc.diagnostics import Problem, Report, Span
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, is_static
-from tkc.ir.nodes import Const, Expr, For, Index, Loop, Reduce, Select, Size, bounds_of
+from tkc.ir.nodes import Array, Const, Expr, For, Index, Loop, Reduce, Select, Site, Size, bounds_of
 from tkc.ir.overflow import Magnitudes, Risk
 from tkc.syntax import limits
 from tkc.syntax.draft import Access, DraftIndex
@@ -19,6 +19,7 @@ from tkc.syntax.sizes import Extent, Sizes, shown
 from tkc.syntax.softmax import weighted_mean
 
 _GUARD_ADVICE = "shift it, or guard it with pad, wrap, clamp or reflect"
+_WARNING_ADVICE = f"a call that reaches it raises IndexError; {_GUARD_ADVICE}"
 
 
 @dataclass(eq=False)
@@ -151,13 +152,21 @@ class Finisher:
                 self.sizes.forbid_overflow(tests, "IndexError", f"a subscript on {extent.owner}")
             if axis.guard == "pad":
                 pads.append(build.within(value, 0, extent.value))
+                is_safe = True
             elif axis.guard:
-                checked |= not self._is_not_empty(extent, axis.guard, context)
+                is_safe = self._is_not_empty(extent, axis.guard, context)
                 value = build.apply(axis.guard, value, extent.value)
             else:
-                checked |= not self.is_safe(value, extent, context)
+                is_safe = self.is_safe(value, extent, context)
+            if not is_safe:
+                checked = True
+                self.add_site(access.array, number, value, extent)
             subscripts.append(value)
         return tuple(subscripts), pads, checked
+
+    def add_site(self, array: Array, axis: int, subscript: Expr, extent: Extent) -> None:
+        origins = self.sizes.origins
+        origins.sites[Site(array.name, axis, subscript, extent.value, extent.owner, origins.place(extent.span))] = None
 
     def is_safe(self, subscript: Expr, extent: Extent, context: Context) -> bool:
         """Whether the subscript is in bounds, by a proof or by a requirement that is added here."""
@@ -217,9 +226,19 @@ class Finisher:
         what = f"the subscript `{shown(subscript)}` on {extent.owner}"
         if build.TRUE not in ways and any(self.sizes.proves(build.sub(-1, room), context.loops) for room in unproved):
             self._always_outside(what, subscript, extent, context)
+        elif build.TRUE not in ways and any(self._lacks_room(room, context) for room in unproved):
+            message = f"{what} is out of bounds unless a size is 0 or 1: the extent is `{shown(extent.value)}`"
+            self.report.add(Problem(message, extent.span, _WARNING_ADVICE), "warning")
         message = f"{what} runs from {{}} to {{}}, but the extent is {{}}; {_GUARD_ADVICE}"
-        self.sizes.require(_any_of([*ways, inside]), "IndexError", message, (lowest, highest, extent.value))
+        values, place = (lowest, highest, extent.value), self.sizes.origins.place(extent.span)
+        self.sizes.require(_any_of([*ways, inside]), "IndexError", message, values, place)
         return True
+
+    def _lacks_room(self, room: Expr, context: Context) -> bool:
+        """Whether it is negative at all but the least sizes. Where the loops are empty, both signs can be proved."""
+        facts = self.sizes.all_at_least(2, room)
+        is_negative = self.sizes.proves(build.sub(-1, room), context.loops, facts)
+        return is_negative and not self.sizes.proves(room, context.loops, facts)
 
     def _always_outside(self, what: str, subscript: Expr, extent: Extent, context: Context) -> None:
         message = f"{what} is out of bounds: the extent is `{shown(extent.value)}`"
@@ -229,8 +248,7 @@ class Finisher:
             raise Problem(message, extent.span, f"write `{last}`, or `wrap({subscript.value})`")
         if isinstance(subscript, Const) and isinstance(extent.value, Const):
             raise Problem(message, extent.span, "indexing starts at 0, so the last position is the extent less 1")
-        advice = f"a call that reaches it raises IndexError; {_GUARD_ADVICE}"
-        self.report.add(Problem(message, extent.span, advice), "warning")
+        self.report.add(Problem(message, extent.span, _WARNING_ADVICE), "warning")
 
     def _is_not_empty(self, extent: Extent, guard: str, context: Context) -> bool:
         if self._is_proved(build.ZERO, extent, context, Risk.NONE):

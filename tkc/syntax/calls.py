@@ -62,6 +62,7 @@ def inline_call(
         if target.text not in body.names.arrays:
             inliner.result_names[result] = body.version_name(target.text)
     body.statements += map(inliner.step, callee.statements)
+    inliner.pass_origins()
     for target, result in zip(targets, callee.results, strict=True):
         _receive(target, inliner.arrays[result], call, body)
 
@@ -189,12 +190,31 @@ class _Inliner:
         for requirement in self.callee.requirements:
             condition = self.expression(requirement.condition)
             values = [self._integer(value) for value in requirement.values]
-            if condition is build.FALSE:
-                message = "this call always fails: " + requirement.message.format(*map(shown, values))
-                raise Problem(message, self.span, "check the shapes and the integers that it passes")
+            message, _, place = requirement.message.removesuffix(")").rpartition(" (")
+            if self.body.sizes.refutes(condition):
+                fault = "this call always fails: " + message.format(*map(shown, values))
+                problem = Problem(fault, self.span, "check the shapes and the integers that it passes")
+                if condition is build.FALSE or requirement.error == "ValueError":
+                    raise problem
+                self.body.report.add(problem, "warning")  # as for a subscript of the caller's own
             for loop in self.body.loops:
                 condition = build.either(build.apply("eq", longest(loop.start, loop.stop), 0), condition)
-            self.body.sizes.require(condition, requirement.error, f"in the call of {requirement.message}", values)
+            place = self.body.origins.called(place)
+            self.body.sizes.require(condition, requirement.error, f"in the call of {message}", values, place)
+
+    def pass_origins(self) -> None:
+        origins, by_name = self.body.origins, {old.name: new for old, new in self.arrays.items()}
+        outside = {array.name for array in (*self.callee.arguments, *self.result_names)}
+        for name, origin in self.callee.origins.items():
+            if name in by_name and name not in outside:
+                origins.arrays[by_name[name].name] = origin._replace(place=origins.called(origin.place))
+        for site in self.callee.sites:
+            reads = (node for node in walk.nodes(site.subscript) if isinstance(node, Read))
+            array = by_name.get(site.array)  # its statement may be dead
+            if array and all(read in self._done or read.array in self.arrays for read in reads):
+                extent = array.shape[site.axis]
+                subscript, place = self.expression(site.subscript), origins.called(site.place)
+                origins.sites[site._replace(array=array.name, subscript=subscript, extent=extent, place=place)] = None
 
     def _shape(self, array: Array) -> tuple[Expr, ...]:
         return tuple(self.body.sizes.extent(self.expression(extent), self.span) for extent in array.shape)

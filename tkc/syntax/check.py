@@ -105,7 +105,10 @@ class _FileChecker:
         names = body.names
         recovering = partial(self._recovering, names.faulty)
         names.taken |= {node.text for node in written.walk() if isinstance(node, tree.Name)}
+        body.origins.statement = written.span
         parameters, sources = check_signature(written, body, recovering)
+        for parameter in parameters:
+            body.origins.add_array(parameter.array, parameter.array.name, names.roles[parameter.array.name][1])
         for line in tree.lines_in(written.body):
             role = "a def" if isinstance(line, tree.Function) else "an array"
             for target in tree.targets_of(line):
@@ -123,6 +126,7 @@ class _FileChecker:
         doc = next((line.text for line in written.body[:1] if isinstance(line, tree.Docstring)), "")
         requirements, steps = body.sizes.requirements, tuple(body.statements)
         kernel = Kernel(written.name.text, doc, parameters, sources, requirements, steps, tuple(results.values()))
+        kernel = replace(kernel, origins=body.origins.arrays, sites=tuple(body.origins.sites))
         return store_totals(walk.without_dead_statements(kernel))
 
     def _check_block(self, lines: Sequence[tree.Node], body: Body) -> None:
@@ -135,7 +139,9 @@ class _FileChecker:
                 names.unassigned.pop(target, None)
             # A faulty line spoils only what has no shape yet.
             with self._recovering(names.faulty, *(target for target in targets if not names.is_defined(target))):
+                body.origins.statement, done = line.span, len(body.statements)
                 self._check_line(line, body)
+                body.origins.add_statements(body.statements[done:], targets, line.span)
                 if isinstance(line, tree.Declaration) and not line.value and line.name.text in assigned:
                     names.unassigned[line.name.text] = assigned[line.name.text]
 

@@ -26,6 +26,7 @@ class DraftIndex(Index):
 
     span: Span
     written: str  # `name` has a serial number too
+    reducer: str = ""  # in whose brackets it stands, unless it is free in its statement
 
 
 @dataclass(frozen=True)

@@ -239,7 +239,7 @@ class Drafter:
         self._expanded[function, args] = value
         return value
 
-    def bind(self, name: Name, scope: Scope) -> tuple[DraftIndex, Scope]:
+    def bind(self, name: Name, scope: Scope, reducer: str = "") -> tuple[DraftIndex, Scope]:
         """A new index, and the scope inside its binder."""
         if not (self._expanding and isinstance(scope.kernel.integers.get(name.text), Counter)):
             scope.kernel.check_unused(name, "an index")
@@ -249,7 +249,7 @@ class Drafter:
             if isinstance(outer, DraftIndex) and not self._expanding:
                 notes.append(Note("it is bound here", outer.span))
             raise Problem(f"`{name.text}` is already bound", name.span, "give this index another name", notes)
-        index = DraftIndex(f"{name.text}#{next(self._serials)}", name.span, name.text)
+        index = DraftIndex(f"{name.text}#{next(self._serials)}", name.span, name.text, reducer)
         return index, scope.extended({name.text: index})
 
     def bounds(self, written: tree.Range | None, scope: Scope) -> tuple[Expr, Expr]:
@@ -293,7 +293,7 @@ class Drafter:
                 advice = f"write `{op}[j](...)` or `{op}[j in a:b](...)`"
                 raise Problem("expected the name of an index", item.span, advice)
             bounds = self.bounds(written, inner)
-            index, inner = self.bind(name, inner)
+            index, inner = self.bind(name, inner, op)
             loops.append(Loop(index, *bounds))
             limits.check_indices(len(loops), name.span)
         if not loops or (op.startswith("arg") and len(loops) > 1):

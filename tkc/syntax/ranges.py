@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
-from tkc.diagnostics import Problem
+from tkc.diagnostics import AlreadyReported, Problem, Report
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, exact_quotient, is_nonnegative, is_static
 from tkc.ir.nodes import Const, Expr, Index, Loop, Reduce, Select, Size
@@ -46,14 +46,24 @@ class _Limit(NamedTuple):
 
 
 def infer_ranges(
-    root: Reduce, targets: Sequence[Access], from_zero: Collection[Index], sizes: Sizes, budget: Budget
+    root: Reduce, targets: Sequence[Access], from_zero: Collection[Index], sizes: Sizes, budget: Budget, report: Report
 ) -> dict[Index, Loop]:
-    """The loops of a statement that have no written range. `root` binds its free indices."""
+    """The loops of a statement that have no written range. `root` binds its free indices.
+
+    An ambiguous range is reported, and then taken as its help writes it, so that one run finds all the others.
+    """
     inference = _Inference(sizes, budget, from_zero)
     for target in targets:
         inference.collect(target, inference.under(root.condition, _Context().inside(root.loops)))
     inference.collect(root, _Context())
-    return inference.solve()
+    try:
+        inferred = inference.solve()
+    finally:
+        for problem in inference.problems():
+            report.add(problem)
+    if inference.has_guessed:
+        raise AlreadyReported
+    return inferred
 
 
 class _Inference:
@@ -61,6 +71,10 @@ class _Inference:
         self.sizes, self.budget, self.from_zero = sizes, budget, from_zero
         self.loops: dict[Index, Loop] = {}  # outer ones first
         self.uses: list[_Use] = []
+        self.inferred: dict[Index, Loop] = {}
+        self.faults: dict[DraftIndex, Problem] = {}  # of the indices whose ranges must be written
+        self.has_guessed = False
+        self._hints: dict[Index, Expr] = {}  # the extent of some axis in whose subscript an index stands
         self._seen: set[tuple[Expr, _Context]] = set()
         self._outside: dict[Expr, frozenset[Index]] = {}
 
@@ -76,6 +90,8 @@ class _Inference:
             self.budget.spend(node.span)
             for number, (subscript, axis) in enumerate(zip(node.subscripts, node.axes, strict=True)):
                 extent = Extent(node.array.shape[number], f"axis {number} of `{node.label}`", axis.span)
+                for index in subscript.free:
+                    self._hints.setdefault(index, extent.value)
                 if axis.guard is None:
                     self.uses.append(_Use(subscript, axis, extent, context))
         elif isinstance(node, Select):
@@ -109,15 +125,24 @@ class _Inference:
 
     def solve(self) -> dict[Index, Loop]:
         unknown = {index: None for index, loop in self.loops.items() if loop.stop is UNKNOWN}
-        inferred: dict[Index, Loop] = {}
+        inferred = self.inferred
         while unknown:
             known = {index: inferred.get(index, loop) for index, loop in self.loops.items() if index not in unknown}
             found = self._round(unknown, known, strict=True) or self._round(unknown, known, strict=False)
-            if not found:
-                raise self._no_range(next(iter(unknown)))
+            found = found or self._guess(next(iter(unknown)))
             inferred |= found
             unknown = {index: None for index in unknown if index not in found}
         return inferred
+
+    def problems(self) -> Iterator[Problem]:
+        """The help of each has the ranges to write. Those of the statement's own indices share one `where`."""
+        loops = {index: self.inferred[index] for index in self.faults if index in self.inferred}
+        own = [loop for index, loop in loops.items() if not index.reducer]
+        for index, problem in self.faults.items():
+            advice = problem.help
+            if index in loops:
+                advice = f"{advice.partition('`')[0]}`{_as_written([loops[index]] if index.reducer else own)}`"
+            yield Problem(problem.message, problem.span, advice, problem.notes)
 
     def _round(self, unknown: Collection[Index], known: dict[Index, Loop], strict: bool) -> dict[Index, Loop]:
         """A subscript with a tested index infers nothing; except, as a last resort, for its other indices."""
@@ -228,9 +253,14 @@ class _Inference:
                 continue
             if any(self.sizes.equal(a, b) for a in readings(alone[0]) for b in readings(other)):
                 ends.append(other.value)
-            else:
-                advice = f"use one size for both axes, or write the range: `{index.written} in 0:n`"
+                continue
+            shorter = Loop(index, build.ZERO, self._tightest("min", [alone[0].value, other.value]))
+            advice = f"use one size for both axes, or write the range: `{_as_written([shorter])}`"
+            try:
                 self.sizes.agree(alone[0], other, f"the range of `{index.written}` is ambiguous", advice)
+            except Problem as problem:
+                self.faults.setdefault(index, problem)
+                ends.append(other.value)
         return ends
 
     def _tightest(self, op: str, bounds: list[Expr]) -> Expr:
@@ -242,8 +272,20 @@ class _Inference:
         advice = f"write the range (`where {name} in 1:N`), shift it (`x[{name} + 1] - x[{name}]`), "
         return Problem(message, use.axis.span, advice + f"or, if 0 lies outside, guard it (`x[pad({name} - 1)]`)")
 
-    def _no_range(self, index: Index) -> Problem:
+    def _guess(self, index: Index) -> dict[Index, Loop]:
+        """A range for an index that has none, to go on with the others."""
         assert isinstance(index, DraftIndex)
-        name = index.written
-        advice = f"write it: `where {name} in 0:N` at the end of the statement, or in a reducer `sum[{name} in 0:N]`"
-        return Problem(f"the range of `{name}` cannot be inferred", index.span, advice)
+        advice = f"write it {'in the reducer' if index.reducer else 'at the end of the statement'}, such as "
+        self.faults[index] = Problem(f"the range of `{index.written}` cannot be inferred", index.span, advice)
+        self.has_guessed = True
+        return {index: Loop(index, build.ZERO, self._hints.get(index, Size("N")))}
+
+
+def _as_written(loops: Sequence[Loop]) -> str:
+    """The `where` of these ranges, or the brackets of the reducer that binds them."""
+    ranges, reducer = [], ""
+    for loop in loops:
+        assert isinstance(loop.index, DraftIndex)
+        ranges.append(f"{loop.index.written} in {shown(loop.start)}:{shown(loop.stop)}")
+        reducer = loop.index.reducer
+    return f"{reducer}[{', '.join(ranges)}]" if reducer else f"where {', '.join(ranges)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -10,14 +11,19 @@ from tkc.diagnostics import Note, Problem, Span
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, is_nonnegative, is_static, simplify_int
 from tkc.ir.counters import hull, in_every_step
-from tkc.ir.nodes import Apply, Const, Expr, Index, Loop, Requirement, Size
+from tkc.ir.nodes import Apply, Expr, Index, Loop, Requirement, Select, Size
 from tkc.ir.overflow import LARGEST, Magnitudes, Risk
+from tkc.ir.polynomials import as_polynomial
 from tkc.ir.printer import format_expr
 from tkc.ir.scopes import unclamped
 from tkc.ir.types import INT
 from tkc.syntax.limits import Budget
+from tkc.syntax.origins import Origins
 
 _CLAMPS_TRIED = 2  # the outermost ones; those inside were tried for an earlier array
+_EQUATIONS_USED = 4  # the latest ones
+# A comparison of `a` and `b` fails where `sign * (a - b) + offset >= 0`, for one of these.
+_FAILURES = {"eq": [(1, -1), (-1, -1)], "ge": [(-1, -1)], "gt": [(-1, 0)], "le": [(1, -1)], "lt": [(1, 0)]}
 
 
 class Extent(NamedTuple):
@@ -29,8 +35,8 @@ class Extent(NamedTuple):
 
 
 class Sizes:
-    def __init__(self, kernel: str, budget: Budget) -> None:
-        self.kernel, self._budget = kernel, budget
+    def __init__(self, kernel: str, budget: Budget, origins: Origins) -> None:
+        self.kernel, self._budget, self.origins = kernel, budget, origins
         self.scalars: set[Expr] = set()  # `int` arguments, which may be negative or huge
         self.known: list[Expr] = []  # never negative; complete before the first proof
         self._requirements: dict[Expr, Requirement] = {}
@@ -42,12 +48,12 @@ class Sizes:
     def requirements(self) -> tuple[Requirement, ...]:
         return *self._requirements.values(), *self._limits.values()
 
-    def require(self, condition: Expr, error: str, message: str, values: Iterable[Expr] = ()) -> None:
-        """Inside a loop it must hold in every step."""
+    def require(self, condition: Expr, error: str, message: str, values: Iterable[Expr] = (), place: str = "") -> None:
+        """Inside a loop it must hold in every step. The message ends with the place, or with that of the statement."""
         if (condition := in_every_step(condition)) is not build.TRUE:
             highest = tuple(hull(value)[1] for value in values)
-            requirement = Requirement(condition, error, f"{self.kernel}: {message}", highest)
-            self._requirements.setdefault(condition, requirement)
+            message = f"{self.kernel}: {message} ({place or self.origins.place()})"
+            self._requirements.setdefault(condition, Requirement(condition, error, message, highest))
 
     def forbid_overflow(self, limits: Iterable[Expr], error: str, what: str) -> None:
         for limit in limits:
@@ -55,6 +61,7 @@ class Sizes:
             scalars = [node for node in walk.nodes(limit) if isinstance(node, Size)]
             given = ", ".join(f"{scalar.name} = {{}}" for scalar in scalars)
             message = f"{self.kernel}: {what} is out of range: with {given} it may not fit in 64 bits"
+            message += f" ({self.origins.place()})"
             if condition is not build.TRUE:
                 self._limits.setdefault(condition, Requirement(condition, error, message, tuple(scalars)))
 
@@ -101,17 +108,48 @@ class Sizes:
     def equal(self, a: Expr, b: Expr) -> bool:
         return self.at_least(a, b) and self.at_least(b, a)
 
+    def refutes(self, condition: Expr, least: int = 1, given: Sequence[Expr] = ()) -> bool:
+        """Whether no call can meet it, as long as each size that an axis binds is at least `least`."""
+        if isinstance(condition, Select) and condition.then is build.TRUE:
+            return all(self.refutes(part, least, given) for part in (condition.condition, condition.otherwise))
+        if isinstance(condition, Select) and condition.otherwise is build.FALSE:
+            return any(self.refutes(part, least, given) for part in (condition.condition, condition.then))
+        if not isinstance(condition, Apply) or condition.op not in _FAILURES or condition.args[0].type != INT:
+            return condition is build.FALSE
+        equations = [one for one in self._requirements if isinstance(one, Apply) and one.op == "eq"][-_EQUATIONS_USED:]
+        facts = [*self.all_at_least(least, condition, *equations), *given, *equations]
+        gap = build.sub(*condition.args)
+        terms = dict(as_polynomial(gap))
+        if condition.op == "eq" and terms.pop((), 0) % (math.gcd(*terms.values()) or 1):  # as `2 * N` and `2 * M + 1`
+            return True
+        gaps = (build.add(build.mul(sign, gap), offset) for sign, offset in _FAILURES[condition.op])
+        return any(self.proves(one, facts=facts) for one in gaps)
+
+    def all_at_least(self, least: int, *roots: Expr) -> list[Expr]:
+        """That assumption, for the sizes in `roots` that an axis binds."""
+        sizes = (node for node in walk.nodes(*roots) if isinstance(node, Size) and node in self.known)
+        return [build.apply("ge", size, least) for size in sizes]
+
+    def differ(self, a: Expr, b: Expr, least: int = 1) -> bool:
+        """Whether two extents can be equal only if they are 0, or if a size is below `least`."""
+        a, b = unclamped(a), unclamped(b)
+        return self.refutes(build.apply("eq", a, b), least, [build.apply("ge", extent, 1) for extent in (a, b)])
+
     def agree(self, first: Extent, second: Extent, reason: str, advice: str) -> None:
         """Refuse two extents that differ, and leave the undecided to the call."""
         if self.equal(first.value, second.value):
             return
         a, b = unclamped(first.value), unclamped(second.value)
-        gap = simplify_int(build.sub(a, b))
-        if (isinstance(a, Size) and isinstance(b, Size)) or (isinstance(gap, Const) and gap.value):
-            message = f"{reason}: {first.owner} has extent `{shown(a)}`, but {second.owner} has `{shown(b)}`"
-            raise Problem(message, second.span, advice, [Note(f"the extent is `{shown(a)}` here", first.span)])
+        message = f"{reason}: {first.owner} has extent `{shown(a)}`, but {second.owner} has `{shown(b)}`"
+        notes = [Note(f"the extent is `{shown(a)}` here", first.span)]
+        if (isinstance(a, Size) and isinstance(b, Size)) or self.differ(a, b):
+            raise Problem(message, second.span, advice, notes)
+        if self.differ(a, b, least=2):
+            problem = Problem(f"{message}, so a call fails unless a size is 1", second.span, advice, notes)
+            self.origins.report.add(problem, "warning")
         message = f"{reason}: {first.owner} has extent {{}} (`{shown(a)}`), but {second.owner} has {{}} (`{shown(b)}`)"
-        self.require(build.apply("eq", first.value, second.value), "ValueError", message, (first.value, second.value))
+        values = first.value, second.value
+        self.require(build.apply("eq", *values), "ValueError", message, values, self.origins.place(second.span))
 
     def extreme(self, op: str, value: Expr, loops: Mapping[Index, Loop]) -> Expr | None:
         """The `min` or `max` of an affine value over `loops`, outermost first, if none of them is empty."""

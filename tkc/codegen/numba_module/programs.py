@@ -17,7 +17,9 @@ from tkc.codegen.numba_module.operations import Code, dtype_name, number
 from tkc.codegen.numba_module.rows import with_rows_whole
 from tkc.codegen.numba_module.splitting import with_reductions_split
 from tkc.codegen.numba_module.text import INDENT, Names, docstring, string, tuple_of
+from tkc.codegen.numba_module.values import Check
 from tkc.codegen.programs import DEEPEST_LOOP
+from tkc.codegen.sites import Sites
 from tkc.ir import build
 from tkc.ir.formulas import AND, COMPARE, NOT, OR
 from tkc.ir.nodes import (
@@ -78,7 +80,7 @@ class _ProgramWriter:
         self.program = programs.main
         self.storage, self.public = self.program.storage, argument_names(self.kernel)
         self.by_slot = {slot: array for array, slot in self.program.slots.items()}
-        self.names = Names(reserved)
+        self.names, self.sites = Names(reserved), Sites(self.kernel)
         self.nests: list[Function] = []
         self.allocated: set[Array] = set()
         self.taken = self.kernel.names | {array.name for array in arrays_of(self.program.statements)}
@@ -231,8 +233,15 @@ class _ProgramWriter:
         )
         if not body.checks:
             return [*before, f"call.run({arguments})", *after]
-        axes = ", ".join(f"({string(one.array)}, {one.axis}, {self.integer(one.extent)})" for one in body.checks)
+        axes = ", ".join(map(self.described, body.checks))
         return [*before, f"call.run_checked([{axes}], {arguments})", *after]
+
+    def described(self, check: Check) -> str:
+        """The axis in the user's words, its extent, and the spec's line."""
+        sites = [self.sites.table[number] for number in self.sites.candidates(*check)]
+        axis, place = (" or ".join(dict.fromkeys(site[part] for site in sites)) for part in (0, 1))
+        words = string(axis.replace("`", "'") or "an axis"), self.integer(check.extent), string(place or "the spec")
+        return tuple_of(words)
 
     def backward(self) -> list[str]:
         gradients = {self.public[array]: self.by_slot[f"grad:{array.name}"] for array in floats(self.kernel.arguments)}

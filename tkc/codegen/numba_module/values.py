@@ -34,9 +34,13 @@ _DEEPEST_BLOCK = 10  # Python limits the depth, so beyond this, loops and branch
 class Check(NamedTuple):
     """An axis whose subscripts are tested as they are used."""
 
-    array: str
+    array: Array
     axis: int
-    extent: Expr
+    subscript: Expr
+
+    @property
+    def extent(self) -> Expr:
+        return self.array.shape[self.axis]
 
 
 @per_node
@@ -238,16 +242,16 @@ class ValueWriter:
         for axis, (subscript, extent) in enumerate(zip(subscripts, array.shape, strict=True)):
             is_own_loop = isinstance(subscript, Index) and Loop(subscript, build.ZERO, extent) in self.loops
             if checked and not is_own_loop and (subscript, extent) not in self.checked:
-                self.check(Check(self.storage.get(array, array).name, axis, extent), subscript)
+                self.check(Check(array, axis, subscript))
         return f"{self.array(array)}[{', '.join(self.operand(subscript).text for subscript in subscripts) or 0}]"
 
-    def check(self, check: Check, subscript: Expr) -> None:
+    def check(self, check: Check) -> None:
         if check not in self.checks:
             self.checks.append(check)
-        position = self.variable(subscript, "at").text
+        position = self.variable(check.subscript, "at").text
         with self.block(f"if not 0 <= {position} < {self.operand(check.extent).at(SUM)}:"):
             self.line(f"return report(faults, {self.checks.index(check)}, {position})")
-        self.checked.add((subscript, check.extent))
+        self.checked.add((check.subscript, check.extent))
 
     def variable(self, node: Expr, stem: str = "t") -> Code:
         return self.named(node, self.code(node), stem)

@@ -253,6 +253,8 @@ class BoundTask:
             inputs=tuple((slot, self._layout(slot)) for slot in task.inputs),
             outputs=tuple((slot, found and found[1]) for slot, found in zip(task.outputs, formats, strict=True)),
             deterministic=task.settings.deterministic,
+            sites=task.declaration.definition.sites,
+            origins=tuple(task.declaration.definition.origins.items()),
             poison=definition.checked and (poison or not task.settings.check),
             batch=self.batch,
             half_dtype=self.binding.half_dtype(),

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..float_mode import default_float_mode, is_default_float_mode
 from ..interface import Plan, Shape
+from ..messages import reworded
 from .binding import BoundTask, Operand, dtype_bytes
 from .library import ArrayLibrary, check_target, common_device, plan_task
 from .signature import KernelTask
@@ -119,18 +121,21 @@ class EagerLibrary(ArrayLibrary):
                 return self.launch(call, launch, addresses, outputs, stream)
         for position, convert in call.numbers:
             addresses[position] = convert(addresses[position])
-        if outputs is None:
-            outputs = [allocate() for allocate in call.allocators]
+        try:
+            if outputs is None:
+                outputs = [allocate() for allocate in call.allocators]
+            # On a GPU, the pool reuses it only in the order of the stream.
+            workspace = None if call.workspace is None or call.borrows_workspace else call.workspace()
+        except (MemoryError, RuntimeError) as error:  # PyTorch raises the second
+            if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate", str(error)):
+                raise
+            raise reworded(error, call.plan.no_memory()) from None
         addresses += map(self.address, outputs)
         if call.borrows_workspace:
             with borrowed_workspace(call.plan.workspace) as address:
                 launch([*addresses, address], stream)
             return outputs
-        if call.workspace is None:
-            addresses.append(0)
-        else:
-            workspace = call.workspace()  # on a GPU, the pool reuses it only in the order of the stream
-            addresses.append(self.address(workspace))
+        addresses.append(0 if workspace is None else self.address(workspace))
         launch(addresses, stream)
         return outputs
 

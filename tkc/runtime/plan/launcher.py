@@ -58,7 +58,7 @@ class Launcher:
                 buffer = self.blas_workspaces.setdefault(id(step), buffer)
                 spans[buffer] = spans.get(buffer, (position,))[0], position
         offsets, self.workspace = lay_out({buffer: span for buffer, span in spans.items() if buffer not in self.places})
-        self.offsets = list(offsets.values())
+        self.scratch, self.offsets = list(offsets), list(offsets.values())
         self.complex_numbers = [place for place, t in enumerate(inputs) if t and t.by_value and t.parts == 2]
         derived = [*offsets, *((inputs[place].slot, 1) for place in self.complex_numbers)]  # type: ignore[union-attr]
         self.first_constant = len(inputs) + len(outputs) + 1 + len(derived)
@@ -158,13 +158,10 @@ class Launcher:
 
     def raise_fault(self, faults: Faults, address: int, stream: int) -> None:
         record = self.target.read(address, faults.buffer.last + 1, stream)
-        for number, (array, axis, extent) in enumerate(faults.sites if record[0] else ()):
+        for number in range(len(faults.sites) if record[0] else 0):
             failed, highest, lowest = record[1 + FAULT_RECORD * number : 1 + FAULT_RECORD * (number + 1)]
             if failed:
-                raise IndexError(
-                    f"{self.kernel}: subscript {lowest or highest} is out of range "
-                    f"for axis {axis} of {array}, whose extent is {extent}"
-                )
+                raise faults.error(self.kernel, number, lowest or highest)
 
     def describe(self) -> list[str]:
         return [line for step in self.steps for line in described(step)]

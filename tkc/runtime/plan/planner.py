@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from itertools import takewhile
+from operator import itemgetter
 
 from ..graph.nodes import Buffer, Nest, graph_nodes
 from ..interface import Layout, Plan, Request
+from ..messages import no_memory
 from ..passes.copy_elision import without_copies
 from ..passes.in_place import written_in_place
 from ..passes.rounded_results import is_only_a_factor
@@ -155,7 +158,7 @@ class Planner(Recorder):
             if tensor.export and tensor.updated:
                 self.copy(tensor, tensor.export)
         buffers = [tensor.buffer for tensor in outputs if tensor.buffer]
-        self.check_allocation(max((buffer.nbytes for buffer in buffers), default=0))
+        self.check_allocation(max((buffer.nbytes for buffer in buffers), default=0), buffers)
         program = live_part(self.program, set(buffers))
         steps = StepList(self.target, plan_nest, self.request.half_dtype)
         if not self.states and all(isinstance(item, TracedNest) for item in program):
@@ -186,16 +189,18 @@ class Planner(Recorder):
         faults = self.faults if checks and not self.request.poison else None
         buffers = [first_holder(buffer, program) for buffer in buffers]
         launcher = Launcher(self.request.kernel, self.target, steps.finished(), inputs, buffers, faults)
-        self.check_allocation(launcher.workspace)
+        self.check_allocation(launcher.workspace, launcher.scratch)
         for loop in launcher.replayed:
             steps.record("loop_graphs", loop)
         formats = tuple(map(described_output, outputs))
-        return Plan(formats, launcher.workspace, launcher.launch, launcher.describe, tuple(steps.fired), launcher.steps)
+        complaint = partial(lack_of_memory, self.request, [*buffers, *launcher.scratch])
+        fired = tuple(steps.fired)
+        return Plan(formats, launcher.workspace, launcher.launch, launcher.describe, fired, launcher.steps, complaint)
 
-    def check_allocation(self, nbytes: int) -> None:
+    def check_allocation(self, nbytes: int, buffers: Sequence[Buffer]) -> None:
         """CuPy lets the size of such an array wrap around, and allocates what is left of it."""
         if nbytes >= 2**63:
-            raise MemoryError(f"{self.request.kernel}: cannot allocate an array of {nbytes:.3g} bytes")
+            raise MemoryError(lack_of_memory(self.request, buffers))
 
     def live_nests(self) -> list[Nest]:
         live = {buffer for slot in self.wanted if (buffer := self.output(slot).buffer)}
@@ -211,6 +216,12 @@ class Planner(Recorder):
         if not (transposed := list(filter(is_transposed, self.tensors.values()))):
             return set()
         return often_read_transposed(transposed, self.live_nests(), self.target)
+
+
+def lack_of_memory(request: Request, buffers: Sequence[Buffer]) -> str:
+    """Blames the largest."""
+    name, nbytes = max(((buffer.name, buffer.nbytes) for buffer in buffers), key=itemgetter(1), default=("", 0))
+    return no_memory(request.kernel, name, nbytes, dict(request.origins))
 
 
 def strided_tensor(slot: str, dtype: str, layout: Layout) -> Tensor:

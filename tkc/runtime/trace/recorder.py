@@ -18,7 +18,7 @@ from .values import Value, as_value
 
 class Recorder:
     def __init__(self, request: Request) -> None:
-        self.request, self.faults = request, Faults()
+        self.request, self.faults = request, Faults(request.sites)
         self.program: list[Traced] = []  # of the innermost loop
         self.outermost = self.program
         self.active: Tensor | None = None  # with a batch, the examples whose `while` has not ended

@@ -36,6 +36,7 @@ from ..graph.nodes import (
 )
 from ..graph.rewrite import substituted, transform, with_detail
 from ..graph.wide_sums import WideSum, wide_add
+from ..messages import stray_subscript
 from .values import Value, as_value, where
 from .wide_values import WideValues
 
@@ -75,11 +76,16 @@ class Tensor:
 class Faults:
     """Where the checked subscripts of a plan report."""
 
-    def __init__(self) -> None:
+    def __init__(self, table: Sequence[tuple[str, str]]) -> None:
         self.buffer = Buffer("faults", "int64", 0, 0)  # its first element says whether any failed
-        self.sites: list[tuple[str, int, int]] = []  # array, axis, extent
+        self.table = table  # `Definition.sites`
+        self.sites: list[tuple[tuple[int, ...], int]] = []  # the entries of `table` that may be at fault; the extent
 
-    def check(self, site: tuple[str, int, int], position: Node, extent: Node) -> Node:
+    def error(self, kernel: str, number: int, position: int) -> IndexError:
+        entries, extent = self.sites[number]
+        return stray_subscript(kernel, position, extent, [self.table[entry] for entry in entries])
+
+    def check(self, site: tuple[tuple[int, ...], int], position: Node, extent: Node) -> Node:
         if site not in self.sites:
             self.sites.append(site)
             self.buffer.last += FAULT_RECORD
@@ -290,14 +296,13 @@ class Elements:
 
     tracer: Tracer
     tensor: Tensor
-    checks: bool = False
+    sites: tuple[Sequence[int], ...] = ()  # for each axis, if the subscripts are checked
     volatile: bool = False
     is_apart: bool = False
 
-    @property
-    def checked(self) -> Elements:
-        """The same array, with subscripts that are checked as they are used."""
-        return replace(self, checks=True)
+    def checked(self, *sites: Sequence[int]) -> Elements:
+        """The same array, with subscripts that are checked as they are used. Each axis reports to those sites."""
+        return replace(self, sites=sites)
 
     @property
     def earlier(self) -> Elements:
@@ -325,8 +330,8 @@ class Elements:
         positions = [*batch, *(as_value(subscript, "int64").re for subscript in given)]
         offset, exists = ZERO, TRUE
         for axis, (position, extent) in enumerate(zip(positions, tensor.shape, strict=True)):
-            if self.checks and not 0 <= position.low <= position.high < extent:
-                site = (tensor.slot.rpartition(":")[2].partition("@")[0], axis - len(batch), extent)
+            if self.sites and not 0 <= position.low <= position.high < extent:
+                site = tuple(self.sites[axis - len(batch)]), extent
                 limit = size_node((tensor, "extent", axis), extent)
                 exists = conjoin(exists, self.tracer.faults.check(site, position, limit))
             for ragged in (one for one in position.free if one.is_ragged and affine(position).strides[one] == 1):
