@@ -103,7 +103,7 @@ def test_an_adjoint_has_short_lines_and_stores_no_more(path):
 def test_the_adjoint_of_attention_names_its_scores_once():
     [kernel] = read_spec((EXAMPLES / "attention.tk").read_bytes()).kernels
     text = format_kernel(adjoint(kernel), kernel)
-    assert "    def score(h, i, j) = sum[d in 0:D](q[h, i, d] * k[h, j, d]) / sqrt(D)\n" in text
+    assert "    def score(h, i, j2) = sum[d in 0:D](q[h, i, d] * k[h, j2, d]) / sqrt(D)\n" in text
     assert len(re.findall(r"q\[[^]]*\] \* k\[", text)) == 1
     check_with_adjoint(kernel, arguments_for(kernel))
 

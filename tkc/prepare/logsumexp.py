@@ -343,8 +343,7 @@ class _Splitter:
         if isinstance(node, Reduce) and node.op == "logsumexp":
             return self.split_reducer(node)
         if total := total_in(node):
-            shift, rest = self.parts(total)
-            return Parts(shift, rest and finite_total(rest))
+            return self.split_reducer(total, is_finite=True)
         if isinstance(node, Read) and node.array in self.sums:
             return self.parts(self.opened(node))
         if isinstance(node, Read) and node.array in self.stored:
@@ -370,12 +369,15 @@ class _Splitter:
         at = tuple(map(self.whole, read.subscripts))
         return Parts(build.read(stored.shift, at, read.checked), build.read(stored.rest, at, read.checked))
 
-    def split_reducer(self, node: Reduce) -> Parts:
+    def split_reducer(self, node: Reduce, is_finite: bool = False) -> Parts:
+        """A `finite_total` needs no branch, whose condition would become a filter of its gradient's sums."""
         term = self.parts(node.body)
         loops = tuple(replace(one, start=self.whole(one.start), stop=self.whole(one.stop)) for one in node.loops)
         condition = self.whole(node.condition)
         shift = _shift_for(build.reduce("max", loops, term.whole, condition))
         total = build.reduce("sum", loops, build.apply("exp", _gap(term, shift)), condition, ordered=node.ordered)
+        if is_finite and isinstance(shift, Select):
+            total = build.add(total, build.select(shift.condition, 0, 1))
         return Parts(shift, build.apply("log", total))
 
     def as_written(self, node: Expr) -> Expr:
