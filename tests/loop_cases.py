@@ -295,6 +295,24 @@ def gated(x, wi, wh):
 
 
 @case(
+    "(x: real[T, H, H], w: real[2 * H, H], bias: real[2 * H]) -> h",
+    """
+    h: real[H, H] = 1
+    def gate(b, g) = bias[g] + sum[j](w[g, j] * h[b, j])
+    for -t in 2:T:
+        h[b, i] = x[t, b, i] * tanh(gate(b, i)) + sin(gate(b, H + i)) * (t % 3)""",
+    T=9,
+    H=3,
+)
+def gates_backwards(x, w, bias):
+    h = np.ones(x.shape[1:])
+    for t in range(len(x) - 1, 1, -1):
+        first, second = np.split(bias + h @ w.T, 2, 1)
+        h = x[t] * np.tanh(first) + np.sin(second) * (t % 3)
+    return h
+
+
+@case(
     "(x: real[T, K], a: real[K, K]) -> z, best",
     """
     p[k] = 0 where k in 0:K

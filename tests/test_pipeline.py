@@ -44,6 +44,9 @@ REACHES = {
     "y[i] = h[T - 1, i]",
     "sparse_updates": ROWS + "y: real[N]; for t in 0:N:;> y[t] max= x[t, j]",
     "hoist_invariants": ROWS + "y = 0; for t in 0:N:;> y = sin(y + sum[j](x[t, j]))",
+    "join_shifted_sums": "(x: real[2 * N]) -> y:; y: real[N] = 1; def g(i) = sum[j](x[i] * y[j]); for t in 0:2:;"
+    "> y[i] = sin(g(i)) * cos(g(N + i))",
+    "sink_sums": "(x: real[N, N]) -> y:; y: real[N] = 1; for t in 0:N:;> y[i] = sin(sum[j](x[i, j] * y[j]))",
     "forward_copies": X + "y[i] = x[i]; for t in 0:N:;> new[i] = y[i] * y[0];> y[i] = new[i]",
     "fuse": ROWS + "m[i] = sum[j](x[i, j]); y[i, j] = x[i, j] * m[i]",
     "reverse_suffix_sums": X + "y[i] = sum[j in i:N](x[j]) where i in 0:N",

@@ -19,6 +19,7 @@ from tkc.gather.rewrite import gather
 from tkc.gradient.forward import forward_mode
 from tkc.gradient.linear import Derivative, is_differentiable
 from tkc.gradient.reverse import gather_transposed, reverse_mode, single_entry, with_updates_unshadowed
+from tkc.gradient.sink_sums import sink_sums
 from tkc.ir.flat import across_loops
 from tkc.ir.nodes import Array, Kernel, Scan
 from tkc.ir.verify import verify_kernel
@@ -37,6 +38,7 @@ from tkc.prepare.hoist import store_reducers
 from tkc.prepare.inline import inline_large, order_compared
 from tkc.prepare.invariants import hoist_invariants
 from tkc.prepare.logsumexp import order_terms
+from tkc.prepare.shifted_sums import join_shifted_sums
 from tkc.prepare.sparse_updates import simplify_sparse_updates
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES, Switches
 
@@ -75,6 +77,7 @@ PASSES = (
         across_loops(inline_large),
     ),
     Pass("expand", "sparse_updates", "spells a loop's updates of a few entries as cheap ones", simplify_sparse_updates),
+    Pass("prepare", "join_shifted_sums", "makes one product of a step's gates", join_shifted_sums),
     Pass("prepare", "hoist_invariants", "takes what does not depend on the state out of a loop", hoist_invariants),
     Pass("prepare", "store_reducers", "stores inner reducers, so that derivatives read them", store_reducers),
     _required(
@@ -83,6 +86,7 @@ PASSES = (
     # One stage for the value, one for the adjoint, and one for the tangent.
     Pass("value", "gather", "solves scatters into gathers, which have no races", gather),
     _required("reverse", "reverse_mode", "transposes the statements, from last to first", reverse_mode),
+    Pass("reverse", "sink_sums", "adds a loop's outer products up in one product after it", sink_sums),
     Pass("reverse", "gather", "does so for the transposed reads", gather_transposed),
     _required("reverse", "unshadow", "renames the indices that hide others", with_updates_unshadowed),
     _required("forward", "forward_mode", "carries tangents from first statement to last", forward_mode),

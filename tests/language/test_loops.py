@@ -253,3 +253,12 @@ def test_the_gradient_of_a_gather_in_a_scan(device, size):
         flows, expected = expected * np.cos(h[t][nb].sum(1)), np.ones(size)
         np.add.at(expected, nb, flows[:, None])
     assert_close(gradients["a"], expected, rtol=1e-10, atol=1e-13)
+
+
+@pytest.mark.parametrize("rows", [0, 2, 3])
+def test_a_subscript_that_strays_at_every_point_raises_under_a_condition_on_data(device, rows):
+    text = "(w: real[M], x: real[N]) -> y:; y[i] = (w[N + i] if x[i] > 0 else 0) where i in 0:N"
+    kernel = load(device, text, order=0).f
+    assert device.call(kernel, np.ones(rows), -np.ones(2))[0].tolist() == [0, 0]
+    with pytest.raises(IndexError):
+        device.call(kernel, np.ones(rows), np.ones(2))

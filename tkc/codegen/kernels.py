@@ -15,6 +15,7 @@ from tkc.codegen.programs import NestCall, ProgramWriter
 from tkc.codegen.sites import Sites
 from tkc.codegen.templates import TEMPLATES
 from tkc.codegen.wrapping import wrapped
+from tkc.ir.build import ZERO
 from tkc.ir.nodes import Array, Define, For, Kernel, Read, Update, leaves
 from tkc.ir.printer import format_expr
 from tkc.ir.walk import all_expressions, fresh_name, nodes
@@ -189,7 +190,8 @@ class _Emitter:
         (folding, other), sizes = folded, SizeReader(LocalNames([name]))
         with_loops = self.program(f"{kernel}_folded", other, "The same steps, with loops that keep no history.")
         sizes.names.taken.add(with_loops)
-        counts = (f"{role}={sizes.code(getattr(folding, role))}" for role in ("history", "step", "given"))
+        counts = [f"{role}={sizes.code(getattr(folding, role))}" for role in ("history", "step", "given")]
+        counts += [f"terms={sizes.code(folding.terms)}"] if folding.terms is not ZERO else []
         lines = [f"folds = plan.folds({', '.join(counts)}, is_coupled={folding.is_coupled})"]
         lines = [*sizes.lines("plan.sizes[{}]"), *lines, f"({with_loops} if folds else {name})(plan)"]
         return self.function(

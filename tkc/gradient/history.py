@@ -12,11 +12,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tkc.ir import build
+from tkc.ir.affine import simplify_int
 from tkc.ir.counters import longest, steps_before
-from tkc.ir.footprints import box_of, is_injective
-from tkc.ir.nodes import Array, Carry, Expr, For, Loop, Step, Update, arrays_of, bounds_of, outputs_of
+from tkc.ir.footprints import box_of, is_injective, whole_update
+from tkc.ir.nodes import Array, Carry, Define, Expr, For, Kernel, Loop, Step, Update, arrays_of, bounds_of, outputs_of
 from tkc.ir.scopes import Names, is_uniform
 from tkc.ir.storage import is_within
 from tkc.ir.versions import Versions
@@ -68,6 +70,31 @@ class History:
     carry: Carry
     records: tuple[Record, ...]
     changes: tuple[Change, ...] | None = None
+
+
+class StepLog(NamedTuple):
+    """An array as every step of a loop leaves it, in the row of the counter's distance from the loop's start."""
+
+    start: Define
+    update: Update
+    carry: Carry
+
+
+def step_log(array: Array, loop: For, names: Names) -> StepLog:
+    shape, axes = (longest(loop.start, loop.stop), *array.shape), names.axes(array)
+    carry = Carry(*(names.array(f"{array.name}_steps{role}", array.type, shape) for role in ("_0", "_now", "_1", "")))
+    update = whole_update(carry.exit, carry.entry, [row_of(loop)], build.read(array, axes), axes)
+    return StepLog(names.blank(carry.initial), update, carry)
+
+
+def row_of(loop: For) -> Expr:
+    return simplify_int(build.sub(loop.counter, loop.start))
+
+
+def is_short_history(loop: For, shape: Sequence[Expr], kernel: Kernel) -> bool:
+    """Whether all the steps of an array of this shape are within a constant times an argument or a result."""
+    whole = longest(loop.counter.start, loop.counter.stop), *shape
+    return any(is_within(whole, array.shape) for array in (*kernel.arguments, *kernel.results))
 
 
 def history_of(carry: Carry, loop: For, names: Names) -> History:

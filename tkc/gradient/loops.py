@@ -18,17 +18,31 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tkc.gradient.checkpoints import chunks_for, count_of
-from tkc.gradient.history import History, Record, history_of
+from tkc.gradient.history import History, Record, history_of, is_short_history, row_of, step_log
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.build import add, apply, mul, select, sub
 from tkc.ir.counters import steps_before
 from tkc.ir.footprints import whole_update
-from tkc.ir.nodes import Array, Carry, Counter, Define, Expr, For, Kernel, Step, Update, arrays_of, outputs_of
-from tkc.ir.scopes import Names
+from tkc.ir.nodes import (
+    Array,
+    Carry,
+    Const,
+    Counter,
+    Define,
+    Expr,
+    For,
+    Kernel,
+    Reduce,
+    Step,
+    Update,
+    arrays_of,
+    outputs_of,
+)
+from tkc.ir.scopes import Names, length
 from tkc.ir.types import BOOL, INT
 from tkc.ir.versions import Versions
-from tkc.ir.walk import inputs_of, needed_for
+from tkc.ir.walk import inputs_of, needed_for, nodes
 
 
 class StepAdjoint(NamedTuple):
@@ -47,24 +61,58 @@ class LoopAdjoint(NamedTuple):
 
 
 def reversed_loop(loop: For, adjoint: StepAdjoint, kernel: Kernel, names: Names) -> LoopAdjoint:
-    adjoint = adjoint._replace(steps=needed_for([carry.exit for carry in adjoint.cotangents], adjoint.steps))
-    reversal = _Reversal(loop, adjoint, kernel, names)
-    recording, versions = reversal.recording(), reversal.backwards()
+    exits = [carry.exit for carry in adjoint.cotangents]
+    before, logging, reads = _with_reducers_logged(loop, needed_for(exits, adjoint.steps), kernel, names)
+    adjoint = adjoint._replace(steps=needed_for(exits, [reads.get(step, step) for step in adjoint.steps]))
+    again = replace(loop, body=tuple(reads.get(step, step) for step in loop.body))
+    reversal = _Reversal(logging, again, adjoint, kernel, names)
+    recording, versions = [*before, *reversal.recording()], reversal.backwards()
     restored = {versions[one.carry.final]: one.carry.initial for one in reversal.in_place}
     return LoopAdjoint(recording, versions.steps, [versions[carry.entry] for carry in adjoint.cotangents], restored)
+
+
+def _with_reducers_logged(
+    loop: For, adjoint: Sequence[Step], kernel: Kernel, names: Names
+) -> tuple[list[Step], For, dict[Step, Step]]:
+    """A long reducer whose history is short is kept for all steps, so that the adjoint need not compute it again.
+
+    Gives the steps before the loop, the loop, and for each such definition the one that reads its log.
+    """
+    before, body, carries, reads = list[Step](), list[Step](), list(loop.carries), dict[Step, Step]()
+    costly: set[Array] = set()
+    for step in loop.body:
+        body.append(step)
+        if not isinstance(step, Define) or loop.condition or step not in adjoint:
+            continue
+        reducers = (node for node in nodes(step.value) if isinstance(node, Reduce))
+        is_long = any(not isinstance(length(one), Const) for node in reducers for one in node.loops)
+        if not is_long and costly.isdisjoint(inputs_of(step)):
+            continue
+        readers = [one for one in adjoint if step.array in inputs_of(one)]
+        heirs = [one.array.shape for one in readers if isinstance(one, Define) and one in loop.body]
+        if len(readers) == 1 and heirs == [step.array.shape]:  # the log of a sum with its bias serves for both
+            costly.add(step.array)
+        elif is_short_history(loop, step.array.shape, kernel):
+            log = step_log(step.array, loop, names)
+            before.append(log.start)
+            body.append(log.update)
+            carries.append(log.carry)
+            reads[step] = replace(step, value=build.read(log.carry.final, [row_of(loop), *step.indices]))
+    return before, replace(loop, body=tuple(body), carries=tuple(carries)), reads
 
 
 class _Reversal:
     """Going back, the final of a carry is the variable that holds its state."""
 
-    def __init__(self, loop: For, adjoint: StepAdjoint, kernel: Kernel, names: Names) -> None:
+    def __init__(self, loop: For, again: For, adjoint: StepAdjoint, kernel: Kernel, names: Names) -> None:
+        """`again` is the loop as which a chunk is run once more."""
         self.loop, self.adjoint, self.names, self.position = loop, adjoint, names, steps_before(loop)
         read = {array for step in adjoint.steps for array in inputs_of(step)}
         self.histories = [history_of(carry, loop, names) for carry in loop.carries if carry.entry in read]
         self.in_place = [history for history in self.histories if history.changes is not None]
         self.variables = [*(carry.entry for carry in adjoint.cotangents), *(one.carry.final for one in self.in_place)]
         records = [record for history in self.histories for record in history.records]
-        untested = replace(loop, test=(), condition=None)
+        untested = replace(again, test=(), condition=None)
         needed = needed_for([history.carry.final for history in self.histories], [untested])
         self.replayed = next((step for step in needed if isinstance(step, For)), replace(untested, carries=()))
         states = [carry.final for carry in self.replayed.carries]

@@ -76,8 +76,9 @@ def _sums(steps: Sequence[Step]) -> Iterator[tuple[Array, Sequence[Expr]]]:
             roles = _Roles(loop, carry, dependents([carry.entry], made_from)).of_arrays
             if _Role.SUM in roles.get(carry.exit, ()):
                 family = set(reachable([carry.exit], lambda array: filter(roles.get, made_from[array])))  # noqa: B023
-                around = (one for one in loops_in([loop]) if any(other.entry in family for other in one.carries))
-                counters = [one.counter for one in around if not _chunks_in(one)]
+                around = [one for one in loops_in([loop]) if any(other.entry in family for other in one.carries)]
+                inner = {one.counter for one in around}
+                counters = [one.counter for one in around if inner.isdisjoint(_chunks_in(one))]
                 yield from ((array, counters) for array in made_from if array in family)
 
 

@@ -4,19 +4,24 @@
     y[t] = sum[i](h[t, i])                              now[i] = f(last);  y[t] = sum[i](now[i]);  last = now
     z[i] = h[T - 1, i]                              z[i] = last[i]
 
-Precondition: the scan is no result. Every statement that reads it does so in its last few steps; or is a definition, a
-scan or a sum that goes along the same axis, a few steps behind at most, and needs nothing else that the loop gives. A
-checked read keeps its test.
+A cell, which is a scan with several sums of its own past, becomes a loop even where its history has to stay: a loop
+stores each sum, and the derivatives then share them.
+
+Precondition: a folded scan is no result. Every statement that reads it does so in its last few steps; or is a
+definition, a scan or a sum that goes along the same axis, a few steps behind at most, and needs nothing else that the
+loop gives. A checked read keeps its test.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
+from tkc.ir.canonical import canonical
 from tkc.ir.footprints import entries
 from tkc.ir.nodes import (
     Apply,
@@ -38,11 +43,13 @@ from tkc.ir.nodes import (
     Update,
     outputs_of,
 )
-from tkc.ir.scopes import Names, is_certain, is_entered, unclamped
+from tkc.ir.scopes import Names, is_certain, is_entered, is_rectangular, length, unclamped
 from tkc.ir.storage import is_storable
 from tkc.ir.walk import (
+    all_expressions,
     arrays_in,
     expressions,
+    holds_reducer,
     inputs_of,
     loops_of,
     map_expressions,
@@ -65,19 +72,18 @@ class Folding:
     history: Expr  # of the scans
     step: Expr  # of one step of the largest
     given: Expr  # of the arguments and the results
+    terms: Expr  # of the cells' sums, in one step
     is_coupled: bool  # the entries of a step read each other's past
 
 
 def fold_scans(kernel: Kernel) -> Folding | None:
     steps, names, scans = list(kernel.statements), Names(kernel), []
     for scan in kernel.statements:
-        if isinstance(scan, Scan) and scan in steps and _is_large(scan.array, kernel):
+        if isinstance(scan, Scan) and scan in steps:
             place = steps.index(scan)
-            try:
-                steps[place:] = _Loop(scan, kernel, names).with_readers(steps[place + 1 :])
+            if loop := _as_loop(scan, steps[place + 1 :], kernel, names):
+                steps[place:] = loop
                 scans.append(scan)
-            except _NeedsHistory:
-                continue
     if not scans:
         return None
     rows = (entries(_without(scan.array.shape, _axis_of(scan))) for scan in scans)
@@ -86,8 +92,29 @@ def fold_scans(kernel: Kernel) -> Folding | None:
         _entries_of(scan.array for scan in scans),
         reduce(lambda a, b: build.apply("max", a, b), rows),
         _entries_of((*kernel.arguments, *kernel.results)),
+        simplify_int(reduce(build.add, map(_cell_terms, scans))),
         any(map(_is_coupled, scans)),
     )
+
+
+def _as_loop(scan: Scan, later: Sequence[Step], kernel: Kernel, names: Names) -> list[Step] | None:
+    """The steps that replace it and the later ones. A reducer of a cell's states is better done for all at once."""
+    is_large, is_cell = _is_large(scan.array, kernel), _cell_terms(scan) is not build.ZERO
+    readers = (step for step in later if scan.array in inputs_of(step))
+    is_dropped = scan.array not in kernel.results and not any(map(holds_reducer, all_expressions(readers)))
+    for folds in [True] * (is_large or (is_cell and is_dropped)) + [False] * (is_cell and not is_large):
+        with suppress(_NeedsHistory):
+            return _Loop(scan, folds, kernel, names).with_readers(later)
+    return None
+
+
+def _cell_terms(scan: Scan) -> Expr:
+    outermost = reachable([scan.value], lambda node: () if isinstance(node, Reduce) else node.children)
+    sums = [one for one in outermost if isinstance(one, Reduce) and one.op == "sum" and scan.array in arrays_in(one)]
+    if len(set(map(canonical, sums))) < 2 or len(scan.order) > 1:
+        return build.ZERO
+    terms = (entries([length(loop) for loop in one.loops if is_rectangular(loop)]) for one in sums)
+    return build.mul(entries(_without(scan.array.shape, _axis_of(scan))), reduce(build.add, terms))
 
 
 class _NeedsHistory(Exception):
@@ -149,8 +176,8 @@ class _Window:
 
 
 class _Loop:
-    def __init__(self, scan: Scan, kernel: Kernel, names: Names) -> None:
-        self.kernel, self.names = kernel, names
+    def __init__(self, scan: Scan, folds: bool, kernel: Kernel, names: Names) -> None:
+        self.kernel, self.names, self.first, self.folds_first = kernel, names, scan.array, folds
         (index, self.backwards), self.extent = scan.order[0], scan.array.shape[_axis_of(scan)]
         self.counter = Counter(names.value(index.name), build.ZERO, self.extent)
         self.windows: dict[Array, _Window] = {}
@@ -183,7 +210,7 @@ class _Loop:
         return [*self.before, loop, *after]
 
     def is_folded(self, array: Array) -> bool:
-        return array in self.windows and _is_large(array, self.kernel)
+        return self.folds_first if array == self.first else array in self.windows and _is_large(array, self.kernel)
 
     def steps_read(self, *roots: Expr) -> list[Expr]:
         reads = (node for node in nodes(*roots) if isinstance(node, Read) and self.is_folded(node.array))

@@ -35,6 +35,7 @@ class Tuning:
     least_folded_ratio: int = 2  # of that to the arguments and the results
     least_folded_step: int  # entries, which repay a launch for each step where one launch would do for all
     least_folded_coupled_step: int  # likewise, where the entries of a step read each other's past
+    least_cell_terms: int  # in a step's sums, from which a scan with several runs as a loop
     most_unfolded_bytes: int = 2**32  # beyond which a history is folded however short its steps are
     sparse_scatter_ratio: int = 16  # of a destination's elements to the terms of one step
 
@@ -164,6 +165,7 @@ class Tuning:
 
 CPU_TUNING = Tuning(
     least_folded_step=2**15,
+    least_cell_terms=2**14,
     least_folded_coupled_step=2**12,
     serial_weight=0,
     launch_work=8 * 4096,
@@ -198,6 +200,7 @@ CPU_TUNING = Tuning(
 
 CUDA_TUNING = Tuning(
     least_folded_step=2**22,
+    least_cell_terms=2**20,
     least_folded_coupled_step=2**14,
     serial_weight=16,
     launch_work=2000 * 4096,

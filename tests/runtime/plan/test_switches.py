@@ -53,6 +53,10 @@ kernel iterated(x: real[N]) -> y:
     y[i] = x[i]
     for t in 0:3:
         y[i] = sin(y[i]) + x[i]
+kernel shifted(x: real[N]) -> y:
+    y[i] = x[i]
+    for t in 0:3:
+        y[i] = sin(y[wrap(i + 1)])
 kernel bordered(x: real[N]) -> y:
     y[i] = x[pad(i - 1)] * x[pad(i + 1)] where i in 0:N
 """
@@ -64,6 +68,7 @@ def normal(*shape):
 
 MORE_CALLS = {
     "iterated": ("iterated", normal(19)),
+    "shifted": ("shifted", normal(19)),
     "triangle": ("triangle", normal(19, 19), normal(19, 17)),
     "picked": ("picked", normal(21, 30).T, np.arange(50) % 30),
     "two_rows": ("few_rows", normal(2), normal(100), np.arange(100) % 2),
@@ -111,6 +116,7 @@ FIRES_IN = {  # a call with tiny thresholds, and a device
     "vector_access": ("xlogyt", "cpu"),
     "prefetch": ("matvec_sum", "cpu"),
     "unroll_loops": ("csr", "cuda"),
+    "join_steps": ("shifted", "cuda"),
     "loop_graphs": ("iterated", "cuda"),
     "unmask_interiors": ("bordered", "cpu"),
 }

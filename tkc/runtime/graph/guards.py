@@ -12,7 +12,7 @@ from collections.abc import Container, Sequence
 
 from .affine import affine
 from .arithmetic import compute, conditions_of, conjoin
-from .nodes import TRUE, Axis, Node, graph_nodes, is_safe_load, size_node
+from .nodes import FALSE, TRUE, Axis, Node, graph_nodes, is_safe_load, size_node
 from .rewrite import transform, with_args, with_fields, with_mask
 
 
@@ -25,7 +25,8 @@ def only_where(node: Node, condition: Node) -> Node:
         # Staying inside the array will do, and spares the load the condition's other axes and reads. One of what the
         # nest writes keeps the tests of its own axes, which hold it to the entries that are finished.
         own = [one for one in conditions_of(condition) if node.volatile and one.free <= node.free]
-        condition = conjoin(*own, inside_array(node))
+        inside = conjoin(*own, inside_array(node))
+        condition = condition if inside is FALSE and node.mask.risky else inside  # FALSE would swallow its check
     return with_mask(node, conjoin(condition, node.mask))
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from ..graph.nodes import Buffer, Nest, graph_nodes
+from ..passes.join_steps import with_neighbours_joined
 from ..schedule.launches import Repeat, Step, Turns
 from ..schedule.steps import StepList, TracedNest, invariant_steps
 from ..trace.loops import Traced, TracedLoop
@@ -29,7 +30,7 @@ def plan_nests(steps: StepList, nests: Sequence[TracedNest]) -> None:
     """Passes share values between neighbouring nests, so one that overwrites what has been read is planned alone."""
     read: set[Buffer] = set()
     waiting: list[TracedNest] = []
-    for traced in nests:
+    for traced in with_neighbours_joined(steps, nests) if steps.depth else nests:
         own = {node.buffer for node in graph_nodes(traced.nest.effects) if node.op == "load"}
         written = {effect.buffer for effect in traced.nest.effects}
         if written & read or (written & own and not is_scan(traced.nest)):

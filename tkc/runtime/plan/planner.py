@@ -109,12 +109,14 @@ class Planner(Recorder):
             )
         return tensor
 
-    def folds(self, history: int, step: int, given: int, is_coupled: bool) -> bool:
-        """Whether loops are to stand for scans of so many entries: in all, and in a step.
+    def folds(self, history: int, step: int, given: int, is_coupled: bool, terms: int = 0) -> bool:
+        """Whether loops are to stand for scans of so many entries: in all, and in a step. A cell's step has `terms`.
 
         The answer is the same for any batch, so that the gradients choose as the value did.
         """
         tuning, itemsize = self.target.tuning, 8 if self.request.precision == "float64" else 4
+        if terms >= tuning.least_cell_terms:
+            return True
         if history * itemsize < tuning.least_folded_bytes or history < tuning.least_folded_ratio * given:
             return False
         least_step = tuning.least_folded_coupled_step if is_coupled else tuning.least_folded_step
