@@ -52,6 +52,8 @@ TINY_THRESHOLDS = dict(  # noqa: C408
     least_record_bytes=0,
     least_half_product=(2, 0),
     shortest_piece=1,
+    most_gated_blocks=2,
+    gated_turns=3,
     least_prefetched_bytes=0,
 )
 

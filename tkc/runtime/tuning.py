@@ -101,6 +101,10 @@ class Tuning:
     blas_longest_sum: int = 8192  # real terms in one call, unless the promised accuracy allows fewer
     blas_busy_outputs: int = 2**21  # fewer leave a GPU idle unless the sum is cut too
 
+    # tile, on a GPU: the elements that a thread takes along one axis
+    thread_tiles: tuple[int, ...] = (1, 2, 4, 8)
+    long_half_tiles: tuple[int, ...] = (16, 32)  # further ones, along a loop that streams halves
+
     # tensor_cores. A tile is its rows, its columns, the slots of its pipeline, and the blocks on a multiprocessor
     least_half_product: tuple[int, int] = (8, 2**22)  # its shortest side, and its terms in all
     least_split_product: tuple[int, int] = (64, 2**32)
@@ -114,12 +118,14 @@ class Tuning:
     shortest_piece: int = 8  # steps of a sum that is cut to fill the device
     fallback_partials: int = 2**20  # partial results that a fallback may have room for
     most_fallback_work: int = 1400  # for each term of its reducers, above which a fallback stores what it would repeat
+    most_gated_blocks: int = 2**11  # of a launch that seldom runs. Above that, each block takes several turns
+    gated_turns: int = 32
     product_tiles: tuple[Tile, ...] = (
         *((128, 256, 4, 1), (256, 128, 4, 1), (128, 128, 3, 2), (128, 128, 4, 1)),
         *((128, 64, 4, 2), (128, 64, 4, 1), (64, 64, 4, 2), (64, 32, 4, 1)),
     )
     chain_tiles: tuple[Tile, ...] = (  # the best first
-        *((128, 128, 2, 2), (128, 64, 3, 2), (64, 64, 3, 3), (128, 128, 3, 1), (128, 64, 3, 1)),
+        *((128, 128, 2, 2), (128, 64, 3, 2), (128, 128, 3, 1), (128, 64, 3, 1)),
         *((128, 32, 3, 1), (64, 64, 2, 1), (64, 32, 2, 1)),
     )
 

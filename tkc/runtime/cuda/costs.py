@@ -11,10 +11,9 @@ from ..loops.instructions import WARP
 from ..schedule.nest_stats import OPERATION_COSTS, AccessStats, NestStats, copies, distinct_copies, trips
 from ..schedule.schedule import UNTILED, Schedule, Tilings, ceil_div
 from ..tuning import Tuning
-from .vector_access import is_widenable
+from .vector_access import is_widenable, most_neighbours
 
 CODE_LIMIT = 2400  # operations in one thread's tile, which also bounds the time to compile it
-WIDEST_ACCESS = 16  # bytes
 SHARED_CACHE_BYTES = 24 * 2**20  # that stay in the second-level cache
 RESIDENT_WARPS, WARP_REGISTERS, WARP_OPERATIONS = 64, 2048, 4  # of one multiprocessor
 
@@ -133,7 +132,8 @@ class CudaCosts:
             is_held = (
                 loops and access.is_load and loops.keys().isdisjoint(access.loops)
             )  # in registers, throughout a loop
-            fetched[bool(is_held)] += access.is_load * distinct_copies(tilings, access)
+            packed_pairs = 2 if access_width(access, tilings) == 8 and not is_held else 1  # of halves, in a register
+            fetched[bool(is_held)] += access.is_load * distinct_copies(tilings, access) // packed_pairs
         live = 1.5 * stats.accumulators(tilings) + min(weights.registers_a_load * fetched[0], 96) + fetched[1]
         registers = 24 + self.words * live
         resident = min(RESIDENT_WARPS, WARP_REGISTERS // min(registers, 255))
@@ -227,7 +227,7 @@ class CudaCosts:
             pitch = abs(stride or 2**40) * tilings[axis].width * access.itemsize
             run, segments = (run + pitch * (count - 1), segments) if pitch < 128 else (run, segments * count)
             members *= count
-        lines = max(segments * math.ceil(run / 128), width / 2)
+        lines = max(segments * math.ceil(run / 128), min(width, 4) / 2)
         first_level = requests * warps * lines * GPU_WEIGHTS.line
         needed = runs * block_elements(access, tilings) * access.itemsize / GPU_WEIGHTS.cache_bytes
         second_level = needed * max(
@@ -251,7 +251,9 @@ class CudaCosts:
                 3 * access.packed_bytes(tilings) / GPU_WEIGHTS.memory_bytes / self.multiprocessors
                 + 2 * self.launch_cycles
             )
-            ideal = requests * warps * GPU_WEIGHTS.line * max(members * width * access.itemsize / 128, width / 2, 1)
+            ideal = (
+                requests * warps * GPU_WEIGHTS.line * max(members * width * access.itemsize / 128, min(width, 4) / 2, 1)
+            )
             if (first_level - ideal + second_level - needed) / self.multiprocessors > 4 * packing + 1 and lines >= 4:
                 return Traffic(requests, run, ideal, needed, packing)
         return Traffic(requests, run, first_level, second_level)
@@ -283,7 +285,7 @@ def access_width(access: AccessStats, tilings: Tilings) -> int:
             others.append(stride)
     if not access.node.buffer.aligned or not (access.is_load or is_widenable(access.node)):
         return 1
-    return math.gcd(run, min(WIDEST_ACCESS // access.itemsize, 4), *others)
+    return math.gcd(run, most_neighbours(access.itemsize), *others)
 
 
 def block_elements(access: AccessStats, tilings: Tilings) -> int:

@@ -131,6 +131,9 @@ class CudaEmitter(Emitter):
         ]
 
     def load(self, dtype: str, lanes: int, pointer: Parts, mask: Parts | None, access: Access) -> Parts:
+        if lanes == 8 and access.aligned:  # NVVM would move eight halves in two instructions
+            words = self.load("uint32", 4, pointer, mask, access)
+            return [half.convert("trunc", "uint16").view(dtype) for word in words for half in (word, word >> 16)]
         parts = []
         for address, group, live in self.transactions(dtype, lanes, pointer, mask, access):
             if live and access.constant:
@@ -160,6 +163,9 @@ class CudaEmitter(Emitter):
         return [word.convert("trunc", dtype) if size == 8 else word.view(dtype) for word in words]
 
     def store(self, pointer: Parts, value: Parts, mask: Parts | None, access: Access) -> None:
+        if len(value) == 8 and access.aligned:
+            halves = [half.view("uint16").convert("zext", "uint32") for half in value]
+            value = [low | high << 16 for low, high in zip(halves[::2], halves[1::2], strict=True)]
         dtype = value[0].dtype
         for address, group, live in self.transactions(dtype, len(value), pointer, mask, access):
             with self.code.when(live or self.code.constant("bool", 1, True)):

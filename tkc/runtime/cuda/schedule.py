@@ -16,10 +16,11 @@ from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import UNTILED, Schedule, Tiling, ceil_div
 from ..schedule.search import first_tiles, hill_climb
 from ..schedule.steps import StepList
-from .costs import WIDEST_ACCESS, CudaCosts
+from ..tuning import Tuning
+from .costs import CudaCosts
 from .matmul_schedule import staged_product
 from .transpose_schedule import staged_transpose
-from .vector_access import is_widenable
+from .vector_access import is_widenable, most_neighbours
 
 BLOCK_THREADS = 256
 RAGGED_BLOCK_THREADS = 64  # a block lives as long as its longest row
@@ -60,7 +61,7 @@ def best_cuda_schedule(steps: StepList, stats: NestStats) -> Schedule:
     @cache
     def direct() -> Schedule:
         may_pack = may_copy and steps.allows("pack_operands")
-        return CudaScheduler(stats, CudaCosts(stats, multiprocessors, may_pack, steps.tuning)).choose()
+        return CudaScheduler(stats, CudaCosts(stats, multiprocessors, may_pack, steps.tuning), steps.tuning).choose()
 
     if staged:
         is_near_peak = staged.cycles < NEAR_THE_PEAK * least_operations(stats) / multiprocessors
@@ -75,21 +76,23 @@ def least_operations(stats: NestStats) -> float:
 
 
 class CudaScheduler:
-    def __init__(self, stats: NestStats, costs: CudaCosts) -> None:
+    def __init__(self, stats: NestStats, costs: CudaCosts, tuning: Tuning) -> None:
         self.stats, self.costs = stats, costs
         self.short = stats.unrolled(UNROLL_LIMIT)
         self.options: dict[Axis, list[int]] = {}
         for axis in (*stats.nest.outer, *stats.inner):
             if axis in stats.nest.outer:
-                sizes = {1, 2, 4, 8} | ({axis.extent} if axis.extent <= SMALL_EXTENT else set())
+                sizes = {*tuning.thread_tiles} | ({axis.extent} if axis.extent <= SMALL_EXTENT else set())
                 if axis.extent % 4 == 0 and any(
                     not u.is_load and u.strides.get(axis) == 1 and u.itemsize == 4 for u in stats.accesses
                 ):
                     sizes.discard(2)  # half a store's width
                 self.options[axis] = sorted(size for size in sizes if size <= axis.extent)
             elif axis not in self.short and axis.exact and stats.may_unroll(axis):
+                is_halves = any(u.strides.get(axis) == 1 and u.itemsize == 2 and u.is_streamed for u in stats.accesses)
+                sizes = {*tuning.thread_tiles, *(tuning.long_half_tiles if is_halves else ())}
                 self.options[axis] = [
-                    size for size in (1, 2, 4, 8) if axis.extent % size == 0 or axis.extent > 16 * size
+                    size for size in sorted(sizes) if axis.extent % size == 0 or axis.extent > 16 * size
                 ]
 
     def choose(self) -> Schedule:
@@ -180,5 +183,5 @@ class CudaScheduler:
             return size
         if any(access.node.op == "update" and not is_widenable(access.node) for access in units):
             return 1
-        most = min(WIDEST_ACCESS // max(access.itemsize for access in units), 4)
+        most = min(most_neighbours(access.itemsize) for access in units)
         return math.gcd(size, most, axis.extent if axis.exact else 1)

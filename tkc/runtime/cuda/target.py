@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -88,6 +89,8 @@ class CudaTarget(Target):
         nest = steps.rewritten("prefetch", nest, lambda nest: with_prefetches(nest.effects, self.tuning))
         if steps.gate:  # the routine tests the flag itself, so that the host need not wait
             nest = nest._replace(gate=compute("ne", load_node(LoadInfo(steps.gate), ZERO), 0))
+            blocks = math.prod(axis.extent for axis in nest.grid)  # even empty ones take a nanosecond each
+            nest = nest._replace(turns=self.tuning.gated_turns if self.tuning.most_gated_blocks < blocks < 2**31 else 1)
         if schedule.cycles and steps.allows("unroll_loops") and (hints := unroll_hints(nest.effects)):
             steps.record("unroll_loops", nest.name)
             nest = nest._replace(unroll=hints)

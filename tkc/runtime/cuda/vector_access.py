@@ -12,20 +12,29 @@ from collections.abc import Sequence
 
 from ..graph.affine import affine, unit_axis, unrolled_offsets
 from ..graph.build import load_node
-from ..graph.nodes import ZERO, Node, graph_nodes
+from ..graph.nodes import ZERO, Buffer, Node, graph_nodes
 from ..graph.rewrite import substituted, transform, with_detail
+
+
+def most_neighbours(itemsize: int) -> int:
+    """That one access moves."""
+    return 4 if itemsize == 1 else 16 // itemsize
+
+
+def is_one_access(width: int, buffer: Buffer) -> bool:
+    return 1 < width <= most_neighbours(buffer.itemsize) and width * buffer.itemsize in (8, 16)
 
 
 def with_vector_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
     """On a GPU, fetch the aligned 8 or 16 bytes around an element, where the thread needs most of them."""
     loads = [node for node in graph_nodes(effects) if node.op == "load" and not node.volatile]
     widths: dict[Node, int] = {}
-    for width in (2, 4):
+    for width in (2, 4, 8):
         groups: dict[object, tuple[set[int], list[Node]]] = {}
         for load in loads:
             buffer, offset, mask = load.buffer, load.offset, load.mask
             is_whole = buffer.aligned and buffer.first % width == 0 and (buffer.last + 1) % width == 0
-            if is_whole and width * buffer.itemsize in (8, 16) and (spread := unrolled_offsets(offset, width)):
+            if is_whole and is_one_access(width, buffer) and (spread := unrolled_offsets(offset, width)):
                 strides = affine(offset).strides
                 if all(axis.kind != "unrolled" or (strides.get(axis) or 0) % width == 0 for axis in mask.free):
                     constants, members = groups.setdefault((buffer, spread.base, mask), (set(), []))
@@ -49,7 +58,7 @@ def with_vector_store(node: Node) -> Node:
     if not is_widenable(node) or not (across := unit_axis(node)) or across in node.mask.free:
         return node
     buffer, (start,) = node.buffer, substituted([node.offset], {across: ZERO})
-    if across.extent not in (2, 4) or across.extent * buffer.itemsize not in (8, 16):
+    if not is_one_access(across.extent, buffer):
         return node
     if not buffer.aligned or affine(start).alignment % across.extent:
         return node

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 from ..graph.build import binder, previous_value
@@ -87,16 +88,26 @@ class NestLowering:
 
     def routine(self) -> Routine:
         if self.nest.gate is TRUE:
-            self.run_block()
+            self.run_turns()
         else:
             with self.build.branch(self.scalars.value(self.nest.gate, {})):
-                self.run_block()
+                self.run_turns()
         body = self.build.scopes[0].body
         return Routine(self.nest.name, self.scalars.parameter_dtypes, body, self.nest.threads, self.nest.resident)
 
-    def run_block(self) -> None:
+    def run_turns(self) -> None:
+        build, block = self.build, self.build.pure("block", self.scalars.index_dtype, 1)
+        if self.nest.turns == 1:
+            return self.run_block(block)
+        counts = [self.scalars.value(axis.count, {}, block.dtype) for axis in self.nest.grid]
+        first = build.apply("mul", block, self.nest.turns)
+        left = build.apply("sub", reduce(partial(build.apply, "mul"), counts), first)
+        with build.loop(build.apply("min", left, self.nest.turns), 1) as turn:
+            self.run_block(build.apply("add", first, turn))
+            build.here("barrier")  # for the readers of this turn's shared memory
+
+    def run_block(self, rest: Instruction) -> None:
         build, bindings = self.build, {}
-        rest = build.pure("block", self.scalars.index_dtype, 1)
         for axis in self.nest.grid[:0:-1]:
             count = self.scalars.value(axis.count, {}, rest.dtype)
             bindings[axis], rest = (

@@ -33,6 +33,7 @@ from ..graph.nodes import (
     volume,
 )
 from ..graph.rewrite import at_origin, substituted, transform
+from ..graph.terms import linear_terms
 from ..schedule.schedule import ceil_div
 from ..tuning import Tuning
 
@@ -76,9 +77,19 @@ def in_blocks(nest: Nest, axis: Axis, period: Node) -> Nest:
     index = compute("add", compute("mul", block, period), residue)
     effects = substituted(nest.effects, {axis: index})
 
+    def blocks_in(node: Node) -> Node | None:
+        """The number of its block, for an integer that is the index plus a multiple of the period."""
+        terms = linear_terms(node) if node.dtype == "int64" and node.magnitude < 2**62 else {}
+        shift, rest = divmod(terms.pop(None, 0), period.low)
+        return compute("add", block, shift) if terms == {block: period.low, residue: 1} and not rest else None
+
     def rule(node: Node) -> Node:
-        divides = node.op in ("quotient", "remainder") and node.left is index and is_known(node.right)
-        return (block if node.op == "quotient" else residue) if divides and node.right.low == period.low else node
+        if node.op in DIVISIONS and is_known(node.right) and node.right.low == period.low:
+            number = blocks_in(node.left)
+            return node if not number else residue if node.op in ("mod", "remainder") else number
+        is_bound = node.op in ("lt", "ge") and is_known(node.right)
+        number = blocks_in(compute("sub", *node.args)) if is_bound else None
+        return compute(node.op, number, 0) if number else node
 
     outer = [part for other in nest.outer for part in ((block, residue) if other is axis else (other,))]
     return Nest(nest.name, tuple(outer), transform(effects, rule))

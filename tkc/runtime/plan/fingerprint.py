@@ -37,8 +37,9 @@ def fingerprint(nest: TiledNest) -> tuple[str, list[Buffer | Node]]:
             )
         return tuple(map(plain, detail)) if isinstance(detail, tuple) else detail
 
-    roots = [nest.gate, *(axis.count for axis in nest.grid[1:]), *nest.effects]
-    rows: list[Any] = [RUNTIME_DIGEST, nest.device, nest.threads, nest.resident, plain((nest.grid, nest.thread_axes))]
+    roots = [nest.gate, *(axis.count for axis in nest.grid[nest.turns == 1 :]), *nest.effects]
+    rows: list[Any] = [RUNTIME_DIGEST, nest.device, nest.threads, nest.resident, nest.turns]
+    rows.append(plain((nest.grid, nest.thread_axes)))
     for node in graph_nodes(roots):
         if node.op in ("size", "scalar", "counter"):
             detail = parameters.setdefault(node, len(parameters))

@@ -94,7 +94,7 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
     )
     steps.verify(tiled, "tile")
     tiled = steps.target.finish(steps, tiled, schedule)
-    blocks = math.prod(axis.extent for axis in tiled.grid)
+    blocks = ceil_div(math.prod(axis.extent for axis in tiled.grid), tiled.turns)
     parallel = blocks > 1 and schedule.cycles > steps.tuning.cycles_to_go_parallel
     steps.steps.append(Launch(tiled, blocks, parallel, describe_launch(schedule, pieces, blocks), steps.gate))
 

@@ -18,6 +18,7 @@ class TiledNest(NamedTuple):
     unroll: Mapping[Axis, int]
     gate: Node = TRUE
     resident: int = 0
+    turns: int = 1  # points of the grid that a block takes, one after the other
 
 
 class Launch(NamedTuple):

@@ -19,6 +19,7 @@ from ...graph.guards import with_tail_guard
 from ...graph.nodes import TRUE, Axis, LoadInfo, Node, constant, graph_nodes, in_order, is_access, is_known, volume
 from ...graph.rewrite import at_origin, substituted, transform, with_args, with_detail, with_mask
 from ...loops.tiles import CHUNK
+from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
 from .products import NOTHING, as_read, factor_dtype
 from .shapes import TileUse
@@ -33,8 +34,14 @@ def least_strides(roots: Iterable[Node]) -> dict[Axis, int]:
         if accesses := [root] if is_access(root) else list(filter(is_access, below)):
             largest = max(accesses, key=lambda access: volume(access.offset.free))
             for axis, stride in affine(largest.offset).rough_strides.items():
-                found[axis] = min(found.get(axis, 2**62), abs(stride or 2**62))
+                found[axis] = min(found.get(axis, 2**62), abs(stride or mean_stride(largest.offset, axis) or 2**62))
     return found
+
+
+def mean_stride(offset: Node, axis: Axis) -> int | None:
+    """Of an axis that is divided, rounded up."""
+    first, last = (at_origin(substituted([offset], {axis: constant(end)})[0], offset.free) for end in (0, axis.high))
+    return ceil_div(abs(last.low - first.low), max(axis.high, 1)) if is_known(first) and is_known(last) else None
 
 
 class Group:
