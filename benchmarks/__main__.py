@@ -2,7 +2,8 @@
 
 A time is the median wall time of a synchronised public call, allocations included: the value alone, or the
 value and every gradient for a dense random cotangent. Each contestant has its own process, and the machine
-to itself. The exit status is 1 if tkc fails or is wrong anywhere.
+to itself. In the sets of `benchmarks/races/`, all go through PyTorch's autograd, and hand-tuned kernels (specialists)
+take part. The exit status is 1 if tkc fails or is wrong anywhere.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from pathlib import Path
 
 from benchmarks.keops import KEOPS_FORMULAS
 from benchmarks.main_set import MAIN
+from benchmarks.races.case import RACES
+from benchmarks.races.runner import race_table, run_race
 from benchmarks.report import PEERS, Results, table
 from benchmarks.wider_set import WIDER
 from benchmarks.worker import MARK, WORKLOADS, Row
@@ -64,9 +67,11 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], default="cpu")
-    add("--set", choices=[*SETS, "all"], default="main")
+    add("--set", choices=[*SETS, "all", *RACES], default="main", help="all is main and wider")
     add("--only", metavar="A,B", help="these workloads, from either set")
-    add("--peers", default=",".join(PEERS), help="any of %(default)s and keops, or none")
+    add("--peers", help=f"any of {', '.join(PEERS)} and keops, or none; in a race, of eager, inductor and specialists")
+    add("--jobs", type=int, default=os.cpu_count(), metavar="N", help="cases of a race that compile side by side")
+    add("--small", action="store_true", help="run a race on tiny inputs, to check the values")
     add("--check", action=argparse.BooleanOptionalAction, help="compare with PyTorch first (default: if peers run)")
     add("--limit", type=float, default=60, metavar="SECONDS", help="for one contestant on one workload")
     add("--rounds", type=int, default=1, metavar="N", help="time all contestants N times in turn; keep the best")
@@ -74,7 +79,9 @@ def parse_options() -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="write every measurement here, as it arrives")
     add("--reuse", type=Path, metavar="FILE", help="take the times of peers that are not run from an earlier --json")
     options = parser.parse_args()
-    options.peers = [] if options.peers == "none" else options.peers.split(",")
+    if options.set in RACES:
+        return options
+    options.peers = [] if options.peers == "none" else options.peers.split(",") if options.peers else list(PEERS)
     options.names = options.only.split(",") if options.only else list(SETS.get(options.set, WORKLOADS))
     for given, known in ((options.peers, (*PEERS, "keops")), (options.names, WORKLOADS)):
         if unknown := [name for name in given if name not in known]:
@@ -116,10 +123,21 @@ def measure_all(options: argparse.Namespace) -> Results:
     return results
 
 
+def race(options: argparse.Namespace) -> int:
+    names, peers = ((given or "").replace(",", " ").split() for given in (options.only, options.peers))
+    results = run_race(options.set, names, options.device, "small" if options.small else "full", peers, options.jobs)
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
+    print(f"The {options.set} set on {options.device}:\n\n{race_table(results)}")
+    return any("failed" in rows["tkc"] for rows in results.values())
+
+
 def main() -> int:
     options = parse_options()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TKC_CACHE_DIR"] = cache
+        if options.set in RACES:
+            return race(options)
         results = measure_all(options)
     for title, members in SETS.items():
         if chosen := {name: rows for name, rows in results.items() if name in members}:

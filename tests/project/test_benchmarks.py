@@ -5,10 +5,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+import tkc
 from benchmarks import worker
 from benchmarks.__main__ import best_of
 from benchmarks.peers import Torch
+from benchmarks.races.case import Draw, race_named
+from benchmarks.races.worker import Contest, only_kernel
 from benchmarks.report import table
 from benchmarks.workload import HERE
 
@@ -52,3 +56,22 @@ def test_command_checks_then_times(tmp_path):
     rows = json.loads((tmp_path / "times.json").read_text())["gelu"]
     assert list(rows) == ["check", "tkc", "eager"]
     assert f"| {rows['eager']['value'] / rows['tkc']['value']:.2f} |" in output
+
+
+@pytest.mark.parametrize("name", [*race_named("training").cases, *race_named("experts").cases])
+def test_a_race_has_the_same_formula_on_both_sides(name):
+    race = race_named("training" if name in race_named("training").cases else "experts")
+    contest = Contest(race.cases[name], Draw("cpu", torch.float32, is_small=True))
+    contest.enter("tkc", lambda *_: getattr(tkc.load(only_kernel(race.spec.read_text(), name)), name))
+    contest.enter("eager", lambda *_: race.cases[name].formula)
+    contest.compare()
+    assert [list(row) for row in contest.rows.values()] == [["first"], ["first"]]
+    contest.samples["eager"][-1] += 1
+    contest.compare()
+    assert "differ" in contest.rows["tkc"]["failed"]
+
+
+def test_a_race_prints_its_table():
+    options = ["--set=training", "--only=rmsnorm", "--peers=eager", "--small"]
+    output = subprocess.check_output([sys.executable, "-m", "benchmarks", *options], cwd=HERE.parent, text=True)
+    assert "| rmsnorm |" in output and "| **Geometric mean of 1** |" in output
