@@ -24,12 +24,13 @@ from benchmarks.keops import KEOPS_FORMULAS
 from benchmarks.main_set import MAIN
 from benchmarks.races.case import RACES
 from benchmarks.races.runner import race_table, run_race
+from benchmarks.recurrence_set import RECURRENCES
 from benchmarks.report import PEERS, Results, table
 from benchmarks.wider_set import WIDER
 from benchmarks.worker import MARK, WORKLOADS, Row
 from benchmarks.workload import HERE
 
-SETS = {"main": MAIN, "wider": WIDER}
+SETS = {"main": MAIN, "wider": WIDER, "recurrences": RECURRENCES}
 START_LIMIT = 120  # seconds for a worker's imports
 
 
@@ -67,8 +68,8 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], default="cpu")
-    add("--set", choices=[*SETS, "all", *RACES], default="main", help="all is main and wider")
-    add("--only", metavar="A,B", help="these workloads, from either set")
+    add("--set", choices=[*SETS, "all", *RACES], default="main", help="all leaves out the races")
+    add("--only", metavar="A,B", help="these workloads, from any set")
     add("--peers", help=f"any of {', '.join(PEERS)} and keops, or none; in a race, of eager, inductor and specialists")
     add("--jobs", type=int, default=os.cpu_count(), metavar="N", help="cases of a race that compile side by side")
     add("--small", action="store_true", help="run a race on tiny inputs, to check the values")
@@ -106,7 +107,9 @@ def measure_all(options: argparse.Namespace) -> Results:
             names = [name for name in names if "failed" not in results[name].get("check", {})]
         elif job == "keops":
             names = [name for name in names if name in KEOPS_FORMULAS]
-        elif options.device == "cuda":
+        elif job == "inductor":  # it would unroll every step of a loop, for minutes
+            names = [name for name in names if name not in RECURRENCES]
+        if options.device == "cuda":
             for name in (name for name in names if job in WORKLOADS[name].stalls):
                 results[name][job] = {"failed": "not run, since it compiles this formula for minutes"}
             names = [name for name in names if job not in WORKLOADS[name].stalls]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 from benchmarks.peers import Call, Torch
+from benchmarks.recurrence_set import JACOBI_STEPS
 from tkc.commands.timing import seconds_once
 
 # The fewest operations, from a kernel's sizes. A multiply-add, a comparison and an elementary function are one each,
@@ -31,6 +32,11 @@ OPERATIONS: dict[str, Callable[..., float]] = {
     "perceptron": lambda b, i, h, o: b * h * (i + o + 2),
     "covariance": lambda n, d: n * d * (d + 2),
     "complex_product": lambda n: 4 * n**3,
+    "mamba": lambda b, t, d, n: 5 * b * t * d * n,
+    "gla": lambda b, t, h, k: 3 * b * t * h * k * k,
+    "lstm": lambda t, b, h: 8 * t * b * h * h,
+    "wave": lambda n, m, t, s: 13 * n * m * t * s,
+    "floyd_warshall": lambda n: 2 * n**3,
 }
 
 
@@ -59,4 +65,5 @@ def multiply_add_rate(device: str) -> float:
 def least_seconds(device: str, kernel: str, sizes: tuple[int, ...], dtype: str, moved: int) -> tuple[float, str]:
     """And what sets them. Double precision is taken to run at half the rate."""
     operations = OPERATIONS[kernel](*sizes) * (2 if dtype == "float64" else 1) if kernel in OPERATIONS else 0
+    moved *= JACOBI_STEPS.get(kernel, 1)  # each step reads and writes the grid
     return max((moved / copy_rate(device), "memory"), (operations / multiply_add_rate(device), "arithmetic"))

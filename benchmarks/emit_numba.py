@@ -32,7 +32,7 @@ class Comparison:
         self.name, self.wait = name, default.wait
         self.clock = time.process_time if device == "cpu" else time.perf_counter
         self.default = default.calls(workload, arrays)
-        self.first_call = self.seconds(lambda: getattr(plain.ops, workload.kernel)(*arrays))
+        self.first_call = self.seconds(lambda: getattr(plain.module(workload.source), workload.kernel)(*arrays))
         self.plain = plain.calls(workload, arrays)
         (expected, slopes), (found, gradients) = self.default[1](), self.plain[1]()
         for have, want in zip((found, *gradients), (expected, *slopes), strict=True):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from benchmarks.workload import Array, Workload
 
 Call = Callable[[], Any]
+Step = Callable[..., tuple[Any, Any]]  # from a state and a step's inputs, the next state and the step's output
 
 
 class Torch:
@@ -74,6 +75,30 @@ class Torch:
             shift = (0, 0, 2**power, -(2**power))
             a, u = a * self.nn.pad(a, shift), u + a * self.nn.pad(u, shift)
         return u
+
+    def scan(self, step: Step, state: Any, steps: Sequence[Any] = (), length: int = 0, checkpoint: bool = False) -> Any:
+        outputs = []
+        for inputs in zip(*steps, strict=True) if steps else [()] * length:
+            state, output = step(state, *inputs)
+            outputs.append(output)
+        return state, None if outputs[0] is None else self.stack(outputs)
+
+    def zeros_beside(self, x: Array, shape: Sequence[int]) -> Array:
+        return x.new_zeros(shape)
+
+    def indices_beside(self, x: Array, count: int) -> Array:
+        return self.arange(count, device=x.device)
+
+    def with_interior(self, u: Array, interior: Array) -> Array:
+        new = u.clone()
+        new[1:-1, 1:-1] = interior
+        return new
+
+    def with_border(self, u: Array, width: int) -> Array:
+        return self.nn.pad(u, (width,) * 4)
+
+    def solve_lower(self, lower: Array, b: Array) -> Array:
+        return self.linalg.solve_triangular(lower, b[:, None], upper=False)[:, 0]
 
 
 class Jax:
@@ -144,3 +169,24 @@ class Jax:
             return self.jax.lax.associative_scan(lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]), (a, u), axis=1)[1]
         steps = a.swapaxes(0, 1), u.swapaxes(0, 1)
         return self.jax.lax.scan(lambda h, at: (at[0] * h + at[1],) * 2, 0 * u[:, 0], steps)[1].swapaxes(0, 1)
+
+    def scan(self, step: Step, state: Any, steps: Sequence[Any] = (), length: int = 0, checkpoint: bool = False) -> Any:
+        """With `checkpoint` the gradient keeps only the states, and computes the rest of each step again."""
+        body = self.jax.checkpoint(step, prevent_cse=False) if checkpoint else step
+        inputs = [self.asarray(one) for one in steps]
+        return self.jax.lax.scan(lambda state, at: body(state, *at), state, inputs, length=length or None)
+
+    def zeros_beside(self, x: Array, shape: Sequence[int]) -> Array:
+        return self.zeros(shape, x.dtype)
+
+    def indices_beside(self, x: Array, count: int) -> Array:
+        return self.arange(count)
+
+    def with_interior(self, u: Array, interior: Array) -> Array:
+        return u.at[1:-1, 1:-1].set(interior)
+
+    def with_border(self, u: Array, width: int) -> Array:
+        return self.pad(u, ((0, 0), (width, width), (width, width)))
+
+    def solve_lower(self, lower: Array, b: Array) -> Array:
+        return self.jax.scipy.linalg.solve_triangular(lower, b, lower=True)

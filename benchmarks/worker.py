@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import json
 import sys
+from functools import cache
 from typing import Any
 
 from benchmarks.ceilings import copy_rate, least_seconds, multiply_add_rate
 from benchmarks.keops import KeOps
 from benchmarks.main_set import MAIN
 from benchmarks.peers import Call, Jax, Torch
+from benchmarks.recurrence_set import RECURRENCES
 from benchmarks.wider_set import WIDER
-from benchmarks.workload import Array, Workload, array_module, random_like, specification
+from benchmarks.workload import HERE, Array, Workload, array_module, random_like, specification
 from tkc.commands.timing import median_seconds, seconds_once, waiter
 
-WORKLOADS = MAIN | WIDER
+WORKLOADS = MAIN | WIDER | RECURRENCES
 MARK = "result: "  # sets the rows apart from what libraries print
 Row = dict[str, Any]
 
@@ -31,12 +33,13 @@ class Tkc:
     def __init__(self, device: str, emit: str = "default") -> None:
         import tkc
 
-        self.ops, self.xp, self.wait = tkc.load(specification(), emit=emit), array_module(device), waiter(device)
+        self.module = cache(lambda source: tkc.load(HERE / source if source else specification(), emit=emit))
+        self.xp, self.wait = array_module(device), waiter(device)
         self.first_call = 0.0
         self.cotangent: Array = None
 
     def calls(self, workload: Workload, arrays: list[Array]) -> tuple[Call, Call]:
-        kernel = getattr(self.ops, workload.kernel)
+        kernel = getattr(self.module(workload.source), workload.kernel)
         self.first_call = seconds_once(lambda: kernel(*arrays), self.wait)
         cotangent = self.cotangent = random_like(self.xp, kernel(*arrays))
         return lambda: kernel(*arrays), lambda: value_and_gradients(kernel, arrays, cotangent)

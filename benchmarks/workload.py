@@ -15,19 +15,24 @@ HERE = Path(__file__).parent
 
 @dataclass(frozen=True)
 class Input:
-    kind: str  # real, positive, complex, index, or pointers: the bounds of ragged rows
+    kind: str  # real, positive, uniform, triangular, complex, index, or pointers: the bounds of ragged rows
     shape: tuple[int, ...]
     limit: int = 0  # the extent that an index points into
     transposed: bool = False
     scale: float = 1.0
+    low: float = 0  # of uniform numbers, or of an index
 
     def draw(self, xp: Any, rng: Any, dtype: str) -> Array:
         shape = self.shape[::-1] if self.transposed else self.shape
         if self.kind in ("index", "pointers"):
-            data = rng.randint(0, self.limit, shape).astype("int64")
+            data = rng.randint(int(self.low), self.limit, shape).astype("int64")
             if self.kind == "pointers":
                 data.sort()
                 data[0], data[-1] = 0, self.limit
+        elif self.kind == "uniform":
+            data = self.low + self.scale * rng.random_sample(shape).astype(dtype)
+        elif self.kind == "triangular":  # and well conditioned
+            data = xp.tril(rng.random_sample(shape).astype(dtype)) / shape[0] + xp.eye(shape[0], dtype=dtype)
         else:
             data = self.scale * rng.standard_normal(shape).astype(dtype)
             if self.kind == "positive":
@@ -55,6 +60,7 @@ class Workload:
     cuda: tuple[int, ...]
     dtype: str = "float32"
     stalls: tuple[str, ...] = ()  # the peers that compile this formula for minutes on the GPU
+    source: str = ""  # the file of its kernel, unless that is in `specification()`
 
     @property
     def kernel(self) -> str:
