@@ -25,7 +25,7 @@ _IN_NUMPY = """exp log log2 log10 sqrt sin cos tan asin acos atan sinh cosh tanh
 _QUIET_MATH = SimpleNamespace(
     **{name: getattr(np, name) for name in _IN_NUMPY.split()},
     **{name: getattr(special, name) for name in ("erf", "erfc", "gamma")},
-    **{name: getattr(math, name) for name in ("inf", "nan", "pi", "isqrt")},
+    **{name: getattr(math, name) for name in ("inf", "nan", "pi", "isqrt", "prod")},
     lgamma=special.gammaln,
     phase=np.angle,
 )

@@ -66,6 +66,20 @@ kernel peak(w: real[E], dst: int[E], N: int) -> y:
 
 kernel waves(t: real[N], c: complex[M], k: real[M]) -> f:
     f[i] = sum[j](cis(t[i] * k[j]) * c[j])**2
+
+kernel batched(x: real[..., D], g: real[..., D], bias: real[D] = 2) -> y, total:
+    y[..., d] = x[..., d] * g[..., d] + bias[d]
+    total[d] = sum[...](y[..., d]**2)
+
+kernel centred(x: real[..., D], g: real[..., D], bias: real[D] = 2) -> y:
+    y[..., d] = g[..., d] * bias[d] - mean[...](x[..., d]**2)
+
+kernel highest(x: real[..., D], g: real[..., D]) -> y:
+    max y[d] := x[..., d] * g[..., d]
+
+kernel narrow(h: f16[N], x: real[N]) -> y: f16, count: u8:
+    y := h[i] * x[i]
+    count := 100 * (x[i] > 0)
 """
 
 RNG = np.random.default_rng(0)
@@ -108,6 +122,10 @@ CASES = {
     "message": [normal(4, 5), normal(9), RNG.integers(0, 4, 9), RNG.integers(0, 4, 9)],
     "peak": [np.array([1.0, 2, 0, 2, 1, 2, 3]), np.array([0, 1, 2, 1, 0, 1, 3]), 5],
     "waves": [normal(4), normal(5) + 1j * normal(5), normal(5)],
+    "batched": [normal(4, 1, 5), normal(7, 5)],
+    "centred": [normal(5, 4), normal(4, 1, 4)],
+    "highest": [np.ones((4, 1, 2)), np.array([[0.0, 1], [2, 1], [0, 0], [2, 0]])],
+    "narrow": [np.float16([6e4, 6e4, 1, -6e4, -6e4]), np.ones(5)],
 }
 
 

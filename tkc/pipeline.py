@@ -32,6 +32,7 @@ from tkc.parallel.program import Phases, Program
 from tkc.parallel.sharding import Sharding, find_shardings, has_terms, masked
 from tkc.parallel.storage import drop_unused, forward_copies, inline_cheap, store_repeated, update_in_place
 from tkc.parallel.verify import verify_phases, verify_program
+from tkc.prepare.data_integers import integers_as_data
 from tkc.prepare.desugar import desugar
 from tkc.prepare.fold import Folding, fold_scans
 from tkc.prepare.hoist import store_reducers
@@ -59,6 +60,7 @@ def _required(stage: str, name: str, summary: str, run: Callable[[Any], Any]) ->
 
 PASSES = (
     # Once for each kernel of the spec.
+    _required("kernel", "integers_as_data", "frees the plans of the `int`s that shape nothing", integers_as_data),
     Pass("kernel", "find_shardings", "finds the sizes along which Dask and DTensor may split a call"),
     Pass("kernel", "single_entry", "gives a OneHot cotangent an adjoint of that entry's terms alone"),
     Pass("kernel", "fold_scans", "makes a loop of a scan whose history is large, for the calls where it is"),
@@ -176,7 +178,7 @@ class KernelPrograms:
 
 def all_programs(kernel: Kernel, order: int, runner: PassRunner) -> KernelPrograms:
     """Of a checked kernel, with derivatives up to that order."""
-    start = time.perf_counter()
+    kernel, start = runner.run("kernel", kernel), time.perf_counter()
     shardings = find_shardings(kernel) if runner.switches.allows("find_shardings") else []
     if shardings:
         runner.record("find_shardings", kernel.name, start)

@@ -10,6 +10,7 @@ from tkc.codegen.names import FUNCTION_NAMES, LocalNames, type_name
 from tkc.codegen.wrapping import WIDTH
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Const, Counter, Expr, NamedSize, Number, Select, Size
+from tkc.ir.types import INTEGER_RANGES
 
 _CONDITIONAL, _COMPARISON, _OR, _AND, _SUM, _PRODUCT, _UNARY, _POWER, _ATOM = range(9)
 _INFIX = {
@@ -111,6 +112,7 @@ _ON_INTEGERS = {
     "sign": "max(min({0}, 1), -1)",
     "wrap": "({0} % max({1}, 1))",
     "xor": "({0} ^ {1})",
+    **{name: f"min(max({{0}}, {low}), {high})" for name, (low, high) in INTEGER_RANGES.items()},
 }
 
 

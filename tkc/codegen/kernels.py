@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from tkc.codegen.expressions import SizeReader, literal, string
+from tkc.codegen.expressions import SizeReader, literal, on_sizes, string
 from tkc.codegen.names import LocalNames, type_name
 from tkc.codegen.nests import write_nest, write_range
 from tkc.codegen.programs import NestCall, ProgramWriter
@@ -16,8 +16,8 @@ from tkc.codegen.sites import Sites
 from tkc.codegen.templates import TEMPLATES
 from tkc.codegen.wrapping import wrapped
 from tkc.ir.build import ZERO
-from tkc.ir.nodes import Array, Define, For, Kernel, Read, Update, leaves
-from tkc.ir.printer import format_expr
+from tkc.ir.nodes import Array, Define, Expr, For, Kernel, Parameter, Read, Update, leaves
+from tkc.ir.printer import format_extents
 from tkc.ir.walk import all_expressions, fresh_name, nodes
 from tkc.parallel.program import LoopNest, Program
 from tkc.parallel.sharding import Sharding
@@ -55,6 +55,12 @@ def _dict(values: Mapping[str, str]) -> str:
     return "{" + ", ".join(f"{string(key)}: {value}" for key, value in values.items()) + "}"
 
 
+def _of_sizes(value: int | Expr) -> str:
+    if isinstance(value, int):
+        return str(value)
+    return f"lambda sizes: {on_sizes(value, lambda size: f'sizes[{string(size.name)}]').text}"
+
+
 class _Emitter:
     def __init__(self, taken: set[str], kernel: Kernel) -> None:
         self.taken, self.kernel, self.sites = taken, kernel, Sites(kernel)
@@ -79,12 +85,10 @@ class _Emitter:
         fields: dict[str, str | list[str]] = {
             "name": string(kernel.name),
             "doc": string(kernel.doc),
-            "arguments": [self.argument(parameter.array, parameter.default) for parameter in kernel.parameters],
-            "results": [
-                f"tk.Result({string(array.name)}, {string(type_name(array.type))})" for array in kernel.results
-            ],
+            "arguments": [self.argument(parameter) for parameter in kernel.parameters],
+            "results": [self.result(array, dict(kernel.result_types).get(array.name)) for array in kernel.results],
             "bindings": _tuple(
-                _tuple([string(s.name), string(s.parameter), *map(str, (s.axis, s.scale, s.offset))])
+                _tuple([string(s.name), string(s.parameter), str(s.axis), *map(_of_sizes, (s.scale, s.offset))])
                 for s in kernel.sizes
             ),
             "shapes": self.shapes(kernel),
@@ -143,9 +147,21 @@ class _Emitter:
             fields["curvature"] = self.program(f"{name}_jvp2", programs.curvature, doc)
         return fields
 
-    def argument(self, array: Array, default: complex | None) -> str:
-        parts = [string(array.name), string(type_name(array.type)), _tuple(string(format_expr(e)) for e in array.shape)]
-        return f"tk.Argument({', '.join(parts + ([] if default is None else [literal(default).text]))})"
+    @staticmethod
+    def argument(parameter: Parameter) -> str:
+        array = parameter.array
+        parts = [string(array.name), string(type_name(array.type)), _tuple(map(string, format_extents(array)))]
+        parts += [] if parameter.default is None else [literal(parameter.default).text]
+        parts += [f"stored={string(parameter.stored)}"] if parameter.stored else []
+        parts += ["is_data=True"] if parameter.is_data else []
+        return f"tk.Argument({', '.join(parts)})"
+
+    @staticmethod
+    def result(array: Array, stored: str | None) -> str:
+        parts = [string(array.name), string(type_name(array.type))]
+        parts += [f"stored={string(stored)}"] if stored else []
+        parts += ["is_batched=True"] if array.is_batched else []
+        return f"tk.Result({', '.join(parts)})"
 
     @staticmethod
     def needs(programs: Sequence[Program]) -> str:

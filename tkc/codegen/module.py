@@ -18,7 +18,7 @@ from tkc.codegen.stubs import emit_stubs
 from tkc.codegen.templates import TEMPLATES
 from tkc.codegen.wrapping import WIDTH
 from tkc.ir.nodes import Kernel, Parameter
-from tkc.ir.printer import format_expr
+from tkc.ir.printer import format_extents
 from tkc.ir.types import BY_NAME
 from tkc.ir.walk import fresh_name
 from tkc.pipeline import KernelPrograms
@@ -124,8 +124,8 @@ def python_names(kernels: Sequence[Kernel]) -> list[str]:
 def _signature(kernel: Kernel) -> str:
     def declaration(parameter: Parameter) -> str:
         array = parameter.array
-        kind = next(name for name, candidate in BY_NAME.items() if candidate == array.type)
-        extents = f"[{', '.join(map(format_expr, array.shape))}]" if array.shape else ""
+        kind = parameter.stored or next(name for name, candidate in BY_NAME.items() if candidate == array.type)
+        extents = f"[{', '.join(format_extents(array))}]" if array.shape else ""
         return f"{array.name}: {kind}{extents}" + ("" if parameter.default is None else f" = {parameter.default}")
 
     return f"({', '.join(map(declaration, kernel.parameters))}) -> {', '.join(r.name for r in kernel.results)}"

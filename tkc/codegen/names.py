@@ -23,7 +23,7 @@ class LocalNames:
         self.given: dict[Hashable, str] = {}
 
     def fresh(self, stem: str) -> str:
-        stem = stem if stem.isidentifier() else "v"
+        stem = stem if stem.isidentifier() else "examples" if stem == "..." else "v"
         name = fresh_name(f"{stem}_" if stem in _RESERVED else stem, self.taken)
         self.taken.add(name)
         return name

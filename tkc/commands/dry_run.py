@@ -21,7 +21,6 @@ from tkc.runtime.plan.planner import make_plan, traced
 from tkc.runtime.process_state import planning_context
 from tkc.runtime.schedule.launches import Launch, leaf_steps
 from tkc.runtime.schedule.target import Target
-from tkc.runtime.trace.loops import live_part, nests_in
 from tkc.runtime.tuning import CUDA_TUNING
 
 H100 = GpuProperties(multiprocessors=132, capability=(9, 0), shared_bytes=227 * 1024)
@@ -74,11 +73,7 @@ def plans_of(declaration: Declaration, operands: Sequence[Operand], sizes: Mappi
 def traced_nests(request: Request, target: Target) -> list[Nest]:
     """Those that the request's outputs need, before any pass."""
     with planning_context():
-        planner = traced(request, target)
-        wanted = {buffer for slot in planner.wanted if (buffer := planner.output(slot).buffer)}
-        updated = (tensor for tensor in planner.tensors.values() if tensor.export and tensor.updated)
-        wanted |= {tensor.buffer for tensor in updated if tensor.buffer}  # each is copied to its output afterwards
-        return [nest for nest, _ in nests_in(live_part(planner.program, wanted))]
+        return traced(request, target).live_nests()
 
 
 def launches_of(plan: Plan) -> Iterator[Launch]:

@@ -12,7 +12,7 @@ from tkc.codegen.names import type_name
 from tkc.commands.dry_run import Call, assumed_target, calls_of, routine_of, traced_nests
 from tkc.compiler import INSTALLED_RUNTIME, as_module, compile_spec
 from tkc.ir.nodes import Array, For, Index, Kernel, Loop, Reduce, Step
-from tkc.ir.printer import format_expr, format_kernel
+from tkc.ir.printer import format_expr, format_extents, format_kernel
 from tkc.ir.walk import expressions, loops_of, nodes
 from tkc.runtime.call.binding import DTYPE_OF_PINNED, Operand, dense_operand
 from tkc.runtime.cuda.target import CudaTarget
@@ -61,7 +61,7 @@ class _Subject:
         dtypes = DTYPE_OF_PINNED | {"int": "int64", "bool": "bool", "real": self.dtype, "complex": complex_dtype}
         for argument, shape in zip(definition.arguments, definition.shapes(self.sizes).arguments, strict=True):
             if argument.name in self.declaration.operands:
-                dtype = dtypes[argument.type]
+                dtype = dtypes[argument.stored or argument.type]
                 yield dense_operand(dtype, shape, device) if shape else Operand(dtype, weak=True)
 
     def calls(self, target: Target) -> dict[str, Call]:
@@ -152,7 +152,7 @@ def _sizes(kernel: Kernel, given: Mapping[str, int]) -> dict[str, int]:
 
 
 def _declaration(array: Array) -> str:
-    extents = f"[{', '.join(map(format_expr, array.shape))}]" if array.shape else ""
+    extents = f"[{', '.join(format_extents(array))}]" if array.shape else ""
     return f"{array.name}: {type_name(array.type).removeprefix('wide_')}{extents}"
 
 

@@ -250,7 +250,7 @@ def _sinc(y: Expr, x: Expr) -> list[_Partial]:
 
 
 _ROWS: dict[str, Callable[..., Sequence[_Partial]]] = {
-    "cast": lambda y, x: [[]],
+    **dict.fromkeys(("cast", "f16", "bf16"), lambda y, x: [[]]),
     "add": lambda y, a, b: [[], []],
     "sub": lambda y, a, b: [[], [_NEGATE]],
     "subz": lambda y, a, b: [[], [_NEGATE]],

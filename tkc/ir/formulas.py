@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tkc.ir import build
-from tkc.ir.nodes import Apply, Array, Const, Expr, Index, Loop, Number, Read, Reduce, Select, Size
+from tkc.ir.nodes import BATCH, Apply, Array, Const, Expr, Index, Loop, Number, Read, Reduce, Select, Size
 from tkc.ir.primitives import BITWISE, FOLDING_GUARDS, PRIMITIVES
-from tkc.ir.types import BOOL, BY_NAME, INT, Kind, Precision, Type, promote, wider
+from tkc.ir.types import BOOL, BY_NAME, HALVES, INT, Kind, Precision, Type, promote, wider
 
 RESERVED = ("if", "else", "and", "or", "not", "in", "True", "False")
 CHOICE, OR, AND, NOT, COMPARE, BIT_OR, BIT_AND, SHIFT, SUM, PRODUCT, SIGN, POWER, ATOM = range(13)
@@ -20,6 +20,7 @@ _INFIX = {
     **{"eq": ("==", COMPARE), "ne": ("!=", COMPARE)},
     **{"bitor": ("|", BIT_OR), "bitand": ("&", BIT_AND), "shl": ("<<", SHIFT), "shr": (">>", SHIFT)},
 }
+ELLIPSIS = Index(BATCH.name)  # the index over the batch, where it can be written as `...`
 _TYPE_NAMES = {type_: name for name, type_ in BY_NAME.items()}
 
 
@@ -34,6 +35,10 @@ class Piece(NamedTuple):
 
 def type_name(type_: Type) -> str:
     return _TYPE_NAMES.get(type_) or _TYPE_NAMES[Type(type_.kind, Precision.CALL)]
+
+
+def declared_extents(array: Array, spell: Callable[[Expr], str]) -> list[str]:
+    return ["..." if extent is BATCH and not axis else spell(extent) for axis, extent in enumerate(array.shape)]
 
 
 class Formulas:
@@ -57,6 +62,8 @@ class Formulas:
         match node:
             case Const():
                 return self.number(node.value)
+            case Size() if node is BATCH:
+                return Piece(self._call("size", "..."), ATOM, INT)
             case Size() | Index():
                 return Piece(self.name(node), ATOM, INT)
             case Read():
@@ -77,7 +84,9 @@ class Formulas:
     def binder(self, loops: Sequence[Loop], condition: Expr) -> str:
         """`i in a:b, j in c:d if condition`."""
         ranges = ", ".join(
-            f"{self.name(loop.index)} in {self.piece(loop.start).at(SUM)}:{self.piece(loop.stop).at(SUM)}"
+            "..."
+            if loop.index is ELLIPSIS
+            else f"{self.name(loop.index)} in {self.piece(loop.start).at(SUM)}:{self.piece(loop.stop).at(SUM)}"
             for loop in loops
         )
         return ranges if condition is build.TRUE else f"{ranges} if {self.piece(condition).at(OR)}".lstrip()
@@ -85,7 +94,9 @@ class Formulas:
     def element(self, array: Array, subscripts: Sequence[Expr], pads: Sequence[int] = (), fill: str = "") -> str:
         parts = []
         for axis, (subscript, extent) in enumerate(zip(subscripts, array.shape, strict=True)):
-            if axis in pads:
+            if array.is_batched and not axis and subscript is not ELLIPSIS:
+                parts.append(self._call("flat", self.piece(subscript).text))
+            elif axis in pads:
                 parts.append(self._call("pad", self.piece(subscript).text + fill))
             elif isinstance(subscript, Apply) and subscript.op in FOLDING_GUARDS and subscript.args[1] is extent:
                 parts.append(self._call(subscript.op, self.piece(subscript.args[0]).text))
@@ -155,7 +166,7 @@ class Formulas:
         texts = [piece.text for piece in pieces]
         if node.op == "polygamma":
             texts[0] = texts[0].removesuffix(".0")
-        return Piece(self._call(node.op, *texts), ATOM, type_)
+        return Piece(self._call(node.op, *texts), ATOM, HALVES.get(node.op, type_))
 
     def _select(self, node: Select) -> Piece:
         condition = self.piece(node.condition)
@@ -173,7 +184,7 @@ class Formulas:
         tests = set(build.conjuncts(node.condition))
         axes = zip(read.subscripts, read.array.shape, strict=True)
         needed = [set(build.conjuncts(build.within(subscript, 0, extent))) for subscript, extent in axes]
-        pads = [axis for axis, own in enumerate(needed) if own and own <= tests]
+        pads = [axis for axis, own in enumerate(needed) if own and own <= tests and (axis or not read.array.is_batched)]
         others = (subscript for axis, subscript in enumerate(read.subscripts) if axis not in pads)
         # The other subscripts of a padded read must be in bounds without the condition's help.
         if tests != set().union(*(needed[axis] for axis in pads)) or any(

@@ -6,13 +6,15 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from tkc.ir import special_functions
+from tkc.ir import build, special_functions
 from tkc.ir.nodes import (
+    BATCH,
     Apply,
     Array,
     Const,
@@ -31,7 +33,7 @@ from tkc.ir.nodes import (
     Step,
     Update,
 )
-from tkc.ir.types import HIGHEST, LOWEST, Kind, Precision, Type
+from tkc.ir.types import HIGHEST, INTEGER_RANGES, LOWEST, Kind, Precision, Type
 
 DTYPES: dict[Kind, Any] = {Kind.BOOL: np.bool_, Kind.INT: np.int64, Kind.REAL: np.float64, Kind.COMPLEX: np.complex128}
 
@@ -45,6 +47,16 @@ def _reflect(position: Any, extent: Any) -> int:
 
 def _keeping_integers(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: x if isinstance(x, np.integer) else function(x)
+
+
+def _to_half(bits: int, least_exponent: int, largest: float, x: Any) -> Any:
+    last_place = np.ldexp(1.0, max(np.frexp(x)[1], least_exponent) - bits)
+    rounded = np.rint(x / last_place) * last_place
+    return rounded * np.inf if abs(rounded) > largest else rounded
+
+
+def _saturated(low: int, high: int, x: Any) -> int:
+    return low if x != x else int(min(max(x, low), high))
 
 
 _NUMPY_NAMES = """conj abs real imag sign sqrt exp exp2 log log2 log10 sinc sin cos tan asin acos atan sinh cosh tanh
@@ -88,6 +100,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "polygamma": lambda order, x: special.polygamma(int(order), x)[()],
     "cis": lambda x: complex(np.cos(x), np.sin(x)),
     "complex": complex,
+    "f16": partial(_to_half, 11, -13, 65504),
+    "bf16": partial(_to_half, 8, -125, (2 - 2**-7) * 2.0**127),
+    **{name: partial(_saturated, *ends) for name, ends in INTEGER_RANGES.items()},
 }
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "sum": operator.add,
@@ -125,6 +140,7 @@ class _Evaluator:
         self.arrays: dict[str, np.ndarray] = {}
         self.counts = Counter[str]() if counts is None else counts
         self.constants = constants
+        self.batch: tuple[int, ...] = ()
         self.latest: dict[Expr, tuple[list[Any], Any]] = {}  # makes a shared subexpression cost once
         self.reductions: dict[Any, Any] = {}
         self.steps: list[int] = []  # the counters of the loops that are running
@@ -145,6 +161,11 @@ class _Evaluator:
                 return _cast(self.value(node.args[0], scope), node.type, rounds=self.constants is None)
             case Apply(op="stop_gradient") if self.constants is not None:
                 return self.constants.setdefault((node, *point, *self.steps), self.value(node.args[0], scope))
+            case Apply(op="f16" | "bf16") if self.constants is not None:
+                exact = self.value(node.args[0], scope)
+                return exact + self.constants.setdefault(
+                    (node, *point, *self.steps), OPERATIONS[node.op](exact) - exact
+                )
             case Apply():
                 self.counts[node.op] += node.type.is_float
                 return OPERATIONS[node.op](*(self.value(arg, scope) for arg in node.args))
@@ -209,22 +230,44 @@ class _Evaluator:
             data = np.asarray(given)
             if data.size and not np.can_cast(data.dtype, DTYPES[kind], "same_kind"):
                 raise TypeError(f"{kernel.name}: {name} is {kind.name.lower()}, but got {data.dtype}")
-            if data.ndim != len(parameter.array.shape):
-                raise ValueError(f"{kernel.name}: {name} has {len(parameter.array.shape)} axes, but got {data.ndim}")
+            rank = len(parameter.array.shape) - parameter.array.is_batched
+            fits = data.ndim >= rank if parameter.array.is_batched else data.ndim == rank
+            if not fits and (data.ndim or parameter.default is None):
+                raise ValueError(f"{kernel.name}: {name} has {rank} axes, but got {data.ndim}")
             self.arrays[name] = data.astype(DTYPES[kind])
-            if kind is Kind.INT and data.ndim == 0:
+            if kind is Kind.INT and not parameter.array.shape:
                 self.sizes[name] = int(data)
-        for source in kernel.sizes:
-            extent = self.arrays[source.parameter].shape[source.axis]
-            self.sizes.setdefault(source.name, (extent - source.offset) // source.scale)
+        self.flatten_batch([array for array in kernel.arguments if array.is_batched])
+        for source in (source for source in kernel.sizes if source.name not in self.sizes):
+            scale, offset = (int(self.value(build.expr(part), {})) for part in (source.scale, source.offset))
+            self.sizes[source.name] = (
+                (self.arrays[source.parameter].shape[source.axis] - offset) // scale if scale else 0
+            )
         for parameter in kernel.parameters:
             name, expected = parameter.array.name, self.shape(parameter.array)
+            if not self.arrays[name].ndim:
+                self.arrays[name] = np.broadcast_to(self.arrays[name], expected)
             if self.arrays[name].shape != expected:
                 raise ValueError(f"{kernel.name}: {name} has the shape {self.arrays[name].shape}, not {expected}")
         for requirement in kernel.requirements:
             if not self.value(requirement.condition, {}):
                 error = {"ValueError": ValueError, "IndexError": IndexError}[requirement.error]
                 raise error(requirement.message.format(*(self.value(one, {}) for one in requirement.values)))
+
+    def flatten_batch(self, batched: Sequence[Array]) -> None:
+        given = {array.name: len(array.shape) - 1 for array in batched if self.arrays[array.name].ndim}
+        splits = {name: self.arrays[name].ndim - rank for name, rank in given.items()}
+        self.batch = np.broadcast_shapes(*(self.arrays[name].shape[:split] for name, split in splits.items()))
+        self.sizes[BATCH.name] = math.prod(self.batch)
+        for name, split in splits.items():
+            rest = self.arrays[name].shape[split:]
+            self.arrays[name] = np.broadcast_to(self.arrays[name], self.batch + rest).reshape(
+                self.sizes[BATCH.name], *rest
+            )
+
+    def result(self, array: Array) -> np.ndarray:
+        data = self.arrays[array.name]
+        return data.reshape(self.batch + data.shape[1:]) if array.is_batched else data
 
     def run(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -284,7 +327,7 @@ def run_kernel(
     with np.errstate(all="ignore"):
         evaluator.bind(kernel, arguments)
         evaluator.run(kernel.statements)
-    return tuple(evaluator.arrays[result.name] for result in kernel.results)
+    return tuple(map(evaluator.result, kernel.results))
 
 
 def evaluate_size(expression: Expr, sizes: Mapping[str, int]) -> int:

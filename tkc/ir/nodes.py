@@ -55,6 +55,9 @@ class Size(Expr):
     type = INT
 
 
+BATCH = Size("...")  # the number of examples: in the IR, all batch axes are one
+
+
 @dataclass(frozen=True, eq=False)
 class Counter(Size):
     """The variable of a `For`, which lies in `start:stop`. It is a size to one step, but no extent may use it."""
@@ -105,6 +108,10 @@ class Array:
     name: str
     type: Type
     shape: tuple[Expr, ...]
+
+    @property
+    def is_batched(self) -> bool:
+        return self.shape[:1] == (BATCH,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -295,18 +302,23 @@ class Parameter:
     """An argument. A spec's `int` scalar appears in expressions as `Size(name)`, any other as a `Read`."""
 
     array: Array
-    default: Number | None = None
+    default: Number | None = None  # of an array too, for all its entries
+    stored: str = ""  # the narrow type in which it is passed, such as f16
+    is_data: bool = False  # an `int` scalar that appears as a `Read` all the same
 
 
 @dataclass(frozen=True)
 class SizeSource:
-    """Axis `axis` of the argument `parameter` has the extent `scale * name + offset`."""
+    """Axis `axis` of the argument `parameter` has the extent `scale * name + offset`.
+
+    Those two are numbers, or expressions of the `int` arguments and of the sizes whose sources come earlier.
+    """
 
     name: str
     parameter: str
     axis: int
-    scale: int = 1
-    offset: int = 0
+    scale: int | Expr = 1
+    offset: int | Expr = 0
 
 
 @dataclass(frozen=True)
@@ -348,6 +360,7 @@ class Kernel:
     requirements: tuple[Requirement, ...]
     statements: tuple[Step, ...]
     results: tuple[Array, ...]
+    result_types: tuple[tuple[str, str], ...] = ()  # for some results' names, as `runtime.interface.Result.stored`
     # For messages. They are of the kernel as it was checked, and no pass keeps them up to date.
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)  # by the array's name
     sites: tuple[Site, ...] = field(default=(), compare=False)

@@ -40,6 +40,8 @@ _ROWS = {
     "abs abs2 real imag": Primitive(1, _I, _C, result=_R),  # an integer stays one
     "sign": Primitive(1, _I, _C),
     "floor ceil round relu": Primitive(1, _I, _R),
+    "f16 bf16": Primitive(1, _R, _R, cost=4),  # the nearest half, in the operand's own precision
+    "i8 u8 i16 i32": Primitive(1, _I, _R, result=_I, cost=2),  # truncated and saturated
     "stop_gradient": Primitive(1, _B, _C),
     "sqrt rsqrt": Primitive(1, _R, _C, cost=8),
     "exp exp2 expm1 log log2 log10 log1p sigmoid sinc": Primitive(1, _R, _C, cost=16),

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tkc.ir import build, walk
-from tkc.ir.formulas import ATOM, RESERVED, SUM, Formulas, Piece, type_name
+from tkc.ir.formulas import ATOM, ELLIPSIS, RESERVED, SUM, Formulas, Piece, declared_extents, type_name
 from tkc.ir.line_breaks import INDENT, bracket_opened, statement_lines
 from tkc.ir.nodes import (
     Apply,
@@ -21,6 +21,7 @@ from tkc.ir.nodes import (
     For,
     Index,
     Kernel,
+    Loop,
     NamedSize,
     Parameter,
     Read,
@@ -38,7 +39,7 @@ from tkc.ir.nodes import (
 from tkc.ir.overwrites import last_versions
 from tkc.ir.patterns import Patterns
 from tkc.ir.scopes import unclamped
-from tkc.ir.types import BOOL, Precision, Type
+from tkc.ir.types import BOOL, TYPES, Precision, Type
 from tkc.ir.writable import as_writable
 
 _UPDATES = {"sum": "+=", "min": "min=", "max": "max=", "set": "="}
@@ -50,6 +51,11 @@ _STEMS = {"sum": "total", "prod": "product", "min": "least", "max": "peak", "arg
 def format_expr(expr: Expr) -> str:
     """One line, with nothing renamed. A part that occurs twice is printed twice."""
     return Formulas().piece(expr).text
+
+
+def format_extents(array: Array) -> list[str]:
+    """As a declaration has them."""
+    return declared_extents(array, format_expr)
 
 
 def format_kernel(kernel: Kernel, original: Kernel | None = None) -> str:
@@ -118,6 +124,8 @@ class _KernelPrinter:
             self._name(array)
 
     def _name(self, named: Array | Size | Index) -> str:
+        if named.name == ELLIPSIS.name:
+            return named.name
         named = self._last.get(named, named) if isinstance(named, Array) else named
         key = named if isinstance(named, Index | NamedSize) else named.name
         if key not in self._names:
@@ -135,7 +143,7 @@ class _KernelPrinter:
         kernel, formulas = self.kernel, Formulas(self._name)
         parameters = ", ".join(self._parameter(parameter, formulas) for parameter in kernel.parameters)
         self.built_ins |= formulas.built_ins
-        header = f"kernel {kernel.name}({parameters}) -> {', '.join(map(self._name, kernel.results))}:"
+        header = f"kernel {kernel.name}({parameters}) -> {', '.join(map(self._result, kernel.results))}:"
         lines = [*bracket_opened(header, ""), *(INDENT + line if line else "" for line in _docstring(kernel.doc))]
         bounds = [bound for loop in loops_in(kernel.statements) for bound in (loop.start, loop.stop)]
         extents = [extent for array in kernel.arrays for extent in array.shape]
@@ -166,6 +174,7 @@ class _KernelPrinter:
         for carry in loop.carries:
             if self._name(carry.exit) != self._name(carry.entry):
                 indices = tuple(Index(f"i{axis}") for axis in range(len(carry.entry.shape)))
+                indices = (ELLIPSIS, *indices[1:]) if carry.entry.is_batched else indices
                 body.append(
                     f"{INDENT}{formulas.element(carry.entry, indices)} = {formulas.element(carry.exit, indices)}"
                 )
@@ -174,11 +183,16 @@ class _KernelPrinter:
 
     def _parameter(self, parameter: Parameter, formulas: Formulas) -> str:
         default = "" if parameter.default is None else f" = {formulas.number(parameter.default).text}"
-        return self._declaration(parameter.array, formulas) + default
+        return self._declaration(parameter.array, formulas, parameter.stored) + default
 
-    def _declaration(self, array: Array, formulas: Formulas) -> str:
-        extents = ", ".join(formulas.piece(unclamped(extent)).text for extent in array.shape)
-        return f"{self._name(array)}: {type_name(array.type)}" + (f"[{extents}]" if extents else "")
+    def _result(self, array: Array) -> str:
+        stored = dict(self.kernel.result_types).get(array.name, "")
+        liked = {f"like({one.name})": f"like({self._name(one)})" for one in self.kernel.arguments}
+        return self._name(array) + (f": {liked.get(stored, stored)}" if stored in (*TYPES, *liked) else "")
+
+    def _declaration(self, array: Array, formulas: Formulas, stored: str = "") -> str:
+        extents = ", ".join(declared_extents(array, lambda extent: formulas.piece(unclamped(extent)).text))
+        return f"{self._name(array)}: {stored or type_name(array.type)}" + (f"[{extents}]" if extents else "")
 
     def _statement(self, statement: Statement) -> list[str]:
         defs: list[str] = []
@@ -231,7 +245,8 @@ class _KernelPrinter:
             is_zero = value.text in ("0", "0.0", "False", "complex(0.0, 0.0)")
             is_zero &= self._last.get(array, array) not in self._assigned  # or else to read it first would be an error
             return bracket_opened(declaration + ("" if is_zero else f" = {value.text}"), INDENT), []
-        clauses = f"where {plain.binder(walk.loops_of(statement), build.TRUE)}" if statement.indices else ""
+        ranges = plain.binder(_ranges(statement), build.TRUE)
+        clauses = f"where {ranges}" if ranges else ""
         if isinstance(statement, Scan):
             order = (("-" if backwards else "") + self._name(index) for index, backwards in statement.order)
             clauses += " scan " + ", ".join(order)
@@ -246,8 +261,12 @@ class _KernelPrinter:
         if symbol == "+=" and isinstance(value, Apply) and value.op == "neg":
             value, symbol = value.args[0], "-="
         left, text = f"{formulas.element(array, statement.subscripts)} {symbol}", formulas.piece(value).text
-        binder = formulas.binder(statement.loops, statement.condition)
+        binder = formulas.binder(_ranges(statement), statement.condition)
         return statement_lines(left, text, f"where {binder}" if binder else "")
+
+
+def _ranges(statement: Statement) -> list[Loop]:
+    return [loop for loop in walk.loops_of(statement) if loop.index is not ELLIPSIS]
 
 
 def _docstring(doc: str) -> Iterator[str]:

@@ -13,17 +13,63 @@ from dataclasses import replace
 
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
+from tkc.ir.batch import is_batch_loop
 from tkc.ir.footprints import in_order, stride_along
-from tkc.ir.nodes import Array, Define, Expr, For, Kernel, Loop, Read, Step, Update, leaves
+from tkc.ir.formulas import ELLIPSIS
+from tkc.ir.nodes import Array, Define, Expr, For, Kernel, Loop, Read, Reduce, Statement, Step, Update, leaves
 from tkc.ir.overwrites import Overwriter, last_versions
 from tkc.ir.scopes import Names, unshadowed
-from tkc.ir.walk import map_expressions, rewrite, substitute
+from tkc.ir.walk import (
+    expressions,
+    map_expressions,
+    map_statements,
+    nodes,
+    reachable,
+    replaced,
+    rewrite,
+    substitute,
+    with_children,
+)
 
 
 def as_writable(kernel: Kernel) -> Kernel:
     names = Names(kernel)
     steps = list(Overwriter(names, trusts_proofs=False).block(kernel.statements, kernel.results))
-    return replace(kernel, statements=tuple(_spelled(steps, names, last_versions(steps))))
+    return replace(kernel, statements=map_statements(_spelled(steps, names, last_versions(steps)), _with_ellipsis))
+
+
+def _with_ellipsis(statement: Statement) -> Statement:
+    """One index over the batch at a time is written `...`. Any other is a plain one, with `flat` in subscripts."""
+    if not isinstance(statement, Update):
+        if not statement.array.is_batched or statement.indices[0] in dict(getattr(statement, "order", ())):
+            return replace(statement, value=_reduced_over_ellipsis(statement.value))
+        value = substitute(statement.value, {statement.indices[0]: ELLIPSIS})
+        return replace(statement, indices=(ELLIPSIS, *statement.indices[1:]), value=value)
+    reads = (node for node in nodes(*expressions(statement)) if isinstance(node, Read))
+    indices = [loop.index for loop in statement.loops if is_batch_loop(loop)]
+    accesses: list[Update | Read] = [statement, *reads]
+    written = (one.subscripts[0] for one in accesses if one.array.is_batched)
+    if not (index := next((index for one in written for index in indices if one is index), None)):
+        return map_expressions(statement, _reduced_over_ellipsis)
+    loops = tuple(replace(loop, index=ELLIPSIS) if loop.index is index else loop for loop in statement.loops)
+    return map_expressions(replace(statement, loops=loops), lambda root: substitute(root, {index: ELLIPSIS}))
+
+
+def _reduced_over_ellipsis(root: Expr) -> Expr:
+    def is_over_batch(node: Expr) -> bool:
+        return isinstance(node, Reduce) and any(map(is_batch_loop, node.loops))
+
+    def renamed(node: Expr) -> Expr:
+        assert isinstance(node, Reduce)
+        index = next(loop.index for loop in node.loops if is_batch_loop(loop))
+        loops = tuple(replace(loop, index=ELLIPSIS) if loop.index is index else loop for loop in node.loops)
+        return with_children(replace(node, loops=loops), [substitute(one, {index: ELLIPSIS}) for one in node.children])
+
+    outermost = list(
+        filter(is_over_batch, reachable([root], lambda node: () if is_over_batch(node) else node.children))
+    )
+    inner = {node for outer in outermost for node in nodes(*outer.children)}
+    return replaced(root, {node: renamed(node) for node in outermost if node not in inner}) if outermost else root
 
 
 def _spelled(steps: Sequence[Step], names: Names, last: dict[Array, Array]) -> Iterator[Step]:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from tkc.ir import build
 from tkc.ir.nodes import (
+    BATCH,
     Apply,
     Array,
     Const,
@@ -73,7 +74,11 @@ class Sharding:
 
 
 def find_shardings(kernel: Kernel) -> list[Sharding]:
-    if kernel.states:  # a call with a loop is not split
+    saturates = any(
+        result.type == INT and dict(kernel.result_types).get(result.name, "").startswith("like(")
+        for result in kernel.results
+    )
+    if kernel.states or saturates:  # a call with a loop is not split, and only the runtime knows where `like` saturates
         return []
     found = (_plain_sharding(kernel, size) or _staged_sharding(kernel, size) for size in _free_sizes(kernel))
     return [sharding for sharding in found if sharding]
@@ -245,13 +250,16 @@ def _staged_sharding(kernel: Kernel, size: Size) -> Sharding | None:
         if isinstance(state.value, Reduce) and state.value.op == "logsumexp"
     }
     results = tuple(state.array for state in states)
-    over = _stage(f"{kernel.name}_over_{size.name}", arguments, [*leaves(kernel.statements), *states], results)
+    label, own = "batch" if size is BATCH else size.name, {one.array: one for one in kernel.parameters}
+    over = _stage(f"{kernel.name}_over_{label}", arguments, [*leaves(kernel.statements), *states], results, own)
     before = _in_parts(over, parts)
     given = [*arguments, *before.kernel.results]
     if parts:
         whole = replace(kernel, parameters=tuple(map(Parameter, [*given, *parts])), statements=tuple(rest))
         rest = leaves(split_logsumexps(whole, parts).statements)
-    later = _stage(f"{kernel.name}_after_{size.name}", given, rest, kernel.results)
+    later = _stage(f"{kernel.name}_after_{label}", given, rest, kernel.results, own)
+    if any(array.name == BATCH.name for array in (*over.arguments, *later.arguments)):  # no array tells its shape
+        return None
     after = Stage(later, [sharding for other in _free_sizes(later) if (sharding := _plain_sharding(later, other))])
     used = {*over.arguments, *later.arguments}
     if any(array.type.is_float and array not in used for array in arguments):  # no stage would give its gradient
@@ -286,7 +294,13 @@ def _fits_in(state: Array, array: Array) -> bool:
     return all(state.shape.count(extent) <= array.shape.count(extent) for extent in state.shape)
 
 
-def _stage(name: str, arguments: list[Array], statements: list[Statement], results: tuple[Array, ...]) -> Kernel:
+def _stage(
+    name: str,
+    arguments: list[Array],
+    statements: list[Statement],
+    results: tuple[Array, ...],
+    own: Mapping[Array, Parameter],
+) -> Kernel:
     """A kernel of what `results` need. The sizes that none of its axes gives become `int` arguments."""
     kernel = without_dead_statements(Kernel(name, "", (), (), (), tuple(statements), results))
     read = {array for statement in kernel.statements for array in inputs_of(statement)}
@@ -295,12 +309,13 @@ def _stage(name: str, arguments: list[Array], statements: list[Statement], resul
         extent: SizeSource(extent.name, array.name, axis)
         for array in reversed(arguments)
         for axis, extent in enumerate(array.shape)
-        if isinstance(extent, Size)
+        if isinstance(extent, Size) and (array not in own or own[array].default is None)
     }
     values = [extent for array in arguments for extent in array.shape]
     values += (value for one in leaves(kernel.statements) for value in (*one.array.shape, *expressions(one)))
     arguments += [Array(size.name, INT, ()) for size in _sizes_in(values) if size not in sources]
-    return replace(kernel, parameters=tuple(map(Parameter, arguments)), sizes=tuple(sources.values()))
+    parameters = tuple(own.get(array) or Parameter(array) for array in arguments)
+    return replace(kernel, parameters=parameters, sizes=tuple(sources.values()))
 
 
 def has_terms(kernel: Kernel, shardings: Iterable[Sharding]) -> Kernel | None:

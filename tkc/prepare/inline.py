@@ -32,9 +32,10 @@ from tkc.ir.nodes import (
 from tkc.ir.primitives import COMPARISONS
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.storage import is_storable
+from tkc.ir.types import NARROW
 from tkc.ir.walk import arrays_in, expressions, map_expressions, nodes, reachable, rewrite, substitute
 
-_DISCONTINUOUS = (*COMPARISONS, "floor", "ceil", "round", "sign", "floordiv", "mod")
+_DISCONTINUOUS = (*COMPARISONS, "floor", "ceil", "round", "sign", "floordiv", "mod", *NARROW)
 
 
 def inline_large(kernel: Kernel) -> Kernel:

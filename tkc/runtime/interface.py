@@ -1,7 +1,8 @@
 """What the compiler tells the runtime about a kernel, and what a call asks of the planner.
 
 Types are named as in a spec: bool, int, real, complex, f32, f64, c64, c128. `wide_real` is `real`,
-but never half. dtypes are named as in NumPy, with bfloat16.
+but never half. dtypes are named as in NumPy, with bfloat16. In shapes and in programs, `...` is one leading axis, whose
+size has that name.
 """
 
 from __future__ import annotations
@@ -13,17 +14,33 @@ from typing import Any, NamedTuple
 Sizes = dict[str, int]
 Shape = tuple[int, ...]
 
+DTYPE_OF_PINNED = {
+    **{
+        "f16": "float16",
+        "bf16": "bfloat16",
+        "f32": "float32",
+        "f64": "float64",
+        "c64": "complex64",
+        "c128": "complex128",
+    },
+    **{"i8": "int8", "u8": "uint8", "i16": "int16", "i32": "int32", "i64": "int64"},
+}
+
 
 class Argument(NamedTuple):
     name: str
     type: str
     extents: tuple[str, ...]  # as written, for messages; a scalar has none
-    default: bool | int | float | complex | None = None
+    default: bool | int | float | complex | None = None  # of an array too, for all its entries
+    stored: str = ""  # the narrow type, such as f16 or i8, in which it must be passed
+    is_data: bool = False  # an `int` scalar that is an input of the programs, and no size
 
 
 class Result(NamedTuple):
     name: str
     type: str
+    stored: str = ""  # the type to return: a name, like(x), or real|f16 for the wider of those two
+    is_batched: bool = False
 
 
 class Shapes(NamedTuple):
@@ -67,7 +84,8 @@ class Definition:
     doc: str
     arguments: tuple[Argument, ...]
     results: tuple[Result, ...]
-    bindings: tuple[tuple[str, str, int, int, int], ...]  # size, argument, axis, a, b: the extent is a * size + b
+    # size, argument, axis, a, b: the extent is a * size + b. Each is a number, or a function of the earlier sizes.
+    bindings: tuple[tuple[str, str, int, Any, Any], ...]
     shapes: Callable[[Sizes], Shapes]
     require: Callable[[Sizes], None]  # raises what the sizes alone show to be wrong
     forward: Program  # arguments -> results, saved:
@@ -94,6 +112,7 @@ class Layout(NamedTuple):
     aligned: bool = False  # the first element lies on 16 bytes
     by_value: bool = False  # a Python number stands for every element, in place of an address
     conjugated: bool = False  # memory holds the conjugates
+    is_split: bool = False  # in place of `...` it has all of `Request.batch_axes`
 
 
 class Request(NamedTuple):
@@ -111,6 +130,8 @@ class Request(NamedTuple):
     half_dtype: str = ""  # to which the factors of a sum of products may be rounded
     sites: tuple[tuple[str, str], ...] = ()  # these two as in `Definition`, for messages
     origins: tuple[tuple[str, tuple[str, str]], ...] = ()
+    batch_axes: Shape = ()  # the extents that `...` is split into, if the inputs cannot be read as one axis
+    summed: tuple[tuple[str, tuple[bool, ...]], ...] = ()  # gradients, and the axes that they lack, with `...` split
 
 
 class FiredPass(NamedTuple):

@@ -9,7 +9,7 @@ from tkc.ir import build, walk
 from tkc.ir.footprints import covers
 from tkc.ir.nodes import Array, Define, Expr, Index, Loop, Read, Reduce, Scan, Update
 from tkc.ir.scopes import is_rectangular
-from tkc.syntax import indices, operations, tree
+from tkc.syntax import batch, indices, operations, tree
 from tkc.syntax.body import Body
 from tkc.syntax.bounds import Context, Finisher
 from tkc.syntax.expressions import Drafter, UnknownName, check_reducible
@@ -35,6 +35,8 @@ def assign(statement: tree.Assignment, body: Body) -> None:
         raise Problem(
             message, others[0].span, f"declare it first{', before the loop' * bool(body.loops)}: `{name.text}: real[N]`"
         )
+    if misplaced := next(filter(batch.is_ellipsis, own[1:]), None):
+        raise batch.not_leading(misplaced.span)
     left, scope = indices.bind_all(own, drafter, body.scope)
     root = _right_side(statement, left, drafter, scope, body)
     finisher = body.finisher(root, statement.span, [], left)
@@ -68,7 +70,7 @@ def _assign_again(statement: tree.Assignment, body: Body) -> None:
     inside, condition, value = _finished(root, finisher)
     subscripts, pads, checked = finisher.subscripts(target, inside.given(condition))
     array = Array(body.version_name(name.text), type_, previous.shape)
-    condition, value = build.all_of([condition, *pads]), build.cast(value, type_)
+    condition, value = build.all_of([condition, *pads]), body.as_held(name.text, value, type_)
     update = Update(array, body.as_type(previous, type_), "set", inside.loops, subscripts, value, condition, checked)
     body.coverage.add(name.text, update)
     final, is_first = tuple(inside.indices[index] for index in left), name.text not in body.written

@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 from tkc.diagnostics import Problem, Report, Span
 from tkc.ir import build
 from tkc.ir.affine import is_static
-from tkc.ir.nodes import Array, Define, Expr, For, Index, Reduce, Statement, Step
-from tkc.ir.types import BOOL, Precision, Type, promote
+from tkc.ir.nodes import BATCH, Array, Const, Define, Expr, For, Index, Read, Reduce, Select, Statement, Step
+from tkc.ir.types import BOOL, INT, INTEGER_RANGES, NARROW, Precision, Type, promote
 from tkc.ir.walk import uses_counter
-from tkc.syntax import limits, operations, tree
+from tkc.syntax import batch, limits, operations, tree
 from tkc.syntax.bounds import Finisher
 from tkc.syntax.coverage import Coverage
 from tkc.syntax.draft import Access
@@ -34,12 +34,14 @@ class Body:
         self.widened: dict[tuple[tree.For, str], Type] = {}  # what an earlier check of a loop found that it carries
         self.coverage = Coverage(self.sizes)
         self.fills: dict[str, Expr] = {}  # of the declared arrays
+        self.narrow: dict[str, str] = {}  # the narrow types, such as f16, with which arrays were declared
+        self.stored: dict[Array, str] = {}  # those that their versions are known to fit, or `like(x)`
         self.written: dict[str, Span] = {}  # where each array was first defined or updated
         self.writes_left: Counter[str] = Counter()
         self.versions: Counter[str] = Counter()
 
     def drafter(self) -> Drafter:
-        return Drafter(self.budget, self.precision)
+        return Drafter(self.budget, self.precision, BATCH in self.sizes.known)
 
     def finisher(
         self, root: Reduce, span: Span, targets: Sequence[Access] = (), from_zero: Collection[Index] = ()
@@ -56,9 +58,14 @@ class Body:
     def written_shape(self, declaration: tree.Declaration) -> list[Expr]:
         if len(declaration.extents) > limits.AXES:
             raise Problem(f"an array has at most {limits.AXES} axes", declaration.span, "merge some of them")
-        shape = []
+        shape: list[Expr] = []
         advice = "an extent is integer arithmetic on literals, sizes and `int` arguments, such as `(N + 1) // 2`"
         for extent in declaration.extents:
+            if batch.is_ellipsis(extent):
+                if shape or BATCH not in self.sizes.known:
+                    raise (batch.not_leading if shape else batch.no_batch)(extent.span)
+                shape.append(BATCH)
+                continue
             for name in (node for node in extent.walk() if isinstance(node, tree.Name)):
                 if name.text in self.names.roles and name.text not in {**self.names.integers, **self.names.functions}:
                     raise Problem(f"`{name.text}` is not a size", name.span, advice)
@@ -73,7 +80,28 @@ class Body:
     def declared_array(self, declaration: tree.Declaration, name: str, shape: Sequence[Expr]) -> Array:
         type_ = operations.named_type(declaration.type.text, declaration.type.span, self.precision)
         extents = (self.sizes.extent(value, node.span) for value, node in zip(shape, declaration.extents, strict=True))
-        return Array(name, type_, tuple(extents))
+        array = Array(name, type_, tuple(extents))
+        if declaration.type.text in NARROW:
+            self.narrow[declaration.name.text] = self.stored[array] = declaration.type.text
+        return array
+
+    def stored_as(self, array: Array) -> str:
+        versions = (stored for name, stored in self.narrow.items() if self.names.arrays.get(name) == array)
+        return self.stored.get(array) or next(versions, "")
+
+    def narrow_integer(self, value: Expr) -> str:
+        """The narrow type of an integer that was just converted or read. Arithmetic gives 64 bits."""
+        if isinstance(value, Select) and value.type == INT:
+            found = {self.narrow_integer(one) for one in (value.then, value.otherwise) if one is not build.ZERO}
+            return found.pop() if len(found) == 1 else ""
+        name = self.stored_as(value.array) if isinstance(value, Read) else getattr(value, "op", "")
+        return name if name in INTEGER_RANGES else ""
+
+    def as_held(self, name: str, value: Expr, type_: Type) -> Expr:
+        """The value as the array takes it: one that was declared narrow rounds or saturates."""
+        stored = self.narrow.get(name)
+        is_exact = isinstance(value, Const) and value.value in (0, 1) or stored == self.narrow_integer(value)
+        return operations.narrowed(value, stored) if stored and not is_exact else build.cast(value, type_)
 
     def check_writable(self, name: tree.Name) -> None:
         role, _ = self.names.roles[name.text]
@@ -103,15 +131,17 @@ class Body:
         self.statements.append(statement)
         self.names.arrays[name.text] = statement.array
         self.written.setdefault(name.text, name.span)
+        if isinstance(statement, Define) and name.text not in self.fills:
+            self.stored[statement.array] = self.narrow_integer(statement.value)
 
     def indices_for(self, shape: Sequence[Expr]) -> tuple[Index, ...]:
         """Indices for a statement that the text does not have."""
         names = (f"i{number}" for number in range(len(shape)))
         return tuple(Index(self.names.fresh(name) if name in self.names.roles else name) for name in names)
 
-    def temporary(self, stem: str, shape: tuple[Expr, ...], value: Expr) -> Array:
+    def temporary(self, stem: str, shape: tuple[Expr, ...], value: Expr, indices: tuple[Index, ...] = ()) -> Array:
         array = Array(self.names.fresh(stem), value.type, shape)
-        self.statements.append(Define(array, self.indices_for(shape), value))
+        self.statements.append(Define(array, indices or self.indices_for(shape), value))
         return array
 
     def copy(self, source: Array, name: str, type_: Type, shape: tuple[Expr, ...] | None = None) -> Define:

@@ -10,7 +10,7 @@ from itertools import groupby
 from tkc.diagnostics import Problem, Report, Span
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, is_static
-from tkc.ir.nodes import Array, Const, Expr, For, Index, Loop, Reduce, Select, Site, Size, bounds_of
+from tkc.ir.nodes import BATCH, Array, Const, Expr, For, Index, Loop, Reduce, Select, Site, Size, bounds_of
 from tkc.ir.overflow import Magnitudes, Risk
 from tkc.syntax import limits
 from tkc.syntax.draft import Access, DraftIndex
@@ -85,6 +85,7 @@ class Finisher:
             assert isinstance(draft.index, DraftIndex)
             limits.check_indices(len(context.loops) + 1, draft.index.span)
             name, enclosing = draft.index.written, {loop.index.name for loop in context.loops}
+            name = "batch" if name == BATCH.name else name
             if name in enclosing or name in self.names.roles:  # it comes from a def
                 name = self.names.fresh(name)
             if found := self.inferred.get(draft.index):

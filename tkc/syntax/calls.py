@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
 from tkc.diagnostics import Note, Problem, Span, counted, did_you_mean
 from tkc.ir import build, walk
-from tkc.ir.affine import is_static
+from tkc.ir.affine import exact_quotient, is_static
 from tkc.ir.counters import longest
 from tkc.ir.nodes import (
     Array,
     Carry,
+    Const,
     Counter,
     Expr,
     For,
     Index,
     Kernel,
     Loop,
+    Parameter,
     Read,
     Reduce,
     Scan,
@@ -30,10 +32,12 @@ from tkc.ir.nodes import (
     loops_in,
 )
 from tkc.ir.overflow import Magnitudes, Risk
-from tkc.ir.types import INT, Precision, wider
+from tkc.ir.types import BOOL, HALVES, HIGHEST, INT, INTEGER_RANGES, LOWEST, Precision, wider
 from tkc.syntax import limits, operations, tree
+from tkc.syntax.batch_calls import with_callers_batch
 from tkc.syntax.body import Body
 from tkc.syntax.sizes import Extent, shown
+from tkc.syntax.storage import with_results_as_returned
 
 _Given = dict[str, tuple[Array | Expr, Span]]
 _LONGEST_STEM = 60  # each level of calls adds a prefix
@@ -53,9 +57,12 @@ def inline_call(
         if any(target.text == other.text for other in targets[:place]):
             raise Problem(f"`{target.text}` takes two results", target.span, "give each result a name of its own")
     given = _arguments(call, written, body)
-    callee = checked(call.name, _precision(given, written, body))
+    callee = checked(call.name, precision := _precision(given, written, body))
+    callee, batch_sizes = with_callers_batch(callee, given)
+    passed = {name: value for name, (value, _) in given.items() if isinstance(value, Array)}
+    callee, result_types = with_results_as_returned(callee, precision, passed, body)
     limits.check_loops(len(body.loops) + _depth(callee.statements), call.span)
-    inliner = _Inliner(callee, call.span, body)
+    inliner = _Inliner(callee, call.span, body, batch_sizes)
     inliner.pass_arguments(given)
     inliner.require_as_callee()
     for target, result in zip(targets, callee.results, strict=True):
@@ -64,6 +71,7 @@ def inline_call(
     body.statements += map(inliner.step, callee.statements)
     inliner.pass_origins()
     for target, result in zip(targets, callee.results, strict=True):
+        body.stored[inliner.arrays[result]] = result_types.get(result.name, "")
         _receive(target, inliner.arrays[result], call, body)
 
 
@@ -88,7 +96,8 @@ def _arguments(call: tree.Call, callee: tree.Kernel, body: Body) -> _Given:
             )
         if name in given:
             raise Problem(f"the argument `{name}` is given twice", span, usage, note)
-        if not parameters[name].extents:
+        array = body.names.arrays.get(node.text) if isinstance(node, tree.Name) else None
+        if not parameters[name].extents or (parameters[name].value and not (array and array.shape)):
             given[name] = body.scalar(node), span
         elif isinstance(node, tree.Name):
             given[name] = body.drafter().array(node, body.scope), span
@@ -114,7 +123,9 @@ def _receive(target: tree.Name, result: Array, call: tree.Call, body: Body) -> N
     if existing := body.names.arrays.get(target.text):
         type_ = body.holding(target.text, result.type, call.span)
         _check_shape(result, "the result", call.span, existing.shape, f"`{target.text}`", target.span, body)
-        body.emit(target, body.copy(result, body.version_name(target.text), type_, existing.shape))
+        copy = body.copy(result, body.version_name(target.text), type_, existing.shape)
+        value = body.as_held(target.text, build.read(result, copy.indices), type_)
+        body.emit(target, replace(copy, value=value) if target.text in body.narrow else copy)
     else:
         body.names.arrays[target.text], body.written[target.text] = result, target.span
     body.coverage.whole.add(target.text)
@@ -134,17 +145,17 @@ def _check_shape(
 class _Inliner:
     """Translates the callee's IR into the caller's names."""
 
-    def __init__(self, callee: Kernel, span: Span, body: Body) -> None:
+    def __init__(self, callee: Kernel, span: Span, body: Body, sizes: Mapping[Expr, Expr]) -> None:
         self.callee, self.span, self.body = callee, span, body
         self.arrays: dict[Array, Array] = {}
         self.result_names: dict[Array, str] = {}
-        self._done: dict[Expr, Expr] = {}
+        self._done = dict(sizes)
         for statement in leaves(callee.statements):
             body.names.taken |= walk.index_names(*walk.expressions(statement))
             body.names.taken |= {loop.index.name for loop in walk.loops_of(statement)}
 
     def pass_arguments(self, given: _Given) -> None:
-        body, passed = self.body, []
+        body, passed, fills = self.body, [], {}
         for parameter in self.callee.parameters:
             formal = parameter.array
             value, span = given.get(formal.name) or (build.const(parameter.default or 0), self.span)
@@ -153,27 +164,51 @@ class _Inliner:
                 if len(value.shape) != len(formal.shape):
                     _check_shape(value, "this array", span, formal.shape, f"the argument `{formal.name}`", span, body)
                 passed.append((formal, value, span))
+                whole = build.read(value, indices := body.indices_for(value.shape))
+                if (narrowed := self._as_passed(parameter, whole, span)) is not whole and parameter.stored:
+                    value = body.temporary(f"{value.name}_cast", value.shape, narrowed, indices)
                 self.arrays[formal] = body.as_type(value, formal.type)
+            elif formal.shape:
+                fills[formal] = self._as_passed(parameter, value, span)
             else:
-                self._pass_scalar(formal, build.cast(value, formal.type), span)
+                self._pass_scalar(formal, self._as_passed(parameter, value, span), span)
         origins = {}
         for source in self.callee.sizes:
             value, origins[source.name] = given[source.parameter]
             assert isinstance(value, Array)
-            size = build.apply("floordiv", build.sub(value.shape[source.axis], source.offset), source.scale)
+            scale, offset = (self.expression(build.expr(part)) for part in (source.scale, source.offset))
+            rest = build.sub(value.shape[source.axis], offset)
+            size = exact_quotient(rest, scale) or build.apply("floordiv", rest, scale)
             self._done[Size(source.name)] = body.sizes.tidy(size)
+        for formal, fill in fills.items():
+            stem = f"{self.callee.name}_{formal.name}"
+            fill = build.read(body.temporary(f"{stem}_fill", (), fill)) if walk.holds_reducer(fill) else fill
+            self.arrays[formal] = body.temporary(stem, self._shape(formal), fill)
         for formal, value, span in passed:
             sizes = (node.name for node in walk.nodes(*formal.shape) if isinstance(node, Size))
             origin = next((origins[name] for name in sizes if name in origins), self.span)
             label = f"the argument `{formal.name}` of `{self.callee.name}`"
             _check_shape(value, f"`{value.name}`", span, self._shape(formal), label, origin, body)
 
+    def _as_passed(self, parameter: Parameter, value: Expr, span: Span) -> Expr:
+        """A real is rounded to a half, but an integer must be sure to fit."""
+        stored, name = parameter.stored, parameter.array.name
+        if stored in HALVES and not (isinstance(value, Read) and self.body.stored_as(value.array) == stored):
+            return operations.narrowed(value, stored)
+        if stored in INTEGER_RANGES and value.type != BOOL:
+            known = INTEGER_RANGES.get(self.body.narrow_integer(value), (LOWEST, HIGHEST))
+            low, high = (value.value.real,) * 2 if isinstance(value, Const) else known
+            if low < INTEGER_RANGES[stored][0] or high > INTEGER_RANGES[stored][1]:
+                message = f"the argument `{name}` is `{stored}`, which may not hold this integer"
+                raise Problem(message, span, f"convert it first, with `{stored}(...)`")
+        return build.cast(value, parameter.array.type)
+
     def _pass_scalar(self, formal: Array, value: Expr, span: Span) -> None:
         is_plain = value.type == INT and is_static(value)
         if value.children and not is_plain:
             value = build.read(self.body.temporary(f"{self.callee.name}_{formal.name}", (), value))
+        self._done[build.read(formal)] = value
         if formal.type != INT:
-            self._done[build.read(formal)] = value
             return
         extents = [extent for array in self.callee.arrays for extent in array.shape]
         tests = [part for one in self.callee.requirements for part in (one.condition, *one.values)]

@@ -21,6 +21,7 @@ from tkc.syntax.loops import check_loop, written_in
 from tkc.syntax.names import FileNames, KernelNames, Scope
 from tkc.syntax.operations import FUNCTIONS
 from tkc.syntax.signature import check_signature
+from tkc.syntax.storage import with_halves_computed_in_single, with_result_types
 
 
 def check_file(items: Sequence[tree.Node], report: Report) -> tuple[Kernel, ...]:
@@ -50,7 +51,7 @@ class _FileChecker:
             with self._recovering(self.file.faulty, name):
                 _try_out(function, drafter, Scope(self.file, KernelNames()))
         kernels = [self._kernel(written, Precision.CALL) for written in self.file.kernels.values()]
-        return tuple(kernel for kernel in kernels if kernel)
+        return tuple(with_halves_computed_in_single(kernel) for kernel in kernels if kernel)
 
     @contextmanager
     def _recovering(self, faulty: set[str], *names: str) -> Iterator[None]:
@@ -127,7 +128,9 @@ class _FileChecker:
         requirements, steps = body.sizes.requirements, tuple(body.statements)
         kernel = Kernel(written.name.text, doc, parameters, sources, requirements, steps, tuple(results.values()))
         kernel = replace(kernel, origins=body.origins.arrays, sites=tuple(body.origins.sites))
-        return store_totals(walk.without_dead_statements(kernel))
+        with recovering():
+            return store_totals(walk.without_dead_statements(with_result_types(kernel, written, body)))
+        return None
 
     def _check_block(self, lines: Sequence[tree.Node], body: Body) -> None:
         names = body.names

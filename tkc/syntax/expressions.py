@@ -8,9 +8,9 @@ from itertools import chain, count
 
 from tkc.diagnostics import AlreadyReported, Note, Problem, Span, counted, did_you_mean
 from tkc.ir import build, walk
-from tkc.ir.nodes import Array, Const, Counter, Expr, Loop
+from tkc.ir.nodes import BATCH, Array, Const, Counter, Expr, Loop
 from tkc.ir.types import HIGHEST, LOWEST, Kind, Precision, Type, promote
-from tkc.syntax import bits, limits, operations, tree
+from tkc.syntax import batch, bits, limits, operations, tree
 from tkc.syntax.draft import ANY_INTEGER, GUARDS, UNKNOWN, Access, Axis, DraftIndex, choice
 from tkc.syntax.names import KernelNames, Scope
 from tkc.syntax.operations import CONSTANTS, FUNCTIONS, OPERATORS, REDUCERS, integer, operation, truth
@@ -29,9 +29,9 @@ class UnknownName(Problem):
 class Drafter:
     """Serves one statement, during which no name changes its meaning."""
 
-    def __init__(self, budget: limits.Budget, precision: Precision) -> None:
-        self.budget, self.precision = budget, precision
-        self._expanded: dict[tuple[tree.Function, tuple[Expr, ...]], Expr] = {}
+    def __init__(self, budget: limits.Budget, precision: Precision, has_batch: bool = True) -> None:
+        self.budget, self.precision, self.has_batch = budget, precision, has_batch
+        self._expanded: dict[tuple[tree.Function, tuple[Expr, ...], Expr | None], Expr] = {}
         self._expanding: set[tree.Function] = set()
         self._heights: dict[Expr, int] = {}
         self._serials = count()
@@ -113,6 +113,11 @@ class Drafter:
         text = name.text
         if text in scope.values:
             return scope.values[text]
+        if batch.is_ellipsis(name):
+            if not self.has_batch:
+                raise batch.no_batch(name.span)
+            advice = "put it on the left, `y[..., i] = `, or reduce over it: `sum[...](x[..., i])`"
+            raise Problem("`...` is bound neither by the left side nor by a reducer", name.span, advice)
         if text in scope.kernel.integers:
             return scope.kernel.integers[text]
         if text in scope.kernel.roles and text not in scope.kernel.functions:
@@ -163,16 +168,49 @@ class Drafter:
 
     def access(self, node: tree.Subscripted, array: Array, scope: Scope) -> Access:
         name, rank = node.name.text, len(array.shape)
+        self._check_batch_axes(node, array, scope)
         if len(node.subscripts) != rank:
             example = f"{name}[{', '.join('ijklmn'[:rank])}{', ...' if rank > 6 else ''}]" if rank else name
             message = f"`{name}` has {counted(rank, 'axis', 'axes')}, but {counted(len(node.subscripts), 'subscript')}"
+            if array.is_batched:
+                example = f"{name}[{', '.join(['...', *'ijklmn'[: rank - 1]])}]"
+                message = f"after `...`, `{name}` has {counted(rank - 1, 'axis', 'axes')}, but "
+                message += counted(len(node.subscripts) - 1, "subscript")
             note = Note(f"`{name}` gets its shape here", scope.kernel.roles[name][1])
             raise Problem(message, node.span, f"write `{example}`: an expression works on one element", [note])
         inside = replace(scope, in_subscript=True)
-        parts = [self._subscript(subscript, inside) for subscript in node.subscripts]
+        written = list(node.subscripts)
+        if array.is_batched:
+            written[0] = self._flat_position(written[0], scope) or written[0]
+        parts = [self._subscript(subscript, inside) for subscript in written]
         subscripts, axes = tuple(value for value, _ in parts), tuple(axis for _, axis in parts)
         widened = promote(array.type, *(axis.fill.type for axis in axes if axis.guard == "pad"))
         return Access(array, subscripts, False, axes, name, node.span, operations.stored(widened, self.precision))
+
+    def _is_batch_index(self, node: Node, scope: Scope) -> bool:
+        """It may be a def's parameter."""
+        return batch.is_ellipsis(node) or (isinstance(node, Name) and batch.is_batch_index(scope.values.get(node.text)))
+
+    def _flat_position(self, node: Node, scope: Scope) -> Node | None:
+        is_call = isinstance(node, tree.Call) and node.name.text == "flat" and self._is_builtin("flat", scope)
+        return node.arguments[0] if is_call and isinstance(node, tree.Call) and len(node.arguments) == 1 else None
+
+    def _check_batch_axes(self, node: tree.Subscripted, array: Array, scope: Scope) -> None:
+        name, origin = node.name.text, scope.kernel.roles.get(node.name.text, ("", node.span))[1]
+        for axis, subscript in enumerate(node.subscripts):
+            if self._is_batch_index(subscript, scope) and array.shape[axis : axis + 1] != (BATCH,):
+                is_late = array.is_batched
+                raise (
+                    batch.not_leading(subscript.span)
+                    if is_late
+                    else batch.needless_ellipsis(name, subscript.span, origin)
+                )
+        first = node.subscripts[0] if node.subscripts else node
+        is_tried_out = isinstance(first, Name) and scope.values.get(first.text) is ANY_INTEGER
+        if array.is_batched and not (
+            self._is_batch_index(first, scope) or self._flat_position(first, scope) or is_tried_out
+        ):
+            raise batch.missing_ellipsis(name, array, first.span, origin)
 
     def _subscript(self, node: Node, scope: Scope) -> tuple[Expr, Axis]:
         guard, fill = None, build.expr(False)  # the lowest kind, so that it widens no array's type
@@ -210,6 +248,12 @@ class Drafter:
         if name in scope.file.kernels and not (self._is_builtin(name, scope) and name in (*FUNCTIONS, *REDUCERS)):
             advice = f"call it on whole arrays in a statement of its own: `t = {name}(...)`"
             raise Problem(f"`{name}` is a kernel, so it cannot be part of an expression", node.name.span, advice)
+        if batch.is_batch_size(node):
+            if not self.has_batch:
+                raise batch.no_batch(node.span)
+            return BATCH
+        if name == "flat":
+            raise Problem("`flat` takes one position, and stands in place of `...`", node.span, "write `x[flat(p), i]`")
         if name in REDUCERS and (name not in FUNCTIONS or given < 2):
             raise Problem(f"`{name}` needs an index", node.span, _usage(name))
         if name == "pad" or (name in GUARDS and given == 1):
@@ -220,12 +264,15 @@ class Drafter:
         return operations.builtin(name, [self.draft(arg, scope) for arg in node.arguments], node.span, self.precision)
 
     def expand(self, function: tree.Function, args: tuple[Expr, ...], use: Name, scope: Scope) -> Expr:
-        if (function, args) in self._expanded:
-            return self._expanded[function, args]
+        """Where `...` is not among its parameters, it has the meaning that it has at the use."""
+        example = scope.values.get(BATCH.name, ANY_INTEGER if use is function.name else None)
+        if (key := (function, args, example)) in self._expanded:
+            return self._expanded[key]
         if function in self._expanding:
             raise Problem(f"`{use.text}` is defined in terms of itself", use.span, "nothing is recursive")
         is_local = scope.kernel.functions.get(use.text) is function
         values = {parameter.text: arg for parameter, arg in zip(function.parameters or (), args, strict=True)}
+        values = {BATCH.name: example} | values if example else values
         self.budget.spend(use.span, 20)
         self._expanding.add(function)
         try:
@@ -236,14 +283,16 @@ class Drafter:
             raise
         finally:
             self._expanding.remove(function)
-        self._expanded[function, args] = value
+        self._expanded[key] = value
         return value
 
     def bind(self, name: Name, scope: Scope, reducer: str = "") -> tuple[DraftIndex, Scope]:
         """A new index, and the scope inside its binder."""
         if not (self._expanding and isinstance(scope.kernel.integers.get(name.text), Counter)):
             scope.kernel.check_unused(name, "an index")
-        if name.text in scope.values:
+        if batch.is_ellipsis(name) and not self.has_batch:
+            raise batch.no_batch(name.span)
+        if name.text in scope.values and not batch.is_ellipsis(name):  # which cannot be renamed, and so may be hidden
             outer = scope.values[name.text]
             notes = []
             if isinstance(outer, DraftIndex) and not self._expanding:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tkc.diagnostics import Problem
 from tkc.ir.nodes import Index, Loop
-from tkc.syntax import limits, tree
+from tkc.syntax import batch, limits, tree
 from tkc.syntax.expressions import Drafter
 from tkc.syntax.names import Scope
 from tkc.syntax.operations import CONSTANTS
@@ -19,6 +19,8 @@ def _mentions(root: tree.Node) -> Iterator[tuple[tree.Name, bool]]:
         node, bound, in_subscript = pending.pop()
         if isinstance(node, tree.Name) and node.text not in bound:
             yield node, in_subscript
+        if batch.is_batch_size(node):
+            continue
         children = [child for child in node.children() if child is not getattr(node, "name", None)]
         if isinstance(node, tree.Reducer):
             items = (item.item if isinstance(item, tree.Filtered) else item for item in node.items)

@@ -122,7 +122,7 @@ def _variable(loop: tree.For, start: Expr, stop: Expr, body: Body) -> Iterator[C
 
 
 def _forget(name: tree.Name, body: Body) -> None:
-    for table in (body.names.arrays, body.fills, body.written):
+    for table in (body.names.arrays, body.fills, body.narrow, body.written):
         table.pop(name.text, None)
     body.coverage.forget(name.text)
     body.names.ended[name.text] = name.span

@@ -10,7 +10,7 @@ from tkc.diagnostics import Problem, Span, counted, did_you_mean
 from tkc.ir import build
 from tkc.ir.nodes import Const, Expr
 from tkc.ir.primitives import FOLDING_GUARDS, PRIMITIVES
-from tkc.ir.types import BOOL, BY_NAME, HIGHEST, INT, LOWEST, Kind, Precision, Type, promote
+from tkc.ir.types import BOOL, BY_NAME, F32, HIGHEST, INT, LOWEST, NARROW, TYPES, Kind, Precision, Type, promote
 from tkc.syntax.bits import BIT_OPERATORS, bit_operation
 from tkc.syntax.draft import ANY_INTEGER
 from tkc.syntax.random_numbers import RANDOM_FUNCTIONS, random_number
@@ -20,10 +20,10 @@ OPERATORS |= {"^": "pow", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "e
 CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
 REDUCERS = ("sum", "mean", "prod", "min", "max", "logsumexp", "argmin", "argmax", "softmax", "any", "all")
 CONVERSIONS = {name: BY_NAME[name] for name in ("int", "f32", "f64", "c64", "c128")}
-CONVERSIONS |= {"as_real": BY_NAME["real"], "as_complex": BY_NAME["complex"]}
+CONVERSIONS |= {"as_real": BY_NAME["real"], "as_complex": BY_NAME["complex"]} | NARROW
 _SPELT_AS_OPERATORS = (*OPERATORS.values(), *BIT_OPERATORS.values(), "powi", "neg", "not")
 FUNCTIONS = (
-    *(op for op in PRIMITIVES if op not in _SPELT_AS_OPERATORS),
+    *(op for op in PRIMITIVES if op not in (*_SPELT_AS_OPERATORS, *NARROW)),
     *CONVERSIONS,
     "logsigmoid",
     "uniform",
@@ -99,7 +99,7 @@ def builtin(name: str, args: Sequence[Expr], span: Span, precision: Precision) -
         if args[0].type.kind is Kind.COMPLEX and to.kind is not Kind.COMPLEX:
             advice = "take `real(z)` or `abs(z)` first, or convert with `c64` or `c128`"
             raise Problem(f"`{name}` does not take complex values", span, advice)
-        return build.cast(args[0], to)
+        return narrowed(args[0], name) if name in NARROW else build.cast(args[0], to)
     if name == "logsigmoid":
         negated = build.apply("neg", build.cast(args[0], promote(args[0].type, at_least=Kind.REAL)))
         return build.apply("neg", operation("softplus", name, [negated], span))
@@ -116,6 +116,13 @@ def builtin(name: str, args: Sequence[Expr], span: Span, precision: Precision) -
     return operation(name, name, args, span)
 
 
+def narrowed(value: Expr, name: str) -> Expr:
+    """Converted to one of `NARROW`."""
+    if NARROW[name].is_float and value.type.precision is Precision.WEAK:
+        value = build.cast(value, F32)
+    return build.cast(build.apply(name, value) if name in PRIMITIVES else value, NARROW[name])
+
+
 def truth(value: Expr) -> Expr:
     return value if value.type == BOOL else build.apply("ne", value, 0)
 
@@ -127,12 +134,6 @@ def integer(value: Expr, span: Span, what: str) -> Expr:
     return build.cast(value, INT)
 
 
-def converted(value: Expr, to: Type, span: Span, what: str) -> Expr:
-    """`value` as it is stored in `what`. Only precision may be lost on the way."""
-    check_fits(value.type, to, span, what)
-    return build.cast(value, to)
-
-
 def check_fits(given: Type, to: Type, span: Span, what: str) -> None:
     if given.kind > to.kind:
         fix = {Kind.BOOL: "compare: `e != 0`", Kind.INT: "convert: `int(e)`", Kind.REAL: "take `real(e)` or `abs(e)`"}
@@ -141,9 +142,17 @@ def check_fits(given: Type, to: Type, span: Span, what: str) -> None:
 
 
 def named_type(name: str, span: Span, precision: Precision) -> Type:
-    if name not in BY_NAME:
+    if name not in TYPES:
         known = {"float": "real", "double": "f64", "float32": "f32", "float64": "f64", "complex64": "c64"}
-        known |= {"complex128": "c128", "i32": "int", "i64": "int", "long": "int", "half": "real", "f16": "real"}
-        advice = did_you_mean(name, BY_NAME, "the types are " + ", ".join(BY_NAME))
+        known |= {
+            "complex128": "c128",
+            "long": "int",
+            "half": "f16",
+            "float16": "f16",
+            "bfloat16": "bf16",
+            "uint8": "u8",
+        }
+        known |= {f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)}
+        advice = did_you_mean(name, TYPES, "the types are " + ", ".join(TYPES))
         raise Problem(f"unknown type `{name}`", span, f"did you mean `{known[name]}`?" if name in known else advice)
-    return in_call(BY_NAME[name], precision)
+    return in_call(TYPES[name], precision)

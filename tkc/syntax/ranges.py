@@ -11,8 +11,9 @@ from typing import NamedTuple
 from tkc.diagnostics import AlreadyReported, Problem, Report
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, exact_quotient, is_nonnegative, is_static
-from tkc.ir.nodes import Const, Expr, Index, Loop, Reduce, Select, Size
+from tkc.ir.nodes import BATCH, Const, Expr, Index, Loop, Reduce, Select, Size
 from tkc.ir.scopes import bounds_read_data, is_rectangular, outer_indices
+from tkc.syntax.batch import is_batch_index
 from tkc.syntax.draft import UNKNOWN, Access, Axis, DraftIndex
 from tkc.syntax.limits import Budget
 from tkc.syntax.sizes import Extent, Sizes, shown
@@ -126,6 +127,8 @@ class _Inference:
     def solve(self) -> dict[Index, Loop]:
         unknown = {index: None for index, loop in self.loops.items() if loop.stop is UNKNOWN}
         inferred = self.inferred
+        inferred |= {index: Loop(index, build.ZERO, BATCH) for index in unknown if is_batch_index(index)}
+        unknown = {index: None for index in unknown if index not in inferred}
         while unknown:
             known = {index: inferred.get(index, loop) for index, loop in self.loops.items() if index not in unknown}
             found = self._round(unknown, known, strict=True) or self._round(unknown, known, strict=False)

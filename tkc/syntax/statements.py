@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from tkc.diagnostics import Note, Problem
 from tkc.ir import build, walk
-from tkc.ir.nodes import Define, Expr, Reduce, Update
+from tkc.ir.footprints import is_injective
+from tkc.ir.nodes import Define, Expr, Reduce, Statement, Update
+from tkc.ir.primitives import PRIMITIVES
 from tkc.ir.types import BOOL, Kind, Type, promote
 from tkc.syntax import indices, operations, tree
 from tkc.syntax.body import Body
@@ -30,7 +32,9 @@ def declare(declaration: tree.Declaration, body: Body) -> None:
     array = body.declared_array(declaration, body.version_name(name), body.written_shape(declaration))
     fill = build.cast(build.FALSE, array.type)
     if declaration.value:
-        fill = operations.converted(body.scalar(declaration.value), array.type, declaration.value.span, f"`{name}`")
+        fill = body.scalar(declaration.value)
+        operations.check_fits(fill.type, array.type, declaration.value.span, f"`{name}`")
+        fill = body.as_held(name, fill, array.type)
     if walk.holds_reducer(fill):
         fill = build.read(body.temporary(f"{name}_fill", (), fill))
     body.statements.append(Define(array, body.indices_for(array.shape), fill))
@@ -72,12 +76,25 @@ def update(statement: tree.Assignment, body: Body) -> None:
     value = build.cast(finisher.finish(value, inside.given(condition)), numeric)
     value = build.apply("neg", value) if statement.operator == "-=" else value
     previous, version = body.as_type(previous, numeric), body.version_name(name.text)
-    array = replace(previous, name=version if type_ == numeric else body.names.fresh(f"{version}_int"))
+    is_narrow = body.narrow.get(name.text) in PRIMITIVES
+    array = replace(previous, name=body.names.fresh(f"{version}_wide") if type_ != numeric or is_narrow else version)
     condition = build.all_of([condition, *pads])
     body.emit(name, updated := Update(array, previous, op, inside.loops, subscripts, value, condition, checked))
     body.coverage.add(name.text, updated)
     if type_ != numeric:
         body.emit(name, body.copy(array, version, type_))
+    elif is_narrow:
+        body.emit(name, _narrowed_again(updated, version, name.text, body))
+
+
+def _narrowed_again(update: Update, version: str, name: str, body: Body) -> Statement:
+    """An update works in the wide type, and is rounded once. A step of a loop rounds only what it has changed."""
+    array = update.array
+    if not body.loops or update.previous in walk.arrays_in(*walk.expressions(update)) or not is_injective(update):
+        copy = body.copy(array, version, array.type)
+        return replace(copy, value=operations.narrowed(copy.value, body.narrow[name]))
+    value = operations.narrowed(build.read(array, update.subscripts, update.checked), body.narrow[name])
+    return replace(update, array=replace(array, name=version), previous=array, op="set", value=value)
 
 
 def check_pads(target: Access) -> None:

@@ -159,4 +159,4 @@ class TreeBuilder(Transformer[Token, Node]):
         return str(token)
 
     arguments = brackets
-    parameters = ranges = result_list = scan = names
+    formals = parameters = ranges = result_list = scan = names

@@ -21,7 +21,7 @@ from tkc.runtime.sources import GENERATED_MARK
 from tkc.version import __version__
 
 _MODULES = ("cmath", "functools", "math", "sys", "np", "namedtuple", "mock", "Parameter", "Signature", "njit", "prange")
-_DEFINED = ("Call", "Kernel", "scalar", "on_cpu", "on_gpu", "PINNED")
+_DEFINED = ("Call", "Kernel", "scalar", "on_cpu", "on_gpu", "PINNED", "NARROW", "bfloat16")
 _VARIABLES = ("call", "real", "cplx", "faults", "wrt", "backward", "message")
 _BUILTINS = ("abs", "complex", "int", "max", "min", "range", "reversed", "IndexError", "ValueError")
 
@@ -36,6 +36,8 @@ def emit_numba_module(programs: Sequence[KernelPrograms], *, filename: str, targ
     sources = [write_kernel(one, top_level, {*reserved, *stand_ins}, has_complex) for one in programs]
     lines = [line for source in sources for nest in source.nests for line in nest.lines]
     arguments = [array for kernel in kernels for array in kernel.arguments]
+    parameters = [parameter for kernel in kernels for parameter in kernel.parameters]
+    result_types = [stored for kernel in kernels for _, stored in kernel.result_types]
 
     def render(modules: Iterable[str], shadowed: Sequence[str]) -> str:
         return _template("module").render(
@@ -54,7 +56,13 @@ def emit_numba_module(programs: Sequence[KernelPrograms], *, filename: str, targ
             has_checks=any("faults" in nest.parameters for source in sources for nest in source.nests),
             has_integers=any(array.type == INT and not array.shape for array in arguments),
             has_discrete=any(not array.type.is_float for kernel in kernels for array in kernel.arrays),
-            has_pinned=any(array.type.precision in (Precision.SINGLE, Precision.DOUBLE) for array in arguments),
+            has_pinned=any(array.type.precision in (Precision.SINGLE, Precision.DOUBLE) for array in arguments)
+            or any(parameter.stored for parameter in parameters),
+            has_narrow=any(parameter.stored for parameter in parameters),
+            has_bfloat16="bf16" in (*result_types, *(parameter.stored for parameter in parameters)),
+            has_like=any(stored.startswith("like(") for stored in result_types),
+            has_batch=any(array.is_batched for array in arguments),
+            has_fills=any(one.default is not None and one.array.shape for one in parameters),
         )
 
     used = identifiers(render((), ()))

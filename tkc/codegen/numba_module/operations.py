@@ -14,7 +14,7 @@ from tkc.ir import build
 from tkc.ir.formulas import AND, ATOM, CHOICE, COMPARE, NOT, OR, POWER, PRODUCT, SIGN, SUM
 from tkc.ir.nodes import Apply, Const, Expr, Number, Select
 from tkc.ir.primitives import BITWISE
-from tkc.ir.types import LOWEST, Kind, Precision, Type
+from tkc.ir.types import INTEGER_RANGES, LOWEST, Kind, Precision, Type
 from tkc.ir.walk import is_static
 
 _MOST_MULTIPLIED = 16  # a higher power of a real would pile up rounding errors
@@ -48,6 +48,7 @@ _OF_INTEGERS = {
     "relu": "max({0}, 0)",
     "sign": "max(min({0}, 1), -1)",
     "imag": "np.int64({0}).imag",
+    **{name: f"min(max({{0}}, {low}), {high})" for name, (low, high) in INTEGER_RANGES.items()},
 }
 _OF_REALS = {
     **_calls("math.$({all})", f"{_IN_MATH} expm1 log1p log2 erf erfc lgamma atan2 hypot pow isnan isfinite"),
@@ -67,6 +68,9 @@ _OF_REALS = {
     "softplus": "{to}(logaddexp({0}, 0.0))",
     "angle": "math.atan2({to}(0), {0})",
     "imag": "{to}({0}).imag",
+    "f16": "{to}(to_half(np.float64({0}), 11, 16))",
+    "bf16": "{to}(to_half(np.float64({0}), 8, 128))",
+    **{name: f"min(max(truncate({{0}}), {low}), {high})" for name, (low, high) in INTEGER_RANGES.items()},
 }
 _OF_COMPLEX = {
     **_calls("{to}(cmath.$(np.complex128({0})))", _IN_MATH),

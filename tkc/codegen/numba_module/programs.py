@@ -10,7 +10,7 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
-from tkc.codegen.expressions import SizeReader
+from tkc.codegen.expressions import SizeReader, on_sizes
 from tkc.codegen.names import type_name
 from tkc.codegen.numba_module.nests import write_nest
 from tkc.codegen.numba_module.operations import Code, dtype_name, number
@@ -23,6 +23,7 @@ from tkc.codegen.sites import Sites
 from tkc.ir import build
 from tkc.ir.formulas import AND, COMPARE, NOT, OR
 from tkc.ir.nodes import (
+    BATCH,
     Apply,
     Array,
     Define,
@@ -36,12 +37,13 @@ from tkc.ir.nodes import (
     floats,
     outputs_of,
 )
-from tkc.ir.printer import format_expr
-from tkc.ir.types import COMPLEX, INT, REAL, Precision, Type
+from tkc.ir.printer import format_extents
+from tkc.ir.types import BY_NAME, COMPLEX, INT, NARROW, REAL, Precision, Type
 from tkc.ir.walk import arrays_in, dependents, inputs_of, map_expressions, rewrite, sources
 from tkc.parallel.program import LoopNest, Nests, Repetition, map_nests, statements_of
 from tkc.parallel.running_sums import wide_arrays
 from tkc.pipeline import KernelPrograms
+from tkc.runtime.interface import DTYPE_OF_PINNED
 
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 _Item = TypeVar("_Item")
@@ -117,16 +119,16 @@ class _ProgramWriter:
         parameters = ["call", *map(self.array, kernel.arguments)]
         head = [*(docstring(kernel.doc) if kernel.doc else []), *self.checks()]
         lines = [line for nest in self.scheduled(self.program.forward) for line in self.launch(nest)]
-        results = tuple_of(
-            f"{self.array(one)}.astype({self.result_dtype(one.type)}, copy=call.private)" for one in kernel.results
-        )
+        results = tuple_of(map(self.result, kernel.results))
         if self.program.backward:
             lines += ["", *self.backward(), "", f"return {results}, backward"]
         else:
             lines.append(f"return {results}, None")
         declared = {
-            self.public[array]: tuple_of(map(string, [type_name(array.type), *map(format_expr, array.shape)]))
-            for array in kernel.arguments
+            self.public[one.array]: tuple_of(
+                map(string, [one.stored or type_name(one.array.type), *format_extents(one.array)])
+            )
+            for one in kernel.parameters
         }
         defaults = {self.public[p.array]: number(p.default).text for p in kernel.parameters if p.default is not None}
         program = Function(
@@ -149,8 +151,21 @@ class _ProgramWriter:
         self.names.taken.add(name)
         return name
 
-    def result_dtype(self, type_: Type) -> str:
+    def result(self, array: Array) -> str:
+        stored, value = dict(self.kernel.result_types).get(array.name, ""), self.array(array)
+        if liked := next((one for one in self.kernel.arguments if stored == f"like({one.name})"), None):
+            value = f"call.like({string(self.public[liked])}, {value})"
+        else:
+            value = f"{value}.astype({self.result_dtype(array.type, stored)}, copy=call.private)"
+        return f"call.unflattened({value})" if array.is_batched else value
+
+    def result_dtype(self, type_: Type, stored: str) -> str:
         """Only a `real` result may be a half, and not beside a complex one."""
+        if stored == "real|f16":
+            return "call.stored if call.stored == np.float16 else call.real"
+        if stored in NARROW:
+            return "bfloat16()" if stored == "bf16" else f"np.{DTYPE_OF_PINNED[stored]}"
+        type_ = BY_NAME.get(stored, type_)
         may_be_half = type_ == REAL and all(result.type != COMPLEX for result in self.kernel.results)
         return "call.stored" if may_be_half else dtype_name(type_, "call.")
 
@@ -161,9 +176,12 @@ class _ProgramWriter:
             if source.name not in arguments:
                 sources.setdefault(source.name, source)
         lines = []
-        for row in _in_rows(list(sources.values())):
-            values = ", ".join(_size_from(self.array(arguments[source.parameter]), source) for source in row)
+        literal = [one for one in sources.values() if isinstance(one.scale, int) and isinstance(one.offset, int)]
+        for row in (*_in_rows(literal), *([one] for one in sources.values() if one not in literal)):
+            values = ", ".join(self.size_from(self.array(arguments[source.parameter]), source) for source in row)
             lines.append(f"{', '.join(self.size(Size(source.name)) for source in row)} = {values}")
+        for array in (one.array for one in kernel.parameters if one.array.shape and one.default is not None):
+            lines.append(f"{self.array(array)} = call.filled({string(self.public[array])}, {self.shape(array)})")
         lines.append(f"call.check_shapes({', '.join(map(self.shape, kernel.arguments))})")
         for requirement in kernel.requirements:
             lines.append(f"if {self.violation(requirement.condition).text}:")
@@ -171,6 +189,21 @@ class _ProgramWriter:
             values = ", ".join(map(self.integer, requirement.values))
             lines.append(f"{INDENT}raise {requirement.error}(message.format({values}))")
         return lines
+
+    def size_from(self, array: str, source: SizeSource) -> str:
+        """Where no size fits the extent, the check of the shapes that follows fails."""
+        if source.name == BATCH.name:
+            return "call.examples"
+        size, scale, offset = f"{array}.shape[{source.axis}]", source.scale, source.offset
+        if not (isinstance(scale, int) and isinstance(offset, int)):
+            rest = build.sub(Size("extent of the source"), offset)
+            solved = build.apply("max", build.apply("floordiv", rest, scale), 0)
+            return on_sizes(solved, lambda one: self.size(one) if one.name.isidentifier() else size, "math").text
+        if offset:
+            size = f"{size} {'-' if offset > 0 else '+'} {abs(offset)}"
+        if scale != 1:
+            size = f"({size}) // {scale}" if offset else f"{size} // {scale}"
+        return f"max({size}, 0)" if offset > 0 or scale < 0 else size
 
     def loop(self, repetition: Repetition) -> list[str]:
         """A step makes the arrays that it defines anew, so to pass one on is only to rename it."""
@@ -252,6 +285,10 @@ class _ProgramWriter:
         )
         users = _users(nests, gradients)
         lines = [f"{' = '.join(names)} = None" for names in _in_rows([self.array(one) for one in gradients.values()])]
+        for result, name in zip(floats(self.kernel.results), cotangents, strict=True):
+            if result.is_batched or result.name in dict(self.kernel.result_types):
+                dtype = dtype_name(result.type, "call.")
+                lines.append(f"{name} = {name}.reshape({self.shape(result)}).astype({dtype}, copy=False)")
         for wanted, group in groupby(zip(nests, users, strict=True), key=lambda pair: pair[1]):
             listed = ", ".join(map(string, wanted))
             lines.append(f"if {listed} in wrt:" if len(wanted) == 1 else f"if wrt & {{{listed}}}:")
@@ -262,16 +299,6 @@ class _ProgramWriter:
 
 def _widest(type_: Type) -> str:
     return dtype_name(Type(type_.kind, Precision.DOUBLE))
-
-
-def _size_from(array: str, source: SizeSource) -> str:
-    """Where no size fits the extent, the check of the shapes that follows fails."""
-    size = f"{array}.shape[{source.axis}]"
-    if source.offset:
-        size = f"{size} {'-' if source.offset > 0 else '+'} {abs(source.offset)}"
-    if source.scale != 1:
-        size = f"({size}) // {source.scale}" if source.offset else f"{size} // {source.scale}"
-    return f"max({size}, 0)" if source.offset > 0 or source.scale < 0 else size
 
 
 def _in_rows(items: Sequence[_Item], width: int = 3) -> list[Sequence[_Item]]:

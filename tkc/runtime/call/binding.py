@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..interface import Layout, Request, Shape, Sizes
+from ..interface import DTYPE_OF_PINNED, Argument, Layout, Plan, Request, Shape, Sizes
+from .batch_axes import broadcast_axes, broadcast_batch, broadcast_strides, joined_axes
 from .signature import COMPLEX_SPEC_TYPES, Declaration, KernelTask, Settings, SymbolicInteger, describe_type
 
-DTYPE_OF_PINNED = {"f32": "float32", "f64": "float64", "c64": "complex64", "c128": "complex128"}
 REAL_DTYPES = {
     "float16": "float16",
     "bfloat16": "bfloat16",
@@ -70,6 +71,12 @@ def check_broadcast(kernel: str, what: str, shape: Shape, full: Shape) -> None:
         raise ValueError(f"{kernel}: {what} has shape {tuple(shape)}, which does not broadcast to {tuple(full)}")
 
 
+def known_sizes(extent: str, sizes: Sizes, sources: dict[str, str]) -> str:
+    """Where the sizes in an extent came from, for a message."""
+    words = "".join(c if f"_{c}".isidentifier() else " " for c in extent).split()
+    return "".join(f"; {size} = {sizes[size]} from {sources[size]}" for size in sources if size in words)
+
+
 class Binding:
     """The sizes, shapes and dtypes that follow from a call's arguments."""
 
@@ -79,54 +86,81 @@ class Binding:
         """Without `double` the array library has no 64-bit types, as JAX by default."""
         self.declaration = declaration
         self.operands = dict(zip(declaration.operands, operands, strict=False))
-        self.double, self.autocast = double, settings.autocast
-        for name, operand in self.operands.items():
-            argument = declaration.arguments[name]
-            check_dtype(declaration.name, f"argument '{name}'", argument.type, operand)
-            if len(operand.shape) != len(argument.extents):
-                raise ValueError(
-                    f"{declaration.name}: argument '{name}' is declared {describe_type(argument)}, of rank"
-                    f" {len(argument.extents)}, but has shape {operand.shape}, of rank {len(operand.shape)}"
-                )
+        self.double, self.autocast, self.unrounded = double, settings.autocast, settings.unrounded
+        # Without the scalars, and those that stand for an array with a default.
+        self.arrays = {
+            name: operand
+            for name, operand in self.operands.items()
+            if self._check_argument(declaration.arguments[name], operand)
+        }
+        batches = {
+            name: operand.shape[: len(operand.shape) - len(declaration.arguments[name].extents) + 1]
+            for name, operand in self.arrays.items()
+            if name in declaration.batched
+        }
+        self.batch = broadcast_batch(declaration.name, batches)
         integers = [int(value) if isinstance(value, SymbolicInteger) else value for value in settings.integers]
-        self.sizes, self.shapes = self._bind_sizes(dict(zip(declaration.integers, integers, strict=True)))
+        self.sizes, self.whole_shapes = self._bind_sizes(dict(zip(declaration.integers, integers, strict=True)))
+        self.shapes = self.whole_shapes | {name: operand.shape for name, operand in self.operands.items()}
         declaration.definition.require(self.sizes)
         self.storage = self._choose_storage()
         self.precision = "float64" if self.storage == "float64" else "float32"
 
+    def _check_argument(self, argument: Argument, operand: Operand) -> bool:
+        """Checks its dtype and rank, and says whether it is passed as an array."""
+        kernel, name, is_batched = self.declaration.name, argument.name, argument.name in self.declaration.batched
+        is_integer_number = argument.type == "int" and (not argument.extents or (operand.weak and not operand.shape))
+        is_pinned = argument.stored and not self.unrounded and not is_integer_number
+        check_dtype(kernel, f"argument '{name}'", argument.stored if is_pinned else argument.type, operand)
+        rank, found = len(argument.extents) - is_batched, len(operand.shape)
+        if not found and (argument.default is not None or not argument.extents):
+            return False
+        if found < rank or (found > rank and not is_batched):
+            raise ValueError(
+                f"{kernel}: argument '{name}' is declared {describe_type(argument)}, of rank"
+                f" {rank}{' or more' if is_batched else ''}, but has shape {operand.shape}, of rank {found}"
+            )
+        return bool(found) or not operand.weak
+
     def _bind_sizes(self, sizes: Sizes) -> tuple[Sizes, dict[str, Shape]]:
+        """The sizes, and the shapes with the whole batch."""
         declaration = self.declaration
         sources = {name: f"argument '{name}'" for name in sizes}
         for size, name, axis, scale, offset in declaration.definition.bindings:
-            if size not in sizes:
-                extent = self.operands[name].shape[axis]
-                sizes[size], sources[size] = (extent - offset) // scale, f"axis {axis} of '{name}'"
-                if (extent - offset) % scale != 0 or sizes[size] < 0:
+            if size == "...":
+                sizes[size] = math.prod(self.batch)
+            elif size not in sizes:
+                written, shape = declaration.arguments[name].extents, self.operands[name].shape
+                scale, offset = (part(sizes) if callable(part) else part for part in (scale, offset))
+                extent = shape[own_axis := axis + len(shape) - len(written)]
+                sizes[size] = (extent - offset) // scale if scale != 0 else 0
+                if scale * sizes[size] + offset != extent or sizes[size] < 0:
                     raise ValueError(
-                        f"{declaration.name}: axis {axis} of argument '{name}' has extent {extent}, which is not"
-                        f" {declaration.arguments[name].extents[axis]} for any whole {size} >= 0"
+                        f"{declaration.name}: axis {own_axis} of argument '{name}' has extent {extent}, which is not"
+                        f" {written[axis]} for any whole {size} >= 0{known_sizes(written[axis], sizes, sources)}"
                     )
+                sources[size] = f"axis {own_axis} of '{name}'"
         found = declaration.definition.shapes(sizes)
         shapes = dict(zip((*declaration.arguments, *declaration.results), found.arguments + found.results, strict=True))
-        for name, operand in self.operands.items():
-            argument = declaration.arguments[name]
-            for axis, (have, want) in enumerate(zip(operand.shape, shapes[name], strict=True)):
-                if have != want:
-                    words = "".join(c if f"_{c}".isidentifier() else " " for c in argument.extents[axis]).split()
-                    known = [f"; {size} = {sizes[size]} from {sources[size]}" for size in sources if size in words]
+        for name, operand in self.arrays.items():
+            argument, skipped = declaration.arguments[name], int(name in declaration.batched)
+            needed = (*operand.shape[: len(operand.shape) - len(shapes[name]) + skipped], *shapes[name][skipped:])
+            for axis in range(skipped - len(shapes[name]), 0):
+                if operand.shape[axis] != needed[axis]:
+                    known = known_sizes(argument.extents[axis], sizes, sources)
                     raise ValueError(
                         f"{declaration.name}: argument '{name}' has shape {operand.shape}, but"
-                        f" {describe_type(argument)} needs {shapes[name]}{''.join(known)}"
+                        f" {describe_type(argument)} needs {needed}{known}"
                     )
-        return found.sizes, shapes
+        return found.sizes, shapes | {name: (*self.batch, *shapes[name][1:]) for name in declaration.batched}
 
     def _choose_storage(self) -> str:
         """The dtype of a `real` result."""
         arguments = self.declaration.arguments
         found = {
             REAL_DTYPES[operand.dtype]
-            for name, operand in self.operands.items()
-            if arguments[name].type in ("real", "complex") and arguments[name].extents and operand.dtype in REAL_DTYPES
+            for name, operand in self.arrays.items()
+            if arguments[name].type in ("real", "complex") and operand.dtype in REAL_DTYPES
         }
         if "float64" in found or (not found and self.double):
             return "float64"
@@ -136,19 +170,24 @@ class Binding:
 
     def half_dtype(self) -> str:
         """The call's precision, if that is a half and no array is held in more; else that of autocast."""
-        arrays = (operand for name, operand in self.operands.items() if self.declaration.arguments[name].extents)
-        dtypes = {self.storage, *(operand.dtype for operand in arrays if operand.dtype in REAL_DTYPES)}
+        dtypes = {self.storage, *(operand.dtype for operand in self.arrays.values() if operand.dtype in REAL_DTYPES)}
         if dtypes in ({"float16"}, {"bfloat16"}):
             return self.storage
         return "" if "float64" in dtypes else self.autocast
 
-    def dtype_of(self, name: str) -> str:
+    def dtype_of(self, name: str, unrounded: bool = False) -> str:
         """The dtype of a result, or of the gradient of an argument."""
         declaration = self.declaration
-        if name in declaration.results:
-            declared = declaration.results[name].type
+        if result := declaration.results.get(name):
+            is_exact = (unrounded or self.unrounded) and result.type != "int"
+            declared = result.type if is_exact else result.stored or result.type
+            if declared.startswith("like("):
+                return self._dtype_like(declared[5:-1])
+            if declared.startswith("real|"):
+                return self.storage if self.storage == DTYPE_OF_PINNED[declared[5:]] else self.precision
         else:
-            operand, declared = self.operands[name], declaration.arguments[name].type
+            argument = declaration.arguments[name]
+            operand, declared = self.operands[name], argument.stored or argument.type
             if operand.dtype in REAL_DTYPES and not operand.weak:
                 return operand.dtype
             if declared in COMPLEX_SPEC_TYPES and not operand.dtype.startswith("complex"):
@@ -163,6 +202,14 @@ class Binding:
             "complex": COMPLEX_DTYPES[self.precision],
         }
         return (by_type | DTYPE_OF_PINNED)[declared]
+
+    def _dtype_like(self, name: str) -> str:
+        """The spec alone decides whether a result is complex."""
+        declared = self.declaration.arguments[name].type
+        if declared == "int":
+            return self.operands[name].dtype if name in self.arrays else "int64"
+        dtype = self.dtype_of(name)
+        return COMPLEX_DTYPES.get(REAL_DTYPES[dtype], "complex64") if declared == "complex" else dtype
 
 
 class BoundTask:
@@ -180,7 +227,7 @@ class BoundTask:
         self.binding = Binding(declaration, task.settings, list(examples.values()), double)
         for slot in task.extras:
             name = self.origin(slot)
-            if name is not None:
+            if name is not None and not self._is_inexact(slot):
                 what = declaration.describe_slot(slot)
                 is_complex = (declaration.results.get(name) or declaration.arguments[name]).type in COMPLEX_SPEC_TYPES
                 check_dtype(declaration.name, what, "complex" if is_complex else "real", examples[slot])
@@ -192,6 +239,20 @@ class BoundTask:
         if prefix in ("saved", "kept", "at") or (prefix == "cot" and self.task.program.startswith("entry")):
             return None
         return self.task.declaration.origins[name] if self.task.of_adjoint else name
+
+    def _is_inexact(self, slot: str) -> bool:
+        """Whether it is an earlier plan's result that was summed or saturated, and so must be computed again."""
+        result = next((result for result in self.task.definition.results if result.name == slot), None)
+        if result is None or (name := self.origin(slot)) is None:
+            return False
+        is_saturated = result.type == "int" and result.stored.startswith("like(")
+        return is_saturated or self.binding.shapes[name] != self.binding.whole_shapes[name]
+
+    def with_batch_axes(self, plan: Plan) -> Plan:
+        """The plan, with the shapes in which the caller sees its outputs."""
+        formats = (self.format_of(slot.removeprefix("kept:")) for slot in self.task.outputs)
+        pairs = zip(formats, plan.outputs, strict=True)
+        return plan._replace(outputs=tuple((own[0] if own else shape, dtype) for own, (shape, dtype) in pairs))
 
     def format_of(self, slot: str) -> tuple[Shape, str] | None:
         """The shape and dtype of an output; only the planner knows those of a residual."""
@@ -214,8 +275,8 @@ class BoundTask:
             return int
         if is_residual and dtype == "bool":
             return bool
-        if slot in self.task.declaration.arguments and self.task.declaration.arguments[slot].type == "bool":
-            return bool
+        if (declared := getattr(self.task.declaration.arguments.get(slot), "type", "")) in ("bool", "int"):
+            return bool if declared == "bool" else int
         return complex if dtype.startswith("complex") else float
 
     def _layout(self, slot: str) -> Layout:
@@ -224,17 +285,45 @@ class BoundTask:
         if slot in self.task.mapped:
             shape, strides, step = shape[1:], strides[1:], strides[0]
         if name is not None:
-            full = self.binding.shapes[name]
-            missing = len(full) - len(shape)
-            kept = (
-                stride if have == want else 0 for stride, have, want in zip(strides, shape, full[missing:], strict=True)
-            )
-            shape, strides = full, (*[0] * missing, *kept)
+            whole = self.binding.whole_shapes[name]
+            shape, strides = whole, broadcast_strides(shape, strides, whole)
         if self.batch is not None:
             shape, strides = (self.batch, *shape), (step, *strides)
         if operand.device is None:
             return Layout(PYTHON_NUMBERS[self.number_type(slot)], shape, strides, by_value=True)
         return Layout(operand.dtype, shape, strides, operand.aligned, conjugated=operand.conjugated)
+
+    def _layouts(self) -> tuple[dict[str, Layout], Shape, dict[str, tuple[bool, ...]]]:
+        """The fields `inputs`, `batch_axes` and `summed` of the request."""
+        binding, batched, first = self.binding, self.task.declaration.batched, int(self.batch is not None)
+        unused = Layout("int64", (), (), by_value=True)
+        layouts = dict(
+            (f"unused:{slot}", unused) if self._is_inexact(slot) else (slot, self._layout(slot))
+            for slot in self.task.inputs
+        )
+        names = {slot: name for slot in self.task.outputs if (name := self.origin(slot))}
+        lacking = {
+            slot: broadcast_axes(binding.shapes[name], binding.whole_shapes[name]) for slot, name in names.items()
+        }
+        summed = {slot: flags for slot, flags in lacking.items() if any(flags)}
+        if not batched:
+            return layouts, (), summed
+        inputs = [slot for slot in self.task.inputs if slot in layouts and self.origin(slot) in batched]
+        outputs = [slot for slot in summed if names[slot] in batched]
+        runs = joined_axes(
+            binding.batch, [layouts[slot].strides[first:] for slot in inputs], [summed[slot] for slot in outputs]
+        )
+        extents, rank = tuple(math.prod(binding.batch[axis] for axis in run) for run in runs), len(binding.batch)
+
+        def joined(values: Sequence[Any], start: int, empty: Any) -> tuple[Any, ...]:
+            return *values[:start], *([values[start + run[-1]] for run in runs] or [empty]), *values[start + rank :]
+
+        for slot in inputs:
+            old = layouts[slot]
+            shape = (*old.shape[:first], *(extents or [1]), *old.shape[first + rank :])
+            layouts[slot] = old._replace(shape=shape, strides=joined(old.strides, first, 0), is_split=len(runs) > 1)
+        summed |= {slot: joined(summed[slot], 0, False) for slot in outputs}
+        return layouts, extents if len(runs) > 1 else (), summed
 
     def request(self, poison: bool = False) -> Request:
         task, definition = self.task, self.task.definition
@@ -245,12 +334,13 @@ class BoundTask:
                 f"{task.declaration.name}: a captured graph cannot raise, and a boolean result cannot show that a"
                 f" subscript was out of range; pass {task.declaration.option_names['check']}=False to accept False then"
             )
+        layouts, batch_axes, summed = self._layouts()
         return Request(
             program=definition.entry[result] if kind == "entry" else getattr(definition, kind),
             kernel=task.declaration.name,
             precision=self.binding.precision,
             sizes=tuple(self.binding.sizes.items()),
-            inputs=tuple((slot, self._layout(slot)) for slot in task.inputs),
+            inputs=tuple(layouts.items()),
             outputs=tuple((slot, found and found[1]) for slot, found in zip(task.outputs, formats, strict=True)),
             deterministic=task.settings.deterministic,
             sites=task.declaration.definition.sites,
@@ -258,4 +348,6 @@ class BoundTask:
             poison=definition.checked and (poison or not task.settings.check),
             batch=self.batch,
             half_dtype=self.binding.half_dtype(),
+            batch_axes=batch_axes,
+            summed=tuple(summed.items()),
         )

@@ -197,13 +197,24 @@ class Linearization:
                 )
                 alone = sum(other is not None for other in cotangents) == 1
                 if alone and name in declaration.definition.entry and not self.library.is_traced([*self.values, value]):
-                    return self._run(self._entry_task(name, len(cotangent.index)), [value, *cotangent.index])
+                    index = self._index_in_programs(name, cotangent.index, tuple(result.shape))
+                    return self._run(self._entry_task(name, len(index)), [value, *index])
                 like = self.library.outline(result)
                 cotangent = self.library.filled(
                     like.shape, like.dtype, self.library.device_of(result), cotangent.index, value
                 )
             given[name] = cotangent
         return self._run(backward_task(self.forward, self.wrt, tuple(given)), [*self.residuals, *given.values()])
+
+    def _index_in_programs(self, result: str, index: Sequence[int], shape: Sequence[int]) -> Sequence[int]:
+        """There the batch axes are one."""
+        if result not in self.declaration.batched:
+            return index
+        operands = [self.library.describe(value, layout=False) for value in self.values]
+        rank, position = len(BoundTask(self.forward, operands).binding.batch), 0
+        for at, extent in zip(index[:rank], shape, strict=False):
+            position = position * extent + at
+        return position, *index[rank:]
 
     def _entry_task(self, result: str, rank: int) -> KernelTask:
         return self.forward._replace(

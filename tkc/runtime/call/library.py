@@ -11,7 +11,7 @@ from ..interface import Plan, Shape
 from ..process_state import planning_context
 from .binding import PYTHON_NUMBERS, BoundTask, Operand
 from .profiling import range_name, with_nvtx_range
-from .signature import Declaration, KernelTask
+from .signature import Declaration, KernelTask, is_integer_symbol
 
 NUMBER_TYPES = (bool, int, float, complex, np.generic)
 Library = TypeVar("Library", bound="ArrayLibrary")
@@ -48,7 +48,7 @@ def plan_on_any_device(bound: BoundTask, device: str, poison: bool = False) -> P
     with planning_context():
         from ..plan.planner import make_plan
 
-        return make_plan(bound.request(poison), bound.task.declaration.module.target(device))
+        return bound.with_batch_axes(make_plan(bound.request(poison), bound.task.declaration.module.target(device)))
 
 
 class ArrayLibrary:
@@ -82,6 +82,8 @@ class ArrayLibrary:
         for kind, dtype in PYTHON_NUMBERS.items():
             if isinstance(value, kind):
                 return Operand(dtype, weak=True)
+        if is_integer_symbol(value):
+            return Operand("int64", weak=True)
         return self.describe_array(value) if layout else self.outline(value)
 
     def device_of(self, array: Any) -> str | None:

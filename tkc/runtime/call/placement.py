@@ -97,7 +97,9 @@ def place_values(
     labels = [declaration.describe_slot(slot) for slot in slots]
     declared = [getattr(declaration.arguments.get(slot), "type", "") for slot in slots]
     placed = [
-        as_operand(value, f"{kernel}: {label}", kind if kind in ("int", "bool") else "float64")
+        value
+        if kind == "int" and is_integer_symbol(value)
+        else as_operand(value, f"{kernel}: {label}", kind if kind in ("int", "bool") else "float64")
         for value, label, kind in zip(values, labels, declared, strict=True)
     ]
     owners = [library_of(value) for value in placed]

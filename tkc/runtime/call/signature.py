@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from ..interface import Argument, Definition
+from ..interface import DTYPE_OF_PINNED, Argument, Definition
 from ..python_names import OPTION_DEFAULTS, parameter_names
 from .module import Module
 from .plain_arrays import require_plain
@@ -71,6 +71,7 @@ class Settings(NamedTuple):
     check: bool = True
     deterministic: bool = False
     autocast: str = ""  # the half to which a framework lets products be rounded
+    unrounded: bool = False  # for shards, which are merged: reals come and go as they are computed, never narrower
 
 
 class KernelTask(NamedTuple):
@@ -106,7 +107,8 @@ def unpack_results(results: Sequence[Any]) -> Any:
 
 
 def describe_type(argument: Argument) -> str:
-    return f"{argument.type}[{', '.join(argument.extents)}]" if argument.extents else argument.type
+    name = argument.stored or argument.type
+    return f"{name}[{', '.join(argument.extents)}]" if argument.extents else name
 
 
 class Declaration:
@@ -118,8 +120,11 @@ class Declaration:
         self.name = definition.name
         self.arguments = {argument.name: argument for argument in definition.arguments}
         self.results = {result.name: result for result in definition.results}
-        self.integers = tuple(a.name for a in definition.arguments if a.type == "int" and not a.extents)
+        self.integers = tuple(a.name for a in definition.arguments if a.type == "int" and not (a.extents or a.is_data))
         self.operands = tuple(name for name in self.arguments if name not in self.integers)
+        self.data_integers = [(place, name) for place, name in enumerate(self.operands) if self.arguments[name].is_data]
+        self.batched = {a.name for a in definition.arguments if a.extents[:1] == ("...",)}
+        self.batched |= {result.name for result in definition.results if result.is_batched}
         self.float_arguments = tuple(a.name for a in definition.arguments if a.type not in DISCRETE_TYPES)
         self.float_results = tuple(r.name for r in definition.results if r.type not in DISCRETE_TYPES)
         self.is_constant = not (self.float_arguments and self.float_results)  # and so has no derivative programs
@@ -186,11 +191,13 @@ class Declaration:
         self, args: Sequence[Any], kwargs: Mapping[str, Any], option: str | None
     ) -> tuple[Sequence[Any], Settings, Any, Any]:
         """The operands, the settings, `device`, and the one further option that this kind of call takes."""
-        if not kwargs and len(args) == len(self.operands) and not self.integers:
+        if not kwargs and len(args) == len(self.operands) and not self.integers and not self.data_integers:
             return args, self.plain_call.settings, None, None
         shape = (len(args), option, *kwargs)
         pick = self._pickers.get(shape) or self._pickers.setdefault(shape, self._picker(len(args), kwargs, option))
         extra, device, check, deterministic, *values = pick((*args, *kwargs.values(), *self._defaults))
+        for place, name in self.data_integers:
+            values[place + len(self.integers)] = self._data_integer(name, values[place + len(self.integers)])
         if check is True and deterministic is False and not self.integers:
             return values, self.plain_call.settings, device, extra
         integers = tuple(map(self._integer, self.integers, values))
@@ -216,6 +223,11 @@ class Declaration:
         wanted += [self.python_names[name] for name in self.integers + self.operands]
         return operator.itemgetter(*map(given.index, wanted))
 
+    def _data_integer(self, name: str, value: Any) -> Any:
+        """It need not be known at the call, so a framework's scalar stays as it is."""
+        is_array = getattr(value, "ndim", None) == 0 and not isinstance(value, np.ndarray | np.generic)
+        return value if is_array or is_integer_symbol(value) else self._integer(name, value)
+
     def _integer(self, name: str, value: Any) -> int | SymbolicInteger:
         if type(value) is not int:
             if is_integer_symbol(value):
@@ -233,6 +245,8 @@ class Declaration:
                 ) from None
         if not -(2**63) <= value < 2**63:
             raise ValueError(f"{self.name}: argument '{name}' is {value}, but an int has 64 bits")
+        if (stored := self.arguments[name].stored) and np.int64(value).astype(DTYPE_OF_PINNED[stored]) != value:
+            raise ValueError(f"{self.name}: argument '{name}' is {value}, which does not fit in {stored}")
         return value
 
     def describe_slot(self, slot: str) -> str:

@@ -165,9 +165,9 @@ class DaskLibrary(DistributedLibrary):
 
         formats = filter(None, map(call.bound.format_of, task.outputs))
         outputs = []
-        for position, (slot, (shape, dtype)) in enumerate(zip(task.outputs, formats, strict=True)):
+        for position, (slot, (shape, _)) in enumerate(zip(task.outputs, formats, strict=True)):
             lacking, axes = label(slot, len(shape))
-            dtype = call.widened(dtype) if dtype.endswith("float16") else dtype
+            dtype = call.piece_dtype(slot)
             indices = (*lacking, *axes)
             layout = {
                 "new_axes": {axis: extent for axis, extent in zip(axes, shape, strict=True) if axis not in chunks},

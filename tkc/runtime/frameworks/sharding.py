@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+from ..call.batch_axes import broadcast_axes
 from ..call.binding import COMPLEX_DTYPES, BoundTask
 from ..call.library import NUMBER_TYPES, ArrayLibrary
 from ..call.placement import library_of, place_values
 from ..call.signature import Declaration, KernelTask
 from ..call.task_derivatives import complete_backward
-from ..interface import Sharding
+from ..interface import Shape, Sharding
 
 
 def run_piece(task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
@@ -51,13 +52,43 @@ class ShardedCall:
         for slot, value in zip(task.inputs, values, strict=True):
             if slot.startswith("saved:") or slot in declaration.results:
                 continue
+            argument = declaration.arguments.get(slot)
             if not isinstance(value, NUMBER_TYPES):
                 value = library.spread(value, binding.shapes[self.origin(slot)])
-                if getattr(declaration.arguments.get(slot), "type", "") in ("real", "complex") and value.ndim:
+                if argument and argument.type in ("real", "complex") and slot in binding.arrays:
                     value = library.cast(value, self.widened(self.bound.operands[slot].dtype))
+            if argument and argument.stored in ("f16", "bf16"):
+                value = float(value) if isinstance(value, NUMBER_TYPES) else library.cast(value, "float32")  # type: ignore[arg-type]
             self.inputs[slot] = value
         outputs = tuple(slot for slot in task.outputs if not slot.startswith("saved:"))
-        self.task = task._replace(outputs=outputs, extras=tuple(self.inputs)[len(declaration.operands) :])
+        extras, settings = tuple(self.inputs)[len(declaration.operands) :], task.settings._replace(unrounded=True)
+        self.task = task._replace(settings=settings, outputs=outputs, extras=extras)
+
+    def piece_dtype(self, slot: str) -> str:
+        """That of an output, as the pieces give it."""
+        dtype = self.bound.binding.dtype_of(self.origin(slot), unrounded=True)
+        argument = self.task.declaration.arguments.get(self.origin(slot))
+        if argument and argument.stored:
+            return "float32"
+        return self.widened(dtype) if dtype.endswith("float16") else dtype
+
+    def shardings(self, sharding: Sharding) -> list[Sharding]:
+        """With the axes as the call's arrays have them: one for each batch axis, which a broadcast array lacks."""
+        binding, declaration = self.bound.binding, self.task.declaration
+        rank, shapes = len(binding.batch), binding.shapes
+
+        def along(size: str, axes: Mapping[str, int]) -> Sharding:
+            own = {name: axis + len(shapes[name]) - len(binding.whole_shapes[name]) for name, axis in axes.items()}
+            kept = (name for name in own if own[name] >= 0)
+            full = [name for name in kept if shapes[name][own[name]] == binding.whole_shapes[name][axes[name]]]
+            return sharding._replace(size=size, axes={name: own[name] for name in full})
+
+        if sharding.size != "...":
+            shifted = {name: axis + (rank - 1) * (name in declaration.batched) for name, axis in sharding.axes.items()}
+            return [along(sharding.size, shifted)]
+        axes = [axis for axis in range(rank) if binding.batch[axis] != 1]
+        is_ordered = not set(sharding.merges.values()) <= {"sum"}  # then only the outermost keeps the order
+        return [along(f"...{axis}", dict.fromkeys(sharding.axes, axis)) for axis in (axes[:1] if is_ordered else axes)]
 
     def widened(self, dtype: str) -> str:
         """Every piece and stage must compute in the call's precision, and no half may be merged."""
@@ -125,7 +156,7 @@ class DistributedLibrary(ArrayLibrary):
                 )
                 and (task.program in self.ordered_programs or set(sharding.merges.values()) <= {"sum"})
             ]
-            shardings = self.choose(call, allowed)
+            shardings = self.choose(call, [own for sharding in allowed for own in call.shardings(sharding)])
             if staged := next((sharding for sharding in shardings if sharding and sharding.stages), None):
                 outputs = run_stages(self, call, staged)
             else:
@@ -138,8 +169,10 @@ class DistributedLibrary(ArrayLibrary):
 def run_stages(library: DistributedLibrary, call: ShardedCall, sharding: Sharding) -> Sequence[Any]:
     """Merges the reducers' states, then runs what follows them, once. Gradients go through both in reverse."""
     task, binding = call.task, call.bound.binding
-    before, after = task.declaration.stages[sharding.size]
+    before, after = task.declaration.stages["..." if sharding.size.startswith("...") else sharding.size]
     known = dict(call.inputs)
+    for name in task.declaration.batched & binding.arrays.keys():  # a stage may lack the argument that has the whole
+        known[name] = library.spread(known[name], binding.whole_shapes[name])
 
     def run_stage(stage: Declaration, outputs: Sequence[str], cotangents: Mapping[str, Any]) -> dict[str, Any]:
         settings = task.settings._replace(integers=tuple(binding.sizes[name] for name in stage.integers))
@@ -160,4 +193,11 @@ def run_stages(library: DistributedLibrary, call: ShardedCall, sharding: Shardin
     states = {f"cot:{name}": late[f"grad:{name}"] for name in varying}
     early = run_stage(before, [slot for slot in task.outputs if slot.removeprefix("grad:") in before.arguments], states)
     found = early | late | {slot: early[slot] + late[slot] for slot in early if slot in late}
-    return [found[slot] for slot in task.outputs]
+    return [summed_to(found[slot], binding.shapes[call.origin(slot)]) for slot in task.outputs]
+
+
+def summed_to(gradient: Any, shape: Shape) -> Any:
+    if tuple(gradient.shape) == tuple(shape):
+        return gradient
+    axes = tuple(axis for axis, is_summed in enumerate(broadcast_axes(shape, gradient.shape)) if is_summed)
+    return (gradient.sum(axes) if axes else gradient).reshape(shape)

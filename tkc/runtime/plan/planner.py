@@ -6,6 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from operator import itemgetter
@@ -20,6 +21,7 @@ from ..passes.store.copy_transposed import is_transposed, often_read_transposed
 from ..process_state import planning_context
 from ..schedule.steps import StepList, TracedNest
 from ..schedule.target import Target
+from ..trace.batch_axes import BatchSize
 from ..trace.loops import live_part, nests_in
 from ..trace.recorder import Recorder
 from ..trace.tracer import COMPLEX_TYPES, Tensor, dense_tensor
@@ -48,6 +50,9 @@ def make_plan(request: Request, target: Target) -> Plan:
 def traced(request: Request, target: Target, recomputed: Collection[str] = (), copied: Collection[str] = ()) -> Planner:
     planner = Planner(request, target, recomputed, copied)
     request.program(planner)
+    for tensor in planner.tensors.values():
+        if tensor.export and tensor.updated:
+            planner.copy(tensor, tensor.export)
     return planner
 
 
@@ -68,6 +73,8 @@ class Planner(Recorder):
         self.target, self.recomputed, self.copied = target, recomputed, copied
         self.rounded: list[str] = []  # the slots of the results that are read in half precision
         self.sizes, self.layouts, self.wanted = dict(request.sizes), dict(request.inputs), dict(request.outputs)
+        self.sizes |= {name: BatchSize(size) for name, size in request.sizes if name == "..."}
+        self.summed = dict(request.summed)
         self.tensors: dict[str, Tensor] = {}
         self.overwritten: list[str] = []  # the loops in which a state is written in place
 
@@ -75,6 +82,8 @@ class Planner(Recorder):
         """An argument, or a cotangent or tangent, which is zero if it was not given."""
         dtype, layout = self.computed_in(type_name), self.layouts.get(slot)
         tensor = strided_tensor(slot, dtype, layout) if layout else Tensor(slot, dtype, self.full_shape(extents))
+        if layout and layout.is_split:
+            tensor = self.with_batch_joined(tensor)
         tensor.is_complex = type_name in COMPLEX_TYPES
         tensor = self.tensors.setdefault(slot, tensor)
         if slot not in self.copied:
@@ -83,6 +92,28 @@ class Planner(Recorder):
         dense.is_complex = tensor.is_complex
         self.copy(tensor, dense)
         return dense
+
+    def with_batch_joined(self, tensor: Tensor) -> Tensor:
+        """As a program sees it, with one axis for `...`."""
+        start = int(self.request.batch is not None)
+        stop = start + len(self.request.batch_axes)
+        shape = (*tensor.shape[:start], self.sizes["..."], *tensor.shape[stop:])
+        strides = (*tensor.strides[:start], 0, *tensor.strides[stop:])
+        return replace(tensor, shape=shape, strides=strides, batch_strides=tensor.strides[start:stop])
+
+    def summed_export(self, tensor: Tensor, stored: str) -> Tensor:
+        """The gradient of an argument that was broadcast, in that argument's own shape."""
+        start, whole = int(self.request.batch is not None), list(tensor.shape)
+        summed = (*[False] * start, *self.summed[tensor.slot])
+        if is_split := len(summed) > len(whole):
+            whole[start : start + 1] = self.request.batch_axes
+        own = tuple(1 if is_summed else extent for extent, is_summed in zip(whole, summed, strict=True))
+        export = dense_tensor(
+            tensor.slot, tensor.dtype, COMPLEX_PARTS.get(stored, stored), 1 + (stored in COMPLEX_PARTS), own
+        )
+        strides = tuple(0 if is_summed else stride for stride, is_summed in zip(export.strides, summed, strict=True))
+        export = replace(export, shape=tuple(whole), strides=strides, summed=summed)
+        return self.with_batch_joined(export) if is_split else export
 
     def array(self, slot: str, type_name: str, *extents: int, argmin: bool = False) -> Tensor:
         """What the program computes, unless an earlier plan did and it is given in full precision."""
@@ -103,7 +134,9 @@ class Planner(Recorder):
         tensor.is_complex, asked = parts == 2, self.wanted.get(slot)
         tensor.narrow = argmin and asked is None
         is_kept = f"kept:{slot}" in self.wanted  # a second store costs less than a copy afterwards
-        if asked and (is_kept or (COMPLEX_PARTS.get(asked, asked), 1 + (asked in COMPLEX_PARTS)) != (dtype, parts)):
+        if asked and slot in self.summed:
+            tensor.export = self.summed_export(tensor, asked)
+        elif asked and (is_kept or (COMPLEX_PARTS.get(asked, asked), 1 + (asked in COMPLEX_PARTS)) != (dtype, parts)):
             tensor.export = dense_tensor(
                 slot, dtype, COMPLEX_PARTS.get(asked, asked), 1 + (asked in COMPLEX_PARTS), shape
             )
@@ -156,9 +189,6 @@ class Planner(Recorder):
 
     def finish(self) -> Plan:
         outputs = [self.output(slot) for slot in self.wanted]
-        for tensor in self.tensors.values():
-            if tensor.export and tensor.updated:
-                self.copy(tensor, tensor.export)
         buffers = [tensor.buffer for tensor in outputs if tensor.buffer]
         self.check_allocation(max((buffer.nbytes for buffer in buffers), default=0), buffers)
         program = live_part(self.program, set(buffers))

@@ -33,11 +33,11 @@ class Recorder:
 
     def run(self, source: Callable[..., None], *operands: Tensor | Value | int, atomic: bool = False) -> None:
         """`atomic` marks a sum through subscripts read from data, whose order a GPU need not keep."""
-        nest = self.tracer().trace(source, operands)
-        self.program.append(TracedNest(nest, atomic and not self.request.deterministic))
+        for nest in self.tracer().trace(source, operands):
+            self.program.append(TracedNest(nest, atomic and not self.request.deterministic))
 
     def tracer(self) -> Tracer:
-        return Tracer(self.request.precision, self.request.batch, self.faults, self.active)
+        return Tracer(self.request.precision, self.request.batch, self.faults, self.active, self.request.batch_axes)
 
     def state(self, name: str, type_name: str, *extents: int, terms: int = 0) -> Tensor:
         """An array that is overwritten while the program runs. One that adds up so many `terms` may be held wide."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from ..graph.affine import affine
@@ -36,7 +37,10 @@ from ..graph.nodes import (
 )
 from ..graph.rewrite import substituted, transform, with_detail
 from ..graph.wide_sums import WideSum, wide_add
+from ..interface import Shape
 from ..messages import stray_subscript
+from .batch_axes import BatchAxes, BatchSize, summed_over
+from .conversions import saturated
 from .values import Value, as_value, where
 from .wide_values import WideValues
 
@@ -68,7 +72,9 @@ class Tensor:
     is_complex: bool = False  # in the spec, whatever the data
     updated: bool = False
     narrow: bool = False  # holds winners, which are kept in fewer bits where they fit
-    export: Tensor | None = None  # the output, where that has another dtype
+    export: Tensor | None = None  # the output, where that has another dtype or is summed
+    batch_strides: tuple[int, ...] = ()  # if it is read with `...` split; its own stride there is then 0
+    summed: tuple[bool, ...] = ()  # of an export: for each axis, with `...` split, whether it holds the sum over that
     wide_parts: int = 0  # of a running sum: the doubles that hold each number, as `graph/wide_sums.py` has them
     is_adrift: bool = False  # loops swap it so often that only a launch can tell where it ends up
 
@@ -96,7 +102,9 @@ class Faults:
 class Tracer:
     """The `nest` that a nest's source receives."""
 
-    def __init__(self, precision: str, batch: int | None, faults: Faults, active: Tensor | None = None) -> None:
+    def __init__(
+        self, precision: str, batch: int | None, faults: Faults, active: Tensor | None = None, batch_axes: Shape = ()
+    ) -> None:
         """With a batch, `active` may tell the examples whose `while` has not ended. Nothing is done for the others."""
         self.precision, self.faults, self.wide = precision, faults, WideValues()
         self.batch = [] if batch is None else [Axis("batch", batch)]
@@ -104,6 +112,9 @@ class Tracer:
         self.open: list[tuple[Axis, Node, Node]] = []  # each enclosing inner loop, with its start and count
         self.loops: dict[tuple[str, Node, Node], tuple[Axis, Node, Node]] = {}
         self.effects: list[Node] = []
+        self.sums: dict[tuple[Axis, ...], list[Node]] = {}  # the stores of summed exports, by their parallel axes
+        self.batch_axes = BatchAxes(batch_axes) if batch_axes else None
+        self.ordered_reducers = 0  # that are open: their order must not depend on the layouts, so they split no loop
         self.reads_elsewhere = False  # in the array that it updates
         self.running = mask_of(Elements(self, active)[()] != 0) if active else TRUE  # where a parallel iteration counts
 
@@ -113,16 +124,20 @@ class Tracer:
             if isinstance(one, Tensor)
             else one
             if isinstance(one, Value)
-            else Value(size_node(place, one))
+            else Value(
+                self.batch_axes.size if self.batch_axes and isinstance(one, BatchSize) else size_node(place, one)
+            )
             for place, one in enumerate(operands)
         ]
 
-    def trace(self, source: Callable[..., None], operands: Sequence[Tensor | Value | int]) -> Nest:
+    def trace(self, source: Callable[..., None], operands: Sequence[Tensor | Value | int]) -> list[Nest]:
         source(self, *self.symbols(operands))
         runs = all(axis.extent > 0 for axis in self.outer)
         effects = [effect for effect in self.effects if runs and all(axis.extent > 0 for axis in effect.axes)]
         total = transform(guarded(effects), self.settle) if self.reads_elsewhere else guarded(effects)
-        return Nest(source.__name__.lstrip("_"), tuple(self.outer), total)
+        name = source.__name__.lstrip("_")
+        sums = [Nest(f"{name}_sum", axes, guarded(stores)) for axes, stores in self.sums.items()]
+        return [Nest(name, tuple(self.outer), total), *(one for one in sums if all(axis.extent for axis in one.outer))]
 
     @staticmethod
     def settle(node: Node) -> Node:
@@ -134,19 +149,27 @@ class Tracer:
 
         One whose length follows a loop's counter runs as far as it ever does, under a mask.
         """
-        loops = []
-        for axis, start, count in (self.bounded(name, bounds, "loop") for name, bounds in ranges.items()):
+        loops, indices = [], [self.split(name, bounds) for name, bounds in ranges.items()]
+        for axis, start, count in chain(*indices):
             loops.append((axis if axis.exact else axis.twin(), start, count))
             self.running = conjoin(self.running, TRUE if axis.exact else compute("lt", loops[-1][0], count))
         self.outer += [axis for axis, _, _ in loops]
-        yield self.counters(loops)
+        remaining = iter(loops)
+        yield self.counters([[next(remaining) for _ in index] for index in indices])
 
     def loop(self, /, **ranges: Any) -> Iterator[Any]:
         """Indices of a reducer or an update, or of the elements that one parallel iteration writes."""
-        loops = [self.bounded(name, bounds, "loop") for name, bounds in ranges.items()]
-        self.open += loops
-        yield self.counters(loops)
-        del self.open[-len(loops) :]
+        depth, indices = len(self.open), [self.split(name, bounds) for name, bounds in ranges.items()]
+        self.open += chain(*indices)
+        yield self.counters(indices)
+        del self.open[depth:]
+
+    def split(self, name: str, bounds: Any) -> list[tuple[Axis, Node, Node]]:
+        """The loops of one index: several, if it runs over a batch that is split."""
+        batch = self.batch_axes
+        if not (batch and isinstance(bounds, Value) and bounds.re is batch.size) or self.ordered_reducers:
+            return [self.bounded(name, bounds, "loop")]
+        return [self.bounded(f"{name}_{axis}", Value(extent), "loop") for axis, extent in enumerate(batch.extents)]
 
     def scan(self, backwards: bool = False, /, **ranges: Any) -> Iterator[Value]:
         """An index that runs in order, since its iterations read what earlier ones wrote."""
@@ -181,9 +204,13 @@ class Tracer:
             longest = INT_HIGH
         return Axis(name, max(min(longest, INT_HIGH), 0), kind, exact=False), start, length
 
-    @staticmethod
-    def counters(loops: Sequence[tuple[Axis, Node, Node]]) -> Any:
-        values = tuple(Value(compute("add", start, axis)) for axis, start, _ in loops)
+    def counters(self, indices: Sequence[Sequence[tuple[Axis, Node, Node]]]) -> Any:
+        def position(loops: Sequence[tuple[Axis, Node, Node]]) -> Node:
+            if self.batch_axes and len(loops) > 1:
+                return self.batch_axes.position([axis for axis, _, _ in loops])
+            return compute("add", loops[0][1], loops[0][0])
+
+        values = tuple(Value(position(loops)) for loops in indices)
         return values if len(values) > 1 else values[0]
 
     def over_open_loops(self, node: Node, depth: int = 0) -> Node:
@@ -242,9 +269,11 @@ class Accumulator:
     def __init__(self, tracer: Tracer, op: str, ordered: bool = False, stable: bool = False) -> None:
         self.tracer, self.op, self.depth = tracer, op, len(tracer.open)
         self.ordered, self.stable = ordered or stable, stable
+        tracer.ordered_reducers += self.ordered
 
     def add(self, term: Value, when: Value | bool = True) -> None:
         loops = self.tracer.open[self.depth :]
+        self.tracer.ordered_reducers -= self.ordered
         self.start = Value(loops[0][1])
         mask = mask_of(when)
         if self.op == "sum" and term.im and is_complex_product(term.re, term.im):
@@ -323,26 +352,32 @@ class Elements:
         count = self.tensor.wide_parts
         return tuple(self.load(compute("add", offset, number * count + part), mask) for part in range(count))
 
+    def positions(self, subscripts: Any) -> list[Node]:
+        given = subscripts if isinstance(subscripts, tuple) else (subscripts,)
+        return [*self.tracer.batch, *(as_value(subscript, "int64").re for subscript in given)]
+
+    def parts(self, axis: int, position: Node) -> list[tuple[Node, int]]:
+        """The subscript on an axis with its stride; or on a split batch, several."""
+        tensor, split = self.tensor, self.tracer.batch_axes
+        if split and tensor.batch_strides and axis == len(self.tracer.batch):
+            return list(zip(split.parts(position), tensor.batch_strides, strict=True))
+        return [(position, tensor.strides[axis] if tensor.buffer else 0)]
+
     def locate(self, subscripts: Any) -> tuple[Node, Node]:
         """The offset of an element, and whether it exists."""
         tensor, batch = self.tensor, self.tracer.batch
-        given = subscripts if isinstance(subscripts, tuple) else (subscripts,)
-        positions = [*batch, *(as_value(subscript, "int64").re for subscript in given)]
         offset, exists = ZERO, TRUE
-        for axis, (position, extent) in enumerate(zip(positions, tensor.shape, strict=True)):
+        for axis, (position, extent) in enumerate(zip(self.positions(subscripts), tensor.shape, strict=True)):
             if self.sites and not 0 <= position.low <= position.high < extent:
                 site = tuple(self.sites[axis - len(batch)]), extent
                 limit = size_node((tensor, "extent", axis), extent)
                 exists = conjoin(exists, self.tracer.faults.check(site, position, limit))
             for ragged in (one for one in position.free if one.is_ragged and affine(position).strides[one] == 1):
                 ragged.typical = max(extent // max(volume(position.free - {ragged}), 1), 1)  # rows share the axis out
-            stride = tensor.strides[axis] if tensor.buffer else 0
-            pitch = (
-                constant(stride)
-                if abs(stride) <= tensor.parts * max(tensor.wide_parts, 1)
-                else size_node((tensor, axis), stride)
-            )
-            offset = compute("add", offset, compute("mul", position, pitch))
+            for place, (part, stride) in enumerate(self.parts(axis, position)):
+                is_short = abs(stride) <= tensor.parts * max(tensor.wide_parts, 1)
+                pitch = constant(stride) if is_short else size_node((tensor, axis, place), stride)
+                offset = compute("add", offset, compute("mul", part, pitch))
         return offset, exists
 
     def __getitem__(self, subscripts: Any) -> Value:
@@ -371,9 +406,26 @@ class Elements:
         tensor = self.tensor
         if tensor.narrow and tensor.buffer and value.re.low >= -(2**31) and value.re.high < 2**31:
             tensor.buffer.dtype = "int8" if value.re.magnitude < 2**7 else "int32"
+        if tensor.summed:
+            return self.write_sum(subscripts, value)
         self.write(subscripts, value, TRUE, "set")
-        if tensor.export:
+        is_ordered = any(axis.kind == "scan" for axis, _, _ in self.tracer.open)
+        if tensor.export and tensor.export.summed and (is_ordered or as_value(value, tensor.dtype).re.volatile):
+            tensor.updated = True
+        elif tensor.export:
             Elements(self.tracer, tensor.export)[subscripts] = value
+
+    def write_sum(self, subscripts: Any, value: Any) -> None:
+        """A definition's subscripts are the axes of its loops."""
+        tensor, tracer, number = self.tensor, self.tracer, as_value(value, self.tensor.dtype)
+        assert tensor.buffer
+        parts = [part for axis, one in enumerate(self.positions(subscripts)) for part, _ in self.parts(axis, one)]
+        axes = [part for part in parts if isinstance(part, Axis)]
+        summed = [axis for axis, is_summed in zip(axes, tensor.summed, strict=True) if is_summed]
+        stores = tracer.sums.setdefault(tuple(axis for axis in axes if axis not in summed), [])
+        offset, _ = self.locate(subscripts)
+        for part, node in enumerate([number.re, number.imag.re][: tensor.parts]):
+            stores.append(store_node(tensor.buffer, compute("add", offset, part), summed_over(summed, node)))
 
     def add_at(self, subscripts: Any, value: Any, when: Value | bool = True, op: str = "sum") -> None:
         self.tensor.updated = True
@@ -394,6 +446,8 @@ class Elements:
             return
         offset, exists = self.locate(subscripts)
         number, mask = as_value(value, tensor.dtype), conjoin(tracer.running, mask, exists)
+        if tensor.dtype == "int64":
+            number = Value(saturated(number.re, tensor.buffer.dtype))
         for part, node in enumerate([number.re, number.imag.re][: tensor.parts]):
             for combine, place, term in (
                 self.wide_writes(op, offset, part, node) if tensor.wide_parts else [(op, part, node)]

@@ -71,8 +71,11 @@ class JaxLibrary(Framework):
 
     def run(self, task: KernelTask, values: Sequence[Any]) -> Sequence[Any]:
         outputs = self.run_in_rule(task, values)
+        given = zip(task.inputs, values, strict=True)
+        unsigned = {f"like({slot})" for slot, value in given if getattr(value, "dtype", None) == np.uint32}
+        packable = [name for name, result in task.declaration.results.items() if result.stored not in unsigned]
         return [
-            self._narrowed(output) if slot in task.declaration.results and output.dtype == np.uint32 else output
+            self._narrowed(output) if slot in packable and output.dtype == np.uint32 else output
             for slot, output in zip(task.outputs, outputs, strict=True)
         ]
 
@@ -83,7 +86,7 @@ class JaxLibrary(Framework):
         fixed = [self.device_of(value) if self._is_committed(value) else None for value in values]
         common_device(task, fixed)
         count = sum(not slot.startswith("at:") for slot in task.inputs)
-        arrays = [self._from_number(value) if isinstance(value, NUMBER_TYPES) else value for value in values[:count]]
+        arrays = [self._as_array(task, slot, value) for slot, value in zip(task.inputs[:count], values, strict=False)]
         bind = self._evaluate if self.primitive is None and not self.is_traced(arrays) else self._bind
         return bind(*arrays, task=task, at=tuple(values[count:]), failures=None)
 
@@ -111,6 +114,14 @@ class JaxLibrary(Framework):
 
         return partial(self.jax.pure_callback, compute, formats)
 
+    def _as_array(self, task: KernelTask, slot: str, value: Any) -> Any:
+        if not isinstance(value, NUMBER_TYPES):
+            return value
+        if (argument := task.declaration.arguments.get(slot)) is None or argument.type != "int":
+            return self._from_number(value)
+        is_packed = argument.is_data and not self._has_double
+        return self.namespace.asarray(np.array([value], np.int64).view(np.uint32) if is_packed else value)
+
     def _from_number(self, number: Any) -> Any:
         """An integer here stands for a real, and may not fit in JAX's."""
         is_integer = type(number) is int or isinstance(number, np.integer)
@@ -134,7 +145,12 @@ class JaxLibrary(Framework):
         for slot, array in zip(task.inputs, arrays, strict=False):
             dtype, shape = array.dtype.name, array.shape
             is_residual = slot.startswith("saved:") or slot in task.declaration.results
-            if is_residual and shape and (dtype, shape[-1]) in UNPACKED_DTYPES:
+            is_number = getattr(task.declaration.arguments.get(slot), "is_data", False)
+            if (
+                (is_residual or is_number)
+                and len(shape) > (slot in task.mapped)
+                and (dtype, shape[-1]) in UNPACKED_DTYPES
+            ):
                 dtype, shape = UNPACKED_DTYPES[dtype, shape[-1]], shape[:-1]
             operands.append(dense_operand(dtype, shape, "xla")._replace(weak=array.weak_type))
         return operands + [self.describe(position) for position in at]

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from ...call.library import made_once
-from ...call.signature import Declaration, KernelTask, Settings, SymbolicInteger, memoized
+from ...call.signature import Declaration, KernelTask, Settings, SymbolicInteger, is_integer_symbol, memoized
 from ...process_state import COMPILE_LOCK
 from .tensors import TorchLibrary
+
+SYMBOL = "symbol"  # stands for a value that is among the operator's symbols
 
 
 def encode_task(task: KernelTask, values: Sequence[Any]) -> str:
@@ -21,6 +23,8 @@ def encode_task(task: KernelTask, values: Sequence[Any]) -> str:
     def encode(value: Any) -> Any:
         if isinstance(value, torch_library().tensor_type):
             return None
+        if is_integer_symbol(value):
+            return SYMBOL, None
         dtype = value.dtype.name if isinstance(value, np.generic) else ""
         number = value.item() if dtype else value
         return dtype, (number.real, number.imag) if isinstance(number, complex) else number
@@ -32,6 +36,8 @@ def encode_task(task: KernelTask, values: Sequence[Any]) -> str:
 @memoized
 def parse_task(declaration: Declaration, text: str) -> tuple[KernelTask, list[Any]]:
     def decode(dtype: str, number: Any) -> Any:
+        if dtype == SYMBOL:
+            return SYMBOL
         number = complex(*number) if isinstance(number, list) else number
         return np.dtype(dtype).type(number) if dtype else number
 
@@ -53,12 +59,12 @@ def task_operator(declaration: Declaration) -> Any:
 
     def decode(tensors: Sequence[Any], text: str, symbols: Sequence[Any] = ()) -> tuple[KernelTask, list[Any]]:
         task, numbers = parse_task(declaration, text)
-        if symbols:
-            given = (value if type(value) is int else SymbolicInteger(value) for value in symbols)
+        remaining, unread = iter(tensors), iter(symbols)
+        if None in task.settings.integers:
+            given = (value if type(value) is int else SymbolicInteger(value) for value in unread)
             integers = tuple(next(given) if value is None else value for value in task.settings.integers)
             task = task._replace(settings=task.settings._replace(integers=integers))
-        remaining = iter(tensors)
-        return task, [next(remaining) if number is None else number for number in numbers]
+        return task, [next(remaining) if one is None else next(unread) if one is SYMBOL else one for one in numbers]
 
     def with_autograd(tensors: Sequence[Any], *constants: Any) -> list[Any]:
         if library.is_differentiated(tensors):
@@ -97,6 +103,7 @@ def run_as_operator(task: KernelTask, values: Sequence[Any]) -> list[Any]:
         if internals.is_legacy_batched(tensor):
             raise TypeError(f"{task.declaration.name}: for a batch of calls use torch.func.vmap")
     symbols = [value.symbol for value in task.settings.integers if isinstance(value, SymbolicInteger)]
+    symbols += filter(is_integer_symbol, values)
     with (internals.below_autograd or nullcontext)():
         return task_operator(task.declaration)(tensors, encode_task(task, values), symbols)
 
@@ -105,7 +112,7 @@ def public_operator(kernel: Any) -> Any:
     """`call_<kernel>`, with the kernel's own arguments and results. Its real and complex scalars are tensors."""
     torch, declaration = torch_library().torch, kernel.declaration
     name = f"call_{operator_name(declaration)}"
-    kinds = ["SymInt" if argument in declaration.integers else "Tensor" for argument in declaration.arguments]
+    kinds = ["SymInt" if one.type == "int" and not one.extents else "Tensor" for one in declaration.arguments.values()]
     arguments = ", ".join(f"{kind} a{position}" for position, kind in enumerate(kinds))
     namespace = getattr(torch.ops, declaration.torch_namespace)
     with COMPILE_LOCK:

@@ -16,7 +16,7 @@ from ...trace.tracer import Tensor
 
 
 def is_transposed(tensor: Tensor) -> bool:
-    if not tensor.given or not tensor.buffer:
+    if not tensor.given or not tensor.buffer or tensor.batch_strides:
         return False
     strides = [abs(stride) for stride, extent in zip(tensor.strides, tensor.shape, strict=True) if extent > 1]
     return len(strides) > 1 and all(strides) and strides[-1] > min(strides)
