@@ -150,7 +150,7 @@ IN_A_FILE = [
     ("kernel f(x: real) -> §x:\n    y = x", "its own name"),
     ("kernel f(x: real) -> y, §y:\n    y = x", "repeated"),
     ("kernel f(x: real, §x: real) -> y:\n    y = x", "already an argument"),
-    ("kernel f(x: real[N], u: real[M * §M]) -> y:\n    y = 1", "M: int"),
+    ("kernel f(x: real[N], u: real[§M * M]) -> y:\n    y = 1", "M: int"),
     ("kernel f(x: real[§N / 2]) -> y:\n    y = 1", "not an integer"),
     ("kernel f(n: int = §0.5) -> y:\n    y = n", "integer"),
     ("kernel f(§in: real) -> y:\n    y = 1", "reserved"),

@@ -46,9 +46,7 @@ def test_torch_transformations(ops):
     x, g, steps = torch.tensor(X), torch.tensor(G), torch.tensor([1, 2])
     for transformed in (
         lambda f: torch.func.vmap(f, (0, None, None, 0))(x, g, 0.5, steps),
-        lambda f: torch.func.vmap(torch.func.grad(lambda *a: f(*a).square().sum(), 1), (1, None))(
-            x.expand(2, 5, 4)[:, :, None], g
-        ),
+        lambda f: torch.func.vmap(torch.func.grad(lambda *a: f(*a).square().sum(), 1), (0, None))(x[:, None], g),
         lambda f: torch.func.hessian(lambda x: f(x, g).square().sum())(x),
         lambda f: torch.func.jacfwd(f, 2)(x, g, x[0, 0, 0]),
     ):
