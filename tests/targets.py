@@ -28,6 +28,7 @@ TINY_THRESHOLDS = dict(  # noqa: C408
     least_grouped_terms=5,
     kept_ranks=(1, 2),
     rank_group=2,
+    ranks_a_counting_pass=0.25,
     groups_a_rank=2,
     ranked_piece=(4, 4),
     short_column_axis=2,

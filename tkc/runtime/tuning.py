@@ -75,6 +75,7 @@ class Tuning:
     argmin_group: int = 8  # terms
     least_grouped_terms: int  # that repay the second search, whose reads are gathers
     kept_ranks: tuple[int, ...] = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)  # the lengths of a sorted list in registers
+    ranks_a_counting_pass: float = 4  # that sorted lists find in the time of one pass of a bisection
     enough_rankings: int  # lists that keep the device busy
     rank_group: int = 16  # terms
     rank_group_of_reads: int  # likewise, where every term is read from memory

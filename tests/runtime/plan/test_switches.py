@@ -57,6 +57,8 @@ kernel shifted(x: real[N]) -> y:
     y[i] = x[i]
     for t in 0:3:
         y[i] = sin(y[wrap(i + 1)])
+kernel median(x: real[N]) -> y:
+    y = min[j](x[j], rank=N // 2)
 kernel bordered(x: real[N]) -> y:
     y[i] = x[pad(i - 1)] * x[pad(i + 1)] where i in 0:N
 """
@@ -76,12 +78,14 @@ MORE_CALLS = {
     "network": ("network", normal(4, 4), normal(3, 4)),
     "short_rows": ("short_rows", normal(4099, 10)),
     "long_terms": ("softmin", normal(2, 6200), normal(3, 6200), normal(3)),
+    "median": ("median", normal(21)),
     "bordered": ("bordered", normal(300)),
 }
 FIRES_IN = {  # a call with tiny thresholds, and a device
     "copy_transposed": ("layernorm_transposed", "cpu"),
     "in_place": ("iterated", "cuda"),
     "elide_copies": ("running_sum", "cuda"),
+    "bisect_ranks": ("median", "cuda"),
     "ranges_to_filters": ("triangle", "cuda"),
     "fix_small_sizes": ("gauss", "cuda"),
     "factor_sums": ("chain", "cuda"),

@@ -8,6 +8,7 @@ A size counts as the number that it has in this call.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from .nodes import Axis, Node, constant, graph_nodes, in_order, is_known, size_n
 Strides = Mapping[Axis, int | None]  # how far an integer moves with each axis; None where it is not linear in it
 MOSTLY_LINEAR = ("min", "max", "abs", "mod", "remainder", "select")
 WIDEST_ALIGNMENT = 16
+MOST_FORMS = 8
 
 
 class Affine(NamedTuple):
@@ -111,6 +113,29 @@ def slack_of(condition: Node) -> Node | None:
         for node in graph_nodes([slack])
     )
     return slack if is_plain and slack.magnitude < 2**60 and all(affine(slack).strides.values()) else None
+
+
+def highest_value(node: Node) -> int:
+    """Tighter than `node.high` where axes cancel across a `min` or a `max`: for `i - max(0, i - 8)` it is 8."""
+
+    def above(part: Node, sign: int) -> list[Affine]:
+        """Linear forms, none of which is ever below `sign * part`."""
+        interval = Affine({}, {}, part.high if sign > 0 else -part.low, 1)
+        if part.magnitude >= 2**62 or part.is_binder:  # it may wrap around
+            return [interval]
+        if affine(part).constant is not None:
+            return [weighted_sum((affine(part), sign))]
+        if part.op == ("min" if sign > 0 else "max"):
+            return [*above(part.left, sign), *above(part.right, sign)][:MOST_FORMS]
+        if part.op not in ("add", "sub"):
+            return [interval]
+        pairs = itertools.product(above(part.left, sign), above(part.right, sign if part.op == "add" else -sign))
+        return [weighted_sum((left, 1), (right, 1)) for left, right in pairs][:MOST_FORMS]
+
+    def top(form: Affine) -> int:
+        return (form.constant or 0) + sum(max(stride or 0, 0) * axis.high for axis, stride in form.strides.items())
+
+    return min(node.high, *map(top, above(node, 1)))
 
 
 def largest_linear_parts(roots: Sequence[Node]) -> list[Affine]:

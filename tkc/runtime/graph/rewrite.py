@@ -9,7 +9,18 @@ from .arithmetic import compute, convert, is_separable, separable_sum
 from .build import binder, load_node
 from .nodes import ZERO, Axis, Nest, Node, graph_nodes, new_node
 
-UNFOLDED = {"check", "ranked", "previous", "stage", "fused_effects", "support", "exchange", "prefetch_hint", "masked"}
+UNFOLDED = {
+    "from_bits",
+    "check",
+    "ranked",
+    "previous",
+    "stage",
+    "fused_effects",
+    "support",
+    "exchange",
+    "prefetch_hint",
+    "masked",
+}
 
 
 def with_args(node: Node, args: Sequence[Node]) -> Node:

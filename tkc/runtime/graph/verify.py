@@ -25,6 +25,7 @@ op (args; detail)
     lt le gt ge eq ne         give a bool            and or xor not: of bools
     any of ELEMENTARY         of floats              binade (a): the power of two at or below a magnitude
     rounded (a)               `a`, as if stored: a product below it is never fused with an addition
+    from_bits (a)             the float of the node's dtype that has the low bits of an int64
     select (condition, a, b)  cast (a): to the node's dtype
   Memory
     load (offset, mask; LoadInfo)        0 where the mask fails. Of shared memory, the mask is the `stage` that fills it
@@ -180,6 +181,8 @@ def verify_special_node(node: Node) -> None:
             require_dtypes(node, dtype, "bool", dtype, dtype)
         case "masked":
             require_dtypes(node, dtype, "bool", dtype, dtype, "bool")
+        case "from_bits":
+            require_dtypes(node, dtype if dtype in FLOATS else "float64", "int64")
         case "cast":
             require(len(args) == 1 and args[0].dtype != dtype, "it takes one arg of another dtype")
         case "load":

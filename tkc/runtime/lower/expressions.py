@@ -104,6 +104,9 @@ class ExpressionLowering(ABC):
                 return self.value(node.operand, bindings)
             case "cast":
                 return self.cast(node, self.value(node.operand, bindings))
+            case "from_bits":
+                bits = build.cast(self.value(node.operand, bindings, "int64"), node.dtype.replace("float", "int"))
+                return build.pure("bits", node.dtype, bits.lanes, bits)
             case "binade":
                 return self.binade(self.value(node.operand, bindings))
             case "select":

@@ -147,6 +147,7 @@ PASSES = (
     Pass("program", "elide_copies", "computes a temporary in the output that it is copied to"),
     # Once for each nest of the program. `simplify` is skipped for nests with little work.
     Pass("resolve", "top_k", "turns rank= into passes that keep sorted lists", with_ranks_resolved, is_optional=False),
+    Pass("resolve", "bisect_ranks", "finds a high rank, such as a median, by counting"),
     Pass("simplify", "ranges_to_filters", "runs a triangular loop over a rectangle, to tile it", ranges_to_filters),
     Pass("simplify", "fix_small_sizes", "makes sizes up to 16 constants", on_nest(with_small_sizes_fixed)),
     Pass("simplify", "factor_sums", "orders a contraction by its sizes", on_nest(with_sums_factored)),

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-from ..graph.affine import affine
+from ..graph.affine import affine, highest_value
 from ..graph.arithmetic import compute, conjoin, convert, separable_sum
 from ..graph.build import load_node, rebind, store_node, update_node
 from ..graph.guards import at_most_one_stray, guarded
@@ -202,7 +202,10 @@ class Tracer:
             length = compute("select", compute("gt", stop, start), unwrapped, ZERO)
         if any(node.op == "load" or node.is_reducer for node in graph_nodes([length])):
             longest = INT_HIGH
-        return Axis(name, max(min(longest, INT_HIGH), 0), kind, exact=False), start, length
+        axis = Axis(name, max(min(longest, INT_HIGH, highest_value(length)), 0), kind, exact=False)
+        if axis.extent < longest:  # a band, which is narrower only at its ends
+            axis.typical = min(axis.extent, (longest + 1) // 2)
+        return axis, start, length
 
     def counters(self, indices: Sequence[Sequence[tuple[Axis, Node, Node]]]) -> Any:
         def position(loops: Sequence[tuple[Axis, Node, Node]]) -> Node:

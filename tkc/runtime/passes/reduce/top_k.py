@@ -1,4 +1,5 @@
 """Plans `rank=`: one pass keeps the best terms, sorted, in registers; more ranks than fit take more passes.
+A few high ranks go to `bisect_ranks.py`.
 
     min[j](t[j], rank=k)  ->  best[:] = the smallest t, sorted; best[k]
 
@@ -10,14 +11,16 @@ rank.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from ...graph.arithmetic import compute, conjoin, identity_of
-from ...graph.build import binder, reducer
+from ...graph.build import binder, reducer, set_flag_node
 from ...graph.nodes import TRUE, ZERO, Axis, BinderInfo, Nest, Node, constant, graph_nodes, in_order, size_node, volume
-from ...graph.rewrite import replaced, substituted
+from ...graph.rewrite import replaced, substituted, transform, with_detail
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import ScratchArray, StepList
 from ...schedule.tiling import Strip, winning_value
+from .bisect_ranks import Bisection, passes_to_bisect
 
 
 def with_ranks_resolved(steps: StepList, nest: Nest) -> Nest:
@@ -32,8 +35,49 @@ def with_ranks_resolved(steps: StepList, nest: Nest) -> Nest:
         if winner.volatile or max([count, *(axis.extent for axis in winner.free)]) > 2**40:
             nest = replaced(nest, {node: ranked_by_counting(node) for node in asked})
             continue
-        values, positions = sorted_best(steps, f"{nest.name}_ranks", winner, count)
+        name, longest = f"{nest.name}_ranks", steps.tuning.kept_ranks[-1]
+        if count > longest:  # it takes several passes, which compare their terms with each other's
+            winner = with_sums_ordered(winner)
+        rank = asked[0].rank
+        if count > longest and steps.allows("bisect_ranks") and pays_to_bisect(steps, asked, count):
+            steps.record("bisect_ranks", nest.name)
+            nest = replaced(nest, bisected(steps, name, winner, [node for node in asked if node.rank is rank]))
+            continue
+        values, positions = sorted_best(steps, name, winner, count)
         nest = replaced(nest, {node: looked_up(node, values, positions, count) for node in asked})
+
+
+def with_sums_ordered(winner: Node) -> Node:
+    def rule(node: Node) -> Node:
+        is_rounded = node.is_reducer and node.op in ("sum", "prod") and node.dtype != "int64"
+        return with_detail(node, ordered=True, stable=False) if is_rounded else node
+
+    return transform([winner], rule)[0]
+
+
+def pays_to_bisect(steps: StepList, asked: Sequence[Node], count: int) -> bool:
+    """Whether so few of the `count` ranks are asked for that a search for each takes fewer passes than sorting all."""
+    winner, ranks = asked[0].winner, dict.fromkeys(node.rank for node in asked)
+    searches = sum(math.prod(axis.extent for axis in rank.free - winner.free) for rank in ranks)
+    passes = searches * passes_to_bisect(winner.term.dtype)
+    return not any(rank.volatile for rank in ranks) and count > steps.tuning.ranks_a_counting_pass * passes
+
+
+def bisected(steps: StepList, name: str, winner: Node, asked: Sequence[Node]) -> dict[Node, Node]:
+    """For one rank. If that is read from data it is mostly low, so a sorted list comes first and the search waits."""
+    rank, kept = asked[0].rank, steps.tuning.kept_ranks[-1]
+    search, needs_position = Bisection(steps, name, winner, rank), any(node.detail == "position" for node in asked)
+    if rank.low >= kept or not any(node.op == "load" for node in graph_nodes([rank])):
+        value, position = search.value_and_position(needs_position, None)
+        return {node: value if node.detail == "value" else position for node in asked}
+    lists, is_high = sorted_best(steps, name, winner, kept), compute("ge", rank, kept)
+    flag = steps.new_flag(f"{name}_is_high")
+    search.run([set_flag_node(flag, is_high)])
+    value, position = search.value_and_position(needs_position, flag)
+    return {
+        node: compute("select", is_high, value if node.detail == "value" else position, looked_up(node, *lists, kept))
+        for node in asked
+    }
 
 
 def looked_up(node: Node, values: ScratchArray, positions: ScratchArray, count: int) -> Node:
