@@ -5,7 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.devices import passes_of
+import tkc
+from tests.devices import passes_of, step_names
 from tests.runtime.cuda.tensor_cores.halves import DTYPES, SMALL_TILES, check, draw, load, tensor_notes
 
 QKV = "q: real[H, T, D], k: real[H, S, D], v: real[H, S, E]"
@@ -147,6 +148,20 @@ def test_a_chain_and_its_gradients(gpu, name, dtype):
     module = load(gpu, signature, statements, most_stored_pairs=2000 if name == "points" else 2**22, **SMALL_TILES)
     check(gpu, module, formula, draw(shapes, dtype), dtype)
     assert chain_count(module) >= 2
+
+
+@pytest.mark.parametrize("kept", ["{v} * ({draw} >= 0.25) / 0.75", "{v} / 0.75 if {draw} >= 0.25 else 0"])
+def test_dropout_stays_in_the_chain(gpu, kept):
+    value = kept.format(v="v[h, j, e]", draw="uniform(7, h, i, j)")
+    module = load(gpu, QKV, f"{SCORES}; y[h, i, e] = softmax[j if j <= i](s[h, i, j], {value})", **SMALL_TILES)
+    draws = tkc.load("kernel u(N: int) -> y:\n    y[i, j] = uniform(7, 0, i, j) where i in 0:N, j in 0:N\n").u(40)
+
+    def formula(q, k, v):
+        return (softmax(scores(q, k), torch.ones(40, 40).tril().bool()) * torch.tensor(draws >= 0.25) / 0.75) @ v
+
+    check(gpu, module, formula, draw([(1, 40, 16)] * 3, "bfloat16"), "bfloat16")
+    assert chain_count(module) <= 5
+    assert not any(name.endswith("_tiles") for name in step_names(module))
 
 
 @pytest.mark.parametrize("name", MASKS)

@@ -144,10 +144,9 @@ class ChainTiling:
         )
 
     def is_common(self, test: Node) -> bool:
-        """Whether every link has it, and it is known before the scores."""
-        is_early = test.free.isdisjoint(self.chain.stream[:-1]) and not any(
-            part.is_reducer for part in graph_nodes([test])
-        )
+        """Whether every link has it, and it is known before the scores. A random one would leave no tile empty."""
+        is_late = any(part.is_reducer or part.op == "philox" for part in graph_nodes([test]))
+        is_early = test.free.isdisjoint(self.chain.stream[:-1]) and not is_late
         return is_early and all(test in conditions_of(link.mask) for link in self.chain.links)
 
     def launch(self) -> tuple[TileLaunch, Axis]:

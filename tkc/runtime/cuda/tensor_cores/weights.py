@@ -161,6 +161,8 @@ class Folds:
         for factor in factors:
             if factor.op == "exp":
                 found += self.exponentials(factor.operand)
+            elif factor.op == "rounded" and self.chain.is_pairwise(factor):
+                found += self.factored(factors_of(factor.operand))
             elif factor.op == "add" and self.chain.is_pairwise(factor):
                 found += self.with_common_factors(factor)
             else:
