@@ -132,6 +132,7 @@ class Request(NamedTuple):
     origins: tuple[tuple[str, tuple[str, str]], ...] = ()
     batch_axes: Shape = ()  # the extents that `...` is split into, if the inputs cannot be read as one axis
     summed: tuple[tuple[str, tuple[bool, ...]], ...] = ()  # gradients, and the axes that they lack, with `...` split
+    overwrites: tuple[tuple[str, str], ...] = ()  # outputs that would like the memory of an input, with that input
 
 
 class FiredPass(NamedTuple):
@@ -155,6 +156,7 @@ class Plan(NamedTuple):
     passes: tuple[FiredPass, ...]  # in order
     steps: Sequence[Any]  # as `schedule/launches.py` has them
     no_memory: Callable[[], str]  # what to say if its outputs and workspace cannot be allocated
+    overwrites: tuple[tuple[str, str], ...] = ()  # those of the request's that may be: no others overlap
 
 
 ELEMENTARY = frozenset(

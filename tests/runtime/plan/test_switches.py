@@ -33,8 +33,8 @@ from tkc.runtime.plan.pipeline import PASSES
 from tkc.runtime.tuning import CPU_TUNING
 from tkc.syntax import read_spec
 
-FOR_HALVES = {*TENSOR_CORE_CASES, "rounded_results"}  # they are switched off in tests of their own
-OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional and one.name not in FOR_HALVES))
+APART = {*TENSOR_CORE_CASES, "rounded_results", "overwrite_inputs"}  # they are switched off in tests of their own
+OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional and one.name not in APART))
 MORE_KERNELS = """
 kernel triangle(a: real[N, N], b: real[N, K]) -> y:
     y[i, k] = sum[j in 0:i + 1](a[i, j] * b[j, k])

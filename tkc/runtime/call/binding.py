@@ -215,8 +215,14 @@ class Binding:
 class BoundTask:
     """A task with checked operands: what its outputs will be, and its request to the planner."""
 
-    def __init__(self, task: KernelTask, operands: Sequence[Operand], double: bool = True) -> None:
-        self.task = task
+    def __init__(
+        self,
+        task: KernelTask,
+        operands: Sequence[Operand],
+        double: bool = True,
+        overwrites: tuple[tuple[str, str], ...] = (),
+    ) -> None:
+        self.task, self.overwrites = task, overwrites
         self.operands = dict(zip(task.inputs, operands, strict=True))
         self.batch = self.operands[task.mapped[0]].shape[0] if task.mapped else None
         examples = {
@@ -349,5 +355,6 @@ class BoundTask:
             batch=self.batch,
             half_dtype=self.binding.half_dtype(),
             batch_axes=batch_axes,
+            overwrites=self.overwrites,
             summed=tuple(summed.items()),
         )

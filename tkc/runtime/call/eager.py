@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from ..float_mode import default_float_mode, is_default_float_mode
@@ -12,8 +13,10 @@ from ..interface import Plan, Shape
 from ..messages import reworded
 from .binding import BoundTask, Operand, dtype_bytes
 from .library import ArrayLibrary, check_target, common_device, plan_task
-from .signature import KernelTask
+from .signature import KernelTask, store_bounded
 from .workspaces import KEPT_WORKSPACE, borrowed_workspace
+
+Overlaps = tuple[tuple[int, int, bool], ...]  # an output's place, an input's, and whether they start together
 
 
 def strided_operand(array: Any, address: int, device: str) -> Operand:
@@ -45,6 +48,11 @@ def byte_span(operand: Operand) -> tuple[int, int]:
     return sum(reach for reach in reaches if reach < 0), size + sum(reach for reach in reaches if reach > 0)
 
 
+def overlap_each_other(starts: Sequence[int], sizes: Sequence[int]) -> bool:
+    spans = pairwise(sorted(zip(starts, sizes, strict=True)))
+    return any(following < start + size for (start, size), (following, _) in spans)
+
+
 class WarmCall:
     """All that a warm call needs, for one task and one set of layouts."""
 
@@ -64,6 +72,7 @@ class WarmCall:
             if operand.device is None
         ]
         self.direct_targets: dict[Any, list[int]] = {}  # layouts of `out` that need no temporary: their bytes
+        self.overlapping: dict[Overlaps, tuple[WarmCall, set[int]]] = {}
         spans = enumerate(map(byte_span, bound.operands.values()))
         self.input_spans = [(position, low, high) for position, (low, high) in spans if high]
         self._plan_without_waiting: Plan | None = None
@@ -175,16 +184,34 @@ class EagerLibrary(ArrayLibrary):
         if not all(map(self.is_writable, targets)):
             raise ValueError(f"{task.declaration.name}: out must be writable, but is read-only")
 
-        direct = sizes is not None
-        used = [(addresses[position] + low, addresses[position] + high) for position, low, high in call.input_spans]
-        for start, size in zip(starts, sizes or (), strict=False):
-            direct = direct and not any(start < high and low < start + size for low, high in used)
-            used.append((start, start + size))
-        if direct:
-            self.execute(call, addresses, targets)
+        if sizes is None or (len(sizes) > 1 and overlap_each_other(starts, sizes)):
+            outputs = self.execute(call, addresses)
         else:
-            for target, output in zip(targets, self.execute(call, addresses), strict=True):
+            overlaps = tuple(
+                (place, position, start == addresses[position])
+                for place, (start, size) in enumerate(zip(starts, sizes, strict=True))
+                for position, low, high in call.input_spans
+                if start < addresses[position] + high and addresses[position] + low < start + size
+            )
+            if not overlaps:
+                self.execute(call, addresses, targets)
+                return
+            call, apart = call.overlapping.get(overlaps) or self._prepare_overlapping(call, overlaps)
+            outputs = [call.allocators[place]() if place in apart else one for place, one in enumerate(targets)]
+            self.execute(call, addresses, outputs)
+        for target, output in zip(targets, outputs, strict=True):
+            if output is not target:
                 self.assign(target, output)
+
+    def _prepare_overlapping(self, call: WarmCall, overlaps: Overlaps) -> tuple[WarmCall, set[int]]:
+        """A call that writes in place what it can, and the places of the outputs that need memory of their own."""
+        task, operands = call.bound.task, list(call.bound.operands.values())
+        dtypes = [dtype for _, dtype in call.plan.outputs]
+        apart = {place for place, at, is_same in overlaps if not is_same or operands[at].dtype != dtypes[place]}
+        asked = tuple((task.outputs[place], task.inputs[at]) for place, at, _ in overlaps if place not in apart)
+        in_place = WarmCall(self, task, BoundTask(task, operands, overwrites=asked), call.device) if asked else call
+        apart |= {task.outputs.index(pair[0]) for pair in asked if pair not in in_place.plan.overwrites}
+        return store_bounded(call.overlapping, overlaps, (in_place, apart))  # type: ignore[no-any-return]
 
     def _check_targets(self, task: KernelTask, call: WarmCall, targets: Sequence[Any]) -> list[int] | None:
         """Their sizes in bytes if kernels can write them in place."""

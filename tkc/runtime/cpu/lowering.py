@@ -46,7 +46,7 @@ class CpuLowering(MemoryLowering):
 
         def vector_at(start: int) -> Instruction:
             pointer = build.address(first, Linear((), start), node.dtype, "int64")
-            return build.pure("load", node.dtype, lanes, pointer, detail=Access(constant=True))
+            return build.pure("load", node.dtype, lanes, pointer, detail=Access(constant=not node.detail.overwritten))
 
         if width < lanes:
             return build.picked([vector_at(n * lanes) for n in range(width)], range(place, lanes * width, width))

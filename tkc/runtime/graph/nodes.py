@@ -63,6 +63,7 @@ class LoadInfo(NamedTuple):
     width: int = 1  # the whole aligned group of so many elements that holds this one is fetched
     filtered: bool = False  # the array holds 0 wherever the filter fails of the sum that reads it
     is_apart: bool = False  # while a nest is traced: it is volatile, but no iteration writes this element
+    overwritten: bool = False  # the iteration that reads it may then write an output that has the same memory
 
 
 class BinderInfo(NamedTuple):

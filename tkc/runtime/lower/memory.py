@@ -88,7 +88,8 @@ class MemoryLowering(ExpressionLowering):
         build, mask, width = self.build, self.mask(node.mask, bindings), node.detail.width
         pointer, stride = self.pointer(node, bindings, width)
         lanes = max(self.lowered(node.offset, bindings).lanes, width)
-        access = Access(stride or 1, width > 1, not node.detail.volatile, stride is None and is_mostly_contiguous(node))
+        is_constant = not (node.detail.volatile or node.detail.overwritten)
+        access = Access(stride or 1, width > 1, is_constant, stride is None and is_mostly_contiguous(node))
         self.prefetch(node, bindings)
         if mask is not None and node.buffer.shared:
             return build.load_after(mask, pointer, node.dtype, lanes)

@@ -81,6 +81,7 @@ class NestLowering:
         self.nest, self.build = nest, Builder()
         self.scalars = device(self.build, parameters)
         self.nodes = set(graph_nodes(nest.effects))
+        self.overwrites = any(node.op == "load" and node.detail.overwritten for node in self.nodes)
         # A minimum whose winner is wanted too comes from the same loop.
         winners = [node for node in graph_nodes(nest.effects) if node.is_arg_reducer]
         self.winners = {value: node for node in winners if (value := sibling(node, 0)).free == node.free}
@@ -143,6 +144,7 @@ class NestLowering:
         self.reduce_ready(tasks)
         for axis, group in by_next_axis(tasks).items():
             if axis is None:
+                self.read_overwritten(group)
                 for task in group:
                     self.finish(task)
                 continue
@@ -156,6 +158,13 @@ class NestLowering:
                 for task, carrier in carries:
                     stored = task.node.value
                     carrier.set([self.scalars.value(stored, task.at(iteration).bindings, stored.dtype)])
+
+    def read_overwritten(self, tasks: Sequence[Task]) -> None:
+        """All that these stores read of an input comes before the first of them, which may have its memory."""
+        for task in (task for task in tasks if self.overwrites and task.node.op in EFFECTS):
+            for node in graph_nodes(task.node.args, lambda inner: not runs_ahead(inner)):
+                if node.op == "load" and node.detail.overwritten:
+                    self.scalars.lowered(node, task.bindings)
 
     def is_carried(self, store: Task) -> bool:
         return store.is_last_axis and previous_value(store.node) in self.nodes

@@ -9,11 +9,12 @@ and nothing later changes it or reads the copy.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from ..graph.affine import affine
 from ..graph.nodes import TRUE, Buffer, Nest, Node, graph_nodes, volume
 from ..schedule.steps import TracedNest
+from ..trace.loops import Traced, nests_in
 
 
 def copied_buffer(nest: Nest, effect: Node) -> Buffer | None:
@@ -48,6 +49,25 @@ def without_copies(
         if effects:
             kept.append(TracedNest(nest._replace(effects=tuple(effects)), atomic))
     return kept, outputs
+
+
+def without_copies_in_place(program: Sequence[Traced], overwrites: Container[tuple[Buffer, Buffer]]) -> list[Traced]:
+    """An output that has an input's memory holds a copy of that already, until it is first written."""
+    kept: list[Traced] = []
+    written: set[Buffer] = set()
+    for item in program:
+        if isinstance(item, TracedNest):
+            nest = item.nest
+            effects = tuple(
+                one
+                for one in nest.effects
+                if one.buffer in written or (one.buffer, copied_buffer(nest, one)) not in overwrites
+            )
+            kept += [item._replace(nest=nest._replace(effects=effects))] if effects else []
+        else:
+            kept.append(item)
+        written.update(effect.buffer for one in nests_in([item]) for effect in one.nest.effects)
+    return kept
 
 
 def stay_equal(source: Buffer, target: Buffer, later: list[Nest]) -> bool:

@@ -93,7 +93,7 @@ def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]
         or stats.work < steps.tuning.least_work_an_output * outputs
     ):
         return nest.effects
-    if not nest.is_repeatable or not steps.allows("speculate_mulz"):
+    if not nest.is_repeatable or steps.overwrites_input(nest) or not steps.allows("speculate_mulz"):
         return nest.effects
     gaps = sparable_differences(steps, stats)
     plain = {node: difference_in(node) for node in gaps}

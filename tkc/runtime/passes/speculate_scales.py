@@ -24,7 +24,7 @@ from .factor_sums import factored, is_outer_product
 
 def plan_with_scales_outside(steps: StepList, stats: NestStats) -> bool:
     nest = stats.nest
-    if steps.gate or not nest.is_repeatable:
+    if steps.gate or not nest.is_repeatable or steps.overwrites_input(nest):
         return False
     chosen = [
         (node, quick)

@@ -144,6 +144,7 @@ PASSES = (
     Pass("program", "in_place", "writes a loop's new state over the old one, in place of a swap"),
     Pass("program", "fuse_products", "joins nests, and narrows arrays, for the tensor cores (GPU)"),
     Pass("program", "join_steps", "joins the neighbouring nests of a loop's step"),
+    Pass("program", "overwrite_inputs", "writes an `out` that is an argument in place, where that is read first"),
     Pass("program", "elide_copies", "computes a temporary in the output that it is copied to"),
     # Once for each nest of the program. `simplify` is skipped for nests with little work.
     Pass("resolve", "top_k", "turns rank= into passes that keep sorted lists", with_ranks_resolved, is_optional=False),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -14,11 +14,13 @@ from operator import itemgetter
 from ..graph.nodes import Buffer, Nest, graph_nodes
 from ..interface import Layout, Plan, Request
 from ..messages import no_memory
-from ..passes.copy_elision import without_copies
+from ..passes.copy_elision import without_copies, without_copies_in_place
 from ..passes.in_place import written_in_place
 from ..passes.rounded_results import is_only_a_factor
 from ..passes.store.copy_transposed import is_transposed, often_read_transposed
 from ..process_state import planning_context
+from ..schedule.launches import Step
+from ..schedule.overwrite_inputs import Overwrite, is_safe
 from ..schedule.steps import StepList, TracedNest
 from ..schedule.target import Target
 from ..trace.batch_axes import BatchSize
@@ -42,6 +44,8 @@ def make_plan(request: Request, target: Target) -> Plan:
         if target.switches.allows("copy_transposed") and (copied := planner.better_copied()):
             planner = traced(request, target, recomputed, copied)
         plan = planner.finish()
+    if plan.overwrites != request.overwrites:  # the plan has counted on them all
+        return make_plan(request._replace(overwrites=plan.overwrites), target)
     if target.switches.debug:
         target.switches.log(*describe_plan(request, target, plan, time.perf_counter() - start))
     return plan
@@ -207,6 +211,12 @@ class Planner(Recorder):
         if steps.allows("elide_copies") and (elided := without_copies(nests, buffers, given))[1] != buffers:
             steps.record("elide_copies", self.request.kernel)
             program[last_run:], buffers = elided
+        holders = dict(zip(self.wanted, (first_holder(buffer, program) for buffer in buffers), strict=True))
+        overwrites = self.overwrites(holders)
+        if overwrites:
+            steps.record("overwrite_inputs", self.request.kernel)
+            steps.overwrites = list(overwrites.values())
+            program = without_copies_in_place(program, steps.overwrites)
         checks = any(node.op == "check" for nest, _ in nests_in(program) for node in graph_nodes(nest.effects))
         if checks:
             steps.fill("clear_faults", [self.faults.buffer], 0)
@@ -219,15 +229,32 @@ class Planner(Recorder):
                     )
         inputs = [self.tensors.get(slot) for slot in self.layouts]
         faults = self.faults if checks and not self.request.poison else None
-        buffers = [first_holder(buffer, program) for buffer in buffers]
-        launcher = Launcher(self.request.kernel, self.target, steps.finished(), inputs, buffers, faults)
+        buffers, finished = list(holders.values()), steps.finished()
+        safe = self.safe_overwrites(overwrites, finished)
+        launcher = Launcher(self.request.kernel, self.target, finished, inputs, buffers, faults)
         self.check_allocation(launcher.workspace, launcher.scratch)
         for loop in launcher.replayed:
             steps.record("loop_graphs", loop)
         formats = tuple(map(described_output, outputs))
         complaint = partial(lack_of_memory, self.request, [*buffers, *launcher.scratch])
         fired = tuple(steps.fired)
-        return Plan(formats, launcher.workspace, launcher.launch, launcher.describe, fired, launcher.steps, complaint)
+        return Plan(
+            formats, launcher.workspace, launcher.launch, launcher.describe, fired, launcher.steps, complaint, safe
+        )
+
+    def overwrites(self, outputs: Mapping[str, Buffer]) -> dict[tuple[str, str], Overwrite]:
+        """The buffers of the request's. An input that the program never names has none."""
+        asked = self.request.overwrites if self.target.switches.allows("overwrite_inputs") else ()
+        given = {slot: tensor.buffer for slot, tensor in self.tensors.items() if tensor.given}
+        return {(out, slot): (outputs[out], given.get(slot) or Buffer(slot, "bool", 0, -1)) for out, slot in asked}
+
+    @staticmethod
+    def safe_overwrites(
+        overwrites: Mapping[tuple[str, str], Overwrite], steps: Sequence[Step]
+    ) -> tuple[tuple[str, str], ...]:
+        """An output that is passed as several inputs must be safe for them all."""
+        refused = {out for (out, _), buffers in overwrites.items() if not is_safe(steps, *buffers)}
+        return tuple(pair for pair in overwrites if pair[0] not in refused)
 
     def check_allocation(self, nbytes: int, buffers: Sequence[Buffer]) -> None:
         """CuPy lets the size of such an array wrap around, and allocates what is left of it."""

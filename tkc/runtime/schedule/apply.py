@@ -16,6 +16,7 @@ from ..graph.nodes import INT_HIGH, SMALL_EXTENT, TRUE, Axis, Nest, Node, graph_
 from ..graph.rewrite import replaced, transform
 from .launches import Launch, TiledNest
 from .nest_stats import NestStats
+from .overwrite_inputs import inputs_read_first, with_loads_marked
 from .schedule import UNTILED, Schedule, Tiling, ceil_div, describe_tilings
 from .skip_empty_tiles import EmptyTiles
 from .steps import ScratchArray, StepList
@@ -63,6 +64,7 @@ def plan_scheduled(steps: StepList, stats: NestStats, schedule: Schedule) -> Non
 def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, regroup: Regroup | None = None) -> None:
     """Applies the schedule to the nest, runs the passes over the tiled nest, and adds its launch to the plan."""
     threads, splits = split_axes(steps, nest, schedule)
+    overwritten = set() if regroup or steps.depth else inputs_read_first(nest, schedule, steps.overwrites)
     outer = [splits[axis] for axis in schedule.order if axis in splits]
     loops = [loop for axis in schedule.order if (loop := splits[axis].tiles if axis in splits else axis)]
     may_skip = schedule.cycles and not regroup and steps.allows("skip_empty_tiles")
@@ -74,7 +76,10 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
         steps.record("stage_tiles", nest.name)
         nest, fillers = steps.target.stage_operands(nest, schedule, splits)
     effects = split_inner_axes(with_operands_packed(steps, nest, schedule, splits), splits)
-    effects = empty.skipped(over_tile(steps, nest.name, schedule, effects, outer, threads, may_coalesce=not regroup))
+    effects = empty.skipped(
+        over_tile(steps, nest.name, schedule, effects, outer, threads, may_coalesce=not regroup and not overwritten)
+    )
+    effects = with_loads_marked(effects, overwritten)
     if regroup:
         loops, effects = regroup(loops, effects, splits)
     strips = [
@@ -105,7 +110,7 @@ def split_axes(steps: StepList, nest: Nest, schedule: Schedule) -> tuple[dict[in
         spacing: Axis("thread", schedule.tilings[axis].threads, "threads", spacing=spacing)
         for axis, spacing in schedule.spacings.items()
     }
-    may_overlap = not any(effect.volatile for effect in nest.effects)
+    may_overlap = not any(effect.volatile for effect in nest.effects) and not steps.overwrites_input(nest)
     exact = schedule.cycles > steps.tuning.cycles_to_specialise
 
     def is_unrolled_loop(axis: Axis, tiling: Tiling) -> bool:

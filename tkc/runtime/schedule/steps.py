@@ -32,6 +32,7 @@ from ..graph.rewrite import substituted
 from ..interface import FiredPass
 from .launches import Launch, Repeat, Step, TiledNest, buffers_of, written_by
 from .nest_stats import NestStats
+from .overwrite_inputs import Overwrite, overwritten_by
 from .target import Target
 
 FLAGS_A_LAUNCH = 64
@@ -74,6 +75,7 @@ class StepList:
         self.gate: Buffer | None = None
         self.flags: list[Buffer] = []
         self.may_pack = True
+        self.overwrites: Sequence[Overwrite] = ()
         self.depth = 0  # of the spec's loops around the nest that is being planned
         self.budget = self.tuning.panel_bytes  # in bytes, for any one scratch array of the nest that is being planned
         self.computed: dict[tuple[Any, ...], ScratchArray] = {}
@@ -87,6 +89,10 @@ class StepList:
         if self._latest_stats is None or self._latest_stats.nest != nest:
             self._latest_stats = self.target.stats(nest)
         return self._latest_stats
+
+    def overwrites_input(self, nest: Nest) -> bool:
+        """Then no part of it can run twice."""
+        return bool(overwritten_by(nest, self.overwrites))
 
     def allows(self, name: str) -> bool:
         return self.target.switches.allows(name)
