@@ -13,7 +13,7 @@ from tkc.gradient.rules import partials, varying_nodes
 from tkc.ir import build
 from tkc.ir.affine import as_affine
 from tkc.ir.nodes import Apply, Array, Expr, Index, Loop, Read, Reduce, Select, Update
-from tkc.ir.primitives import FOLDING_GUARDS
+from tkc.ir.primitives import FOLDING_GUARDS, PRIMITIVES
 from tkc.ir.scopes import bounds_read_data, outer_indices
 from tkc.ir.walk import per_node, reads_data
 
@@ -73,8 +73,16 @@ def _reads(node: Expr) -> frozenset[Read]:
     return frozenset([node]) if isinstance(node, Read) else frozenset().union(*map(_reads, node.children))
 
 
+@per_node
+def _has_slow_step(node: Expr) -> bool:
+    is_slow = isinstance(node, Apply) and node.type.is_float and node.op in PRIMITIVES and PRIMITIVES[node.op].cost >= 8
+    return is_slow or any(map(_has_slow_step, node.children))
+
+
 def _is_worth_storing(flow: Flow, node: Expr, varying: Container[Array]) -> bool:
-    if len(_reads(flow.cotangent.value)) < _MANY_READS or any(isinstance(loop, Pinned) for loop in flow.loops):
+    value = flow.cotangent.value
+    is_costly = len(_reads(value)) >= _MANY_READS or (len(_reads(value)) >= _MANY_READS // 2 and _has_slow_step(value))
+    if not is_costly or any(isinstance(loop, Pinned) for loop in flow.loops):
         return False
     shifted = (read for read in _reads(node) if not all(isinstance(one, Index) for one in read.subscripts))
     return sum(read.array in varying for read in shifted) >= _MANY_READS

@@ -80,6 +80,7 @@ MORE_CALLS = {
     "long_terms": ("softmin", normal(2, 6200), normal(3, 6200), normal(3)),
     "median": ("median", normal(21)),
     "bordered": ("bordered", normal(300)),
+    "long_border": ("bordered", normal(2**14)),
 }
 FIRES_IN = {  # a call with tiny thresholds, and a device
     "copy_transposed": ("layernorm_transposed", "cpu"),
@@ -117,6 +118,7 @@ FIRES_IN = {  # a call with tiny thresholds, and a device
     "stage_tiles": ("gauss_100d", "cuda"),
     "pack_operands": ("min_metric", "cuda"),
     "coalesce_stores": ("short_rows", "cuda"),
+    "whole_groups": ("long_border", "cuda"),
     "vector_access": ("xlogyt", "cpu"),
     "prefetch": ("matvec_sum", "cpu"),
     "unroll_loops": ("csr", "cuda"),

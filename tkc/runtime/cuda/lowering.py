@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..graph.affine import unit_axis
 from ..graph.nodes import Buffer, Node
 from ..loops.builder import Linear, linear_of
 from ..loops.instructions import Instruction
@@ -26,6 +27,9 @@ class CudaLowering(MemoryLowering):
         return build.address(pointer, Linear((), offset.constant), buffer.dtype, "int32")
 
     def read_from_group(self, node: Node, bindings: Bindings, place: int) -> Instruction:
+        """A mask that varies within the group is that of its first element."""
+        if (unit := unit_axis(node)) and unit in node.mask.free:
+            bindings = {**bindings, unit: Linear((), bindings[unit].constant - place)}
         return self.build.lane(self.fetch(node, bindings), place)
 
     def put_across(self, node: Node, bindings: Bindings, mask: Instruction | None) -> None:

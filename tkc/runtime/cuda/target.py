@@ -33,6 +33,7 @@ from .schedule import best_cuda_schedule, plain_cuda_schedule
 from .shared_memory import with_operands_staged
 from .unroll_loops import unroll_hints
 from .vector_access import with_vector_accesses
+from .whole_groups import with_whole_groups
 
 
 class CudaTarget(Target):
@@ -85,6 +86,7 @@ class CudaTarget(Target):
         return coalesced_stores(effects, outer, threads, self.tuning)
 
     def finish(self, steps: StepList, nest: TiledNest, schedule: Schedule) -> TiledNest:
+        nest = steps.rewritten("whole_groups", nest, lambda nest: with_whole_groups(nest.effects))
         nest = steps.rewritten("vector_access", nest, lambda nest: with_vector_accesses(nest.effects))
         nest = steps.rewritten("prefetch", nest, lambda nest: with_prefetches(nest.effects, self.tuning))
         if steps.gate:  # the routine tests the flag itself, so that the host need not wait

@@ -28,6 +28,7 @@ def is_one_access(width: int, buffer: Buffer) -> bool:
 def with_vector_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
     """On a GPU, fetch the aligned 8 or 16 bytes around an element, where the thread needs most of them."""
     loads = [node for node in graph_nodes(effects) if node.op == "load" and not node.volatile]
+    loads = [load for load in loads if load.detail.width == 1]
     widths: dict[Node, int] = {}
     for width in (2, 4, 8):
         groups: dict[object, tuple[set[int], list[Node]]] = {}

@@ -230,6 +230,7 @@ PASSES = (
     Pass("schedule", "pack_operands", "copies an operand in the order of the tiles"),
     Pass("schedule", "coalesce_stores", "writes short rows through shared memory (GPU)"),
     Pass("schedule", "nest_long_sums", "nests long sums, for the promised accuracy", is_optional=False),
+    Pass("schedule", "whole_groups", "fetches aligned groups for a stencil, and guards afterwards (GPU)"),
     Pass("schedule", "vector_access", "moves neighbouring elements in one access"),
     Pass("schedule", "prefetch", "asks early for the memory of large arrays"),
     Pass("schedule", "unroll_loops", "unrolls the innermost loops (GPU)"),
