@@ -20,6 +20,7 @@ PREAMBLE = """\
 const half = 1 / 2
 def sq(u) = u * u
 def blend(u, v) = half * u + sq(sin(v))
+def bent(u, v) = round(2 * u) + v deriv cos(v), 1 + sin(u)
 """
 
 # In a template R, C, I and B stand for real, complex, integer and boolean expressions. X is an element of a
@@ -34,7 +35,7 @@ TEMPLATES = {
         " | erf(R) | erfc(R) | lgamma(3 + X) | digamma(3 + X) | softplus(R) | abs2(R) | logaddexp(R, R)"
         " | atan2(R, 3 + X) | hypot(R, 3 + X) | xlogy(R, 3 + X) | (3 + X)**X | (3 + X)**1.5 | (3 + X)**-2 | pi * R",
         "silu(R) | gelu(R) | logsigmoid(R) | erfinv(X / 3) | i0e(R + 0.137) | i1e(5 * R) | R * normal(3, I)"
-        " | R * uniform(I, I, I) | R if uniform(7, I) > 0.3 else 0",
+        " | bent(X, R) | R * uniform(I, I, I) | R if uniform(7, I) > 0.3 else 0",
         "min(R, R) | max(R, R) | relu(R - 0.137) | abs(R + 0.137) | clip(R, -0.613, 0.719) | sign(X) * R"
         " | floor(2 * X) | ceil(2 * X) | round(2 * X) | X % 0.75 | X // 0.75 | stop_gradient(R) * R"
         " | R if B else R | R if B else 0 | f64(R)",
@@ -426,8 +427,10 @@ class Writer(Chooser):
             scope += self.indices(self.pick([1, 1, 2]), scope)
             left = brackets(self.subscript(extent, scope, left=True) for extent in array.shape)
             value = self.expression(kind, scope, self.pick([0, 1, 2]))
-            where = self.where([index for index in scope if index.used])
-            self.lines.append(f"{array.name}{left} {self.pick(operators)} {value}{where}")
+            where, operator = self.where([index for index in scope if index.used]), self.pick(operators)
+            if kind != "int" and operators != "max=" and self.chance(0.2):
+                operator, value = "*=", f"1 + {'sin' if kind == 'real' else 'cis'}(real({value})) / {points(scope) + 1}"
+            self.lines.append(f"{array.name}{left} {operator} {value}{where}")
         return [array]
 
     def scan(self, last):

@@ -300,7 +300,7 @@ class Simulation:
             np.add.at(memory, places, self.full(value, lanes)[live])
             return
         live, memory, places = self.locate(instruction, pointer, mask, value.dtype, lanes, UPDATE)
-        combine = {"sum": np.add, "min": np.minimum, "max": np.maximum}[instruction.detail]
+        combine = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}[instruction.detail]
         combine.at(memory, places, self.full(value, lanes)[live])
 
     def run_fetch_add(self, instruction, pointer, value, mask=None):

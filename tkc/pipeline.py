@@ -18,16 +18,24 @@ from typing import Any, NamedTuple, TypeVar
 from tkc.gather.rewrite import gather
 from tkc.gradient.forward import forward_mode
 from tkc.gradient.linear import Derivative, is_differentiable
-from tkc.gradient.reverse import gather_transposed, reverse_mode, single_entry, with_updates_unshadowed
+from tkc.gradient.reverse import (
+    gather_transposed,
+    ready_to_reverse,
+    reverse_mode,
+    single_entry,
+    with_updates_unshadowed,
+)
 from tkc.gradient.sink_sums import sink_sums
 from tkc.ir.flat import across_loops
 from tkc.ir.nodes import Array, Kernel, Scan
 from tkc.ir.verify import verify_kernel
 from tkc.parallel import slots
 from tkc.parallel.argmin import fuse_argmin
+from tkc.parallel.drop_derivs import drop_derivs
 from tkc.parallel.exact_differences import exact_differences
 from tkc.parallel.fuse import fuse
 from tkc.parallel.loops import reverse_suffix_sums, share_indices, sum_idle_loops, unfused
+from tkc.parallel.polar_products import polar_products
 from tkc.parallel.program import Phases, Program
 from tkc.parallel.sharding import Sharding, find_shardings, has_terms, masked
 from tkc.parallel.storage import drop_unused, forward_copies, inline_cheap, store_repeated, update_in_place
@@ -94,6 +102,8 @@ PASSES = (
     _required("forward", "forward_mode", "carries tangents from first statement to last", forward_mode),
     Pass("forward", "gather", "does so for the tangents", gather),
     # For each program, while it is a list of statements.
+    _required("store", "drop_derivs", "drops the slopes that `deriv` has given", drop_derivs),
+    _required("store", "polar_products", "spells a complex `*=` with real scatters", polar_products),
     Pass("store", "store_repeated", "stores the reducers that loops or statements repeat", store_repeated),
     Pass("store", "fuse_argmin", "finds a gradient's argmin in the pass that finds the minimum", fuse_argmin),
     Pass("store", "forward_copies", "swaps buffers where a loop copies one array to another", forward_copies),
@@ -250,7 +260,7 @@ def _programs(
         return programs
     programs.tangent = _nests(slots.value_and_tangent(ready, first), runner)
     if order > 1 and (derived := adjoint(ready, runner)):
-        programs.adjoint = _programs(derived, order - 1, runner)
+        programs.adjoint = _programs(ready_to_reverse(derived), order - 1, runner)
     if order > 1 and not is_stage and (second := tangent(prepared(first, runner), runner)):
         programs.curvature = _nests(slots.second_tangent(ready, first, second), runner)
     return programs

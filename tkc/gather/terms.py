@@ -32,8 +32,8 @@ class Term:
 
 
 def identity(op: str, type_: Type) -> Const:
-    if op == "sum":
-        return build.const(0, type_)
+    if op in ("sum", "prod"):
+        return build.const(op == "prod", type_)
     low, high = (-math.inf, math.inf) if type_.is_float else (LOWEST, HIGHEST)
     return build.const(high if op == "min" else low, type_)
 
@@ -42,8 +42,8 @@ def combined(op: str, existing: Expr, new: Expr) -> Expr:
     nothing = identity(op, new.type)
     if existing is nothing or new is nothing:
         return new if existing is nothing else existing
-    if op == "sum" or not new.type.is_float:
-        return build.apply("add" if op == "sum" else op, existing, new)
+    if op in ("sum", "prod") or not new.type.is_float:
+        return build.apply({"sum": "add", "prod": "mul"}.get(op, op), existing, new)
     # Not `min(a, b)`, whose derivative is shared at a tie.
     stays = build.either(build.apply("le" if op == "min" else "ge", existing, new), build.apply("isnan", existing))
     return build.select(stays, existing, new)

@@ -17,6 +17,7 @@ class Derivative(Kernel):
     """A tangent or an adjoint, whose own derivatives are second derivatives."""
 
     gradients: tuple[Array, ...] = ()  # of an adjoint: one for each float argument of the original
+    is_symmetric: bool = True  # of an adjoint: whether its gradients' own derivatives are sure to be
     transposed: frozenset[Array] = frozenset()  # of an adjoint: what its reverse sweep writes
     recording: tuple[nodes.Step, ...] = ()  # of an adjoint: the original's steps, whose loops now log what it needs
 

@@ -69,10 +69,10 @@ class Poles:
         if isinstance(node, Read):
             return node.array in self.arrays
         if node not in self.found:
-            self.found[node] = node.type.is_float and (self._is_pole(node) or any(map(self.within, node.children)))
+            self.found[node] = node.type.is_float and (self.is_pole(node) or any(map(self.within, node.children)))
         return self.found[node]
 
-    def _is_pole(self, node: Expr) -> bool:
+    def is_pole(self, node: Expr) -> bool:
         if not isinstance(node, Apply) or not reads_data(node):
             return False
         first, last = node.args[0], node.args[-1]

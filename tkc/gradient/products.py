@@ -1,18 +1,23 @@
-"""The derivative of `prod`.
+"""The derivative of `prod`, and of `*=`.
 
     y = prod[j](x[j])           dx[j] = dy * (the product of all the other factors)
 
-Precondition: none. It is exact where factors are 0 or infinite, too.
+It is exact where factors are 0 or infinite, too, and costs a constant times the product.
+
+Precondition: the factors of an update have the same bits when they are computed again; `order_compared` sees to that.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
-from tkc.gradient.min_max import at_argmin, pinned_loops
+from tkc.gradient.min_max import at_argmin, pinned_loops, tie_break
 from tkc.ir import build
 from tkc.ir.build import apply, mul, select
-from tkc.ir.nodes import Expr, Reduce
+from tkc.ir.nodes import Array, Define, Expr, Reduce, Statement, Update
+from tkc.ir.scopes import Names
 from tkc.ir.types import Kind
 
 
@@ -23,17 +28,60 @@ def other_factors(node: Reduce) -> Expr:
     apart from the rest, and are never divided by: enough for exact first and second derivatives.
     """
     factor = node.body
-    extremity = apply("abs", apply("log", apply("abs", factor)))
     apart, is_apart = [], build.expr(False)
     for rank in (None, build.ONE):
-        pins = pinned_loops(Reduce("max", node.loops, extremity, node.condition, rank))
+        pins = pinned_loops(Reduce("max", node.loops, _extremity(factor), node.condition, rank))
         is_it = build.all_of(test for pin in pins for test in (pin.found, apply("eq", pin.index, pin.argmin)))
         apart.append(select(is_it, 1, at_argmin(pins, factor, 1)))
         is_apart = build.either(is_apart, is_it)
     rest = replace(node, condition=build.all_of([node.condition, apply("not", is_apart)]))
+    return mul(mul(apart[0], apart[1]), _without(rest, factor, is_apart))
+
+
+class ScatteredFactors(NamedTuple):
+    """For a `*=`, after `statements`: the slope in the factor of each step, and those in the entries before it."""
+
+    statements: list[Statement]
+    of_factor: Expr
+    of_previous: Array
+
+
+def scattered_factors(update: Update, names: Names) -> ScatteredFactors:
+    """As `other_factors`, with a scatter for each of its reducers."""
+    array, factor, statements, axes = update.array, update.value, list[Statement](), names.axes(update.array)
+
+    def scattered(role: str, op: str, value: Expr, condition: Expr, start: float) -> Update:
+        before, after = (names.array(f"{array.name}_{role}{end}", value.type, array.shape) for end in ("_0", ""))
+        scatter = replace(update, array=after, previous=before, op=op, value=value, condition=condition)
+        statements.extend([names.filled(before, start), scatter])
+        return scatter
+
+    def here(part: Array) -> Expr:
+        return build.read(part, update.subscripts, update.checked)
+
+    is_apart, others, whole = build.expr(False), here(update.previous), build.expr(1)
+    for role in ("first", "second"):
+        is_left = build.all_of([update.condition, apply("not", is_apart)])
+        ties = tie_break(scattered(f"{role}_extremity", "max", _extremity(factor), is_left, -math.inf), names)
+        statements += ties.statements
+        chosen = scattered(f"{role}_chosen", "sum", factor, build.all_of([update.condition, ties.wins]), 0).array
+        apart = names.like(array, f"{array.name}_{role}")
+        statements.append(Define(apart, axes, select(ties.existing_wins(axes), 1, build.read(chosen, axes))))
+        others, whole = mul(others, select(ties.wins, 1, here(apart))), mul(whole, build.read(apart, axes))
+        is_apart = build.either(is_apart, ties.wins)
+    rest = scattered("rest", "prod", factor, build.all_of([update.condition, apply("not", is_apart)]), 1).array
+    statements.append(Define(names.like(array, f"{array.name}_factor"), axes, mul(whole, build.read(rest, axes))))
+    return ScatteredFactors(statements, mul(others, _without(here(rest), factor, is_apart)), statements[-1].array)
+
+
+def _extremity(factor: Expr) -> Expr:
+    return apply("abs", apply("log", apply("abs", factor)))
+
+
+def _without(rest: Expr, factor: Expr, is_apart: Expr) -> Expr:
     # A third zero or infinity leaves the product of the others what the first two make it.
     divisor = factor
     if factor.type.kind is Kind.REAL:
         divisor = select(apply("isfinite", factor), factor, apply("sign", factor))
     divisor = select(build.either(is_apart, apply("eq", factor, 0)), 1, divisor)
-    return mul(mul(apart[0], apart[1]), apply("div", rest, divisor))
+    return apply("div", rest, divisor)

@@ -12,13 +12,15 @@ from dataclasses import dataclass, field, replace
 
 from tkc.gather.ranges import Prover
 from tkc.gather.rewrite import gather
+from tkc.gradient.cancellations import with_cancellations_marked
 from tkc.gradient.expressions import Contribution, contributions
 from tkc.gradient.flows import Flow
 from tkc.gradient.linear import Derivative, Linear, Scale
 from tkc.gradient.loops import StepAdjoint, reversed_loop
 from tkc.gradient.min_max import tie_break
 from tkc.gradient.normalisers import normalisers
-from tkc.gradient.rules import varying_arrays
+from tkc.gradient.products import scattered_factors
+from tkc.gradient.rules import has_symmetric_slopes, varying_arrays
 from tkc.gradient.scans import reversed_scan
 from tkc.gradient.second import hessian_products
 from tkc.ir import build
@@ -39,7 +41,8 @@ def reverse_mode(kernel: Kernel) -> Derivative:
 
     # The Hessian is symmetric, so an adjoint's gradient by the original's arguments is its tangent along the
     # cotangents. Only forward mode tells the zeros at a pole apart. The other arguments enter linearly.
-    curved = len(results) if isinstance(kernel, Derivative) and kernel.gradients == kernel.results else 0
+    is_symmetric = isinstance(kernel, Derivative) and kernel.gradients == kernel.results and kernel.is_symmetric
+    curved = len(results) if is_symmetric else 0
     sweep = _Sweep(kernel, names, varying_arrays(kernel.statements, arguments[curved:]))
     if curved:
         directions = dict(zip(arguments[:curved], cotangents, strict=True))
@@ -59,6 +62,7 @@ def reverse_mode(kernel: Kernel) -> Derivative:
         statements=(*recording, *sweep.statements),
         results=tuple(gradients),
         gradients=tuple(gradients),
+        is_symmetric=has_symmetric_slopes(kernel.statements),
         transposed=frozenset(arrays_of(sweep.statements)),
         recording=tuple(recording),
     )
@@ -67,6 +71,14 @@ def reverse_mode(kernel: Kernel) -> Derivative:
 
 def gather_transposed(adjoint: Derivative) -> Kernel:
     return gather(adjoint, derived=adjoint.transposed)
+
+
+def ready_to_reverse(adjoint: Kernel) -> Kernel:
+    """An adjoint whose Hessian may be asymmetric is transposed as any kernel is, so its poles need marks."""
+    if not isinstance(adjoint, Derivative) or adjoint.is_symmetric:
+        return adjoint
+    gradients = dict(zip(adjoint.gradients, floats(adjoint.arguments), strict=False))
+    return replace(adjoint, statements=tuple(with_cancellations_marked(adjoint.statements, gradients, Names(adjoint))))
 
 
 def with_updates_unshadowed(adjoint: Kernel) -> Kernel:
@@ -248,6 +260,13 @@ class _Sweep:
             self.add_whole(update.previous, cotangent)
         elif update.op == "set":
             return self.transpose_assignment(update, flow, cotangent)
+        elif update.op == "prod":
+            factors, axes = scattered_factors(update, self.names), self.names.axes(update.array)
+            self.statements += factors.statements
+            flow = flow.carrying(Scale(factors.of_factor, singular=False).pull(flow.cotangent))
+            scaled = Scale(build.read(factors.of_previous, axes), singular=False).pull(cotangent.at(axes))
+            existing = Flow(build.loops_over(update.array, axes), (), scaled)
+            self.add_parts([Contribution(build.read(update.previous, axes), existing)])
         else:
             ties, axes = tie_break(update, self.names), self.names.axes(update.array)
             self.statements += ties.statements

@@ -33,7 +33,7 @@ from tkc.ir.nodes import (
     loops_in,
 )
 from tkc.ir.types import Kind
-from tkc.ir.walk import dependents, nodes, reachable, reads_data, sources
+from tkc.ir.walk import all_expressions, dependents, nodes, reachable, reads_data, sources
 
 _Partial = Sequence[Step | build.Operand] | None  # None where the derivative is 0
 
@@ -251,6 +251,7 @@ def _sinc(y: Expr, x: Expr) -> list[_Partial]:
 
 _ROWS: dict[str, Callable[..., Sequence[_Partial]]] = {
     **dict.fromkeys(("cast", "f16", "bf16"), lambda y, x: [[]]),
+    "with_deriv": lambda y, value, x, slope: [[], [slope], None],
     "add": lambda y, a, b: [[], []],
     "sub": lambda y, a, b: [[], [_NEGATE]],
     "subz": lambda y, a, b: [[], [_NEGATE]],
@@ -337,11 +338,30 @@ def varying_nodes(root: Expr, arrays: Container[Array]) -> dict[Expr, bool]:
         if isinstance(node, Read):
             if node.array in arrays:
                 found[node] = False
-        elif node.type.is_float and not (isinstance(node, Apply) and node.op in _FLAT):
-            operands = (node.body,) if isinstance(node, Reduce) else node.children[isinstance(node, Select) :]
-            if below := [found[operand] for operand in operands if operand in found]:
-                found[node] = isinstance(node, Reduce) or any(below)
+        elif below := [found[operand] for operand in _operands(node) if operand in found]:
+            found[node] = isinstance(node, Reduce) or any(below)
     return found
+
+
+def _operands(node: Expr) -> Sequence[Expr]:
+    """Those whose derivatives enter the node's."""
+    if not node.type.is_float or (isinstance(node, Apply) and node.op in _FLAT):
+        return ()
+    if isinstance(node, Apply):
+        return node.args[:2] if node.op == "with_deriv" else node.args
+    return (node.body,) if isinstance(node, Reduce) else node.children[isinstance(node, Select) :]
+
+
+def has_symmetric_slopes(steps: Sequence[Statement | For]) -> bool:
+    """Whether each slope from `deriv` varies only with its own operand. Others may give an asymmetric Hessian."""
+    for node in nodes(*all_expressions(steps)):
+        if isinstance(node, Apply) and node.op == "with_deriv":
+            _, operand, slope = node.args
+            own = {operand, *(operand.args if isinstance(operand, Apply) and operand.op == "cast" else ())}
+            parts = reachable([slope], lambda part: () if part in own else _operands(part))  # noqa: B023
+            if any(isinstance(part, Read) and part.type.is_float and part not in own for part in parts):
+                return False
+    return True
 
 
 def varying_arrays(steps: Sequence[Statement | For], given: Iterable[Array]) -> set[Array]:

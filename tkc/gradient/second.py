@@ -6,22 +6,24 @@ tangent, an untaken branch or a mask does. A zero that *moves* meets the infinit
 
     mulz(t, slope)    becomes    t * slope if moves(operand) and (slope != 0 or moves(slope)) else 0
 
-Expressions that are sure to have no pole keep the cheaper rule, which gives the same for them.
+Expressions that are sure to have no pole keep the cheaper rule, which gives the same for them. A zero that
+moves still cancels the slope of a continuous factor; see continuity.py.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
+from tkc.gradient.continuity import Continuity
 from tkc.gradient.linear import Gate, Linear, Scale, Step, is_harmless
 from tkc.gradient.min_max import at_argmin, pinned_loops
 from tkc.gradient.poles import Poles
 from tkc.gradient.rules import partials
 from tkc.gradient.tangents import TangentSweep
 from tkc.ir import build, nodes
-from tkc.ir.nodes import Apply, Array, Define, Expr, For, Kernel, Read, Reduce, Select, Statement, leaves
+from tkc.ir.nodes import Apply, Array, Define, Expr, For, Kernel, Read, Reduce, Select, Statement, Update, leaves
 from tkc.ir.scopes import Names, unshadowed
 from tkc.ir.types import Kind
 from tkc.ir.versions import Versions
@@ -57,9 +59,11 @@ class SecondSweep(TangentSweep):
 
     def __post_init__(self) -> None:
         self.motion = _Motion(self.names, self.statements, slopes=self)
+        self.continuity = Continuity(self.poles)
 
     def differentiate(self, statement: Statement) -> None:
         self.poles.learn(statement)
+        self.continuity.learn(statement)
         self.motion.differentiate(statement)
         super().differentiate(statement)
 
@@ -67,6 +71,16 @@ class SecondSweep(TangentSweep):
         self.poles.enter(loop)
         self.motion.curved.update(array for carry in loop.carries for array in (carry.entry, carry.final))
         return [self.motion, self]
+
+    def of_node(self, node: Expr, done: dict[Expr, Linear]) -> Linear | None:
+        if not (isinstance(node, Apply) and node.op in ("mul", "mulz") and all(arg in done for arg in node.args)):
+            return super().of_node(node, done)
+        terms = {}
+        for a, b in (node.args, node.args[::-1]):
+            is_flat = [build.apply("eq", b, 0), build.apply("isfinite", done[b].value)]
+            cancels = _all([self.continuity.at_a_root(a), *is_flat])
+            terms[a] = replace(done[a], value=build.select(cancels, 0, done[a].value))
+        return super().of_node(node, terms)
 
     def pushed(self, node: Expr, operand: Expr, steps: Sequence[Step], term: Linear) -> Linear:
         factors = [step.factor for step in steps if isinstance(step, Scale)]
@@ -110,6 +124,10 @@ class _Motion(TangentSweep):
         if not (isinstance(statement, Define) and self.is_linear(statement.value)):
             self.curved.add(statement.array)
         super().differentiate(statement)
+
+    def differentiate_update(self, update: Update, change: Linear | None) -> None:
+        """A product moves if a factor does."""
+        super().differentiate_update(replace(update, op="sum") if update.op == "prod" else update, change)
 
     def of(self, root: Expr) -> Linear | None:
         moves = self.moves(root)

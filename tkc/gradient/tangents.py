@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tkc.gradient.linear import Linear, Scale, Step, total
 from tkc.gradient.min_max import at_argmin, pinned_loops, tie_break
-from tkc.gradient.products import other_factors
+from tkc.gradient.products import other_factors, scattered_factors
 from tkc.gradient.rules import partials, varying_arrays, varying_nodes
 from tkc.ir import build, nodes
 from tkc.ir.nodes import (
@@ -109,7 +109,9 @@ class TangentSweep:
         if update.op == "set":
             value = build.cast(change.value if change else build.ZERO, start.type)
             return self.statements.append(replace(update, array=self.declare(array), previous=start, value=value))
-        if update.op != "sum":
+        if update.op == "prod":
+            start, change = self.through_factors(update, start, change)
+        elif update.op != "sum":
             ties, axes = tie_break(update, self.names), self.names.axes(array)
             kept = build.select(ties.existing_wins(axes), build.read(start, axes), 0)
             start, condition = self.like(array, "_kept"), build.all_of([condition, ties.wins])
@@ -124,6 +126,15 @@ class TangentSweep:
         else:
             axes = self.names.axes(array)
             self.statements.append(Define(self.declare(array), axes, build.read(start, axes)))
+
+    def through_factors(self, update: Update, start: Array, change: Linear | None) -> tuple[Array, Linear | None]:
+        """For a `*=`: what the tangent of the previous entries becomes, and what each step adds to that."""
+        factors, axes = scattered_factors(update, self.names), self.names.axes(start)
+        before = Linear(build.read(start, axes), update.previous in self.tainted)
+        scaled = Scale(build.read(factors.of_previous, axes), singular=False).push(before)
+        self.statements += [*factors.statements, kept := Define(self.like(update.array, "_kept"), axes, scaled.value)]
+        steps = [Scale(factors.of_factor, singular=False)]
+        return kept.array, change and self.pushed(update.value, update.value, steps, change)
 
     def of(self, root: Expr) -> Linear | None:
         """The tangent of an expression, unless it is 0."""

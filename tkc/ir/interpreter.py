@@ -106,6 +106,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "sum": operator.add,
+    "prod": operator.mul,
     "min": np.minimum,
     "max": np.maximum,
     "set": lambda old, new: new,
@@ -166,6 +167,12 @@ class _Evaluator:
                 return exact + self.constants.setdefault(
                     (node, *point, *self.steps), OPERATIONS[node.op](exact) - exact
                 )
+            case Apply(op="with_deriv") if self.constants is None:
+                return self.value(node.args[0], scope)
+            case Apply(op="with_deriv") if self.constants is not None:
+                value, operand, slope = (self.value(arg, scope) for arg in node.args)
+                first, slope = self.constants.setdefault((node, *point, *self.steps), (operand, slope))
+                return value if operand == first else value + slope * (operand - first)
             case Apply():
                 self.counts[node.op] += node.type.is_float
                 return OPERATIONS[node.op](*(self.value(arg, scope) for arg in node.args))
@@ -321,7 +328,7 @@ def run_kernel(
 
     `counts` gains the floating-point operations, and the terms of reducers and updates, by name.
     Runs that share a dictionary of `constants` suit finite differences: `stop_gradient` repeats
-    the values of the first run, and nothing is rounded to single precision.
+    the values of the first run, `with_deriv` moves along its slope, and nothing is rounded to single precision.
     """
     evaluator = _Evaluator(counts, constants)
     with np.errstate(all="ignore"):

@@ -218,8 +218,8 @@ class Scan:
 class Update:
     """`array` is `previous` after `[subscripts] op= value` for all `loops` where `condition` holds.
 
-    `op` is sum, min, max or set. Steps that set one entry give it one value. Every read of `previous` sees it as it was
-    before the statement. `checked` is as in `Read`; a `pad` on the left is part of `condition`.
+    `op` is sum, prod, min, max or set. Steps that set one entry give it one value. Every read of `previous` sees it as
+    it was before the statement. `checked` is as in `Read`; a `pad` on the left is part of `condition`.
     """
 
     array: Array

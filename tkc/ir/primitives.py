@@ -43,6 +43,7 @@ _ROWS = {
     "f16 bf16": Primitive(1, _R, _R, cost=4),  # the nearest half, in the operand's own precision
     "i8 u8 i16 i32": Primitive(1, _I, _R, result=_I, cost=2),  # truncated and saturated
     "stop_gradient": Primitive(1, _B, _C),
+    "with_deriv": Primitive(3, _R, _C, cost=0),  # the first; it also varies with the second, at the rate of the third
     "sqrt rsqrt": Primitive(1, _R, _C, cost=8),
     "exp exp2 expm1 log log2 log10 log1p sigmoid sinc": Primitive(1, _R, _C, cost=16),
     "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh": Primitive(1, _R, _C, cost=24),

@@ -42,7 +42,7 @@ from tkc.ir.scopes import unclamped
 from tkc.ir.types import BOOL, TYPES, Precision, Type
 from tkc.ir.writable import as_writable
 
-_UPDATES = {"sum": "+=", "min": "min=", "max": "max=", "set": "="}
+_UPDATES = {"sum": "+=", "prod": "*=", "min": "min=", "max": "max=", "set": "="}
 _LONGEST_REPEAT = 28  # characters; a longer part that the kernel has twice becomes a def
 _LONGEST_OPERAND = 66  # characters; a longer one becomes a def, unless it is the start of a chain
 _STEMS = {"sum": "total", "prod": "product", "min": "least", "max": "peak", "argmin": "winner", "argmax": "winner"}

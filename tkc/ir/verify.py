@@ -22,8 +22,8 @@ Reducers
 Statements
     A `Define` or a `Scan` has one index for each axis. Only a `Scan` reads its own array. Its `order` lists some of its
     indices, each once; on their axes such a read is the index plus a literal, and the first of these that is not 0
-    points to an earlier step. An `Update` continues an earlier array of the same type and shape, by `sum`, `min`, `max`
-    or `set`.
+    points to an earlier step. An `Update` continues an earlier array of the same type and shape, by `sum`, `prod`,
+    `min`, `max` or `set`.
 Loops
     The bounds of a `For` are made of literals, sizes and the counters of the loops around it. Its own counter is a size
     inside it, but no extent uses a counter. The four versions of a carry have one type and shape: the loop writes
@@ -234,7 +234,7 @@ class _Verifier:
         self.require_written(previous)
         is_alike = (array.type, array.shape) == (previous.type, previous.shape)
         require(is_alike, f"it continues `{previous.name}`, which has another type or shape")
-        require(update.op in ("sum", "min", "max", "set"), f"`{update.op}` is no kind of update")
+        require(update.op in ("sum", "prod", "min", "max", "set"), f"`{update.op}` is no kind of update")
         if update.op != "set":
             _verify_terms(update.op, array.type)
         _verify_subscripts(array, update.subscripts)

@@ -38,7 +38,9 @@ def wide_arrays(steps: Sequence[Step], storage: Mapping[Array, Array]) -> dict[A
         for array in pair:
             partners.setdefault(array, set()).update(pair)
     others = (
-        one for one in leaves(steps) if isinstance(one, Scan) or (isinstance(one, Update) and one.op in ("min", "max"))
+        one
+        for one in leaves(steps)
+        if isinstance(one, Scan) or (isinstance(one, Update) and one.op not in ("sum", "set"))
     )
     plain = {storage.get(one.array, one.array) for one in others}
     for array, counters in _sums(steps):

@@ -72,8 +72,9 @@ def order_compared(kernel: Kernel) -> Kernel:
     """Marks as `ordered` the sums and products that will be both compared and computed more than once."""
     large, compared, marked = _large_temporaries(kernel), set[Array](), []
     for statement in reversed(leaves(kernel.statements)):
-        # The adjoint of `min=` and `max=` finds the argmin by comparing each term with the result.
-        breaks_ties = isinstance(statement, Update) and statement.op in ("min", "max") and statement.array.type.is_float
+        # The adjoint of `min=`, `max=` and `*=` finds an argmin by comparing each term with the least.
+        has_argmin = isinstance(statement, Update) and statement.op in ("min", "max", "prod")
+        breaks_ties = has_argmin and statement.array.type.is_float
         if breaks_ties or (statement.array in large and (statement.array in compared or _picks_a_winner(statement))):
             statement = replace(statement, value=rewrite(statement.value, as_ordered))
             compared.update(arrays_in(statement.value))

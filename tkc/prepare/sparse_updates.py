@@ -26,7 +26,7 @@ def _simplified(statement: Statement) -> Statement:
         return statement
     if update.op in ("sum", "set"):
         return update
-    if not is_injective(update):
+    if update.op == "prod" or not is_injective(update):
         return statement
     old = build.read(update.previous, update.subscripts, update.checked)
     stays = build.apply("le" if update.op == "min" else "ge", old, update.value)

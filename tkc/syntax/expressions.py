@@ -14,6 +14,7 @@ from tkc.syntax import batch, bits, limits, operations, tree
 from tkc.syntax.draft import ANY_INTEGER, GUARDS, UNKNOWN, Access, Axis, DraftIndex, choice
 from tkc.syntax.names import KernelNames, Scope
 from tkc.syntax.operations import CONSTANTS, FUNCTIONS, OPERATORS, REDUCERS, integer, operation, truth
+from tkc.syntax.slopes import with_slopes
 from tkc.syntax.softmax import draft_softmax
 from tkc.syntax.tree import Name, Node
 
@@ -276,7 +277,9 @@ class Drafter:
         self.budget.spend(use.span, 20)
         self._expanding.add(function)
         try:
-            value = self.draft(function.body, Scope(scope.file, scope.kernel if is_local else KernelNames(), values))
+            inside = Scope(scope.file, scope.kernel if is_local else KernelNames(), values)
+            value, *slopes = (self.draft(part, inside) for part in (function.body, *function.slopes))
+            value = with_slopes(function, args, value, slopes) if slopes else value
         except Problem as problem:
             if len(self._expanding) == 1 and use is not function.name:
                 problem.notes += (Note(f"`{use.text}` is used here", use.span),)

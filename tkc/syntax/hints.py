@@ -31,6 +31,7 @@ _BY_FIRST_WORD = {
     "@": ("there are no decorators or macros", "write the statement alone: `y[i] := a[i, j] * x[j]`"),
     "where": ("`where` belongs to the line of its statement", "end the line before with `\\`"),
     "scan": ("`scan` belongs to the line of its statement", "end the line before with `\\`"),
+    "deriv": ("`deriv` belongs to the line of its def", "end the line before with `\\`"),
     "//": ("`//` is not a comment", "a comment starts with `#`"),
 }
 _BY_SYMBOL = {
@@ -77,7 +78,7 @@ def syntax_problem(line: Line, position: int, expected: Collection[str], top: bo
 
 def _by_start(words: list[str], at: Span, position: int, top: bool) -> Problem | None:
     first, second = words[0], words[1] if len(words) > 1 else ""
-    assigns = second in ("=", ":=", "+=", "-=", "[") or (second == ":" and len(words) > 2)
+    assigns = second in ("=", ":=", "+=", "-=", "*=", "[") or (second == ":" and len(words) > 2)
     is_in_condition = first == "for" and "while" in words[:position] and position < len(words)
     if top and first == "for" and not assigns:
         return Problem("a loop belongs in a kernel", at, "indent it below a kernel's signature")
@@ -131,11 +132,8 @@ def _in_expression(words: list[str], position: int) -> tuple[str, str] | None:
         return "there are no slices", "give each axis an index, and shift it or bound it: `x[i + 1]`, `where i in 0:N`"
     if found == "(" and previous == "range" or (previous == ")" and "range" in before and "in" in before):
         return "a range is written `start:stop`", "write `i in 0:N`"
-    if found in ("*", "/", "**", "//", "%", "&", "|", "^", "<<", ">>") and following == "=":
-        return (
-            f"there is no `{found}=`",
-            "the updates are `+=`, `-=`, `max=` and `min=`; a product is `prod[j](...)`",
-        )
+    if found in ("/", "**", "//", "%", "&", "|", "^", "<<", ">>") and following == "=":
+        return f"there is no `{found}=`", "the updates are `+=`, `-=`, `*=`, `max=` and `min=`"
     if found in ("max", "min") and following == "=" or (found == "=" and previous in ("max", "min") and earlier):
         return "`max=` and `min=` are single tokens", "remove the space before `=`"
     if found in ("=", "+=", "-=") and position > 1 and words[0] in ("sum", "prod", "min", "max", "logsumexp"):

@@ -19,7 +19,9 @@ from tkc.syntax.lines import Line, logical_lines, span_of
 from tkc.syntax.tree import Node
 from tkc.syntax.tree_builder import TreeBuilder
 
-_SOFT_KEYWORDS = {word: f"_{word.upper()}" for word in ("kernel", "def", "const", "where", "scan", "for", "while")}
+_SOFT_KEYWORDS = {
+    word: f"_{word.upper()}" for word in ("kernel", "def", "const", "where", "scan", "for", "while", "deriv")
+}
 
 
 def parse_file(report: Report) -> list[Node]:

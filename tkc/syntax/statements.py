@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from tkc.diagnostics import Note, Problem
 from tkc.ir import build, walk
-from tkc.ir.footprints import is_injective
-from tkc.ir.nodes import Define, Expr, Reduce, Statement, Update
+from tkc.ir.footprints import is_injective, with_idle_loops_reduced
+from tkc.ir.nodes import Define, Expr, Index, Reduce, Statement, Update
 from tkc.ir.primitives import PRIMITIVES
 from tkc.ir.types import BOOL, Kind, Type, promote
 from tkc.syntax import indices, operations, tree
@@ -18,7 +18,7 @@ from tkc.syntax.names import Scope
 from tkc.syntax.own_reads import check_own_reads
 from tkc.syntax.repeats import warn_of_repeats
 
-_UPDATES = {"+=": "sum", "-=": "sum", "max=": "max", "min=": "min"}
+_UPDATES = {"+=": "sum", "-=": "sum", "*=": "prod", "max=": "max", "min=": "min"}
 
 
 def declare(declaration: tree.Declaration, body: Body) -> None:
@@ -48,7 +48,7 @@ def filter_of(statement: tree.Assignment, drafter: Drafter, scope: Scope) -> Exp
 def update(statement: tree.Assignment, body: Body) -> None:
     name, op, drafter = statement.target.name, _UPDATES[statement.operator], body.drafter()
     if name.text not in body.names.arrays:
-        fill = {"sum": "", "max": " = -inf", "min": " = inf"}[op]
+        fill = {"sum": "", "prod": " = 1", "max": " = -inf", "min": " = inf"}[op]
         advice = f"declare it first: `{name.text}: real{'[N]' if statement.target.subscripts else ''}{fill}`"
         raise Problem(f"`{name.text}` is updated before it has a shape", name.span, advice)
     if statement.scan:
@@ -79,7 +79,8 @@ def update(statement: tree.Assignment, body: Body) -> None:
     is_narrow = body.narrow.get(name.text) in PRIMITIVES
     array = replace(previous, name=body.names.fresh(f"{version}_wide") if type_ != numeric or is_narrow else version)
     condition = build.all_of([condition, *pads])
-    body.emit(name, updated := Update(array, previous, op, inside.loops, subscripts, value, condition, checked))
+    updated = Update(array, previous, op, inside.loops, subscripts, value, condition, checked)
+    body.emit(name, _scaling(updated) if op == "prod" else updated)
     body.coverage.add(name.text, updated)
     if type_ != numeric:
         body.emit(name, body.copy(array, version, type_))
@@ -95,6 +96,19 @@ def _narrowed_again(update: Update, version: str, name: str, body: Body) -> Stat
         return replace(copy, value=operations.narrowed(copy.value, body.narrow[name]))
     value = operations.narrowed(build.read(array, update.subscripts, update.checked), body.narrow[name])
     return replace(update, array=replace(array, name=version), previous=array, op="set", value=value)
+
+
+def _scaling(product: Update) -> Statement:
+    """A `*=` whose steps do not meet, once its idle loops are a `prod`, is an assignment with plain derivatives."""
+    update = with_idle_loops_reduced(product)
+    if not is_injective(update):
+        return product
+    old = build.read(update.previous, update.subscripts, update.checked)
+    indices = tuple(subscript for subscript in update.subscripts if isinstance(subscript, Index))
+    is_whole = len(indices) == len(update.subscripts) == len(update.loops)
+    if is_whole and set(update.loops) == set(build.loops_over(update.array, indices)):
+        return Define(update.array, indices, build.select(update.condition, build.mul(old, update.value), old))
+    return replace(update, op="set", value=build.mul(old, update.value))
 
 
 def check_pads(target: Access) -> None:

@@ -121,7 +121,7 @@ class Direction(Node):
 
 @dataclass(eq=False)
 class Assignment(Node):
-    """A definition (`=`, `:=`) or an update (`+=`, `-=`, `max=`, `min=`)."""
+    """A definition (`=`, `:=`) or an update (`+=`, `-=`, `*=`, `max=`, `min=`)."""
 
     reducer: Name | None
     target: Subscripted
@@ -154,6 +154,7 @@ class Function(Node):
     name: Name
     parameters: list[Name] | None
     body: Node
+    slopes: list[Node] = field(default_factory=list)  # after `deriv`
 
 
 @dataclass(eq=False)

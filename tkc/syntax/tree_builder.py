@@ -46,8 +46,8 @@ class TreeBuilder(Transformer[Token, Node]):
     def result(self, name: Name, type_: Name | None, argument: Name | None) -> Node:
         return tree.ResultType(type_.span.to((argument or type_).span), name, type_, argument) if type_ else name
 
-    def function(self, name: Name, parameters: list[Name] | None, body: Node) -> Node:
-        return tree.Function(name.span, name, parameters or [], body)
+    def function(self, name: Name, parameters: list[Name] | None, body: Node, slopes: list[Node] | None) -> Node:
+        return tree.Function(name.span, name, parameters or [], body, slopes or [])
 
     def constant(self, name: Name, body: Node) -> Node:
         return tree.Function(name.span, name, None, body)
@@ -159,4 +159,4 @@ class TreeBuilder(Transformer[Token, Node]):
         return str(token)
 
     arguments = brackets
-    formals = parameters = ranges = result_list = scan = names
+    formals = parameters = ranges = result_list = scan = slopes = names

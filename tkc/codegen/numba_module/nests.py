@@ -123,8 +123,8 @@ class _NestWriter(ValueWriter):
             self.prepare([*update.subscripts, update.value])
             entry = self.element(update.array, update.subscripts, update.checked)
             value, is_integer = self.operand(update.value).text, update.array.type.kind <= Kind.INT
-            if update.op == "set":
-                self.line(f"{entry} = {value}")
+            if update.op in ("set", "prod"):
+                self.line(f"{entry} {'=' if update.op == 'set' else '*='} {value}")
             elif update.op != "sum":
                 self.line(f"{entry} = {update.op if is_integer else update.op + 'imum'}({entry}, {value})")
             elif is_integer or not is_repeated:

@@ -174,7 +174,9 @@ class CpuEmitter(Emitter):
     def combine(self, kind: str, pointer: LlvmValue, value: LlvmValue) -> None:
         size = DTYPE_BITS[value.dtype] // 8
         old = self.read(pointer, value.dtype, 1, size)
-        self.put(pointer, old + value if kind == "sum" else self.functions.extreme(kind, old, value), size)
+        if kind in ("sum", "prod"):
+            return self.put(pointer, old + value if kind == "sum" else old * value, size)
+        self.put(pointer, self.functions.extreme(kind, old, value), size)
 
     def fetch_add(self, pointer: LlvmValue, value: LlvmValue) -> LlvmValue:
         size = DTYPE_BITS[value.dtype] // 8

@@ -184,7 +184,9 @@ class CudaEmitter(Emitter):
         return []
 
     def combine(self, kind: str, pointer: LlvmValue, value: LlvmValue) -> None:
-        if not value.floating:
+        if kind == "prod":
+            self.atomic_product(pointer, value)
+        elif not value.floating:
             self.atomic("add" if kind == "sum" else kind, pointer, value)
         elif kind == "sum":
             self.fetch_add(pointer, value)
@@ -198,6 +200,22 @@ class CudaEmitter(Emitter):
 
     def atomic(self, operation: str, pointer: LlvmValue, value: LlvmValue) -> None:
         self.code.assign(f"atomicrmw {operation} {pointer.pointing_to(value.type)}, {value} monotonic")
+
+    def atomic_product(self, pointer: LlvmValue, value: LlvmValue) -> None:
+        """Tries again until no other thread has come between its read and its write."""
+        code, number, bits = self.code, self.code.fresh(), f"int{DTYPE_BITS[value.dtype]}"
+        kind, before = llvm_type(bits), self.code.label
+        address = pointer.pointing_to(kind)
+        first = code.assign(f"load volatile {kind}, {address}")
+        code.lines.append(f"br label %again{number}")
+        code.begin(f"again{number}")
+        old = code.value(bits, 1, f"phi {kind} [{first}, %{before}], [%found{number}, %again{number}]")
+        new = (old.view(value.dtype) * value).bits()
+        outcome = code.assign(f"cmpxchg {address}, {old}, {new} monotonic monotonic")
+        code.lines.append(f"%found{number} = extractvalue {{{kind}, i1}} {outcome}, 0")
+        is_done = old.compare("eq", LlvmValue(code, bits, 1, f"%found{number}"))
+        code.lines.append(f"br {is_done}, label %after{number}, label %again{number}")
+        code.begin(f"after{number}")
 
     def atomic_extreme(self, kind: str, pointer: LlvmValue, value: LlvmValue) -> None:
         """Floats order as their bits do: signed when positive, and unsigned in reverse when negative.

@@ -25,13 +25,15 @@ from .shared_scatter import plan_in_shared_memory
 
 def plan_gpu_scatter(steps: StepList, stats: NestStats) -> None:
     nest, update = stats.nest, stats.nest.effects[0]
-    if steps.may_use_atomics or update.detail.combine != "sum" or "int" in update.buffer.dtype:
+    if steps.may_use_atomics or update.detail.combine not in ("sum", "prod") or "int" in update.buffer.dtype:
         if plan_in_shared_memory(steps, with_loops_parallel(nest)):
             return
         if copies := copies_against_contention(steps, nest):
             add_atomically_to_copies(steps, nest, copies, is_long_sum(nest.effects[0]))
         else:
             plan_accurately(steps, stats, add_atomically)
+    elif update.detail.combine == "prod":  # which has no fixed point
+        add_in_order(steps, nest)
     elif volume(nest.outer) >= steps.tuning.enough_owners or volume(update.axes) <= steps.tuning.short_owned_loop:
         plan_accurately(steps, stats, add_in_order)
     else:

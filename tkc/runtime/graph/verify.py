@@ -43,7 +43,7 @@ op (args; detail)
     ranked (winner, rank; "value" or "position")    of the rank-th best term of an argmin or argmax; not after planning
   Effects (value, offset, mask, a count for each axis; BinderInfo), of dtype void
     store                     `target[offset] = value`
-    update                    combines `value` with `target[offset]`, by `combine`: sum, min, max, or
+    update                    combines `value` with `target[offset]`, by `combine`: sum, prod, min, max, or
                               compensated, a sum that adds each of its rounding errors to the next element
     set_flag                  sets the flag `target` if the mask holds anywhere
     column_sum                adds `value` to column sum number `part`, at the column `offset`; not after planning
@@ -70,7 +70,7 @@ FLOATS = ("float32", "float64")
 NUMBERS = ("int64", *FLOATS)
 VALUES = ("bool", *NUMBERS)
 REDUCERS = ("sum", "prod", "min", "max", "argmin", "argmax", "cprod", "ranks")
-UPDATE_COMBINES = ("sum", "compensated", "min", "max")
+UPDATE_COMBINES = ("sum", "compensated", "prod", "min", "max")
 AXIS_KINDS = ("loop", "scan", "block", "unrolled", "lanes", "threads", "fragment", "guard")
 # The numbers of operands, and their dtypes.
 ARITHMETIC: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {

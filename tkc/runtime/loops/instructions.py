@@ -30,7 +30,7 @@ op (args; detail)
                                               where it stands
     load (pointer[, mask]; Access)            lanes that are masked off read 0 and touch no memory
     store (pointer, value[, mask]; Access)    the mask has one lane or the value's
-    update (pointer, value[, mask]; sum, min or max)
+    update (pointer, value[, mask]; sum, prod, min or max)
                                 combines each lane with memory: in lane order on the CPU, atomically on
                                 the GPU. The pointer has the value's lanes; or, for a GPU's sum of 2 or 4
                                 float32, it is the aligned address of the first

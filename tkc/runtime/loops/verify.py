@@ -207,7 +207,7 @@ def verify_memory_instruction(instruction: Instruction) -> None:
         require_type(value, FLOATS, pointer.lanes, "the value")
         require_type(instruction, value.dtype, lanes, "the result")
     if op == "update":
-        require(detail in ("sum", "min", "max"), "it combines by sum, min or max")
+        require(detail in ("sum", "prod", "min", "max"), "it combines by sum, prod, min or max")
         is_wide_sum = detail == "sum" and value.dtype == "float32" and lanes in (2, 4)
         require(pointer.lanes == lanes or is_wide_sum, "it needs an address for each lane")
 

@@ -5,8 +5,8 @@ Each device picks its way in its own `scatter.py`. These are the rewrites that b
     y[at[e]] += x[e]  ->  y[r] += sum[e if at[e] == r](x[e])                        filtered_sums
     y[at[e]] += x[e]  ->  copy[c(e), at[e]] += x[e]; y[r] += sum[c](copy[c, r])     private_copies
 
-Precondition: a filtered sum needs a single sum over a rectangle, into whole rows of a dense array that it does not
-read. Copies start at the identity, and are merged in a fixed order.
+Precondition: a filtered sum needs a single sum or product over a rectangle, into whole rows of a dense array that it
+does not read. Copies start at the identity, and are merged in a fixed order.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from ..graph.build import binder, load_node, reducer
 from ..graph.nodes import Axis, Buffer, LoadInfo, Nest, Node, is_rectangular, size_node, volume
 from ..graph.rewrite import at_origin
 from ..graph.wide_sums import is_too_long
+from ..lower.accumulators import COMBINERS
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import ScratchArray, StepList
 from .long_scatter import ScatterPlanner, WideArray, combine_into, most_terms, plan_long_scatter
@@ -60,19 +61,18 @@ def plan_as_filtered_sums(steps: StepList, stats: NestStats) -> bool:
     outer = sorted(nest.outer, key=lambda axis: -(strides.get(axis) or 0))
     start = at_origin(offset, outer)
     is_dense = all(strides.get(axis) == volume(outer[place + 1 :]) for place, axis in enumerate(outer))
-    is_plain = (
-        len(nest.effects) == 1 and update.detail.combine == "sum" and is_rectangular(update) and not update.volatile
-    )
+    op = update.detail.combine
+    is_plain = len(nest.effects) == 1 and op in ("sum", "prod") and is_rectangular(update) and not update.volatile
     most = steps.tuning.most_filtered_rows_if_atomic if steps.may_use_atomics else steps.tuning.most_filtered_rows
     are_few = 0 < count <= most and volume(update.axes) >= 8 * count
     if not (is_plain and is_dense and are_few and not rest and affine(start).divisor % pitch == 0):
         return False
     row, element = Axis("row", count), Axis("k", update.buffer.last + 1)
     lands = conjoin(mask, compute("eq", start, compute("mul", row, size_node(("pitch", row), pitch))))
-    total = reducer("sum", update.axes, convert(value, "int64") if "int" in value.dtype else value, lands)
+    total = reducer(op, update.axes, convert(value, "int64") if "int" in value.dtype else value, lands)
     sums = ScratchArray(f"{nest.name}_rows", total, [row, *outer])
     steps.add(Nest(nest.name, (row, *outer), (sums.store(total),)))
-    combine_into(steps, nest.name, update.buffer, element, "add", sums.flattened(element).load())
+    combine_into(steps, nest.name, update.buffer, element, COMBINERS[op], sums.flattened(element).load())
     return True
 
 
@@ -96,4 +96,4 @@ def private_copies(steps: StepList, nest: Nest, copy: Node, count: int, is_wide:
             for e in nest.effects
         )
         share = load_node(LoadInfo(private), place)
-    combine_into(steps, nest.name, target, element, "add" if op == "sum" else op, reducer(op, [number], share))
+    combine_into(steps, nest.name, target, element, COMBINERS[op], reducer(op, [number], share))

@@ -24,7 +24,7 @@ def plan_sparse_scatter(steps: StepList, stats: NestStats) -> bool:
     is_accurate = update.buffer.dtype == "float64" or not is_long_sum(update)
     if update.detail.combine != "compensated" and not (steps.depth and is_sparse and is_accurate):
         return False
-    needs_order = update.detail.combine in ("sum", "compensated") and "float" in update.buffer.dtype
+    needs_order = update.detail.combine in ("sum", "compensated", "prod") and "float" in update.buffer.dtype
     if steps.target.threads_iterations and (steps.may_use_atomics or not needs_order):
         steps.add(with_loops_parallel(nest))
     else:

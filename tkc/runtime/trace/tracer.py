@@ -437,6 +437,9 @@ class Elements:
     def set_at(self, subscripts: Any, value: Any, when: Value | bool = True) -> None:
         self.add_at(subscripts, value, when, "set")
 
+    def prod_at(self, subscripts: Any, value: Any, when: Value | bool = True) -> None:
+        self.add_at(subscripts, value, when, "prod")
+
     def min_at(self, subscripts: Any, value: Any, when: Value | bool = True) -> None:
         self.add_at(subscripts, value, when, "min")
 
