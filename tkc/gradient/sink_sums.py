@@ -20,6 +20,8 @@ from tkc.gradient.history import is_short_history, step_log
 from tkc.gradient.linear import Derivative
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
+from tkc.ir.counters import longest
+from tkc.ir.footprints import is_injective
 from tkc.ir.nodes import Array, Carry, Define, Expr, For, Index, Loop, Read, Select, Step, Update, arrays_of
 from tkc.ir.scopes import Names, is_rectangular, length
 from tkc.ir.storage import is_within
@@ -34,6 +36,7 @@ from tkc.ir.walk import (
     reads_data,
     rewrite,
     substitute,
+    uses_counter,
     with_arrays_renamed,
 )
 
@@ -111,12 +114,17 @@ class _Sinker:
             for one in chain
             if all(map(is_rectangular, one.loops))
             and not any(map(reads_data, one.subscripts))
+            and (not self.moves(one) or is_injective(one))
             and all(is_short_history(self.loop, array.shape, self.kernel) for array in self.needs(one))
         ]
 
+    def moves(self, update: Update) -> bool:
+        """Whether each step may add to other entries, so that the steps are no terms of one product."""
+        return self.loop.counter in nodes(*update.subscripts)
+
     def is_outer_product(self, update: Update) -> bool:
         needs, points = self.needs(update), [length(loop) for loop in update.loops]
-        return bool(needs) and not any(is_within(points, array.shape) for array in needs)
+        return bool(needs) and not self.moves(update) and not any(is_within(points, array.shape) for array in needs)
 
     def steps(self) -> list[Step]:
         candidates = {carry: self.movable(carry) for carry in self.loop.carries if not self.loop.condition}
@@ -157,5 +165,8 @@ class _Sinker:
 
         moved = map_expressions(update, lambda root: rewrite(rewrite(root, self.through_views), at_row))
         assert isinstance(moved, Update)
-        rows = Loop(row, build.ZERO, simplify_int(build.sub(loop.stop, loop.start)))
+        count = simplify_int(build.sub(loop.stop, loop.start))
+        rows = Loop(
+            row, build.ZERO, build.apply("min", count, longest(loop.start, loop.stop)) if uses_counter(count) else count
+        )
         return replace(moved, array=array, previous=previous, loops=(rows, *moved.loops))
