@@ -12,7 +12,7 @@ Tensor = Any
 Function = Callable[..., Tensor]
 
 # By name: the module that has the set, in a dictionary `SETS`. It is imported only when needed, as it needs PyTorch.
-RACES = dict.fromkeys(("training", "training32", "experts"), "training")
+RACES = dict.fromkeys(("training", "training32", "experts"), "training") | {"single_passes": "single_passes"}
 
 
 @dataclass(frozen=True)
