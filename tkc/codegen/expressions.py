@@ -116,6 +116,18 @@ _ON_INTEGERS = {
 }
 
 
+def _least(size: Expr) -> float:
+    """A lower bound that needs no proof."""
+    match size:
+        case Const():
+            return size.value.real
+        case NamedSize():
+            return _least(size.value)
+        case Apply(op="max"):
+            return max(map(_least, size.args))
+    return -math.inf
+
+
 def on_sizes(node: Expr, name_of: Callable[[Size], str], math_module: str = "tk.math") -> Code:
     """An expression of sizes and literals, in plain Python."""
     if isinstance(node, Const):
@@ -133,14 +145,15 @@ def on_sizes(node: Expr, name_of: Callable[[Size], str], math_module: str = "tk.
     assert isinstance(node, Apply)
     if node.op in _INFIX:
         code, divisor = _infix(*_INFIX[node.op], *args), node.args[1]
-        may_be_zero = node.op in ("floordiv", "mod") and not (isinstance(divisor, Const) and divisor.value)
+        is_nonzero = (isinstance(divisor, Const) and divisor.value) or _least(divisor) >= 1
+        may_be_zero = node.op in ("floordiv", "mod") and not is_nonzero
         return Code(f"{code.text} if {args[1].at(_COMPARISON)} else 0", _CONDITIONAL) if may_be_zero else code
     if node.op == "neg":
         return Code(f"-{args[0].at(_POWER)}", _UNARY)
     if node.op not in (*_ON_INTEGERS, "isqrt"):
         return args[0]  # a rounding, or the like, which leaves an integer as it is
     if node.op == "isqrt":
-        return Code(f"{math_module}.isqrt(max({args[0].text}, 0))")
+        return Code(f"{math_module}.isqrt({args[0].text if _least(node.args[0]) >= 0 else f'max({args[0].text}, 0)'})")
     level = _CONDITIONAL if node.op in ("abs", "cast", "min", "max", "clip", "relu", "sign") else _UNARY
     return Code(_ON_INTEGERS[node.op].format(*(arg.at(level) for arg in args)))
 

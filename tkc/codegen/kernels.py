@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from tkc.codegen.sites import Sites
 from tkc.codegen.templates import TEMPLATES
 from tkc.codegen.wrapping import wrapped
 from tkc.ir.build import ZERO
-from tkc.ir.nodes import Array, Define, Expr, For, Kernel, Parameter, Read, Update, leaves
+from tkc.ir.nodes import Array, Define, Expr, For, Kernel, Parameter, Read, Update, leaves, loops_in
 from tkc.ir.printer import format_extents
 from tkc.ir.walk import all_expressions, fresh_name, nodes
 from tkc.parallel.program import LoopNest, Program
@@ -216,7 +217,7 @@ class _Emitter:
 
     def range(self, kernel: str, loop: For) -> NestCall:
         source = write_range(loop)
-        parameters = ["nest: tk.Tracer", *(f"{name}: tk.Value" for name in source.sizes.values())]
+        parameters = ["nest: tk.Tracer", *source.sizes.values()]
         if (key := (*parameters, *source.lines)) not in self.nest_names:
             stem = f"{kernel}_{loop.counter.name}_range"
             self.nest_names[key] = self.function(stem, parameters, "", source.lines, "tuple[tk.Value, tk.Value]")
@@ -224,9 +225,11 @@ class _Emitter:
 
     def nest(self, kernel: str, nest: LoopNest, program: Program) -> NestCall:
         source = write_nest(nest, program.storage, self.sites)
-        parameters = ["nest: tk.Tracer", *(f"{name}: tk.Elements" for name in source.arrays.values())]
-        parameters += [f"{name}: tk.Value" for name in source.sizes.values()]
+        parameters = ["nest: tk.Tracer", *source.arrays.values(), *source.sizes.values()]
         key = (*parameters, *source.lines)
+        if loops_in(program.statements):  # whose gradient runs the same nests again, on other arrays
+            places = {name: f"@{place}" for place, name in enumerate(source.variables)}
+            key = tuple(re.sub(r"(?<![\w.\"])\w+", lambda word: places.get(word[0], word[0]), line) for line in key)
         if key not in self.nest_names:
             arrays = [statement.array for statement in nest.statements]
             last = next((array for array in arrays if array in program.slots), arrays[-1])

@@ -33,6 +33,7 @@ class NestSource(NamedTuple):
     arrays: dict[Array, str]  # its parameters, then `sizes`
     sizes: dict[Size, str]
     lines: list[str]
+    variables: list[str]  # that are named after arrays
 
 
 def _state_of(node: Reduce) -> Reduce:
@@ -54,7 +55,7 @@ def _count_in_a_step(loop: Loop) -> Expr | None:
 class _Writer:
     def __init__(self, nest: LoopNest, storage: Mapping[Array, Array], sites: Sites | None = None) -> None:
         self.nest, self.storage, self.sites, self.names = nest, storage, sites, LocalNames()
-        self.source = NestSource({}, {}, [])
+        self.source = NestSource({}, {}, [], [])
         self.depth = 0
         self.bound: frozenset[Index] = frozenset()
         self.variables: dict[Expr, str] = {}
@@ -71,6 +72,7 @@ class _Writer:
         for array in (*written, *(part.array for part in parts if isinstance(part, Read))):
             array = storage.get(array, array)
             self.source.arrays[array] = self.names.of(array, array.name)
+        self.source.variables.extend(self.source.arrays.values())
         for size in sorted((part for part in parts if isinstance(part, Size)), key=lambda size: size.name):
             self.source.sizes[size] = self.names.of(size, size.name)
 
@@ -104,6 +106,7 @@ class _Writer:
             value = self.code(statement.value)
             if isinstance(statement, Define) and statement.array in self.forwarded:
                 name = self.names.fresh(f"{statement.array.name}_here")
+                self.source.variables.append(name)
                 text = symbolic(value, statement.value).text
                 if _may_be_product(statement.value):
                     text = f"tk.as_stored({text})"

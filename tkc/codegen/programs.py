@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tkc.codegen.expressions import SizeReader, string
 from tkc.codegen.names import LocalNames, type_name
+from tkc.ir import build
 from tkc.ir.line_breaks import INDENT
 from tkc.ir.nodes import (
     Array,
@@ -16,7 +17,6 @@ from tkc.ir.nodes import (
     Read,
     Reduce,
     Select,
-    Size,
     Update,
     arrays_of,
     leaves,
@@ -30,7 +30,7 @@ from tkc.parallel.running_sums import wide_arrays
 
 DEEPEST_LOOP = 16  # in one function; Python allows 20 blocks
 
-NestCall = tuple[str, list[Array], list[Size]]  # a function, and its parameters
+NestCall = tuple[str, list[Array], Sequence[Expr]]  # a function, and its parameters
 
 
 def _is_argmin(value: Expr, argmins: set[Array]) -> bool:
@@ -55,13 +55,27 @@ def _follows_data(nest: LoopNest, argmins: set[Array]) -> bool:
     return False
 
 
+def _as_move(nest: LoopNest) -> NestCall | None:
+    """The runtime's own nest, if this one only clears or copies an array of floats."""
+    first, *others = nest.statements
+    if others or not isinstance(first, Define) or not first.array.type.is_float:
+        return None
+    array, value = first.array, first.value
+    if value is build.const(0, array.type):
+        return "tk.fill_zeros", [array], array.shape
+    if isinstance(value, Read) and (value.subscripts, value.checked) == (first.indices, False):
+        return ("tk.copy_array", [array, value.array], array.shape) if value.type == array.type else None
+    return None
+
+
 class ProgramWriter:
     def __init__(
         self, program: Program, nest_call: Callable[[LoopNest], NestCall], range_call: Callable[[For], NestCall]
     ) -> None:
         """The two emit the function of a nest, and that of a loop's bounds."""
         self.program, self.steps, self.storage = program, program.statements, program.storage
-        self.calls = {id(nest): nest_call(nest) for nest in nests_in(program.nests) if not nest.is_blank}
+        nests, has_loop = [nest for nest in nests_in(program.nests) if not nest.is_blank], bool(loops_in(self.steps))
+        self.calls = {id(nest): (_as_move(nest) if has_loop else None) or nest_call(nest) for nest in nests}
         varying = (loop for loop in loops_in(self.steps) if uses_counter(loop.start) or uses_counter(loop.stop))
         self.ranges = {(loop.start, loop.stop): range_call(loop) for loop in varying}
         self.names = LocalNames(name for name, _, _ in (*self.calls.values(), *self.ranges.values()))
@@ -110,7 +124,7 @@ class ProgramWriter:
 
     def arguments(self, call: NestCall) -> list[str]:
         name, arrays, sizes = call
-        return [name, *map(self.variable, arrays), *map(self.sizes.name, sizes)]
+        return [name, *map(self.variable, arrays), *map(self.sizes.code, sizes)]
 
     def block(self, nests: Sequence[LoopNest | Repetition], depth: int) -> Iterator[str]:
         for nest in nests:

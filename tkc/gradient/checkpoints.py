@@ -41,13 +41,14 @@ def chunks_for(loop: For, states: Iterable[_Shape], logged: Iterable[_Shape], ke
     steps, state = longest(loop.start, loop.stop), named("state", _entries_in(states))
     row = named("logged", apply("max", _entries_in(logged), 1))
     given = _entries_in(array.shape for array in (*kernel.arguments, *kernel.results))
-    room = room_for_history(state, given)
-    most, best = apply("floordiv", room, row), mul(apply("isqrt", steps), apply("isqrt", apply("floordiv", state, row)))
+    most = named("room", apply("floordiv", room_for_history(state, given), row))
+    root = named("root", apply("isqrt", steps))
+    best = mul(root, apply("max", apply("isqrt", apply("floordiv", state, row)), 1))
     if loop.condition:
-        most, best = apply("min", most, MOST_IDLE_TESTS), apply("min", best, MOST_IDLE_TESTS)
+        most, best = apply("min", most, MOST_IDLE_TESTS), apply("max", apply("min", best, MOST_IDLE_TESTS), root)
     kept = named("kept", select(apply("le", steps, most), steps, 0))
     is_whole = apply("gt", kept, 0)
-    length = named("chunk", select(is_whole, kept, apply("max", apply("max", best, apply("isqrt", steps)), 1)))
+    length = named("chunk", apply("max", select(is_whole, kept, best), 1))
     replayed = named("replayed", select(is_whole, 0, apply("min", length, steps)))
     return Chunks(is_whole, length, kept, replayed, named("checkpoints", select(is_whole, 0, count_of(steps, length))))
 

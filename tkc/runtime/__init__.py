@@ -21,6 +21,7 @@ _NAMES = {
     "call.transfers": "to_cpu to_gpu",
     "plan.planner": "Planner",
     "trace.conversions": "bf16 f16 i8 i16 i32 u8",
+    "trace.moves": "copy_array fill_zeros",
     "trace.tracer": "Elements Tracer",
     "trace.values": """
         Value abs2 acos acosh angle as_stored asin asinh atan atan2 atanh ceil cis clamp clip conj copysign cos cosh

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ..graph.nodes import Buffer, new_node, size_node
 from ..graph.wide_sums import is_too_long
@@ -12,6 +11,7 @@ from ..interface import Request
 from ..schedule.steps import TracedNest
 from .conditions import start_examples, test_nests
 from .loops import Traced, TracedLoop
+from .moves import copy_array
 from .tracer import COMPLEX_TYPES, PINNED_DTYPES, Faults, Tensor, Tracer, dense_tensor
 from .values import Value, as_value
 
@@ -116,9 +116,4 @@ class Recorder:
         return [(entry, entry) for entry in entries]
 
     def copy(self, tensor: Tensor, output: Tensor) -> None:
-        def copy_array(nest: Tracer, target: Any, source: Any, *extents: Any) -> None:
-            ranges = {f"k{axis}": extent for axis, extent in enumerate(extents)}
-            for position in nest.parallel(**ranges) if ranges else [()]:
-                target[position] = source[position]
-
         self.run(copy_array, output, tensor, *tensor.shape[self.request.batch is not None :])
