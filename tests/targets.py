@@ -39,6 +39,8 @@ TINY_THRESHOLDS = dict(  # noqa: C408
     most_filtered_rows_if_atomic=3,
     owned_elements=2,
     short_owned_loop=2,
+    least_resident_steps=5,
+    longest_resident_sum=4,
     shortest_warp_scan=4,
     shortest_segment=48,
     fewest_segments=2,
@@ -72,6 +74,7 @@ def by_extents(choice, nest):
         "blas": volume(axes) % 2 == 0,
         "stage_tiles": volume(nest.outer) % 3 == 0,
         "step_by_step": volume(axis for axis in axes if axis.kind == "scan") % 2 == 1,
+        "resident_loops": volume(axes) % 3 != 0,
         "fuse_column_sums": True,
         "group_argmin": True,
     }[choice]

@@ -12,6 +12,7 @@ from tests.gradient.test_loops import drawn
 from tests.interpreted import arguments_for, extended, kernel_of, spec_of
 from tests.loop_cases import CASES
 from tests.numba_modules import NumbaDevice
+from tests.targets import adjusted
 from tkc.commands import dry_run
 from tkc.commands.differences import pairing
 from tkc.gradient import checkpoints
@@ -144,12 +145,14 @@ def test_running_sums_keep_their_digits(device, dtype, steps, tolerance):
 
 
 def planned(text, **sizes):
-    """The plans of the value, of the value with residuals, and of the gradients, in single precision on a CPU."""
+    """The stepwise plans of the value, of that with residuals, and of the gradients, in single precision on a CPU."""
     declaration = tkc.load(text).f.declaration
     shapes = dict(zip(declaration.arguments, declaration.definition.shapes(sizes).arguments, strict=True))
     dtypes = {name: "int64" if one.type == "int" else "float32" for name, one in declaration.arguments.items()}
     operands = [dense_operand(dtypes[name], shapes[name], "cpu") for name in declaration.operands]
-    return dry_run.plans_of(declaration, operands, sizes, dry_run.assumed_target("cpu"))
+    return dry_run.plans_of(
+        declaration, operands, sizes, adjusted(dry_run.assumed_target("cpu"), disable=["resident_loops"])
+    )
 
 
 def held(plan):
@@ -220,7 +223,7 @@ FOLDING = dict.fromkeys(["least_folded_bytes", "least_folded_ratio", "most_unfol
 @pytest.mark.parametrize("name", FOLDED)
 def test_a_folded_scan_gives_what_the_scan_does(device, name):
     text = f"(a: real[N], w: real[T]) -> y:; {FOLDED[name]}"
-    kernel, module = kernel_of(text), load(device, text, **FOLDING)
+    kernel, module = kernel_of(text), load(device, text, disable=["resident_loops"], **FOLDING)
     arguments, backward = arguments_for(kernel, T=6), adjoint(kernel)
     [expected] = run_kernel(kernel, arguments)
     (found,), gradients = device.pull(module.f, list(arguments.values()), [np.asarray(np.cos(expected))])

@@ -209,7 +209,8 @@ class _Emitter:
         sizes.names.taken.add(with_loops)
         counts = [f"{role}={sizes.code(getattr(folding, role))}" for role in ("history", "step", "given")]
         counts += [f"terms={sizes.code(folding.terms)}"] if folding.terms is not ZERO else []
-        lines = [f"folds = plan.folds({', '.join(counts)}, is_coupled={folding.is_coupled})"]
+        kinds = (f"{kind}={getattr(folding, kind)}" for kind in ("is_coupled", "is_pointwise"))
+        lines = [f"folds = plan.folds({', '.join([*counts, *kinds])})"]
         lines = [*sizes.lines("plan.sizes[{}]"), *lines, f"({with_loops} if folds else {name})(plan)"]
         return self.function(
             f"{kernel}_either", ["plan: tk.Planner"], "Folds the scans if their history is large.", lines

@@ -41,6 +41,7 @@ from tkc.ir.nodes import (
     Statement,
     Step,
     Update,
+    arrays_of,
     outputs_of,
 )
 from tkc.ir.scopes import Names, is_certain, is_entered, is_rectangular, length, unclamped
@@ -74,6 +75,7 @@ class Folding:
     given: Expr  # of the arguments and the results
     terms: Expr  # of the cells' sums, in one step
     is_coupled: bool  # the entries of a step read each other's past
+    is_pointwise: bool  # they do not, and nothing in a step has more terms than the step has entries
 
 
 def fold_scans(kernel: Kernel) -> Folding | None:
@@ -94,6 +96,7 @@ def fold_scans(kernel: Kernel) -> Folding | None:
         _entries_of((*kernel.arguments, *kernel.results)),
         simplify_int(reduce(build.add, map(_cell_terms, scans))),
         any(map(_is_coupled, scans)),
+        all(_is_pointwise(scan, kernel) for scan in scans),
     )
 
 
@@ -141,6 +144,13 @@ def _is_coupled(scan: Scan) -> bool:
     reads = [node for node in nodes(scan.value) if isinstance(node, Read) and node.array == scan.array]
     others = [axis for axis, index in enumerate(scan.indices) if index not in dict(scan.order)]
     return any(read.subscripts[axis] is not scan.indices[axis] for read in reads for axis in others)
+
+
+def _is_pointwise(scan: Scan, kernel: Kernel) -> bool:
+    users = [step for step in kernel.statements if step is scan or scan.array in inputs_of(step)]
+    reducers = (node for node in nodes(*all_expressions(users)) if isinstance(node, Reduce))
+    ranks = [*(len(one.free) + len(one.loops) for one in reducers), *(len(one.shape) for one in arrays_of(users))]
+    return len(scan.order) == 1 and not _is_coupled(scan) and max(ranks) <= len(scan.indices)
 
 
 def _literal(value: Expr) -> int | None:

@@ -36,6 +36,7 @@ class Tuning:
     least_folded_step: int  # entries, which repay a launch for each step where one launch would do for all
     least_folded_coupled_step: int  # likewise, where the entries of a step read each other's past
     least_cell_terms: int  # in a step's sums, from which a scan with several runs as a loop
+    least_folded_pointwise_step: int  # likewise, where the loop is sure to be one launch too
     most_unfolded_bytes: int = 2**32  # beyond which a history is folded however short its steps are
     sparse_scatter_ratio: int = 16  # of a destination's elements to the terms of one step
 
@@ -147,6 +148,11 @@ class Tuning:
     short_owned_loop: int = 32  # terms that even a few such threads may as well take in order
     uncontended_elements: int = 2**17  # over which a GPU's atomics no longer queue
 
+    # resident_loops
+    least_resident_steps: int = 16  # a shorter loop keeps launches whose code serves every small shape
+    longest_resident_sum: int = 1024  # terms; a longer one is finished after the loop, if it can be
+    most_resident_sequences: int  # of a scan; more keep the device busy with a thread for each
+
     # step_by_step, parallel_scan
     enough_sequences: int
     large_step: int  # work; on a GPU, for each sequence
@@ -172,6 +178,7 @@ class Tuning:
 
 CPU_TUNING = Tuning(
     least_folded_step=2**15,
+    least_folded_pointwise_step=2**8,
     least_cell_terms=2**14,
     least_folded_coupled_step=2**12,
     serial_weight=0,
@@ -199,6 +206,7 @@ CPU_TUNING = Tuning(
     most_filtered_rows=8,
     most_filtered_rows_if_atomic=8,
     enough_sequences=32,
+    most_resident_sequences=8,
     large_step=200_000,
     launch_cycles=20_000,
     cycles_to_specialise=500_000,
@@ -207,6 +215,7 @@ CPU_TUNING = Tuning(
 
 CUDA_TUNING = Tuning(
     least_folded_step=2**22,
+    least_folded_pointwise_step=2**14,
     least_cell_terms=2**20,
     least_folded_coupled_step=2**14,
     serial_weight=16,
@@ -234,6 +243,7 @@ CUDA_TUNING = Tuning(
     most_filtered_rows=64,
     most_filtered_rows_if_atomic=4,
     enough_sequences=2**14,
+    most_resident_sequences=2**14,
     large_step=400,
     launch_cycles=6000,
     cycles_to_specialise=20_000,

@@ -22,6 +22,11 @@ SPEC = spec_of(
 )
 
 
+@pytest.fixture(autouse=True)
+def with_a_launch_for_each_step(monkeypatch):
+    monkeypatch.setenv("TKC_DISABLE", "resident_loops")
+
+
 def plain(x, c, steps):
     y, old = x, 0 * x
     for t in range(steps):

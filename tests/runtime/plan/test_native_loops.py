@@ -13,6 +13,11 @@ from tests.interpreted import spec_of
 SHIFTS = "(x: real[N], T: int) -> y:; y[i] = x[i]; for t in 0:T:;> y[i] = y[wrap(i + 1)] + t"
 
 
+@pytest.fixture(autouse=True)
+def with_a_launch_for_each_step(monkeypatch):
+    monkeypatch.setenv("TKC_DISABLE", "resident_loops")
+
+
 def python_calls(function):
     events, usual = [], sys.getprofile()
     sys.setprofile(lambda *event: events.append(event[1]))

@@ -57,6 +57,10 @@ kernel shifted(x: real[N]) -> y:
     y[i] = x[i]
     for t in 0:3:
         y[i] = sin(y[wrap(i + 1)])
+kernel shifted_often(x: real[N]) -> y:
+    y[i] = x[i]
+    for t in 0:20:
+        y[i] = sin(y[wrap(i + 1)])
 kernel median(x: real[N]) -> y:
     y = min[j](x[j], rank=N // 2)
 kernel bordered(x: real[N]) -> y:
@@ -69,6 +73,7 @@ def normal(*shape):
 
 
 MORE_CALLS = {
+    "shifted_often": ("shifted_often", normal(19)),
     "iterated": ("iterated", normal(19)),
     "shifted": ("shifted", normal(19)),
     "triangle": ("triangle", normal(19, 19), normal(19, 17)),
@@ -85,6 +90,7 @@ MORE_CALLS = {
 FIRES_IN = {  # a call with tiny thresholds, and a device
     "copy_transposed": ("layernorm_transposed", "cpu"),
     "in_place": ("iterated", "cuda"),
+    "resident_loops": ("shifted_often", "cuda"),
     "elide_copies": ("running_sum", "cuda"),
     "bisect_ranks": ("median", "cuda"),
     "ranges_to_filters": ("triangle", "cuda"),

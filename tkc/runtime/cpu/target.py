@@ -53,6 +53,11 @@ class CpuTarget(Target):
     def plan_parallel_scan(self, steps: StepList, scan: Nest, in_order: Nest) -> bool:
         return plan_running_sum(steps, scan, in_order, self.processor.vector_bits // 64)
 
+    def resident_costs(self) -> Any:
+        from .resident import CpuResidentCosts
+
+        return CpuResidentCosts(self, self.processor.vector_bits // 32)
+
     def plain_schedule(self, stats: NestStats) -> Schedule:
         return Schedule(order=stats.nest.outer)
 
@@ -74,10 +79,11 @@ class CpuTarget(Target):
     def lower(self, nest: TiledNest, parameters: Sequence[Buffer | Node]) -> Routine:
         # Imported here, so that a first call that finds its code on disk does not wait for them.
         from ..lower.nests import NestLowering
+        from ..lower.resident import ResidentLowering
         from .lowering import CpuLowering
         from .unmask_interiors import with_interiors_unmasked
 
-        routine = NestLowering(nest, parameters, CpuLowering).routine()
+        routine = (ResidentLowering if nest.has_phases else NestLowering)(nest, parameters, CpuLowering).routine()
         if self.switches.allows("unmask_interiors"):
             return replace(routine, body=with_interiors_unmasked(routine.body))
         return routine

@@ -68,6 +68,11 @@ class CudaTarget(Target):
 
         return TensorCorePasses(fused_program, plan_with_operand_shared, plan_on_tensor_cores)
 
+    def resident_costs(self) -> Any:
+        from .resident import CudaResidentCosts
+
+        return CudaResidentCosts(self)
+
     def plain_schedule(self, stats: NestStats) -> Schedule:
         return plain_cuda_schedule(stats)
 
@@ -101,13 +106,14 @@ class CudaTarget(Target):
     def lower(self, nest: TiledNest, parameters: Sequence[Buffer | Node]) -> Routine:
         # Imported here, so that a first call that finds its code on disk does not wait for them.
         from ..lower.nests import NestLowering
+        from ..lower.resident import ResidentLowering
         from .lowering import CudaLowering
 
         if any(node.op == "stage" and node.detail for node in graph_nodes(nest.effects)):
             from .tensor_cores.lowering import TensorCoreLowering
 
             return TensorCoreLowering(nest, parameters, CudaLowering).routine()
-        return NestLowering(nest, parameters, CudaLowering).routine()
+        return (ResidentLowering if nest.has_phases else NestLowering)(nest, parameters, CudaLowering).routine()
 
     def llvm_text(self, routine: Routine) -> str:
         return nvvm_text(routine, self.capability)

@@ -35,6 +35,8 @@ class Buffer:
     aligned: bool = True
     shared: bool = False  # by the threads of a block; a load's mask is then the `stage` node that fills it
     is_complex: bool = False  # a real part lies at each even offset, and its imaginary part after it
+    shape: tuple[int, ...] = ()  # of a dense array that the plan computes
+    in_registers: bool = False  # each thread of a block has its own elements, at offsets that unrolling makes constant
 
     @property
     def itemsize(self) -> int:
@@ -64,6 +66,7 @@ class LoadInfo(NamedTuple):
     filtered: bool = False  # the array holds 0 wherever the filter fails of the sum that reads it
     is_apart: bool = False  # while a nest is traced: it is volatile, but no iteration writes this element
     overwritten: bool = False  # the iteration that reads it may then write an output that has the same memory
+    version: int = 0  # of memory that a resident loop writes: it changes with each phase that does
 
 
 class BinderInfo(NamedTuple):

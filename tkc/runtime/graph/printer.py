@@ -206,6 +206,8 @@ class NestPrinter:
 
     def effects(self, effects: Sequence[Node], loops: Sequence[PrintedLoop]) -> None:
         """Neighbours over the same axes share their loops."""
+        if effects and effects[0].op in ("steps", "phase"):
+            return self.phases(effects, loops)
         for (axes, _), neighbours in groupby(effects, lambda effect: (effect.axes, effect.counts)):
             group = list(neighbours)
             ranges, inside = self.entered(group[0], loops)
@@ -213,6 +215,18 @@ class NestPrinter:
                 line = self.effect(effect, [*loops, inside])
                 inside.lines.append(line)
             loops[-1].lines += [f"for {ranges}:", *indented(inside.lines)] if axes else inside.lines
+
+    def phases(self, nodes: Sequence[Node], loops: Sequence[PrintedLoop]) -> None:
+        """A phase names its values afresh, since memory changes between phases."""
+        for node in nodes:
+            if node.op == "steps":
+                inside = PrintedLoop(frozenset([node.detail]))
+                header = f"for {self.range_of(node.detail, node.args[0], loops)}:"
+                self.phases(node.args[1:], [*loops, inside])
+            else:
+                header, inside = "phase, after a barrier:" if node.detail else "phase:", PrintedLoop(frozenset())
+                self.effects(node.args, [inside])
+            loops[-1].lines += [header, *indented(inside.lines)]
 
     def effect(self, node: Node, loops: Sequence[PrintedLoop]) -> str:
         value, position, mask = (self.phrase(arg, loops) for arg in (node.value, node.position, node.mask))

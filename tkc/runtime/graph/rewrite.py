@@ -11,6 +11,7 @@ from .nodes import ZERO, Axis, Nest, Node, graph_nodes, new_node
 
 UNFOLDED = {
     "from_bits",
+    "element",
     "check",
     "ranked",
     "previous",

@@ -56,6 +56,10 @@ op (args; detail)
     level (a)                 as a sum's position: the terms are proportional to `exp(-a)`, and `a` may still rise
     fused_effects (effects)   carried out in each iteration of the sum whose position it is
     exchange (a, thread axis; distance)    `a` of the thread whose number differs by `xor distance`
+  Resident loops, whose nest has these in place of effects, and carries them out in order
+    phase (effects; waits)    effects that do not depend on each other. If it `waits`, a barrier comes first
+    steps (count, phases and further steps; axis)    a loop around them
+    element (subscripts; part)    an offset that is still to be laid out; not after planning
 """
 
 from __future__ import annotations
@@ -112,7 +116,10 @@ def verify_nest(nest: VerifiableNest) -> None:
     if any(gate.dtype != "bool" or gate.free for gate in gates):
         raise InvalidNest(f"nest `{nest.name}`: the gate must be a bool that depends on no axis")
     seen: set[Node] = set()
-    for number, effect in enumerate(nest.effects, 1):
+    ordered = list(graph_nodes(nest.effects, lambda node: node.op in ("steps", "phase")))
+    outer += [node.detail for node in ordered if node.op == "steps"]
+    phased = [effect for node in ordered if node.op == "phase" for effect in node.args]
+    for number, effect in enumerate(phased or nest.effects, 1):
         place = f"nest `{nest.name}`, effect {number}"
         if effect.op not in EFFECTS:
             raise InvalidNest(f"{place}: `{effect.op}` is no effect")

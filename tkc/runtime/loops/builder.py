@@ -76,6 +76,15 @@ class Builder:
             self.remember(key, self.place(load, depth), depth)
         return self.known[key]
 
+    def versioned(
+        self, op: str, dtype: str, lanes: int, *args: Instruction, version: tuple[int, int], detail: Any = None
+    ) -> Instruction:
+        """Reads what the routine itself writes. `version` numbers the contents, and gives the depth where they hold."""
+        key, depth = (op, lanes, args, detail, version[0]), max(version[1], *(arg.depth for arg in args))
+        if key not in self.known:
+            self.remember(key, self.place(Instruction(op, dtype, lanes, args, detail), depth), depth)
+        return self.known[key]
+
     def here(self, op: str, *args: Instruction, dtype: str = "void", lanes: int = 1, detail: Any = None) -> Instruction:
         """An instruction that has an effect or depends on one."""
         return self.place(Instruction(op, dtype, lanes, args, detail), len(self.scopes) - 1)

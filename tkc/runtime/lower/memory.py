@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from functools import partial
 
 from ..graph.affine import affine, fits_32_bits
 from ..graph.arithmetic import compute
@@ -21,6 +22,7 @@ def is_mostly_contiguous(load: Node) -> bool:
 
 class MemoryLowering(ExpressionLowering):
     is_filling = False  # while the values of a `stage` are read
+    phase_depth = 0  # of the scope in which the current phase of a resident loop runs
 
     @abstractmethod
     def read_from_group(self, node: Node, bindings: Bindings, place: int) -> Instruction:
@@ -63,8 +65,22 @@ class MemoryLowering(ExpressionLowering):
         spread = self.build.integer(Linear(vectors), "int32" if narrow else "int64")
         return self.build.pure("offset", "pointer", spread.lanes, first, spread, detail=buffer.dtype), None
 
+    def register(self, access: Node, bindings: Bindings) -> Instruction:
+        """All accesses of a thread agree in the rest of their offsets, so the constant names the element."""
+        offset, build = self.lowered(access.offset, bindings), self.build
+        if (key := (access.buffer, offset.constant)) not in build.known:
+            build.remember(key, build.place(Instruction("variable", access.buffer.dtype, offset.lanes), 0), 0)
+        return build.known[key]
+
+    def version_of(self, load: Node) -> tuple[int, int]:
+        return load.detail.version, self.phase_depth
+
     def read(self, node: Node, bindings: Bindings) -> Instruction:
         build, across, width = self.build, node.detail.across, node.detail.width
+        if node.buffer.in_registers:
+            variable = self.register(node, bindings)
+            held = build.versioned("get", node.dtype, variable.lanes, variable, version=self.version_of(node))
+            return build.select(self.mask(node.mask, bindings), held, build.literal(0, node.dtype))
         if width > 1:
             place = self.lowered(node.offset, bindings).constant % width
             return self.read_from_group(node, bindings, place)
@@ -91,17 +107,22 @@ class MemoryLowering(ExpressionLowering):
         is_constant = not (node.detail.volatile or node.detail.overwritten)
         access = Access(stride or 1, width > 1, is_constant, stride is None and is_mostly_contiguous(node))
         self.prefetch(node, bindings)
-        if mask is not None and node.buffer.shared:
+        load = partial(build.pure, detail=access)
+        if node.detail.version:
+            load = partial(build.versioned, detail=access._replace(constant=False), version=self.version_of(node))
+        elif mask is not None and node.buffer.shared:
             return build.load_after(mask, pointer, node.dtype, lanes)
         if mask is None:
-            return build.pure("load", node.dtype, lanes, pointer, detail=access)
+            return load("load", node.dtype, lanes, pointer)
         if lanes >= mask.lanes:
-            return build.pure("load", node.dtype, lanes, pointer, mask, detail=access)
-        shared = build.pure("load", node.dtype, 1, pointer, build.any(mask), detail=access)
+            return load("load", node.dtype, lanes, pointer, mask)
+        shared = load("load", node.dtype, 1, pointer, build.any(mask))
         return build.select(mask, shared, build.literal(0, node.dtype))
 
     def write(self, node: Node, bindings: Bindings) -> None:
         value, across, mask = node.value, node.detail.across, self.mask(node.mask, bindings)
+        if node.buffer.in_registers:
+            return self.set_register(node, bindings, mask)
         if across and bindings[across].constant:
             return  # the first instance writes for all
         if node.mask is FALSE:
@@ -120,6 +141,13 @@ class MemoryLowering(ExpressionLowering):
             self.put(node, bindings, self.value(value, bindings, value.dtype), mask)
         else:
             self.put_across(node, bindings, mask)
+
+    def set_register(self, store: Node, bindings: Bindings, mask: Instruction | None) -> None:
+        build, variable = self.build, self.register(store, bindings)
+        value = self.value(store.value, bindings, store.value.dtype)
+        if mask is not None:
+            value = build.select(mask, value, build.here("get", variable, dtype=variable.dtype, lanes=variable.lanes))
+        build.here("set", variable, build.widen(value, variable.lanes))
 
     def joined(self, effect: Node, bindings: Bindings) -> Instruction:
         value, across = effect.value, effect.detail.across

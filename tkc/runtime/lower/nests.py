@@ -120,6 +120,9 @@ class NestLowering:
             number = build.apply("quotient", build.pure("thread", "int32", 1), axis.spacing)
             is_last = axis.spacing * axis.extent == self.nest.threads
             bindings[axis] = linear_of(number if is_last else build.apply("remainder", number, axis.extent))
+        self.run_effects(bindings)
+
+    def run_effects(self, bindings: Bindings) -> None:
         self.sweep([Task(effect, bindings) for effect in self.nest.effects])
 
     def expand(self, tasks: Sequence[Task]) -> Iterator[Task]:

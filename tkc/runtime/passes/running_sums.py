@@ -63,7 +63,8 @@ class WideState:
         axes = [*self.stores[0].axes, *scan.outer]
         self.names = {store.offset: compute("add", row_major(axes, axes), n) for n, store in enumerate(self.stores)}
         last = 0 if self.in_registers else array.last
-        self.parts = [Buffer(f"{scan.name}_wide", "float64", 0, last) for _ in as_wide(reads[0], self.dtype)]
+        name, parts = f"{scan.name}_wide", as_wide(reads[0], self.dtype)
+        self.parts = [Buffer(name, "float64", 0, last, shape=array.shape) for _ in parts]
         self.roles, self.wide = cache(self.possible_roles), cache(self.widened)
 
     def is_running_sum(self) -> bool:

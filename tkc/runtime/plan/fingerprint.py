@@ -22,7 +22,7 @@ def fingerprint(nest: TiledNest) -> tuple[str, list[Buffer | Node]]:
 
     def plain(detail: Any) -> Any:
         if isinstance(detail, Buffer) and detail.shared:
-            return shared.setdefault(detail, len(shared)), detail.dtype, detail.nbytes
+            return shared.setdefault(detail, len(shared)), detail.dtype, detail.nbytes, detail.in_registers
         if isinstance(detail, Buffer):
             return parameters.setdefault(detail, len(parameters)), detail.dtype
         if isinstance(detail, Axis):

@@ -8,7 +8,6 @@ The body is planned once, and its launches take the counter as a parameter.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby
 
 from ..graph.nodes import Buffer, Nest, graph_nodes
 from ..passes.join_steps import with_neighbours_joined
@@ -16,14 +15,23 @@ from ..schedule.launches import Repeat, Step, Turns
 from ..schedule.steps import StepList, TracedNest, invariant_steps
 from ..trace.loops import Traced, TracedLoop
 from .pipeline import plan_program
+from .resident import scan_as_one_launch
 
 
 def plan_traced(steps: StepList, program: Sequence[Traced]) -> None:
-    for _, items in groupby(program, key=type):
-        run = list(items)
-        plan_nests(steps, [item for item in run if isinstance(item, TracedNest)])
-        for loop in (item for item in run if isinstance(item, TracedLoop)):
-            plan_loop(steps, loop)
+    nests: list[TracedNest] = []
+    for item in program:
+        add_launch = item.add_launch if isinstance(item, TracedLoop) else scan_as_one_launch(steps, item)
+        if isinstance(item, TracedNest) and not add_launch:
+            nests.append(item)
+            continue
+        plan_nests(steps, nests)
+        nests = []
+        if add_launch:
+            add_launch()
+        elif isinstance(item, TracedLoop):
+            plan_loop(steps, item)
+    plan_nests(steps, nests)
 
 
 def plan_nests(steps: StepList, nests: Sequence[TracedNest]) -> None:

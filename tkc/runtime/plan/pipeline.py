@@ -146,6 +146,7 @@ PASSES = (
     Pass("program", "join_steps", "joins the neighbouring nests of a loop's step"),
     Pass("program", "overwrite_inputs", "writes an `out` that is an argument in place, where that is read first"),
     Pass("program", "elide_copies", "computes a temporary in the output that it is copied to"),
+    Pass("program", "resident_loops", "runs a whole loop or a coupled scan as one launch, with its state in the block"),
     # Once for each nest of the program. `simplify` is skipped for nests with little work.
     Pass("resolve", "top_k", "turns rank= into passes that keep sorted lists", with_ranks_resolved, is_optional=False),
     Pass("resolve", "bisect_ranks", "finds a high rank, such as a median, by counting"),

@@ -30,6 +30,7 @@ from ..trace.tracer import COMPLEX_TYPES, Tensor, dense_tensor
 from .launcher import Launcher
 from .loops import first_holder, plan_traced
 from .pipeline import PASSES, plan_nest, with_products_fused
+from .resident import with_loops_resident
 
 COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 
@@ -146,7 +147,9 @@ class Planner(Recorder):
             )
         return tensor
 
-    def folds(self, history: int, step: int, given: int, is_coupled: bool, terms: int = 0) -> bool:
+    def folds(
+        self, history: int, step: int, given: int, is_coupled: bool, terms: int = 0, is_pointwise: bool = False
+    ) -> bool:
         """Whether loops are to stand for scans of so many entries: in all, and in a step. A cell's step has `terms`.
 
         The answer is the same for any batch, so that the gradients choose as the value did.
@@ -157,6 +160,7 @@ class Planner(Recorder):
         if history * itemsize < tuning.least_folded_bytes or history < tuning.least_folded_ratio * given:
             return False
         least_step = tuning.least_folded_coupled_step if is_coupled else tuning.least_folded_step
+        least_step = tuning.least_folded_pointwise_step if is_pointwise else least_step
         return step >= least_step or history * itemsize >= tuning.most_unfolded_bytes
 
     def with_fewer_swaps(self, loop: str, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
@@ -211,6 +215,7 @@ class Planner(Recorder):
         if steps.allows("elide_copies") and (elided := without_copies(nests, buffers, given))[1] != buffers:
             steps.record("elide_copies", self.request.kernel)
             program[last_run:], buffers = elided
+        program = with_loops_resident(steps, program)
         holders = dict(zip(self.wanted, (first_holder(buffer, program) for buffer in buffers), strict=True))
         overwrites = self.overwrites(holders)
         if overwrites:

@@ -20,6 +20,11 @@ class TiledNest(NamedTuple):
     resident: int = 0
     turns: int = 1  # points of the grid that a block takes, one after the other
 
+    @property
+    def has_phases(self) -> bool:
+        """Whether it is a resident loop."""
+        return self.effects[0].op in ("phase", "steps")
+
 
 class Launch(NamedTuple):
     nest: TiledNest
@@ -92,7 +97,13 @@ def buffers_of(step: Step) -> Iterator[Buffer]:
 def work_of(step: Launch) -> tuple[int, bool]:
     """Its operations, and whether data bounds a loop, so that they may be far more."""
     nodes = list(graph_nodes(step.nest.effects))
-    return sum(volume(node.free) for node in nodes), any(isinstance(node, Axis) and node.is_ragged for node in nodes)
+    steps = {node.detail for node in nodes if node.op == "steps"}  # of a resident loop, whose state ignores them
+    operations = sum(volume(node.free - steps) for node in nodes) * most_steps(step.nest.effects)
+    return operations, any(isinstance(node, Axis) and node.is_ragged for node in nodes)
+
+
+def most_steps(nodes: Sequence[Node]) -> int:
+    return max((node.detail.typical * most_steps(node.args) for node in nodes if node.op == "steps"), default=1)
 
 
 def written_by(step: Step) -> list[Buffer]:

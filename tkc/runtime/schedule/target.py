@@ -71,6 +71,10 @@ class Target:
         """None unless the device has them, and they suit the plan's precision."""
         return None
 
+    def resident_costs(self) -> Any:
+        """Its `ResidentCosts`, by which a whole loop becomes one launch."""
+        raise NotImplementedError
+
     def plain_schedule(self, stats: NestStats) -> Schedule:
         """The schedule of an untuned nest. It is the same for every small shape, so that they share their code."""
         raise NotImplementedError

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..graph.nodes import Buffer, Node, graph_nodes
@@ -21,6 +21,7 @@ class TracedLoop(NamedTuple):
     body: Sequence[Any]  # of `Traced`
     test: Sequence[Any] = ()  # runs before each step, and writes `flag`
     flag: Buffer | None = None  # the loop ends unless its one int64 is positive
+    add_launch: Callable[[], None] | None = None  # of a resident loop, which is planned as one launch
 
 
 Traced = TracedNest | TracedLoop

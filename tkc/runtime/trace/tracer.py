@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..graph.affine import affine, highest_value
 from ..graph.arithmetic import compute, conjoin, convert, separable_sum
@@ -77,6 +77,14 @@ class Tensor:
     summed: tuple[bool, ...] = ()  # of an export: for each axis, with `...` split, whether it holds the sum over that
     wide_parts: int = 0  # of a running sum: the doubles that hold each number, as `graph/wide_sums.py` has them
     is_adrift: bool = False  # loops swap it so often that only a launch can tell where it ends up
+
+
+class Pitch(NamedTuple):
+    """The label of a stride, by which an offset can be taken apart again. A batch that is split has several."""
+
+    tensor: Tensor
+    axis: int
+    place: int
 
 
 class Faults:
@@ -379,7 +387,7 @@ class Elements:
                 ragged.typical = max(extent // max(volume(position.free - {ragged}), 1), 1)  # rows share the axis out
             for place, (part, stride) in enumerate(self.parts(axis, position)):
                 is_short = abs(stride) <= tensor.parts * max(tensor.wide_parts, 1)
-                pitch = constant(stride) if is_short else size_node((tensor, axis, place), stride)
+                pitch = constant(stride) if is_short else size_node(Pitch(tensor, axis, place), stride)
                 offset = compute("add", offset, compute("mul", part, pitch))
         return offset, exists
 
@@ -476,5 +484,5 @@ class Elements:
 
 def dense_tensor(slot: str, dtype: str, stored: str, parts: int, shape: tuple[int, ...]) -> Tensor:
     strides = tuple(parts * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    buffer = Buffer(slot, stored, 0, parts * math.prod(shape) - 1, is_complex=parts == 2)
+    buffer = Buffer(slot, stored, 0, parts * math.prod(shape) - 1, is_complex=parts == 2, shape=shape)
     return Tensor(slot, dtype, shape, strides, buffer, parts)

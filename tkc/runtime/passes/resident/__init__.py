@@ -1,0 +1,1 @@
+"""Runs a whole loop as one launch, whose blocks each keep their share of the state. `plan.py` has the order."""
