@@ -1,0 +1,95 @@
+"""Random products and chains on tensor cores, against the CPU in double precision. `TKC_PROGRAMS` sets how many."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tests.devices import fresh_module, load_statements
+from tests.language.test_random_programs import COUNT, FIRST_SEED
+from tests.runtime.cuda.tensor_cores.halves import DTYPES, SMALL, SMALL_TILES, tensor_notes
+
+SIGNATURE = (
+    "a: real[B, N, D], b: real[B, M, D], v: real[B, M, E], w: real[G, M, D], r: real[N], c: real[M], p: real[N, M], "
+    "row: int[N], key: int[N], doc: int[M], length: int[B]"
+)
+LEFT = [
+    "a[s, i, d]",
+    "a[s, row[i], d]",
+    "sin(a[s, i, d])",
+    "a[s, i, d] * r[i]",
+    "a[0, pad(i - 1), d]",
+    "a[s, i, D - 1 - d]",
+]
+RIGHT = [
+    "b[s, j, d]",
+    "b[s // 2, j, d]",
+    "b[s, j, d] / 2",
+    "b[s, wrap(j + 3), d]",
+    "w[key[i], j, d]",
+    "w[0, j, d] * c[j]",
+]
+TERMS = ["d", "d", "d", "d if d % 3 != 1", "d if d <= i", "d in 2:D"]
+SCORES = ["{}", "{} + p[i, j]", "2 * tanh({})", "{} * c[j] - r[i]", "-{}**2", "{} - abs(i - j) / 16"]
+FILTERS = [
+    *("j", "j", "j if j <= i", "j if j > i + 2", "j if i - 20 < j <= i + 5", "j in 0:min(i + 1, M)", "j in 3:M"),
+    *("j in max(i - 17, 0):min(i + 1, M)", "j if doc[j] == key[i]", "j if j < length[s]", "j if (i + j) % 3 != 0"),
+    "j if j < 2 or doc[j] > key[i]",
+]
+VALUES = ["v[s, j, e]", "v[s, j, e] * c[j]", "cos(v[s, j, e])", "v[0, M - 1 - j, e]", "v[s, j, e] * r[i]"]
+USES = [
+    "y[s, i, j] = tanh(t[s, i, j]) + c[j] where s in 0:B, i in 0:N, j in 0:M",
+    "y[j, s, i] = t[s, i, j] * t[s, i, j] where s in 0:B, i in 0:N, j in 0:M",
+    "y[s, i, e] = sum[{over}](sigmoid(t[s, i, j]) * {value}) where {rows}, e in 0:E",
+    "y[s, i, e] = softmax[{over}](t[s, i, j], {value}) where {rows}, e in 0:E",
+    "z[s, i] = logsumexp[{over}](t[s, i, j]) where s in 0:B, i in 0:N"
+    "; y[i, s, e] = sum[{other}](exp(t[s, i, j] - z[s, i]) * {value}) if z[s, i] > -9 else 0"
+    " where {rows}, e in 0:E",
+    "y[s, i] = max(logsumexp[{over}](t[s, i, j]), -9) + mean[j in 0:M](t[s, i, j]**2) where s in 0:B, i in 0:N",
+    "y[s] = sum[i in 0:N, {over}](softplus(t[s, i, j])) where s in 0:B",
+    "y[s, j] = logsumexp[i in 0:N](t[s, i, j]) where s in 0:B, j in 0:M",
+    "y[s, i, e] = sum[{over}](t[s, i, j] * {value}) + sum[{other}](cos(t[s, i, j]) * v[s, j, e]) where {rows}, e in 0:E",
+]  # fmt: skip
+
+
+def random_statements(rng):
+    score = f"(sum[{rng.choice(TERMS)}]({rng.choice(LEFT)} * {rng.choice(RIGHT)}) / sqrt(D))"
+    over = rng.choice(FILTERS)
+    use = rng.choice(USES).format(
+        rows="s in 0:B, i in 0:N", over=over, other=rng.choice([over, over, *FILTERS[:3]]), value=rng.choice(VALUES)
+    )
+    return [f"t[s, i, j] = {rng.choice(SCORES).format(score)} where s in 0:B, i in 0:N, j in 0:M", *use.split("; ")]
+
+
+def random_arguments(rng, dtype):
+    B, N, M = rng.choice([1, 2, 3]), rng.choice([24, 40, 67]), rng.choice([24, 45, 72])
+    D, E, G = rng.choice([8, 21, 32, 72]), rng.choice([3, 8, 20]), 3
+    data = np.random.default_rng(rng.randrange(2**32))
+
+    def real(*shape):
+        order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.25 else list(range(len(shape)))
+        return data.standard_normal([shape[axis] for axis in order]).astype(dtype).transpose(np.argsort(order))
+
+    reals = [real(B, N, D), real(B, M, D), real(B, M, E), real(G, M, D), real(N), real(M), real(N, M)]
+    doc = np.sort(data.integers(0, G, M))
+    return [*reals, data.integers(0, N, N), data.integers(0, G, N), doc, data.integers(0, M + 1, B)]
+
+
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + (COUNT or 10)))
+def test_a_random_product(gpu, seed):
+    rng = random.Random(seed)
+    statements, dtype = random_statements(rng), rng.choice(list(DTYPES))
+    arguments, text = random_arguments(rng, DTYPES[dtype]), "\n    ".join(statements)
+    limits = SMALL | SMALL_TILES | rng.choice([{}, {}, {"deepest_resident": 16}, {"tensor_panel_bytes": 4096}])
+    module = load_statements(gpu, SIGNATURE, *statements, verify=True, shortest_piece=rng.choice([1, 8]), **limits)
+    exact = fresh_module(f"kernel f({SIGNATURE}) -> y:\n    {text}\n").f
+    right, pullback = exact.vjp(*(one.astype(float) if one.dtype.kind != "i" else one for one in arguments))
+    cotangent = np.random.default_rng(seed).standard_normal(right.shape).astype(DTYPES[dtype])
+    (value,), gradients = gpu.pull(module.f, arguments, [cotangent])
+    tolerance = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 2e-5}[dtype]
+    expected = {"y": right, **pullback(cotangent.astype(float))._asdict()}
+    scale = max(np.abs(one).max() for one in expected.values()) / 8  # for a gradient that cancels to nothing
+    for name, found in {"y": value, **gradients}.items():
+        error, size = (np.abs(one).max() for one in (found.astype(float) - expected[name], expected[name]))
+        assert error <= tolerance * max(size, scale), f"{name} in {dtype}:\n    {text}"
+    assert tensor_notes(module) or "key[i], j" in text
