@@ -113,7 +113,7 @@ class Tuning:
     least_group_rows: int = 16  # on average, of a grouped product
     grouping_cost: int = 64  # of testing one row against one group, in terms of the product
     least_used_share: float = 1 / 16  # of a product or a stored operand, below which a band is left to other passes
-    tensor_panel_bytes: int = 2**27  # of a stored operand
+    tensor_panel_bytes: int = 96 * 2**20  # of a stored operand
     most_stored_pairs: int = 2**22  # of an operand that a chain could compute in registers
     shortest_stream: int = 8  # of a chain
     deepest_resident: int = 256  # terms of a score whose left operand stays in shared memory

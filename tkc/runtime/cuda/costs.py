@@ -132,8 +132,7 @@ class CudaCosts:
             is_held = (
                 loops and access.is_load and loops.keys().isdisjoint(access.loops)
             )  # in registers, throughout a loop
-            packed_pairs = 2 if access_width(access, tilings) == 8 and not is_held else 1  # of halves, in a register
-            fetched[bool(is_held)] += access.is_load * distinct_copies(tilings, access) // packed_pairs
+            fetched[bool(is_held)] += access.is_load * distinct_copies(tilings, access)
         live = 1.5 * stats.accumulators(tilings) + min(weights.registers_a_load * fetched[0], 96) + fetched[1]
         registers = 24 + self.words * live
         resident = min(RESIDENT_WARPS, WARP_REGISTERS // min(registers, 255))

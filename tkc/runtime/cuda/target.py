@@ -135,7 +135,8 @@ class CudaTarget(Target):
 
     def blas_workspace(self, step: Gemm) -> Buffer:
         m, n, _, batch = step.extents
-        size = cublas_workspace_bytes(m * n * batch * step.parts * max(step.c.buffer.itemsize, 4))
+        is_cut = step.a.buffer.itemsize > 2 or m * n * batch < self.tuning.blas_busy_outputs
+        size = cublas_workspace_bytes(is_cut * m * n * batch * step.parts * max(step.c.buffer.itemsize, 4))
         return Buffer("cublas", "uint8", 0, size - 1)
 
     def gemm(self, place: tuple[int, int, int], *arguments: Any) -> None:

@@ -48,7 +48,8 @@ USES = [
     "y[s, i] = max(logsumexp[{over}](t[s, i, j]), -9) + mean[j in 0:M](t[s, i, j]**2) where s in 0:B, i in 0:N",
     "y[s] = sum[i in 0:N, {over}](softplus(t[s, i, j])) where s in 0:B",
     "y[s, j] = logsumexp[i in 0:N](t[s, i, j]) where s in 0:B, j in 0:M",
-    "y[s, i, e] = sum[{over}](t[s, i, j] * {value}) + sum[{other}](cos(t[s, i, j]) * v[s, j, e]) where {rows}, e in 0:E",
+    "y[s, i, e] = sum[{over}](t[s, i, j] * {value}) + sum[{other}](cos(t[s, i, j]) * v[s, j, e])"
+    " where {rows}, e in 0:E",
 ]  # fmt: skip
 
 

@@ -56,7 +56,7 @@ class Demand(NamedTuple):
     def registers(self, shape: TileShape, is_split: bool) -> int:
         held = (len(self.depths) * shape.columns + sum(self.outputs)) // 2
         if not is_split:  # the first left factor in registers takes the place of its score
-            return held + max(len(self.outputs) - 1, 0) * shape.columns // 4
+            return held + max(len(self.outputs) - 1, 0) * shape.columns // 3
         fetched = sum(shape.columns * tile.length for tile in self.column_tiles) // shape.threads
         if self.is_resident:  # the next tiles have left the registers by the time that an output needs them
             return held + max([fetched, *(width // 2 + SPLIT_PIECES * shape.columns // 4 for width in self.outputs)])
