@@ -3,7 +3,7 @@ PYTHON ?= python
 RUNTIME := tkc_runtime
 MODULES := $(patsubst %.tk,%.py,$(wildcard *.tk))
 
-.PHONY: all first fit_forces sinkhorn gaussian_process graph_network clean
+.PHONY: all first fit_forces sinkhorn gaussian_process graph_network waveform_inversion channel_flow clean
 all: $(MODULES)
 
 %.py: %.tk
@@ -25,6 +25,12 @@ gaussian_process: covariance.py
 
 graph_network: neighbours.py
 	$(PYTHON) graph_network.py
+
+waveform_inversion: acoustics.py
+	$(PYTHON) waveform_inversion.py
+
+channel_flow: lattice.py
+	$(PYTHON) channel_flow.py
 
 clean:
 	rm -rf $(MODULES) $(RUNTIME)

@@ -74,6 +74,30 @@ def soft_dtw(x, y, gamma):
     return costs[i, j]
 
 
+def shoot(c, damp, pulse, sources, receivers):
+    u = old = c.new_zeros(len(sources), *c.shape)
+    spots, traces = torch.zeros_like(u).index_put((torch.arange(len(u)), *sources.T), c.new_ones(())), []
+    for strength in pulse:
+        wide = functional.pad(u, (1, 1, 1, 1))
+        around = wide[:, 2:, 1:-1] + wide[:, :-2, 1:-1] + wide[:, 1:-1, 2:] + wide[:, 1:-1, :-2]
+        u, old = 2 * u - old + c**2 * (around - 4 * u) - damp * (u - old) + strength * spots, u
+        traces.append(u[:, receivers[:, 0], receivers[:, 1]])
+    return torch.stack(traces)
+
+
+def flow(solid, push, tau, steps):
+    moves = torch.cartesian_prod(*[torch.arange(-1.0, 2, dtype=solid.dtype)] * 2)
+    weights = (4 / 9 / 4 ** moves.abs().sum(1))[:, None, None]
+    f = weights.expand(9, *solid.shape)
+    for _ in range(steps):
+        f = torch.stack([part.roll(move.int().tolist(), (0, 1)) for part, move in zip(f, moves, strict=True)])
+        u = torch.tensordot(moves.T, f, 1) / f.sum(0) + torch.tensor([0, 1])[:, None, None] * tau * push
+        speed = torch.tensordot(moves, u, 1)
+        settled = weights * f.sum(0) * (1 + 3 * speed + 4.5 * speed**2 - 1.5 * u.square().sum(0))
+        f = (1 - solid) * (f + (settled - f) / tau) + solid * f.flip(0)
+    return torch.tensordot(moves.T, f, 1) / f.sum(0)
+
+
 def energy(x, epsilon, sigma):
     inverse = sigma / functional.pdist(x)
     return 4 * epsilon * (inverse**12 - inverse**6).sum()
@@ -91,6 +115,8 @@ CASES = {
     "knn": (knn, [normal(7, 3), normal(19, 3), 4]),
     "state_space": (state_space, [normal(2, 9, 3), complex_normal(5) / 2, complex_normal(5, 3), complex_normal(4, 5)]),
     "soft_dtw": (soft_dtw, [normal(3, 5, 2), normal(3, 7, 2), 0.5]),
+    "acoustics": (shoot, [normal(4, 5) / 4, normal(4, 5) / 9, normal(6), *RNG.integers(0, 4, (2, 3, 2))]),
+    "lattice": (flow, [RNG.random((3, 4)), 0.02, 0.8, 3]),
     "lennard_jones": (energy, [PARTICLES, 0.7, 1.1]),
 }
 

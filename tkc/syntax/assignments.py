@@ -137,6 +137,11 @@ def _own_indices(statement: tree.Assignment, body: Body) -> list[tree.Name]:
             message = f"on the left of `{statement.operator}`, the index `{used[0]}` must stand alone"
             advice = "shift the index and write its range, as in `y[i] = x[i - 1] where i in 1:N`; "
             advice += f"or, to add to any entry of `{target.name.text}`, use `+=`"
+            read = (node.text for node in statement.value.walk() if isinstance(node, tree.Name))
+            if statement.scan or target.name.text in read:
+                advice = f"to compute each step from those before it, put the statement under `for {used[0]} in 0:N:`"
+                advice += ", without `scan`" if statement.scan else ""
+                advice += f"; or shift the index, write its range, and end with `scan {used[0]}`"
             raise Problem(message, other.span, advice)
     return list(own.values())
 

@@ -19,6 +19,7 @@ from tkc.syntax.sizes import Extent, Sizes, shown
 from tkc.syntax.softmax import weighted_mean
 
 _GUARD_ADVICE = "shift it, or guard it with pad, wrap, clamp or reflect"
+_LOOP_ADVICE = f"a call that reaches it raises IndexError; narrow the range of its loop, or {_GUARD_ADVICE}"
 _WARNING_ADVICE = f"a call that reaches it raises IndexError; {_GUARD_ADVICE}"
 
 
@@ -249,7 +250,8 @@ class Finisher:
             raise Problem(message, extent.span, f"write `{last}`, or `wrap({subscript.value})`")
         if isinstance(subscript, Const) and isinstance(extent.value, Const):
             raise Problem(message, extent.span, "indexing starts at 0, so the last position is the extent less 1")
-        self.report.add(Problem(message, extent.span, _WARNING_ADVICE), "warning")
+        advice = _LOOP_ADVICE if walk.uses_counter(subscript) else _WARNING_ADVICE
+        self.report.add(Problem(message, extent.span, advice), "warning")
 
     def _is_not_empty(self, extent: Extent, guard: str, context: Context) -> bool:
         if self._is_proved(build.ZERO, extent, context, Risk.NONE):

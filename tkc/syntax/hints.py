@@ -19,6 +19,7 @@ _BY_FIRST_WORD = {
     "return": ("a kernel has no `return`", "name the result after `->` in the signature, and define it: `y[i] = ...`"),
     "for": ("a loop has one variable and a range `start:stop`, and ends with `:`", _LOOP),
     "while": ("a `while` needs a `for`, which bounds its steps", "write `for t in 0:most_steps while condition:`"),
+    **dict.fromkeys(("repeat", "loop", "do"), ("a loop starts with `for`", _LOOP)),
     "break": ("a loop has no `break`", "test before each step: `for t in 0:T while condition:`"),
     "continue": ("a loop has no `continue`", "end the statements that are to be skipped with `where if condition`"),
     "if": ("there are no `if` statements", _CHOICE),

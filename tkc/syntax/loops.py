@@ -12,7 +12,7 @@ from tkc.ir import build, walk
 from tkc.ir.nodes import Array, Carry, Counter, Define, Expr, For
 from tkc.ir.overflow import Magnitudes, Risk
 from tkc.ir.types import BOOL
-from tkc.syntax import limits, operations, tree
+from tkc.syntax import indices, limits, operations, tree
 from tkc.syntax.body import Body
 
 
@@ -78,6 +78,16 @@ def _bound(node: tree.Node, body: Body) -> Expr:
     return body.sizes.tidy(value) if risk is Risk.NONE else value
 
 
+def _test(condition: tree.Node, body: Body) -> Expr:
+    try:
+        return operations.truth(body.scalar(condition))
+    except Problem as problem:
+        for name in sorted(indices.subscript_names(condition)):
+            if problem.message == f"unknown name `{name}`":
+                problem.help = f"a `while` tests one scalar: reduce over the index, as in `any[{name}](...)`"
+        raise
+
+
 def _checked_once(
     loop: tree.For, start: Expr, stop: Expr, initials: dict[str, Array], body: Body, check_lines: Callable[[], None]
 ) -> For:
@@ -92,9 +102,7 @@ def _checked_once(
                 header = replace(header, condition=Array(names.fresh("goes_on"), BOOL, ()))
             body.loops.append(header)
             if loop.condition and header.condition:
-                header = replace(
-                    header, test=(Define(header.condition, (), operations.truth(body.scalar(loop.condition))),)
-                )
+                header = replace(header, test=(Define(header.condition, (), _test(loop.condition, body)),))
             body.statements = []
             check_lines()
             steps = tuple(body.statements)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tkc.diagnostics import Problem
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, simplify_int
-from tkc.ir.nodes import Const, Expr, Index
+from tkc.ir.nodes import Const, Counter, Expr, Index
 from tkc.syntax import tree
 from tkc.syntax.body import Body
 from tkc.syntax.draft import Access, DraftIndex
@@ -21,10 +21,14 @@ def check_own_reads(target: Access, root: Expr, body: Body) -> None:
     """Outside a loop, a read elsewhere in an array that is still partly unassigned is a forgotten `scan`."""
     if body.loops or target.label in body.coverage.whole:
         return
-    for read in _own_reads(target, root):
+    reads = _own_reads(target, root)
+    directions = set(filter(None, (_likely_scan(read, target) for read in reads)))
+    for read in reads:
         if read.subscripts != target.subscripts:
             advice = "a right side sees the values from before its statement; "
-            if index := _likely_scan(read, target):
+            if swept := sorted(one for one in directions if f"-{one}" in directions):
+                advice += f"assign all of `{read.label}` first; or, for the new ones, sweep: `for {swept[0]} in 0:N:`"
+            elif index := _likely_scan(read, target):
                 advice += f"a recurrence ends with the index that it runs along, `scan {index}`, or is a `for` loop"
             else:
                 advice += "to see the new ones, use a loop, `for i in 0:N:`, or `scan i` if it reads `i` plus a literal"
@@ -57,6 +61,8 @@ def scan_order(statement: tree.Assignment, target: Access, root: Expr, scope: Sc
         index = scope.values.get(direction.name.text)
         if not isinstance(index, Index) or index in order or target.subscripts.count(index) != 1:
             advice = "list indices of the left side, each once, the slowest first"
+            if isinstance(scope.kernel.integers.get(direction.name.text), Counter):
+                advice = "its loop runs in order already: remove the `scan`"
             raise Problem(f"`{direction.name.text}` cannot be scanned here", direction.span, advice)
         order[index] = direction.backwards
     for read in _own_reads(target, root):
@@ -73,7 +79,7 @@ def scan_order(statement: tree.Assignment, target: Access, root: Expr, scope: Sc
         ]
         if steps >= [0] * len(steps):
             advice = "a scan reads earlier positions, such as `t - 1` under `scan t`, or `t + 1` under `scan -t`; "
-            advice += "to read old values too, sweep with a loop: `for t in 0:T:`"
+            advice += f"to read old values too, sweep with a loop: `for {statement.scan[0].name.text} in 0:N:`"
             raise Problem(f"this entry of `{read.label}` is not yet computed when it is read", read.span, advice)
     return order
 
