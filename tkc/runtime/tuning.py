@@ -40,9 +40,6 @@ class Tuning:
     most_unfolded_bytes: int = 2**32  # beyond which a history is folded however short its steps are
     sparse_scatter_ratio: int = 16  # of a destination's elements to the terms of one step
 
-    # loop_graphs
-    longest_replayed_launch: int = 2**31  # operations
-
     # split_divided_axes
     longest_unrolled_period: int = 4
     most_unrolled_stores: int = 16

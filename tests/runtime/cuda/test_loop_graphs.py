@@ -151,6 +151,14 @@ def test_graphs_are_bounded_and_so_are_builds_that_never_pay(gpu, driver, monkey
     assert not driver or len(driver.graphs) == 2
 
 
+def test_a_loop_of_much_work_stays_open_to_ctrl_c(gpu, driver, monkeypatch):
+    monkeypatch.setattr(loop_graphs, "LONGEST_GRAPH", 9 / 2**13)
+    for caller, graphs in (Caller(gpu, 10), 0), (Caller(gpu, 9), 1):
+        caller.check(2.0)
+        caller.check(2.0)
+        assert len(loop_graphs.LOOP_GRAPHS) == graphs
+
+
 def test_a_refused_graph_leaves_the_plain_launches(gpu, driver):
     if not driver:
         pytest.skip("a real driver cannot be made to refuse")

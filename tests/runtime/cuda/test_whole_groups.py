@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.devices import load_statements, passes_of
+from tests.devices import change_targets, load_statements, passes_of
 
 STENCIL = "y[i, j] = x[i, pad(j - 2, 7)] + x[i, pad(j + 1)] + 3 * x[pad(i - 1), pad(j - 1)] + x[pad(i + 1), pad(j + 5)]"
 
@@ -31,5 +31,6 @@ def test_the_edges_and_what_lies_beyond_a_view(tuned_gpu, dtype, shape, cut, fir
     x[...] = np.random.default_rng(0).integers(0, 99, x.shape)
     signature, statement = "x: real[N, M]", STENCIL + " where i in 0:N, j in 0:M"
     module = load_statements(tuned_gpu, signature, statement, verify=True, thread_tiles=(4,))
+    change_targets(module, lambda target: setattr(target, "processors", 4))  # which so small an array keeps busy
     np.testing.assert_array_equal(tuned_gpu.call(module.f, x)[0], expected(x))
     assert ("whole_groups" in passes_of(module)) == fires

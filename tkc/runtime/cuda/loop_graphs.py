@@ -20,6 +20,7 @@ from . import native_launch
 from .native_launch import Chain
 
 GRAPH_LAUNCHES = range(8, 2**13 + 1)
+LONGEST_GRAPH = 32  # slices, of some 10 ms each: long launches gain nothing, and Ctrl-C cannot end a graph
 MOST_KEPT_LAUNCHES = 2**15  # in all graphs; the least recently used make room
 MOST_REMEMBERED_CALLS = 64  # of one loop, that have no graph
 FREE_BUILDS = 4
@@ -75,7 +76,7 @@ class LoopGraphs:
             return run
         run = launch_all(stream)
         self.builds_left += 1 / CALLS_A_BUILD
-        if run.launches is not None and run.launches in GRAPH_LAUNCHES:
+        if run.launches is not None and run.launches in GRAPH_LAUNCHES and run.slices <= LONGEST_GRAPH:
             if len(self.seen) >= MOST_REMEMBERED_CALLS:
                 self.seen.clear()
             self.seen.add(key)

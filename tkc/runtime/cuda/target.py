@@ -11,7 +11,7 @@ from ..graph.arithmetic import compute
 from ..graph.build import load_node
 from ..graph.nodes import ZERO, Axis, Buffer, LoadInfo, Nest, Node, graph_nodes
 from ..loops.instructions import Routine
-from ..schedule.launches import Gemm, Launch, TiledNest, work_of
+from ..schedule.launches import Gemm, Launch, TiledNest
 from ..schedule.nest_stats import NestStats, trips
 from ..schedule.schedule import Schedule
 from ..schedule.steps import StepList
@@ -127,11 +127,8 @@ class CudaTarget(Target):
     def load_routine(self, key: str, make: Callable[[], Routine], blocks: int) -> Run:
         return load_cuda_routine(key, make).bind(blocks)
 
-    def replays(self, launches: Sequence[Launch]) -> LoopGraphs | None:
-        """Long launches would gain nothing, and Ctrl-C cannot end a graph."""
-        most = self.tuning.longest_replayed_launch
-        are_short = all(step.gate or work_of(step)[0] <= most for step in launches)
-        return LoopGraphs() if are_short and self.switches.allows("loop_graphs") else None
+    def replays(self) -> LoopGraphs | None:
+        return LoopGraphs() if self.switches.allows("loop_graphs") else None
 
     def blas_workspace(self, step: Gemm) -> Buffer:
         m, n, _, batch = step.extents

@@ -18,7 +18,7 @@ from collections.abc import Callable
 
 from ..cpu.compiler import lasting_library
 
-POSITION, LAUNCHES, FIRST_FREE_WORD = range(3)  # the number of the next instruction, and of the launches so far
+POSITION, LAUNCHES, WORK, FIRST_FREE_WORD = range(4)  # the next instruction; and the launches so far, and their work
 STOPPED, PAUSED = -1, -2  # what the machine returns, unless it is a request
 INSTRUCTION_WORDS = 5
 JUMP_WORK = 16
@@ -101,6 +101,9 @@ count:
   %before = call i64 @word(ptr %frame, i64 {launches})
   %after = add i64 %before, 1
   call void @set(ptr %frame, i64 {launches}, i64 %after)
+  %earlier = call i64 @word(ptr %frame, i64 {work})
+  %total = add i64 %earlier, %c
+  call void @set(ptr %frame, i64 {work}, i64 %total)
   br label %charge
 test:
   %condition = call i64 @word(ptr %frame, i64 %a)
@@ -135,6 +138,7 @@ def machine_module() -> str:
     return HELPERS + MACHINE.format(
         position=POSITION,
         launches=LAUNCHES,
+        work=WORK,
         width=INSTRUCTION_WORDS,
         stopped=STOPPED,
         paused=PAUSED,

@@ -13,10 +13,20 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from ..graph.nodes import TRUE, ZERO, Buffer, Node, constant, is_known
-from ..schedule.launches import Gemm, Launch, Repeat, Step, Turns, leaf_steps, work_of
+from ..schedule.launches import Gemm, Launch, Repeat, Step, Turns, work_of
 from ..schedule.target import LoopRun, Target
 from .host_values import evaluator
-from .loop_machine import FIRST_FREE_WORD, JUMP_WORK, LAUNCHES, OPERATIONS, PAUSED, POSITION, STOPPED, loop_machine
+from .loop_machine import (
+    FIRST_FREE_WORD,
+    JUMP_WORK,
+    LAUNCHES,
+    OPERATIONS,
+    PAUSED,
+    POSITION,
+    STOPPED,
+    WORK,
+    loop_machine,
+)
 
 Action = Callable[[list[Any], int], None]  # takes the table of addresses and numbers, and the stream
 LAUNCHES_A_SLICE = 2**13  # of the shortest; between two slices Python runs its signal handlers
@@ -156,7 +166,8 @@ class Assembler:
                 self.copy(word, self.changing[place])
         operations, is_ragged = work_of(step)
         least = self.allowance // (RAGGED_LAUNCHES_A_SLICE if is_ragged else LAUNCHES_A_SLICE)
-        work = min(max(operations, least), self.allowance)
+        is_seldom_run = step.nest.gate is not TRUE
+        work = least if is_seldom_run else min(max(operations, least), self.allowance)
         self.emit("launch", self.request(Request(action.run, record, action.record)), record, work)
 
     def add_loop(self, loop: Repeat) -> None:
@@ -186,8 +197,7 @@ class NativeLoop:
         self.words, self.changing = list(program.words.items()), list(program.changing.items())
         self.inputs = sorted({*program.arguments, *program.words})
         is_native = all(request.record for request in self.requests)
-        launches = [step for step in leaf_steps([loop]) if isinstance(step, Launch)]
-        self.replays = actions.target.replays(launches) if is_native else None
+        self.replays = actions.target.replays() if is_native else None
 
     def __call__(self, table: list[Any], stream: int) -> None:
         if self.replays:
@@ -220,4 +230,5 @@ class NativeLoop:
                 is_native = False
             else:
                 return LoopRun((), None)
-        return LoopRun([frame[word] for _, word in self.changing], frame[LAUNCHES] if is_native else None)
+        state = [frame[word] for _, word in self.changing]
+        return LoopRun(state, frame[LAUNCHES] if is_native else None, frame[WORK] / self.allowance)

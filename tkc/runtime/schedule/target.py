@@ -28,6 +28,7 @@ class TensorCorePasses(NamedTuple):
 class LoopRun(NamedTuple):
     state: Sequence[int]  # the counters and the swapped addresses afterwards
     launches: int | None  # None if Python had to take part
+    slices: float = 0  # their work, in units of that between two looks at Python's signals
 
 
 class Replays(Protocol):
@@ -110,8 +111,8 @@ class Target:
         """
         raise NotImplementedError
 
-    def replays(self, launches: Sequence[Launch]) -> Replays | None:
-        """For a loop of these launches, if the device can record it."""
+    def replays(self) -> Replays | None:
+        """For one loop, if the device can record it."""
         return None
 
     def blas_workspace(self, step: Gemm) -> Buffer | None:
