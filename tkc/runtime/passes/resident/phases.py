@@ -19,7 +19,7 @@ from ...graph.nodes import TRUE, Axis, Buffer, Node, constant, graph_nodes, is_a
 from ...graph.rewrite import substituted, transform, with_detail
 from ...schedule.schedule import Tiling, ceil_div
 from ...schedule.tiling import Split, split_inner_axes, under, with_short_chains
-from .body import Item, Loop, Statement, written_in
+from .body import Item, Loop, Statement, read_in, written_in
 from .costs import ResidentCosts
 from .layout import Layout
 
@@ -106,6 +106,9 @@ class Phase:
 class PhasedLoop:
     loop: Loop
     body: list[Phase | PhasedLoop]
+    read: set[Buffer]
+    written: set[Buffer]
+    waits: bool = False  # once, before its first step
 
 
 def in_phases(items: Sequence[Item], unordered: Collection[Buffer]) -> list[Phase | PhasedLoop]:
@@ -115,7 +118,7 @@ def in_phases(items: Sequence[Item], unordered: Collection[Buffer]) -> list[Phas
         phases: list[Phase] = []
         for item in run:
             if isinstance(item, Loop):
-                result.append(PhasedLoop(item, in_phases(item.body, unordered)))
+                result.append(PhasedLoop(item, in_phases(item.body, unordered), read_in([item]), written_in([item])))
                 continue
             read, written = item.read, item.written.difference(unordered)
             needs = [n for n, one in enumerate(phases, 1) if one.written & (read | written) or one.read & written]
@@ -134,14 +137,14 @@ Pending = tuple[set[Buffer], set[Buffer]]  # what has been read and written sinc
 def place_barriers(items: Sequence[Phase | PhasedLoop], shared: set[Buffer], pending: Pending) -> Pending:
     read, written = pending
     for item in items:
-        if isinstance(item, PhasedLoop):
-            for _ in range(2):  # a step may follow another, and there may be none
-                after = place_barriers(item.body, shared, (read, written))
-                read, written = read | after[0], written | after[1]
-            continue
         item.waits |= bool(written & (item.read | item.written) or read & item.written)
         read, written = (set(), set()) if item.waits else (read, written)
-        read, written = read | item.read & shared, written | item.written & shared
+        if isinstance(item, Phase):
+            read, written = read | item.read & shared, written | item.written & shared
+            continue
+        for _ in range(2):  # a step may follow another, and there may be none
+            after = place_barriers(item.body, shared, (read, written))
+            read, written = read | after[0], written | after[1]
     return read, written
 
 
@@ -153,7 +156,13 @@ class Assembler:
         self.unroll: dict[Axis, int] = {}
 
     def nodes(self, items: Sequence[Phase | PhasedLoop], step: Axis | None = None) -> tuple[Node, ...]:
-        return tuple(self.loop(item) if isinstance(item, PhasedLoop) else self.phase(item, step) for item in items)
+        nodes = []
+        for item in items:
+            if isinstance(item, Phase):
+                nodes.append(self.phase(item, step))
+            else:
+                nodes += [new_node("phase", (), "void", True)] * item.waits + [self.loop(item)]
+        return tuple(nodes)
 
     def phase(self, phase: Phase, step: Axis | None) -> Node:
         def versioned(node: Node) -> Node:
@@ -166,7 +175,7 @@ class Assembler:
         return new_node("phase", effects, "void", phase.waits)
 
     def loop(self, phased: PhasedLoop) -> Node:
-        loop, written = phased.loop, written_in(phased.loop.body)
+        loop, written = phased.loop, phased.written
         self.versions.update(written)
         body = self.nodes(phased.body, loop.step)
         self.versions.update(written)
