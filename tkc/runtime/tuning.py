@@ -63,6 +63,7 @@ class Tuning:
     most_staged_cost: int = 32  # of an operand that is computed on its way to shared memory
     busy_iterations: int  # parallel iterations that keep the device busy
     inner_reducer_weight: int  # how much more work counts while too few iterations run it
+    key_bounds_launches: float = 1  # in pairs of keys, each of which stands for a term of some cost
     carried_sum_work: int = 150  # that takes as long as adding a panel's sum to its total in memory
 
     # split_rows, single_pass, group_argmin, top_k

@@ -68,7 +68,7 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
     outer = [splits[axis] for axis in schedule.order if axis in splits]
     loops = [loop for axis in schedule.order if (loop := splits[axis].tiles if axis in splits else axis)]
     may_skip = schedule.cycles and not regroup and steps.allows("skip_empty_tiles")
-    empty = EmptyTiles(nest, splits, steps.tuning.long_axis if may_skip else INT_HIGH)
+    empty = EmptyTiles(steps, nest, splits, steps.tuning.long_axis if may_skip else INT_HIGH)
     if empty.windows or empty.is_live is not TRUE:
         steps.record("skip_empty_tiles", nest.name)
     nest, fillers = empty.nest, list[Axis]()

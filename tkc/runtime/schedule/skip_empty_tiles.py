@@ -1,9 +1,9 @@
-"""Skips the tiles in which a linear condition, such as `j <= i`, leaves no term.
+"""Skips the tiles in which a condition, such as `j <= i` or `doc[i] == doc[j]`, leaves no term.
 
     sum[tile in 0:N / 8](... if j <= i)  ->  sum[tile in 0:i // 8 + 1](... if j <= i)
 
-Precondition: the condition is linear and cannot wrap around. A loop is shortened only if all its binders are reducers
-that have the condition, and a block is skipped only if all its stores do.
+Precondition: the condition compares keys, or is linear and cannot wrap around. A loop is shortened only if all its
+binders are reducers that have the condition, and a block is skipped only if all its stores do.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ from functools import partial, reduce
 
 from ..graph.affine import affine, slack_of
 from ..graph.arithmetic import compute, conjoin
-from ..graph.nodes import TRUE, ZERO, Axis, Nest, Node, graph_nodes, is_known
+from ..graph.nodes import TRUE, ZERO, Axis, Nest, Node, graph_nodes, is_known, volume
 from ..graph.rewrite import substituted, transform, with_axis_replaced, with_fields
-from ..graph.triangular import common_to, diagonals_of, needed_where
+from ..graph.triangular import common_to, compares_keys, diagonals_of, needed_where
+from .key_bounds import KeyBounds
+from .steps import StepList
 from .tiling import Split, under
 
 Window = tuple[Node, Node]  # the first iteration of a loop, and how many follow
@@ -24,9 +26,10 @@ Window = tuple[Node, Node]  # the first iteration of a loop, and how many follow
 class EmptyTiles:
     """What a schedule lets a nest skip. `nest` is without its supports."""
 
-    def __init__(self, nest: Nest, splits: Mapping[Axis, Split], shortest: int) -> None:
+    def __init__(self, steps: StepList, nest: Nest, splits: Mapping[Axis, Split], shortest: int) -> None:
         """Looks only at the axes whose extent is `shortest` or more."""
         self.outer, self.splits, self.shortest = frozenset(nest.outer), splits, shortest
+        self.steps, self.keys = steps, KeyBounds(steps, nest.name, splits)
         self.nest = nest._replace(effects=transform(nest.effects, without_support))
         stores = [diagonals_of(effect.mask) for effect in nest.effects if effect.op != "set_flag"]
         self.is_live = self.holds_in_tile(common_to(stores))
@@ -47,7 +50,18 @@ class EmptyTiles:
     def holds_in_tile(self, conditions: Sequence[Node]) -> Node:
         """False only if one of them fails all over a tile of the parallel axes."""
         usable = [one for one in conditions if all(a in self.outer and a.extent >= self.shortest for a in one.free)]
-        return conjoin(*(compute("ge", self.most_slack(one), 0) for one in usable))
+        linear = (compute("ge", self.most_slack(one), 0) for one in usable if slack_of(one))
+        return conjoin(*linear, *map(self.keys.may_hold, self.keyed(conditions, self.outer)))
+
+    def keyed(self, conditions: Sequence[Node], axes: frozenset[Axis]) -> list[Node]:
+        """The comparisons of keys over these axes that repay the launches for their bounds."""
+        return [
+            one
+            for one in conditions
+            if compares_keys(one) and one.free <= axes
+            if all(volume(side.free - other.free) >= self.shortest for side, other in (one.args, one.args[::-1]))
+            if self.steps.is_worthwhile(volume(one.free), self.steps.tuning.key_bounds_launches)
+        ]
 
     def most_slack(self, condition: Node) -> Node:
         """The largest slack that the condition has anywhere in a tile of the parallel axes."""
@@ -62,7 +76,10 @@ class EmptyTiles:
 
     def window(self, axis: Axis, loop: Axis, conditions: Sequence[Node]) -> Window:
         span, starts, stops = self.splits[axis].tiling.span if axis in self.splits else 1, [ZERO], [loop.count]
-        for slack in map(self.most_slack, conditions):
+        if keyed := self.keyed(conditions, self.outer | {axis}):
+            start, stop = self.keys.window(axis, loop, keyed)
+            starts, stops = [*starts, start], [*stops, stop]
+        for slack in map(self.most_slack, filter(slack_of, conditions)):
             stride, (rest,) = affine(slack).strides[axis] or 0, substituted([slack], {axis: ZERO})
             if stride < 0:
                 stops.append(compute("add", compute("floordiv", rest, -stride * span), 1))

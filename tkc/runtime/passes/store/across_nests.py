@@ -33,7 +33,7 @@ from ...graph.nodes import (
     volume,
 )
 from ...graph.rewrite import replaced, substituted, transform, with_detail
-from ...graph.triangular import needed_where, signature_of, support_of
+from ...graph.triangular import compares_keys, diagonals_of, is_narrow, needed_where, signature_of, support_of
 from ...schedule.nest_stats import NestStats
 from ...schedule.steps import ScratchArray, StepList, structure_of
 from .hoist import is_outside, least_work, panel_bytes, repeated_values, stored_bytes
@@ -110,9 +110,14 @@ def sharers(steps: StepList, first: NestStats, later: Iterable[Nest]) -> list[Sh
         return []
     keys = fewest_to_store(common, group, parts)
     group = [one._replace(values=tuple(nodes[key] for key in keys)) for one, nodes in zip(group, parts, strict=True)]
-    known = [{signature_of(c, one.axes): c for c in needed_where(one.nest.effects, one.values)} for one in group]
+    known = [{meaning_of(c, one.axes): c for c in needed_where(one.nest.effects, one.values)} for one in group]
     needed = support_of(condition for key, condition in known[0].items() if all(key in others for others in known))
-    return [group[0]._replace(needed=needed), *group[1:]] if has_thick_panels(steps, group) else []
+    group[0] = group[0]._replace(needed=needed)
+    return group if has_thick_panels(steps, group) else []
+
+
+def meaning_of(condition: Node, axes: Sequence[Axis]) -> object:
+    return structure_of(condition, axes) if compares_keys(condition) else signature_of(condition, axes)
 
 
 def fewest_to_store(common: list[Any], group: Sequence[Sharer], parts: Sequence[Keyed]) -> list[Any]:
@@ -165,6 +170,7 @@ def has_thick_panels(steps: StepList, group: Sequence[Sharer]) -> bool:
     work = sum(map(least_work, first.values)) / problems * room / size
     fits = all(stored_bytes(node) // problems <= steps.budget for node in sums)
     fits = fits and 3 * size // volume(first.axes[place] for place in summed) <= room
+    fits = fits and not is_narrow(diagonals_of(first.needed))  # every panel would add to all the sums
     return size <= room or (
         fits and work >= steps.tuning.carried_sum_work * sum(volume(node.free) for node in sums) / problems
     )

@@ -17,7 +17,7 @@ from functools import partial
 from ...graph.affine import Strides, affine
 from ...graph.nodes import EFFECTS, SMALL_EXTENT, Axis, Nest, Node, graph_nodes, in_order, is_long_reducer, volume
 from ...graph.rewrite import replaced
-from ...graph.triangular import needed_where, support_of
+from ...graph.triangular import diagonals_of, is_narrow, needed_where, support_of
 from ...schedule.nest_stats import NestStats, operation_cost
 from ...schedule.steps import StepList
 from ..sink_masks import filtered_factors, is_under_filter, with_factor_filtered, with_zeroed_reads_marked
@@ -57,12 +57,12 @@ def staged_parts(steps: StepList, stats: NestStats) -> set[Node]:
     for node in stats.binders if steps.tuning.widest_staged else ():
         factors = node.term.args if node.op == "sum" and node.term.op in ("mul", "mulz") else ()
         for factor, other in itertools.permutations(factors, 2):
-            is_narrow = volume(other.free - factor.free) <= steps.tuning.widest_staged and factor.free - other.free
+            is_slim = volume(other.free - factor.free) <= steps.tuning.widest_staged and factor.free - other.free
             parts = equally_varying_parts(factor)
             cost = sum(
                 math.inf if part.is_reducer else operation_cost(part, steps.target.operation_costs) for part in parts
             )
-            if is_narrow and cost <= steps.tuning.most_staged_cost and node.dtype == "float32":
+            if is_slim and cost <= steps.tuning.most_staged_cost and node.dtype == "float32":
                 found.update(parts)
     return found
 
@@ -126,7 +126,12 @@ def hoist_repeated_values(steps: StepList, stats: NestStats) -> bool:
     """Plans the nest with some of its repeated values computed first, if it has any."""
     nest = stats.nest
     values = repeated_values(steps, stats) or met_in_two_passes(steps, stats)
-    filtered = filtered_factors(stats, values)
+    # A factor that takes a filter is stored whole, with its zeros. In a narrow band they would be most of the work.
+    filtered = {
+        total: factor
+        for total, factor in filtered_factors(stats, values).items()
+        if not is_narrow(diagonals_of(total.mask))
+    }
     if untested := {node: factor for node, factor in filtered.items() if not is_under_filter(factor, node)}:
         steps.add(replaced(nest, {node: with_factor_filtered(node, factor) for node, factor in untested.items()}))
         return True
