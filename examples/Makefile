@@ -3,7 +3,7 @@ PYTHON ?= python
 RUNTIME := tkc_runtime
 MODULES := $(patsubst %.tk,%.py,$(wildcard *.tk))
 
-.PHONY: all first fit_forces sinkhorn gaussian_process graph_network waveform_inversion channel_flow clean
+.PHONY: all first fit_forces sinkhorn gaussian_process graph_network waveform_inversion channel_flow language_model clean
 all: $(MODULES)
 
 %.py: %.tk
@@ -31,6 +31,9 @@ waveform_inversion: acoustics.py
 
 channel_flow: lattice.py
 	$(PYTHON) channel_flow.py
+
+language_model: layers.py
+	$(PYTHON) language_model.py
 
 clean:
 	rm -rf $(MODULES) $(RUNTIME)

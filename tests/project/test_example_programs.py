@@ -47,3 +47,15 @@ def test_graph_network_beats_the_features_alone(monkeypatch):
     assert losses[-1] < losses[0] / 2
     assert (features.argmax(1) == labels)[150:].mean() < 0.7
     assert (names["predict"](layers, features, edges).argmax(1) == labels)[150:].mean() > 0.85
+
+
+def test_language_model_has_pytorchs_gradients_and_learns(monkeypatch):
+    names = program(monkeypatch, "language_model", "layers")
+    torch.manual_seed(0)
+    model, texts = names["Model"](width=16).double().eval(), names["batches"](40, lengths=(24,), rows=4)
+    torch.nn.init.normal_(model.vocabulary)
+    losses = [model(ops, texts[0], 0) for ops in (names["layers"], names["TorchLayers"])]
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, list(model.parameters()))] for loss in losses))
+    assert len({model.train()(names["layers"], texts[0], step).item() for step in (0, 1, 1)}) == 2
+    losses, _ = names["train"](model, names["layers"], texts)
+    assert losses[-5:].mean() < losses[0] / 2

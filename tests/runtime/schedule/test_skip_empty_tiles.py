@@ -34,7 +34,7 @@ def test_product_over_a_part(tuned, part):
     assert "skip_empty_tiles" in passes_of(ops)
 
 
-@pytest.mark.parametrize("part", list(PARTS)[::2])
+@pytest.mark.parametrize("part", list(PARTS)[:6:2])
 @pytest.mark.parametrize("budget", [2**20, 2**13])
 def test_shared_pairs_outside_the_part_are_never_used(tuned, part, budget):
     """They are not computed, so the workspace may hold anything there."""

@@ -13,13 +13,12 @@ axes alone.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from .affine import affine, slack_of
 from .arithmetic import compute, conditions_of, conjoin
+from .moving_ranges import bounded_by, with_fixed_range
 from .nodes import (
     SMALL_EXTENT,
     TRUE,
@@ -30,11 +29,10 @@ from .nodes import (
     graph_nodes,
     in_order,
     is_known,
-    is_safe_load,
     new_node,
     volume,
 )
-from .rewrite import at_origin, transform, with_fields, with_mask
+from .rewrite import at_origin, transform, with_fields
 
 SAMPLED_POINTS = 512
 NARROWEST_BAND = 128  # widths to the whole extent
@@ -124,18 +122,18 @@ def with_ranges_as_filters(nest: Nest, shortest: int) -> Nest:
         own = [node for node in binders if axis in node.axes]
         if axis.is_ragged or not all(is_free_range(node, axis, nest) for node in own):
             continue
-        count, band = own[0].counts[own[0].axes.index(axis)], None
-        if any(node.counts[node.axes.index(axis)] is not count for node in own):
-            continue
-        if not (band := band_of(nest, axis, count, shortest)) and (
-            axis.extent < shortest or not slack_of(compute("lt", axis, count))
-        ):
+        counts = {node.counts[node.axes.index(axis)] for node in own}
+        is_band = all(is_wide_band(axis, count, shortest) for count in counts)
+        is_triangle = axis.extent >= shortest and all(one.free and slack_of(compute("lt", axis, one)) for one in counts)
+        if not is_band and not is_triangle:
             continue
         if any(node.is_reducer and axis in node.free and volume(node.axes) > SMALL_EXTENT for node in binders) or any(
             sum(free.extent > SMALL_EXTENT for free in node.free) > 1 for node in own
         ):
-            widened = with_band_as_filter(nest, axis, band) if band else with_whole_extent(nest, axis)
-            return with_ranges_as_filters(widened, shortest)
+            widened = with_fixed_range(nest, axis) if is_band else nest
+            widened = with_whole_extent(nest, axis) if widened is nest and is_triangle else widened
+            if widened is not nest:
+                return with_ranges_as_filters(widened, shortest)
     return nest
 
 
@@ -145,57 +143,15 @@ def is_free_range(node: Node, axis: Axis, nest: Nest) -> bool:
     return is_free and count.free <= set(nest.outer) and compute("lt", axis, count) in conditions_of(node.mask)
 
 
-class Band(NamedTuple):
-    """A range whose start moves too."""
-
-    start: Node
-    count: Node
-    whole: Axis  # runs over all that the range ever holds
-    conditions: Node
-
-
-def band_of(nest: Nest, axis: Axis, count: Node, shortest: int) -> Band | None:
-    """Unless it is so narrow that its tiles would be mostly empty, or too few among those that are skipped."""
-    if count.op != "sub" or not (start := count.right).free or start.low < 0 or count.magnitude >= 2**60:
-        return None
-    stop, position = count.left, compute("add", start, axis)
-    uses = {node for node in graph_nodes(nest.effects) if axis in node.args}
-    whole = Axis(axis.name, min(stop.high, position.high + 1) - start.low)
-    if uses != {position, compute("lt", axis, count)} or whole.extent < shortest:
-        return None
-    if axis.extent < max(shortest // 2, whole.extent // NARROWEST_BAND):
-        return None
-
-    def operands(node: Node, op: str) -> list[Node]:
-        return [one for arg in node.args for one in operands(arg, op)] if node.op == op and not node.axes else [node]
-
-    index = compute("add", whole, start.low)
-    tests = [compute("ge", index, low) for low in operands(start, "max")]
-    conditions = conjoin(*tests, *(compute("lt", index, high) for high in operands(stop, "min")))
-    return Band(start, count, whole, conditions) if all(map(slack_of, conditions_of(conditions))) else None
-
-
-def with_band_as_filter(nest: Nest, axis: Axis, band: Band) -> Nest:
-    """A read that now stays inside its array drops the band's test, and so can be shared by the rows of a tile."""
-    tests = conditions_of(band.conditions)
-
-    def rule(node: Node) -> Node:
-        if node.op == "load" and band.whole in node.offset.free and is_safe_load(node):
-            return with_mask(node, conjoin(*(one for one in conditions_of(node.mask) if one not in tests)))
-        return with_loop_replaced(node, axis, band.whole)
-
-    given = {compute("add", band.start, axis): compute("add", band.whole, band.start.low)}
-    return nest._replace(
-        effects=transform(nest.effects, rule, given | {compute("lt", axis, band.count): band.conditions})
-    )
-
-
-def with_loop_replaced(node: Node, axis: Axis, whole: Axis) -> Node:
-    if not node.is_binder or axis not in node.axes:
-        return node
-    axes, counts = list(node.axes), list(node.counts)
-    counts[axes.index(axis)], axes[axes.index(axis)] = whole.count, whole
-    return with_fields(node, axes=axes, counts=counts)
+def is_wide_band(axis: Axis, count: Node, shortest: int) -> bool:
+    """Whether the range's start moves too. A narrow one would leave its tiles mostly empty, or skip too many."""
+    if count.op != "sub" or not count.right.free:
+        return False
+    ends = (test for op, end in (("ge", count.right), ("lt", count.left)) for test in bounded_by(op, axis, end))
+    if not all(test is TRUE or slack_of(test) for test in ends):
+        return False
+    whole = count.left.high - count.right.low
+    return whole >= shortest and axis.extent >= max(shortest // 2, whole // NARROWEST_BAND)
 
 
 def with_whole_extent(nest: Nest, axis: Axis) -> Nest:
@@ -209,4 +165,12 @@ def with_whole_extent(nest: Nest, axis: Axis) -> Nest:
     ]
     given: dict[Node, Node] = dict.fromkeys(reversed_indices, whole)
     given[axis] = compute("sub", compute("sub", whole.count, 1), whole) if reversed_indices else whole
-    return nest._replace(effects=transform(nest.effects, partial(with_loop_replaced, axis=axis, whole=whole), given))
+
+    def rule(node: Node) -> Node:
+        if not node.is_binder or axis not in node.axes:
+            return node
+        axes, counts = list(node.axes), list(node.counts)
+        counts[axes.index(axis)], axes[axes.index(axis)] = whole.count, whole
+        return with_fields(node, axes=axes, counts=counts)
+
+    return nest._replace(effects=transform(nest.effects, rule, given))

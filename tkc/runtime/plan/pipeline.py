@@ -150,7 +150,7 @@ PASSES = (
     # Once for each nest of the program. `simplify` is skipped for nests with little work.
     Pass("resolve", "top_k", "turns rank= into passes that keep sorted lists", with_ranks_resolved, is_optional=False),
     Pass("resolve", "bisect_ranks", "finds a high rank, such as a median, by counting"),
-    Pass("simplify", "ranges_to_filters", "runs a triangular loop over a rectangle, to tile it", ranges_to_filters),
+    Pass("simplify", "ranges_to_filters", "runs a triangle or a band over a rectangle, to tile it", ranges_to_filters),
     Pass("simplify", "fix_small_sizes", "makes sizes up to 16 constants", on_nest(with_small_sizes_fixed)),
     Pass("simplify", "factor_sums", "orders a contraction by its sizes", on_nest(with_sums_factored)),
     Pass("dispatch", "share_operand", "stores one large operand for two products on tensor cores (GPU)", share_operand),
