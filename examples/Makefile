@@ -9,8 +9,6 @@ all: $(MODULES)
 %.py: %.tk
 	$(TKC) compile $< -o $@ --runtime $(RUNTIME) $(TKCFLAGS)
 
-lennard_jones.py: TKCFLAGS += --order 2
-
 first: gauss.py
 	$(PYTHON) first.py
 

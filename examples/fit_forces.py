@@ -1,19 +1,13 @@
 """Recovers the parameters of a Lennard-Jones potential from forces alone. Run `make fit_forces`."""
 
-import lennard_jones
 import numpy as np
+from lennard_jones import forces, misfit
 from scipy.optimize import minimize
 
 
-def forces(x, epsilon, sigma):
-    return -lennard_jones.energy.grad(x, epsilon, sigma, wrt="x").x
-
-
 def loss_and_gradient(parameters, x, observed):
-    """Half the squared error of the forces. Its gradient is a product with the energy's Hessian."""
-    error = forces(x, *parameters) - observed
-    gradient = lennard_jones.energy.hvp((x, *parameters), (-error, None, None))
-    return (error**2).sum() / 2, np.array([gradient.epsilon, gradient.sigma])
+    loss, gradient = misfit.value_and_grad(x, *parameters, observed, wrt=("epsilon", "sigma"))
+    return loss, np.array([gradient.epsilon, gradient.sigma])
 
 
 if __name__ == "__main__":

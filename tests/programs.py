@@ -505,6 +505,20 @@ class Writer(Chooser):
         self.lines.append(f"{array.name}[{i}] = {op}[{k}]({x.name}[{stride} * {i} + {k}] * {w.name}[{k}])")
         return [array]
 
+    def gradient(self, last):
+        """Of a value that is sure to depend on one or two arrays."""
+        known = [array for array in (*self.parameters, *self.arrays) if array.kind == "real"]
+        scope = self.indices(self.pick([1, 2]))
+        by = self.rng.sample(known, min(len(known), self.pick([1, 2]))) or [
+            self.argument("real", self.shape_over(scope))
+        ]
+        value = " * ".join([*(f"sin({self.element(array, scope)})" for array in by), self.value("real", scope)])
+        objective, arrays = self.name("e"), [Array(self.name("y"), "real", array.shape) for array in by]
+        self.lines.append(f"{objective}{brackets(scope)} = {value}{self.where(scope)}")
+        names = [", ".join(array.name for array in group) for group in (arrays, by)]
+        self.lines.append(f"{names[0]} = grad({objective}, {names[1]})")
+        return arrays
+
     def call(self, last):
         callee = Writer(self.rng, self.sizes, self.numbers, self.uses_complex)
         results, name, actual = callee.body(self.pick([1, 2]), outermost=False), self.name("part"), []
@@ -524,7 +538,9 @@ class Writer(Chooser):
 
     def body(self, count, outermost=True):
         """Writes `count` statements, and returns the results."""
-        forms = [self.definition] * 9 + [self.einstein, self.updates] * 3 + [self.scan] * 2 + [self.window]
+        forms = (
+            [self.definition] * 9 + [self.einstein, self.updates] * 3 + [self.scan] * 2 + [self.window, self.gradient]
+        )
         for number in range(count):
             self.arrays += self.pick(forms + [self.call] * outermost)(outermost and number == count - 1)
         if outermost and self.has_loop:

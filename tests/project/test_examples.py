@@ -158,10 +158,12 @@ def test_loss_on_forces(backend):
     forces = -torch.autograd.grad(4 * epsilon * (inverse**12 - inverse**6).sum(), x, create_graph=True)[0]
     expected = torch.autograd.grad((forces - torch.tensor(observed)).square().sum() / 2, tensors)
 
-    kernel, placed = backend.load(source_of("lennard_jones"), order=2).energy, backend.put(tuple(arguments))
-    error = -backend.get(kernel.grad(*placed, wrt="x").x) - observed
-    for found, tensor in zip(backend.get(kernel.hvp(placed, (backend.put(-error), None, None))), expected, strict=True):
-        assert_close(found, tensor.numpy(), scaled=1e-10)
+    module, placed = backend.load(source_of("lennard_jones")), backend.put((*arguments, observed))
+    error = backend.get(module.forces(*placed[:3])) - observed
+    energy = backend.load(source_of("lennard_jones").partition("kernel forces")[0], order=2).energy
+    for gradients in (module.misfit.grad(*placed)[:3], energy.hvp(placed[:3], (backend.put(-error), None, None))):
+        for found, tensor in zip(backend.get(gradients), expected, strict=True):
+            assert_close(found, tensor.numpy(), scaled=1e-10)
 
 
 def test_parallel_make_builds_every_module_and_runs_the_programs(tmp_path):

@@ -22,6 +22,13 @@ class Derivative(Kernel):
     recording: tuple[nodes.Step, ...] = ()  # of an adjoint: the original's steps, whose loops now log what it needs
 
 
+@dataclass(frozen=True)
+class Objective(Kernel):
+    """Its result is a scalar. Its adjoint takes no cotangent, and gives the gradients `by` some arguments only."""
+
+    by: tuple[Array, ...] = ()
+
+
 def is_differentiable(kernel: Kernel) -> bool:
     return bool(floats(kernel.arguments) and floats(kernel.results))
 

@@ -15,7 +15,7 @@ from tkc.gather.rewrite import gather
 from tkc.gradient.cancellations import with_cancellations_marked
 from tkc.gradient.expressions import Contribution, contributions
 from tkc.gradient.flows import Flow
-from tkc.gradient.linear import Derivative, Linear, Scale
+from tkc.gradient.linear import Derivative, Linear, Objective, Scale
 from tkc.gradient.loops import StepAdjoint, reversed_loop
 from tkc.gradient.min_max import tie_break
 from tkc.gradient.normalisers import normalisers
@@ -36,6 +36,7 @@ from tkc.ir.walk import arrays_in, inputs_of, invariants_of, is_fixed, loops_of,
 def reverse_mode(kernel: Kernel) -> Derivative:
     """A cotangent for each float result follows the arguments. The results are the float arguments' gradients."""
     arguments, results, names = floats(kernel.arguments), floats(kernel.results), Names(kernel)
+    arguments = list(kernel.by) if isinstance(kernel, Objective) else arguments
     cotangents = [names.array(f"d{result.name}", result.type, result.shape) for result in results]
     gradients = [names.array(f"d{argument.name}", argument.type, argument.shape) for argument in arguments]
 
@@ -48,7 +49,7 @@ def reverse_mode(kernel: Kernel) -> Derivative:
         directions = dict(zip(arguments[:curved], cotangents, strict=True))
         sweep.statements += hessian_products(kernel, names, directions, gradients[:curved])
     for result, cotangent in zip(results, cotangents, strict=True):
-        sweep.add_whole(result, _Cotangent(cotangent, tainted=False))
+        sweep.add_whole(result, _Cotangent(cotangent, tainted=False, is_one=isinstance(kernel, Objective)))
     recording = sweep.transpose_all(kernel.statements)
     for argument, gradient in zip(arguments[curved:], gradients[curved:], strict=True):
         sweep.accumulate(argument, gradient)
@@ -105,8 +106,11 @@ def single_entry(kernel: Kernel, result: Array) -> Kernel | None:
 class _Cotangent:
     array: Array
     tainted: bool
+    is_one: bool = False
 
     def at(self, subscripts: Sequence[Expr], checked: bool = False) -> Linear:
+        if self.is_one:
+            return Linear(build.const(1, self.array.type))
         return Linear(build.read(self.array, subscripts, checked), self.tainted)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from tkc.diagnostics import Problem, Report, Span
 from tkc.ir import build
@@ -22,6 +23,13 @@ from tkc.syntax.ranges import infer_ranges
 from tkc.syntax.sizes import Sizes
 
 
+class Gradient(NamedTuple):
+    of: Array
+    by: Array
+    written_of: tree.Node
+    written_by: tree.Node
+
+
 class Body:
     def __init__(self, name: str, file: FileNames, precision: Precision, budget: limits.Budget, report: Report) -> None:
         self.precision, self.budget, self.report = precision, budget, report
@@ -37,6 +45,7 @@ class Body:
         self.narrow: dict[str, str] = {}  # the narrow types, such as f16, with which arrays were declared
         self.stored: dict[Array, str] = {}  # those that their versions are known to fit, or `like(x)`
         self.written: dict[str, Span] = {}  # where each array was first defined or updated
+        self.gradients: dict[Array, Gradient] = {}  # by their placeholders
         self.writes_left: Counter[str] = Counter()
         self.versions: Counter[str] = Counter()
 

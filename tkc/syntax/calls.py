@@ -20,6 +20,7 @@ from tkc.ir.nodes import (
     Index,
     Kernel,
     Loop,
+    NamedSize,
     Parameter,
     Read,
     Reduce,
@@ -52,10 +53,7 @@ def inline_call(
         message = f"`{call.name.text}` has {counted(len(written.results), 'result')}, not {len(targets)}"
         usage = f"write `{', '.join(result.text for result in written.results)} = {call.name.text}(...)`"
         raise Problem(message, call.span, usage, [Note("it is defined here", written.span)])
-    for place, target in enumerate(targets):
-        body.check_writable(target)
-        if any(target.text == other.text for other in targets[:place]):
-            raise Problem(f"`{target.text}` takes two results", target.span, "give each result a name of its own")
+    check_targets(targets, body)
     given = _arguments(call, written, body)
     callee = checked(call.name, precision := _precision(given, written, body))
     callee, batch_sizes = with_callers_batch(callee, given)
@@ -72,7 +70,14 @@ def inline_call(
     inliner.pass_origins()
     for target, result in zip(targets, callee.results, strict=True):
         body.stored[inliner.arrays[result]] = result_types.get(result.name, "")
-        _receive(target, inliner.arrays[result], call, body)
+        receive(target, inliner.arrays[result], call, body)
+
+
+def check_targets(targets: Sequence[tree.Name], body: Body) -> None:
+    for place, target in enumerate(targets):
+        body.check_writable(target)
+        if any(target.text == other.text for other in targets[:place]):
+            raise Problem(f"`{target.text}` takes two results", target.span, "give each result a name of its own")
 
 
 def _depth(steps: Sequence[Step]) -> int:
@@ -119,7 +124,7 @@ def _precision(given: _Given, callee: tree.Kernel, body: Body) -> Precision:
     return body.precision if precision is Precision.WEAK else precision
 
 
-def _receive(target: tree.Name, result: Array, call: tree.Call, body: Body) -> None:
+def receive(target: tree.Name, result: Array, call: tree.Call, body: Body) -> None:
     if existing := body.names.arrays.get(target.text):
         type_ = body.holding(target.text, result.type, call.span)
         _check_shape(result, "the result", call.span, existing.shape, f"`{target.text}`", target.span, body)
@@ -211,6 +216,7 @@ class _Inliner:
         if formal.type != INT:
             return
         extents = [extent for array in self.callee.arrays for extent in array.shape]
+        extents = list(walk.reachable(extents, lambda one: [one.value] if isinstance(one, NamedSize) else one.children))
         tests = [part for one in self.callee.requirements for part in (one.condition, *one.values)]
         tests += [bound for loop in loops_in(self.callee.statements) for bound in (loop.start, loop.stop)]
         if walk.uses_counter(value) and Size(formal.name) in walk.nodes(*extents):
@@ -252,7 +258,8 @@ class _Inliner:
                 origins.sites[site._replace(array=array.name, subscript=subscript, extent=extent, place=place)] = None
 
     def _shape(self, array: Array) -> tuple[Expr, ...]:
-        return tuple(self.body.sizes.extent(self.expression(extent), self.span) for extent in array.shape)
+        extents = map(self.expression, array.shape)
+        return tuple(one if isinstance(one, NamedSize) else self.body.sizes.extent(one, self.span) for one in extents)
 
     def _array(self, old: Array) -> Array:
         stem = f"{self.callee.name}_{old.name}"[:_LONGEST_STEM]
@@ -263,9 +270,8 @@ class _Inliner:
         if not isinstance(step, For):
             return self._statement(step)
         start, stop = self._integer(step.start), self._integer(step.stop)
-        counter = self._done.get(step.counter) or Counter(self.body.names.fresh(step.counter.name), start, stop)
+        counter = self.expression(step.counter)
         assert isinstance(counter, Counter)
-        self._done[step.counter] = counter
         entries = [self._array(carry.entry) for carry in step.carries]
         test, body = tuple(map(self.step, step.test)), tuple(map(self.step, step.body))
         carries = tuple(
@@ -311,12 +317,18 @@ class _Inliner:
             match node:
                 case Index():
                     result = self._index(node)
+                case Counter():
+                    result = Counter(self.body.names.fresh(node.name), *map(self._integer, (node.start, node.stop)))
+                case NamedSize():
+                    result = NamedSize(self.body.names.fresh(node.name), self.expression(node.value))
                 case Read():
                     result = build.read(self.arrays[node.array], map(self.expression, node.subscripts), node.checked)
                 case Reduce():
                     body, condition = self.expression(node.body), self.expression(node.condition)
                     rank = node.rank and self.expression(node.rank)
-                    result = build.reduce(node.op, list(map(self._loop, node.loops)), body, condition, rank)
+                    result = build.reduce(
+                        node.op, list(map(self._loop, node.loops)), body, condition, rank, node.ordered
+                    )
                 case _:
                     result = walk.with_children(node, [self.expression(child) for child in node.children])
             self._done[node] = result

@@ -17,6 +17,7 @@ from tkc.syntax.body import Body
 from tkc.syntax.calls import inline_call
 from tkc.syntax.draft import ANY_INTEGER
 from tkc.syntax.expressions import Drafter, outside_its_loop
+from tkc.syntax.gradients import check_grad, with_gradients
 from tkc.syntax.loops import check_loop, written_in
 from tkc.syntax.names import FileNames, KernelNames, Scope
 from tkc.syntax.operations import FUNCTIONS
@@ -129,6 +130,7 @@ class _FileChecker:
         kernel = Kernel(written.name.text, doc, parameters, sources, requirements, steps, tuple(results.values()))
         kernel = replace(kernel, origins=body.origins.arrays, sites=tuple(body.origins.sites))
         with recovering():
+            kernel = with_gradients(kernel, body)
             return store_totals(walk.without_dead_statements(with_result_types(kernel, written, body)))
         return None
 
@@ -164,10 +166,14 @@ class _FileChecker:
                 statements.declare(line, body)
             case tree.Unpacking(value=tree.Call() as call) if self._calls_kernel(call, body):
                 inline_call(line.targets, call, body, self._callee)
+            case tree.Unpacking(value=tree.Call() as call) if _is_grad(call, body):
+                check_grad(line.targets, call, body)
             case tree.Unpacking():
                 raise self._not_a_call(line.value)
             case tree.Assignment(value=tree.Call() as call) if _is_plain(line) and self._calls_kernel(call, body):
                 inline_call([line.target.name], call, body, self._callee)
+            case tree.Assignment(value=tree.Call() as call) if _is_plain(line) and _is_grad(call, body):
+                check_grad([line.target.name], call, body)
             case tree.Assignment():
                 body.check_writable(line.target.name)
                 if line.target.name.text in names.faulty:
@@ -177,7 +183,7 @@ class _FileChecker:
                 check_loop(line, body, lambda: self._check_block(line.body, body))
 
     def _not_a_call(self, value: tree.Node) -> Exception:
-        advice = "only the call of a kernel has several results: define each array on its own line"
+        advice = "only `grad` and the call of a kernel have several results: define each array on its own line"
         if isinstance(value, tree.Call):
             if value.name.text in self.file.faulty:
                 return AlreadyReported()
@@ -186,8 +192,12 @@ class _FileChecker:
 
     def _calls_kernel(self, call: tree.Call, body: Body) -> bool:
         name = call.name.text
-        means_builtin = name == body.names.kernel and name in FUNCTIONS
+        means_builtin = name == body.names.kernel and name in (*FUNCTIONS, "grad")
         return name in self.file.kernels and not body.scope.is_local(name) and not means_builtin
+
+
+def _is_grad(call: tree.Call, body: Body) -> bool:
+    return call.name.text == "grad" and body.scope.is_builtin("grad")
 
 
 def _is_plain(line: tree.Assignment) -> bool:

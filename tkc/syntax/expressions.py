@@ -193,7 +193,7 @@ class Drafter:
         return batch.is_ellipsis(node) or (isinstance(node, Name) and batch.is_batch_index(scope.values.get(node.text)))
 
     def _flat_position(self, node: Node, scope: Scope) -> Node | None:
-        is_call = isinstance(node, tree.Call) and node.name.text == "flat" and self._is_builtin("flat", scope)
+        is_call = isinstance(node, tree.Call) and node.name.text == "flat" and scope.is_builtin("flat")
         return node.arguments[0] if is_call and isinstance(node, tree.Call) and len(node.arguments) == 1 else None
 
     def _check_batch_axes(self, node: tree.Subscripted, array: Array, scope: Scope) -> None:
@@ -216,19 +216,14 @@ class Drafter:
     def _subscript(self, node: Node, scope: Scope) -> tuple[Expr, Axis]:
         guard, fill = None, build.expr(False)  # the lowest kind, so that it widens no array's type
         match node:
-            case tree.Call(name=Name(text=text), arguments=[inner]) if text in GUARDS and self._is_builtin(text, scope):
+            case tree.Call(name=Name(text=text), arguments=[inner]) if text in GUARDS and scope.is_builtin(text):
                 guard = text
-            case tree.Call(name=Name(text="pad"), arguments=[inner, written]) if self._is_builtin("pad", scope):
+            case tree.Call(name=Name(text="pad"), arguments=[inner, written]) if scope.is_builtin("pad"):
                 guard, fill = "pad", self.draft(written, scope)
             case _:
                 inner = node
         value = integer(self.draft(inner, scope), inner.span, "a subscript")
         return value, Axis(node.span, isinstance(node, Name) and isinstance(value, DraftIndex), guard, fill)
-
-    def _is_builtin(self, name: str, scope: Scope) -> bool:
-        # A kernel cannot call itself, so in its own body its name still means the built-in.
-        is_kernel = name in scope.file.kernels and name != scope.kernel.kernel
-        return not (scope.has_value(name) or name in scope.file.functions or is_kernel)
 
     def _call(self, node: tree.Call, scope: Scope) -> Expr:
         name, given = node.name.text, len(node.arguments)
@@ -246,13 +241,16 @@ class Drafter:
             if name in FUNCTIONS:
                 advice = f"this `{name}` shadows the built-in function: rename it"
             raise Problem(f"`{name}` is not a function", node.name.span, advice)
-        if name in scope.file.kernels and not (self._is_builtin(name, scope) and name in (*FUNCTIONS, *REDUCERS)):
+        if name in scope.file.kernels and not (scope.is_builtin(name) and name in (*FUNCTIONS, *REDUCERS)):
             advice = f"call it on whole arrays in a statement of its own: `t = {name}(...)`"
             raise Problem(f"`{name}` is a kernel, so it cannot be part of an expression", node.name.span, advice)
         if batch.is_batch_size(node):
             if not self.has_batch:
                 raise batch.no_batch(node.span)
             return BATCH
+        if name == "grad":
+            advice = "give it a statement of its own, without subscripts: `dx = grad(e, x)`"
+            raise Problem("`grad` gives whole arrays, so it cannot be part of an expression", node.span, advice)
         if name == "flat":
             raise Problem("`flat` takes one position, and stands in place of `...`", node.span, "write `x[flat(p), i]`")
         if name in REDUCERS and (name not in FUNCTIONS or given < 2):

@@ -78,6 +78,11 @@ class Scope:
         function = self.file.functions.get(name)
         return self.is_local(name) or name in self.file.faulty or (function is not None and function.parameters is None)
 
+    def is_builtin(self, name: str) -> bool:
+        # A kernel cannot call itself, so in its own body its name still means the built-in.
+        is_kernel = name in self.file.kernels and name != self.kernel.kernel
+        return not (self.has_value(name) or name in self.file.functions or is_kernel)
+
     def visible(self) -> Iterator[str]:
         for names in (self.values, self.kernel.roles, self.file.functions, self.file.kernels):
             yield from names
