@@ -116,3 +116,9 @@ def test_derivatives_and_printing(body):
     arguments = arguments_for(kernel, at=[1, 3, 1, 1, 0])
     check_derivatives(kernel, arguments, order=2)
     check_with_adjoint(kernel, arguments)
+
+
+def test_a_ragged_product_with_narrow_bounds_has_a_tangent(cpu):
+    spec = "kernel f(at: int[K + 1], x: real[N]) -> y:\n    y[k] = prod[i in at[k]:at[k + 1]](x[i])\n"
+    primals = np.int32([0, 2, 5]), np.array([2.0, 3, 4, 0, 5])
+    assert cpu.load(spec).f.jvp(primals, (None, np.ones(5)))[1].tolist() == [5, 20]

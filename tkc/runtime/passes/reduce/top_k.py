@@ -32,7 +32,8 @@ def with_ranks_resolved(steps: StepList, nest: Nest) -> Nest:
         asked = [node for node in nodes if node.winner is winner]
         terms = math.prod(axis.extent for axis in winner.axes)
         count = max(min(max(node.rank.high for node in asked) + 1, terms), 1)
-        if winner.volatile or max([count, *(axis.extent for axis in winner.free)]) > 2**40:
+        is_ragged = any(not axis.exact and axis.extent >= 2**31 for axis in winner.free)  # bounded only by its dtype
+        if winner.volatile or is_ragged or max([count, *(axis.extent for axis in winner.free)]) > 2**40:
             nest = replaced(nest, {node: ranked_by_counting(node) for node in asked})
             continue
         name, longest = f"{nest.name}_ranks", steps.tuning.kept_ranks[-1]
