@@ -55,7 +55,7 @@ class Tuning:
     panel_bytes: int  # that any one scratch array may have, however small the arguments
     cached_panel_bytes: int  # that stay in the own cache of one processor
     hoist_launches: float = 8
-    sharing_lookahead: int = 3  # nests that may share a value with the one before them
+    sharing_lookahead: int = 8  # nests that may share a value with one before them
     panel_rows: int = 128  # that a panel needs to be worth tiling
     least_hoisted_cost: int = 10  # a cheaper value is as quickly computed as loaded
     least_kept_cost: int  # likewise, for one that is needed just twice

@@ -1,9 +1,9 @@
-"""Gradients that share the values of all pairs, whole or panel by panel, against PyTorch."""
+"""Gradients that share the values of all pairs or a hidden layer, whole or panel by panel, against PyTorch."""
 
 import pytest
 import torch
 
-from tests.devices import check_against_torch, fresh_module, plans_of, step_names
+from tests.devices import check_against_torch, fresh_module, load_statements, passes_of, plans_of, step_names
 from tkc.runtime.schedule.launches import Repeat
 
 SIGNATURE = "kernel f(q: real[H, N, D], k: real[H, M, D], v: real[H, M, E]) -> y:"
@@ -54,3 +54,46 @@ def test_gradients_share_their_pairs(tuned, name, heads, rows, columns, budget, 
         assert any(step.endswith("_shared") for step in step_names(ops))
         assert any(step.endswith("_total") for step in step_names(ops)) == ("i" in cuts)
         assert any(isinstance(step, Repeat) for step in plans_of(ops)[-1].steps) == bool(cuts)
+
+
+HIDDEN = "a[n, h] = relu(sum[d](x[n, d] * w[h, d]) / D + b[h])**2"
+LAYERS = {
+    "hidden layer": (
+        "x: real[N, D], w: real[H, D], b: real[H], u: real[D, H]",
+        [HIDDEN, "y[n, d] = x[n, d] + sum[h](a[n, h] * u[d, h])"],
+        lambda x, w, b, u: x + (x @ w.T / 17 + b).relu().square() @ u.T,
+        [(70, 17), (40, 17), (40,), (17, 40)],
+    ),
+    "weights first, and a gradient between them that shares nothing": (
+        "w: real[H, D], c: real[D], b: real[H], u: real[D, H], x: real[N, D]",
+        [HIDDEN, "y[n, d] = c[d] + sum[h](a[n, h] * u[d, h])"],
+        lambda w, c, b, u, x: c + (x @ w.T / 17 + b).relu().square() @ u.T,
+        [(40, 17), (17,), (40,), (17, 40), (70, 17)],
+    ),
+    "two layers": (
+        "x: real[N, D], w: real[H, D], b: real[H], v: real[G, H], u: real[D, G]",
+        [HIDDEN, "c[n, g] = tanh(sum[h](a[n, h] * v[g, h]) / H)", "y[n, d] = sum[g](c[n, g] * u[d, g])"],
+        lambda x, w, b, v, u: ((x @ w.T / 17 + b).relu().square() @ v.T / 20).tanh() @ u.T,
+        [(90, 17), (20, 17), (20,), (19, 20), (17, 19)],
+    ),
+    "a value beside its transpose": (
+        "p: real[N, D], q: real[K, D], v: real[M, E]",
+        [
+            "def s(i, j) = sum[d](p[i, d] * q[j, d]) / D",
+            "y[i, e] = sum[j in 0:N](sin(s(i, j) + 2 * s(j, i)) * v[j, e]) where i in 0:N",
+        ],
+        lambda p, q, v: (p @ q.T / 17 + 2 * q @ p.T / 17).sin() @ v,
+        [(40, 17), (40, 17), (40, 18)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("budget", [2**20, 2**12])
+def test_gradients_share_their_layers(tuned, name, budget):
+    signature, statements, formula, shapes = LAYERS[name]
+    ops = load_statements(tuned, signature, *statements, panel_bytes=budget, verify=True)
+    check_against_torch(tuned, ops.f, formula, shapes)
+    if "transpose" not in name or budget == 2**20:  # no panel holds both
+        assert "share_across_nests" in passes_of(ops)
+        assert any(isinstance(step, Repeat) for step in plans_of(ops)[-1].steps) == (budget == 2**12)

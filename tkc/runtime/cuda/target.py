@@ -63,10 +63,9 @@ class CudaTarget(Target):
         """Splitting pays only where tensor cores are well over six times as fast as the rest, as on Hopper."""
         if not (self.capability >= (8, 0) if steps.half_dtype else self.has_wgmma and steps.allows("split_products")):
             return None
-        from .tensor_cores.dispatch import plan_on_tensor_cores, plan_with_operand_shared
-        from .tensor_cores.fusion import fused_program
+        from .tensor_cores.dispatch import PASSES
 
-        return TensorCorePasses(fused_program, plan_with_operand_shared, plan_on_tensor_cores)
+        return PASSES
 
     def resident_costs(self) -> Any:
         from .resident import CudaResidentCosts

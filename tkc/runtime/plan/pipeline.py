@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ..graph.nodes import Buffer, Nest, graph_nodes, volume
@@ -29,7 +30,7 @@ from ..passes.sparse_scatter import plan_sparse_scatter
 from ..passes.speculate_mulz import speculate_mulz
 from ..passes.speculate_scales import plan_with_scales_outside
 from ..passes.split_divided_axes import with_divided_axes_split
-from ..passes.store.across_nests import plan_together, sharers, with_prologue_planned
+from ..passes.store.across_nests import Sharing
 from ..passes.store.copy_picked_rows import with_picked_rows_contiguous
 from ..passes.store.copy_windows import copy_windowed_arrays
 from ..passes.store.hoist import hoist_inner_reducers, hoist_repeated_values, scratch_budget
@@ -75,21 +76,14 @@ def fuse_column_sums(steps: StepList, nest: Nest) -> bool:
     return plan_fused_with_own_sums(steps, nest)
 
 
-def share_across_nests(steps: StepList, nest: Nest) -> bool:
-    stats, later = (
-        steps.stats(nest),
-        [one.nest for one in itertools.islice(steps.upcoming, steps.tuning.sharing_lookahead)],
-    )
-    if not later or stats.work < steps.tuning.least_tuned_work or not any(node.is_reducer for node in stats.binders):
-        return False
-    rest = with_prologue_planned(steps, stats)
-    if group := sharers(steps, rest, (simplified(steps, one) for one in later)):
-        plan_together(steps, group)
-        for _ in group[1:]:
-            steps.upcoming.popleft()
-    elif rest is not stats:
-        steps.add(rest.nest)
-    return bool(group) or rest is not stats
+def share_across_nests(steps: StepList, nest: Nest, cores: TensorCorePasses | None = None) -> bool:
+    is_tuned = steps.stats(nest).work >= steps.tuning.least_tuned_work
+    return is_tuned and bool(steps.upcoming or cores) and Sharing(steps, cores).plan(nest, partial(simplified, steps))
+
+
+def share_across_products(steps: StepList, nest: Nest) -> bool:
+    cores = tensor_core_passes(steps, [nest])
+    return bool(cores and cores.claim(steps, nest) != nest and share_across_nests(steps, nest, cores))
 
 
 def split_divided_axes(steps: StepList, nest: Nest) -> Nest:
@@ -154,6 +148,7 @@ PASSES = (
     Pass("simplify", "fix_small_sizes", "makes sizes up to 16 constants", on_nest(with_small_sizes_fixed)),
     Pass("simplify", "factor_sums", "orders a contraction by its sizes", on_nest(with_sums_factored)),
     Pass("dispatch", "share_operand", "stores one large operand for two products on tensor cores (GPU)", share_operand),
+    Pass("dispatch", "share_across_nests", "stores a layer that several products need (GPU)", share_across_products),
     Pass("dispatch", "tensor_cores", "runs products, and chains of them, on tensor cores (GPU)", tensor_cores),
     Pass("dispatch", "group_products", "does so for weights that data or ragged ranges pick, group by group"),
     Pass("dispatch", "split_products", "lets single precision do so too, in bfloat16 pieces (Hopper)"),

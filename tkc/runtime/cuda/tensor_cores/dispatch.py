@@ -24,10 +24,12 @@ from ...graph.rewrite import replaced, transform, with_detail
 from ...passes.store.panels import plan_in_panels
 from ...passes.tidy_axes import with_axes_tidied
 from ...schedule.steps import StepList
+from ...schedule.target import TensorCorePasses
 from .chains import with_rows_apart
 from .epilogue import is_fusable, results_in
 from .families import Family, chain_family, product_family
-from .like_terms import with_like_terms_joined
+from .fusion import fused_program, with_operands_narrowed
+from .like_terms import with_like_terms_joined, with_unlike_terms_apart
 from .operands import stored_bytes
 from .picked import plan_picked_scatter, with_picked_products_stored
 from .products import factor_dtype, worthwhile_products
@@ -47,6 +49,7 @@ def plan_on_tensor_cores(steps: StepList, nest: Nest) -> Nest | bool:
         return again or grouped
     if not nest.is_repeatable:
         return with_products_stored(steps, nest)
+    nest = nest._replace(effects=with_unlike_terms_apart(steps, nest.effects))
     family, fixed = None, with_moving_ranges_fixed(steps, nest)
     if fixed != nest:  # only a chain skips what that adds
         family = chain_family(steps, fixed := normalised(steps, fixed))
@@ -73,6 +76,25 @@ def normalised(steps: StepList, nest: Nest) -> Nest:
         return with_detail(node, is_claimed=True) if node in products else with_rows_apart(node, products)
 
     return nest._replace(effects=transform(nest.effects, claim))
+
+
+def with_products_claimed(steps: StepList, nest: Nest) -> Nest:
+    def claim(node: Node) -> Node:
+        return (
+            with_detail(node, is_claimed=True)
+            if node.op == "sum" and node in worthwhile_products(steps, [node])
+            else node
+        )
+
+    return nest._replace(effects=transform(with_unlike_terms_apart(steps, nest.effects), claim))
+
+
+def recomputed_products(steps: StepList, nest: Nest) -> list[Node]:
+    """The terms of a logsumexp, and the scores that a chain computes in less time than it would take to read them."""
+    products = worthwhile_products(steps, nest.effects)
+    shallow = [node for node in products if volume(node.axes) <= steps.tuning.deepest_resident]
+    is_chained = shallow and chain_fits(steps, normalised(steps, nest))
+    return [node for node in products if node.detail.stable or (is_chained and node in shallow)]
 
 
 def plan_family(steps: StepList, nest: Nest, family: Family) -> bool:
@@ -193,3 +215,13 @@ def result_bytes(node: Node) -> int:
 def as_in(nest: Nest, axes: Collection[Axis]) -> list[Axis]:
     """In the order of the nest's own."""
     return [axis for axis in dict.fromkeys([*nest.outer, *in_order(axes)]) if axis in axes]
+
+
+PASSES = TensorCorePasses(
+    fused_program,
+    plan_with_operand_shared,
+    plan_on_tensor_cores,
+    with_products_claimed,
+    recomputed_products,
+    with_operands_narrowed,
+)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from ...graph.nodes import Axis, Nest, Node, graph_nodes, volume
 from ...graph.triangular import diagonals_of, needed_where, share_of_points
 from ...schedule.steps import StepList
 from .chains import Chain, candidates, chain_without_scores, empty_chains, with_link
+from .epilogue import results_in
 from .fused import FusedChain
 from .operands import Group, stored_bytes
 from .plain import plan_products, sides_of, with_partner
@@ -71,13 +73,16 @@ def is_mostly_unused(
 
 
 def product_family(steps: StepList, nest: Nest) -> Family | None:
-    """The outermost product, with those that can share its launch."""
+    """The outermost product that most effects need, with those that can share its launch."""
     if not (products := worthwhile_products(steps, nest.effects)):
         return None
-    *others, last = products.values()
+    users = Counter(node for effect in nest.effects for node in results_in(effect, products))
+    last = max(reversed(products.values()), key=lambda one: users[one.node])
+    others = [one for one in products.values() if one is not last]
     sides, below = sides_of(last, nest), set(graph_nodes(last.node.args))
+    is_lone_pair = bool(steps.half_dtype) and len(others) == 1
     for other in others:
-        if other.node not in below and (more := with_partner(sides, other, nest)) and more.shape(steps):
+        if other.node not in below and (more := with_partner(sides, other, nest, is_lone_pair)) and more.shape(steps):
             sides, below = more, below.union(graph_nodes(other.node.args))
     if not sides.shape(steps) or any(one.node in below for one in sides.products):
         return None

@@ -167,6 +167,19 @@ def with_buffers_narrowed(nests: Sequence[Nest], buffers: Collection[Buffer]) ->
     return [nest._replace(effects=transform(nest.effects, rule)) for nest in nests]
 
 
+def with_operands_narrowed(steps: StepList, nests: Sequence[Nest], buffers: Collection[Buffer]) -> list[Nest]:
+    """A factor that is also summed as it is, as for the gradient of a bias, counts there as a factor of ones."""
+    if steps.half_dtype != "bfloat16":
+        return list(nests)
+    factors = buffers_in(worthwhile_products(steps, (effect for nest in nests for effect in nest.effects)))
+
+    def without_plain_sums(node: Node) -> Node:
+        return NOTHING if node.op == "sum" and node.term.op == "load" and not node.detail.ordered else node
+
+    rest = [nest._replace(effects=transform(nest.effects, without_plain_sums)) for nest in nests]
+    return with_buffers_narrowed(nests, narrowable(steps, rest, ()) & factors.intersection(buffers))
+
+
 def with_picked_terms_respected(steps: StepList, nests: Sequence[Nest]) -> list[Nest]:
     """A term that is picked from a logsumexp is no product. Under an exponential, it needs the bits of the others."""
     effects = [effect for nest in nests for effect in nest.effects]

@@ -17,7 +17,8 @@ from ...graph.arithmetic import compute, conditions_of, conjoin
 from ...graph.nodes import TRUE, Axis, Node, constant, graph_nodes
 from ...graph.rewrite import substituted, transform, with_args, with_fields
 from ...graph.terms import addends_of, direct_factors, factors_of, is_sum, sum_of
-from .products import NOTHING, as_product
+from ...schedule.steps import StepList
+from .products import NOTHING, as_product, worthwhile_products
 
 
 def without_factor(node: Node, factor: Node) -> Node | None:
@@ -108,5 +109,25 @@ def with_like_terms_joined(effects: Sequence[Node]) -> tuple[Node, ...]:
                     rest = [one for number, one in enumerate(addends) if number not in (place, other)]
                     return rule(sum_of([both, *rest]))
         return node
+
+    return transform(effects, rule)
+
+
+def with_unlike_terms_apart(steps: StepList, effects: Sequence[Node]) -> tuple[Node, ...]:
+    """`sum[k](a * b + c * d)` as two products.
+
+    Only where that loses nothing: the factors are rounded to halves anyway, or the chain rule has added the two.
+    """
+
+    def rule(node: Node) -> Node:
+        if node.op != "sum" or not is_sum(node.term) or node.detail.ordered:
+            return node
+        parts = [with_fields(node, value=addend) for addend in addends_of(node.term)]
+        below = graph_nodes([node.term])
+        is_derived = any(
+            part.op == "mulz" or (part.op == "load" and part.buffer.name.startswith("cot:")) for part in below
+        )
+        are_products = all(part.free == node.free and part in worthwhile_products(steps, [part]) for part in parts)
+        return sum_of(parts) if are_products and (steps.half_dtype or is_derived) else node
 
     return transform(effects, rule)

@@ -43,7 +43,7 @@ class Depth(NamedTuple):
 
 
 class Sides(NamedTuple):
-    """Products with the same rows and columns: they share an operand, or they are only added."""
+    """Products with the same rows and columns: they have equally many terms, or they are only added."""
 
     products: list[Product]
     rows: Group
@@ -89,7 +89,8 @@ def sides_of(first: Product, nest: Nest) -> Sides:
     return Sides([first], rows, columns)
 
 
-def with_partner(sides: Sides, other: Product, nest: Nest) -> Sides | None:
+def with_partner(sides: Sides, other: Product, nest: Nest, is_lone_pair: bool) -> Sides | None:
+    """A lone pair needs no operand in common: otherwise one of them would pass through memory."""
     first = sides.products[0]
     other = other if other.rows == first.rows else other.transposed()
     if sides.is_added or (other.rows, other.columns, other.batch) != (first.rows, first.columns, first.batch):
@@ -98,7 +99,7 @@ def with_partner(sides: Sides, other: Product, nest: Nest) -> Sides | None:
         return sides._replace(products=[first, other], is_added=True)
     alike = other.over_terms_of(first)
     shares = alike and (alike.left is first.left or alike.right is first.right)
-    return sides._replace(products=[*sides.products, alike]) if alike and shares else None
+    return sides._replace(products=[*sides.products, alike]) if alike and (shares or is_lone_pair) else None
 
 
 def sum_in(nest: Nest, products: Sequence[Product]) -> Node | None:
