@@ -31,6 +31,7 @@ from ...graph.nodes import (
 )
 from ...graph.numbering import ValueNumbers
 from ...graph.rewrite import replaced
+from ...graph.triangular import diagonals_of, is_narrow
 from ...schedule.steps import StepList
 from ...schedule.target import TensorCorePasses
 from .hoist import least_work, panel_bytes, repeated_values, stored_bytes
@@ -126,8 +127,8 @@ class Sharing:
         shared = SharedValues(nests, self.numbers, {one for one, pays in verdicts.items() if pays}, bool(self.cores))
         if not any(place == 0 for place, _ in shared.instances()):
             return None
-        stored, buffers, is_partial = shared.stored(self.steps.target.pads_rows)
-        if self.cores and is_partial:  # a product on tensor cores would be computed everywhere
+        stored, buffers, supports = shared.stored(self.steps.target.pads_rows)
+        if self.cores and supports:  # a product on tensor cores would be computed everywhere
             return None
         stored = self.cores.narrow(self.steps, stored, buffers) if self.cores else stored
         seeds = [node for _, node in shared.instances()]
@@ -147,6 +148,7 @@ class Sharing:
             room = min(room, self.steps.budget // len(buffers))
         work = sum(map(least_work, {self.numbers.number(node): node for node in seeds}.values())) * room / size
         fits = all(stored_bytes(node) <= self.steps.budget for node in sums) and 3 * size <= room * rows[0].extent
+        fits = fits and not any(is_narrow(diagonals_of(support)) for support in supports)
         if sums and not (fits and work >= self.steps.tuning.carried_sum_work * sum(volume(n.free) for n in sums)):
             return None  # the work on a panel must far outweigh the sums that are carried to the next
         return Group(nests, rows, max(room * rows[0].extent // size, 1))

@@ -19,8 +19,8 @@ from ...graph.build import rebind
 from ...graph.nodes import TRUE, Axis, Buffer, Nest, Node, graph_nodes, in_order, is_long_reducer
 from ...graph.numbering import ValueNumbers
 from ...graph.rewrite import replaced, substituted, transform
-from ...graph.triangular import needed_where, signature_of, support_of
-from ...schedule.steps import ScratchArray
+from ...graph.triangular import compares_keys, needed_where, signature_of, support_of
+from ...schedule.steps import ScratchArray, structure_of
 
 MOST_AXES = 4
 MOST_EXTRA_OPERANDS = 2  # arrays beyond the fewest, where the products' operands have to be stored anyway
@@ -41,7 +41,7 @@ class Stored(NamedTuple):
 
     nests: list[Nest]
     buffers: list[Buffer]
-    is_partial: bool  # some array is filled only within a support
+    supports: list[Node]  # of the arrays that are not filled everywhere
 
 
 class SharedValues:
@@ -91,17 +91,17 @@ class SharedValues:
             yield from ((place, node) for node in graph_nodes(nest.effects) if self.numbers.number(node) in self.seeds)
 
     def stored(self, pads_rows: bool) -> Stored:
-        rest, producers, is_partial = self, list[Nest](), False
+        rest, producers = self, list[Nest]()
         while rest.seeds:
             layers = [Layer(rest, seed) for seed in Layer.ready_seeds(rest)]
             producer, loads = next((one for one in layers if one.has_outer_use), layers[0]).stored(pads_rows)
             producers.append(producer)
-            is_partial |= producer.effects[0].mask is not TRUE
             nests = [replaced(nest, loads) for nest in rest.nests]
             seeds = transform([node for _, node in rest.instances()], given=loads)
             rest = SharedValues(nests, self.numbers, set(map(self.numbers.number, seeds)), self.stores_operands)
         buffers = [effect.buffer for nest in producers for effect in nest.effects]
-        return Stored([*producers, *rest.nests], buffers, is_partial)
+        supports = [nest.effects[0].mask for nest in producers if nest.effects[0].mask is not TRUE]
+        return Stored([*producers, *rest.nests], buffers, supports)
 
 
 class Layer:
@@ -241,5 +241,5 @@ class Layer:
             for axes in dict.fromkeys(map(places.__getitem__, own)):
                 conditions = needed_where(nest.effects, [node for node in own if places[node] == axes])
                 moved = substituted(conditions, dict(zip(axes, outer, strict=True)))
-                known.append({signature_of(condition, outer): condition for condition in moved})
+                known.append({(structure_of if compares_keys(c) else signature_of)(c, outer): c for c in moved})
         return support_of(condition for key, condition in known[0].items() if all(key in others for others in known))
