@@ -134,6 +134,29 @@ def test_unsuitable_data(tmp_path, data, message):
     assert result.exit_code == 2 and message in result.output
 
 
+NARROW = """
+kernel take(x: real[..., D], at: i32[...], seed: int, bias: real[D] = 0) -> y: f32:
+    y[...] = (x[..., at[...]] + bias[0]) * uniform(seed, ...)
+
+kernel grouped(q: real[G * R, D], k: bf16[G, D], u: u8[D]) -> y: f16, z: like(k):
+    y[n] = sum[d](q[n, d] * k[n // R, d] * u[d])
+    z[g] = sin(k[g, 0])
+"""
+
+
+def test_batch_axes_and_narrow_types(tmp_path, capsys):
+    spec, rng = read_spec(NARROW), np.random.default_rng(0)
+    assert verify_spec(spec, "ops.tk", {}, "cpu")
+    data = {"x": rng.random((2, 1, 4)), "at": [1, 0, 3], "bias": 0.5, "q": rng.random((6, 4)), "k": rng.random((2, 4))}
+    np.savez(path := tmp_path / "data.npz", **data)
+    assert verify_spec(spec, "ops.tk", {}, "cpu", path)
+    assert re.search(r"(?s)\.\.\.=6.*your x, at, bias.*R=3.*your q, k", capsys.readouterr().out)
+    np.savez(path, x=np.ones((2, 4)), at=[1, 0, 3], u=[256])
+    with pytest.raises(ValueError, match="no data for take, grouped"):
+        verify_spec(spec, "ops.tk", {}, "cpu", path)
+    assert re.search("(?s)do not broadcast.*is u8, but its data does not fit", capsys.readouterr().out)
+
+
 def test_unreadable_data(tmp_path):
     assert "No such file" in run_command(tmp_path, "--data", str(tmp_path / "absent.npz")).output
     assert "no .npz file" in run_command(tmp_path, "--data", str(tmp_path / "ops.tk")).output

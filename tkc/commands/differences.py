@@ -9,7 +9,7 @@ import numpy as np
 
 from tkc.ir import walk
 from tkc.ir.interpreter import run_kernel
-from tkc.ir.nodes import Kernel
+from tkc.ir.nodes import Apply, Kernel
 from tkc.ir.types import Precision
 
 STEPS = (1e-6, 1e-4, 1e-8)  # one may straddle a kink, or drown in rounding
@@ -17,8 +17,14 @@ STEPS = (1e-6, 1e-4, 1e-8)  # one may straddle a kink, or drown in rounding
 
 def tolerance(kernel: Kernel, precision: str) -> float:
     """The relative error to allow in a call in `precision`."""
-    nodes = walk.nodes(*walk.all_expressions(kernel.statements))
-    return 1e-4 if precision == "float32" or any(node.type.precision is Precision.SINGLE for node in nodes) else 1e-10
+    nodes = list(walk.nodes(*walk.all_expressions(kernel.statements)))
+    # A value close to the middle between two halves may round either way.
+    words = [one.stored for one in kernel.parameters] + [stored for _, stored in kernel.result_types]
+    named = " ".join([*words, *(node.op for node in nodes if isinstance(node, Apply))])
+    if "f16" in named:
+        return 2**-6 if "bf16" in named else 2**-9
+    is_single = precision == "float32" or "f32" in named or "c64" in named
+    return 1e-4 if is_single or any(node.type.precision is Precision.SINGLE for node in nodes) else 1e-10
 
 
 def largest(array: np.ndarray) -> float:

@@ -11,8 +11,10 @@ import numpy as np
 
 from tkc.ir import walk
 from tkc.ir.interpreter import DTYPES, evaluate_size
-from tkc.ir.nodes import Array, Expr, Kernel, Loop, Read, Reduce, Update, leaves
-from tkc.ir.types import INT, Kind, Precision
+from tkc.ir.nodes import Array, Expr, Kernel, Loop, Parameter, Read, Reduce, Update, leaves
+from tkc.ir.types import INT, INTEGER_RANGES, Kind, Precision
+from tkc.runtime.call.library import numpy_dtype
+from tkc.runtime.interface import DTYPE_OF_PINNED
 
 Arguments = dict[str, Any]
 
@@ -31,7 +33,7 @@ def _shape(array: Array, sizes: Mapping[str, int]) -> tuple[int, ...]:
 
 def _complaint(kernel: Kernel, sizes: Mapping[str, int], data: Arguments) -> str | None:
     for array in kernel.arguments:
-        if array.name in data and (shape := np.shape(data[array.name])) != _shape(array, sizes):
+        if (shape := np.shape(data.get(array.name, 0))) and shape != _shape(array, sizes):
             return f"the data for `{array.name}` has the shape {shape}, but the sizes need {_shape(array, sizes)}"
     for requirement in kernel.requirements:
         if not evaluate_size(requirement.condition, sizes):
@@ -93,6 +95,25 @@ def random_floats(rng: np.random.Generator, like: Any, interval: tuple[float, fl
     return np.asarray(parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1], np.asarray(like).dtype)
 
 
+def _narrow_dtype(parameter: Parameter) -> np.dtype[Any]:
+    try:
+        return numpy_dtype(DTYPE_OF_PINNED[parameter.stored])
+    except ImportError:
+        raise ValueError(f"`{parameter.array.name}` is bf16, for which NumPy needs the package ml_dtypes") from None
+
+
+def as_stored(parameter: Parameter, data: Any) -> Any:
+    """With the values that the argument's own type can hold, in the interpreter's dtype."""
+    kind, precision = parameter.array.type.kind, parameter.array.type.precision
+    if parameter.stored in INTEGER_RANGES:
+        return np.clip(data, *INTEGER_RANGES[parameter.stored])
+    if precision is not Precision.SINGLE:
+        return data
+    narrow = _narrow_dtype(parameter) if parameter.stored else np.complex64 if kind is Kind.COMPLEX else np.float32
+    with np.errstate(over="ignore"):
+        return np.asarray(data).astype(narrow).astype(DTYPES[kind])
+
+
 def _candidates(kernel: Kernel, sizes: Mapping[str, int]) -> Iterator[Arguments]:
     """First with one interval for all arguments, then with mixed intervals and ever smaller subscripts."""
     rng, (limits, bounds) = np.random.default_rng(0), _integer_uses(kernel, sizes)
@@ -112,10 +133,10 @@ def _candidates(kernel: Kernel, sizes: Mapping[str, int]) -> Iterator[Arguments]
         for parameter in kernel.parameters:
             array = parameter.array
             interval = _INTERVALS[attempt if attempt < len(_INTERVALS) else rng.integers(len(_INTERVALS))]
-            keeps_default = parameter.default is not None and array.name not in sizes
+            keeps_default = parameter.default is not None and array.name not in sizes and not array.shape
             shrink = max(attempt - 15, 0) ** 2
             default = np.asarray(parameter.default, DTYPES[array.type.kind]) if keeps_default else None
-            arguments[array.name] = draw(array, interval, shrink) if default is None else default
+            arguments[array.name] = as_stored(parameter, draw(array, interval, shrink)) if default is None else default
         yield arguments
 
 
@@ -148,11 +169,13 @@ def choose_arguments(
 def in_precision(kernel: Kernel, arguments: Arguments, precision: str) -> list[Any]:
     """The arguments in order, each with the dtype that a call in `precision` takes."""
 
-    def convert(array: Array) -> Any:
-        data = np.asarray(arguments[array.name])
-        if array.type.is_float:
+    def convert(parameter: Parameter) -> Any:
+        array, data = parameter.array, np.asarray(arguments[parameter.array.name])
+        if parameter.stored:
+            data = data.astype(_narrow_dtype(parameter))
+        elif array.type.is_float:
             real = {Precision.SINGLE: "float32", Precision.DOUBLE: "float64"}.get(array.type.precision, precision)
             data = data.astype(np.result_type(real, np.complex64) if array.type.kind is Kind.COMPLEX else real)
         return data if array.shape else data.item()
 
-    return [convert(array) for array in kernel.arguments]
+    return list(map(convert, kernel.parameters))

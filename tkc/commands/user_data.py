@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import unicodedata
 import zipfile
 import zlib
@@ -9,12 +10,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tkc.commands.samples import as_stored
 from tkc.diagnostics import counted, did_you_mean
 from tkc.ir import walk
 from tkc.ir.formulas import type_name
 from tkc.ir.interpreter import DTYPES, evaluate_size
 from tkc.ir.nodes import Kernel, Size
-from tkc.ir.types import INT, Kind, Precision
+from tkc.ir.types import INT
 
 
 def read_npz(path: str, kernels: Sequence[Kernel]) -> dict[str, np.ndarray]:
@@ -36,19 +38,30 @@ def read_npz(path: str, kernels: Sequence[Kernel]) -> dict[str, np.ndarray]:
 
 
 def arguments_for(kernel: Kernel, data: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Those that the data has, in the interpreter's dtypes."""
-    found = {}
-    for array in kernel.arguments:
-        if (given := data.get(f"{kernel.name}.{array.name}", data.get(array.name))) is None:
+    """Those that the data has, in the interpreter's dtypes, and with their batch axes broadcast into one."""
+    found, batches = {}, {}
+    for parameter in kernel.parameters:
+        array, name = parameter.array, parameter.array.name
+        if (given := data.get(f"{kernel.name}.{name}", data.get(name))) is None:
             continue
+        declared = parameter.stored or type_name(array.type)
         if not np.can_cast(given.dtype, DTYPES[array.type.kind], "same_kind"):
-            raise ValueError(f"`{array.name}` is {type_name(array.type)}, but its data has dtype {given.dtype}")
-        if given.ndim != len(array.shape):
-            axes = counted(len(array.shape), "axis", "axes")
-            raise ValueError(f"`{array.name}` has {axes}, but its data has the shape {given.shape}")
-        if array.type.precision is Precision.SINGLE:
-            given = given.astype(np.complex64 if array.type.kind is Kind.COMPLEX else np.float32)
-        found[array.name] = given.astype(DTYPES[array.type.kind])
+            raise ValueError(f"`{name}` is {declared}, but its data has dtype {given.dtype}")
+        found[name] = as_stored(parameter, given := given.astype(DTYPES[array.type.kind]))
+        if array.type == INT and (found[name] != given).any():
+            raise ValueError(f"`{name}` is {declared}, but its data does not fit in that")
+        rank, is_default = len(array.shape) - array.is_batched, not given.ndim and parameter.default is not None
+        if array.is_batched and given.ndim >= rank and not is_default:
+            batches[name] = given.shape[: given.ndim - rank]
+        elif given.ndim != rank and not is_default:
+            raise ValueError(f"`{name}` has {counted(rank, 'axis', 'axes')}, but its data has the shape {given.shape}")
+    try:
+        batch = np.broadcast_shapes(*batches.values())
+    except ValueError:
+        raise ValueError(f"the batch axes of the data do not broadcast: {batches}") from None
+    for name, own in batches.items():
+        rest = found[name].shape[len(own) :]
+        found[name] = np.broadcast_to(found[name], batch + rest).reshape(math.prod(batch), *rest)
     return found
 
 
@@ -56,7 +69,7 @@ def sizes_of(kernel: Kernel, given: Mapping[str, np.ndarray], fixed: Mapping[str
     """The `int` scalars among the arguments, the `fixed` sizes, and each size that is all that an extent lacks."""
     arrays = [array for array in kernel.arguments if array.name in given]
     sizes = dict(fixed) | {one.name: int(given[one.name]) for one in arrays if one.type == INT and not one.shape}
-    axes = [pair for array in arrays for pair in zip(array.shape, given[array.name].shape, strict=True)]
+    axes = [pair for array in arrays for pair in zip(array.shape, given[array.name].shape, strict=False)]
     for extent, length in sorted(axes, key=lambda pair: not isinstance(pair[0], Size)) * len(axes):
         unknown = {node.name for node in walk.nodes(extent) if isinstance(node, Size)} - sizes.keys()
         if len(unknown) == 1:

@@ -12,10 +12,18 @@ from typing import Any
 import numpy as np
 
 from tkc.commands import differences
-from tkc.commands.samples import Arguments, choose_arguments, choose_sizes, in_precision, random_floats, size_names
+from tkc.commands.samples import (
+    Arguments,
+    as_stored,
+    choose_arguments,
+    choose_sizes,
+    in_precision,
+    random_floats,
+    size_names,
+)
 from tkc.commands.timing import median_seconds, waiter
 from tkc.commands.user_data import arguments_for, read_npz, sizes_of
-from tkc.ir.interpreter import run_kernel
+from tkc.ir.interpreter import DTYPES, run_kernel
 from tkc.ir.nodes import Kernel
 from tkc.syntax import Spec
 
@@ -52,7 +60,8 @@ class _Subject:
         return list(self.move(in_precision(self.kernel, arguments, precision)))
 
     def on_host(self, results: Any) -> list[np.ndarray]:
-        return [np.asarray(one) for one in self.ops.cpu(list(results) if isinstance(results, tuple) else [results])]
+        arrays = map(np.asarray, self.ops.cpu(list(results) if isinstance(results, tuple) else [results]))
+        return [one.astype(np.float32) if one.dtype.name == "bfloat16" else one for one in arrays]
 
     def run(self, arguments: Arguments, precision: str) -> list[np.ndarray]:
         return self.on_host(self.function(*self.inputs(arguments, precision), **self.device))
@@ -129,7 +138,9 @@ def _wrong_values(subject: _Subject, arguments: Arguments, expected: Sequence[np
         tolerance = differences.tolerance(subject.kernel, precision)
         if subject.given and precision == "float32":  # unlike random data, the user's is not exact in that
             rounded = zip(subject.kernel.arguments, in_precision(subject.kernel, arguments, precision), strict=True)
-            expected = run_kernel(subject.kernel, {array.name: value for array, value in rounded})
+            expected = run_kernel(
+                subject.kernel, {one.name: np.asarray(value, DTYPES[one.type.kind]) for one, value in rounded}
+            )
         for array, found, wanted in zip(
             subject.kernel.results, subject.run(arguments, precision), expected, strict=True
         ):
@@ -165,7 +176,10 @@ def _is_sound_nearby(subject: _Subject, arguments: Arguments) -> bool:
     """A user's data may lie on a tie or a step, where finite differences say nothing."""
     rng = np.random.default_rng(3)
     factors = {name: 1 - 1e-3 * rng.random(np.shape(arguments[name])) for name in subject.wrt if name in subject.given}
-    nearby = arguments | {name: np.asarray(arguments[name] * factor) for name, factor in factors.items()}
+    nearby = dict(arguments)
+    for parameter in subject.kernel.parameters:
+        if (name := parameter.array.name) in factors:
+            nearby[name] = np.asarray(as_stored(parameter, arguments[name] * factors[name]))
     try:
         return not any(_wrong_gradients(subject, nearby, run_kernel(subject.kernel, nearby)))
     except IndexError:
