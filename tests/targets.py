@@ -75,6 +75,7 @@ def by_extents(choice, nest):
         "stage_tiles": volume(nest.outer) % 3 == 0,
         "step_by_step": volume(axis for axis in axes if axis.kind == "scan") % 2 == 1,
         "resident_loops": volume(axes) % 3 != 0,
+        "speculate_mulz": True,
         "fuse_column_sums": True,
         "group_argmin": True,
     }[choice]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..graph.affine import affine
 from ..graph.nodes import Axis, Node, Prefetch, graph_nodes, is_access
 from ..graph.rewrite import transform, with_detail
+from ..passes.resident.body import dense_offset
 from ..passes.resident.costs import Demand, ResidentCosts, Work, run_bytes
 from ..passes.resident.layout import Cut, Layout, Place, Places
 from ..passes.resident.usage import Usage
@@ -26,6 +27,7 @@ STEPS_AHEAD = 8  # of a prefetch
 
 class CpuResidentCosts(ResidentCosts):
     has_threads = False
+    packs_operands = True
     most_copies = 16
     scratch_room = 96 * 1024
 
@@ -38,12 +40,17 @@ class CpuResidentCosts(ResidentCosts):
         handing_out = self.target.tuning.cycles_to_go_parallel / 4
         return LAUNCH_CYCLES + min(alone, handing_out + alone / self.target.processors)
 
-    def is_worth_staging(self, value: Node, frame: Sequence[Axis]) -> bool:
-        cost = sum(operation_cost(node) for node in graph_nodes([value]) if "float" in node.dtype)
-        return cost >= STAGED_COST and not value.free.issuperset(frame)
+    def is_worth_staging(self, value: Node, frame: Sequence[Axis], layout: Layout | None) -> bool:
+        """One that several points use, if it is costly or would be gathered."""
+        if value.free.issuperset(frame) or not layout:
+            return not value.free.issuperset(frame)
+        nodes = list(graph_nodes([value]))
+        strides = (affine(dense_offset(node)).strides for node in nodes if node.op == "load")
+        is_gathered = any(one.get(axis, 0) not in (0, 1) for one in strides for axis in layout.threaded)
+        return is_gathered or sum(operation_cost(node) for node in nodes if "float" in node.dtype) >= STAGED_COST
 
     def staging_room(self, demand: Demand, layout: Layout, places: Places) -> int:
-        return 8 * 1024
+        return 16 * 1024
 
     def thread_counts(self, demand: Demand, axis: Axis) -> Sequence[int]:
         return [1, min(self.lanes, 1 << (axis.extent - 1).bit_length())]
@@ -55,7 +62,7 @@ class CpuResidentCosts(ResidentCosts):
         def vectors(work: Work) -> float:
             if work.is_spread:
                 return layout.in_block(work.axes) / self.lanes
-            return layout.in_thread(work.axes) * (not work.is_invariant or not layout.rolled.isdisjoint(work.axes))
+            return layout.in_thread(work.axes) * (not work.is_known or not layout.rolled.isdisjoint(work.axes))
 
         issued = sum(cost * vectors(work) for work, cost in demand.operations.items())
         nbytes, waits = 0.0, STATEMENT_CYCLES * sum(times for _, times in demand.statements)
@@ -76,7 +83,9 @@ class CpuResidentCosts(ResidentCosts):
         for reduction in demand.reductions:
             if not reduction.over.isdisjoint(layout.threaded):
                 issued += reduction.times * layout.in_thread(reduction.kept) * 2 * layout.threads.bit_length()
-        waits += sum(times * CHAINED_CYCLES * layout.in_thread(layout.rolled & axes) for axes, times in demand.chains)
+        for work, terms in demand.chains:
+            chains = vectors(work) if work.is_spread else layout.in_thread(layout.rolled & work.axes)
+            waits += terms * chains * CHAINED_CYCLES
         block = max(issued / OPERATIONS_A_CYCLE, waits) + nbytes / BYTES_A_CYCLE
         # Blocks take unequally long, and so the last ones leave cores idle.
         turns = ceil_div(layout.blocks, self.target.processors) + 0.2

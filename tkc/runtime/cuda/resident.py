@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..graph.nodes import Axis, Node
+from ..graph.arithmetic import compute
+from ..graph.build import load_node
+from ..graph.nodes import ZERO, Axis, Buffer, LoadInfo, Node
 from ..graph.rewrite import transform, with_detail
 from ..loops.instructions import WARP
 from ..passes.resident.costs import Demand, Reduction, ResidentCosts, Touch, Work, run_bytes
 from ..passes.resident.layout import Cut, Layout, Place, Places
 from ..passes.resident.usage import Usage
+from ..schedule.launches import TiledNest
 from ..schedule.schedule import ceil_div
 from .shared_memory import SHARED_BYTES
 from .vector_access import with_vector_accesses
@@ -31,13 +34,14 @@ OPERATIONS_A_CYCLE = 64  # of a multiprocessor, in a tuned launch
 
 class CudaResidentCosts(ResidentCosts):
     has_threads, lanes = True, 0
+    packs_operands = False
     most_copies = 32
     scratch_room = 24 * 1024
 
     def launch_cycles(self, work: float, nbytes: float) -> float:
         return LAUNCH_CYCLES + (work / OPERATIONS_A_CYCLE + nbytes / BYTES_A_CYCLE) / self.target.processors
 
-    def is_worth_staging(self, value: Node, frame: Sequence[Axis]) -> bool:
+    def is_worth_staging(self, value: Node, frame: Sequence[Axis], layout: Layout | None) -> bool:
         return True
 
     def staging_room(self, demand: Demand, layout: Layout, places: Places) -> int:
@@ -61,7 +65,7 @@ class CudaResidentCosts(ResidentCosts):
         def in_thread(work: Work) -> float:
             if work.is_spread:
                 return layout.in_block(work.axes) / layout.threads
-            return layout.in_thread(work.axes) * (not work.is_invariant or not layout.rolled.isdisjoint(work.axes))
+            return layout.in_thread(work.axes) * (not work.is_known or not layout.rolled.isdisjoint(work.axes))
 
         issued = sum(cost * in_thread(work) for work, cost in demand.operations.items())
         staged = sum(layout.bytes_of(one) / one.buffer.shape[0] for one in usage.arrays.values() if one.buffer.shared)
@@ -101,6 +105,9 @@ class CudaResidentCosts(ResidentCosts):
         return (
             transform(with_vector_accesses(effects), plain) if self.target.switches.allows("vector_access") else effects
         )
+
+    def gated(self, nest: TiledNest, flag: Buffer | None) -> TiledNest:
+        return nest._replace(gate=compute("ne", load_node(LoadInfo(flag), ZERO), 0)) if flag else nest
 
     def unrolled_steps(self, instructions: float) -> int:
         return 4 if instructions <= 150 else 2 if instructions <= 400 else 1

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...graph.arithmetic import compute
-from ...graph.build import binder, load_node
+from ...graph.build import binder, load_node, store_node
 from ...graph.nodes import (
     TRUE,
     ZERO,
@@ -19,6 +19,7 @@ from ...graph.nodes import (
     BinderInfo,
     Buffer,
     LoadInfo,
+    Nest,
     Node,
     constant,
     graph_nodes,
@@ -148,6 +149,12 @@ def copy_of(source: Buffer, target: Buffer, axes: Sequence[Axis] | None = None) 
     at = [axis if axis.extent > 1 else ZERO for axis in axes]
     effects = (stored(target, at, loaded(source, at, part), part) for part in range(width_of(source)))
     return Statement(tuple(axis for axis in axes if axis.extent > 1), tuple(effects))
+
+
+def copying_nest(source: Buffer, target: Buffer) -> Nest:
+    """For a launch of its own."""
+    index = Axis("k", source.last + 1)
+    return Nest(target.name, (index,), (store_node(target, index, load_node(LoadInfo(source), index)),))
 
 
 def operation_of(node: Node) -> tuple[str, Sequence[Node]]:

@@ -134,11 +134,11 @@ class Converter:
 
 def usual_value(length: Node) -> float:
     """Its mean over a few steps of the loops around it. A loop that seldom runs still counts a little."""
-    points = (
-        {axis: constant(int(axis.typical * (number + 0.5) / SAMPLED_STEPS)) for axis in length.free}
-        for number in range(SAMPLED_STEPS)
-    )
-    values = [substituted([length], point)[0] for point in points]
+    counters = [node for node in graph_nodes([length]) if node.op in ("axis", "counter")]
+    spans = {one: one.typical if isinstance(one, Axis) else one.high + 1 - one.low for one in counters}
+    shares = ((number + 0.5) / SAMPLED_STEPS for number in range(SAMPLED_STEPS))
+    points = ({one: constant(one.low + int(span * share)) for one, span in spans.items()} for share in shares)
+    values = [transform([length], given=point)[0] for point in points]
     return max(sum(max(value.low + value.high, 0) for value in values) / (2 * SAMPLED_STEPS), 0.02)
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ...graph.affine import Strides, affine
 from ...graph.nodes import Axis, Buffer, Node, graph_nodes, is_access, volume
+from ...schedule.launches import TiledNest
 from ...schedule.nest_stats import operation_cost
 from ...schedule.schedule import ceil_div
 from ...schedule.target import Target
@@ -28,7 +29,7 @@ class Work(NamedTuple):
 
     axes: frozenset[Axis]  # of the frame
     is_spread: bool
-    is_invariant: bool  # so it is done once, unless a loop over the block's points needs it again
+    is_known: bool  # from before the steps or from another statement, unless it lies in a loop over the block's points
 
 
 class Touch(NamedTuple):
@@ -51,7 +52,7 @@ class Demand:
         self.operations: dict[Work, float] = defaultdict(float)
         self.touches: list[Touch] = []
         self.reductions: list[Reduction] = []
-        self.chains: list[tuple[frozenset[Axis], float]] = []  # of each reducer's terms, beside the axes of the frame
+        self.chains: list[tuple[Work, float]] = []  # the terms that each reducer adds one after another
         self.statements = list(with_repeats(body))
         self.size = 0.0  # of the code for one point
         frame, seen, changing = frozenset(usage.frame), set[tuple[Node, float]](), set[Node]()
@@ -60,18 +61,21 @@ class Demand:
                 is_state = is_access(node) and node.buffer in usage.arrays
                 if is_state or (isinstance(node, Axis) and node.kind == "scan") or not changing.isdisjoint(node.args):
                     changing.add(node)
-                if (node, repeats) in seen or node.op == "element":
+                is_repeated = (node, repeats) in seen
+                if node.op == "element" or (is_repeated and (node.is_binder or statement.is_spread)):
                     continue
                 seen.add((node, repeats))
                 axes = node.free.union(node.axes, statement.axes if node.dtype == "void" else ())
                 inner = [axis for axis in points_of(axes) if axis not in frame]
-                is_invariant = node not in changing and all(axis.kind == "unrolled" for axis in inner)
-                work, times = Work(axes & frame, statement.is_spread, is_invariant), repeats * volume(inner)
+                is_known = is_repeated or (node not in changing and all(axis.kind == "unrolled" for axis in inner))
+                work, times = Work(axes & frame, statement.is_spread, is_known), repeats * volume(inner)
                 cost = operation_cost(node, prices) if node.dtype != "void" else 0
                 self.operations[work] += cost * times
-                self.size += min(cost, 8) * volume(axis for axis in inner if axis.kind == "unrolled")
+                self.size += (
+                    (not is_repeated) * min(cost, 8) * volume(axis for axis in inner if axis.kind == "unrolled")
+                )
                 if node.is_reducer:
-                    self.chains.append((work.axes, repeats * volume(a for a in inner if a.kind != "unrolled")))
+                    self.chains.append((work, repeats * volume(a for a in inner if a.kind != "unrolled")))
                 if is_access(node):
                     self.touches.append(Touch(work, node, affine(dense_offset(node)).rough_strides, times))
                 elif node.is_reducer and (over := frame.intersection(node.axes)) and not statement.is_spread:
@@ -108,6 +112,7 @@ class ResidentCosts(ABC):
     lanes: int
     most_copies: int  # of a step's code
     scratch_room: int  # bytes for a block's state
+    packs_operands: bool  # a block copies what it reads in every step, in the order of its lanes
     most_staged_steps = 32
 
     def __init__(self, target: Target) -> None:
@@ -118,7 +123,8 @@ class ResidentCosts(ABC):
         """Of one nest of a step, as a launch of its own."""
 
     @abstractmethod
-    def is_worth_staging(self, value: Node, frame: Sequence[Axis]) -> bool: ...
+    def is_worth_staging(self, value: Node, frame: Sequence[Axis], layout: Layout | None) -> bool:
+        """Without a layout: whether it may be."""
 
     @abstractmethod
     def staging_room(self, demand: Demand, layout: Layout, places: Places) -> int:
@@ -138,6 +144,10 @@ class ResidentCosts(ABC):
     @abstractmethod
     def finished(self, effects: Sequence[Node], step: Axis | None) -> Sequence[Node]:
         """Runs the device's passes over the tiled effects of one phase, in the loop that counts by `step`."""
+
+    def gated(self, nest: TiledNest, flag: Buffer | None) -> TiledNest:
+        """The nest of a launch that runs only if the flag is set."""
+        return nest
 
     def unrolled_steps(self, instructions: float) -> int:
         """How many steps of an innermost loop to interleave, if each has so many instructions."""

@@ -18,7 +18,7 @@ from ...graph.build import binder, load_node, reducer
 from ...graph.nodes import TRUE, ZERO, Axis, BinderInfo, Buffer, LoadInfo, Nest, Node, graph_nodes, is_known, volume
 from ...graph.rewrite import substituted, transform, with_fields
 from .body import Item, Loop, Statement, dense_offset, element, new_array, read_in, statements_in, written_in
-from .sums import is_added
+from .sums import addends, is_added
 
 
 class Deferred(NamedTuple):
@@ -100,8 +100,13 @@ def deferred(step: Axis, axes: Sequence[Axis], effect: Node, longest: int, resul
     """The effects that stay in the loop."""
     sums, subscripts = long_sums([effect.value], longest), effect.offset.args
     rest = graph_nodes([effect.value, effect.mask, *subscripts], lambda node: node not in sums)
+    summed = [axis for total in sums for axis in total.axes]
     if not sums or any(node.op == "element" for node in rest):
         return [effect]
+    if is_added(effect) and all(
+        one.total or not long_sums([one.value], longest) for one in addends(effect.value, summed)
+    ):
+        return [effect]  # each block can add its own terms as it is
     moves = any(one.free == {step} and affine(one).strides[step] for one in subscripts)
     if not moves and (not is_added(effect) or step in effect.offset.free):
         return [effect]

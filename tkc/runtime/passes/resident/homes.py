@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from ...graph.affine import affine
 from ...graph.arithmetic import compute, conjoin
-from ...graph.build import load_node, rebind, reducer, store_node, update_node
+from ...graph.build import load_node, rebind, reducer, update_node
 from ...graph.nodes import (
     SMALL_EXTENT,
     TRUE,
@@ -31,7 +31,7 @@ from ...graph.nodes import (
 from ...graph.rewrite import transform, with_detail, with_fields, with_mask
 from ...graph.terms import sum_of
 from ...graph.wide_sums import narrowed
-from .body import Item, Statement, array_like, copy_of, dense_offset, renamed, width_of
+from .body import Item, Statement, array_like, copy_of, copying_nest, dense_offset, renamed, width_of
 from .frame import with_axes_renamed, with_short_axes_unrolled
 from .layout import Layout, Place, copied_along
 from .usage import Array, Usage
@@ -57,10 +57,7 @@ def with_state_moved_in(
         array = usage.arrays[buffer]
         entering = copy(buffer, own, array)
         if layout.repeated_along(array):
-            initial, index = array_like(buffer, "initial"), Axis("k", buffer.last + 1)
-            before.append(
-                Nest(initial.name, (index,), (store_node(initial, index, load_node(LoadInfo(buffer), index)),))
-            )
+            before.append(copying_nest(buffer, initial := array_like(buffer, "initial")))
             offsets = {load: compute("add", dense_offset(load), load.offset.detail) for load in entering.loads}
             entering = entering.rewritten(
                 given={load: load_node(LoadInfo(initial), at) for load, at in offsets.items()}

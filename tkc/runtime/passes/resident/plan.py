@@ -9,62 +9,100 @@ across blocks: each adds to a copy, and the copies are added up in order. `usage
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from ...graph.nodes import Axis, Buffer, Node, graph_nodes, is_access, volume
-from ...schedule.launches import Launch, TiledNest
-from ...schedule.steps import StepList
+from ...graph.nodes import Axis, Buffer, graph_nodes, is_access, is_long_reducer, volume
+from ...schedule.steps import StepList, TracedNest
 from ...trace.loops import Traced, TracedLoop, nests_in
-from .body import Item, NotResident, loops_in, map_statements
+from .body import Item, NotResident, loops_in, statements_in
 from .convert import Converter, with_updates_as_stores, without_own_reads
-from .costs import Choice, Demand, ResidentCosts
-from .deferred import with_long_sums_deferred, with_long_sums_inlined
-from .frame import framed, points_of
-from .homes import Block, Home, merge_of, with_state_moved_in
-from .layout import Place
-from .phases import Assembler, Threads, in_phases, place_barriers
-from .staging import Staged, stageable, with_values_staged
-from .sums import with_additions_as_updates, with_sums_in_parts
+from .costs import Choice, ResidentCosts
+from .deferred import Deferred, with_long_sums_deferred, with_long_sums_inlined
+from .frame import framed
+from .launch import add_launches
+from .speculation import Trial, spoiled_arrays, with_plain_products
+from .staging import stageable, staged_within, with_operands_packed, with_values_staged
+from .sums import with_additions_as_updates, with_short_runs_narrow, with_sums_in_parts
 from .usage import Usage
 
 MOST_NESTS = 64
 USUAL_STAGED_STEPS = 16  # for which a layout is chosen
+SPECULATION_GAIN = 0.85  # the share of the careful loop's time that the plain one must get below
 
 
-def resident_plan(steps: StepList, traced: Traced, costs: ResidentCosts) -> Callable[[], None] | None:
-    """None if the loop or the scan cannot be resident, or if a launch for each step is faster."""
+class Planned(NamedTuple):
+    cycles: float
+    add_steps: Callable[[], None]
+
+
+def resident_plan(steps: StepList, traced: Traced, costs: ResidentCosts, zeroed: Collection[Buffer]) -> Planned | None:
+    """None if the loop or the scan cannot be resident, or if a launch for each step is faster.
+
+    The arrays `zeroed` hold zeros before it.
+    """
     nests = [one.nest for one in nests_in([traced])]
     if not 0 < len(nests) <= MOST_NESTS:
         return None
-    swaps = [pair for loop in traced_loops_in(traced) for pair in loop.carries if pair[0] is not pair[1]]
-    written = {effect.buffer for nest in nests for effect in nest.effects}.union(*swaps)
+    carries = [pair for loop in traced_loops_in(traced) for pair in loop.carries]
+    written = {effect.buffer for nest in nests for effect in nest.effects}
+    written.update(*(pair for pair in carries if pair[0] is not pair[1]))
     live = {entry for entry, _ in traced.carries} if isinstance(traced, TracedLoop) else written
-    carried = live.union(*(pair for loop in traced_loops_in(traced) for pair in loop.carries))
-    longest = steps.tuning.longest_resident_sum
+    longest, name = steps.tuning.longest_resident_sum, f"{nests[-1].name}_resident"
     try:
         body = Converter(written, costs.has_threads).items([traced], {}, ())
         rival = stepwise_cycles(steps, traced, body, costs)
-        body = with_additions_as_updates(with_long_sums_inlined(body, carried, longest))
+        body = with_additions_as_updates(with_long_sums_inlined(body, live.union(*carries), longest))
         deferred = with_long_sums_deferred(body, longest)
-        live, (frame, body) = live.union(deferred.totals), framed(deferred.body)
-        body = without_own_reads(with_updates_as_stores(with_sums_in_parts(body, frame)), costs.has_threads)
+        frame, body = framed(deferred.body)
+        body = with_short_runs_narrow(with_sums_in_parts(body, frame))
+        body = without_own_reads(with_updates_as_stores(body), costs.has_threads)
     except NotResident:
         return None
-    staged = stageable(body, frame, lambda value: costs.is_worth_staging(value, frame))
+    plan = partial(laid_out, steps, costs, frame, live.union(deferred.totals), deferred)
+    if not (careful := plan(name, body)):
+        return None
+    best = careful
+    if steps.allows("speculate_mulz") and not deferred.nests and (spoiled := spoiled_arrays(body)):
+        changed = [
+            one for one in dict.fromkeys(e.buffer for s in statements_in(body) for e in s.effects) if one in live
+        ]
+        trial = Trial([buffer for buffer in changed if buffer in spoiled], changed, zeroed)
+        if plain := plan(name, with_plain_products(body)):
+            cycles = (
+                plain.cycles + costs.launch_cycles(0, trial.moved_bytes) + 2 * len(changed) * costs.launch_cycles(0, 0)
+            )
+            if steps.decide("speculate_mulz", nests[0], cycles < SPECULATION_GAIN * careful.cycles):
+                best = Planned(cycles, partial(trial.plan, steps, name, plain.add_steps, careful.add_steps))
+    return best if steps.decide("resident_loops", nests[0], best.cycles < rival) else None
+
+
+def laid_out(
+    steps: StepList,
+    costs: ResidentCosts,
+    frame: Sequence[Axis],
+    live: Collection[Buffer],
+    deferred: Deferred,
+    name: str,
+    body: Sequence[Item],
+) -> Planned | None:
+    body = with_operands_packed(body, frame) if costs.packs_operands else body
+    staged = stageable(body, frame, lambda value: costs.is_worth_staging(value, frame, None))
     usual = with_values_staged(body, frame, staged, USUAL_STAGED_STEPS)
     demand, choice = costs.choose(usual, Usage(usual, frame, live))
-    if not choice or not steps.decide("resident_loops", nests[0], choice.cycles < rival):
-        return None
-    body = with_values_staged(body, frame, *staged_within(staged, demand, choice, costs))
 
-    def add_steps() -> None:
+    def add_steps(choice: Choice) -> None:
+        room = costs.staging_room(demand, choice.layout, choice.places)
+        wanted = stageable(body, frame, lambda value: costs.is_worth_staging(value, frame, choice.layout))
+        final = with_values_staged(body, frame, *staged_within(wanted, choice.layout, room, costs.most_staged_steps))
         for total in deferred.totals:
             steps.fill(total.name, [total], 0)
-        add_launches(steps, f"{nests[-1].name}_resident", body, Usage(body, frame, live), choice, costs)
+        add_launches(steps, name, final, Usage(final, frame, live), choice, costs)
         for nest in deferred.nests:
             steps.add(nest)
 
-    return add_steps
+    return choice and Planned(choice.cycles, partial(add_steps, choice))
 
 
 def traced_loops_in(traced: Traced) -> Iterator[TracedLoop]:
@@ -74,11 +112,19 @@ def traced_loops_in(traced: Traced) -> Iterator[TracedLoop]:
 
 def stepwise_cycles(steps: StepList, traced: Traced, body: Sequence[Item], costs: ResidentCosts) -> float:
     """With a launch for each nest of each step. The loops of `body` are those of `traced`, and one for each scan."""
+    # An outer loop's own products may be better off as tuned launches, between inner loops that are resident.
+    direct = traced.body if isinstance(traced, TracedLoop) else ()
+    effects = (effect for item in direct if isinstance(item, TracedNest) for effect in item.nest.effects)
+    has_products = any(map(is_long_reducer, graph_nodes(effects)))
     lengths = (loop.usual_length for loop in loops_in(body))
 
     def cycles(item: Traced) -> float:
         if isinstance(item, TracedLoop):
-            return next(lengths) * sum(map(cycles, item.body))
+            stepwise = next(lengths) * sum(map(cycles, item.body))
+            inner = (
+                resident_plan(steps, item, costs, ()) if has_products and any(item is one for one in direct) else None
+            )
+            return min(inner.cycles, stepwise) if inner else stepwise
         nest = item.nest
         if scanned := [axis for axis in nest.effects[0].axes if axis.kind == "scan"]:
             next(lengths)
@@ -88,62 +134,3 @@ def stepwise_cycles(steps: StepList, traced: Traced, body: Sequence[Item], costs
         return length * costs.launch_cycles(steps.stats(nest).work / length, nbytes / length)
 
     return cycles(traced)
-
-
-def staged_within(staged: Staged, demand: Demand, choice: Choice, costs: ResidentCosts) -> tuple[Staged, int]:
-    """The values that there is room for, and for how many steps. The largest give way first."""
-
-    def size(value: Node) -> int:
-        elements = choice.layout.in_block(points_of(value.free))
-        return (elements + elements // 8 + 2) * Buffer("", value.dtype, 0, 0).itemsize  # with gaps between its rows
-
-    room = costs.staging_room(demand, choice.layout, choice.places)
-    values = sorted(((step, value) for step in staged for value in staged[step]), key=lambda pair: size(pair[1]))
-    while values and 2 * sum(size(value) for _, value in values) > room:
-        values.pop()
-    kept: dict[Axis, list[Node]] = {}
-    for step, value in values:
-        kept.setdefault(step, []).append(value)
-    most = min(room // max(sum(size(value) for _, value in values), 1), costs.most_staged_steps)
-    return kept, 1 << max(most, 1).bit_length() - 1
-
-
-def add_launches(
-    steps: StepList, name: str, body: Sequence[Item], usage: Usage, choice: Choice, costs: ResidentCosts
-) -> None:
-    steps.record("resident_loops", name)
-    layout, frame = choice.layout, usage.frame
-    places = {buffer: choice.places.of.get(buffer, Place.SCRATCH) for buffer in usage.arrays}
-    body, places, before = with_state_moved_in(body, usage, layout, places)
-    arrays = Usage(body, frame, usage.live).arrays
-    homes = {buffer: Home(array, places[buffer], layout, costs.has_threads) for buffer, array in arrays.items()}
-    block = Block(layout, homes, frame)
-    shared, unordered = set[Buffer](), set[Buffer]()
-    for buffer, array in arrays.items():
-        is_private = not costs.has_threads or places[buffer] is Place.REGISTERS or layout.is_private(array)
-        if buffer in usage.sums and (is_private or array.is_scattered):
-            unordered.add(homes[buffer].buffer)
-        elif not is_private:
-            shared.add(homes[buffer].buffer)
-    phases = in_phases(map_statements(body, block.statement), unordered)
-    place_barriers(phases, shared, (set(), set()))
-    crossed = {axis for array in arrays.values() for axis in array.crossed}
-    threads = Threads(layout, block.local, crossed, costs.lanes)
-    assembler = Assembler(threads, costs, [home.buffer for home in homes.values()])
-    nodes, grid = assembler.nodes(phases), tuple(block.grid.values())
-    nest = TiledNest(
-        name, steps.target.name, grid, tuple(threads.axes.values()), threads.count, nodes, assembler.unroll
-    )
-    steps.verify(nest, "resident_loops")
-
-    copied = [buffer for buffer, place in places.items() if place is Place.COPIES]
-    for one in before:
-        steps.add(one)
-    for buffer in copied:
-        steps.fill(f"{buffer.name}_copies", [homes[buffer].buffer], 0)
-    is_parallel = layout.blocks > 1 and choice.cycles > steps.tuning.cycles_to_go_parallel
-    note = f"{layout.describe()}; {layout.blocks} block{'s' * (layout.blocks > 1)} (all steps in one launch)"
-    steps.steps.append(Launch(nest, layout.blocks, is_parallel, note, None))
-    for buffer in copied:
-        steps.add(merge_of(arrays[buffer], homes[buffer], layout))
-    steps.computed.clear()

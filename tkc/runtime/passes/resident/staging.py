@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 
 from ...graph.arithmetic import compute
-from ...graph.nodes import Axis, Node, constant, graph_nodes
+from ...graph.nodes import Axis, Buffer, Node, graph_nodes
 from ...graph.rewrite import substituted
-from ...schedule.schedule import ceil_div
-from ...schedule.tiling import ceil_div_node
-from .body import Item, Loop, Statement, loaded, loops_in, new_array, stored, written_in
+from .body import Item, Loop, Statement, loaded, loops_in, map_statements, new_array, statements_in, stored, written_in
 from .frame import points_of
+from .layout import Layout
+from .parts import Parts
 
 Staged = Mapping[Axis, Sequence[Node]]  # by the step of their loop
 
@@ -29,6 +29,11 @@ def stageable(body: Sequence[Item], frame: Sequence[Axis], pays: Callable[[Node]
     return {step: values for step, values in found.items() if values}
 
 
+def may_be_stored(node: Node) -> bool:
+    is_number = node.op == "load" or ("float" in node.dtype and node.op != "mul")
+    return is_number and not any(part.is_binder for part in graph_nodes([node]))
+
+
 def values_of(loop: Loop, frame: Sequence[Axis]) -> Iterator[Node]:
     """The largest values that have no more points than one of their reads."""
     written = written_in(loop.body)
@@ -36,13 +41,12 @@ def values_of(loop: Loop, frame: Sequence[Axis]) -> Iterator[Node]:
 
     @cache
     def is_value(node: Node) -> bool:
-        if node.dtype == "void" or node.op == "mul" or ("float" not in node.dtype and node.op != "load"):
+        if not may_be_stored(node):
             return False
-        parts = list(graph_nodes([node]))
-        loads = [part for part in parts if part.op == "load"]
+        loads = [part for part in graph_nodes([node]) if part.op == "load"]
         moving = [load for load in loads if loop.step in load.offset.free]
         stays = any(load.buffer in written or (load.offset.op == "element" and load not in moving) for load in loads)
-        if stays or any(part.is_binder for part in parts) or not all(axis.exact for axis in node.free):
+        if stays or not all(axis.exact for axis in node.free):
             return False
         points = set(points_of(node.free))
         is_shared = not points.issuperset(frame)
@@ -63,10 +67,8 @@ def with_values_staged(body: Sequence[Item], frame: Sequence[Axis], staged: Stag
 
 
 def in_parts(loop: Loop, frame: Sequence[Axis], values: Sequence[Node], length: int) -> Loop:
-    part = Axis(f"{loop.step.name} part", ceil_div(loop.step.extent, length), "scan")
-    step, row = Axis(loop.step.name, length, "scan"), Axis(loop.step.name, length)
-    part.typical, start = ceil_div(loop.step.typical, length), compute("mul", part, length)
-    ahead = compute("min", compute("add", start, row), compute("sub", loop.length, 1))
+    parts, row = Parts(loop, length), Axis(loop.step.name, length)
+    ahead = compute("min", compute("add", parts.start, row), compute("sub", loop.length, 1))
     fills: dict[tuple[Axis, ...], list[Node]] = {}
     own: dict[Axis, Axis] = {}
     reads: dict[Node, Node] = {}
@@ -77,19 +79,45 @@ def in_parts(loop: Loop, frame: Sequence[Axis], values: Sequence[Node], length: 
         array.shared = True
         (filled,) = substituted([value], {**own, loop.step: ahead})
         fills.setdefault(axes, []).append(stored(array, axes, filled))
-        reads[value] = loaded(array, [step, *points])
-    position = {loop.step: compute("add", start, step)}
-    direct = [item.rewritten(given=reads) if isinstance(item, Statement) else item for item in loop.body]
-    left = compute("min", compute("sub", loop.length, start), length)
-    steps = Loop(step, left, loop.usual_length / part.typical, at_position(direct, position))
+        reads[value] = loaded(array, [parts.step, *points])
     filling = [Statement(axes, tuple(effects), is_spread=True) for axes, effects in fills.items()]
-    return Loop(part, ceil_div_node(loop.length, constant(length)), part.typical, [*filling, steps])
+    return parts.around(
+        filling, [one.rewritten(given=reads) if isinstance(one, Statement) else one for one in loop.body]
+    )
 
 
-def at_position(items: Sequence[Item], position: Mapping[Axis, Node]) -> list[Item]:
-    return [
-        item._replace(length=substituted([item.length], position)[0], body=at_position(item.body, position))
-        if isinstance(item, Loop)
-        else item._replace(effects=substituted(item.effects, position))
-        for item in items
-    ]
+def staged_within(staged: Staged, layout: Layout, room: int, most_steps: int) -> tuple[Staged, int]:
+    """The values that there is room for, and for how many steps. The largest give way first."""
+
+    def size(value: Node) -> int:
+        elements = layout.in_block(points_of(value.free))
+        return (elements + elements // 8 + 2) * Buffer("", value.dtype, 0, 0).itemsize  # with gaps between its rows
+
+    values = sorted(((step, value) for step in staged for value in staged[step]), key=lambda pair: size(pair[1]))
+    while values and 2 * sum(size(value) for _, value in values) > room:
+        values.pop()
+    kept: dict[Axis, list[Node]] = {}
+    for step, value in values:
+        kept.setdefault(step, []).append(value)
+    most = min(room // max(sum(size(value) for _, value in values), 1), most_steps)
+    return kept, 1 << max(most, 1).bit_length() - 1
+
+
+def with_operands_packed(body: Sequence[Item], frame: Sequence[Axis]) -> list[Item]:
+    """What is the same in every step is computed before the first, into an array of the block's own."""
+
+    @cache
+    def is_value(node: Node) -> bool:
+        if not may_be_stored(node) or not node.free or not node.free.issubset(frame):
+            return False
+        loads = [part for part in graph_nodes([node]) if part.op == "load"]
+        return all(load.offset.op != "element" for load in loads) and any(node.free <= load.free for load in loads)
+
+    effects = [effect for statement in statements_in(loops_in(body)) for effect in statement.effects]
+    packing, reads = list[Item](), dict[Node, Node]()
+    for value in filter(is_value, graph_nodes(effects, lambda node: not is_value(node))):
+        axes = points_of(value.free)
+        array = new_array("packed", value.dtype, [axis.extent for axis in axes])
+        packing.append(Statement(tuple(axes), (stored(array, axes, value),)))
+        reads[value] = loaded(array, axes)
+    return [*packing, *map_statements(body, lambda statement: [statement.rewritten(given=reads)])]

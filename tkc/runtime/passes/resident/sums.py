@@ -12,14 +12,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...graph.arithmetic import compute
+from ...graph.affine import highest_value
+from ...graph.arithmetic import compute, convert
 from ...graph.build import binder, rebind, reducer
-from ...graph.nodes import TRUE, Axis, BinderInfo, Buffer, Node, constant, graph_nodes, in_order
+from ...graph.nodes import TRUE, Axis, BinderInfo, Buffer, Node, constant, equals, graph_nodes, in_order
 from ...graph.rewrite import transform, with_fields
 from ...graph.terms import addends_of, sum_of
-from ...graph.wide_sums import narrowed
+from ...graph.wide_sums import LONGEST_PLAIN_SUM, narrowed
 from .body import (
     Item,
+    Loop,
     Statement,
     element,
     loaded,
@@ -30,6 +32,7 @@ from .body import (
     stored,
     width_of,
 )
+from .parts import Parts
 
 
 def has_error_terms(buffer: Buffer) -> bool:
@@ -166,3 +169,39 @@ def with_sums_in_parts(body: Sequence[Item], frame: Sequence[Axis]) -> list[Item
 def without_axes(total: Node, axes: frozenset[Axis]) -> Node:
     kept = [(axis, count) for axis, count in zip(total.axes, total.counts, strict=True) if axis not in axes]
     return rebind(total, [axis for axis, _ in kept], [count for _, count in kept])
+
+
+def in_single_precision(value: Node) -> Node | None:
+    """The value of which a double is only the conversion."""
+    if value.op == "cast":
+        return value.operand if value.operand.dtype == "float32" else None
+    if equals(value, 0):
+        return constant(0, "float32")
+    if value.op not in ("add", "neg", "select"):
+        return None
+    parts = [arg if arg.dtype == "bool" else in_single_precision(arg) for arg in value.args]
+    return compute(value.op, *filter(None, parts)) if all(parts) else None
+
+
+def with_short_runs_narrow(body: Sequence[Item]) -> list[Item]:
+    """A wide sum of singles takes a run of steps at a time, which are few enough to be added up plainly."""
+
+    def narrowed_runs(loop: Loop) -> list[Item]:
+        sums, items, before, after = only_added_to(loop.body), list[Item](), list[Item](), list[Item]()
+        for item in with_short_runs_narrow(loop.body):
+            if isinstance(item, Statement) and item.written <= sums and len(item.effects) == 1:
+                (effect,), axes = item.effects, item.axes
+                stays = effect.offset.args == axes and not effect.axes and not item.summed and not item.collides
+                if stays and effect.detail.combine == "sum" and (term := in_single_precision(effect.value)):
+                    run = new_array(f"{effect.buffer.name}_run", "float32", [axis.extent for axis in axes])
+                    before.append(item._replace(effects=(stored(run, axes, constant(0, "float32")),)))
+                    total = with_fields(effect, value=convert(loaded(run, axes), "float64"), mask=TRUE)
+                    after.append(item._replace(effects=(total,)))
+                    over = effect.detail._replace(target=run)
+                    item = item._replace(effects=(binder("update", over, term, element(axes), effect.mask),))
+            items.append(item)
+        if before and highest_value(loop.length) > LONGEST_PLAIN_SUM["float32"]:
+            return [Parts(loop, LONGEST_PLAIN_SUM["float32"]).around(before, items, after)]
+        return [*before, loop._replace(body=items), *after]
+
+    return [new for item in body for new in (narrowed_runs(item) if isinstance(item, Loop) else [item])]
