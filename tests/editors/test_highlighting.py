@@ -12,7 +12,7 @@ from tests import ROOT
 from tests.project.test_docs import PAGES, blocks
 from tkc.editors.lexer import GRAMMAR, TkLexer
 from tkc.ir.formulas import RESERVED
-from tkc.ir.types import BY_NAME
+from tkc.ir.types import TYPES
 from tkc.syntax import parser
 from tkc.syntax.draft import GUARDS
 from tkc.syntax.operations import CONSTANTS, FUNCTIONS, REDUCERS
@@ -30,9 +30,9 @@ def listed(rule):
 
 
 def test_the_word_lists_are_the_compilers():
-    assert listed("function") >= {*FUNCTIONS, *GUARDS}
-    assert listed("reducer") >= set(REDUCERS)
-    assert listed("type") >= set(BY_NAME)
+    assert listed("function") == {*FUNCTIONS, *GUARDS, "flat", "grad", "size"}  # those three are forms of their own
+    assert listed("reducer") == set(REDUCERS)
+    assert listed("type") == set(TYPES)
     assert listed("reserved") | listed("constant") == {*RESERVED, *CONSTANTS}
 
 
