@@ -13,7 +13,7 @@ from ...graph.build import reducer
 from ...graph.nodes import Axis, Nest, Node, constant
 from ...graph.rewrite import substituted
 from ...schedule.schedule import ceil_div
-from ...schedule.steps import ScratchArray, StepList
+from ...schedule.steps import ScratchArray, StepList, structure_of
 from .live_tiles import between
 
 SHORTEST_CHUNK = 64
@@ -29,8 +29,17 @@ class Sorted(NamedTuple):
 
 
 def counting_sort(steps: StepList, name: str, key: Node, row: Axis, count: int) -> Sorted:
-    """The keys lie in 0:count."""
-    name, last = f"{name}_sort", compute("sub", row.count, 1)
+    """The keys lie in 0:count. A sort that an earlier nest has made is used again."""
+    names = [("sorted", part, count, structure_of(key, [row])) for part in Sorted._fields[1:]]
+    if names[0] not in steps.computed:
+        steps.computed |= zip(names, plan_sort(steps, f"{name}_sort", key, row, count), strict=True)
+    source, key, place = (steps.computed[one].load([row]) for one in names)
+    last = compute("sub", row.count, 1)
+    return Sorted(row, between(source, 0, last), key, between(place, 0, last))
+
+
+def plan_sort(steps: StepList, name: str, key: Node, row: Axis, count: int) -> tuple[ScratchArray, ...]:
+    last = compute("sub", row.count, 1)
     key = between(steps.materialise(name, [key], [row])[key], 0, constant(count - 1))
     length = max(SHORTEST_CHUNK, 1 << (count * row.extent).bit_length() // 3)  # evens out the work of the last two sums
     value, chunk, member = Axis("key", count), Axis("chunk", ceil_div(row.extent, length)), Axis("member", length)
@@ -54,4 +63,4 @@ def counting_sort(steps: StepList, name: str, key: Node, row: Axis, count: int) 
     place = between(compute("add", *substituted([starts], {value: key, chunk: own}), matches(own, key, row)), 0, last)
     sources, keys, places = (ScratchArray(name, like, [row]) for like in (row, key, place))
     steps.add(Nest(name, (row,), (sources.store(row, [place]), keys.store(key, [place]), places.store(place))))
-    return Sorted(row, between(sources.load(), 0, last), keys.load(), between(places.load(), 0, last))
+    return sources, keys, places

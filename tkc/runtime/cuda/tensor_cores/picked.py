@@ -24,7 +24,7 @@ from ...passes.long_scatter import combine_into
 from ...schedule.steps import ScratchArray, StepList
 from .counting_sort import Sorted, counting_sort
 from .operands import Group
-from .products import may_be_regrouped, worthwhile_products
+from .products import NOTHING, may_be_regrouped, worthwhile_products
 
 MOST_STORED = 8  # times the budget of a scratch array: a row may pick several groups, and its result is not rounded
 
@@ -111,12 +111,15 @@ def grouped(steps: StepList, name: str, total: Node, pick: Pick) -> Node | None:
         return None
     if set(worthwhile_products(steps, [trial])[trial].batch) & set(rows):
         return None
-    order, columns = pick.sorted(steps, name), in_order(trial.free.difference(rows))
+    # Sorted by the key alone, it is the same product under any condition, and is stored once.
+    exists = conjoin(compute("ge", pick.key, 0), compute("lt", pick.key, pick.group.count))
+    order, columns = pick._replace(condition=exists).sorted(steps, name), in_order(trial.free.difference(rows))
     result = product(order.key, *pick.in_order([term, within], order.source))
     stored = steps.materialise(f"{name}_grouped", [result], [order.axis, *columns])[result]
     (place,) = substituted([order.place], {order.axis: row_major(rows, rows)})
     outside = conjoin(*(test for test in filters if test.free.isdisjoint(inner)))
     (stored,) = substituted([stored], {order.axis: place})
+    stored = compute("select", pick.condition, stored, NOTHING)
     return reducer("sum", [axis for axis in total.axes if axis not in inner], stored, outside)
 
 
