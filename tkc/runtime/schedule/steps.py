@@ -10,6 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..graph.arithmetic import convert, row_major
@@ -149,6 +150,13 @@ class StepList:
         self.gate = flag
         yield
         self.gate = None
+
+    @contextmanager
+    def with_few_tiles(self) -> Iterator[None]:
+        """For nests whose time to plan and compile counts for more than their speed."""
+        usual, self.tuning = self.tuning, replace(self.tuning, thread_tiles=(1, 4), long_half_tiles=())
+        yield
+        self.tuning = usual
 
     def fill(self, name: str, buffers: Sequence[Buffer], value: float) -> None:
         """Sets every element of the buffers, which must be equally long, to the value."""

@@ -32,7 +32,8 @@ def counting_sort(steps: StepList, name: str, key: Node, row: Axis, count: int) 
     """The keys lie in 0:count. A sort that an earlier nest has made is used again."""
     names = [("sorted", part, count, structure_of(key, [row])) for part in Sorted._fields[1:]]
     if names[0] not in steps.computed:
-        steps.computed |= zip(names, plan_sort(steps, f"{name}_sort", key, row, count), strict=True)
+        with steps.with_few_tiles():
+            steps.computed |= zip(names, plan_sort(steps, f"{name}_sort", key, row, count), strict=True)
     source, key, place = (steps.computed[one].load([row]) for one in names)
     last = compute("sub", row.count, 1)
     return Sorted(row, between(source, 0, last), key, between(place, 0, last))

@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from ...graph.arithmetic import compute
 from ...graph.build import reducer, set_flag_node
@@ -37,7 +36,7 @@ def on_trial(steps: StepList, nest: Nest, values: Mapping[Node, Node], checked: 
     tests = [compute("not", compute("lt", compute("abs", value), infinity)) for value in checked]
     checks = [set_flag_node(flag, test, in_order(test.free.difference(nest.outer))) for test in tests]
     yield fast._replace(effects=(*fast.effects, *checks))
-    with steps.only_if(flag):
+    with steps.only_if(flag), steps.with_few_tiles():
         plan_fallback(steps, nest._replace(name=f"{nest.name}_fallback"))
 
 
@@ -50,7 +49,6 @@ def plan_fallback(steps: StepList, nest: Nest) -> None:
     reducers = [node for node in stats.binders if node.is_reducer]
     terms = sum(volume(node.free.union(node.axes)) for node in reducers)
     steps.may_pack, steps.budget = False, tuning.tensor_panel_bytes
-    steps.tuning = replace(tuning, thread_tiles=(1, 4), long_half_tiles=())  # every first call plans and compiles it
     if stats.work > tuning.most_fallback_work * terms:
         steps.add(nest)
     else:
@@ -59,7 +57,7 @@ def plan_fallback(steps: StepList, nest: Nest) -> None:
         most = tuning.fallback_partials // volume(nest.outer) if is_whole else 1
         schedule.chunks = max(min(schedule.chunks, most), 1)
         plan_scheduled(steps, stats, schedule)
-    steps.may_pack, steps.budget, steps.tuning = *usual, tuning
+    steps.may_pack, steps.budget = usual
 
 
 class Pieces:

@@ -168,6 +168,7 @@ def live_tiles(
     if conditions and columns.tiles > 1 and steps.allows("skip_empty_tiles"):
         steps.record("skip_empty_tiles", name)
         if not all(map(slack_of, conditions)):
-            return tile_list(steps, name, conditions, rows, row_tile, columns, step)
+            with steps.with_few_tiles():
+                return tile_list(steps, name, conditions, rows, row_tile, columns, step)
         return tile_range(conditions, rows, row_tile, columns, step)
     return tile_range([], rows, row_tile, columns, step)._replace(is_partial=TRUE if conditions else FALSE)
