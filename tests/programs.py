@@ -55,6 +55,7 @@ TEMPLATES = {
         " | B & ~B | xor(B, B)"
     ],
 }
+NARROWING = {"real": "f64(f16(X)) | bf16(X) * R | R * i8(64 * X) / 64", "int": "i8(64 * X) % 3 | u8(I) | i32(2 * X) | i16(I)"}
 FROM_COMPLEX = "real(C) | imag(C) | abs2(C) | abs(C + 0.137j) | angle(2 + cis(R))"
 KINDS = {"R": "real", "C": "complex", "I": "int", "B": "bool"}
 
@@ -178,7 +179,7 @@ class Writer(Chooser):
     rng: random.Random
     sizes: list
     numbers: itertools.count
-    has_loop = False
+    has_loop = is_narrow = False
     uses_complex: bool
     parameters: list = field(default_factory=list)
     arrays: list = field(default_factory=list)
@@ -296,6 +297,8 @@ class Writer(Chooser):
             return self.leaf(kind, scope)
         if self.chance(0.1 if kind == "bool" else 0.22):
             return self.reducer(kind, scope, depth)
+        if self.is_narrow and kind in NARROWING and self.chance(0.1):
+            return self.fill(self.pick(NARROWING[kind]), scope, depth - 1)
         from_complex = kind == "real" and self.uses_complex and self.chance(0.2)
         return self.fill(self.pick(FROM_COMPLEX if from_complex else self.pick(TEMPLATES[kind])), scope, depth - 1)
 
@@ -565,18 +568,20 @@ class Writer(Chooser):
         return "\n    ".join([header, *self.lines]) + "\n"
 
 
-def random_program(seed, has_loop=False):
+def random_program(seed, has_loop=False, is_narrow=False):
+    """One that `is_narrow` converts to narrow types, and has small sizes, which leave room for a batch."""
     rng = random.Random(seed)
     values = [
         rng.choice([3, 5, 8, 17, 19, 33, 67, 131]),
         rng.choice([2, 3, 5, 7, 16, 21, 37]),
         rng.choice([1, 2, 3, 4]),
     ]
+    values = [value % 14 for value in values] if is_narrow else values
     if rng.random() < 0.15:
         values[rng.randrange(3)] = rng.choice([0, 1])
     sizes = [Extent(name, value) for name, value in zip("NMK", values, strict=True)]
     writer = Writer(rng, sizes + [Extent("3", 3)] * (rng.random() < 0.2), itertools.count(), rng.random() < 0.2)
-    writer.has_loop = has_loop
+    writer.has_loop, writer.is_narrow = has_loop, is_narrow
     results = writer.body(rng.choice([0, 0, 1] if has_loop else [1, 1, 2, 2, 3]))
     spec = "\n".join([PREAMBLE, *writer.callees, writer.source("main", results)])
     given = {formal.text: formal.value for formal in writer.formals() if isinstance(formal, Extent)}

@@ -1,7 +1,7 @@
 """Random programs against the interpreter, with the IR verified after each pass.
 
 A long run: `TKC_PROGRAMS=2000 TKC_FIRST_SEED=0 pytest -n auto tests/language/test_random_programs.py`. It has a test
-for each seed on each device (`-k cpu` or `-k cuda` picks one). `-k layers`, `language` or `loops` picks a family.
+for each seed on each device (`-k cpu` or `-k cuda` picks one). `-k layers`, `language`, `loops` or `batches` picks a family.
 """
 
 import os
@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings, strategies
 
+from tests.batched_programs import random_batched_program
 from tests.devices import Device, fresh_module
 from tests.layers import random_layers
 from tests.programs import laid_out, random_program
@@ -21,7 +22,14 @@ from tkc.pipeline import adjoint
 from tkc.syntax import read_spec
 
 FAMILIES = {"language": random_program, "layers": random_layers, "loops": partial(random_program, has_loop=True)}
+FAMILIES["batches"] = random_batched_program
 FIRST_SEED, COUNT = (int(os.environ.get(name, 0)) for name in ("TKC_FIRST_SEED", "TKC_PROGRAMS"))
+
+
+def summed_like(gradient, argument):
+    """The adjoint gives the gradient of a broadcast argument for the whole batch."""
+    gradient = gradient.sum(tuple(range(gradient.ndim - np.ndim(argument))))
+    return gradient.sum(tuple(axis for axis, extent in enumerate(np.shape(argument)) if extent == 1), keepdims=True)
 
 
 class Oracle:
@@ -57,7 +65,7 @@ class Oracle:
         names = [one.array.name for one in self.adjoint.parameters if one.array.name not in arguments]
         gradients = run_kernel(self.adjoint, arguments | dict(zip(names, seeds, strict=True)))
         order = [one.array.name for one in self.kernel.parameters if one.array.type.is_float]
-        return named | {f"d{name}": gradient for name, gradient in zip(order, gradients, strict=True)}
+        return named | {f"d{name}": summed_like(one, arguments[name]) for name, one in zip(order, gradients, strict=True)}
 
     def sensitivity(self, step):
         """How far each output moves when the inputs are off by about `step`: no code can be more exact."""
@@ -105,6 +113,22 @@ def handed_over(cotangent, like, rng):
     return laid_out(cotangent.astype(like.dtype), layout)
 
 
+def check_in_place(oracle, device, kernel, inputs, results):
+    """Each result goes over an argument of its shape and dtype, if there is one."""
+    inputs, targets, taken = list(inputs), [np.empty_like(result) for result in results], {}
+    for place, result in enumerate(results):
+        for at, given in enumerate(inputs):
+            if np.ndim(given) and (given.shape, given.dtype) == (result.shape, result.dtype) and at not in taken.values():
+                inputs[at], taken[place] = given.copy(), at
+                break
+    if taken:
+        inputs, targets = device.put(inputs), device.put(targets)
+        targets = [inputs[taken[place]] if place in taken else target for place, target in enumerate(targets)]
+        kernel(*inputs, out=tuple(targets))
+        names = (array.name for array in oracle.kernel.results)
+        oracle.compare(dict(zip(names, device.get(targets), strict=True)), "float32")
+
+
 def check_compiled(oracle, device, precision):
     program, rng = oracle.program, np.random.default_rng(oracle.program.seed)
     kernel = device.prepare(fresh_module(program.spec, target=device.name), verify=True).main
@@ -113,6 +137,8 @@ def check_compiled(oracle, device, precision):
     inputs, names = [arguments[name] for name in order], [array.name for array in oracle.kernel.results]
     results = device.call(kernel, *inputs, device=device.name)
     oracle.compare(dict(zip(names, results, strict=True)), precision)
+    if precision == "float32":
+        check_in_place(oracle, device, kernel, inputs, results)
     if not oracle.wrt:
         return
     wrt = [name for name in oracle.wrt if rng.random() < 0.8] or oracle.wrt
@@ -128,7 +154,8 @@ def check_compiled(oracle, device, precision):
     pairs = [(seed, np.where(seed == 0, 0, tangent)) for seed, tangent in pairs if seed is not None]
     forward, size = differences.pairing(*zip(*pairs, strict=True))
     backward, other_size = differences.pairing(gradients.values(), [directions[name] for name in wrt])
-    assert abs(forward - backward) <= 1e-8 * (1 + size + other_size), f"jvp gives {forward}, and vjp {backward}"
+    tolerance = max(differences.tolerance(oracle.kernel, precision) / 10, 1e-8)  # some tangents are single
+    assert abs(forward - backward) <= tolerance * (1 + size + other_size), f"jvp gives {forward}, and vjp {backward}"
 
 
 def check_program(seed, device_name, family="language"):
@@ -160,7 +187,7 @@ if COUNT:
 else:
 
     @pytest.mark.parametrize(
-        ("family", "batch"), [*(("language", batch) for batch in range(4)), ("layers", 0), ("loops", 0)]
+        ("family", "batch"), [*(("language", batch) for batch in range(4)), ("layers", 0), ("loops", 0), ("batches", 0)]
     )
     @settings(
         max_examples=8,
