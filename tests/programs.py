@@ -55,7 +55,10 @@ TEMPLATES = {
         " | B & ~B | xor(B, B)"
     ],
 }
-NARROWING = {"real": "f64(f16(X)) | bf16(X) * R | R * i8(64 * X) / 64", "int": "i8(64 * X) % 3 | u8(I) | i32(2 * X) | i16(I)"}
+NARROWING = {
+    "real": "f64(f16(X)) | bf16(X) * R | R * i8(64 * X) / 64",
+    "int": "i8(64 * X) % 3 | u8(I) | i32(2 * X) | i16(I)",
+}
 FROM_COMPLEX = "real(C) | imag(C) | abs2(C) | abs(C + 0.137j) | angle(2 + cis(R))"
 KINDS = {"R": "real", "C": "complex", "I": "int", "B": "bool"}
 

@@ -65,7 +65,9 @@ class Oracle:
         names = [one.array.name for one in self.adjoint.parameters if one.array.name not in arguments]
         gradients = run_kernel(self.adjoint, arguments | dict(zip(names, seeds, strict=True)))
         order = [one.array.name for one in self.kernel.parameters if one.array.type.is_float]
-        return named | {f"d{name}": summed_like(one, arguments[name]) for name, one in zip(order, gradients, strict=True)}
+        return named | {
+            f"d{name}": summed_like(one, arguments[name]) for name, one in zip(order, gradients, strict=True)
+        }
 
     def sensitivity(self, step):
         """How far each output moves when the inputs are off by about `step`: no code can be more exact."""
@@ -118,7 +120,11 @@ def check_in_place(oracle, device, kernel, inputs, results):
     inputs, targets, taken = list(inputs), [np.empty_like(result) for result in results], {}
     for place, result in enumerate(results):
         for at, given in enumerate(inputs):
-            if np.ndim(given) and (given.shape, given.dtype) == (result.shape, result.dtype) and at not in taken.values():
+            if (
+                np.ndim(given)
+                and (given.shape, given.dtype) == (result.shape, result.dtype)
+                and at not in taken.values()
+            ):
                 inputs[at], taken[place] = given.copy(), at
                 break
     if taken:

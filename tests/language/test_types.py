@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tkc
-from tests.devices import assert_close, fresh_module, plans_of
+from tests.devices import assert_close, fresh_module, passes_of, plans_of
 from tests.interpreted import kernel_of, spec_of
 from tests.numba_modules import broadly
 from tkc.diagnostics import SpecError
@@ -200,3 +200,11 @@ def test_an_integer_that_shapes_nothing_needs_one_plan(device):
 )
 def test_an_integer_that_steers_a_schedule_stays_a_size(statement):
     assert tkc.load(spec_of(f"(x: real[N], n: int) -> y:; {statement}"), order=0).f.declaration.integers == ("n",)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int32", "int64"])
+def test_rows_are_planned_alike_whatever_the_width_of_their_bounds(tuned, dtype):
+    spec = spec_of("(x: real[E], ptr: int[N + 1]) -> y:; y[i] = sum[p in ptr[i]:ptr[i + 1]](x[p])")
+    module = tuned.prepare(fresh_module(spec, order=0))
+    assert tuned.call(module.f, X, np.array([0, 2, 3], dtype))[0].tolist() == [-298.75, 0.1]
+    assert "split_reducers" not in passes_of(module)

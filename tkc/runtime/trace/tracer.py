@@ -209,7 +209,7 @@ class Tracer:
             unwrapped = compute("select", compute("lt", length, 0), constant(INT_HIGH), length)
             length = compute("select", compute("gt", stop, start), unwrapped, ZERO)
         if any(node.op == "load" or node.is_reducer for node in graph_nodes([length])):
-            longest = INT_HIGH
+            return Axis(name, INT_HIGH, kind, exact=False), start, length  # ragged, however narrow the data's dtype
         axis = Axis(name, max(min(longest, INT_HIGH, highest_value(length)), 0), kind, exact=False)
         if axis.extent < longest:  # a band, which is narrower only at its ends
             axis.typical = min(axis.extent, (longest + 1) // 2)
