@@ -11,6 +11,7 @@ from dataclasses import replace
 from tests.programs import PREAMBLE, Extent, random_program
 
 BATCHES = [[(), ()], [(3,), (1,), ()], [(2, 2), (2, 1), (2,), ()], [(2, 1), (1, 2)], [(2, 1, 2), (2,)], [(0, 2), (2,)]]
+GRAD = re.compile(r" *(.*) = grad\(\w+, (.*)\)")
 CALL = re.compile(r"(.*) = (part\d+)\((.*)\)")
 
 
@@ -21,7 +22,7 @@ def with_ellipsis(line, names):
         head = found[1] + (found[2] or "")
         return found[0] if found[1] not in names else f"{head}[..., " if found[3] else f"{head}[...]"
 
-    line = re.sub(r"\b([xy]\d+)\b(: \w+)?(\[)?", lifted, line)
+    line = re.sub(r"\b([exy]\d+)\b(: \w+)?(\[)?", lifted, line)
     return re.sub(r" while (.*):$", r" while all[...](\1):", line)
 
 
@@ -32,8 +33,10 @@ def lifted_kernel(source, names):
     for line in lines:
         if call := CALL.fullmatch(line):
             names |= set(re.findall(r"y\d+", call[1])) if names & set(call[3].split(", ")) else set()
+        elif call := GRAD.fullmatch(line):
+            names |= {name for name, by in zip(*(part.split(", ") for part in call.groups()), strict=True) if by in names}
         else:
-            names |= set(re.findall(r"^ *(?:\w+ )?(y\d+)", line))
+            names |= set(re.findall(r"^ *(?:\w+ )?([ey]\d+)", line))
         body.append(line if call else with_ellipsis(line, names))
     return "\n".join([f"{with_ellipsis(signature, names)} -> {results}", *body]) + "\n"
 

@@ -67,6 +67,19 @@ CASES = {
     "scan": ("y: real[..., D]; y[..., t] = tanh(a[..., t] * y[..., pad(t - 1)] + b[..., t]) scan t", recurrence),
     "loop": ("y[..., d] = a[..., d]; for t in 0:3:; > y[..., d] = sin(y[..., d]) * b[..., d]", iterated),
     "position": ("def p(d) = a[..., d] * b[..., d]; y[..., d] = p(d) * ... / size(...)", positions),
+    "grad": (
+        "e[..., d] = sin(a[..., d]) * b[..., d]**2; y = grad(e, b)",
+        lambda a, b: 2 * a.sin() * b,
+    ),
+    "def over arrays": (
+        "def dot(u, v, k) = u[k, 0] * sum[d](v[..., d]); y[...] = dot(a, b, ...)",
+        lambda a, b: a[..., 0] * b.sum(-1),
+    ),
+    "softmax": (
+        "y[d] = softmax[...](a[..., d], b[..., d])",
+        lambda a, b: (rows(a + 0 * b).softmax(0) * rows(b + 0 * a)).sum(0),
+    ),
+    "product": ("y: real[D] = 1; y[d] *= a[..., d] + b[..., d]", lambda a, b: rows(a + b).prod(0)),
     "winner": (
         "w = argmax[...](a[..., 0] * b[..., 0]); y[d] = a[flat(w), d] * b[flat(w), d]",
         lambda a, b: rows(a * b)[rows(a * b)[:, 0].argmax()],

@@ -1,7 +1,8 @@
 """Random programs against the interpreter, with the IR verified after each pass.
 
 A long run: `TKC_PROGRAMS=2000 TKC_FIRST_SEED=0 pytest -n auto tests/language/test_random_programs.py`. It has a test
-for each seed on each device (`-k cpu` or `-k cuda` picks one). `-k layers`, `language`, `loops` or `batches` picks a family.
+for each seed on each device (`-k cpu` or `-k cuda` picks one). `-k layers`, `language`, `loops` or `batches` picks a
+family.
 """
 
 import os
@@ -119,13 +120,10 @@ def check_in_place(oracle, device, kernel, inputs, results):
     """Each result goes over an argument of its shape and dtype, if there is one."""
     inputs, targets, taken = list(inputs), [np.empty_like(result) for result in results], {}
     for place, result in enumerate(results):
-        for at, given in enumerate(inputs):
-            if (
-                np.ndim(given)
-                and (given.shape, given.dtype) == (result.shape, result.dtype)
-                and at not in taken.values()
-            ):
-                inputs[at], taken[place] = given.copy(), at
+        for at, array in enumerate(inputs):
+            is_alike = np.ndim(array) and (array.shape, array.dtype) == (result.shape, result.dtype)
+            if is_alike and at not in taken.values():
+                inputs[at], taken[place] = array.copy(), at
                 break
     if taken:
         inputs, targets = device.put(inputs), device.put(targets)

@@ -60,6 +60,8 @@ RESULTS = [  # a kernel, its arguments, and its result
         [X],
         (F16 + np.float32(0.001)).astype("e").astype("d"),
     ),
+    ("(x: f16[N]) -> y:; def g(u) = u deriv 2; e[i] = g(x[i]) * x[i]; y = grad(e, x)", [F16], 3 * F16),
+    ("(k: int[N]) -> y:; y: i8 = 1; y *= k[i]", [K], np.int8(-128)),
     ("(k: i8[N]) -> y:; y[i] = k[i] * k[i]", [I8], K * K),
     ("(k: i8[N]) -> y:; y[i] = k[pad(i + 1)] where i in 0:N", [I8], np.int8([-100, 7, 0])),
     ("(k: i8[N]) -> y: i8:; y[i] = 2 * k[i]", [I8], np.int8([127, -128, 14])),
