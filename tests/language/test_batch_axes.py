@@ -71,13 +71,13 @@ CASES = {
         "e[..., d] = sin(a[..., d]) * b[..., d]**2; y = grad(e, b)",
         lambda a, b: 2 * a.sin() * b,
     ),
-    "def over arrays": (
-        "def dot(u, v, k) = u[k, 0] * sum[d](v[..., d]); y[...] = dot(a, b, ...)",
+    "def": (
+        "def dot(k) = a[k, 0] * sum[d](b[..., d]); y[...] = dot(...)",
         lambda a, b: a[..., 0] * b.sum(-1),
     ),
     "softmax": (
-        "y[d] = softmax[...](a[..., d], b[..., d])",
-        lambda a, b: (rows(a + 0 * b).softmax(0) * rows(b + 0 * a)).sum(0),
+        "y[d] = softmax[...](a[..., d] * b[..., d], b[..., d])",
+        lambda a, b: (rows(a * b).softmax(0) * rows(b + 0 * a)).sum(0),
     ),
     "product": ("y: real[D] = 1; y[d] *= a[..., d] + b[..., d]", lambda a, b: rows(a + b).prod(0)),
     "winner": (
