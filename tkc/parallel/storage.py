@@ -2,6 +2,7 @@
 
     store_repeated      as in `prepare/hoist.py`, for the reducers that differentiating has made
     inline_cheap        t[i] = a[i] * b[i];  y[i] = exp(t[i])           y[i] = exp(a[i] * b[i])
+                        and the cheap stages of a stencil, by `stencils.py`
     forward_copies      for t: ...;  old[i] = u[i]                      old takes the memory of u after each step
     update_in_place     y = x after y[at[i]] += v[i]                    copy = x;  copy[at[i]] += v[i]
 
@@ -12,11 +13,12 @@ statement that overwrites what it reads. `ir/overwrites.py` says when an array m
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Array, Define, Expr, For, Index, Read, Reduce, Select, Statement, Step, Update
@@ -39,8 +41,10 @@ from tkc.ir.walk import (
     uses_counter,
 )
 from tkc.parallel.program import Phases
+from tkc.parallel.stencils import cost_of_point, is_neighbour, value_at
 from tkc.prepare.hoist import Hoister
 
+_S = TypeVar("_S", bound=Statement)
 _MOST_RECOMPUTED = 120  # additions; reading and writing an array costs about as much
 _LARGEST_INLINED = 300  # nodes; without a limit, a chain of n statements takes n * n steps to inline
 
@@ -114,8 +118,34 @@ def _is_worth_inlining(statement: Define, uses: Sequence[_Use]) -> bool:
     return len({(use.reader, use.read) for use in uses}) == 1 or cost_of(statement.value) <= _MOST_RECOMPUTED
 
 
+def _is_cheap_stage(stage: Define, uses: Sequence[_Use], readers: Iterable[Statement]) -> bool:
+    """The `readers` have all earlier temporaries inlined."""
+    if any(isinstance(part, Reduce) or (isinstance(part, Read) and part.checked) for part in nodes(stage.value)):
+        return False
+    if len(definitions := {one.array: one for one in readers if isinstance(one, Define)}) < len(
+        {u.reader for u in uses}
+    ):
+        return False
+    if any(use.read.checked or not is_neighbour(use.read, use.around, definitions[use.reader]) for use in uses):
+        return False
+    inlined = [_with_inlined(one, {stage.array: stage}) for one in definitions.values()]
+    cost = partial(cost_of_point, stage=stage)
+    return sum(map(cost, inlined)) < sum(map(cost, (stage, *definitions.values()))) < math.inf
+
+
+def _with_inlined(statement: _S, sources: Mapping[Array, Define]) -> _S:
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Read) or not (source := sources.get(node.array)):
+            return node
+        if all(isinstance(subscript, Index) for subscript in node.subscripts):
+            return substitute(source.value, dict(zip(source.indices, node.subscripts, strict=True)))
+        return value_at(source, node.subscripts, loops_of(statement))
+
+    return map_expressions(statement, lambda root: rewrite(root, rule))
+
+
 def inline_cheap(phases: Phases) -> Phases:
-    """A temporary without a reducer goes into its readers, unless one of them would compute an entry many times."""
+    """A temporary without a reducer goes into its readers, unless computing its entries there would cost more."""
     return phases.with_statements(_with_cheap_inlined(phases.statements, phases.slots))
 
 
@@ -133,23 +163,22 @@ def _with_cheap_inlined(steps: Sequence[Step], kept: Collection[Array]) -> Itera
             uses[use.read.array].append(use)
     inlined: dict[Array, Define] = {}
 
-    def rule(node: Expr) -> Expr:
-        if not isinstance(node, Read) or not (source := inlined.get(node.array)):
-            return node
-        return substitute(source.value, dict(zip(source.indices, node.subscripts, strict=True)))
+    statements = {step.array: step for step in steps if not isinstance(step, For)}
+
+    def is_worth_it(statement: Define) -> bool:
+        own = uses[statement.array]
+        readers = (_with_inlined(statements[array], inlined) for array in dict.fromkeys(use.reader for use in own))
+        return _is_worth_inlining(statement, own) or _is_cheap_stage(statement, own, readers)
 
     for place, step in enumerate(steps):
         if isinstance(step, For):
             needed = {*(carry.exit for carry in step.carries), *filter(None, [step.condition])}
             yield map_blocks(step, partial(_with_cheap_inlined, kept=needed))
             continue
-        statement, reads = (
-            map_expressions(step, lambda root: rewrite(root, rule)),
-            range(place + 1, last_reads.get(step.array, 0) + 1),
-        )
+        statement, reads = _with_inlined(step, inlined), range(place + 1, last_reads.get(step.array, 0) + 1)
         is_free = step.array not in stored and step.array not in overwrites
         is_free &= not any(overwrites.get(array, -1) in reads for array in inputs_of(statement))
-        if isinstance(statement, Define) and is_free and _is_worth_inlining(statement, uses[statement.array]):
+        if isinstance(statement, Define) and is_free and is_worth_it(statement):
             inlined[statement.array] = statement
         else:
             yield statement
