@@ -21,6 +21,9 @@ const half = 1 / 2
 def sq(u) = u * u
 def blend(u, v) = half * u + sq(sin(v))
 def bent(u, v) = round(2 * u) + v deriv cos(v), 1 + sin(u)
+const taps = [[0.25, -1 / 3, 2], [1, 0, sqrt(2)]]
+const jumps = [2, 0, 1]
+def ends(a, n) = a[pad(n)] - a[pad(n + 1)]
 """
 
 # In a template R, C, I and B stand for real, complex, integer and boolean expressions. X is an element of a
@@ -35,7 +38,8 @@ TEMPLATES = {
         " | erf(R) | erfc(R) | lgamma(3 + X) | digamma(3 + X) | softplus(R) | abs2(R) | logaddexp(R, R)"
         " | atan2(R, 3 + X) | hypot(R, 3 + X) | xlogy(R, 3 + X) | (3 + X)**X | (3 + X)**1.5 | (3 + X)**-2 | pi * R",
         "silu(R) | gelu(R) | logsigmoid(R) | erfinv(X / 3) | i0e(R + 0.137) | i1e(5 * R) | R * normal(3, I)"
-        " | bent(X, R) | R * uniform(I, I, I) | R if uniform(7, I) > 0.3 else 0",
+        " | bent(X, R) | R * uniform(I, I, I) | R if uniform(7, I) > 0.3 else 0"
+        " | taps[wrap(I), jumps[clamp(I)]] * R | ends(jumps, I) * R",
         "min(R, R) | max(R, R) | relu(R - 0.137) | abs(R + 0.137) | clip(R, -0.613, 0.719) | sign(X) * R"
         " | floor(2 * X) | ceil(2 * X) | round(2 * X) | X % 0.75 | X // 0.75 | stop_gradient(R) * R"
         " | R if B else R | R if B else 0 | f64(R)",
@@ -293,6 +297,10 @@ class Writer(Chooser):
         if kind == "real" and scope and self.chance(0.04):
             index = self.pick(scope)
             return f"({self.argument(kind, [index.extent]).name}[{index} - 1] if {index} > 0 else 0)"
+        if kind == "real" and scope and self.chance(0.04):
+            tap, index = self.name("i"), self.pick(scope)
+            array = self.argument(kind, [index.extent]).name
+            return f"sum[{tap}](taps[1, {tap}] * ends({array}, {index} - jumps[{tap}]))"
         return self.read(kind, scope)
 
     def expression(self, kind, scope, depth):

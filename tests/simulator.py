@@ -173,6 +173,10 @@ class Simulation:
     def run_bits(self, instruction, value):
         return value.view(storage(instruction.dtype))
 
+    def run_lookup(self, instruction, position):
+        assert position.min() >= 0, "a lookup strays"
+        return np.frombuffer(instruction.detail, instruction.dtype)[position]
+
     def run_call(self, instruction, *args):
         return FUNCTIONS[instruction.detail](*(arg.astype(np.float64) for arg in args)).astype(instruction.dtype)
 

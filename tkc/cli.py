@@ -70,7 +70,7 @@ def _command(name: str) -> Callable[[Callable[..., None]], click.Command]:
     return register
 
 
-def _read(path: str) -> Spec:
+def _read(path: str, include: Sequence[str], may_be_library: bool = False) -> Spec:
     """The checked spec, once its warnings are shown."""
     from tkc.syntax import limits, read_spec
 
@@ -79,7 +79,7 @@ def _read(path: str) -> Spec:
             data = file.read(limits.FILE_BYTES + 1)
     except OSError as error:
         raise Failure(path, f"cannot read the spec: {error.strerror}", "give the path of a .tk file") from None
-    spec = read_spec(data, _name(path))
+    spec = read_spec(data, _name(path), include, may_be_library)
     for warning in spec.warnings:
         click.echo(warning, err=True)
     return spec
@@ -130,6 +130,10 @@ def _rare_collections() -> Iterator[None]:
 
 
 _spec = click.argument("spec", metavar="SPEC.tk")
+_specs = click.argument("specs", metavar="SPEC.tk...", nargs=-1, required=True)
+_include = click.option(
+    "-I", "include", multiple=True, metavar="DIR", help="A folder with specs to import; repeatable."
+)
 _sizes = click.option(
     "--size",
     "sizes",
@@ -143,7 +147,8 @@ _data = click.option("--data", metavar="FILE.npz", help="Your own arguments, as 
 
 
 @_command("compile")
-@_spec
+@_specs
+@_include
 @click.option("-o", "--output", metavar="OPS.py", help="Where to write; - prints it.  [default: SPEC.py]")
 @click.option("--target", type=click.Choice(["all", "cpu", "cuda"]), default="all", show_default=True)
 @click.option("--order", type=click.IntRange(0, 2), default=1, show_default=True, help="The highest derivative.")
@@ -154,24 +159,79 @@ _data = click.option("--data", metavar="FILE.npz", help="Your own arguments, as 
     help="numba: a short module of plain Numba kernels to read or edit, slower and with no runtime.",
 )
 @click.option("--runtime", metavar="DIR", help="Write the runtime as a package beside the module, which imports it.")
+@click.option("--depfile", metavar="FILE", help="Write a Makefile rule for each module, which lists its imports.")
 @click.option("--force", is_flag=True, help="Overwrite a file that tkc did not generate.")
 def compile_(
-    spec: str, output: str | None, target: str, order: int, emit: str, runtime: str | None, force: bool
+    specs: Sequence[str],
+    include: Sequence[str],
+    output: str | None,
+    target: str,
+    order: int,
+    emit: str,
+    runtime: str | None,
+    depfile: str | None,
+    force: bool,
 ) -> None:
-    """Write one standalone module with the kernels and their derivatives."""
-    from tkc.commands.output import refuse_foreign, write_generated
-    from tkc.commands.runtime_package import locate_package, write_package
+    """Write one standalone module for each spec, with the kernels and their derivatives."""
+    from tkc.commands.output import DEPFILE_MARK, make_rules, write_generated
 
-    is_printed = output == "-" or (output is None and spec == "-")
+    is_printed = output == "-" or (output is None and "-" in specs)
+    if specs[1:] and (output is not None or is_printed):
+        raise click.UsageError("each of several specs is a file, and gets a module beside it, so drop -o and -")
+    if depfile is not None and is_printed:
+        raise click.UsageError("--depfile writes a rule for the module, so name the module with -o")
     if emit == "numba" and order > 1:
         raise click.UsageError("--emit numba has first derivatives only, so --order must be 0 or 1")
     if runtime is not None and emit == "numba":
         raise click.UsageError("a module of --emit numba has no runtime, so drop --runtime")
     if runtime is not None and is_printed:
         raise click.UsageError("--runtime writes a package beside the module, so name the module with -o")
-    checked, package = _read(spec), None
-    path = Path(spec).with_suffix(".py") if output is None else Path(output)
-    if runtime is not None:
+    sources: dict[Path, list[Path]] = {}
+
+    def compile_one(spec: str) -> None:
+        checked = _read(spec, include)
+        path = None if is_printed else Path(spec).with_suffix(".py") if output is None else Path(output)
+        inputs = [Path(spec)] * (spec != "-") + list(checked.imports)
+        _write_module(
+            checked, path, inputs, runtime, force, filename=_name(spec), target=target, order=order, emit=emit
+        )
+        sources.update({path: inputs} if path else {})
+
+    _for_each(specs, compile_one)
+    if depfile is not None:
+        with _writing(path := Path(depfile), "depfile", "--depfile"):
+            _refuse_overwriting(path, [one for pair in sources.items() for one in (pair[0], *pair[1])], "--depfile")
+            write_generated(path, make_rules(sources), DEPFILE_MARK, force)
+
+
+def _for_each(specs: Sequence[str], action: Callable[[str], object]) -> None:
+    """One that fails does not stop the others, but ends the command."""
+    failed = False
+    for path in specs:
+        try:
+            action(path)
+        except (SpecError, Failure) as error:
+            click.echo(error, err=True)
+            failed = True
+    if failed:
+        sys.exit(1)
+
+
+def _refuse_overwriting(path: Path, others: Sequence[Path], option: str) -> None:
+    if path.exists() and any(map(path.samefile, others)):
+        what = "the spec" if option == "-o" else "a spec or a module"
+        raise Failure(path, f"the output would overwrite {what}", f"name another file with {option}")
+
+
+def _write_module(
+    checked: Spec, path: Path | None, inputs: Sequence[Path], runtime: str | None, force: bool, **options: Any
+) -> None:
+    """Or prints it, without a path."""
+    from tkc.commands.output import refuse_foreign, write_generated
+    from tkc.commands.runtime_package import locate_package, write_package
+
+    package = None
+    if runtime is not None and path:
         try:
             folder, package = locate_package(runtime, path)
         except ValueError as error:
@@ -179,12 +239,11 @@ def compile_(
     with _rare_collections():
         from tkc.compiler import GENERATED_MARK, compile_spec
 
-        text = compile_spec(checked, filename=_name(spec), target=target, order=order, emit=emit, package=package)
-    if is_printed:
+        text = compile_spec(checked, package=package, **options)
+    if path is None:
         return _print(text)
     with _writing(path, "module", "-o"):
-        if spec != "-" and path.exists() and path.samefile(spec):
-            raise Failure(path, "the output would overwrite the spec", "name another file with -o")
+        _refuse_overwriting(path, inputs, "-o")
         if runtime is not None:  # first, so that `make` never finds the module without it
             path.parent.stat()  # writing the runtime would make a missing folder
             refuse_foreign(path, GENERATED_MARK, force)
@@ -204,28 +263,22 @@ def _writing(path: Path, what: str, option: str) -> Iterator[None]:
         kind = "folder" if error.args[0].is_dir() else "file"
         raise Failure(error.args[0], f"tkc did not generate this {kind}", advice) from None
     except OSError as error:
-        kind = "file" if what == "module" else "folder"
+        kind = "folder" if what == "runtime" else "file"
         advice = f"the output must be a {kind} in a writable folder that exists and has room"
         raise Failure(path, f"cannot write the {what}: {error.strerror}", advice) from None
 
 
 @_command("check")
-@click.argument("specs", metavar="SPEC.tk...", nargs=-1, required=True)
-def check(specs: Sequence[str]) -> None:
+@_specs
+@_include
+def check(specs: Sequence[str], include: Sequence[str]) -> None:
     """Report every error and warning, and write nothing."""
-    failed = False
-    for path in specs:
-        try:
-            _read(path)
-        except (SpecError, Failure) as error:
-            click.echo(error, err=True)
-            failed = True
-    if failed:
-        sys.exit(1)
+    _for_each(specs, lambda path: _read(path, include, may_be_library=True))
 
 
 @_command("explain")
 @click.argument("spec", metavar="SPEC.tk", required=False)
+@_include
 @click.option("--kernel", metavar="NAME", help="Only this kernel.")
 @_sizes
 @click.option(
@@ -238,6 +291,7 @@ def check(specs: Sequence[str]) -> None:
 @click.option("--passes", is_flag=True, help="List the passes, which needs no spec; with one, also those that fired.")
 def explain(
     spec: str | None,
+    include: Sequence[str],
     kernel: str | None,
     sizes: dict[str, int],
     dtype: str | None,
@@ -256,7 +310,7 @@ def explain(
 
     if spec is None:
         return _print(explain.list_passes())
-    checked, kernel = _read(spec), kernel and unicodedata.normalize("NFKC", kernel)
+    checked, kernel = _read(spec, include), kernel and unicodedata.normalize("NFKC", kernel)
     if kernel is not None and kernel not in (names := [one.name for one in checked.kernels]):
         advice = did_you_mean(kernel, names, "it has " + ", ".join(names))
         raise click.UsageError(f"the spec has no kernel `{kernel}`; {advice}")
@@ -272,13 +326,14 @@ def explain(
 
 @_command("adjoint")
 @_spec
-def adjoint(spec: str) -> None:
+@_include
+def adjoint(spec: str, include: Sequence[str]) -> None:
     """Print the adjoints, as a spec that compiles."""
     from tkc import pipeline
     from tkc.ir.printer import format_kernel
 
     parts = []
-    for kernel in _read(spec).kernels:
+    for kernel in _read(spec, include).kernels:
         found = pipeline.adjoint(kernel)
         parts.append(format_kernel(found, kernel) if found else f"# {kernel.name} has nothing to differentiate.\n")
     _print("\n".join(parts))
@@ -286,12 +341,13 @@ def adjoint(spec: str) -> None:
 
 @_command("verify")
 @_spec
+@_include
 @_sizes
 @_data
 @_device
-def verify(spec: str, sizes: dict[str, int], data: str | None, device: str) -> None:
+def verify(spec: str, include: Sequence[str], sizes: dict[str, int], data: str | None, device: str) -> None:
     """Check values against an interpreter, and gradients against finite differences."""
-    checked = _read(spec)
+    checked = _read(spec, include)
     from tkc.commands.verify import verify_spec
 
     with _running(spec):
@@ -301,12 +357,13 @@ def verify(spec: str, sizes: dict[str, int], data: str | None, device: str) -> N
 
 @_command("bench")
 @_spec
+@_include
 @_sizes
 @_data
 @_device
-def bench(spec: str, sizes: dict[str, int], data: str | None, device: str) -> None:
+def bench(spec: str, include: Sequence[str], sizes: dict[str, int], data: str | None, device: str) -> None:
     """Time each kernel's value and gradient."""
-    checked = _read(spec)
+    checked = _read(spec, include)
     from tkc.commands.verify import bench_spec
 
     with _running(spec):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
@@ -23,6 +24,8 @@ TARGETS = ("all", "cpu", "cuda")
 ORDERS = (0, 1, 2)
 EMITTERS = ("default", "numba")
 INSTALLED_RUNTIME = "tkc.runtime"
+
+_Folders = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def compile_spec(
@@ -59,27 +62,41 @@ def compile_spec(
 
 
 def compile_source(
-    text: str | bytes, *, target: str = "all", order: int = 1, filename: str = "<spec>", emit: str = "default"
+    text: str | bytes,
+    *,
+    target: str = "all",
+    order: int = 1,
+    filename: str = "<spec>",
+    emit: str = "default",
+    include: _Folders = (),
 ) -> str:
-    """The source of the module for a spec."""
-    return _compile(text, filename, target, order, emit, None)
+    """The source of the module for a spec. Its imports lie beside `filename`, or in the folders `include`."""
+    return _compile(text, filename, include, target, order, emit, None)
 
 
 def load(
-    path_or_text: str | os.PathLike[str], *, target: str = "all", order: int = 1, emit: str = "default"
+    path_or_text: str | os.PathLike[str],
+    *,
+    target: str = "all",
+    order: int = 1,
+    emit: str = "default",
+    include: _Folders = (),
 ) -> ModuleType:
     """Compiles a spec and returns its module, writing no file. A string is a path if it is one line ending in .tk."""
     if isinstance(path_or_text, str) and ("\n" in path_or_text or not path_or_text.endswith(".tk")):
-        source = _compile(path_or_text, "<spec>", target, order, emit, INSTALLED_RUNTIME)
+        source = _compile(path_or_text, "<spec>", include, target, order, emit, INSTALLED_RUNTIME)
     else:
         path = Path(path_or_text)
-        source = _compile(path.read_bytes(), str(path), target, order, emit, INSTALLED_RUNTIME)
+        source = _compile(path.read_bytes(), str(path), include, target, order, emit, INSTALLED_RUNTIME)
     return with_deep_stack(lambda: as_module(source))
 
 
-def _compile(text: str | bytes, filename: str, target: str, order: int, emit: str, package: str | None) -> str:
+def _compile(
+    text: str | bytes, filename: str, include: _Folders, target: str, order: int, emit: str, package: str | None
+) -> str:
     """Warns at the line that called `load` or `compile_source`."""
-    spec = with_deep_stack(lambda: read_spec(text, filename))
+    folders = [include] if isinstance(include, str | os.PathLike) else list(include)
+    spec = with_deep_stack(lambda: read_spec(text, filename, folders))
     for diagnostic in spec.warnings:
         warnings.warn(str(diagnostic), SpecWarning, stacklevel=3)
     return with_deep_stack(

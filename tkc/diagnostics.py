@@ -17,9 +17,10 @@ class Span(NamedTuple):
 
     start: int
     end: int
+    source: Source | None = None  # where there are several files
 
     def to(self, last: Span) -> Span:
-        return Span(self.start, last.end)
+        return self._replace(end=last.end)
 
 
 class Note(NamedTuple):
@@ -76,7 +77,7 @@ class Diagnostic:
         return self.source.position(self.span.start)
 
     def __str__(self) -> str:
-        notes = (self.source.excerpt("note", *note) for note in self.notes)
+        notes = ((note.span.source or self.source).excerpt("note", *note) for note in self.notes)
         return "\n".join([self.source.excerpt(self.severity, self.message, self.span), f"help: {self.help}", *notes])
 
 
@@ -116,17 +117,24 @@ class Report:
         self.source = source
         self._found: dict[str, dict[tuple[Span, str], Diagnostic]] = {"error": {}, "warning": {}}
 
+    def about(self, source: Source) -> Report:
+        """For an imported file. What is added to it is added to this one."""
+        other = Report(source)
+        other._found = self._found
+        return other
+
     def add(self, problem: Problem, severity: str = "error") -> None:
-        found = self._found[severity]
+        found, source = self._found[severity], problem.span.source or self.source
         if len(found) < self.MOST:
-            diagnostic = Diagnostic(self.source, severity, problem.message, problem.span, problem.help, problem.notes)
-            found.setdefault((problem.span, problem.message), diagnostic)
+            diagnostic = Diagnostic(source, severity, problem.message, problem.span, problem.help, problem.notes)
+            found.setdefault((problem.span._replace(source=source), problem.message), diagnostic)
         elif severity == "error":
             self.finish()
 
     def finish(self) -> tuple[Diagnostic, ...]:
         """The warnings, or a `SpecError` if there is an error."""
-        ordered = sorted((one for found in self._found.values() for one in found.values()), key=lambda one: one.span)
+        every = (one for found in self._found.values() for one in found.values())
+        ordered = sorted(every, key=lambda one: (one.source is self.source, one.source.filename, one.span[:2]))
         if self._found["error"]:
             raise SpecError(ordered) from None
         return tuple(ordered)

@@ -156,6 +156,17 @@ IN_A_BODY = [
 ]
 IN_A_FILE = [
     ("§", "no kernel"),
+    ("const w = [[1, 2], §[3]]\n" + OTHER, "rectangular"),
+    ("const w = [[1], §2]\n" + OTHER, "not a list of 1 item"),
+    ("const w = [§]\n" + OTHER, "cannot be empty"),
+    ("const w = 2 * §[1]\n" + OTHER, "whole value of a `const`"),
+    ("const w = [1, §w[0]]\n" + OTHER, "in terms of itself"),
+    ("const w = [§sum[k in 0:3](k)]\n" + OTHER, "not a constant"),
+    ("const w = [1, 2]\nkernel f() -> y:\n    y = w[§2]", "out of bounds"),
+    ("const w = [1, 2]\nkernel f() -> y:\n    y = §w", "1 axis, but 0 subscripts"),
+    ("const w = [1, 2]\nkernel f(x: real[3]) -> y:\n    y = sum[k](w[k] * x[§k])", "ambiguous"),
+    ("def h(u) = §u[0]\nkernel f(x: real) -> y:\n    y = h(x)", "pass the name of an array"),
+    ("def h(u) = §u[0, 0]\nkernel f(x: real[N]) -> y:\n    y = h(x)", "1 axis, but 2 subscripts"),
     ("kernel f(x: real[N]) -> y§\n    y[i] = x[i]", "lacks its final `:`"),
     ("kernel f(x: real[N])§:\n    y[i] = x[i]", "no result"),
     ("kernel f(x§) -> y:\n    y = x", "has no type"),

@@ -79,7 +79,9 @@ def traced(node: Apply | Select, operands: Sequence[Code]) -> Code:
         return call("where")
     if node.op == "cast":
         return _cast(symbolic(args[0], node.args[0]), node)
-    if all(arg.is_number for arg in args):
+    if node.op == "choose":
+        args[1] = symbolic(args[1], node)
+    elif all(arg.is_number for arg in args):
         args[0] = symbolic(args[0], node.args[0])
     if node.op in ("pow", "powi") and not _is_small_integer(node.args[1]):
         return call("power")

@@ -22,6 +22,7 @@ class TkcMagics(Magics):
     @argument("--order", type=int, choices=ORDERS, default=1, help="The highest derivative.")
     @argument("--target", choices=TARGETS, default="all")
     @argument("--emit", choices=EMITTERS, default="default")
+    @argument("-I", dest="include", action="append", default=[], metavar="DIR", help="A folder with specs to import.")
     @cell_magic
     def tkc(self, line: str, cell: str) -> None:
         """Compile the cell as a spec, and define each of its kernels."""

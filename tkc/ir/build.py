@@ -108,6 +108,11 @@ def _apply(op: str, args: tuple[Expr, ...]) -> Expr:
     if op == "pow" and isinstance(args[1], Const) and args[1].type == INT:
         return apply("powi", *args)
     common = promote(*(arg.type for arg in args), at_least=row.lowest)
+    if op == "choose":
+        position, *entries = args[0], *(cast(arg, common) for arg in args[1:])
+        if isinstance(position, Const):
+            return entries[min(max(int(position.value.real), 0), len(entries) - 1)]
+        return Apply(op, (position, *entries), common)
     if op == "powi":
         assert isinstance(args[1], Const)
         common = promote(common, at_least=Kind.REAL if args[1].value.real < 0 else Kind.INT)

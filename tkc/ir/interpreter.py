@@ -66,6 +66,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _NUMPY_NAMES.split()},
     **{name: getattr(special, name) for name in ("expm1", "log1p", "erf", "erfc", "digamma", "xlogy")},
     **{name: getattr(special, name) for name in ("erfinv", "i0e", "i1e")},
+    "choose": lambda position, *entries: entries[min(max(position, 0), len(entries) - 1)],
     **{name: getattr(special_functions, name) for name in ("silu", "dsilu", "gelu", "dgelu", "di0e", "philox")},
     "bitand": np.bitwise_and,
     "bitor": np.bitwise_or,
@@ -167,6 +168,8 @@ class _Evaluator:
                 return exact + self.constants.setdefault(
                     (node, *point, *self.steps), OPERATIONS[node.op](exact) - exact
                 )
+            case Apply(op="choose"):
+                return self.value(OPERATIONS["choose"](self.value(node.args[0], scope), *node.args[1:]), scope)
             case Apply(op="with_deriv") if self.constants is None:
                 return self.value(node.args[0], scope)
             case Apply(op="with_deriv") if self.constants is not None:

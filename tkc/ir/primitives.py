@@ -37,6 +37,7 @@ _ROWS = {
     "isqrt": Primitive(1, _I, _I, cost=16),  # rounded down, and 0 below 0
     "bitand bitor xor shl shr": Primitive(2, _I, _I),  # a shift outside 0:64 shifts everything out
     "philox": Primitive(5, _I, _I, cost=64),  # 32 random bits, from a seed and four counters
+    "choose": Primitive(2, _I, _R, cost=4),  # of a position, which is clamped, and any number of literals
     "abs abs2 real imag": Primitive(1, _I, _C, result=_R),  # an integer stays one
     "sign": Primitive(1, _I, _C),
     "floor ceil round relu": Primitive(1, _I, _R),

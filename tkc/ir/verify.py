@@ -311,6 +311,10 @@ def _verify_subscripts(array: Array, subscripts: Sequence[Expr]) -> None:
 def _verify_operation(node: Apply) -> None:
     require(node.op in PRIMITIVES, f"`{node.op}` is no operation")
     row, operands = PRIMITIVES[node.op], node.args
+    if node.op == "choose":
+        _require_type(operands[0], INT, "the position of `choose`")
+        require(all(isinstance(one, Const) and one.type == node.type for one in operands[1:]), "it takes literals")
+        return
     require(len(operands) == row.arity, f"`{node.op}` has {len(operands)} operands, not {row.arity}")
     if node.op == "powi":
         require(isinstance(operands[1], Const) and operands[1].type == INT, "`powi` needs an integer literal")

@@ -63,7 +63,7 @@ def is_static(expr: Expr) -> bool:
 
 def is_data(node: Expr) -> bool:
     """Whether nothing about its value follows from its operands."""
-    return isinstance(node, Read | Reduce) or (isinstance(node, Apply) and node.op == "philox")
+    return isinstance(node, Read | Reduce) or (isinstance(node, Apply) and node.op in ("philox", "choose"))
 
 
 @per_node

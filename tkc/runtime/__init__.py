@@ -29,7 +29,7 @@ _NAMES = {
         log2 logaddexp maximum minimum mulz nan polygamma power reflect relu rint rsqrt sigmoid sign sin sinc sinh
         softplus sqrt tan tanh where wrap xlogy bitand bitor shl shr xor
     """,
-    "trace.special_functions": "dgelu di0e dsilu erfinv gelu i0e i1e philox silu",
+    "trace.special_functions": "choose dgelu di0e dsilu erfinv gelu i0e i1e philox silu",
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
 

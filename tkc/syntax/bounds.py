@@ -10,10 +10,11 @@ from itertools import groupby
 from tkc.diagnostics import Problem, Report, Span
 from tkc.ir import build, walk
 from tkc.ir.affine import as_affine, is_static
-from tkc.ir.nodes import BATCH, Array, Const, Expr, For, Index, Loop, Reduce, Select, Site, Size, bounds_of
+from tkc.ir.nodes import BATCH, Apply, Array, Const, Expr, For, Index, Loop, Reduce, Select, Site, Size, bounds_of
 from tkc.ir.overflow import Magnitudes, Risk
-from tkc.syntax import limits
-from tkc.syntax.draft import Access, DraftIndex
+from tkc.ir.types import Type
+from tkc.syntax import limits, tables
+from tkc.syntax.draft import Access, DraftIndex, Table
 from tkc.syntax.names import KernelNames
 from tkc.syntax.sizes import Extent, Sizes, shown
 from tkc.syntax.softmax import weighted_mean
@@ -29,7 +30,7 @@ class Context:
 
     magnitudes: Magnitudes
     loops: tuple[Loop, ...] = ()
-    indices: Mapping[Expr, Index] = field(default_factory=dict)  # the final one for each of the draft
+    indices: Mapping[Expr, Expr] = field(default_factory=dict)  # the final one for each of the draft
     facts: tuple[Expr, ...] = ()
     outer: Context | None = None  # with the same loops and one fact less
     finished: dict[Expr, Expr] = field(default_factory=dict)
@@ -115,7 +116,9 @@ class Finisher:
     def _finish(self, node: Expr, context: Context) -> Expr:
         match node:
             case Access():
-                return self._read(node, context)
+                return self._read(node, node.type, context)
+            case Apply(op="cast", args=(Access(array=Table()) as access,)) if access.type.kind is node.type.kind:
+                return self._read(access, node.type, context)
             case Select():
                 condition = self.finish(node.condition, context)
                 if isinstance(condition, Const):
@@ -124,6 +127,8 @@ class Finisher:
                 otherwise = self.finish(node.otherwise, context.given(_informative(build.apply("not", condition))))
                 return build.select(condition, then, otherwise)
             case Reduce():
+                if unrolled := self._unrolled(node, context):
+                    return unrolled
                 inside = self.enter(node.loops, context)
                 condition = self.finish(node.condition, inside)
                 if node.op == "softmax":
@@ -134,13 +139,27 @@ class Finisher:
                 return build.reduce(node.op, inside.loops[len(context.loops) :], body, condition, rank)
         return walk.with_children(node, [self.finish(child, context) for child in node.children])
 
-    def _read(self, access: Access, context: Context) -> Expr:
+    def _unrolled(self, node: Reduce, context: Context) -> Expr | None:
+        """A short sum over a table, term by term, so that its entries are literals."""
+        positions = tables.unrolled_positions(node, [self.inferred.get(loop.index, loop) for loop in node.loops])
+        others = [loop for loop in node.loops if positions and loop.index not in positions[0]]
+        if not positions or any(end.free & positions[0].keys() for end in bounds_of(others)):
+            return None
+        inside, terms = self.enter(others, context), []
+        for position in positions:
+            here = Context(inside.magnitudes, inside.loops, {**inside.indices, **position}, inside.facts)
+            if (condition := self.finish(node.condition, here)) is not build.FALSE:
+                terms.append(build.select(condition, self.finish(node.body, here.given(condition)), 0))
+        total = reduce(build.add, terms or [build.const(0, node.type)])
+        return build.reduce("sum", inside.loops[len(context.loops) :], total)
+
+    def _read(self, access: Access, to: Type, context: Context) -> Expr:
         subscripts, pads, checked = self.subscripts(access, context)
-        value = build.cast(build.read(access.array, subscripts, checked), access.type)
+        value = tables.read_of(access.array, subscripts, checked, to)
         fills = [self.finish(axis.fill, context.given(_ANY_CONDITION)) for axis in access.axes if axis.guard == "pad"]
         for fill, group in groupby(reversed(list(zip(fills, pads, strict=True))), key=lambda pair: pair[0]):
             inside = build.all_of(reversed([condition for _, condition in group]))
-            value = build.select(inside, value, build.cast(fill, access.type))
+            value = build.select(inside, value, build.cast(fill, to))
         return value
 
     def subscripts(self, access: Access, context: Context) -> tuple[tuple[Expr, ...], list[Expr], bool]:

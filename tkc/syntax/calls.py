@@ -33,7 +33,7 @@ from tkc.ir.nodes import (
     loops_in,
 )
 from tkc.ir.overflow import Magnitudes, Risk
-from tkc.ir.types import BOOL, HALVES, HIGHEST, INT, INTEGER_RANGES, LOWEST, Precision, wider
+from tkc.ir.types import BOOL, HALVES, HIGHEST, INT, INTEGER_RANGES, LOWEST, Precision, Type, wider
 from tkc.syntax import limits, operations, tree
 from tkc.syntax.batch_calls import with_callers_batch
 from tkc.syntax.body import Body
@@ -102,7 +102,17 @@ def _arguments(call: tree.Call, callee: tree.Kernel, body: Body) -> _Given:
         if name in given:
             raise Problem(f"the argument `{name}` is given twice", span, usage, note)
         array = body.names.arrays.get(node.text) if isinstance(node, tree.Name) else None
-        if not parameters[name].extents or (parameters[name].value and not (array and array.shape)):
+        if (
+            parameters[name].extents
+            and isinstance(node, tree.Name)
+            and (table := body.drafter().table(node, body.scope))
+        ):
+            indices, type_ = body.indices_for(table.shape), operations.stored(Type(table.type.kind), body.precision)
+            given[name] = (
+                body.temporary(table.name, table.shape, build.cast(build.read(table, indices), type_), indices),
+                span,
+            )
+        elif not parameters[name].extents or (parameters[name].value and not (array and array.shape)):
             given[name] = body.scalar(node), span
         elif isinstance(node, tree.Name):
             given[name] = body.drafter().array(node, body.scope), span

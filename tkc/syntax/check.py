@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from tkc.diagnostics import AlreadyReported, Note, Problem, Report, Span, did_you_mean
+from tkc.diagnostics import AlreadyReported, Problem, Report, Span, did_you_mean
 from tkc.ir import walk
 from tkc.ir.nodes import Array, Kernel
 from tkc.ir.types import Precision
@@ -18,40 +18,47 @@ from tkc.syntax.calls import inline_call
 from tkc.syntax.draft import ANY_INTEGER
 from tkc.syntax.expressions import Drafter, outside_its_loop
 from tkc.syntax.gradients import check_grad, with_gradients
+from tkc.syntax.imports import Importer
 from tkc.syntax.loops import check_loop, written_in
 from tkc.syntax.names import FileNames, KernelNames, Scope
 from tkc.syntax.operations import FUNCTIONS
 from tkc.syntax.signature import check_signature
 from tkc.syntax.storage import with_halves_computed_in_single, with_result_types
+from tkc.syntax.tables import with_tables_stored
 
 
-def check_file(items: Sequence[tree.Node], report: Report) -> tuple[Kernel, ...]:
-    """The kernels that have no error."""
+def check_files(importer: Importer, report: Report, may_be_library: bool) -> tuple[Kernel, ...]:
+    """The spec's own kernels that have no error. An imported one is checked only if it is called."""
     try:
-        return _FileChecker(report).check(items)
+        file = importer.read(report.source)
+        own = [written for written in file.kernels.values() if written not in file.homes]
+        if not own and not file.faulty and not (may_be_library and file.places):
+            advice = "a kernel starts like `kernel name(x: real[N]) -> y:`"
+            advice += "; a file without one is only imported, and so are its imports" if file.places else ""
+            report.add(Problem("the spec has no kernel", Span(0, 0), advice))
+        return _Checker(report).check(own, importer.files)
     except limits.LimitExceeded as problem:
         report.add(problem)
         return ()
 
 
-class _FileChecker:
+class _Checker:
     def __init__(self, report: Report) -> None:
-        self.report, self.file, self.budget = report, FileNames(), limits.Budget()
-        self._kernels: dict[tuple[str, Precision], Kernel | None] = {}
-        self._calling: list[str] = []
+        self.report, self.budget = report, limits.Budget()
+        self._kernels: dict[tuple[tree.Kernel, Precision], Kernel | None] = {}
+        self._calling: list[tree.Kernel] = []
 
-    def check(self, items: Sequence[tree.Node]) -> tuple[Kernel, ...]:
-        for item in items:
-            with self._recovering(set()):
-                self._enter(item)
-        if not self.file.kernels and not any(isinstance(item, tree.Broken) for item in items):
-            advice = "a kernel starts like `kernel name(x: real[N]) -> y:`"
-            self.report.add(Problem("the spec has no kernel", Span(0, 0), advice))
+    def check(self, own: Sequence[tree.Kernel], files: Sequence[FileNames]) -> tuple[Kernel, ...]:
         drafter = Drafter(self.budget, Precision.CALL)
-        for name, function in self.file.functions.items():
-            with self._recovering(self.file.faulty, name):
-                _try_out(function, drafter, Scope(self.file, KernelNames()))
-        kernels = [self._kernel(written, Precision.CALL) for written in self.file.kernels.values()]
+        for file in files:
+            self.budget.in_kernel = 0
+            for name, function in file.functions.items():
+                with self._recovering(file.faulty, name):
+                    if function not in file.homes:
+                        _try_out(function, drafter, Scope(file, KernelNames()))
+                    elif function.name.text in file.homes[function].faulty:
+                        raise AlreadyReported
+        kernels = [self._kernel(written, files[-1], Precision.CALL) for written in own]
         return tuple(with_halves_computed_in_single(kernel) for kernel in kernels if kernel)
 
     @contextmanager
@@ -66,44 +73,31 @@ class _FileChecker:
             if isinstance(problem, Problem):
                 self.report.add(problem)
 
-    def _enter(self, item: tree.Node) -> None:
-        if isinstance(item, tree.Broken):
-            self.file.faulty.update(item.names[:2])
-        elif isinstance(item, tree.Kernel | tree.Function):
-            name = item.name.text
-            if other := self.file.kernels.get(name) or self.file.functions.get(name):
-                note = Note("it is first defined here", other.span)
-                raise Problem(f"`{name}` is defined twice", item.span, "rename one of them", [note])
-            if isinstance(item, tree.Kernel):
-                self.file.kernels[name] = item
-            else:
-                self.file.functions[name] = item
-
-    def _callee(self, name: tree.Name, precision: Precision) -> Kernel:
-        if name.text in self._calling:
-            cycle = " -> ".join([*self._calling[self._calling.index(name.text) :], name.text])
+    def _callee(self, file: FileNames, name: tree.Name, precision: Precision) -> Kernel:
+        if (written := file.kernels[name.text]) in self._calling:
+            cycle = " -> ".join(one.name.text for one in [*self._calling[self._calling.index(written) :], written])
             raise Problem(
                 f"`{name.text}` calls itself: {cycle}", name.span, "nothing is recursive; use `for` or `scan`"
             )
         if len(self._calling) >= limits.CALL_DEPTH:
             message = f"calls are nested deeper than the limit of {limits.CALL_DEPTH}"
             raise limits.LimitExceeded(message, name.span, "merge some of the kernels")
-        if (kernel := self._kernel(self.file.kernels[name.text], precision)) is None:
+        if (kernel := self._kernel(written, file.home_of(written), precision)) is None:
             raise AlreadyReported
         return kernel
 
-    def _kernel(self, written: tree.Kernel, precision: Precision) -> Kernel | None:
-        key = written.name.text, precision
+    def _kernel(self, written: tree.Kernel, file: FileNames, precision: Precision) -> Kernel | None:
+        key = written, precision
         if key not in self._kernels:
             spent, self.budget.in_kernel = self.budget.in_kernel, 0
-            self._calling.append(written.name.text)
-            self._kernels[key] = self._check_kernel(written, precision)
+            self._calling.append(written)
+            self._kernels[key] = self._check_kernel(written, file, precision)
             self._calling.pop()
             self.budget.in_kernel = spent
         return self._kernels[key]
 
-    def _check_kernel(self, written: tree.Kernel, precision: Precision) -> Kernel | None:
-        body = Body(written.name.text, self.file, precision, self.budget, self.report)
+    def _check_kernel(self, written: tree.Kernel, file: FileNames, precision: Precision) -> Kernel | None:
+        body = Body(written.name.text, file, precision, self.budget, self.report)
         names = body.names
         recovering = partial(self._recovering, names.faulty)
         names.taken |= {node.text for node in written.walk() if isinstance(node, tree.Name)}
@@ -130,7 +124,7 @@ class _FileChecker:
         kernel = Kernel(written.name.text, doc, parameters, sources, requirements, steps, tuple(results.values()))
         kernel = replace(kernel, origins=body.origins.arrays, sites=tuple(body.origins.sites))
         with recovering():
-            kernel = with_gradients(kernel, body)
+            kernel = with_gradients(with_tables_stored(kernel, body.names.fresh, body.origins), body)
             return store_totals(walk.without_dead_statements(with_result_types(kernel, written, body)))
         return None
 
@@ -151,7 +145,7 @@ class _FileChecker:
                     names.unassigned[line.name.text] = assigned[line.name.text]
 
     def _check_line(self, line: tree.Node, body: Body) -> None:
-        names = body.names
+        names, callee = body.names, partial(self._callee, body.scope.file)
         match line:
             case tree.Broken():
                 names.faulty.update(name for name in line.names if not names.is_defined(name))
@@ -161,17 +155,17 @@ class _FileChecker:
                     names.check_unused(line.name, "a def")
                 names.functions[line.name.text] = line
                 # A def reads the arrays only where it is used.
-                _try_out(line, body.drafter(), Scope(self.file, replace(names, unassigned={})))
+                _try_out(line, body.drafter(), Scope(body.scope.file, replace(names, unassigned={})))
             case tree.Declaration():
                 statements.declare(line, body)
             case tree.Unpacking(value=tree.Call() as call) if self._calls_kernel(call, body):
-                inline_call(line.targets, call, body, self._callee)
+                inline_call(line.targets, call, body, callee)
             case tree.Unpacking(value=tree.Call() as call) if _is_grad(call, body):
                 check_grad(line.targets, call, body)
             case tree.Unpacking():
-                raise self._not_a_call(line.value)
+                raise self._not_a_call(line.value, body.scope.file)
             case tree.Assignment(value=tree.Call() as call) if _is_plain(line) and self._calls_kernel(call, body):
-                inline_call([line.target.name], call, body, self._callee)
+                inline_call([line.target.name], call, body, callee)
             case tree.Assignment(value=tree.Call() as call) if _is_plain(line) and _is_grad(call, body):
                 check_grad([line.target.name], call, body)
             case tree.Assignment():
@@ -182,18 +176,18 @@ class _FileChecker:
             case tree.For():
                 check_loop(line, body, lambda: self._check_block(line.body, body))
 
-    def _not_a_call(self, value: tree.Node) -> Exception:
+    def _not_a_call(self, value: tree.Node, file: FileNames) -> Exception:
         advice = "only `grad` and the call of a kernel have several results: define each array on its own line"
         if isinstance(value, tree.Call):
-            if value.name.text in self.file.faulty:
+            if value.name.text in file.faulty:
                 return AlreadyReported()
-            advice = did_you_mean(value.name.text, self.file.kernels, advice)
+            advice = did_you_mean(value.name.text, file.kernels, advice)
         return Problem("expected the call of a kernel", value.span, advice)
 
     def _calls_kernel(self, call: tree.Call, body: Body) -> bool:
         name = call.name.text
         means_builtin = name == body.names.kernel and name in (*FUNCTIONS, "grad")
-        return name in self.file.kernels and not body.scope.is_local(name) and not means_builtin
+        return name in body.scope.file.kernels and not body.scope.is_local(name) and not means_builtin
 
 
 def _is_grad(call: tree.Call, body: Body) -> bool:
@@ -215,7 +209,10 @@ def _try_out(function: tree.Function, drafter: Drafter, scope: Scope) -> None:
     for parameter in function.parameters or ():
         if seen.setdefault(parameter.text, parameter) is not parameter:
             raise Problem(f"the parameter `{parameter.text}` is repeated", parameter.span, "rename one of them")
-    drafter.expand(function, (ANY_INTEGER,) * len(seen), function.name, scope)
+    if isinstance(function.body, tree.Table):
+        drafter.table(function.name, scope)
+    else:
+        drafter.expand(function, (ANY_INTEGER,) * len(seen), function.name, scope)
 
 
 def _result(name: tree.Name, earlier: dict[str, Array], body: Body) -> Array:

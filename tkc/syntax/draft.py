@@ -11,7 +11,7 @@ from functools import cached_property
 
 from tkc.diagnostics import Span
 from tkc.ir import build
-from tkc.ir.nodes import Expr, Index, Read, Select, Size
+from tkc.ir.nodes import Array, Const, Expr, Index, Number, Read, Select, Size
 from tkc.ir.primitives import FOLDING_GUARDS
 from tkc.ir.types import INT, Type, promote
 
@@ -27,6 +27,29 @@ class DraftIndex(Index):
     span: Span
     written: str  # `name` has a serial number too
     reducer: str = ""  # in whose brackets it stands, unless it is free in its statement
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Array):
+    """A const array. Its reads stay in the IR until the kernel is whole."""
+
+    entries: tuple[Number, ...]  # row by row
+    span: Span
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    @property
+    def extents(self) -> list[int]:
+        return [int(extent.value.real) for extent in self.shape if isinstance(extent, Const)]
+
+
+@dataclass(frozen=True, eq=False)
+class Whole(Expr):
+    """An array as a name stands for it. It is a value only as the argument of a def."""
+
+    array: Array
+    label: str
+    origin: Span  # where it gets its shape
+    type = INT
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count
 
 from tkc.diagnostics import AlreadyReported, Note, Problem, Span, counted, did_you_mean
 from tkc.ir import build, walk
 from tkc.ir.nodes import BATCH, Array, Const, Counter, Expr, Loop
 from tkc.ir.types import HIGHEST, LOWEST, Kind, Precision, Type, promote
-from tkc.syntax import batch, bits, limits, operations, tree
-from tkc.syntax.draft import ANY_INTEGER, GUARDS, UNKNOWN, Access, Axis, DraftIndex, choice
+from tkc.syntax import batch, bits, limits, operations, tables, tree
+from tkc.syntax.draft import ANY_INTEGER, GUARDS, UNKNOWN, Access, Axis, DraftIndex, Table, Whole, choice
 from tkc.syntax.names import KernelNames, Scope
 from tkc.syntax.operations import CONSTANTS, FUNCTIONS, OPERATORS, REDUCERS, integer, operation, truth
 from tkc.syntax.slopes import with_slopes
@@ -88,8 +90,13 @@ class Drafter:
             case tree.Conditional():
                 then, condition = self.draft(node.then, scope), self.draft(node.condition, scope)
                 return choice(truth(condition), then, self.draft(node.otherwise, scope))
+            case tree.Subscripted() if scope.values.get(node.name.text) is ANY_INTEGER:
+                for subscript in node.subscripts:
+                    self._subscript(self._flat_position(subscript, scope) or subscript, scope)
+                return ANY_INTEGER
             case tree.Subscripted():
-                return self.access(node, self.array(node.name, scope), scope)
+                access = self.access(node, self.array(node.name, scope), scope)
+                return tables.weakly(access) if isinstance(access.array, Table) else access
             case tree.Call():
                 return self._call(node, scope)
             case tree.Reducer():
@@ -112,6 +119,8 @@ class Drafter:
 
     def _name(self, name: Name, scope: Scope) -> Expr:
         text = name.text
+        if isinstance(scope.values.get(text), Whole) or self.table(name, scope):
+            return self.access(tree.Subscripted(name.span, name, []), self.array(name, scope), scope)
         if text in scope.values:
             return scope.values[text]
         if batch.is_ellipsis(name):
@@ -145,8 +154,29 @@ class Drafter:
             otherwise = "a def or a const sees only its own parameters and the file's other defs and consts"
         return operations.ELSEWHERE.get(name) or did_you_mean(name, chain(built_in, scope.visible()), otherwise)
 
+    def table(self, name: Name, scope: Scope) -> Table | None:
+        function = None if scope.is_local(name.text) else self._function(name, scope)
+        if not function or not isinstance(function.body, tree.Table):
+            return None
+        home = scope.file.home_of(function)
+        if function not in home.tables:
+            with self._inside(function, name):
+                draft = partial(self.draft, scope=Scope(home, KernelNames()))
+                home.tables[function] = tables.table_of(function.name.text, function.body, draft)
+        return home.tables[function]
+
+    def _whole(self, name: Name, array: Array, scope: Scope) -> Whole:
+        if isinstance(passed := scope.values.get(name.text), Whole):
+            return passed
+        origin = array.span if isinstance(array, Table) else scope.kernel.roles.get(name.text, ("", name.span))[1]
+        return Whole(array, name.text, origin)
+
     def array(self, name: Name, scope: Scope) -> Array:
         text, kernel = name.text, scope.kernel
+        if isinstance(passed := scope.values.get(text), Whole):
+            return passed.array
+        if table := self.table(name, scope):
+            return table
         if text in kernel.arrays and text not in scope.values and text not in kernel.faulty:
             if text in kernel.unassigned:
                 raise _read_too_early(name, kernel.unassigned[text])
@@ -160,7 +190,10 @@ class Drafter:
             note = Note("it is defined here", kernel.roles[text][1])
             raise Problem(f"`{text}` is used before it is defined", name.span, advice, [note])
         if scope.has_value(text):
-            raise Problem(f"`{text}` is a scalar, so it has no subscripts", name.span, f"write just `{text}`")
+            advice = f"write just `{text}`"
+            if any(text == one.text for function in self._expanding for one in function.parameters or ()):
+                advice = f"pass the name of an array for it, or {advice}"
+            raise Problem(f"`{text}` is a scalar, so it has no subscripts", name.span, advice)
         if text in REDUCERS and not function:
             raise Problem(f"`{text}` lacks its body", name.span, f"put it in parentheses: `{text}[i](x[i])`")
         if function or text in FUNCTIONS:
@@ -168,8 +201,8 @@ class Drafter:
         raise Problem(f"unknown array `{text}`", name.span, self._advice(text, scope, ()))
 
     def access(self, node: tree.Subscripted, array: Array, scope: Scope) -> Access:
-        name, rank = node.name.text, len(array.shape)
-        self._check_batch_axes(node, array, scope)
+        name, rank, whole = node.name.text, len(array.shape), self._whole(node.name, array, scope)
+        self._check_batch_axes(node, array, whole.origin, scope)
         if len(node.subscripts) != rank:
             example = f"{name}[{', '.join('ijklmn'[:rank])}{', ...' if rank > 6 else ''}]" if rank else name
             message = f"`{name}` has {counted(rank, 'axis', 'axes')}, but {counted(len(node.subscripts), 'subscript')}"
@@ -177,7 +210,7 @@ class Drafter:
                 example = f"{name}[{', '.join(['...', *'ijklmn'[: rank - 1]])}]"
                 message = f"after `...`, `{name}` has {counted(rank - 1, 'axis', 'axes')}, but "
                 message += counted(len(node.subscripts) - 1, "subscript")
-            note = Note(f"`{name}` gets its shape here", scope.kernel.roles[name][1])
+            note = Note(f"`{whole.label}` gets its shape here", whole.origin)
             raise Problem(message, node.span, f"write `{example}`: an expression works on one element", [note])
         inside = replace(scope, in_subscript=True)
         written = list(node.subscripts)
@@ -186,7 +219,9 @@ class Drafter:
         parts = [self._subscript(subscript, inside) for subscript in written]
         subscripts, axes = tuple(value for value, _ in parts), tuple(axis for _, axis in parts)
         widened = promote(array.type, *(axis.fill.type for axis in axes if axis.guard == "pad"))
-        return Access(array, subscripts, False, axes, name, node.span, operations.stored(widened, self.precision))
+        return Access(
+            array, subscripts, False, axes, whole.label, node.span, operations.stored(widened, self.precision)
+        )
 
     def _is_batch_index(self, node: Node, scope: Scope) -> bool:
         """It may be a def's parameter."""
@@ -196,8 +231,8 @@ class Drafter:
         is_call = isinstance(node, tree.Call) and node.name.text == "flat" and scope.is_builtin("flat")
         return node.arguments[0] if is_call and isinstance(node, tree.Call) and len(node.arguments) == 1 else None
 
-    def _check_batch_axes(self, node: tree.Subscripted, array: Array, scope: Scope) -> None:
-        name, origin = node.name.text, scope.kernel.roles.get(node.name.text, ("", node.span))[1]
+    def _check_batch_axes(self, node: tree.Subscripted, array: Array, origin: Span, scope: Scope) -> None:
+        name = node.name.text
         for axis, subscript in enumerate(node.subscripts):
             if self._is_batch_index(subscript, scope) and array.shape[axis : axis + 1] != (BATCH,):
                 is_late = array.is_batched
@@ -233,7 +268,9 @@ class Drafter:
                 message = f"`{name}` takes {counted(len(function.parameters), 'argument')}, not {given}"
                 usage = f"write `{name}({', '.join(parameter.text for parameter in function.parameters)})`"
                 raise Problem(message, node.span, usage, [Note("it is defined here", function.span)])
-            return self.expand(function, tuple(self.draft(arg, scope) for arg in node.arguments), node.name, scope)
+            pairs = zip(node.arguments, function.parameters, strict=True)
+            args = tuple(self._argument(arg, one.text in function.may_be_arrays, scope) for arg, one in pairs)
+            return self.expand(function, args, node.name, scope)
         if name not in scope.values and scope.kernel.roles.get(name, ("",))[0] == "a def":
             raise Problem(f"`{name}` is used before it is defined", node.name.span, "move its def above this line")
         if scope.has_value(name):
@@ -262,28 +299,42 @@ class Drafter:
             raise Problem(f"unknown function `{name}`", node.name.span, self._advice(name, scope, FUNCTIONS))
         return operations.builtin(name, [self.draft(arg, scope) for arg in node.arguments], node.span, self.precision)
 
-    def expand(self, function: tree.Function, args: tuple[Expr, ...], use: Name, scope: Scope) -> Expr:
-        """Where `...` is not among its parameters, it has the meaning that it has at the use."""
-        example = scope.values.get(BATCH.name, ANY_INTEGER if use is function.name else None)
-        if (key := (function, args, example)) in self._expanded:
-            return self._expanded[key]
+    def _argument(self, node: Node, may_be_array: bool, scope: Scope) -> Expr:
+        if may_be_array and isinstance(node, Name):
+            if isinstance(passed := scope.values.get(node.text), Whole):
+                return passed
+            array = None if node.text in scope.values else scope.kernel.arrays.get(node.text) or self.table(node, scope)
+            if array and array.shape:
+                return self._whole(node, self.array(node, scope), scope)
+        return self.draft(node, scope)
+
+    @contextmanager
+    def _inside(self, function: tree.Function, use: Name) -> Iterator[None]:
         if function in self._expanding:
             raise Problem(f"`{use.text}` is defined in terms of itself", use.span, "nothing is recursive")
-        is_local = scope.kernel.functions.get(use.text) is function
-        values = {parameter.text: arg for parameter, arg in zip(function.parameters or (), args, strict=True)}
-        values = {BATCH.name: example} | values if example else values
         self.budget.spend(use.span, 20)
         self._expanding.add(function)
         try:
-            inside = Scope(scope.file, scope.kernel if is_local else KernelNames(), values)
-            value, *slopes = (self.draft(part, inside) for part in (function.body, *function.slopes))
-            value = with_slopes(function, args, value, slopes) if slopes else value
+            yield
         except Problem as problem:
             if len(self._expanding) == 1 and use is not function.name:
                 problem.notes += (Note(f"`{use.text}` is used here", use.span),)
             raise
         finally:
             self._expanding.remove(function)
+
+    def expand(self, function: tree.Function, args: tuple[Expr, ...], use: Name, scope: Scope) -> Expr:
+        """Where `...` is not among its parameters, it has the meaning that it has at the use."""
+        example = scope.values.get(BATCH.name, ANY_INTEGER if use is function.name else None)
+        if (key := (function, args, example)) in self._expanded:
+            return self._expanded[key]
+        is_local = scope.kernel.functions.get(use.text) is function
+        values = {parameter.text: arg for parameter, arg in zip(function.parameters or (), args, strict=True)}
+        values = {BATCH.name: example} | values if example else values
+        with self._inside(function, use):
+            inside = Scope(scope.file.home_of(function), scope.kernel if is_local else KernelNames(), values)
+            value, *slopes = (self.draft(part, inside) for part in (function.body, *function.slopes))
+            value = with_slopes(function, args, value, slopes) if slopes else value
         self._expanded[key] = value
         return value
 

@@ -78,6 +78,8 @@ def _objective(node: tree.Node, body: Body) -> Array:
 def _variable(node: tree.Node, body: Body) -> Array:
     if not isinstance(node, tree.Name):
         raise Problem("`grad` differentiates by whole arrays", node.span, USAGE)
+    if body.drafter().table(node, body.scope):
+        raise Problem(f"`{node.text}` is a const, so it has no gradient", node.span, "copy it into an array first")
     is_integer = node.text in body.names.integers
     if is_integer or not (array := body.drafter().array(node, body.scope)).type.is_float:
         advice = "make a real copy of it, and compute from that"

@@ -13,6 +13,7 @@ from tkc.syntax.lines import Line, span_of
 _KERNEL = "a kernel starts like `kernel name(x: real[N]) -> y:`"
 _REDUCER = "write the index in brackets: `sum[i](x[i])`, or `sum[i in 0:N](x[i])`"
 _LOOP = "write `for t in 0:T:`, or `for -t in 0:T:` to run backwards, and indent its statements on the lines below"
+_IMPORT = "write `from physics import a, b` for `physics.tk`; functions such as `exp` and `sqrt` are built in"
 _CHOICE = "choose with an expression: `a if condition else b`"
 
 _BY_FIRST_WORD = {
@@ -25,8 +26,8 @@ _BY_FIRST_WORD = {
     "if": ("there are no `if` statements", _CHOICE),
     "elif": ("there are no `if` statements", _CHOICE),
     "else": ("there are no `if` statements", _CHOICE),
-    "import": ("a spec has no imports", "functions such as `exp` and `sqrt` are built in: remove this line"),
-    "from": ("a spec has no imports", "functions such as `exp` and `sqrt` are built in: remove this line"),
+    "import": ("a spec imports only names, from other specs", _IMPORT),
+    "from": ("an import stands at the top level, and has a file's name and a list of names", _IMPORT),
     "pass": ("a kernel has no `pass`", "define each result: `y[i] = ...`"),
     "end": ("a kernel has no `end`", "the indentation ends it: remove this line"),
     "@": ("there are no decorators or macros", "write the statement alone: `y[i] := a[i, j] * x[j]`"),
@@ -93,7 +94,7 @@ def _by_start(words: list[str], at: Span, position: int, top: bool) -> Problem |
     if top and position == 0:
         advice = "indent it below a kernel's signature; a constant is `const name = value`" if assigns else _KERNEL
         advice = advice if assigns else did_you_mean(first, ("kernel", "const", "def"), advice)
-        return Problem("expected `kernel`, `def` or `const`", at, advice)
+        return Problem("expected `kernel`, `def`, `const` or `from`", at, advice)
     if position == 0 and first in ("+", "-", "*", "/"):
         return Problem("a statement cannot start with an operator", at, "to continue a line, end it with `\\`")
     return None
@@ -127,6 +128,13 @@ def _in_expression(words: list[str], position: int) -> tuple[str, str] | None:
         return "subscripts share one pair of brackets", "write `x[i, j]`, not `x[i][j]`"
     if found == "[" and previous == ")":
         return "only a named array has subscripts", "subscript each array inside the brackets: `(a[i] + b[i])`"
+    if found == "]" and previous == "[" and words[0] == "const":
+        return "a table cannot be empty", "write its entries: `const w = [1, 2, 1]`"
+    if found == "[" and previous in ("=", "(", ",", "*", "+", "-", "/"):
+        return (
+            "a table is the whole value of a `const`",
+            "write `const w = [1, 2, 1]` at the top level, and read `w[k]`",
+        )
     if found == ".":
         return _attribute(previous, following)
     if found == ":" and in_subscript and "in" not in before:

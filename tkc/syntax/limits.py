@@ -5,6 +5,9 @@ from __future__ import annotations
 from tkc.diagnostics import Problem, Span
 
 FILE_BYTES = 1 << 20
+IMPORTED_FILES = 100
+IMPORTED_BYTES = 2 << 20
+TABLE_ENTRIES = 4096
 NAME_LENGTH = 200
 NUMBER_LENGTH = 400
 BRACKET_DEPTH = 200

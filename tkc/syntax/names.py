@@ -9,13 +9,20 @@ from dataclasses import dataclass, field, replace
 from tkc.diagnostics import Note, Problem, Span
 from tkc.ir.nodes import Array, Expr
 from tkc.syntax import tree
+from tkc.syntax.draft import Table
 
 
-@dataclass
+@dataclass(eq=False)
 class FileNames:
     functions: dict[str, tree.Function] = field(default_factory=dict)
     kernels: dict[str, tree.Kernel] = field(default_factory=dict)
     faulty: set[str] = field(default_factory=set)
+    places: dict[str, Span] = field(default_factory=dict)  # where each name is defined or imported
+    homes: dict[tree.Node, FileNames] = field(default_factory=dict)  # of what is imported
+    tables: dict[tree.Node, Table] = field(default_factory=dict)  # those of its own that have been computed
+
+    def home_of(self, item: tree.Node) -> FileNames:
+        return self.homes.get(item, self)
 
 
 @dataclass

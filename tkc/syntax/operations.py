@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tkc.diagnostics import Problem, Span, counted, did_you_mean
-from tkc.ir import build
+from tkc.ir import build, walk
 from tkc.ir.nodes import Const, Expr
 from tkc.ir.primitives import FOLDING_GUARDS, PRIMITIVES
 from tkc.ir.types import BOOL, BY_NAME, F32, HIGHEST, INT, LOWEST, NARROW, TYPES, Kind, Precision, Type, promote
 from tkc.syntax.bits import BIT_OPERATORS, bit_operation
 from tkc.syntax.draft import ANY_INTEGER
 from tkc.syntax.random_numbers import RANDOM_FUNCTIONS, random_number
+from tkc.syntax.tables import as_constant, chosen
 
 OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"}
 OPERATORS |= {"^": "pow", "<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
@@ -86,6 +87,12 @@ def builtin(name: str, args: Sequence[Expr], span: Span, precision: Precision) -
         return build.cast(args[0], promote(args[0].type, at_least=Kind.COMPLEX))
     if name in RANDOM_FUNCTIONS:
         return random_number(name, args, span)
+    if name == "choose" and args[1:]:
+        position, entries = integer(args[0], span, "the position of `choose`"), args[1:]
+        if ANY_INTEGER in walk.nodes(*entries):
+            return ANY_INTEGER
+        literals = [as_constant(entry, span) for entry in entries]
+        return chosen(position, [one.value for one in literals], promote(*(one.type for one in literals)))
     arity = PRIMITIVES[name].arity if name in PRIMITIVES else 1
     if len(args) != arity:
         usage = f"write `{name}({', '.join('abc'[:arity])})`"

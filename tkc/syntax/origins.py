@@ -18,9 +18,10 @@ class Origins:
 
     def place(self, span: Span | None = None) -> str:
         """Such as `ops.tk:3`. It has no folder, so that a module's bytes do not depend on that."""
-        source = self.report.source
+        span = span or self.statement
+        source = span.source or self.report.source
         name = "".join(one if one.isprintable() and one not in "{}" else "?" for one in PurePath(source.filename).name)
-        return f"{name}:{source.position((span or self.statement).start)[0]}"
+        return f"{name}:{source.position(span.start)[0]}"
 
     def called(self, place: str) -> str:
         """A place in a kernel that the statement calls."""

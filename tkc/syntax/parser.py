@@ -20,7 +20,8 @@ from tkc.syntax.tree import Node
 from tkc.syntax.tree_builder import TreeBuilder
 
 _SOFT_KEYWORDS = {
-    word: f"_{word.upper()}" for word in ("kernel", "def", "const", "where", "scan", "for", "while", "deriv")
+    word: f"_{word.upper()}"
+    for word in ("kernel", "def", "const", "where", "scan", "for", "while", "deriv", "from", "import", "as")
 }
 
 
@@ -53,11 +54,15 @@ def parse_file(report: Report) -> list[Node]:
 
 
 def _starts_item(line: Line) -> bool:
-    return line.tokens[0] in ("kernel", "def", "const") or "->" in line.tokens
+    return line.tokens[0] in ("kernel", "def", "const") or "->" in line.tokens or _is_import(line)
+
+
+def _is_import(line: Line) -> bool:
+    return line.tokens[0] == "from" and "import" in line.tokens
 
 
 def _broken(line: Line) -> tree.Broken:
-    head = takewhile(lambda token: token not in ("(", "[", "=", ":"), line.tokens)
+    head = takewhile(lambda token: _is_import(line) or token not in ("(", "[", "=", ":"), line.tokens)
     names = [unicodedata.normalize("NFKC", token) for token in head if token.type == "NAME"]
     runs_on = line.tokens[-1].end_line != line.tokens[0].line and (line.unbalanced or line.fault)
     return tree.Broken(span_of(line.tokens[0]), names, bool(runs_on))

@@ -17,6 +17,7 @@ from tkc.syntax.batch import is_batch_index
 from tkc.syntax.draft import UNKNOWN, Access, Axis, DraftIndex
 from tkc.syntax.limits import Budget
 from tkc.syntax.sizes import Extent, Sizes, shown
+from tkc.syntax.tables import extreme_offsets
 
 
 class _Context(NamedTuple):
@@ -94,7 +95,7 @@ class _Inference:
                 for index in subscript.free:
                     self._hints.setdefault(index, extent.value)
                 if axis.guard is None:
-                    self.uses.append(_Use(subscript, axis, extent, context))
+                    self.uses += (_Use(one, axis, extent, context) for one in (subscript, *extreme_offsets(subscript)))
         elif isinstance(node, Select):
             condition, conditional = node.condition, (node.then, node.otherwise)
         for child in node.children:

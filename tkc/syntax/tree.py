@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tkc.diagnostics import Span
 
@@ -155,6 +156,31 @@ class Function(Node):
     parameters: list[Name] | None
     body: Node
     slopes: list[Node] = field(default_factory=list)  # after `deriv`
+
+    @cached_property
+    def may_be_arrays(self) -> frozenset[str]:
+        """The names that it subscripts, or passes on as they are."""
+        nodes = list(self.walk())
+        passed = (one for node in nodes if isinstance(node, Call) for one in node.arguments if isinstance(one, Name))
+        return frozenset(one.text for one in (*passed, *(node.name for node in nodes if isinstance(node, Subscripted))))
+
+
+@dataclass(eq=False)
+class Table(Node):
+    """`[a, b]`, as the value of a `const`."""
+
+    items: list[Node]
+
+
+@dataclass(eq=False)
+class Import(Node):
+    module: Name
+    originals: list[Name]
+    aliases: list[Name]  # one for each, if only the same
+
+    @property
+    def names(self) -> list[tuple[Name, Name]]:
+        return list(zip(self.originals, self.aliases, strict=True))
 
 
 @dataclass(eq=False)

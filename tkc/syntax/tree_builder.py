@@ -52,6 +52,15 @@ class TreeBuilder(Transformer[Token, Node]):
     def constant(self, name: Name, body: Node) -> Node:
         return tree.Function(name.span, name, None, body)
 
+    def table(self, *parts: Any) -> Node:
+        return tree.Table(span_of(parts[0]).to(span_of(parts[-1])), self.brackets(*parts)[0])
+
+    def import_(self, module: Name, names: list[tuple[Name, Name]]) -> Node:
+        return tree.Import(module.span, module, [name for name, _ in names], [alias for _, alias in names])
+
+    def imported(self, name: Name, alias: Name | None) -> tuple[Name, Name]:
+        return name, alias or name
+
     def docstring(self, token: Token) -> Node:
         lines = (string_body(token) or "").split("\n")
         return tree.Docstring(span_of(token), inspect.cleandoc("\n".join(line.rstrip() for line in lines)))
@@ -159,4 +168,4 @@ class TreeBuilder(Transformer[Token, Node]):
         return str(token)
 
     arguments = brackets
-    formals = parameters = ranges = result_list = scan = slopes = names
+    formals = imports = parameters = ranges = result_list = scan = slopes = names

@@ -10,10 +10,11 @@ from functools import cache
 import jinja2
 
 from tkc.codegen.module import python_names
+from tkc.codegen.numba_module.operations import table_code
 from tkc.codegen.numba_module.programs import write_kernel
 from tkc.codegen.numba_module.text import INDENT, Names, identifiers, renamed, string, wrapped
 from tkc.codegen.templates import TEMPLATES
-from tkc.ir.nodes import Kernel
+from tkc.ir.nodes import Apply, Kernel
 from tkc.ir.types import INT, Kind, Precision
 from tkc.ir.walk import all_expressions, nodes
 from tkc.pipeline import KernelPrograms
@@ -38,6 +39,8 @@ def emit_numba_module(programs: Sequence[KernelPrograms], *, filename: str, targ
     arguments = [array for kernel in kernels for array in kernel.arguments]
     parameters = [parameter for kernel in kernels for parameter in kernel.parameters]
     result_types = [stored for kernel in kernels for _, stored in kernel.result_types]
+    parts = nodes(*(root for kernel in kernels for root in all_expressions(kernel.statements)))
+    tables = dict(table_code(part) for part in parts if isinstance(part, Apply) and part.op == "choose")
 
     def render(modules: Iterable[str], shadowed: Sequence[str]) -> str:
         return _template("module").render(
@@ -47,6 +50,7 @@ def emit_numba_module(programs: Sequence[KernelPrograms], *, filename: str, targ
             order=order,
             modules=modules,
             shadowed=shadowed,
+            tables=tables,
             functions=[functions[name] for name in _called(lines)],
             kernels=list(zip(stand_ins, names, sources, strict=True)),
             has_defaults=any(one.default is not None for kernel in kernels for one in kernel.parameters),

@@ -16,6 +16,7 @@ from tkc.ir.nodes import Apply, Const, Expr, Number, Select
 from tkc.ir.primitives import BITWISE
 from tkc.ir.types import INTEGER_RANGES, LOWEST, Kind, Precision, Type
 from tkc.ir.walk import is_static
+from tkc.runtime.sources import digest_of
 
 _MOST_MULTIPLIED = 16  # a higher power of a real would pile up rounding errors
 
@@ -146,10 +147,18 @@ def _constancy(node: Expr) -> int:
     return 2 if isinstance(node, Const) else int(is_static(node) and not node.free)
 
 
+def table_code(node: Apply) -> tuple[str, str]:
+    """The name and the value of the global array that a `choose` reads."""
+    entries = ", ".join(number(entry.value).text for entry in node.args[1:] if isinstance(entry, Const))
+    return f"TABLE_{digest_of([entries])[:8].upper()}", f"np.array([{entries}])"
+
+
 def operation(node: Apply, operands: Sequence[Code]) -> Code:
     op, first, last = node.op, operands[0], operands[-1]
     if op == "cast":
         return _cast(first, node.args[0].type, node.type)
+    if op == "choose":
+        return Code(f"{dtype_name(node.type)}({table_code(node)[0]}[min(max({first.text}, 0), {len(operands) - 2})])")
     kind = max(arg.type.kind for arg in node.args)
     if op == "stop_gradient" or (op in ("real", "conj") and kind is not Kind.COMPLEX):
         return first

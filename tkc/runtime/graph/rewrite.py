@@ -10,6 +10,7 @@ from .build import binder, load_node
 from .nodes import ZERO, Axis, Nest, Node, graph_nodes, new_node
 
 UNFOLDED = {
+    "lookup",
     "from_bits",
     "element",
     "check",

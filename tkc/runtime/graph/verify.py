@@ -26,6 +26,7 @@ op (args; detail)
     any of ELEMENTARY         of floats              binade (a): the power of two at or below a magnitude
     rounded (a)               `a`, as if stored: a product below it is never fused with an addition
     from_bits (a)             the float of the node's dtype that has the low bits of an int64
+    lookup (position; bytes)  an entry of constant memory, in which the position lies
     select (condition, a, b)  cast (a): to the node's dtype
   Memory
     load (offset, mask; LoadInfo)        0 where the mask fails. Of shared memory, the mask is the `stage` that fills it
@@ -188,6 +189,9 @@ def verify_special_node(node: Node) -> None:
             require_dtypes(node, dtype, "bool", dtype, dtype)
         case "masked":
             require_dtypes(node, dtype, "bool", dtype, dtype, "bool")
+        case "lookup":
+            require(isinstance(detail, bytes), "its detail must be its entries' bytes")
+            require_dtypes(node, dtype, "int64")
         case "from_bits":
             require_dtypes(node, dtype if dtype in FLOATS else "float64", "int64")
         case "cast":

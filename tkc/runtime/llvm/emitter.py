@@ -43,6 +43,7 @@ class Emitter(ABC):
         self.code: FunctionText = functions.code
         self.values: dict[Instruction, Parts] = {}
         self.parameters: list[LlvmValue] = []
+        self.tables: dict[bytes, int] = {}
 
     @abstractmethod
     def width(self, lanes: int) -> int:
@@ -193,6 +194,15 @@ class Emitter(ABC):
         width = self.width(instruction.lanes)
         starts = range(0, instruction.lanes, width)
         return [self.code.constants(instruction.dtype, range(start, start + width)) for start in starts]
+
+    def emit_lookup(self, instruction: Instruction, position: Parts) -> Parts:
+        data, dtype, width = instruction.detail, instruction.dtype, self.width(instruction.lanes)
+        name, kind = f"table{self.tables.setdefault(data, len(self.tables))}", f"[{len(data)} x i8]"
+        text = "".join(f"\\{byte:02X}" for byte in data)
+        self.code.globals[name] = f'@{name} = internal constant {kind} c"{text}", align 8'
+        start = self.code.value("pointer", 1, f"bitcast {kind}* @{name} to i8*")
+        found = [self.read(start.offset(one, dtype), dtype, 1, 4) for one in self.scalars(position)]
+        return [self.code.join(found[first : first + width]) for first in range(0, len(found), width)]
 
     def emit_load(self, instruction: Instruction, pointer: Parts, mask: Parts | None = None) -> Parts:
         stored = "uint8" if instruction.dtype == "bool" else instruction.dtype

@@ -23,6 +23,7 @@ op (args; detail)
     cast (a)                    to an integer a float truncates and saturates, and NaN gives the lowest
     bits (a)                    the same bits as another dtype
     call (args; name)           a function of ELEMENTARY
+    lookup (position; bytes)    an entry of constant memory, in which the position lies
     splat (a)    extract (a; lane)    join (one scalar a lane)    permute (a, b; lanes of a then b)
     any (mask)                  a scalar: whether some lane is set
     offset (pointer, n; dtype)  the pointer n elements on; a vector of n gives a vector of pointers

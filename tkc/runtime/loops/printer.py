@@ -35,6 +35,8 @@ def instruction_type(instruction: Instruction) -> str:
 
 
 def instruction_detail(detail: Any) -> str:
+    if isinstance(detail, bytes):
+        return f"{len(detail)} bytes"
     if not isinstance(detail, Access):
         return "" if detail is None else str(detail)
     changed = {name: value for name, value in detail._asdict().items() if value != Access._field_defaults[name]}

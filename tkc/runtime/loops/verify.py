@@ -36,7 +36,7 @@ ARITHMETIC: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
 OPERAND_COUNTS = {
     **{op: counts for op, (counts, _) in ARITHMETIC.items()},
     **dict.fromkeys(("const", "parameter", "iota", "block", "thread", "variable", "scratch", "barrier"), (0,)),
-    **dict.fromkeys(("cast", "bits", "splat", "extract", "any", "get", "if", "exchange"), (1,)),
+    **dict.fromkeys(("cast", "bits", "splat", "extract", "any", "get", "if", "exchange", "lookup"), (1,)),
     **dict.fromkeys(("permute", "offset", "mad_wide", "set"), (2,)),
     **dict.fromkeys(("select", "loop"), (3,)),
     **dict.fromkeys(("load", "prefetch"), (1, 2)),
@@ -221,6 +221,9 @@ def verify_leaf_or_control(instruction: Instruction, routine: Routine) -> None:
         case "parameter":
             require(detail in range(len(routine.parameters)), "there is no such parameter")
             require_type(instruction, routine.parameters[detail], 1, "the parameter")
+        case "lookup":
+            require_type(args[0], INTEGERS, lanes, "the position")
+            require(isinstance(detail, bytes) and dtype in NUMBERS, "it needs the bytes of some numbers")
         case "iota":
             require_type(instruction, INTEGERS, lanes, "the result")
         case "block" | "thread":

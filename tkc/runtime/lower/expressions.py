@@ -115,6 +115,9 @@ class ExpressionLowering(ABC):
                 return self.conjunction(node, bindings)
             case "shl" | "shr":
                 return self.shift(node.op, *(self.value(arg, bindings, "int64") for arg in node.args))
+            case "lookup":
+                position = self.value(node.operand, bindings)
+                return build.pure("lookup", node.dtype, position.lanes, position, detail=node.detail)
             case "philox":
                 return lower_philox(build, [self.lowered(arg, bindings) for arg in node.args])
         return self.arithmetic(node, bindings)

@@ -9,7 +9,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from ..graph.arithmetic import compute
+from ..graph.nodes import constant, new_node
 from ..interface import PHILOX_SCALES
 from ..llvm.coefficients import MINIMAX
 from .values import Value, as_value, copysign, exp, exp2, inf, log, minimum, relu, rsqrt, shr, sqrt, where, xor
@@ -84,6 +87,14 @@ def di0e(x: Value) -> Value:
     near = exp(-size) * (minimax("i0", x * x) - size * minimax("i1", x * x))
     far = rsqrt(size) * minimax("i0e_less_i1e", 1 / size) * (1 / size)
     return where(x == 0, 0, -copysign(where(size < BESSEL_SPLIT, near, far), x))
+
+
+def choose(position: Any, first: Value, *others: float) -> Value:
+    """One of some numbers, of which the first has their dtype."""
+    dtype, inside = first.re.dtype, minimum(relu(as_value(position, "int64")), len(others))
+    entries = [first.re.literal, *(constant(one, dtype).literal for one in others)]
+    span = (min(entries), max(entries)) if dtype == "int64" else ()
+    return Value(new_node("lookup", (inside.re,), dtype, np.array(entries, dtype).tobytes(), span))
 
 
 def philox(seed: Any, *counters: Any) -> Value:
