@@ -313,6 +313,41 @@ def gates_backwards(x, w, bias):
 
 
 @case(
+    "(v: real[E], d: real[T], b: real[T, 2], ptr: int[T + 1], row: int[E]) -> x",
+    """
+    x[i, c] = b[i, c]
+    for j in 0:T:
+        x[j, c] = x[j, c] / (2 + d[j]**2)
+        x[row[p], c] -= v[p] * x[j, c] where p in ptr[j]:ptr[j + 1]""",
+    T=5,
+    E=8,
+    ptr=np.array([0, 3, 3, 6, 7, 8]),
+    row=np.array([1, 4, 4, 2, 3, 0, 4, 1]),
+)
+def sparse_columns(v, d, x, ptr, row):
+    for j in range(len(x)):
+        x[j] /= 2 + d[j] ** 2
+        np.subtract.at(x, row[ptr[j] : ptr[j + 1]], v[ptr[j] : ptr[j + 1], None] * x[j])
+    return x
+
+
+@case(
+    "(start: real[T], w: real[T, K], to: int[T, K]) -> d",
+    """
+    d[i] = start[i]
+    for u in 0:T:
+        d[to[u, k]] min= sin(d[u]) + w[u, k]""",
+    T=5,
+    K=3,
+    to=np.array([[1, 1, 2], [3, 1, 3], [4, 4, 4], [0, 4, 0], [2, 2, 1]]),
+)
+def relax_edges(d, w, to):
+    for u in range(len(d)):
+        np.minimum.at(d, to[u], np.sin(d[u]) + w[u])
+    return d
+
+
+@case(
     "(x: real[T, K], a: real[K, K]) -> z, best",
     """
     p[k] = 0 where k in 0:K

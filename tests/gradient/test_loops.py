@@ -51,7 +51,10 @@ def test_value_and_both_modes(name, history):
         np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", ["solve", "wave", "colliding_scatter", "newton", "warping", "gates_backwards"])
+@pytest.mark.parametrize(
+    "name",
+    ["solve", "wave", "colliding_scatter", "newton", "warping", "gates_backwards", "relax_edges", "sparse_columns"],
+)
 def test_second_derivatives(name, history):
     """The adjoint's own adjoint and tangent, against differences of the adjoint."""
     case = CASES[name]

@@ -118,6 +118,14 @@ def test_bad_subscripts_raise(device, body):
         device.call(kernel, np.ones(6), np.array([0, 1, 6, 2, 3, 4]))
 
 
+def test_the_first_winner_of_a_colliding_minimum_gets_the_gradient(device):
+    text = "(x: real[N], w: real[2, K], to: int[K]) -> y:; y[i] = x[i]; for t in 0:2:;> y[to[k]] min= w[t, k]"
+    x, w = np.array([1.0, 5, 5, 5, 5]), np.array([[1.0, 2, 2, 4], [1, 2, 2, 3]])
+    (y,), gradients = device.pull(load(device, text).f, [x, w, np.array([0, 1, 1, 2])], [np.arange(1.0, 6)])
+    assert (y.tolist(), gradients["x"].tolist()) == ([1, 2, 3, 5, 5], [1, 0, 0, 4, 5])
+    assert gradients["w"].tolist() == [[0, 2, 0, 0], [0, 0, 0, 3]]
+
+
 def test_a_step_that_does_not_run_raises_nothing(cpu):
     kernel = load(cpu, "(x: real[N], T: int) -> y:; y = 0; for t in 0:T while y < 3:;> y += x[t]").f
     assert kernel(np.ones(4), 100) == 3
@@ -186,6 +194,7 @@ def test_deeply_nested_loops():
         ("tree", {"T": 2**16, "D": 8}),
         ("colliding_scatter", {"T": 2**16, "E": 2**20, "K": 300}),
         ("rows_and_bands", {"T": 2**16, "N": 64, "K": 3}),
+        ("relax_edges", {"T": 2**16, "K": 4}),
         ("warping", {"T": 2**9, "M": 2**9}),
     ],
 )

@@ -140,7 +140,7 @@ def _records(
         return any(array in changing for array in arrays_in(*values))
 
     box, is_plain = box_of(update), is_injective(update) or all(map(is_uniform, update.loops))
-    if not box or not is_plain or update.op not in ("sum", "set") or changes(*bounds_of(update.loops)):
+    if not box or not is_plain or update.op == "prod" or changes(*bounds_of(update.loops)):
         return ()
 
     def record(role: str, value: Expr, condition: Expr = update.condition) -> Record:

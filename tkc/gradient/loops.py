@@ -23,7 +23,7 @@ from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.build import add, apply, mul, select, sub
 from tkc.ir.counters import steps_before
-from tkc.ir.footprints import whole_update
+from tkc.ir.footprints import raggedly_updated, whole_update
 from tkc.ir.nodes import (
     Array,
     Carry,
@@ -75,11 +75,12 @@ def _with_reducers_logged(
     loop: For, adjoint: Sequence[Step], kernel: Kernel, names: Names
 ) -> tuple[list[Step], For, dict[Step, Step]]:
     """A long reducer whose history is short is kept for all steps, so that the adjoint need not compute it again.
+    So is what a step takes from an array that it updates over a range from data.
 
     Gives the steps before the loop, the loop, and for each such definition the one that reads its log.
     """
     before, body, carries, reads = list[Step](), list[Step](), list(loop.carries), dict[Step, Step]()
-    costly: set[Array] = set()
+    costly = raggedly_updated(loop)  # which could only be logged whole
     for step in loop.body:
         body.append(step)
         if not isinstance(step, Define) or loop.condition or step not in adjoint:

@@ -13,7 +13,8 @@ from dataclasses import dataclass, replace
 
 from tkc.ir import build
 from tkc.ir.affine import is_nonnegative, simplify_int
-from tkc.ir.nodes import Array, Define, Expr, Index, Loop, Reduce, Statement, Update
+from tkc.ir.footprints import Box, stash
+from tkc.ir.nodes import Array, Define, Expr, Index, Loop, Reduce, Step, Update
 from tkc.ir.scopes import Names, length, outer_indices
 from tkc.ir.types import HIGHEST, INT
 from tkc.ir.walk import substitute
@@ -108,16 +109,17 @@ def _widths(loops: Sequence[Loop]) -> list[Expr]:
 class TieBreak:
     """For a `min=` or `max=`: `statements` fill `first` with the step that gives each entry, which `wins` tests."""
 
-    statements: list[Statement]
+    statements: list[Step]
     first: Array
     wins: Expr
 
-    def existing_wins(self, indices: Sequence[Index]) -> Expr:
-        return build.apply("eq", build.read(self.first, indices), EXISTING)
+    def existing_wins(self, subscripts: Sequence[Expr], checked: bool = False) -> Expr:
+        return build.apply("eq", build.read(self.first, subscripts, checked), EXISTING)
 
 
-def tie_break(update: Update, names: Names) -> TieBreak:
-    array, statements, position = update.array, list[Statement](), build.expr(0)
+def tie_break(update: Update, names: Names, box: Box | None = None) -> TieBreak:
+    """With the update's box, only the entries that it touches are visited, and `first` holds nothing at the others."""
+    array, statements, position = update.array, list[Step](), build.expr(0)
     for depth, (loop, width) in enumerate(zip(update.loops, _widths(update.loops), strict=True)):
         if depth and outer_indices(loop):
             statements.append(Define(names.array(f"{array.name}_width", INT, ()), (), width))
@@ -125,10 +127,20 @@ def tie_break(update: Update, names: Names) -> TieBreak:
         position = build.add(build.mul(position, width) if depth else position, build.sub(loop.index, loop.start))
 
     start, first = (names.array(f"{array.name}_{role}", INT, array.shape) for role in ("kept", f"arg{update.op}"))
-    axes = names.axes(array)
-    kept = _attains(build.read(update.previous, axes), build.read(array, axes))
-    statements.append(Define(start, axes, build.select(kept, EXISTING, _NO_TERM)))
-    attains = _attains(build.cast(update.value, array.type), build.read(array, update.subscripts, update.checked))
+    result = build.read(array, update.subscripts, update.checked)
+    if box:  # so that no statement needs the array both before and after the update
+        steps, result = stash(update, box, result, f"{array.name}_result", names)
+        kept, blank = (
+            _attains(build.read(update.previous, update.subscripts, update.checked), result),
+            names.like(start),
+        )
+        marks = replace(update, array=start, previous=blank, op="set", value=build.select(kept, EXISTING, _NO_TERM))
+        statements += [*steps, names.blank(blank), marks]
+    else:
+        axes = names.axes(array)
+        kept = _attains(build.read(update.previous, axes), build.read(array, axes))
+        statements.append(Define(start, axes, build.select(kept, EXISTING, _NO_TERM)))
+    attains = _attains(build.cast(update.value, array.type), result)
     condition = build.all_of([update.condition, attains])
     statements.append(replace(update, array=first, previous=start, op="min", value=position, condition=condition))
     return TieBreak(

@@ -271,6 +271,12 @@ class _Sweep:
             scaled = Scale(build.read(factors.of_previous, axes), singular=False).pull(cotangent.at(axes))
             existing = Flow(build.loops_over(update.array, axes), (), scaled)
             self.add_parts([Contribution(build.read(update.previous, axes), existing)])
+        elif self.is_in_loop and not covers(update) and (box := box_of(update)):
+            ties = tie_break(update, self.names, box)
+            self.statements += ties.statements
+            is_beaten = build.apply("not", ties.existing_wins(update.subscripts, update.checked))
+            assignment = replace(update, op="set", condition=build.all_of([update.condition, is_beaten]))
+            return self.transpose_assignment(assignment, flow.where(ties.wins), cotangent)
         else:
             ties, axes = tie_break(update, self.names), self.names.axes(update.array)
             self.statements += ties.statements

@@ -12,7 +12,16 @@ from tkc.ir.affine import simplify_int
 from tkc.ir.counters import longest
 from tkc.ir.nodes import Array, Carry, Counter, Expr, For, Index, Loop, Read, Reduce, Step, Update
 from tkc.ir.polynomials import as_polynomial, split
-from tkc.ir.scopes import Names, is_certain, is_entered, is_rectangular, is_uniform, length, outer_indices
+from tkc.ir.scopes import (
+    Names,
+    bounds_read_data,
+    is_certain,
+    is_entered,
+    is_rectangular,
+    is_uniform,
+    length,
+    outer_indices,
+)
 from tkc.ir.storage import is_within
 from tkc.ir.types import Kind
 from tkc.ir.walk import expressions, is_static, map_expressions, reachable, reads_data, replaced, substitute
@@ -77,6 +86,16 @@ def box_of(update: Update) -> Box | None:
         else:
             return None
     return Box(tuple(shape), tuple(position))
+
+
+def raggedly_updated(loop: For) -> set[Array]:
+    """The versions of the carried arrays that a step updates over a range from data."""
+    writers, found = {step.array: step for step in loop.body if isinstance(step, Update)}, set[Array]()
+    for carry in loop.carries:
+        versions = list(reachable([carry.exit], lambda array: [writers[array].previous] if array in writers else []))
+        if any(bounds_read_data(one) for array in versions if array in writers for one in writers[array].loops):
+            found.update(versions)
+    return found
 
 
 def stash(update: Update, box: Box, value: Expr, stem: str, names: Names) -> tuple[list[Step], Read]:
