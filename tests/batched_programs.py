@@ -34,7 +34,9 @@ def lifted_kernel(source, names):
         if call := CALL.fullmatch(line):
             names |= set(re.findall(r"y\d+", call[1])) if names & set(call[3].split(", ")) else set()
         elif call := GRAD.fullmatch(line):
-            names |= {name for name, by in zip(*(part.split(", ") for part in call.groups()), strict=True) if by in names}
+            names |= {
+                name for name, by in zip(*(part.split(", ") for part in call.groups()), strict=True) if by in names
+            }
         else:
             names |= set(re.findall(r"^ *(?:\w+ )?([ey]\d+)", line))
         body.append(line if call else with_ellipsis(line, names))

@@ -122,8 +122,9 @@ def tie_break(update: Update, names: Names, box: Box | None = None) -> TieBreak:
     array, statements, position = update.array, list[Step](), build.expr(0)
     for depth, (loop, width) in enumerate(zip(update.loops, _widths(update.loops), strict=True)):
         if depth and outer_indices(loop):
-            statements.append(Define(names.array(f"{array.name}_width", INT, ()), (), width))
-            width = build.read(statements[-1].array)
+            stored = names.array(f"{array.name}_width", INT, ())
+            statements.append(Define(stored, (), width))
+            width = build.read(stored)
         position = build.add(build.mul(position, width) if depth else position, build.sub(loop.index, loop.start))
 
     start, first = (names.array(f"{array.name}_{role}", INT, array.shape) for role in ("kept", f"arg{update.op}"))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tkc.gradient.min_max import at_argmin, pinned_loops, tie_break
 from tkc.ir import build
 from tkc.ir.build import apply, mul, select
-from tkc.ir.nodes import Array, Define, Expr, Reduce, Statement, Update
+from tkc.ir.nodes import Array, Define, Expr, Reduce, Step, Update
 from tkc.ir.scopes import Names
 from tkc.ir.types import Kind
 
@@ -41,14 +41,14 @@ def other_factors(node: Reduce) -> Expr:
 class ScatteredFactors(NamedTuple):
     """For a `*=`, after `statements`: the slope in the factor of each step, and those in the entries before it."""
 
-    statements: list[Statement]
+    statements: list[Step]
     of_factor: Expr
     of_previous: Array
 
 
 def scattered_factors(update: Update, names: Names) -> ScatteredFactors:
     """As `other_factors`, with a scatter for each of its reducers."""
-    array, factor, statements, axes = update.array, update.value, list[Statement](), names.axes(update.array)
+    array, factor, statements, axes = update.array, update.value, list[Step](), names.axes(update.array)
 
     def scattered(role: str, op: str, value: Expr, condition: Expr, start: float) -> Update:
         before, after = (names.array(f"{array.name}_{role}{end}", value.type, array.shape) for end in ("_0", ""))
@@ -70,8 +70,9 @@ def scattered_factors(update: Update, names: Names) -> ScatteredFactors:
         others, whole = mul(others, select(ties.wins, 1, here(apart))), mul(whole, build.read(apart, axes))
         is_apart = build.either(is_apart, ties.wins)
     rest = scattered("rest", "prod", factor, build.all_of([update.condition, apply("not", is_apart)]), 1).array
-    statements.append(Define(names.like(array, f"{array.name}_factor"), axes, mul(whole, build.read(rest, axes))))
-    return ScatteredFactors(statements, mul(others, _without(here(rest), factor, is_apart)), statements[-1].array)
+    factors = names.like(array, f"{array.name}_factor")
+    statements.append(Define(factors, axes, mul(whole, build.read(rest, axes))))
+    return ScatteredFactors(statements, mul(others, _without(here(rest), factor, is_apart)), factors)
 
 
 def _extremity(factor: Expr) -> Expr:

@@ -18,7 +18,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from tkc.ir import build
 from tkc.ir.nodes import Apply, Array, Define, Expr, For, Index, Read, Reduce, Select, Statement, Step, Update
@@ -141,7 +141,7 @@ def _with_inlined(statement: _S, sources: Mapping[Array, Define]) -> _S:
             return substitute(source.value, dict(zip(source.indices, node.subscripts, strict=True)))
         return value_at(source, node.subscripts, loops_of(statement))
 
-    return map_expressions(statement, lambda root: rewrite(root, rule))
+    return cast(_S, map_expressions(statement, lambda root: rewrite(root, rule)))
 
 
 def inline_cheap(phases: Phases) -> Phases:

@@ -41,7 +41,7 @@ def assign(statement: tree.Assignment, body: Body) -> None:
     root = _right_side(statement, left, drafter, scope, body)
     finisher = body.finisher(root, statement.span, [], left)
     inside, condition, value = _finished(root, finisher)
-    final, loops = tuple(inside.indices[index] for index in left), {loop.index: loop for loop in inside.loops}
+    final, loops = tuple(map(inside.final, left)), {loop.index: loop for loop in inside.loops}
     shape = tuple(_extent(loops[index], one.span, name.text, body) for index, one in zip(final, own, strict=True))
     array = Array(body.version_name(name.text), operations.stored(value.type, body.precision), shape)
     named = build.all_of([*_range_tests(statement, array, final, finisher, inside, body), condition])
@@ -73,7 +73,7 @@ def _assign_again(statement: tree.Assignment, body: Body) -> None:
     condition, value = build.all_of([condition, *pads]), body.as_held(name.text, value, type_)
     update = Update(array, body.as_type(previous, type_), "set", inside.loops, subscripts, value, condition, checked)
     body.coverage.add(name.text, update)
-    final, is_first = tuple(inside.indices[index] for index in left), name.text not in body.written
+    final, is_first = tuple(map(inside.final, left)), name.text not in body.written
     is_large = covers(update) and all(map(is_rectangular, update.loops))
     if not order and (len(final) < len(subscripts) or not (is_first or is_large)):
         return body.emit(name, update)
@@ -81,7 +81,7 @@ def _assign_again(statement: tree.Assignment, body: Body) -> None:
     named = build.all_of([*_range_tests(statement, array, subscripts, finisher, inside, body), condition])
     old = build.read(update.previous, subscripts, checked and len(final) < len(subscripts))
     kept = body.fills[name.text] if is_first else build.select(build.all_of(pads), old, build.const(0, type_))
-    directions = tuple((inside.indices[index], backwards) for index, backwards in order.items())
+    directions = tuple((inside.final(index), backwards) for index, backwards in order.items())
     if len(final) == len(subscripts):
         return body.emit(name, _recurrence(update, array, final, named, kept, directions))
     shape = tuple(array.shape[subscripts.index(index)] for index in final)

@@ -46,6 +46,12 @@ class Context:
             )
         return self.branches[condition]
 
+    def final(self, draft: Index) -> Index:
+        """For an index that still has a loop, as those of a statement's left side do."""
+        index = self.indices[draft]
+        assert isinstance(index, Index)
+        return index
+
     def lookup(self, node: Expr) -> Expr | None:
         context: Context | None = self
         while context and node not in context.finished:

@@ -108,7 +108,7 @@ def _real(number: Number) -> float:
     return number.real
 
 
-def unrolled_positions(node: Reduce, loops: Sequence[Loop]) -> list[dict[Index, Expr]]:
+def unrolled_positions(node: Reduce, loops: Sequence[Loop]) -> list[dict[Expr, Expr]]:
     """For a short sum over a table, each value of the indices that pick its entries. `loops` are its inferred ones."""
     ranges = {
         loop.index: range(int(loop.start.value.real), int(loop.stop.value.real))
