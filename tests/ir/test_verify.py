@@ -96,7 +96,7 @@ BROKEN = {
     "statement 2 (`h`): its order must list some of its indices": changed(SCAN, order=((j, False),)),
     "statement 4 (`y`): it continues `g`, which has another type": changed(UPDATE, previous=G),
     "statement 4 (`y`): `y` is read before it is written": changed(UPDATE, previous=UPDATE.array),
-    "statement 4 (`y`): `prod` is no kind of update": changed(UPDATE, op="prod"),
+    "statement 4 (`y`): `mean` is no kind of update": changed(UPDATE, op="mean"),
     "statement 4 (`y`): `y` needs one subscript": changed(UPDATE, subscripts=()),
     "statement 4 (`y`): the index `i` is not bound": changed(UPDATE, loops=()),
     "statement 5 (`t`): `t` is assigned twice": replace(

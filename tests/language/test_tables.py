@@ -114,7 +114,7 @@ def check_lookup(device):
     np.testing.assert_array_equal(y, LEVELS[code].astype(np.float32), strict=True)
     np.testing.assert_array_equal(wide, LEVELS[code], strict=True)
     assert whole[:3].tolist() == [-(2**63), 7, 2**63 - 1]
-    with pytest.raises(IndexError, match="axis 0 of `?levels"):
+    with pytest.raises(IndexError, match="axis 0 of .?levels"):
         device.call(kernel, code + 1, np.ones(1, np.float32), np.ones(1))
 
 

@@ -109,7 +109,7 @@ BROKEN_NESTS = {
     "its mask must be a bool": storing(reducer("sum", [COLUMN], ELEMENT, COLUMN)),
     "`counts` holds int64": effect("store", BinderInfo((), COUNTS), FIRST, ROW, TRUE),
     "needs a buffer": effect("store", BinderInfo(()), FIRST, ROW, TRUE),
-    "cannot combine by 'prod'": effect("update", BinderInfo((), Y, "prod"), FIRST, ROW, TRUE),
+    "cannot combine by 'mean'": effect("update", BinderInfo((), Y, "mean"), FIRST, ROW, TRUE),
 }
 
 

@@ -193,7 +193,9 @@ class _Sweep:
         if not self.is_reached(array := statement.array):
             return [statement]
         if isinstance(statement, Update) and statement.op == "set" and not is_injective(statement):
-            return self.transpose(in_order(statement, self.names))  # only the last step to set an entry counts
+            ordered = in_order(statement, self.names)  # only the last step to set an entry counts
+            self.varying |= varying_arrays([ordered], self.varying)
+            return self.transpose(ordered)
         cotangent = self.cotangent_of(array)
         match statement:
             case Define():

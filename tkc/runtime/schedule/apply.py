@@ -79,7 +79,7 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
     effects = empty.skipped(
         over_tile(steps, nest.name, schedule, effects, outer, threads, may_coalesce=not regroup and not overwritten)
     )
-    effects = with_loads_marked(effects, overwritten)
+    effects = with_loads_marked(effects, overwritten, conjoin(*(split.fresh for split in outer if split.thread)))
     if regroup:
         loops, effects = regroup(loops, effects, splits)
     strips = [

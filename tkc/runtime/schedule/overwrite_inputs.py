@@ -4,7 +4,7 @@
 
 Precondition: no step reads the input after the first that writes the output. If that one reads it too, each of its
 parallel iterations reads only elements that it writes itself, and before it does: either the very element that it is
-about to write, or under a reducer that all its threads finish together.
+about to write, or under a reducer that all its threads finish together. No two threads read one element.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ from collections.abc import Iterable, Sequence
 from itertools import dropwhile, product
 
 from ..graph.affine import affine, are_equal
+from ..graph.arithmetic import conjoin
 from ..graph.nodes import SMALL_EXTENT, Axis, Buffer, Nest, Node, graph_nodes, volume
-from ..graph.rewrite import transform, with_detail
+from ..graph.rewrite import transform, with_detail, with_mask
 from .launches import Launch, Step, buffers_of, written_by
 from .schedule import Schedule
 
@@ -46,6 +47,9 @@ def reads_first(nest: Nest, schedule: Schedule, output: Buffer, given: Buffer) -
     if any(store.axes != stores[0].axes for store in stores):
         return False
     threads = {spacing for axis, spacing in schedule.spacings.items() if axis not in nest.outer}
+    for load in loads_of(given, graph_nodes(nest.effects)):
+        if not threads <= {schedule.spacings.get(axis) for axis in load.free}:
+            return False
     for effect in nest.effects:
         outermost = list(graph_nodes([effect], lambda node: not node.is_reducer))
         for load in loads_of(given, outermost):
@@ -82,9 +86,13 @@ def offsets_of(start: int, steps: Sequence[tuple[int, int]]) -> set[int]:
     return {start + sum(parts) for parts in product(*([stride * n for n in range(count)] for stride, count in steps))}
 
 
-def with_loads_marked(effects: Sequence[Node], inputs: set[Buffer]) -> tuple[Node, ...]:
+def with_loads_marked(effects: Sequence[Node], inputs: set[Buffer], is_inside: Node) -> tuple[Node, ...]:
+    """A thread past the edge of the nest reads none of them, since it would meet the elements of another."""
+
     def rule(node: Node) -> Node:
-        return with_detail(node, overwritten=True) if node.op == "load" and node.buffer in inputs else node
+        if node.op != "load" or node.buffer not in inputs:
+            return node
+        return with_detail(with_mask(node, conjoin(node.mask, is_inside)), overwritten=True)
 
     return transform(effects, rule) if inputs else tuple(effects)
 
