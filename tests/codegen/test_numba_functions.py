@@ -41,8 +41,9 @@ def check_all(emitted, kind, unary, binary, precision, x, y):
         assert_close(found, expected, rtol=BOUND[precision], atol=absolute, what=name, inputs=(x, y))
 
 
-@pytest.mark.parametrize("name", [name for name in PRIMITIVES if name != "subz"])  # which programs.py spells out
+@pytest.mark.parametrize("name", [name for name in PRIMITIVES if name not in ("subz", "with_deriv")])
 def test_each_primitive_has_a_spelling(name):
+    """The passes before leave neither of those two."""
     row = PRIMITIVES[name]
     for type_ in (BOOL, INT, REAL_TYPE, COMPLEX_TYPE):
         if row.lowest <= type_.kind <= row.highest:

@@ -37,7 +37,7 @@ def test_the_word_lists_are_the_compilers():
 
 
 SPEC = '''\
-from physics import lj
+from physics import lj as pair
 const w = [[1, 2], [0x1F, 1e-3]]  # a table
 def sq(u) = u * u deriv 2 * u
 kernel f(x: bf16[..., N], T: int = 2) -> y: like(x), z: f32:
@@ -53,7 +53,7 @@ kernel f(x: bf16[..., N], T: int = 2) -> y: like(x), z: f32:
 
 def test_each_construct_has_its_colour():
     assert set(words_of(SPEC, Keyword) + words_of(SPEC, Keyword.Declaration)) >= set(parser._SOFT_KEYWORDS)
-    assert " ".join(words_of(SPEC, Keyword)) == "from import deriv for in while in where in if not scan"
+    assert " ".join(words_of(SPEC, Keyword)) == "from import as deriv for in while in where in if not scan"
     assert words_of(SPEC, Keyword.Type) == ["bf16", "int", "like", "f32"]
     assert words_of(SPEC, Name.Function) == ["sq", "f"]
     assert words_of(SPEC, Name.Builtin.Pseudo) == ["max", "softmax"]

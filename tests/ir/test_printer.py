@@ -9,7 +9,7 @@ from tests import ROOT
 from tests.interpreted import arguments_for
 from tests.programs import random_program
 from tests.syntax.test_syntax import ARGUMENTS, VALUES, kernel_of
-from tkc.ir.interpreter import run_kernel
+from tkc.ir.interpreter import evaluate_size, run_kernel
 from tkc.ir.printer import format_expr, format_kernel
 from tkc.ir.types import Precision
 from tkc.pipeline import adjoint
@@ -90,6 +90,13 @@ def test_shared_and_deep_parts_stay_small(call):
     with_deep_stack(check_round_trip, kernel, ARGUMENTS)
 
 
+def shapes_in(kernel):
+    """As numbers, since the named sizes of a loop's history come back written out."""
+    names = sorted(one.name for one in (*kernel.sizes, *kernel.arguments))
+    sizes = {name: 1009 + 30 * place for place, name in enumerate(names)}
+    return {tuple(evaluate_size(extent, sizes) for extent in array.shape) for array in kernel.arrays}
+
+
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.tk")), ids=lambda path: path.stem)
 def test_an_adjoint_has_short_lines_and_stores_no_more(path):
     for kernel in read_spec(path.read_bytes()).kernels:
@@ -97,7 +104,7 @@ def test_an_adjoint_has_short_lines_and_stores_no_more(path):
             text = format_kernel(backward, kernel)
             assert max(map(len, text.splitlines())) <= 100, text
             [again] = read_spec(text).kernels
-            assert {array.shape for array in again.arrays} == {array.shape for array in backward.arrays}
+            assert shapes_in(again) == shapes_in(backward)
 
 
 def test_the_adjoint_of_attention_names_its_scores_once():

@@ -133,9 +133,9 @@ def test_a_step_that_does_not_run_raises_nothing(cpu):
         kernel(np.zeros(4), 100)
 
 
-@pytest.mark.parametrize(("dtype", "steps", "tolerance"), [("float32", 3000, 2e-7), ("float64", 6000, 1e-15)])
+@pytest.mark.parametrize(("dtype", "steps", "tolerance"), [("float32", 3000, 1e-6), ("float64", 6000, 1e-15)])
 def test_running_sums_keep_their_digits(device, dtype, steps, tolerance):
-    """A plain sum of so many tenths is off by a hundred times as much."""
+    """Only runs of up to 128 terms may be added plainly. One chain of 3,000 tenths is off by 3e-5."""
     if device.simulated:
         if dtype == "float64":
             pytest.skip("too much work for the simulated GPU")

@@ -59,3 +59,20 @@ def test_language_model_has_pytorchs_gradients_and_learns(monkeypatch):
     assert len({model.train()(names["layers"], texts[0], step).item() for step in (0, 1, 1)}) == 2
     losses, _ = names["train"](model, names["layers"], texts)
     assert losses[-5:].mean() < losses[0] / 2
+
+
+def test_waveform_inversion_finds_the_disc_and_the_bar(monkeypatch):
+    names = program(monkeypatch, "waveform_inversion", "acoustics")
+    arguments, truth = names["survey"](48), names["true_speed"](48)
+    found, misfits = names["invert"](names["shoot"](truth, *arguments), arguments, 20)
+    assert misfits[-1] < misfits[0] / 100
+    assert np.linalg.norm(found - truth) < np.linalg.norm(truth - names["BACKGROUND"]) / 2
+
+
+def test_channel_flow_predicts_what_more_drag_does(monkeypatch):
+    names = program(monkeypatch, "channel_flow", "lattice")
+    solid, box = names["channel"](16)
+    _, sensitivity = names["flow_and_sensitivity"](solid, box, 200)
+    change = 1e-6 * np.random.default_rng(0).random(solid.shape)
+    more, less = (names["flow_and_sensitivity"](solid + sign * change, box, 200)[0][1][box].mean() for sign in (1, -1))
+    np.testing.assert_allclose((sensitivity * change).sum(), (more - less) / 2, rtol=1e-5)

@@ -24,17 +24,17 @@ BREAKS = [
 _DEPTH_STEPS = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 
 
-def statement_lines(left: str, value: str, clauses: str = "") -> list[str]:
+def statement_lines(left: str, value: str, clauses: str = "", width: int = WIDTH) -> list[str]:
     """The indented lines of `left value clauses`, where `left` ends with its `=` and `clauses` starts with `where`."""
     line, clauses = f"{INDENT}{left} {value}", f" {clauses}" if clauses else ""
-    if len(line + clauses) <= WIDTH:
+    if len(line + clauses) <= width:
         return [line + clauses]
-    lines = [f"{INDENT}{left} (", *broken(value, 2 * INDENT), f"{INDENT})"]
-    if clauses and len(line) + 2 <= WIDTH:
+    lines = [f"{INDENT}{left} (", *broken(value, 2 * INDENT, width), f"{INDENT})"]
+    if clauses and len(line) + 2 <= width:
         lines = [line]
-    if len(lines[-1] + clauses) <= WIDTH:
+    if len(lines[-1] + clauses) <= width:
         return [*lines[:-1], lines[-1] + clauses]
-    *continued, last = lines[-1], *broken(clauses.lstrip(), 2 * INDENT, WIDTH - 2)
+    *continued, last = lines[-1], *broken(clauses.lstrip(), 2 * INDENT, width - 2)
     return [*lines[:-1], *(f"{line} \\" for line in continued), last]
 
 

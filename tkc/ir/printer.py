@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tkc.ir import build, walk
 from tkc.ir.formulas import ATOM, ELLIPSIS, RESERVED, SUM, Formulas, Piece, declared_extents, type_name
-from tkc.ir.line_breaks import INDENT, bracket_opened, statement_lines
+from tkc.ir.line_breaks import INDENT, WIDTH, bracket_opened, statement_lines
 from tkc.ir.nodes import (
     Apply,
     Array,
@@ -114,6 +114,7 @@ class _KernelPrinter:
         assigned = [one.array for one in leaves(kernel.statements) if isinstance(one, Update) and one.op == "set"]
         self._assigned = {self._last.get(array, array) for array in assigned}
         self._sizes: set[NamedSize] = set()  # those that have their def
+        self._width = WIDTH  # less the indent of the loops around
         self._taken = {*avoided, *RESERVED}
         self._names: dict[Expr | str, str] = {}  # an argument may be read as an array or as a size, so those go by name
         for array in (*kernel.arguments, *kernel.results):
@@ -170,7 +171,9 @@ class _KernelPrinter:
         header = f"for {'-' * loop.backwards}{self._name(loop.counter)} in {start}:{stop}"
         for test in leaves(loop.test):
             header += f" while {formulas.piece(test.value).text}"
+        self._width -= len(INDENT)
         body = self._block(loop.body)
+        self._width += len(INDENT)
         for carry in loop.carries:
             if self._name(carry.exit) != self._name(carry.entry):
                 indices = tuple(Index(f"i{axis}") for axis in range(len(carry.entry.shape)))
@@ -179,7 +182,7 @@ class _KernelPrinter:
                     f"{INDENT}{formulas.element(carry.entry, indices)} = {formulas.element(carry.exit, indices)}"
                 )
         self.built_ins |= formulas.built_ins
-        return [*bracket_opened(f"{header}:", INDENT), *(INDENT + line for line in body)] if body else []
+        return [*bracket_opened(f"{header}:", INDENT, self._width), *(INDENT + line for line in body)] if body else []
 
     def _parameter(self, parameter: Parameter, formulas: Formulas) -> str:
         default = "" if parameter.default is None else f" = {formulas.number(parameter.default).text}"
@@ -209,7 +212,7 @@ class _KernelPrinter:
                 return piece
             call = f"{found[0]}({', '.join(self._name(indices[place]) for place in found[1])})"
             if is_new:
-                defs.extend(statement_lines(f"def {call} =", piece.text))
+                defs.extend(statement_lines(f"def {call} =", piece.text, width=self._width))
             return Piece(call, ATOM, piece.type)
 
         formulas, plain = Formulas(self._name, share), Formulas(self._name)
@@ -244,7 +247,7 @@ class _KernelPrinter:
         if isinstance(statement.value, Const):
             is_zero = value.text in ("0", "0.0", "False", "complex(0.0, 0.0)")
             is_zero &= self._last.get(array, array) not in self._assigned  # or else to read it first would be an error
-            return bracket_opened(declaration + ("" if is_zero else f" = {value.text}"), INDENT), []
+            return bracket_opened(declaration + ("" if is_zero else f" = {value.text}"), INDENT, self._width), []
         ranges = plain.binder(_ranges(statement), build.TRUE)
         clauses = f"where {ranges}" if ranges else ""
         if isinstance(statement, Scan):
@@ -252,8 +255,8 @@ class _KernelPrinter:
             clauses += " scan " + ", ".join(order)
         inferred = Type(value.type.kind, Precision.CALL) if value.type.is_weak else value.type
         needs_declaration = inferred != array.type or isinstance(statement, Scan)
-        lines = statement_lines(f"{plain.element(array, statement.indices)} =", value.text, clauses)
-        return bracket_opened(declaration, INDENT) if needs_declaration else [], lines
+        lines = statement_lines(f"{plain.element(array, statement.indices)} =", value.text, clauses, self._width)
+        return bracket_opened(declaration, INDENT, self._width) if needs_declaration else [], lines
 
     def _update(self, statement: Update, formulas: Formulas) -> list[str]:
         array = statement.array
@@ -262,7 +265,7 @@ class _KernelPrinter:
             value, symbol = value.args[0], "-="
         left, text = f"{formulas.element(array, statement.subscripts)} {symbol}", formulas.piece(value).text
         binder = formulas.binder(_ranges(statement), statement.condition)
-        return statement_lines(left, text, f"where {binder}" if binder else "")
+        return statement_lines(left, text, f"where {binder}" if binder else "", self._width)
 
 
 def _ranges(statement: Statement) -> list[Loop]:

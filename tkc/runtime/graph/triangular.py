@@ -12,6 +12,7 @@ axes alone.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -65,8 +66,16 @@ def signature_of(condition: Node, axes: Sequence[Axis]) -> tuple[object, ...]:
     """A key that is equal for linear conditions that say the same of these axes."""
     slack = slack_of(condition)
     assert slack
-    rest = at_origin(slack, slack.free)
-    return *map(affine(slack).strides.get, axes), rest.low if is_known(rest) else rest
+    weights: dict[Node | None, int] = defaultdict(int)  # of the parts that no axis moves, such as a panel's start
+    parts = [(at_origin(slack, slack.free), 1)]
+    for part, sign in parts:
+        if is_known(part):
+            weights[None] += sign * part.low
+        elif part.op in ("add", "sub"):
+            parts += [(part.left, sign), (part.right, sign if part.op == "add" else -sign)]
+        else:
+            weights[part] += sign
+    return *map(affine(slack).strides.get, axes), frozenset(pair for pair in weights.items() if pair[1])
 
 
 def share_of_points(diagonals: Sequence[Node]) -> float:
@@ -130,8 +139,7 @@ def with_ranges_as_filters(nest: Nest, shortest: int) -> Nest:
         if any(node.is_reducer and axis in node.free and volume(node.axes) > SMALL_EXTENT for node in binders) or any(
             sum(free.extent > SMALL_EXTENT for free in node.free) > 1 for node in own
         ):
-            widened = with_fixed_range(nest, axis) if is_band else nest
-            widened = with_whole_extent(nest, axis) if widened is nest and is_triangle else widened
+            widened = with_whole_extent(nest, axis) if is_triangle else with_fixed_range(nest, axis)
             if widened is not nest:
                 return with_ranges_as_filters(widened, shortest)
     return nest
