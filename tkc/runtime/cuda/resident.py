@@ -27,6 +27,8 @@ SHARED_ACCESS, GLOBAL_ACCESS, EXCHANGE = 1.5, 4.0, 4.0
 # Waits, which other warps can fill.
 STATEMENT_WAIT, EXCHANGE_WAIT, BARRIER_WAIT, MEMORY_WAIT = 20, 12, 40, 500
 LEAST_WARPS = 1.5  # one alone cannot issue in every cycle
+# A library function of this price branches, so a thread runs its points one after another and waits for each result.
+BRANCHING_COST, LEAST_BRANCHING_WARPS = 24, 4.5
 BYTES_A_CYCLE = 16  # that a multiprocessor moves, if all do
 LAUNCH_CYCLES = 3500  # within a graph
 OPERATIONS_A_CYCLE = 64  # of a multiprocessor, in a tuned launch
@@ -92,7 +94,8 @@ class CudaResidentCosts(ResidentCosts):
             turns = reduction.times * layout.in_thread(layout.rolled & reduction.kept)
             waits += turns * (exchanges * EXCHANGE_WAIT + (warps > 1) * 2 * BARRIER_WAIT)
         blocks = ceil_div(layout.blocks, self.target.processors)
-        warps_each = max(blocks * layout.threads / (WARP * SCHEDULERS), LEAST_WARPS)
+        least_warps = LEAST_BRANCHING_WARPS if demand.dearest >= BRANCHING_COST else LEAST_WARPS
+        warps_each = max(blocks * layout.threads / (WARP * SCHEDULERS), least_warps)
         merged = 3 * places.workspace_bytes / self.target.processors
         waves = ceil_div(blocks, resident_blocks(layout))
         return issued * warps_each + waits * waves + (blocks * nbytes + merged) / BYTES_A_CYCLE + LAUNCH_CYCLES

@@ -55,6 +55,7 @@ class Demand:
         self.chains: list[tuple[Work, float]] = []  # the terms that each reducer adds one after another
         self.statements = list(with_repeats(body))
         self.size = 0.0  # of the code for one point
+        self.dearest = 0.0  # of the operations on the state
         frame, seen, changing = frozenset(usage.frame), set[tuple[Node, float]](), set[Node]()
         for statement, repeats in self.statements:
             for node in graph_nodes(statement.effects):
@@ -71,6 +72,7 @@ class Demand:
                 work, times = Work(axes & frame, statement.is_spread, is_known), repeats * volume(inner)
                 cost = operation_cost(node, prices) if node.dtype != "void" else 0
                 self.operations[work] += cost * times
+                self.dearest = max(self.dearest, cost * (node in changing))
                 self.size += (
                     (not is_repeated) * min(cost, 8) * volume(axis for axis in inner if axis.kind == "unrolled")
                 )
