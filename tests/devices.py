@@ -98,6 +98,8 @@ def change_targets(module, change):
             return found
 
         owner.target = target
+    for declaration in _declarations(module):
+        declaration.class_plans = None
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ class Device:
             return adjusted(usual, self.tuned, **adjustments)
 
         for declaration in _declarations(module):
-            declaration.module.target = target
+            declaration.module.target, declaration.class_plans = target, None
             declaration.warm_calls = _PoisonedCalls() if self.tuned and self.name == "cpu" else {}
         return module
 

@@ -95,14 +95,14 @@ class Sketch:
         values = [addresses[id(value)] if dtype == "pointer" else value for dtype, value in self.arguments]
         if build:
             image = argument_formats(self.routine()) + b"\n" + build(self.routine())
-            CpuRoutine(image).bind(blocks, parallel)(0, *values)
+            CpuRoutine(image).bind(parallel)(0, blocks, *values)
         elif backend == "cpu":
-            load_cpu_routine(uuid.uuid4().hex, self.routine).bind(blocks, parallel)(0, *values)
+            load_cpu_routine(uuid.uuid4().hex, self.routine).bind(parallel)(0, blocks, *values)
         elif backend == "simulator":
             simulate(self.routine(), blocks, values, [(array.ctypes.data, array.nbytes) for array in arrays.values()])
             self.assemble()
         else:
-            load_cuda_routine(uuid.uuid4().hex, self.routine).bind(blocks)(0, *values)
+            load_cuda_routine(uuid.uuid4().hex, self.routine).bind()(0, blocks, *values)
             for key, copy in copies.items():
                 arrays[key][...] = copy.get()
 

@@ -96,14 +96,14 @@ class SimulatedGpu(CudaTarget):
         super().__init__(CUDA_TUNING, Switches.from_environment(), GpuProperties(4, (9, 0), 227 * 1024))
         self.routines, self.regions, self.compiles = routines, regions, compiles
 
-    def load_routine(self, key, make, blocks):
+    def load_routine(self, key, make):
         if key not in self.routines:
             self.routines[key] = routine = make()
             if self.compiles:
                 check_ptx(routine, self.ptx(routine))
         routine = self.routines[key]
         kind = TensorCoreSimulation if routine.shared_bytes else Simulation
-        return lambda stream, *arguments: simulate(routine, blocks, arguments, self.regions, kind)
+        return lambda stream, blocks, *arguments: simulate(routine, blocks, arguments, self.regions, kind)
 
     def read(self, address, count, stream):
         return (ctypes.c_int64 * count).from_address(address)[:]

@@ -35,6 +35,7 @@ RUNTIME = [
     "passes lower",
     "schedule trace llvm",
     "graph loops",
+    "sizes",
 ]
 
 FILES = {path.relative_to(ROOT).with_suffix("").parts: path for path in sorted((ROOT / "tkc").rglob("*.py"))}

@@ -133,6 +133,8 @@ class Request(NamedTuple):
     batch_axes: Shape = ()  # the extents that `...` is split into, if the inputs cannot be read as one axis
     summed: tuple[tuple[str, tuple[bool, ...]], ...] = ()  # gradients, and the axes that they lack, with `...` split
     overwrites: tuple[tuple[str, str], ...] = ()  # outputs that would like the memory of an input, with that input
+    row_sizes: frozenset[str] = frozenset()  # those in the last extent of a real or complex argument
+    problems: str = ""  # a size that counts independent problems: it is the first axis of every array
 
 
 class FiredPass(NamedTuple):

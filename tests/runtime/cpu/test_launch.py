@@ -35,9 +35,9 @@ def counting():
 
 def check(blocks, calls=1):
     out = np.zeros(blocks + 1, np.int64)
-    run = load_cpu_routine("0123", counting).bind(blocks, True)
+    run = load_cpu_routine("0123", counting).bind(True)
     for _ in range(calls):
-        run(0, out.ctypes.data)
+        run(0, blocks, out.ctypes.data)
     assert out.tolist() == [calls * block for block in range(blocks)] + [0]
 """
 

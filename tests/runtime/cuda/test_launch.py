@@ -119,9 +119,9 @@ def test_each_context_loads_the_routine_once(monkeypatch, tmp_path, request):
     monkeypatch.setenv("TKC_CACHE_DIR", str(tmp_path))
     makers = iter([adding])  # the second context finds it on disk
     routine = load_cuda_routine(uuid.uuid4().hex, lambda: next(makers)())
-    routine.bind(0)(0, 0, 0, 0.0)
+    routine.bind()(0, 0, 0, 0, 0.0)
     for driver.context in (1, 2, 0):
-        routine.bind(5)(77, 2**40, -3, 0.5)
+        routine.bind()(77, 5, 2**40, -3, 0.5)
     assert driver.launches == [(module, [5, 1, 1, 32, 1, 1, 0], 77, (2**40, -3, 0.5), 0) for module in (1, 2, 1)]
 
 
@@ -133,11 +133,11 @@ def test_streams_threads_and_graphs(device):
     assert multiprocessors == cupy.cuda.Device().attributes["MultiProcessorCount"]
     assert f"{major}{minor}" == cupy.cuda.Device().compute_capability
     counts, stream = cupy.zeros(64, np.int64), cupy.cuda.Stream()
-    run = load_cuda_routine(uuid.uuid4().hex, adding).bind(2)
+    run = load_cuda_routine(uuid.uuid4().hex, adding).bind()
     with ThreadPoolExecutor(8) as threads:
-        list(threads.map(lambda amount: run(stream.ptr, counts.data.ptr, amount, 2.0), range(100)))
+        list(threads.map(lambda amount: run(stream.ptr, 2, counts.data.ptr, amount, 2.0), range(100)))
     stream.begin_capture()
-    run(stream.ptr, counts.data.ptr, 100, 0.5)
+    run(stream.ptr, 2, counts.data.ptr, 100, 0.5)
     graph = stream.end_capture()
     for _ in range(2):
         graph.launch(stream)

@@ -46,10 +46,11 @@ class SimulatedDriver:
 
     def bound(self, kernel, shape, pointers):
         run, formats, expected_shape = self.kernels[kernel]
-        assert list(shape) == expected_shape
+        blocks, *shape = shape
+        assert shape == expected_shape
         addresses = (c_void_p * len(formats)).from_address(pointers)
         arguments = struct.unpack(formats, b"".join(ctypes.string_at(address, 8) for address in addresses))
-        return lambda: run(0, *arguments)
+        return lambda: run(0, blocks, *arguments)
 
     def launch(self, kernel, *others):
         self.bound(kernel, others[:7], others[8])()
@@ -88,11 +89,11 @@ class SimulatedDriver:
         pass
 
     def recording(self, load_routine):
-        def load(target, key, make, blocks):
-            run, routine = load_routine(target, key, make, blocks), target.routines[key]
+        def load(target, key, make):
+            run, routine = load_routine(target, key, make), target.routines[key]
             kernel, formats = len(self.kernels), argument_formats(routine)
-            self.kernels.append((run, formats, [blocks, 1, 1, routine.threads, 1, 1, 0]))
-            run.record = lambda destination, *arguments: native_launch.launch_record(
+            self.kernels.append((run, formats, [1, 1, routine.threads, 1, 1, 0]))
+            run.record = lambda destination, blocks, *arguments: native_launch.launch_record(
                 destination, kernel, (blocks, routine.threads, 0), struct.pack(formats, *arguments)
             )
             return run

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..interface import DTYPE_OF_PINNED, Argument, Layout, Plan, Request, Shape, Sizes
 from .batch_axes import broadcast_axes, broadcast_batch, broadcast_strides, joined_axes
-from .signature import COMPLEX_SPEC_TYPES, Declaration, KernelTask, Settings, SymbolicInteger, describe_type
+from .signature import COMPLEX_SPEC_TYPES, Declaration, KernelTask, Settings, SymbolicInteger, describe_type, words_of
 
 REAL_DTYPES = {
     "float16": "float16",
@@ -73,7 +73,7 @@ def check_broadcast(kernel: str, what: str, shape: Shape, full: Shape) -> None:
 
 def known_sizes(extent: str, sizes: Sizes, sources: dict[str, str]) -> str:
     """Where the sizes in an extent came from, for a message."""
-    words = "".join(c if f"_{c}".isidentifier() else " " for c in extent).split()
+    words = words_of(extent)
     return "".join(f"; {size} = {sizes[size]} from {sources[size]}" for size in sources if size in words)
 
 
@@ -356,5 +356,7 @@ class BoundTask:
             half_dtype=self.binding.half_dtype(),
             batch_axes=batch_axes,
             overwrites=self.overwrites,
+            row_sizes=task.declaration.row_sizes,
+            problems=task.declaration.problems,
             summed=tuple(summed.items()),
         )

@@ -90,7 +90,8 @@ class DeviceSampler(Sampler):
     def _load(self, make: Callable[..., Routine], variant: Any, blocks: int) -> Callable[..., None]:
         key = f"{RUNTIME_DIGEST} {make.__name__} {self.kinds} {variant}"
         with planning_context():
-            return self.target.load_routine(key, partial(make, self.kinds, variant), blocks)
+            run = self.target.load_routine(key, partial(make, self.kinds, variant))
+        return lambda stream, *arguments: run(stream, blocks, *arguments)
 
     def take(self, addresses: Sequence[int]) -> tuple[Any, Sequence[Any]]:
         return self.library.enqueue(self.ordinal, self._take, addresses)

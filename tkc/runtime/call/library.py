@@ -46,9 +46,11 @@ def plan_task(bound: BoundTask, device: str, poison: bool = False) -> Plan:
 def plan_on_any_device(bound: BoundTask, device: str, poison: bool = False) -> Plan:
     """The first plan loads the planner and a back end. A fork waits for that, as it does for the plan."""
     with planning_context():
-        from ..plan.planner import make_plan
+        from ..plan.planner import ClassPlans, make_plan
 
-        return bound.with_batch_axes(make_plan(bound.request(poison), bound.task.declaration.module.target(device)))
+        declaration = bound.task.declaration
+        known = declaration.class_plans = declaration.class_plans or ClassPlans()
+        return bound.with_batch_axes(make_plan(bound.request(poison), declaration.module.target(device), known))
 
 
 class ArrayLibrary:

@@ -106,6 +106,10 @@ def unpack_results(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
+def words_of(extent: str) -> list[str]:
+    return "".join(c if f"_{c}".isidentifier() else " " for c in extent).split()
+
+
 def describe_type(argument: Argument) -> str:
     name = argument.stored or argument.type
     return f"{name}[{', '.join(argument.extents)}]" if argument.extents else name
@@ -128,6 +132,12 @@ class Declaration:
         self.float_arguments = tuple(a.name for a in definition.arguments if a.type not in DISCRETE_TYPES)
         self.float_results = tuple(r.name for r in definition.results if r.type not in DISCRETE_TYPES)
         self.is_constant = not (self.float_arguments and self.float_results)  # and so has no derivative programs
+
+        arrays = [a for a in definition.arguments if a.extents]
+        rows = (a.extents[-1] for a in arrays if a.type not in DISCRETE_TYPES)
+        self.row_sizes = frozenset(word for row in rows for word in ([row] if row == "..." else words_of(row)))
+        leading = dict.fromkeys([*(a.name for a in arrays), *self.results], 0)
+        self.problems = next((one.size for one in definition.shardings if one.axes == leading), "")
 
         self.python_names, self.option_names = parameter_names(list(self.arguments))
         self._defaults = (*(argument.default for argument in definition.arguments), *OPTION_DEFAULTS.values())
@@ -152,6 +162,7 @@ class Declaration:
 
         self.plain_call = KernelTask(self, Settings(), "forward", tuple(self.results))
         self.warm_calls: dict[Any, Any] = {}
+        self.class_plans: Any = None  # the planner's `ClassPlans`, once that is loaded
         self.memo: dict[Any, Any] = {}  # of the `memoized` functions
 
     def __repr__(self) -> str:

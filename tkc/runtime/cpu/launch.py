@@ -28,12 +28,12 @@ class CpuRoutine:
         self.table = struct.Struct(b"q" * (DRIVER_HEADER + CPU_TABLE_HEADER) + formats)
         self.library = NativeLibrary(code)
 
-    def bind(self, blocks: int, parallel: bool, may_be_long: bool = False) -> Callable[..., None]:
-        """Gives `run(stream, *arguments)`, which ignores the stream, releases the GIL and waits for all the blocks."""
+    def bind(self, parallel: bool, may_be_long: bool = False) -> Callable[..., None]:
+        """Gives `run(stream, blocks, *arguments)`, which ignores the stream, releases the GIL and waits for all."""
         with COMPILE_LOCK:
             pool, body = thread_pool(), self.library.address("run_blocks")
         enter, pack, words = pool.run_launch, self.table.pack, pool.address
-        count = ThreadCount() if parallel and blocks > 1 else None
+        count = ThreadCount() if parallel else None
         seconds = math.inf
 
         def team_size(interruptible: bool) -> int:
@@ -42,21 +42,21 @@ class CpuRoutine:
                 pool.provide(threads, interruptible)
             return threads
 
-        def run(stream: int, *arguments: float) -> None:
+        def run(stream: int, blocks: int, *arguments: float) -> None:
             enter(pack(words, team_size(False) if count else 1, 0, blocks, body, 0, *arguments))
 
-        def run_timed(stream: int, *arguments: float) -> None:
+        def run_timed(stream: int, blocks: int, *arguments: float) -> None:
             nonlocal seconds
             start = time.perf_counter()
             if seconds < LONG_LAUNCH_SECONDS or threading.get_ident() != threading.main_thread().ident:
-                run(stream, *arguments)
+                run(stream, blocks, *arguments)
             else:
                 table = ctypes.create_string_buffer(pack(words, team_size(True), 1, blocks, body, 0, *arguments))
                 cancelled = ctypes.c_int64.from_buffer(table, 8 * (DRIVER_HEADER + CANCELLED_WORD))
                 run_interruptibly(lambda: enter(table), cancelled)
             seconds = time.perf_counter() - start
 
-        def record(stream: int, *arguments: float) -> bytes | None:
+        def record(stream: int, blocks: int, *arguments: float) -> bytes | None:
             if may_be_long and seconds >= LONG_LAUNCH_SECONDS:
                 return None
             return pool.entry + pack(words, team_size(False), 0, blocks, body, 0, *arguments)

@@ -16,6 +16,7 @@ from ..schedule.nest_stats import OPERATION_COSTS, NestStats
 from ..schedule.schedule import Schedule
 from ..schedule.steps import StepList
 from ..schedule.target import Run, Target
+from ..sizes.symbolic import nominal
 from ..tuning import CPU_TUNING, Tuning
 from .blas import cpu_gemm
 from .blocks import in_blocks
@@ -97,7 +98,7 @@ class CpuTarget(Target):
         if not self.switches.allows("unmask_interiors"):  # the one pass that the nest's fingerprint does not show
             key += " masked"
         may_be_long, long_blocks = duration_hints(step)
-        return load_cpu_routine(key, lower, long_blocks).bind(step.blocks, step.parallel, may_be_long)
+        return load_cpu_routine(key, lower, long_blocks).bind(step.parallel, may_be_long)
 
     def gemm(self, place: tuple[int, int, int], *arguments: Any) -> None:
         cpu_gemm(*arguments)
@@ -113,4 +114,4 @@ def host_cpu(switches: Switches) -> CpuTarget:
 def duration_hints(step: Launch) -> tuple[bool, bool]:
     """Whether the launch may be long, as it always may if data bounds a loop; and whether each block is."""
     operations, is_ragged = work_of(step)
-    return is_ragged or operations > LONG_LAUNCH_OPERATIONS, operations > LONG_BLOCK_OPERATIONS * step.blocks
+    return is_ragged or operations > LONG_LAUNCH_OPERATIONS, operations > LONG_BLOCK_OPERATIONS * nominal(step.blocks)

@@ -42,6 +42,11 @@ def cuda_read(address: int, count: int, stream: int) -> tuple[int, ...]:
     return tuple(words)
 
 
+def refuse_too_many(blocks: int) -> None:
+    if blocks >= 2**31:
+        raise ValueError(f"a GPU launch cannot have {blocks} blocks")
+
+
 class Loaded(NamedTuple):
     function: int
     threads: int
@@ -90,26 +95,27 @@ class CudaRoutine:
                 self.loaded[context] = Loaded(function, int(threads), int(shared), struct.Struct(formats))
         return self.loaded[context]
 
-    def bind(self, blocks: int) -> Callable[..., None]:
-        """Gives `run(stream, *arguments)`, which enqueues the blocks on the current device."""
+    def bind(self) -> Callable[..., None]:
+        """Gives `run(stream, blocks, *arguments)`, which enqueues the blocks on the current device."""
         import cupy
 
-        if blocks >= 2**31:
-            raise ValueError(f"a GPU launch cannot have {blocks} blocks")
         launch, context, loaded = cupy.cuda.driver.launchKernel, cupy.cuda.driver.ctxGetCurrent, self.loaded.get
 
-        def run(stream: int, *arguments: float) -> None:
+        def run(stream: int, blocks: int, *arguments: float) -> None:
+            if not 0 < blocks < 2**31:
+                return refuse_too_many(blocks)
             function, threads, shared, layout = loaded(context()) or self.load()
             words, pointers = LAUNCH_ARGUMENTS.places
             layout.pack_into(words, 0, *arguments)
             launch(function, blocks, 1, 1, threads, 1, 1, shared, stream, pointers, 0)
 
-        def record(destination: int | Chain, *arguments: float) -> bytes:
+        def record(destination: int | Chain, blocks: int, *arguments: float) -> bytes:
+            refuse_too_many(blocks)
             function, threads, shared, layout = loaded(context()) or self.load()
             return launch_record(destination, function, (blocks, threads, shared), layout.pack(*arguments))
 
         vars(run)["record"] = record
-        return run if blocks > 0 else lambda *_: None
+        return run
 
 
 CUDA_ROUTINES: dict[str, CudaRoutine] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from ..debug import Switches
@@ -17,6 +17,7 @@ from ..schedule.schedule import Schedule
 from ..schedule.steps import StepList
 from ..schedule.target import Run, Target, TensorCorePasses
 from ..schedule.tiling import Split
+from ..sizes.symbolic import nominal
 from ..tuning import CUDA_TUNING, Tuning
 from .blas import cublas_workspace_bytes, cuda_gemm, cuda_half_gemm
 from .coalesce_stores import coalesced_stores
@@ -49,6 +50,10 @@ class CudaTarget(Target):
         super().__init__(tuning, switches)
         self.processors, self.capability, self.shared_bytes = properties
         self.has_wgmma = self.capability == (9, 0)
+
+    @property
+    def identity(self) -> Hashable:
+        return super().identity, self.capability, self.shared_bytes
 
     def stats(self, nest: Nest) -> NestStats:
         return NestStats(nest, self.operation_costs, roughly=True)
@@ -96,7 +101,8 @@ class CudaTarget(Target):
         if steps.gate:  # the routine tests the flag itself, so that the host need not wait
             nest = nest._replace(gate=compute("ne", load_node(LoadInfo(steps.gate), ZERO), 0))
             blocks = math.prod(axis.extent for axis in nest.grid)  # even empty ones take a nanosecond each
-            nest = nest._replace(turns=self.tuning.gated_turns if self.tuning.most_gated_blocks < blocks < 2**31 else 1)
+            are_many = self.tuning.most_gated_blocks < nominal(blocks) and blocks < 2**31
+            nest = nest._replace(turns=self.tuning.gated_turns if are_many else 1)
         if schedule.cycles and steps.allows("unroll_loops") and (hints := unroll_hints(nest.effects)):
             steps.record("unroll_loops", nest.name)
             nest = nest._replace(unroll=hints)
@@ -121,10 +127,10 @@ class CudaTarget(Target):
         return cuda_ptx(routine, self.capability)
 
     def load(self, step: Launch, key: str, lower: Callable[[], Routine]) -> Run:
-        return self.load_routine(key, lower, step.blocks)
+        return self.load_routine(key, lower)
 
-    def load_routine(self, key: str, make: Callable[[], Routine], blocks: int) -> Run:
-        return load_cuda_routine(key, make).bind(blocks)
+    def load_routine(self, key: str, make: Callable[[], Routine]) -> Run:
+        return load_cuda_routine(key, make).bind()
 
     def replays(self) -> LoopGraphs | None:
         return LoopGraphs() if self.switches.allows("loop_graphs") else None

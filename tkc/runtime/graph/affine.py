@@ -3,16 +3,16 @@
     6 * i + 2 * x[j] + 4      strides {i: 6, j: None}, no constant, divisor 2
     6 * i - 3 * j + 9         strides {i: 6, j: -3}, constant 9, divisor 3
 
-A size counts as the number that it has in this call.
+A size counts as the number that it has in this call, which may be symbolic.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ..sizes.symbolic import common_divisor, formula_of, greatest, least
 from .arithmetic import compute
 from .nodes import Axis, Node, constant, graph_nodes, in_order, is_known, size_node
 
@@ -40,7 +40,7 @@ class Affine(NamedTuple):
     @property
     def alignment(self) -> int:
         """The largest power of two that is sure to divide it, as far as any access cares."""
-        return math.gcd(self.divisor, WIDEST_ALIGNMENT)
+        return common_divisor(self.divisor, WIDEST_ALIGNMENT)
 
 
 def affine(node: Node) -> Affine:
@@ -75,7 +75,7 @@ def weighted_sum(*parts: tuple[Affine, int]) -> Affine:
             for axis, stride in own.items():
                 sums[axis] = plus(sums.get(axis, 0), stride, weight)
         total = plus(total, part.constant, weight)
-    return Affine(strides, rough, total, math.gcd(*(part.divisor * weight for part, weight in parts)))
+    return Affine(strides, rough, total, common_divisor(0, *(part.divisor * weight for part, weight in parts)))
 
 
 def plus(total: int | None, term: int | None, weight: int) -> int | None:
@@ -92,7 +92,7 @@ def analyse_nonlinear(node: Node) -> Affine:
     if node.op == "mul":
         divisor = affine(node.left).divisor * affine(node.right).divisor
     elif node.op in ("min", "max") and not node.is_reducer:
-        divisor = math.gcd(affine(node.left).divisor, affine(node.right).divisor)
+        divisor = common_divisor(affine(node.left).divisor, affine(node.right).divisor)
     return Affine(strides, rough, None, divisor)
 
 
@@ -133,9 +133,9 @@ def highest_value(node: Node) -> int:
         return [weighted_sum((left, 1), (right, 1)) for left, right in pairs][:MOST_FORMS]
 
     def top(form: Affine) -> int:
-        return (form.constant or 0) + sum(max(stride or 0, 0) * axis.high for axis, stride in form.strides.items())
+        return (form.constant or 0) + sum(greatest(stride or 0, 0) * axis.high for axis, stride in form.strides.items())
 
-    return min(node.high, *map(top, above(node, 1)))
+    return least(node.high, *map(top, above(node, 1)))
 
 
 def largest_linear_parts(roots: Sequence[Node]) -> list[Affine]:
@@ -153,10 +153,14 @@ def exact_quotient(node: Node, divisor: int) -> Node:
         return node
     if is_known(node):
         quotient = node.low // divisor
-        return constant(quotient) if node.op == "const" or quotient == 1 else size_node((node, divisor), quotient)
+        return (
+            constant(quotient)
+            if node.op == "const" or quotient == 1
+            else size_node((node, formula_of(divisor)), quotient)
+        )
     if node.op != "mul":
         return compute(node.op, *(exact_quotient(arg, divisor) for arg in node.args))
-    share = math.gcd(affine(node.left).divisor, divisor)
+    share = common_divisor(affine(node.left).divisor, divisor)
     return compute("mul", exact_quotient(node.left, share), exact_quotient(node.right, divisor // share))
 
 

@@ -13,12 +13,12 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from ..sizes.symbolic import greatest, least, nominal
 from .nodes import (
     COMPARE,
     FALSE,
     INT_HIGH,
     INT_LOW,
-    SMALL_EXTENT,
     TRUE,
     ZERO,
     Axis,
@@ -27,6 +27,7 @@ from .nodes import (
     constant,
     equals,
     is_known,
+    is_small,
     new_node,
     size_node,
 )
@@ -35,8 +36,8 @@ INTEGER_FOLDS: dict[str, Callable[..., int]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
     **dict.fromkeys(("floordiv", "quotient"), lambda a, b: a // b if b else 0),
     **dict.fromkeys(("mod", "remainder"), lambda a, b: a % b if b else 0),
-    "min": min,
-    "max": max,
+    "min": least,
+    "max": greatest,
     "bitand": operator.and_,
     "bitor": operator.or_,
     "xor": operator.xor,
@@ -104,7 +105,7 @@ def select_node(condition: Node, then: Node, otherwise: Node) -> Node:
         return then
     if then.op == "load" and equals(otherwise, 0) and then.mask is condition:
         return then
-    span = (min(then.low, otherwise.low), max(then.high, otherwise.high))
+    span = (least(then.low, otherwise.low), greatest(then.high, otherwise.high))
     return new_node("select", (condition, then, otherwise), then.dtype, None, span)
 
 
@@ -141,14 +142,23 @@ def is_separable(node: Node) -> bool:
     return node.op == "add" and node.detail == "separable"
 
 
+def sure_outcome(op: str, low: int, high: int) -> bool | None:
+    """Of comparing two integers whose difference lies within these bounds, if it is always the same."""
+
+    def outcome(low: int, high: int) -> bool | None:
+        outcomes = {COMPARE[op](low, 0), COMPARE[op](high, 0)}
+        is_open = len(outcomes) > 1 or (op in ("eq", "ne") and low < 0 < high)
+        return None if is_open else outcomes.pop()
+
+    return None if outcome(nominal(low), nominal(high)) is None else outcome(low, high)
+
+
 def integer_node(op: str, args: tuple[Node, ...]) -> Node:
     a, b = args[0], args[-1]
     op = "mul" if op == "mulz" else op
     if op in COMPARE:
-        gaps = {a.low - b.high, a.high - b.low} | ({0} if a.low <= b.high and b.low <= a.high else set())
-        outcomes = {COMPARE[op](gap, 0) for gap in gaps}
-        decided = len(outcomes) == 1 and not a.risky and not b.risky
-        return constant(outcomes.pop(), "bool") if decided else new_node(op, args, "bool")
+        outcome = None if a.risky or b.risky else sure_outcome(op, a.low - b.high, a.high - b.low)
+        return new_node(op, args, "bool") if outcome is None else constant(outcome, "bool")
     if op == "philox":
         return new_node(op, args, "int64", None, (0, 2**32 - 1))
     if (
@@ -160,10 +170,10 @@ def integer_node(op: str, args: tuple[Node, ...]) -> Node:
     ):
         return ZERO
     if all(map(is_known, args)):
-        value = constant(INTEGER_FOLDS[op](*(arg.low for arg in args)))
+        value = INTEGER_FOLDS[op](*(arg.low for arg in args))
         if all(arg.op == "const" for arg in args) or (op == "mul" and ZERO in args):
-            return value
-        return size_node((op, args), value.low)
+            return constant(value)
+        return size_node((op, args), value if INT_LOW <= value <= INT_HIGH else constant(value).low)
     if (op in ("add", "sub", "xor") and b is ZERO) or (op in ("mul", "floordiv", "quotient") and equals(b, 1)):
         return a
     if (op == "add" and a is ZERO) or (op == "mul" and equals(a, 1)):
@@ -181,11 +191,11 @@ def integer_span(op: str, a: Node, b: Node) -> Sequence[int]:
     if op in BIT_OPERATIONS:
         return bits_span(op, a, b)
     if op in ("neg", "abs"):
-        return (-a.high, -a.low) if op == "neg" else (0, max(-a.low, a.high))
+        return (-a.high, -a.low) if op == "neg" else (0, greatest(-a.low, a.high))
     if op not in INTEGER_FOLDS or (op == "floordiv" and b.low <= 0):
         return ()
     corners = [INTEGER_FOLDS[op](x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
-    return min(corners), max(corners)
+    return least(*corners), greatest(*corners)
 
 
 def bits_span(op: str, a: Node, b: Node) -> Sequence[int]:
@@ -205,5 +215,5 @@ def row_major(positions: Sequence[Node], axes: Sequence[Axis]) -> Node:
     offset, stride = ZERO, constant(1)
     for position, axis in zip(reversed(positions), reversed(axes), strict=True):
         offset = compute("add", compute("mul", position, stride), offset)
-        stride = compute("mul", stride, axis.extent if axis.extent <= SMALL_EXTENT else axis.count)
+        stride = compute("mul", stride, axis.extent if is_small(axis.extent) else axis.count)
     return offset

@@ -11,10 +11,13 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count as counter
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
+
+from ..sizes.symbolic import formula_of, greatest, is_symbolic, magnitude_of, nominal, surely_at_most
 
 INT_LOW, INT_HIGH = -(2**63), 2**63 - 1
 SMALL_EXTENT = 16  # up to which a size is a constant of the compiled code
@@ -44,7 +47,7 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        return max(self.last - self.first + 1, 0) * self.itemsize
+        return greatest(self.last - self.first + 1, 0) * self.itemsize
 
 
 class Prefetch(NamedTuple):
@@ -133,7 +136,9 @@ class Node:
         self.free: frozenset[Axis] = frozenset().union(*(arg.free for arg in args))  # the axes that it depends on
         self.risky: bool = op == "check" or any(arg.risky for arg in args)  # may be evaluated only where reached
         self.volatile: bool = op == "previous" or any(arg.volatile for arg in args)  # reads what its nest writes
-        self.magnitude: int = max(-low, high)  # bounds an integer, however its sums are regrouped
+        self.magnitude: int = max(
+            magnitude_of(low), magnitude_of(high)
+        )  # bounds an integer, however its sums are regrouped
         self.affine: Any = None  # where `affine.py` keeps its result
         if dtype == "int64" and op in ("add", "sub", "neg", "mul"):
             self.magnitude = min((math.prod if op == "mul" else sum)(max(arg.magnitude, 1) for arg in args), 2**64)
@@ -275,9 +280,9 @@ class Axis(Node):
     @property
     def nominal(self) -> int:
         """The length that schedules are chosen for: rounded, so that similar sizes share their compiled code."""
-        if self.typical > 128:
-            return 1 << (self.typical * 5 // 4).bit_length() - 1
-        return self.typical if self.typical <= 16 else self.typical + -self.typical % (4 if self.typical <= 32 else 8)
+        if (typical := nominal(self.typical)) > 128:
+            return 1 << (typical * 5 // 4).bit_length() - 1
+        return typical if typical <= 16 else typical + -typical % (4 if typical <= 32 else 8)
 
     def twin(self, kind: str = "loop") -> Axis:
         """A new axis over the whole extent."""
@@ -308,7 +313,7 @@ interned_nodes: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 
 def new_node(op: str, args: tuple[Node, ...], dtype: str, detail: Any = None, span: Sequence[int] = ()) -> Node:
     low, high = span if span and span[0] >= INT_LOW and span[1] <= INT_HIGH else (INT_LOW, INT_HIGH)
-    key = (op, args, dtype, repr(detail) if op == "const" else detail, low, high)
+    key = (op, args, dtype, repr(detail) if op == "const" else detail, formula_of(low), formula_of(high))
     node = interned_nodes.get(key)
     if node is None:
         node = interned_nodes[key] = Node(op, args, dtype, detail, low, high)
@@ -346,7 +351,9 @@ def equals(node: Node, value: float) -> bool:
 def is_safe_load(load: Node) -> bool:
     """Whether it needs no mask: every offset that it can have is in bounds, and the nest does not write there."""
     offset, buffer = load.offset, load.buffer
-    return not load.detail.volatile and buffer.first <= offset.low <= offset.high <= buffer.last
+    return not load.detail.volatile and all(
+        starmap(surely_at_most, pairwise((buffer.first, offset.low, offset.high, buffer.last)))
+    )
 
 
 def graph_nodes(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> Iterator[Node]:
@@ -372,6 +379,16 @@ def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.typical for axis in axes)
 
 
+def nominal_volume(axes: Iterable[Axis]) -> int:
+    """For estimates: it is the same throughout a class of sizes."""
+    return math.prod([nominal(axis.typical) for axis in axes])
+
+
+def is_small(number: int) -> bool:
+    """Whether it may be a constant of the compiled code."""
+    return not is_symbolic(number) and abs(number) <= SMALL_EXTENT
+
+
 def is_access(node: Node) -> bool:
     return node.op in ("load", "store", "update")
 
@@ -390,7 +407,7 @@ def is_product(node: Node) -> bool:
 
 
 def is_long_reducer(node: Node) -> bool:
-    return node.is_reducer and volume(node.axes) > SMALL_EXTENT
+    return node.is_reducer and nominal_volume(node.axes) > SMALL_EXTENT
 
 
 def differ_only_in_term(first: Node, second: Node) -> bool:

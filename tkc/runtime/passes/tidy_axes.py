@@ -13,13 +13,25 @@ from itertools import permutations
 
 from ..graph.affine import affine
 from ..graph.build import rebind
-from ..graph.nodes import SMALL_EXTENT, ZERO, Axis, Nest, Node, constant, graph_nodes, is_access, is_rectangular, volume
+from ..graph.nodes import (
+    ZERO,
+    Axis,
+    Nest,
+    Node,
+    constant,
+    graph_nodes,
+    is_access,
+    is_rectangular,
+    is_small,
+    nominal_volume,
+)
 from ..graph.rewrite import transform
+from ..sizes.symbolic import nominal, surely_equal
 
 
 def with_small_sizes_fixed(nest: Nest) -> Nest:
     def rule(node: Node) -> Node:
-        return constant(node.low) if node.op == "size" and abs(node.low) <= SMALL_EXTENT else node
+        return constant(node.low) if node.op == "size" and is_small(node.low) else node
 
     return nest._replace(effects=transform(nest.effects, rule))
 
@@ -31,7 +43,9 @@ def with_axes_tidied(nest: Nest) -> Nest:
     strides = [affine(node.offset).strides for node in graph_nodes(nest.effects) if is_access(node)]
 
     def distance(axis: Axis) -> float:
-        return -sum(volume(access) / abs(stride) for access in strides if (stride := access.get(axis)))
+        return -sum(
+            nominal_volume(access) / (abs(nominal(stride)) or 1) for access in strides if (stride := access.get(axis))
+        )
 
     def rule(node: Node) -> Node:
         reorders = is_rectangular(node) and node.op != "update"
@@ -47,7 +61,7 @@ def redundant_axis(nest: Nest) -> tuple[Axis, Axis | None] | None:
     fixed = {axis for node in binders if not is_rectangular(node) for axis in node.axes}
     groups = [nest.outer, *dict.fromkeys(node.axes for node in binders)]
     movable = [[axis for axis in group if axis not in fixed and axis.kind == "loop"] for group in groups]
-    if single := next((axis for group in movable for axis in group if axis.extent == 1), None):
+    if single := next((axis for group in movable for axis in group if surely_equal(axis.extent, 1)), None):
         return single, None
     strides = [affine(node.offset).strides for node in nodes if is_access(node)]
     for node in nodes:
@@ -59,7 +73,7 @@ def redundant_axis(nest: Nest) -> tuple[Axis, Axis | None] | None:
     for major, minor in (pair for group in movable for pair in permutations(group, 2)):
         together = all((major in group) == (minor in group) for group in groups) and fixed.isdisjoint((major, minor))
         pairs = [(access.get(major, 0), access.get(minor, 0)) for access in strides]
-        if together and all(inner is not None and outer == inner * minor.extent for outer, inner in pairs):
+        if together and all(inner is not None and surely_equal(outer, inner * minor.extent) for outer, inner in pairs):
             return major, minor
     return None
 

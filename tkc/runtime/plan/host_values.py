@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..graph.arithmetic import INTEGER_FOLDS
-from ..graph.nodes import COMPARE, Node, graph_nodes, is_known
+from ..graph.nodes import COMPARE, Node, graph_nodes
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **INTEGER_FOLDS,
@@ -22,13 +22,13 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluator(root: Node, place_of: Callable[[Node], int]) -> Callable[[list[Any]], int]:
-    """A function of a launch's table, in which `place_of` says where each counter lies."""
+    """A function of a launch's table, in which `place_of` says where each counter and size lies."""
     nodes = list(graph_nodes([root]))
     numbers = {node: number for number, node in enumerate(nodes)}
-    known = [node.literal if node.op == "const" else node.low for node in nodes]
-    counters = [(numbers[node], place_of(node)) for node in nodes if node.op == "counter"]
+    known = [node.literal if node.op == "const" else 0 for node in nodes]
+    counters = [(numbers[node], place_of(node)) for node in nodes if node.op in ("counter", "size")]
     program = [(numbers[node], operation_of(node), [numbers[arg] for arg in node.args]) for node in nodes if node.args]
-    if is_known(root):
+    if root.op == "const":
         return lambda table: known[-1]
 
     def evaluate(table: list[Any]) -> int:

@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
+from ..graph.evaluation import Evaluation
 from ..graph.nodes import TRUE, Buffer, Node
 from ..loops.instructions import Routine
 from ..process_state import planning_context
 from ..schedule.launches import Gemm, Launch, Matrix, Repeat, Step, TiledNest, leaf_steps
 from ..schedule.target import Run, Target
+from ..sizes.symbolic import formula_of, present
 from ..trace.tracer import FAULT_RECORD, Faults, Tensor
 from .fingerprint import fingerprint
 from .host_values import evaluator
@@ -31,7 +33,10 @@ def lower_verified(target: Target, nest: TiledNest, parameters: Sequence[Buffer 
 
 
 class Launcher:
-    """A launch extends the caller's values to a table, from which each step picks its parameters."""
+    """A launch extends the caller's values to a table, from which each step picks its parameters.
+
+    All that depends on the sizes lies in `offsets` and `constants`, so other values of those serve other sizes.
+    """
 
     def __init__(
         self,
@@ -65,27 +70,32 @@ class Launcher:
         self.places |= {key: len(inputs) + len(outputs) + 1 + place for place, key in enumerate(derived)}
         self.constants: list[int] = []
         self.replayed: list[str] = []  # the loops that may become graphs
+        self.routines: list[tuple[str, Sequence[int], bool]] = []  # the key of each, its places, and `parallel`
+        self.extents = [self.place_of(extent) for _, extent in faults.sites] if faults else []
         self.actions = [self.action(step) for step in steps]
 
-    def place_of(self, parameter: Buffer | Node) -> int:
-        key = parameter.detail if isinstance(parameter, Node) and parameter.op == "scalar" else parameter
+    def place_of(self, parameter: Buffer | Node | int) -> int:
+        if isinstance(parameter, Node):
+            key = parameter.detail if parameter.op == "scalar" else parameter
+        else:
+            key = formula_of(parameter)
         if key not in self.places:
-            assert isinstance(parameter, Node)
+            assert not isinstance(parameter, Buffer)
             self.places[key] = self.first_constant + len(self.constants)
-            self.constants.append(parameter.low)
+            self.constants.append(parameter.low if isinstance(parameter, Node) else parameter)
         return self.places[key]
 
-    def launch(self, values: list[Any], stream: int) -> None:
+    def launch(self, offsets: list[int], constants: list[int], values: list[Any], stream: int) -> None:
         workspace = values[-1]
-        table = values + [workspace + offset for offset in self.offsets] if self.offsets else values[:]
+        table = values + [workspace + offset for offset in offsets] if offsets else values[:]
         for place in self.complex_numbers:
             table.append(table[place].imag)
             table[place] = table[place].real
-        table += self.constants
+        table += constants
         for action in self.actions:
             action(table, stream)
         if self.faults:
-            self.raise_fault(self.faults, table[self.places[self.faults.buffer]], stream)
+            self.raise_fault(self.faults, table, stream)
 
     def action(self, step: Step) -> Action:
         if isinstance(step, Gemm):
@@ -98,7 +108,8 @@ class Launcher:
 
     def nest_action(self, step: Launch) -> NestAction:
         key, parameters = fingerprint(step.nest)
-        places = [self.place_of(parameter) for parameter in parameters]
+        places = list(map(self.place_of, (step.blocks, *parameters)))
+        self.routines.append((key, places, step.parallel))
         pick = itemgetter(*places) if len(places) > 1 else lambda table: [table[place] for place in places]
         run: Any = None
 
@@ -119,7 +130,7 @@ class Launcher:
                 run = self.load(step, key, parameters)
             return run.record(destination, *pick(table)) if hasattr(run, "record") else None
 
-        return NestAction(launch, places, record)
+        return NestAction(launch, places[1:], record)
 
     def load(self, step: Launch, key: str, parameters: Sequence[Buffer | Node]) -> Run:
         start, target, how = time.perf_counter(), self.target, "found compiled"
@@ -127,7 +138,8 @@ class Launcher:
         def lower() -> Routine:
             nonlocal how
             how = "compiled"
-            return lower_verified(target, step.nest, parameters)
+            # The key has all that the code depends on, so the sizes of any call of the class will do.
+            return lower_verified(target, *Evaluation(present).of((step.nest, parameters)))
 
         with planning_context():
             run = target.load(step, key, lower)
@@ -135,20 +147,23 @@ class Launcher:
         return run
 
     def gemm_action(self, step: Gemm) -> Action:
-        m, n, k, batch = step.extents
+        extents = itemgetter(*map(self.place_of, step.extents))
         operands = [
-            (self.address_finder(matrix), matrix.leading, matrix.batch_stride) for matrix in (step.a, step.b, step.c)
+            (self.address_finder(matrix), self.place_of(matrix.leading), self.place_of(matrix.batch_stride))
+            for matrix in (step.a, step.b, step.c)
         ]
         dtype = step.c.buffer.dtype if step.parts == 1 else f"complex{16 * step.c.buffer.itemsize}"
         is_half = step.a.buffer.itemsize == 2
         gemm = self.target.half_gemm if is_half else self.target.gemm
-        head = ((step.a.buffer.dtype, dtype) if is_half else dtype, step.a.operation, step.b.operation, m, n, k)
+        head = ((step.a.buffer.dtype, dtype) if is_half else dtype, step.a.operation, step.b.operation)
         workspace = self.blas_workspaces.get(id(step))
+        room = self.place_of(workspace.nbytes if workspace else 0)
 
         def multiply(table: list[Any], stream: int) -> None:
-            a, b, c = ((address(table), leading, stride) for address, leading, stride in operands)
-            place = (stream, table[self.places[workspace]], workspace.nbytes) if workspace else (stream, 0, 0)
-            gemm(place, *head, *a, *b, float(step.accumulates), *c, batch)
+            a, b, c = ((address(table), table[leading], table[stride]) for address, leading, stride in operands)
+            place = stream, table[self.places[workspace]] if workspace else 0, table[room]
+            *sides, batch = extents(table)
+            gemm(place, *head, *sides, *a, *b, float(step.accumulates), *c, batch)
 
         return multiply
 
@@ -156,12 +171,12 @@ class Launcher:
         base, start, size = self.place_of(matrix.buffer), evaluator(matrix.start, self.place_of), matrix.buffer.itemsize
         return lambda table: table[base] + start(table) * size
 
-    def raise_fault(self, faults: Faults, address: int, stream: int) -> None:
-        record = self.target.read(address, faults.buffer.last + 1, stream)
+    def raise_fault(self, faults: Faults, table: list[Any], stream: int) -> None:
+        record = self.target.read(table[self.places[faults.buffer]], faults.buffer.last + 1, stream)
         for number in range(len(faults.sites) if record[0] else 0):
             failed, highest, lowest = record[1 + FAULT_RECORD * number : 1 + FAULT_RECORD * (number + 1)]
             if failed:
-                raise faults.error(self.kernel, number, lowest or highest)
+                raise faults.error(self.kernel, number, lowest or highest, table[self.extents[number]])
 
     def describe(self) -> list[str]:
         return [line for step in self.steps for line in described(step)]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from ..graph.nodes import TRUE, ZERO, Buffer, Node, constant, is_known
+from ..graph.nodes import TRUE, ZERO, Buffer, Node, size_node
 from ..schedule.launches import Gemm, Launch, Repeat, Step, Turns, work_of
 from ..schedule.target import LoopRun, Target
 from .host_values import evaluator
@@ -44,7 +44,7 @@ class Actions(Protocol):
 
     target: Target
 
-    def place_of(self, parameter: Buffer | Node) -> int: ...
+    def place_of(self, parameter: Buffer | Node | int) -> int: ...
     def nest_action(self, step: Launch) -> NestAction: ...
     def gemm_action(self, step: Gemm) -> Action: ...
 
@@ -58,7 +58,7 @@ class Request(NamedTuple):
 
 
 def turns_of(step: Repeat) -> Turns:
-    return step.turns or Turns(ZERO, constant(step.counter.high + 1), False, (), {}, None, 0)
+    return step.turns or Turns(ZERO, size_node(step.counter, step.counter.high + 1), False, (), {}, None, 0)
 
 
 def changing_parameters(step: Step) -> Iterator[Buffer | Node]:
@@ -120,9 +120,9 @@ class Assembler:
 
     def integer(self, node: Node) -> int:
         """The word that holds an integer or a boolean of sizes and counters."""
-        if is_known(node):
+        if node.op == "const":
             return self.new_word(int(node.low))
-        if node.op == "counter":
+        if node.op in ("counter", "size"):
             return self.word_of(node)
         divides = node.op in ("floordiv", "quotient", "mod", "remainder")
         is_native = node.right.low > 0 if divides else node.op in (*OPERATIONS, "neg", "not", "cast")
@@ -160,7 +160,7 @@ class Assembler:
     def add_launch(self, step: Launch) -> None:
         action, record = self.actions.nest_action(step), len(self.frame)
         self.frame += [0] * (self.target.record_header + len(action.places))
-        self.arguments.update(action.places)
+        self.arguments.update([self.actions.place_of(step.blocks), *action.places])
         for word, place in enumerate(action.places, record + self.target.record_header):
             if place in self.changing:
                 self.copy(word, self.changing[place])

@@ -9,11 +9,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
-from operator import itemgetter
 
 from ..graph.nodes import Buffer, Nest, graph_nodes
 from ..interface import Layout, Plan, Request
-from ..messages import no_memory
 from ..passes.copy_elision import without_copies, without_copies_in_place
 from ..passes.in_place import written_in_place
 from ..passes.rounded_results import is_only_a_factor
@@ -23,33 +21,65 @@ from ..schedule.launches import Step
 from ..schedule.overwrite_inputs import Overwrite, is_safe
 from ..schedule.steps import StepList, TracedNest
 from ..schedule.target import Target
+from ..sizes.classes import SizeClass
+from ..sizes.symbolic import Guards, greatest
 from ..trace.batch_axes import BatchSize
 from ..trace.loops import live_part, nests_in
 from ..trace.recorder import Recorder
 from ..trace.tracer import COMPLEX_TYPES, Tensor, dense_tensor
+from .class_plans import ClassPlan, ClassPlans, lack_of_memory
 from .launcher import Launcher
 from .loops import first_holder, plan_traced
 from .pipeline import PASSES, plan_nest, with_products_fused
 from .resident import with_loops_resident
+from .size_classes import class_key, classes_of, in_terms_of, numbers_of, with_symbols
 
 COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 
 
-def make_plan(request: Request, target: Target) -> Plan:
-    start = time.perf_counter()
-    target.switches.check_names(one.name for one in PASSES if one.is_optional)
-    with planning_context():
-        planner = traced(request, target)
-        if recomputed := planner.needed_exactly():
-            planner = traced(request, target, recomputed)
-        if target.switches.allows("copy_transposed") and (copied := planner.better_copied()):
-            planner = traced(request, target, recomputed, copied)
-        plan = planner.finish()
-    if plan.overwrites != request.overwrites:  # the plan has counted on them all
-        return make_plan(request._replace(overwrites=plan.overwrites), target)
+def make_plan(request: Request, target: Target, known: ClassPlans | None = None) -> Plan:
+    """With `known`, a plan that was made for other sizes of the class is used again."""
+    start, classes, numbers = time.perf_counter(), classes_of(request), numbers_of(request)
+    key = (class_key(request, classes), target.identity) if known and any(classes) else None
+    if found := known and key and known.find(key, numbers):
+        plan = found[0].with_values(found[1], numbers)
+        if target.switches.debug:
+            check_reuse(*found, planned_class(request, classes, target), numbers)
+    else:
+        class_plan = planned_class(request, classes, target)
+        plan = class_plan.first_plan(numbers)
+        if known and key:
+            known.add(key, class_plan)
     if target.switches.debug:
-        target.switches.log(*describe_plan(request, target, plan, time.perf_counter() - start))
+        target.switches.log(*describe_plan(request, target, plan, time.perf_counter() - start, bool(found)))
     return plan
+
+
+def planned_class(request: Request, classes: Sequence[SizeClass | None], target: Target) -> ClassPlan:
+    target.switches.check_names(one.name for one in PASSES if one.is_optional)
+    guards = Guards()
+    with planning_context():
+        return planned(with_symbols(request, classes, guards) if any(classes) else request, target, guards)
+
+
+def planned(request: Request, target: Target, guards: Guards) -> ClassPlan:
+    planner = traced(request, target)
+    if recomputed := planner.needed_exactly():
+        planner = traced(request, target, recomputed)
+    if target.switches.allows("copy_transposed") and (copied := planner.better_copied()):
+        planner = traced(request, target, recomputed, copied)
+    plan, launcher, arrays = planner.finish()
+    if plan.overwrites != request.overwrites:  # the plan has counted on them all
+        return planned(request._replace(overwrites=plan.overwrites), target, guards)
+    return ClassPlan(request, plan, launcher, arrays, guards)
+
+
+def check_reuse(reused: ClassPlan, values: list[int], fresh: ClassPlan, numbers: Sequence[int]) -> None:
+    for old, new in zip(
+        reused.record(values, numbers), fresh.record(fresh.values_for(numbers) or [], numbers), strict=True
+    ):
+        if old != new:
+            raise AssertionError(f"{fresh.request.kernel}: a reused plan has {old}, where a fresh one has {new}")
 
 
 def traced(request: Request, target: Target, recomputed: Collection[str] = (), copied: Collection[str] = ()) -> Planner:
@@ -61,10 +91,11 @@ def traced(request: Request, target: Target, recomputed: Collection[str] = (), c
     return planner
 
 
-def describe_plan(request: Request, target: Target, plan: Plan, seconds: float) -> Iterator[str]:
+def describe_plan(request: Request, target: Target, plan: Plan, seconds: float, is_reused: bool) -> Iterator[str]:
     sizes = "".join(f", {name} = {value}" for name, value in request.sizes)
     outputs = ", ".join(slot for slot, _ in request.outputs)
-    yield f"{request.kernel}: planned {outputs} for {target.name}, {request.precision}{sizes} in {seconds:.3f} s"
+    how = "reused the plan of" if is_reused else "planned"
+    yield f"{request.kernel}: {how} {outputs} for {target.name}, {request.precision}{sizes} in {seconds:.3f} s"
     yield from (f"  pass {name} fired on {nest}" for name, nest in dict.fromkeys(plan.passes))
     yield from (f"  {line}" for line in plan.describe())
 
@@ -78,7 +109,7 @@ class Planner(Recorder):
         self.target, self.recomputed, self.copied = target, recomputed, copied
         self.rounded: list[str] = []  # the slots of the results that are read in half precision
         self.sizes, self.layouts, self.wanted = dict(request.sizes), dict(request.inputs), dict(request.outputs)
-        self.sizes |= {name: BatchSize(size) for name, size in request.sizes if name == "..."}
+        self.sizes |= {name: BatchSize(size) for name, size in request.sizes if name == "..." and request.batch_axes}
         self.summed = dict(request.summed)
         self.tensors: dict[str, Tensor] = {}
         self.overwritten: list[str] = []  # the loops in which a state is written in place
@@ -86,7 +117,10 @@ class Planner(Recorder):
     def input(self, slot: str, type_name: str, *extents: int) -> Tensor:
         """An argument, or a cotangent or tangent, which is zero if it was not given."""
         dtype, layout = self.computed_in(type_name), self.layouts.get(slot)
-        tensor = strided_tensor(slot, dtype, layout) if layout else Tensor(slot, dtype, self.full_shape(extents))
+        shape = self.full_shape(extents)
+        if layout and layout.is_split:
+            shape = self.full_shape((*self.request.batch_axes, *extents[1:]))
+        tensor = strided_tensor(slot, dtype, in_terms_of(layout, shape)) if layout else Tensor(slot, dtype, shape)
         if layout and layout.is_split:
             tensor = self.with_batch_joined(tensor)
         tensor.is_complex = type_name in COMPLEX_TYPES
@@ -130,11 +164,11 @@ class Planner(Recorder):
         if (layout := self.layouts.get(slot)) and (
             COMPLEX_PARTS.get(layout.dtype, layout.dtype) == dtype or dtype == "int64" or slot.startswith("saved:")
         ):
-            return self.input(slot, type_name)
+            return self.input(slot, type_name, *extents)
         is_rounded = layout and layout.dtype == self.request.half_dtype and slot not in self.recomputed
         if is_rounded and self.target.switches.allows("rounded_results"):
             self.rounded.append(slot)
-            return self.input(slot, type_name)
+            return self.input(slot, type_name, *extents)
         tensor = self.tensors[slot] = dense_tensor(slot, dtype, dtype, parts, shape)
         tensor.is_complex, asked = parts == 2, self.wanted.get(slot)
         tensor.narrow = argmin and asked is None
@@ -195,10 +229,11 @@ class Planner(Recorder):
             return self.tensors[slot.removeprefix("kept:")]
         return self.tensors[slot].export or self.tensors[slot]
 
-    def finish(self) -> Plan:
+    def finish(self) -> tuple[Plan, Launcher, list[Buffer]]:
+        """With the launcher, and the arrays that a call allocates."""
         outputs = [self.output(slot) for slot in self.wanted]
         buffers = [tensor.buffer for tensor in outputs if tensor.buffer]
-        self.check_allocation(max((buffer.nbytes for buffer in buffers), default=0), buffers)
+        self.check_allocation(greatest(0, *(buffer.nbytes for buffer in buffers)), buffers)
         program = live_part(self.program, set(buffers))
         steps = StepList(self.target, plan_nest, self.request.half_dtype)
         if not self.states and all(isinstance(item, TracedNest) for item in program):
@@ -241,11 +276,11 @@ class Planner(Recorder):
         for loop in launcher.replayed:
             steps.record("loop_graphs", loop)
         formats = tuple(map(described_output, outputs))
-        complaint = partial(lack_of_memory, self.request, [*buffers, *launcher.scratch])
-        fired = tuple(steps.fired)
-        return Plan(
-            formats, launcher.workspace, launcher.launch, launcher.describe, fired, launcher.steps, complaint, safe
-        )
+        arrays = [*buffers, *launcher.scratch]
+        launch = partial(launcher.launch, launcher.offsets, launcher.constants)
+        complaint, fired = partial(lack_of_memory, self.request, arrays), tuple(steps.fired)
+        plan = Plan(formats, launcher.workspace, launch, launcher.describe, fired, launcher.steps, complaint, safe)
+        return plan, launcher, arrays
 
     def overwrites(self, outputs: Mapping[str, Buffer]) -> dict[tuple[str, str], Overwrite]:
         """The buffers of the request's. An input that the program never names has none."""
@@ -280,12 +315,6 @@ class Planner(Recorder):
         if not (transposed := list(filter(is_transposed, self.tensors.values()))):
             return set()
         return often_read_transposed(transposed, self.live_nests(), self.target)
-
-
-def lack_of_memory(request: Request, buffers: Sequence[Buffer]) -> str:
-    """Blames the largest."""
-    name, nbytes = max(((buffer.name, buffer.nbytes) for buffer in buffers), key=itemgetter(1), default=("", 0))
-    return no_memory(request.kernel, name, nbytes, dict(request.origins))
 
 
 def strided_tensor(slot: str, dtype: str, layout: Layout) -> Tensor:

@@ -8,6 +8,7 @@ from operator import itemgetter
 
 from ..graph.nodes import Buffer
 from ..schedule.launches import Repeat, Step, buffers_of
+from ..sizes.symbolic import greatest, nominal
 
 SCRATCH_ALIGNMENT = 256
 
@@ -42,12 +43,25 @@ def join_swapped(spans: dict[Buffer, tuple[int, int]], steps: Sequence[Step]) ->
 
 
 def lay_out(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """Offsets in the workspace, which buffers share when they are never alive together; and its size."""
+    """Offsets in the workspace, which buffers share when they are never alive together; and its size.
+
+    The nominal sizes decide which buffer lies above which. Each then starts where those below it end.
+    """
+    sizes = {buffer: -(-buffer.nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT for buffer in spans}
+
+    def meet(one: Buffer, other: Buffer) -> bool:
+        return spans[other][0] <= spans[one][1] and spans[one][0] <= spans[other][1]
+
     placed: list[tuple[int, int, Buffer]] = []
-    for buffer, (first, last) in sorted(spans.items(), key=lambda item: -item[0].nbytes):
-        offset, size = 0, -(-buffer.nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+    for buffer in sorted(spans, key=lambda buffer: -nominal(buffer.nbytes)):
+        offset, size = 0, nominal(sizes[buffer])
         for start, stop, other in sorted(placed, key=itemgetter(0)):
-            if spans[other][0] <= last and first <= spans[other][1] and start < offset + size:
+            if meet(buffer, other) and start < offset + size:
                 offset = max(offset, stop)
         placed.append((offset, offset + size, buffer))
-    return {buffer: start for start, _, buffer in placed}, max((stop for _, stop, _ in placed), default=0)
+    offsets: dict[Buffer, int] = {}
+    for _, _, buffer in sorted(placed, key=itemgetter(0, 1)):
+        offsets[buffer] = greatest(
+            0, *(start + sizes[other] for other, start in offsets.items() if meet(buffer, other))
+        )
+    return offsets, greatest(0, *(start + sizes[buffer] for buffer, start in offsets.items()))

@@ -12,8 +12,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from ..graph.arithmetic import compute, conjoin
+from ..graph.evaluation import Evaluation, Originals
 from ..graph.nodes import INT_HIGH, SMALL_EXTENT, TRUE, Axis, Nest, Node, graph_nodes, size_node, volume
 from ..graph.rewrite import replaced, transform
+from ..sizes.symbolic import is_symbolic, nominal
 from .launches import Launch, TiledNest
 from .nest_stats import NestStats
 from .overwrite_inputs import inputs_read_first, with_loads_marked
@@ -27,7 +29,14 @@ Regroup = Callable[[list[Axis], tuple[Node, ...], Mapping[Axis, Split]], tuple[l
 
 
 def choose_schedule(steps: StepList, stats: NestStats) -> Schedule:
-    schedule = steps.target.best_schedule(steps, stats)
+    """It is chosen for the nominal sizes, so it is the same throughout a class. Any schedule is right for any sizes."""
+    schedule: Schedule
+    if any(is_symbolic(node.high) for node in (*stats.nest.outer, *stats.nodes)):
+        copies = Evaluation(nominal)
+        chosen = steps.target.best_schedule(steps, steps.target.stats(copies.of(stats.nest)))
+        schedule = Originals(copies).of(chosen)
+    else:
+        schedule = steps.target.best_schedule(steps, stats)
     if not steps.allows("split_reducers"):
         schedule.chunks = 1
     return schedule
@@ -100,7 +109,7 @@ def add_launch(steps: StepList, nest: Nest, schedule: Schedule, pieces: Pieces, 
     steps.verify(tiled, "tile")
     tiled = steps.target.finish(steps, tiled, schedule)
     blocks = ceil_div(math.prod(axis.extent for axis in tiled.grid), tiled.turns)
-    parallel = blocks > 1 and schedule.cycles > steps.tuning.cycles_to_go_parallel
+    parallel = nominal(blocks) > 1 and schedule.cycles > steps.tuning.cycles_to_go_parallel
     steps.steps.append(Launch(tiled, blocks, parallel, describe_launch(schedule, pieces, blocks), steps.gate))
 
 
@@ -161,7 +170,7 @@ def describe_launch(schedule: Schedule, pieces: Pieces, blocks: int) -> str:
     parts += (f"{axis.name} in {piece.extent} chunks" for axis, (piece, _) in pieces.items())
     if schedule.staged:
         parts.append(f"{len(schedule.staged)} staged")
-    return f"{', '.join(parts)}; {blocks} {'blocks' if blocks > 1 else 'block'} ({schedule.reason})"
+    return f"{', '.join(parts)}; {blocks} {'blocks' if nominal(blocks) > 1 else 'block'} ({schedule.reason})"
 
 
 def leader_of(group: Sequence[Axis], effect: Node) -> Node:

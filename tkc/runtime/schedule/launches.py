@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..graph.nodes import EFFECTS, TRUE, Axis, BinderInfo, Buffer, LoadInfo, Node, graph_nodes, volume
+from ..graph.nodes import EFFECTS, TRUE, Axis, BinderInfo, Buffer, LoadInfo, Node, graph_nodes, nominal_volume
 
 
 class TiledNest(NamedTuple):
@@ -98,12 +98,12 @@ def work_of(step: Launch) -> tuple[int, bool]:
     """Its operations, and whether data bounds a loop, so that they may be far more."""
     nodes = list(graph_nodes(step.nest.effects))
     steps = {node.detail for node in nodes if node.op == "steps"}  # of a resident loop, whose state ignores them
-    operations = sum(volume(node.free - steps) for node in nodes) * most_steps(step.nest.effects)
+    operations = sum(nominal_volume(node.free - steps) for node in nodes) * most_steps(step.nest.effects)
     return operations, any(isinstance(node, Axis) and node.is_ragged for node in nodes)
 
 
 def most_steps(nodes: Sequence[Node]) -> int:
-    return max((node.detail.typical * most_steps(node.args) for node in nodes if node.op == "steps"), default=1)
+    return max((nominal_volume([node.detail]) * most_steps(node.args) for node in nodes if node.op == "steps"), default=1)
 
 
 def written_by(step: Step) -> list[Buffer]:

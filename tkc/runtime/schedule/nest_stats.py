@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..graph.affine import Strides, affine
-from ..graph.nodes import SMALL_EXTENT, Axis, Nest, Node, graph_nodes, in_order, is_access, volume
+from ..graph.nodes import SMALL_EXTENT, Axis, Nest, Node, graph_nodes, in_order, is_access, nominal_volume
 from ..interface import ELEMENTARY
+from ..sizes.symbolic import formula_of, nominal
 from .schedule import UNTILED, Tiling, Tilings, ceil_div
 
 OPERATION_COSTS = {
@@ -91,8 +92,8 @@ class NestStats:
         self.varying = list(costs)
         self.column_sums = [node for node in nest.effects if node.op == "column_sum"]
         self.top = [node for node in self.binders if node.free <= set(nest.outer)]
-        self.work = sum(cost * volume(loops) for _, loops, cost in self.operations)
-        self.work += sum(volume(access.loops) for access in self.accesses)
+        self.work = sum(cost * nominal_volume(loops) for _, loops, cost in self.operations)
+        self.work += sum(nominal_volume(access.loops) for access in self.accesses)
 
     def loops_around(self, free: Iterable[Axis]) -> tuple[Axis, ...]:
         loops = dict.fromkeys(self.nest.outer)
@@ -102,7 +103,7 @@ class NestStats:
 
     def terms_of(self, binder: Node) -> int:
         """The number of terms that all the instances of a binder have together."""
-        return volume([*self.loops_around(binder.free), *binder.axes])
+        return nominal_volume([*self.loops_around(binder.free), *binder.axes])
 
     def may_reorder(self, axis: Axis) -> bool:
         """Whether the iterations of an inner axis may be dealt out to lanes, threads or chunks."""
@@ -157,13 +158,17 @@ class NestStats:
             for node in self.nest.effects
         ):
             return []
-        long = [node for node in self.top if node.is_reducer and not node.volatile and volume(node.axes) > SMALL_EXTENT]
+        long = [
+            node
+            for node in self.top
+            if node.is_reducer and not node.volatile and nominal_volume(node.axes) > SMALL_EXTENT
+        ]
         first = [node for node in long if not any(inner in long for inner in graph_nodes(node.args))]
         if not first or not all(self.may_reorder(axis) for node in first for axis in node.axes):
             return []
         if any(axis.is_ragged for node in first for axis in node.axes):
             return []
-        longest = max(first, key=lambda node: volume(node.axes))
+        longest = max(first, key=lambda node: nominal_volume(node.axes))
         splittable = [node for node in first if node.axes == longest.axes]
         below = graph_nodes(arg for node in splittable for arg in node.args)
         rebound = any(node.is_binder and set(node.axes) & set(longest.axes) for node in below)
@@ -179,16 +184,19 @@ def access_stats(node: Node, strides: Strides, loops: tuple[Axis, ...]) -> Acces
     buffer = node.buffer
     is_plain = node.op == "load" and not node.volatile and not any(axis.is_ragged for axis in strides)
     is_plain = is_plain and not any(part.is_reducer for part in graph_nodes(node.args))
-    footprint = min(buffer.nbytes, volume(axis for axis, stride in strides.items() if stride != 0) * buffer.itemsize)
-    is_streamed = volume(loops) * buffer.itemsize <= 8 * footprint
+    footprint = min(
+        nominal(buffer.nbytes),
+        nominal_volume(axis for axis, stride in strides.items() if stride != 0) * buffer.itemsize,
+    )
+    is_streamed = nominal_volume(loops) * buffer.itemsize <= 8 * footprint
     return AccessStats(node, strides, loops, buffer.itemsize, is_plain, footprint, is_streamed, [])
 
 
 def without_twins(accesses: Sequence[AccessStats]) -> list[AccessStats]:
     kept: dict[object, AccessStats] = {}
-    for access in sorted(accesses, key=lambda access: -volume(access.strides)):
+    for access in sorted(accesses, key=lambda access: -nominal_volume(access.strides)):
         row = [axis for axis, stride in access.strides.items() if stride == 1 and axis.extent <= SMALL_EXTENT]
-        rest = frozenset((axis, stride) for axis, stride in access.strides.items() if axis not in row)
+        rest = frozenset((axis, formula_of(stride)) for axis, stride in access.strides.items() if axis not in row)
         key = (
             (access.node.buffer, rest)
             if access.is_plain and all(stride is not None for _, stride in rest)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ..graph.arithmetic import convert, row_major
 from ..graph.build import load_node, rebind, store_node
+from ..graph.evaluation import Evaluation
 from ..graph.nodes import (
     EFFECTS,
     TRUE,
@@ -31,6 +32,7 @@ from ..graph.nodes import (
 )
 from ..graph.rewrite import substituted
 from ..interface import FiredPass
+from ..sizes.symbolic import formula_of, nominal, present, surely_divides
 from .launches import Launch, Repeat, Step, TiledNest, buffers_of, written_by
 from .nest_stats import NestStats
 from .overwrite_inputs import Overwrite, overwritten_by
@@ -117,14 +119,14 @@ class StepList:
             from ..graph.verify import InvalidNest, verify_nest
 
             try:
-                verify_nest(nest)
+                verify_nest(Evaluation(present).of(nest))
             except InvalidNest as error:
                 error.add_note(f"after {after}")
                 raise
 
     def is_worthwhile(self, operations: float, launches: float = 1) -> bool:
         """Whether so much work repays so many launches."""
-        return operations >= launches * self.tuning.launch_work
+        return nominal(operations) >= launches * self.tuning.launch_work
 
     @contextmanager
     def repeated(self, count: int, note: str) -> Iterator[Node]:
@@ -202,13 +204,13 @@ class StepList:
 def structure_of(node: Node, axes: Sequence[Axis]) -> tuple[Any, ...]:
     """A key that is equal for nodes that give the same array over their `axes`, whatever nests they come from."""
     numbers: dict[Node, int] = {axis: place for place, axis in enumerate(axes)}
-    rows: list[Any] = [tuple(axis.extent for axis in axes)]
+    rows: list[Any] = [tuple(formula_of(axis.extent) for axis in axes)]
     for part in graph_nodes([node]):
         detail = part.detail
         if isinstance(detail, BinderInfo):
             detail = tuple(numbers.setdefault(axis, len(numbers)) for axis in detail.axes), *detail[1:]
         elif part.op in ("axis", "size", "const"):
-            detail = repr(detail) if part.op == "const" else part.high
+            detail = repr(detail) if part.op == "const" else formula_of(part.high)
         rows.append(
             (numbers.setdefault(part, len(numbers)), part.op, part.dtype, detail, *(numbers[a] for a in part.args))
         )
@@ -221,7 +223,7 @@ class ScratchArray:
     def __init__(self, name: str, like: Node, axes: Sequence[Axis], padded: bool = False) -> None:
         """The rows of a `padded` one never lie a large power of two apart, where they would evict each other."""
         self.dtype, self.axes, self.room = like.dtype, axes, list(axes)
-        self.is_padded = padded and len(axes) > 1 and axes[-1].extent % 256 == 0
+        self.is_padded = padded and len(axes) > 1 and surely_divides(256, axes[-1].extent)
         if self.is_padded:
             self.room[-1] = Axis("pitch", axes[-1].extent + 16)
         is_narrow = like.dtype == "int64" and like.magnitude < 2**31

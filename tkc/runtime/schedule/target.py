@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..debug import Switches
@@ -14,7 +14,7 @@ from .nest_stats import NestStats
 from .schedule import Schedule
 from .tiling import Split
 
-Run = Callable[..., None]  # takes the stream, then the routine's arguments
+Run = Callable[..., None]  # takes the stream, the number of blocks, then the routine's arguments
 
 
 class TensorCorePasses(NamedTuple):
@@ -55,6 +55,11 @@ class Target:
 
     def __init__(self, tuning: Tuning, switches: Switches) -> None:
         self.tuning, self.switches = tuning, switches
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two targets of one module that plan alike."""
+        return self.name, self.processors, self.switches
 
     def decide(self, choice: str, nest: Nest, pays: bool) -> bool:
         """Whether to take a path that is right either way. By default, if the pass estimates that it pays."""

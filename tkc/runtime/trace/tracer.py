@@ -95,9 +95,8 @@ class Faults:
         self.table = table  # `Definition.sites`
         self.sites: list[tuple[tuple[int, ...], int]] = []  # the entries of `table` that may be at fault; the extent
 
-    def error(self, kernel: str, number: int, position: int) -> IndexError:
-        entries, extent = self.sites[number]
-        return stray_subscript(kernel, position, extent, [self.table[entry] for entry in entries])
+    def error(self, kernel: str, number: int, position: int, extent: int) -> IndexError:
+        return stray_subscript(kernel, position, extent, [self.table[entry] for entry in self.sites[number][0]])
 
     def check(self, site: tuple[tuple[int, ...], int], position: Node, extent: Node) -> Node:
         if site not in self.sites:

@@ -1,0 +1,95 @@
+"""Finds the class of a request, and writes the request in the symbols of that class."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from itertools import count
+
+from ..interface import Layout, Request, Shape
+from ..sizes.classes import FEW_PROBLEMS, LARGEST_EXACT, SizeClass, class_of
+from ..sizes.symbolic import Guards, is_symbolic
+
+ANY_NUMBER = SizeClass(1, 0, -(2**63), 2**63)
+
+
+def classes_of(request: Request) -> list[SizeClass | None]:
+    """Of its sizes, and then of its batch. A few independent problems share a class once another size is ragged."""
+    named = [*request.sizes, ("", request.batch or 0)]
+    classes = [
+        None if name == "..." and request.batch_axes else class_of(size, name in request.row_sizes)
+        for name, size in named
+    ]
+    if request.problems and any(one and one.unit == 1 for one in classes):
+        for place, (name, size) in enumerate(named):
+            if name == request.problems and not request.batch_axes and 2 <= size <= LARGEST_EXACT:
+                classes[place] = FEW_PROBLEMS[size > FEW_PROBLEMS[0].high]
+    return classes
+
+
+def numbers_of(request: Request) -> list[int]:
+    """All those in which the requests of a class differ."""
+    numbers = [size for _, size in request.sizes]
+    numbers.append(request.batch or 0)
+    for _, layout in request.inputs:
+        numbers += layout.shape + layout.strides
+    return numbers
+
+
+def class_key(request: Request, classes: Sequence[SizeClass | None]) -> Hashable:
+    """All that they have in common."""
+    return request._replace(
+        sizes=tuple([(name, one or size) for (name, size), one in zip(request.sizes, classes, strict=False)]),  # type: ignore[misc]
+        inputs=tuple([(slot, one.dtype, len(one.shape), *one[3:]) for slot, one in request.inputs]),  # type: ignore[misc]
+        batch=classes[-1] or request.batch,  # type: ignore[arg-type]
+    )
+
+
+def with_symbols(request: Request, classes: Sequence[SizeClass | None], guards: Guards) -> Request:
+    """The layouts hold bare symbols, until `in_terms_of` has related them to the sizes."""
+    places = count()
+
+    def symbol(number: int, of_class: SizeClass | None = ANY_NUMBER) -> int:
+        place = next(places)
+        return guards.given(place, number, *of_class) if of_class else number  # type: ignore[no-any-return]
+
+    sizes = tuple((name, symbol(size, one)) for (name, size), one in zip(request.sizes, classes, strict=False))
+    batch = symbol(request.batch or 0, classes[-1])
+    inputs = tuple(
+        (slot, one._replace(shape=tuple(map(symbol, one.shape)), strides=tuple(map(symbol, one.strides))))
+        for slot, one in request.inputs
+    )
+    return request._replace(sizes=sizes, inputs=inputs, batch=None if request.batch is None else batch)
+
+
+def in_terms_of(layout: Layout, extents: Shape) -> Layout:
+    """An input's layout in terms of the extents that the program expects. What they do not explain is pinned."""
+    if not any(map(is_symbolic, layout.shape)):
+        return layout
+    expected = extents if len(extents) == len(layout.shape) else tuple(map(int, layout.shape))
+    shape = tuple(extent if own == extent else int(own) for own, extent in zip(layout.shape, expected, strict=True))
+    strides, pitch, length = [0] * len(shape), 1, 1
+    moving = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1 and layout.strides[axis]]
+    while moving:
+        axis = next((axis for axis in moving if layout.strides[axis] == pitch * length), None)
+        if axis is None:
+            axis = min(moving, key=lambda axis: abs(layout.strides[axis]))
+            strides[axis] = stride_beyond(layout.strides[axis], pitch, length)
+        else:
+            strides[axis] = pitch * length
+        moving.remove(axis)
+        pitch, length = abs(strides[axis]), shape[axis]
+    return layout._replace(shape=shape, strides=tuple(strides))
+
+
+def stride_beyond(stride: int, pitch: int, length: int) -> int:
+    """The stride of an axis that leaves gaps after so many elements of that pitch, as a slice does."""
+    if stride < 0:
+        return -stride_beyond(-stride, pitch, length)
+    if stride % pitch:
+        return int(stride)
+    room = stride // pitch
+    if 0 <= room - length <= LARGEST_EXACT:
+        return pitch * (length + int(room - length))
+    if room <= 4 * length and not room % length:
+        return pitch * length * int(room // length)
+    return pitch * int(room)

@@ -1,0 +1,1 @@
+"""Integers that stand for a whole class of sizes, so that one plan serves them all."""
