@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from ..graph.nodes import Axis, Node, size_node
 from ..schedule.schedule import ceil_div
 from ..schedule.tiling import Strip, under
+from ..sizes.symbolic import nominal
 from ..tuning import Tuning
 
 
@@ -20,11 +21,11 @@ def in_blocks(
     grid: list[Axis], effects: Sequence[Node], cycles: float, tuning: Tuning
 ) -> tuple[list[Axis], tuple[Node, ...]]:
     """Move the fastest axes of the grid inside the block, until it has work enough."""
-    tiles = math.prod(axis.extent for axis in grid)
+    tiles = math.prod(nominal(axis.extent) for axis in grid)
     wanted = math.ceil(tuning.block_cycles * tiles / cycles) if cycles else tiles
     loops: list[Axis] = []
-    while len(grid) > 1 and grid[-1].extent <= wanted:
-        wanted //= max(grid[-1].extent, 1)
+    while len(grid) > 1 and nominal(grid[-1].extent) <= wanted:
+        wanted //= max(nominal(grid[-1].extent), 1)
         loops.insert(0, grid.pop())
     if not grid:
         return grid, tuple(effects)

@@ -12,6 +12,7 @@ import math
 from ..graph.nodes import Nest, Node, Prefetch, graph_nodes
 from ..graph.rewrite import transform, with_detail
 from ..schedule.nest_stats import AccessStats, NestStats
+from ..sizes.symbolic import nominal
 from ..tuning import Tuning
 from .prefetch_rows import with_picked_rows_prefetched
 from .shuffles import lane_stride
@@ -50,8 +51,8 @@ def is_direct(access: Node) -> bool:
 
 def fetch_ahead(access: AccessStats, transposes: bool, large: int) -> Prefetch | None:
     """So many rows as a transpose has would evict each other's early lines from the first level."""
-    loops = [axis for axis in access.loops if axis.kind == "loop" and axis.extent > 1 and access.strides.get(axis)]
-    jump = abs(access.strides[loops[-1]] or 0) * access.itemsize if loops else 0
+    loops = [axis for axis in access.loops if axis.kind == "loop" and axis.nominal > 1 and access.strides.get(axis)]
+    jump = abs(nominal(access.strides[loops[-1]]) or 0) * access.itemsize if loops else 0
     if jump < 64 or access.footprint < large / 4:
         return None
     if transposes:
@@ -62,7 +63,7 @@ def fetch_ahead(access: AccessStats, transposes: bool, large: int) -> Prefetch |
         return Prefetch(loops[-1], 8) if jump >= FAR_JUMP else None
     if jump >= 4 * FAR_JUMP and loops[1:]:
         return Prefetch(loops[-2], 1, level=2)  # down the columns: the same rows, in the next tile
-    if jump * loops[-1].extent <= SHORT_ROW and loops[1:]:
+    if jump * nominal(loops[-1].extent) <= SHORT_ROW and loops[1:]:
         return Prefetch(loops[-2], 1)
     copies = math.prod(axis.extent for axis in access.strides if axis.kind == "unrolled")
     return Prefetch(loops[-1], max(BYTES_AHEAD // (64 * copies), 1))

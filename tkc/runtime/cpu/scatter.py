@@ -11,13 +11,14 @@ from __future__ import annotations
 from ..graph.affine import affine
 from ..graph.arithmetic import compute
 from ..graph.build import rebind
-from ..graph.nodes import Axis, Nest, size_node, volume
+from ..graph.nodes import Axis, Nest, nominal_volume, size_node
 from ..graph.rewrite import at_origin, with_detail
 from ..passes.scatter import is_long_sum, plan_accurately, private_copies
 from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import ceil_div
 from ..schedule.steps import StepList
 from ..schedule.tiling import Strip
+from ..sizes.symbolic import nominal
 
 
 def plan_cpu_scatter(steps: StepList, stats: NestStats) -> None:
@@ -32,10 +33,10 @@ def has_too_few_owners(steps: StepList, stats: NestStats) -> bool:
     """Whether the parallel axes leave cores idle, and the work is worth sharing out in another way."""
     nest, update = stats.nest, stats.nest.effects[0]
     strides = affine(update.offset).strides
-    side_by_side = volume(axis for axis in nest.outer if abs(strides.get(axis) or 0) <= 2)
+    side_by_side = nominal_volume(axis for axis in nest.outer if abs(strides.get(axis) or 0) <= 2)
     # Where each element has a subscript of its own, a block needs no whole vectors, only a cache line to itself.
     is_elementwise = all(strides.get(axis, 0) is None for axis in nest.outer)
-    owners = volume(nest.outer) // min(side_by_side, 8 if is_elementwise else 128)
+    owners = nominal_volume(nest.outer) // min(side_by_side, 8 if is_elementwise else 128)
     return (
         bool(update.axes)
         and owners < 2 * steps.target.processors
@@ -49,12 +50,12 @@ def copies_for_threads(steps: StepList, stats: NestStats) -> int:
     if (
         not has_too_few_owners(steps, stats)
         or not update.axes[0].exact
-        or update.buffer.nbytes > steps.tuning.largest_private_copy
+        or nominal(update.buffer.nbytes) > steps.tuning.largest_private_copy
     ):
         return 0
     copies = min(
-        volume([*nest.outer, *update.axes]) // (8 * max(update.buffer.last + 1, 1)),
-        update.axes[0].extent,
+        nominal_volume([*nest.outer, *update.axes]) // (8 * max(nominal(update.buffer.last) + 1, 1)),
+        nominal(update.axes[0].extent),
         steps.tuning.most_private_copies,
     )
     return copies if copies >= 2 and steps.allows("private_copies") else 0
@@ -74,7 +75,11 @@ def add_on_cpu(steps: StepList, nest: Nest) -> None:
 
 def is_small_step(steps: StepList, nest: Nest) -> bool:
     """Whether it is a loop's scatter of single numbers into the cache, all of whose work each owner would repeat."""
-    return bool(steps.depth) and not nest.outer and nest.effects[0].buffer.nbytes <= steps.tuning.largest_private_copy
+    return (
+        bool(steps.depth)
+        and not nest.outer
+        and nominal(nest.effects[0].buffer.nbytes) <= steps.tuning.largest_private_copy
+    )
 
 
 def add_to_private_copies(steps: StepList, nest: Nest, copies: int, is_wide: bool) -> None:

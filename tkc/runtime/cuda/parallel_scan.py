@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from ..graph.affine import affine
 from ..graph.arithmetic import compute
 from ..graph.build import previous_value, rebind
-from ..graph.nodes import Axis, Buffer, Nest, Node, graph_nodes, volume
+from ..graph.nodes import Axis, Buffer, Nest, Node, graph_nodes, nominal_volume
 from ..graph.rewrite import substituted
 from ..graph.semiring import entrywise
 from ..interface import ELEMENTARY
@@ -55,7 +55,7 @@ def segment_length(steps: StepList, nest: Nest, axis: Axis, lanes: int) -> int:
     """Segments are read twice, which pays only where whole sequences would leave most of the GPU idle."""
     wanted = min(
         MOST_SEGMENTS,
-        steps.tuning.busy_scan_threads // (lanes * volume(nest.outer)),
+        steps.tuning.busy_scan_threads // (lanes * nominal_volume(nest.outer)),
         axis.extent * (16 if lanes == 1 else 1) // steps.tuning.shortest_segment,
     )
     return whole_stretches(ceil_div(axis.extent, wanted if wanted >= steps.tuning.fewest_segments else 1), lanes)

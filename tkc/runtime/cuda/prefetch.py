@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from ..graph.nodes import Axis, Node, Prefetch, graph_nodes
 from ..graph.rewrite import transform, with_detail
+from ..sizes.symbolic import nominal
 from ..tuning import Tuning
 
 ITERATIONS_AHEAD = {"scan": 16, "fused_effects": 1, "shared_update": 4}
@@ -32,7 +33,7 @@ def with_prefetches(effects: Sequence[Node], tuning: Tuning) -> tuple[Node, ...]
     marked: dict[Node, Node] = {}
     for load in (node for node in nodes if node.op == "load" and not node.volatile):
         loop = next((axis for axis in ahead if axis in load.offset.free), None)
-        is_large = load.buffer.nbytes >= tuning.least_prefetched_bytes
+        is_large = nominal(load.buffer.nbytes) >= tuning.least_prefetched_bytes
         is_direct = all(
             node.op not in ("load", "check", "stage") and not node.is_reducer for node in graph_nodes(load.args)
         )

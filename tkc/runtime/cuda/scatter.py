@@ -12,7 +12,7 @@ import math
 
 from ..graph.arithmetic import compute, conjoin, convert
 from ..graph.build import load_node
-from ..graph.nodes import Axis, Buffer, LoadInfo, Nest, Node, constant, size_node, volume
+from ..graph.nodes import Axis, Buffer, LoadInfo, Nest, Node, constant, nominal_volume, size_node
 from ..graph.rewrite import with_detail
 from ..passes.long_scatter import combine_into, in_few_blocks
 from ..passes.scatter import is_long_sum, plan_accurately, private_copies, with_parts
@@ -20,6 +20,7 @@ from ..passes.sparse_scatter import with_loops_parallel
 from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import ceil_div
 from ..schedule.steps import StepList
+from ..sizes.symbolic import magnitude_of, nominal
 from .shared_scatter import plan_in_shared_memory
 
 
@@ -34,7 +35,10 @@ def plan_gpu_scatter(steps: StepList, stats: NestStats) -> None:
             plan_accurately(steps, stats, add_atomically)
     elif update.detail.combine == "prod":  # which has no fixed point
         add_in_order(steps, nest)
-    elif volume(nest.outer) >= steps.tuning.enough_owners or volume(update.axes) <= steps.tuning.short_owned_loop:
+    elif (
+        nominal_volume(nest.outer) >= steps.tuning.enough_owners
+        or nominal_volume(update.axes) <= steps.tuning.short_owned_loop
+    ):
         plan_accurately(steps, stats, add_in_order)
     else:
         add_in_fixed_point(steps, nest)
@@ -50,7 +54,7 @@ def add_in_order(steps: StepList, nest: Nest) -> None:
 def copies_against_contention(steps: StepList, nest: Nest) -> int:
     """How many copies of the destination to spread the atomics over; 0 where they do not pay."""
     update = nest.effects[0]
-    terms, size = volume([*nest.outer, *update.axes]), max(update.buffer.last + 1, 1)
+    terms, size = nominal_volume([*nest.outer, *update.axes]), max(nominal(update.buffer.last) + 1, 1)
     copies = min(terms // (64 * size), steps.tuning.uncontended_elements // size)
     return (
         copies
@@ -81,7 +85,7 @@ def add_in_fixed_point(steps: StepList, nest: Nest) -> None:
     """Integer sums do not depend on their order. Each destination takes its scale from its largest term."""
     target, name = nest.effects[0].buffer, nest.name
     dtype = target.dtype
-    terms = min(math.prod(axis.extent for axis in nest.effects[0].axes), 2**36).bit_length()
+    terms = min(magnitude_of(math.prod(axis.extent for axis in nest.effects[0].axes)), 2**36).bit_length()
     bits, precision, tiny = 61 - terms, 24 if dtype == "float32" else 53, 2.0 ** (-126 if dtype == "float32" else -1022)
     largest = Buffer(f"{name}_largest", dtype, 0, target.last)
     places = [size_node(("digit", largest, n), n * (target.last + 1)) for n in range(ceil_div(terms + precision, bits))]

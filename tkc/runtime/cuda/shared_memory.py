@@ -16,7 +16,19 @@ from collections.abc import Mapping, Sequence
 from ..graph.affine import affine
 from ..graph.arithmetic import compute
 from ..graph.build import load_node, rebind, store_node
-from ..graph.nodes import TRUE, ZERO, Axis, Buffer, LoadInfo, Nest, Node, graph_nodes, in_order, new_node, volume
+from ..graph.nodes import (
+    TRUE,
+    ZERO,
+    Axis,
+    Buffer,
+    LoadInfo,
+    Nest,
+    Node,
+    graph_nodes,
+    in_order,
+    new_node,
+    nominal_volume,
+)
 from ..graph.rewrite import replaced
 from ..loops.instructions import WARP
 from ..schedule.schedule import Schedule, Tiling, ceil_div
@@ -39,7 +51,9 @@ class TileSource:
     """How the largest array that a value reads lies in memory."""
 
     def __init__(self, value: Node) -> None:
-        load = max((node for node in graph_nodes([value]) if node.op == "load"), key=lambda node: volume(node.free))
+        load = max(
+            (node for node in graph_nodes([value]) if node.op == "load"), key=lambda node: nominal_volume(node.free)
+        )
         self.buffer, self.strides = load.buffer, affine(load.offset).rough_strides
         self.axes = sorted(in_order(value.free), key=lambda axis: (abs(self.strides.get(axis) or 2**62), -axis.extent))
         others = [stride or 1 for axis, stride in self.strides.items() if axis is not self.axes[0]]

@@ -14,6 +14,7 @@ from ..graph.affine import affine, unit_axis, unrolled_offsets
 from ..graph.build import load_node
 from ..graph.nodes import ZERO, Buffer, Node, graph_nodes
 from ..graph.rewrite import substituted, transform, with_detail
+from ..sizes.symbolic import surely_divides
 
 
 def most_neighbours(itemsize: int) -> int:
@@ -34,10 +35,10 @@ def with_vector_accesses(effects: Sequence[Node]) -> tuple[Node, ...]:
         groups: dict[object, tuple[set[int], list[Node]]] = {}
         for load in loads:
             buffer, offset, mask = load.buffer, load.offset, load.mask
-            is_whole = buffer.aligned and buffer.first % width == 0 and (buffer.last + 1) % width == 0
+            is_whole = buffer.aligned and buffer.first % width == 0 and surely_divides(width, buffer.last + 1)
             if is_whole and is_one_access(width, buffer) and (spread := unrolled_offsets(offset, width)):
                 strides = affine(offset).strides
-                if all(axis.kind != "unrolled" or (strides.get(axis) or 0) % width == 0 for axis in mask.free):
+                if all(axis.kind != "unrolled" or surely_divides(width, strides.get(axis) or 0) for axis in mask.free):
                     constants, members = groups.setdefault((buffer, spread.base, mask), (set(), []))
                     constants |= spread.constants
                     members.append(load)

@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-from ..sizes.symbolic import MARK, is_symbolic
+from ..sizes.symbolic import MARK, is_symbolic, nominal, nominal_extent
 from .nodes import Axis, Node, graph_nodes, new_node
 
 
@@ -43,6 +43,8 @@ class Evaluation:
         """It keeps its number, and so its place in the order of axes, and the label of its count."""
         other = copy(axis)
         other.extent, other.high, other.typical = map(self.value_of, (axis.extent, axis.high, axis.typical))
+        if is_symbolic(axis.extent) and self.value_of is nominal:
+            other.extent, other.typical = nominal_extent(axis.extent), nominal_extent(axis.typical)
         other.free, other.affine = frozenset([other]), None
         return other
 

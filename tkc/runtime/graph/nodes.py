@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ..sizes.symbolic import formula_of, greatest, is_symbolic, magnitude_of, nominal, surely_at_most
+from ..sizes.symbolic import formula_of, greatest, is_symbolic, magnitude_of, nominal_extent, surely_at_most
 
 INT_LOW, INT_HIGH = -(2**63), 2**63 - 1
 SMALL_EXTENT = 16  # up to which a size is a constant of the compiled code
@@ -280,7 +280,7 @@ class Axis(Node):
     @property
     def nominal(self) -> int:
         """The length that schedules are chosen for: rounded, so that similar sizes share their compiled code."""
-        if (typical := nominal(self.typical)) > 128:
+        if (typical := nominal_extent(self.typical)) > 128:
             return 1 << (typical * 5 // 4).bit_length() - 1
         return typical if typical <= 16 else typical + -typical % (4 if typical <= 32 else 8)
 
@@ -381,7 +381,7 @@ def volume(axes: Iterable[Axis]) -> int:
 
 def nominal_volume(axes: Iterable[Axis]) -> int:
     """For estimates: it is the same throughout a class of sizes."""
-    return math.prod([nominal(axis.typical) for axis in axes])
+    return math.prod([nominal_extent(axis.typical) for axis in axes])
 
 
 def is_small(number: int) -> bool:

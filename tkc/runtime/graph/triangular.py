@@ -31,7 +31,7 @@ from .nodes import (
     in_order,
     is_known,
     new_node,
-    volume,
+    is_long_reducer,
 )
 from .rewrite import at_origin, transform, with_fields
 
@@ -136,9 +136,8 @@ def with_ranges_as_filters(nest: Nest, shortest: int) -> Nest:
         is_triangle = axis.extent >= shortest and all(one.free and slack_of(compute("lt", axis, one)) for one in counts)
         if not is_band and not is_triangle:
             continue
-        if any(node.is_reducer and axis in node.free and volume(node.axes) > SMALL_EXTENT for node in binders) or any(
-            sum(free.extent > SMALL_EXTENT for free in node.free) > 1 for node in own
-        ):
+        is_costly = any(axis in node.free and is_long_reducer(node) for node in binders)
+        if is_costly or any(sum(free.extent > SMALL_EXTENT for free in node.free) > 1 for node in own):
             widened = with_whole_extent(nest, axis) if is_triangle else with_fixed_range(nest, axis)
             if widened is not nest:
                 return with_ranges_as_filters(widened, shortest)

@@ -27,7 +27,7 @@ from ..graph.nodes import (
     graph_nodes,
     is_product,
     is_rectangular,
-    volume,
+    nominal_volume,
 )
 from ..graph.rewrite import transform
 from .reciprocals import with_reciprocals
@@ -115,7 +115,7 @@ class Product:
         rest = list(factors) or [constant(1, self.dtype)]
         while len(rest) > 1:
             first, second = min(
-                combinations(range(len(rest)), 2), key=lambda p: volume(rest[p[0]].free | rest[p[1]].free)
+                combinations(range(len(rest)), 2), key=lambda p: nominal_volume(rest[p[0]].free | rest[p[1]].free)
             )
             rest[first] = compute(self.op, rest[first], rest[second])
             del rest[second]
@@ -125,7 +125,7 @@ class Product:
         """Puts each scale on the factor where it costs least, and on the last of equals."""
         rest = list(factors)
         for op, scale in reversed(self.scales):
-            costs = [volume(factor.free | scale.free) // volume(factor.free) for factor in rest]
+            costs = [nominal_volume(factor.free | scale.free) // nominal_volume(factor.free) for factor in rest]
             place = min(reversed(range(len(rest))), key=costs.__getitem__)
             rest[place] = compute(op, rest[place], scale)
         return rest
@@ -137,12 +137,14 @@ def elimination_order(factors: Sequence[frozenset[Axis]], axes: Sequence[Axis]) 
     @cache
     def best(left: frozenset[frozenset[Axis]], remaining: tuple[Axis, ...]) -> tuple[int, tuple[Axis, ...]]:
         spans = {axis: frozenset().union(*(factor for factor in left if axis in factor)) for axis in remaining}
-        choices = remaining[::-1] if len(remaining) <= MOST_SEARCHED else [min(spans, key=lambda a: volume(spans[a]))]
+        choices = (
+            remaining[::-1] if len(remaining) <= MOST_SEARCHED else [min(spans, key=lambda a: nominal_volume(spans[a]))]
+        )
         options = []
         for axis in choices:
             after = frozenset(factor for factor in left if axis not in factor) | {spans[axis] - {axis}}
             cost, order = best(after, tuple(other for other in remaining if other is not axis))
-            options.append((volume(spans[axis]) + cost, (axis, *order)))
+            options.append((nominal_volume(spans[axis]) + cost, (axis, *order)))
         return min(options, key=lambda option: option[0], default=(0, ()))
 
     return best(frozenset(factors), tuple(axes))
@@ -177,7 +179,9 @@ def contracted(product: Product, axes: Sequence[Axis]) -> list[Node]:
     used = [axis for axis in axes if axis in varying_in(inside)]
     cost, order = elimination_order([factor.free for factor in inside], used)
     first = [factor for factor in inside if order and order[0] in factor.free]
-    if not order or (2 * cost > volume(varying_in(inside)) and not (len(inside) > 2 and is_outer_product(first))):
+    if not order or (
+        2 * cost > nominal_volume(varying_in(inside)) and not (len(inside) > 2 and is_outer_product(first))
+    ):
         is_rescaled = bool(outside) and product.op == "mul" and not is_outer_product(inside)
         if product.scales or is_rescaled:
             return []

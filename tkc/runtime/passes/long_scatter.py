@@ -31,6 +31,7 @@ from ..graph.nodes import (
     Node,
     constant,
     graph_nodes,
+    nominal_volume,
     size_node,
     volume,
 )
@@ -40,6 +41,7 @@ from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import ceil_div
 from ..schedule.steps import StepList
 from ..schedule.tiling import Strip, under
+from ..sizes.symbolic import common_divisor, least, nominal
 from ..tuning import Tuning
 from .running_sums import plan_sequences
 
@@ -105,18 +107,20 @@ def rows_to_count(nest: Nest, tuning: Tuning) -> CountedRows | None:
     along = {axis: stride for axis in nest.outer if (stride := strides.get(axis) or 0) > 0 and axis not in in_counts}
     while True:
         start = at_origin(offset, along)
-        pitch = math.gcd(affine(start).divisor, size)
+        pitch = common_divisor(affine(start).divisor, size)
         if sum(stride * (axis.extent - 1) for axis, stride in along.items()) < pitch:
             break
         del along[max(along, key=along.__getitem__)]
     outer = tuple(axis for axis in nest.outer if axis not in along)
-    mean = volume([*outer, *update.axes]) * pitch / size
+    mean = nominal_volume([*outer, *update.axes]) * nominal(pitch) / nominal(size)
     room = LONGEST_PLAIN_SUM[update.value.dtype] / mean  # how many rows would fill one count
-    group = 1 << max(int(min(room / 8, tuning.short_row_group / pitch)), 1).bit_length() - 1 if pitch < 16 else 1
+    group = (
+        1 << max(int(min(room / 8, tuning.short_row_group / nominal(pitch))), 1).bit_length() - 1 if pitch < 16 else 1
+    )
     conditions = [condition for condition in conditions_of(mask) if condition.free.isdisjoint(along)]
     is_dear = any(node.is_reducer for node in graph_nodes([start, *conditions, *update.counts]))
     # Terms in single precision that meet most of the short rows are added wide as quickly as they are counted.
-    is_needless = update.value.dtype == "float32" and pitch < tuning.shortest_counted_row and 2 * mean > pitch
+    is_needless = update.value.dtype == "float32" and pitch < tuning.shortest_counted_row and 2 * mean > nominal(pitch)
     if is_dear or is_needless or room < 1 or pitch * group < tuning.shortest_counted_row:
         return None
     row = exact_quotient(start, pitch)
@@ -153,7 +157,7 @@ def plan_with_counts(steps: StepList, nest: Nest, rows: CountedRows, plan: Scatt
         with steps.only_if(flag):
             plan_plain_rows(TRUE)
 
-    slots = min(row.extent, math.prod(axis.extent for axis in rows.outer) * most_terms(update) // longest)
+    slots = least(row.extent, math.prod(axis.extent for axis in rows.outer) * most_terms(update) // longest)
     pitch = size_node(("pitch", counts), rows.pitch)
     with steps.only_if(flag):
         ranks = running_count(steps, f"{name}_rank", row, is_crowded(row))
@@ -190,11 +194,11 @@ def running_count(steps: StepList, name: str, axis: Axis, holds: Node) -> Buffer
 
 def in_few_blocks(steps: StepList, nest: Nest) -> Nest:
     """Updates that seldom run on a GPU: each thread takes a stretch of the longest parallel axis."""
-    threads = volume([*nest.outer, *nest.effects[0].axes]) if nest.outer else 0
+    threads = nominal(volume([*nest.outer, *nest.effects[0].axes])) if nest.outer else 0
     if not steps.target.threads_iterations or not steps.gate or threads <= steps.tuning.fallback_threads:
         return nest
-    axis = max(nest.outer, key=lambda axis: axis.extent)
-    length = min(ceil_div(threads, steps.tuning.fallback_threads), axis.extent)
+    axis = max(nest.outer, key=lambda axis: nominal(axis.extent))
+    length = min(ceil_div(threads, steps.tuning.fallback_threads), nominal(axis.extent))
     piece = Axis(axis.name, ceil_div(axis.extent, length))
     strip = Strip(axis, piece, size_node(("length", piece), length))
     effects = tuple(strip.guarded_piece(under([axis], [axis.count], effect)) for effect in nest.effects)

@@ -21,6 +21,7 @@ from ..graph.nodes import (
     in_order,
     is_long_reducer,
     is_rectangular,
+    nominal_volume,
     volume,
 )
 from ..graph.rewrite import replaced, substituted
@@ -68,14 +69,14 @@ def keeps_rows_together(steps: StepList, stats: NestStats) -> bool:
         for access in stats.accesses
         if access.is_streamed and len(access.loops) > len(outer) and None not in access.strides.values()
     )
-    are_many = volume(outer) >= steps.tuning.fewest_rows
+    are_many = nominal_volume(outer) >= steps.tuning.fewest_rows
     return bool(shared) and is_contiguous and are_many and not any(map(is_long_reducer, varying))
 
 
 def split_rows(steps: StepList, stats: NestStats) -> bool:
     """Plan the nest with the loops of its rows made parallel, unless keeping each row together is better."""
     nest = stats.nest
-    rows = [effect for effect in nest.effects if volume(effect.axes) > SMALL_EXTENT]
+    rows = [effect for effect in nest.effects if nominal_volume(effect.axes) > SMALL_EXTENT]
     if not rows or any(effect.op == "update" or effect.volatile for effect in nest.effects):
         return False
     if any(axis.kind == "scan" for e in nest.effects for axis in e.axes) or keeps_rows_together(steps, stats):

@@ -12,7 +12,7 @@ from __future__ import annotations
 from ..graph.affine import are_equal
 from ..graph.arithmetic import compute, conjoin
 from ..graph.build import load_node, previous_value, rebind
-from ..graph.nodes import Nest, Node, constant, volume
+from ..graph.nodes import Nest, Node, constant, nominal_volume
 from ..graph.rewrite import substituted, transform, with_detail
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList
@@ -27,8 +27,8 @@ def plan_scan(steps: StepList, stats: NestStats) -> bool:
     if not any(effect.volatile for effect in nest.effects):  # at these sizes it reads nothing of its own
         plan_as_parallel(steps, nest)
         return True
-    step = stats.work / volume(scanned) / (volume(nest.outer) if steps.target.threads_iterations else 1)
-    is_large = step >= steps.tuning.large_step and volume(nest.outer) < steps.tuning.enough_sequences
+    step = stats.work / nominal_volume(scanned) / (nominal_volume(nest.outer) if steps.target.threads_iterations else 1)
+    is_large = step >= steps.tuning.large_step and nominal_volume(nest.outer) < steps.tuning.enough_sequences
     if coupled and steps.decide("step_by_step", nest, is_large):
         steps.record("step_by_step", nest.name)
         wide = with_sums_kept_wide(nest)

@@ -31,7 +31,7 @@ from ..graph.nodes import (
     is_long_reducer,
     is_product,
     is_rectangular,
-    volume,
+    nominal_volume,
 )
 from ..graph.rewrite import transform, with_args
 from ..schedule.nest_stats import NestStats
@@ -86,7 +86,7 @@ def speculate_mulz(steps: StepList, stats: NestStats) -> bool:
 def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]:
     """The effects with plain products in place of `mulz` and masks, or the nest's own if that does not pay."""
     nest, outer = stats.nest, frozenset(stats.nest.outer)
-    outputs = volume(outer) * sum(volume(effect.axes) for effect in nest.effects)
+    outputs = nominal_volume(outer) * sum(nominal_volume(effect.axes) for effect in nest.effects)
     if (
         steps.gate
         or not steps.is_worthwhile(stats.work, steps.tuning.speculate_mulz_launches)
@@ -135,7 +135,7 @@ def effects_without_tests(steps: StepList, stats: NestStats) -> tuple[Node, ...]
 def sparable_differences(steps: StepList, stats: NestStats) -> list[Node]:
     """The careful differences that only carriers use. Any other would be computed both ways, with all that follows."""
     gaps = [node for node in stats.nodes if difference_in(node) is not node]
-    if not steps.is_worthwhile(sum(volume(node.free) for node in gaps), steps.tuning.speculate_subz_launches):
+    if not steps.is_worthwhile(sum(nominal_volume(node.free) for node in gaps), steps.tuning.speculate_subz_launches):
         return []
     others: list[Node] = []
     for node in graph_nodes(effect for effect in stats.nest.effects if effect.op != "set_flag"):

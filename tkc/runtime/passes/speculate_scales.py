@@ -15,7 +15,17 @@ from collections.abc import Sequence
 
 from ..graph.arithmetic import compute
 from ..graph.build import reducer, set_flag_node
-from ..graph.nodes import TRUE, Axis, Node, constant, graph_nodes, in_order, is_product, is_rectangular, volume
+from ..graph.nodes import (
+    TRUE,
+    Axis,
+    Node,
+    constant,
+    graph_nodes,
+    in_order,
+    is_product,
+    is_rectangular,
+    nominal_volume,
+)
 from ..graph.rewrite import transform
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList
@@ -53,8 +63,8 @@ def quicker_sum(node: Node, outer: Sequence[Axis], least_saving: int) -> Node | 
     if not sums:
         return None
     is_parallel = node.free <= set(outer)  # otherwise the check has loops of its own, and computes the sum again
-    terms = sum(volume(part.free.union(part.axes)) for part in sums) * (1 if is_parallel else 2)
-    if least_saving * terms <= volume(node.free.union(node.axes)):
+    terms = sum(nominal_volume(part.free.union(part.axes)) for part in sums) * (1 if is_parallel else 2)
+    if least_saving * terms <= nominal_volume(node.free.union(node.axes)):
         return quick
     is_matrix_product = len(sums) == 1 and is_matrix_term(sums[0].term) and not is_matrix_term(node.term)
     return quick if is_parallel and is_matrix_product else None

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import permutations
+from typing import Any
 
 from ..graph.affine import affine
 from ..graph.build import rebind
@@ -72,8 +73,10 @@ def redundant_axis(nest: Nest) -> tuple[Axis, Axis | None] | None:
             )
     for major, minor in (pair for group in movable for pair in permutations(group, 2)):
         together = all((major in group) == (minor in group) for group in groups) and fixed.isdisjoint((major, minor))
-        pairs = [(access.get(major, 0), access.get(minor, 0)) for access in strides]
-        if together and all(inner is not None and surely_equal(outer, inner * minor.extent) for outer, inner in pairs):
+        pairs: list[Any] = [(access.get(major, 0), access.get(minor, 0)) for access in strides]
+        if together and all(
+            None not in (outer, inner) and surely_equal(outer, inner * minor.extent) for outer, inner in pairs
+        ):
             return major, minor
     return None
 

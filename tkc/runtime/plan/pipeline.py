@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..graph.nodes import Buffer, Nest, graph_nodes, volume
+from ..graph.nodes import Buffer, Nest, graph_nodes, nominal_volume
 from ..graph.triangular import with_ranges_as_filters
 from ..interface import FiredPass
 from ..passes.blas.select import send_product_to_blas
@@ -98,7 +98,7 @@ def tensor_core_passes(steps: StepList, nests: Sequence[Nest]) -> TensorCorePass
     """None also for nests with too few terms, so that small calls never load these passes."""
     least = (steps.tuning.least_half_product if steps.half_dtype else steps.tuning.least_split_product)[1]
     sums = (node for nest in nests for node in graph_nodes(nest.effects) if node.op in ("sum", "update"))
-    is_large = any(node.detail.is_claimed or volume(node.free.union(node.axes)) >= least for node in sums)
+    is_large = any(node.detail.is_claimed or nominal_volume(node.free.union(node.axes)) >= least for node in sums)
     return steps.target.tensor_cores(steps) if is_large and steps.allows("tensor_cores") else None
 
 
@@ -280,7 +280,9 @@ def plan_program(steps: StepList, nests: Sequence[TracedNest]) -> None:
 def plan_nest(steps: StepList, nest: Nest) -> None:
     steps.verify(nest, "the pass that left this nest")
     work = steps.stats(nest).work
-    is_tuned = max(work, steps.tuning.serial_weight * work / volume(nest.outer)) >= steps.tuning.least_tuned_work
+    is_tuned = (
+        max(work, steps.tuning.serial_weight * work / nominal_volume(nest.outer)) >= steps.tuning.least_tuned_work
+    )
     if left := run_stage(steps, "nest", nest) if is_tuned else nest:
         stats = steps.stats(left)
         plan_scheduled(steps, stats, steps.target.plain_schedule(stats))

@@ -6,6 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -22,7 +23,7 @@ from ..schedule.overwrite_inputs import Overwrite, is_safe
 from ..schedule.steps import StepList, TracedNest
 from ..schedule.target import Target
 from ..sizes.classes import SizeClass
-from ..sizes.symbolic import Guards, greatest
+from ..sizes.symbolic import AtypicalSizes, Guards, greatest
 from ..trace.batch_axes import BatchSize
 from ..trace.loops import live_part, nests_in
 from ..trace.recorder import Recorder
@@ -48,7 +49,7 @@ def make_plan(request: Request, target: Target, known: ClassPlans | None = None)
     else:
         class_plan = planned_class(request, classes, target)
         plan = class_plan.first_plan(numbers)
-        if known and key:
+        if known and key and class_plan.guards.variables:
             known.add(key, class_plan)
     if target.switches.debug:
         target.switches.log(*describe_plan(request, target, plan, time.perf_counter() - start, bool(found)))
@@ -57,9 +58,12 @@ def make_plan(request: Request, target: Target, known: ClassPlans | None = None)
 
 def planned_class(request: Request, classes: Sequence[SizeClass | None], target: Target) -> ClassPlan:
     target.switches.check_names(one.name for one in PASSES if one.is_optional)
-    guards = Guards()
     with planning_context():
-        return planned(with_symbols(request, classes, guards) if any(classes) else request, target, guards)
+        if any(classes):
+            guards = Guards(any(one and one.is_ragged for one in classes))
+            with suppress(AtypicalSizes):
+                return planned(with_symbols(request, classes, guards), target, guards)
+        return planned(request, target, Guards())
 
 
 def planned(request: Request, target: Target, guards: Guards) -> ClassPlan:

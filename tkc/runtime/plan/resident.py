@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from ..graph.nodes import TRUE, Buffer, Nest, equals, graph_nodes, volume
+from ..graph.nodes import TRUE, Buffer, Nest, equals, graph_nodes, nominal_volume, volume
 from ..passes.scan import with_latest_value_carried
 from ..schedule.steps import StepList, TracedNest
 from ..trace.loops import Traced, TracedLoop, nests_in
@@ -65,7 +65,7 @@ def needs_a_block(steps: StepList, nest: Nest) -> bool:
     """Whether it is a scan with few sequences, of which one register cannot hold the state."""
     axes = nest.effects[0].axes
     scanned = sum(axis.kind == "scan" for axis in axes)
-    if not scanned or volume(nest.outer) >= steps.tuning.most_resident_sequences:
+    if not scanned or nominal_volume(nest.outer) >= steps.tuning.most_resident_sequences:
         return False
     if len(axes) == 1:
         nest = with_latest_value_carried(nest)

@@ -19,7 +19,7 @@ def classes_of(request: Request) -> list[SizeClass | None]:
         None if name == "..." and request.batch_axes else class_of(size, name in request.row_sizes)
         for name, size in named
     ]
-    if request.problems and any(one and one.unit == 1 for one in classes):
+    if request.problems and any(one and one.is_ragged for one in classes):
         for place, (name, size) in enumerate(named):
             if name == request.problems and not request.batch_axes and 2 <= size <= LARGEST_EXACT:
                 classes[place] = FEW_PROBLEMS[size > FEW_PROBLEMS[0].high]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ..graph.arithmetic import compute, conjoin
 from ..graph.evaluation import Evaluation, Originals
-from ..graph.nodes import INT_HIGH, SMALL_EXTENT, TRUE, Axis, Nest, Node, graph_nodes, size_node, volume
+from ..graph.nodes import INT_HIGH, SMALL_EXTENT, TRUE, Axis, Nest, Node, graph_nodes, nominal_volume, size_node
 from ..graph.rewrite import replaced, transform
 from ..sizes.symbolic import is_symbolic, nominal
 from .launches import Launch, TiledNest
@@ -51,9 +51,10 @@ def plan_scheduled(steps: StepList, stats: NestStats, schedule: Schedule) -> Non
     for axis in splittable[0].axes:
         count = ceil_div(axis.extent, schedule.tilings.get(axis, UNTILED).span)
         if wanted > 1 and count > 1:
-            length = ceil_div(count, min(wanted, count))
-            pieces[axis] = Axis(f"{axis.name} chunk", ceil_div(count, length), "block"), length
-            wanted //= pieces[axis][0].extent
+            usual = max(nominal(count), 2)
+            number = ceil_div(usual, ceil_div(usual, min(wanted, usual)))  # at other sizes, the last may be empty
+            pieces[axis] = Axis(f"{axis.name} chunk", number, "block"), ceil_div(count, number)
+            wanted //= number
     numbers = [piece for piece, _ in pieces.values()]
     states = dict.fromkeys([*splittable, *(winning_value(node) for node in splittable if node.is_arg_reducer)])
     arrays = {node: ScratchArray(f"{nest.name}_partial", node, [*numbers, *nest.outer]) for node in states}
@@ -63,7 +64,7 @@ def plan_scheduled(steps: StepList, stats: NestStats, schedule: Schedule) -> Non
     again = [piece.twin() for piece in numbers]
     partials = {node: array.load([*again, *nest.outer]) for node, array in arrays.items()}
     results, name = {node: merged(node, again, partials) for node in states}, f"{nest.name}_merge"
-    if any(node not in states and volume(node.axes) > SMALL_EXTENT for node in stats.top):
+    if any(node not in states and nominal_volume(node.axes) > SMALL_EXTENT for node in stats.top):
         # A second long loop follows, whose every chunk would merge the first one's again.
         stored = steps.materialise(name, list(results.values()), nest.outer)
         results, name = {node: stored[result] for node, result in results.items()}, nest.name

@@ -103,7 +103,9 @@ def work_of(step: Launch) -> tuple[int, bool]:
 
 
 def most_steps(nodes: Sequence[Node]) -> int:
-    return max((nominal_volume([node.detail]) * most_steps(node.args) for node in nodes if node.op == "steps"), default=1)
+    return max(
+        (nominal_volume([node.detail]) * most_steps(node.args) for node in nodes if node.op == "steps"), default=1
+    )
 
 
 def written_by(step: Step) -> list[Buffer]:

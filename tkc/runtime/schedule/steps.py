@@ -32,7 +32,7 @@ from ..graph.nodes import (
 )
 from ..graph.rewrite import substituted
 from ..interface import FiredPass
-from ..sizes.symbolic import formula_of, nominal, present, surely_divides
+from ..sizes.symbolic import formula_of, nominal, present, surely_at_most, surely_divides
 from .launches import Launch, Repeat, Step, TiledNest, buffers_of, written_by
 from .nest_stats import NestStats
 from .overwrite_inputs import Overwrite, overwritten_by
@@ -48,7 +48,7 @@ def invariant_steps(
     writers, once = Counter(buffer for step in steps for buffer in written_by(step)), []
     writers.update(states)
     for place, step in enumerate(steps):
-        if not isinstance(step, Launch) or step.gate or counter.high <= counter.low:
+        if not isinstance(step, Launch) or step.gate or surely_at_most(counter.high, counter.low):
             continue
         nodes, earlier = list(graph_nodes(step.nest.effects)), {b for one in steps[:place] for b in buffers_of(one)}
         only_stores = all(node.op == "store" for node in nodes if node.op in (*EFFECTS, "check"))

@@ -18,6 +18,7 @@ from ..graph.build import binder, rebind, reducer
 from ..graph.guards import with_tail_guard
 from ..graph.nodes import EFFECTS, INT_HIGH, TRUE, ZERO, Axis, BinderInfo, Node, constant, graph_nodes, size_node
 from ..graph.rewrite import transform, with_axis_replaced, with_fields
+from ..sizes.symbolic import least, nominal, provably_at_most, surely_divides, surely_equal
 from .schedule import Tiling, ceil_div
 
 # How many terms one accumulator may take, at each level, for the promised accuracy.
@@ -41,9 +42,10 @@ class Split:
         """Unless `exact`, an axis that the tile divides is treated like any other, to share their code."""
         span, tiles = tiling.span, ceil_div(axis.extent, tiling.span)
         self.axis, self.exact = axis, exact
-        self.tiles = Axis(axis.name, tiles, exact=axis.exact) if tiles > 1 else None
-        uneven = axis.extent % span != 0 and axis.extent < INT_HIGH
-        can_move_back = may_overlap and axis.exact and axis.extent > span and not tiling.rolled
+        self.tiles = Axis(axis.name, tiles, exact=axis.exact) if not provably_at_most(tiles, 1) else None
+        uneven = not surely_divides(span, axis.extent) and axis.extent < INT_HIGH
+        is_long = provably_at_most(span + 1, axis.extent) or (2 * span < nominal(axis.extent) and span < axis.extent)
+        can_move_back = may_overlap and axis.exact and is_long and not tiling.rolled
         self.sticks_out, self.uneven = uneven and not can_move_back, uneven or (can_move_back and not exact)
         self.start = self.own_start = compute("mul", self.tiles or ZERO, span)
         if self.uneven and not self.sticks_out:
@@ -59,7 +61,8 @@ class Split:
         self.within = compute("add", compute("mul", group, tiling.width), self.inner or ZERO)
         first = compute("add", self.start, compute("mul", group, tiling.width))
         self.index = compute("add", first, self.inner or ZERO)
-        tested = first if axis.extent % tiling.width == 0 and (self.exact or not tiling.vector) else self.index
+        is_whole = (self.exact or not tiling.vector) and surely_divides(tiling.width, axis.extent)
+        tested = first if is_whole else self.index
         inside = compute("lt", tested, axis.count) if self.sticks_out else compute("ge", tested, self.own_start)
         self.fresh = inside if self.uneven and not tiling.rolled else TRUE
 
@@ -88,7 +91,7 @@ def first_among_equals(op: str, axes: Sequence[Axis], value: Node, position: Nod
     """The winner over `axes` of their own winners, whose positions are in no order."""
     best = reducer(op.removeprefix("arg"), axes, value)
     wins = compute("or", compute("eq", value, best), compute("ne", value, value))
-    none = size_node(("beyond", position), min(position.high + 1, INT_HIGH))
+    none = size_node(("beyond", position), least(position.high + 1, INT_HIGH))
     found = conjoin(wins, compute("ge", position, 0))
     first = reducer("min", axes, compute("select", found, position, none))
     return compute("select", compute("lt", first, none), first, -1)
@@ -157,9 +160,9 @@ class Strip:
 
     def __init__(self, axis: Axis, piece: Axis, length: Node, may_be_even: bool = True) -> None:
         self.axis, self.piece, self.length = axis, piece, length
-        even = may_be_even and axis.exact and piece.extent * length.low == axis.extent
+        even = may_be_even and axis.exact and surely_equal(piece.extent * length.low, axis.extent)
         self.index = Axis(axis.name, length.low, exact=even)
-        self.index.typical = min(length.low, axis.typical)
+        self.index.typical = least(length.low, axis.typical)
 
     def within_piece(self, node: Node) -> Node:
         """The reducer or effect `node` over one piece of the axis."""

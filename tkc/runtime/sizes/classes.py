@@ -24,6 +24,10 @@ class SizeClass(NamedTuple):
     low: int
     high: int
 
+    @property
+    def is_ragged(self) -> bool:
+        return self.unit < 8
+
 
 FEW_PROBLEMS = (SizeClass(1, 5, 2, 8), SizeClass(1, 13, 9, LARGEST_EXACT))
 
@@ -44,7 +48,7 @@ def class_of(size: int, is_row: bool) -> SizeClass | None:
 
 @lru_cache(256)
 def class_within(unit: int, low: int, high: int) -> SizeClass:
-    """Tiles divide the nominal size of an aligned class, so a plan asks whether they divide the call's. Elsewhere none do."""
+    """No tile divides a ragged nominal size. Most divide an aligned one, so a plan asks if they divide the call's."""
     centre = math.isqrt(low * high)
     if unit < 8:
         return SizeClass(unit, unit * next(n for n in count(centre // unit) if math.gcd(n, 210) == 1), low, high)

@@ -16,13 +16,19 @@ from typing import Any
 from .polynomials import Integer, Polynomial, Ring, Variable
 
 MARK = "\0"  # around the number that stands for a size in a note
+MOST_ERROR = 8  # the factor by which an extent may differ from its nominal value
+
+
+class AtypicalSizes(Exception):
+    """The call is to be planned for its own sizes alone."""
 
 
 class Guards(Ring):
     """What one plan has learnt of its sizes."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_ragged: bool = False) -> None:
         super().__init__()
+        self.is_ragged = is_ragged  # some size is a multiple of no tile
         self.ranges: dict[Polynomial, list[float]] = {}  # in which these must lie
         self.nonzero: dict[Polynomial, None] = {}
         self.sizes: dict[Polynomial, Size] = {}
@@ -209,6 +215,28 @@ def nominal(number: Any) -> Any:
     return number.formula.nominal if type(number) is Size else number
 
 
+def nominal_extent(number: int) -> int:
+    """An axis that has points in this call has some at the nominal sizes too."""
+    return max(number.formula.nominal, 1) if type(number) is Size else number  # type: ignore[comparison-overlap, attr-defined]
+
+
+def near_nominal(extent: int) -> int:
+    """The difference of two sizes may be nothing like that of the nominal ones, and then no estimate would be sound."""
+    if is_symbolic(extent) and not 0 < nominal(extent) <= MOST_ERROR * extent <= MOST_ERROR**2 * nominal(extent):
+        raise AtypicalSizes
+    return extent
+
+
+def remainder_of(number: int, divisor: int) -> int:
+    """`number % divisor`. That of the nominal sizes would be a matter of chance, so it counts as half the divisor."""
+    rest: Any = number % divisor
+    if type(rest) is not Size:
+        return rest  # type: ignore[no-any-return]
+    most = magnitude_of(divisor) - 1
+    variable = Variable("max", rest.formula, 0, present(rest), (nominal(divisor) + 1) // 2, 0, most)
+    return rest.guards.wrapped(rest.guards.variable(variable))  # type: ignore[no-any-return]
+
+
 def present(number: Any) -> Any:
     """Its value in the call that is being planned, with no guard. Nothing in the plan may depend on that."""
     return number.formula.value if type(number) is Size else number
@@ -219,17 +247,25 @@ def magnitude_of(number: Any) -> int:
     return max(-number.formula.low, number.formula.high) if type(number) is Size else abs(number)
 
 
+def provably_at_most(left: int, right: int) -> bool:
+    """For a special case, whose general case is right too. True only if it holds throughout the class."""
+    gap: Any = right - left
+    return gap.guards.is_nonnegative(gap.formula) if type(gap) is Size else gap >= 0  # type: ignore[no-any-return]
+
+
 def surely_at_most(left: int, right: int) -> bool:
-    """For a special case, whose general case is right too. False, with no guard, unless the nominal sizes meet it."""
+    """Likewise, but if it holds at the nominal sizes, a guard decides."""
     return nominal(left) <= nominal(right) and left <= right  # type: ignore[no-any-return]
 
 
-def surely_equal(left: int | None, right: int | None) -> bool:
-    return nominal(left) == nominal(right) and left == right  # type: ignore[no-any-return]
+def surely_equal(left: int, right: int) -> bool:
+    """Likewise. Among ragged sizes it would be mere chance, which is worth no plan of its own."""
+    gap: Any = right - left
+    return not (nominal(gap) or (type(gap) is Size and gap.guards.is_ragged) or gap)
 
 
 def surely_divides(divisor: int, number: int) -> bool:
-    return nominal(divisor) != 0 and nominal(number) % nominal(divisor) == 0 and number % divisor == 0  # type: ignore[no-any-return]
+    return nominal(divisor) != 0 and not nominal(number) % nominal(divisor) and surely_equal(number % divisor, 0)
 
 
 def combining(plain: Callable[[int, int], int], symbolic: Callable[[Guards, Integer, Integer], Integer]) -> Any:

@@ -32,13 +32,14 @@ from ..graph.nodes import (
     graph_nodes,
     is_known,
     new_node,
+    nominal_volume,
     size_node,
-    volume,
 )
 from ..graph.rewrite import substituted, transform, with_detail
 from ..graph.wide_sums import WideSum, wide_add
 from ..interface import Shape
 from ..messages import stray_subscript
+from ..sizes.symbolic import greatest, least, near_nominal, nominal
 from .batch_axes import BatchAxes, BatchSize, summed_over
 from .conversions import saturated
 from .values import Value, as_value, where
@@ -201,7 +202,7 @@ class Tracer:
         if affine(length).is_invariant:
             first, last = substituted([start, stop], dict.fromkeys(length.free, ZERO))
             if is_known(first) and is_known(last):
-                axis = Axis(name, max(last.low - first.low, 0), kind)
+                axis = Axis(name, near_nominal(greatest(last.low - first.low, 0)), kind)
                 return axis, start, axis.count
         longest = stop.high - start.low
         if longest > INT_HIGH or stop.low - start.high < -INT_HIGH:  # the difference may wrap around
@@ -209,9 +210,9 @@ class Tracer:
             length = compute("select", compute("gt", stop, start), unwrapped, ZERO)
         if any(node.op == "load" or node.is_reducer for node in graph_nodes([length])):
             return Axis(name, INT_HIGH, kind, exact=False), start, length  # ragged, however narrow the data's dtype
-        axis = Axis(name, max(min(longest, INT_HIGH, highest_value(length)), 0), kind, exact=False)
+        axis = Axis(name, near_nominal(greatest(least(longest, INT_HIGH, highest_value(length)), 0)), kind, exact=False)
         if axis.extent < longest:  # a band, which is narrower only at its ends
-            axis.typical = min(axis.extent, (longest + 1) // 2)
+            axis.typical = least(axis.extent, (longest + 1) // 2)
         return axis, start, length
 
     def counters(self, indices: Sequence[Sequence[tuple[Axis, Node, Node]]]) -> Any:
@@ -383,7 +384,9 @@ class Elements:
                 limit = size_node((tensor, "extent", axis), extent)
                 exists = conjoin(exists, self.tracer.faults.check(site, position, limit))
             for ragged in (one for one in position.free if one.is_ragged and affine(position).strides[one] == 1):
-                ragged.typical = max(extent // max(volume(position.free - {ragged}), 1), 1)  # rows share the axis out
+                ragged.typical = max(
+                    nominal(extent) // max(nominal_volume(position.free - {ragged}), 1), 1
+                )  # rows share the axis out
             for place, (part, stride) in enumerate(self.parts(axis, position)):
                 is_short = abs(stride) <= tensor.parts * max(tensor.wide_parts, 1)
                 pitch = constant(stride) if is_short else size_node(Pitch(tensor, axis, place), stride)

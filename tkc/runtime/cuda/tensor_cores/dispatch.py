@@ -19,12 +19,23 @@ from typing import Literal
 
 from ...graph.build import load_node
 from ...graph.divisions import with_divisions_simplified
-from ...graph.nodes import TRUE, Axis, LoadInfo, Nest, Node, graph_nodes, in_order, is_long_reducer, volume
+from ...graph.nodes import (
+    TRUE,
+    Axis,
+    LoadInfo,
+    Nest,
+    Node,
+    graph_nodes,
+    in_order,
+    is_long_reducer,
+    nominal_volume,
+)
 from ...graph.rewrite import replaced, transform, with_detail
 from ...passes.store.panels import plan_in_panels
 from ...passes.tidy_axes import with_axes_tidied
 from ...schedule.steps import StepList
 from ...schedule.target import TensorCorePasses
+from ...sizes.symbolic import nominal
 from .chains import with_rows_apart
 from .epilogue import is_fusable, results_in
 from .families import Family, chain_family, product_family
@@ -200,16 +211,16 @@ def store_results(steps: StepList, nest: Nest, family: Family) -> bool:
 def cut_into_panels(steps: StepList, nest: Nest, value: Node, size: int, room: int = 2**62) -> bool:
     """Along the first axis of the value that is long enough, else along its longest."""
     axes, room = [axis for axis in nest.outer if axis in value.free], min(room, steps.tuning.tensor_panel_bytes)
-    fitting = [axis for axis in axes if size <= room * axis.extent]
-    axis = fitting[0] if fitting else max(axes, key=lambda axis: axis.extent, default=None)
-    if axis is None or axis.extent < 2:
+    fitting = [axis for axis in axes if size <= room * nominal(axis.extent)]
+    axis = fitting[0] if fitting else max(axes, key=lambda axis: nominal(axis.extent), default=None)
+    if axis is None or (extent := nominal(axis.extent)) < 2:
         return False
-    plan_in_panels(steps, nest, axis, max(min(room * axis.extent // size, axis.extent - 1), 1))
+    plan_in_panels(steps, nest, axis, max(min(room * extent // size, extent - 1), 1))
     return True
 
 
 def result_bytes(node: Node) -> int:
-    return 4 * volume(node.free)
+    return 4 * nominal_volume(node.free)
 
 
 def as_in(nest: Nest, axes: Collection[Axis]) -> list[Axis]:

@@ -31,6 +31,7 @@ from ...graph.rewrite import substituted, transform
 from ...loops.instructions import WARP
 from ...schedule.launches import Launch, TiledNest
 from ...schedule.steps import StepList
+from ...sizes.symbolic import surely_divides
 from ..vector_access import with_vector_accesses
 from .operands import Span
 from .products import factor_dtype
@@ -123,7 +124,7 @@ class Epilogue:
     def columns(self, span: Span, number: Node) -> tuple[dict[Axis, Node], Node]:
         """The axes of the group at a lane of the tile's so-manieth neighbours, and whether that is inside it."""
         group, last = span.group, span.group.axes[-1]
-        if last.extent % NEIGHBOURS:
+        if not surely_divides(NEIGHBOURS, last.extent):
             position, inside = span.clamped(compute("add", compute("mul", number, NEIGHBOURS), self.lane))
             return group.positions(position), inside
         count = exact_quotient(group.flat.count, NEIGHBOURS)

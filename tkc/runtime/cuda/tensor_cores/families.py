@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ...graph.nodes import Axis, Nest, Node, graph_nodes, volume
+from ...graph.nodes import Axis, Nest, Node, graph_nodes, nominal_volume
 from ...graph.triangular import diagonals_of, needed_where, share_of_points
 from ...schedule.steps import StepList
 from .chains import Chain, candidates, chain_without_scores, empty_chains, with_link
@@ -58,7 +58,7 @@ def chain_family(steps: StepList, nest: Nest) -> Family | None:
         )
         found = fused(steps, next(filter(None, longer), None)) or found
     for product in [] if found else [one for last in list(products.values())[-1:] for one in (last, last.transposed())]:
-        if not product.node.detail.stable and volume(product.left.free) > steps.tuning.most_stored_pairs:
+        if not product.node.detail.stable and nominal_volume(product.left.free) > steps.tuning.most_stored_pairs:
             found = found or fused(steps, chain_without_scores(product))
     return family_of(*found) if found else None
 

@@ -31,6 +31,7 @@ from ...graph.rewrite import substituted, transform, with_detail
 from ...loops.tiles import MMA_DEPTH, PANEL
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
+from ...sizes.symbolic import nominal
 from .chains import Chain
 from .epilogue import Result, TileLaunch
 from .launches import Pieces, on_trial, plan_launch
@@ -84,7 +85,9 @@ class FusedChain:
         demand = Demand(depths, lefts, list(tiles.values()), widths, len(self.folds.folds), vectors, not self.is_deep)
         shapes = list(fitting_shapes(self.steps, demand, tuning.product_tiles if self.is_deep else tuning.chain_tiles))
         full = [
-            one for one in shapes if one.rows < 2 * self.chain.row.extent and one.columns < 2 * self.chain.column.extent
+            one
+            for one in shapes
+            if one.rows < 2 * nominal(self.chain.row.extent) and one.columns < 2 * nominal(self.chain.column.extent)
         ]
         return next(iter(full or shapes[::-1]), None)
 

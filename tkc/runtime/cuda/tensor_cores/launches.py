@@ -15,7 +15,7 @@ from contextlib import contextmanager
 
 from ...graph.arithmetic import compute
 from ...graph.build import reducer, set_flag_node
-from ...graph.nodes import ZERO, Axis, Nest, Node, constant, in_order, volume
+from ...graph.nodes import ZERO, Axis, Nest, Node, constant, in_order, nominal_volume
 from ...graph.rewrite import replaced, transform
 from ...schedule.apply import choose_schedule, plan_scheduled
 from ...schedule.schedule import ceil_div
@@ -47,14 +47,14 @@ def plan_fallback(steps: StepList, nest: Nest) -> None:
     """
     stats, tuning, usual = steps.stats(nest), steps.tuning, (steps.may_pack, steps.budget)
     reducers = [node for node in stats.binders if node.is_reducer]
-    terms = sum(volume(node.free.union(node.axes)) for node in reducers)
+    terms = sum(nominal_volume(node.free.union(node.axes)) for node in reducers)
     steps.may_pack, steps.budget = False, tuning.tensor_panel_bytes
     if stats.work > tuning.most_fallback_work * terms:
         steps.add(nest)
     else:
         schedule = choose_schedule(steps, stats)
         is_whole = all(node.free <= set(nest.outer) for node in reducers_in(nest.effects))
-        most = tuning.fallback_partials // volume(nest.outer) if is_whole else 1
+        most = tuning.fallback_partials // nominal_volume(nest.outer) if is_whole else 1
         schedule.chunks = max(min(schedule.chunks, most), 1)
         plan_scheduled(steps, stats, schedule)
     steps.may_pack, steps.budget = usual

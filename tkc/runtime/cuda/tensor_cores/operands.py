@@ -16,11 +16,24 @@ from ...graph.arithmetic import compute, conditions_of, conjoin, convert
 from ...graph.build import load_node
 from ...graph.divisions import with_divisions_simplified
 from ...graph.guards import with_tail_guard
-from ...graph.nodes import TRUE, Axis, LoadInfo, Node, constant, graph_nodes, in_order, is_access, is_known, volume
+from ...graph.nodes import (
+    TRUE,
+    Axis,
+    LoadInfo,
+    Node,
+    constant,
+    graph_nodes,
+    in_order,
+    is_access,
+    is_known,
+    nominal_volume,
+    volume,
+)
 from ...graph.rewrite import at_origin, substituted, transform, with_args, with_detail, with_mask
 from ...loops.tiles import CHUNK
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
+from ...sizes.symbolic import nominal, surely_divides
 from .products import NOTHING, as_read, factor_dtype
 from .shapes import TileUse
 from .stage import fragment_axis
@@ -32,9 +45,11 @@ def least_strides(roots: Iterable[Node]) -> dict[Axis, int]:
     for root in roots:
         below = graph_nodes([root], lambda node: not node.is_reducer)
         if accesses := [root] if is_access(root) else list(filter(is_access, below)):
-            largest = max(accesses, key=lambda access: volume(access.offset.free))
+            largest = max(accesses, key=lambda access: nominal_volume(access.offset.free))
             for axis, stride in affine(largest.offset).rough_strides.items():
-                found[axis] = min(found.get(axis, 2**62), abs(stride or mean_stride(largest.offset, axis) or 2**62))
+                found[axis] = min(
+                    found.get(axis, 2**62), abs(nominal(stride) or mean_stride(largest.offset, axis) or 2**62)
+                )
     return found
 
 
@@ -50,7 +65,7 @@ class Group:
     def __init__(self, axes: Sequence[Axis], guides: Iterable[Node] = ()) -> None:
         """The axes are ordered as the arrays that the `guides` touch hold them."""
         strides = least_strides(guides)
-        self.axes = sorted(axes, key=lambda axis: (-strides.get(axis, 2**62), axis.extent % CHUNK == 0))
+        self.axes = sorted(axes, key=lambda axis: (-strides.get(axis, 2**62), surely_divides(CHUNK, axis.extent)))
         self.flat = axes[0] if len(axes) == 1 else Axis("*".join(axis.name for axis in self.axes), volume(axes))
 
     def positions(self, flat: Node, unit: int = 1) -> dict[Axis, Node]:
@@ -90,9 +105,9 @@ class Operand(NamedTuple):
 
 def is_copyable(load: Node, group: Group) -> bool:
     axis, buffer = group.axes[-1], load.buffer
-    if not buffer.aligned or axis.extent % CHUNK or affine(load.offset).strides.get(axis) != 1:
+    if not buffer.aligned or not surely_divides(CHUNK, axis.extent) or affine(load.offset).strides.get(axis) != 1:
         return False
-    is_whole = buffer.first % CHUNK == (buffer.last + 1) % CHUNK == 0
+    is_whole = surely_divides(CHUNK, buffer.first) and surely_divides(CHUNK, buffer.last + 1)
     tests = [test for test in conditions_of(load.mask) if axis in test.free]
     keep_inside = all(is_whole and test.op in ("ge", "le") and is_end_of(load, test) for test in tests)
     return keep_inside and affine(at_origin(load.offset, [axis])).alignment % CHUNK == 0
@@ -123,7 +138,9 @@ def stored_bytes(factor: Node, dtype: str, groups: Sequence[Group]) -> int:
     """The scratch that an operand takes beyond the size of an array that is there already."""
     if in_place(factor, dtype, groups):
         return 0
-    return volume(unmasked(factor, contiguous_group(factor, dtype, groups))[0].free) * (4 if dtype == "float32" else 2)
+    return nominal_volume(unmasked(factor, contiguous_group(factor, dtype, groups))[0].free) * (
+        4 if dtype == "float32" else 2
+    )
 
 
 def contiguous_group(factor: Node, dtype: str, groups: Sequence[Group]) -> Group:

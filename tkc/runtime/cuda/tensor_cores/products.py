@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ...graph.arithmetic import compute, conditions_of, conjoin
 from ...graph.build import reducer
-from ...graph.nodes import TRUE, ZERO, Axis, Node, constant, equals, graph_nodes, in_order, volume
+from ...graph.nodes import TRUE, ZERO, Axis, Node, constant, equals, graph_nodes, in_order, nominal_volume
 from ...graph.rewrite import substituted, with_mask
 from ...graph.terms import factors_of, product_of
 from ...schedule.steps import StepList
@@ -164,7 +164,9 @@ def worthwhile_products(steps: StepList, roots: Iterable[Node]) -> dict[Node, Pr
     tuning, found = steps.tuning, {}
     side, terms = tuning.least_half_product if steps.half_dtype else tuning.least_split_product
     for product in filter(None, map(as_product, graph_nodes(roots))):
-        sides = [volume(axes) for axes in (product.rows, product.columns, product.summed)]
-        if product.node.detail.is_claimed or (min(sides) >= side and volume(product.node.free) * sides[2] >= terms):
+        sides = [nominal_volume(axes) for axes in (product.rows, product.columns, product.summed)]
+        if product.node.detail.is_claimed or (
+            min(sides) >= side and nominal_volume(product.node.free) * sides[2] >= terms
+        ):
             found[product.node] = product
     return {node: product for node, product in found.items() if product.rows and product.columns}

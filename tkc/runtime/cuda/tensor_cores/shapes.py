@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ...loops.tiles import PANEL, TILE_ALIGNMENT, WARPGROUP, WARPGROUP_ROWS, tile_bytes
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
+from ...sizes.symbolic import magnitude_of, nominal, nominal_extent
 from ...tuning import Tile
 from .stage import SPLIT_PIECES, result_pitch
 
@@ -83,20 +84,22 @@ def fitting_shapes(steps: StepList, demand: Demand, tiles: Sequence[Tile]) -> It
 
 def piece_count(steps: StepList, shape: TileShape, blocks: int, terms: int, step_terms: int) -> int:
     """Enough to fill the device with pieces that are not too short, and to keep the promised accuracy."""
-    needed = ceil_div(terms, LONGEST_HALF_SUM if steps.half_dtype else LONGEST_SPLIT_SUM * step_terms // PANEL)
-    most = terms // step_terms // steps.tuning.shortest_piece if steps.allows("split_reducers") else 1
-    return max(min(steps.target.processors * shape.resident // blocks, most), needed, 1)
+    needed = ceil_div(
+        magnitude_of(terms), LONGEST_HALF_SUM if steps.half_dtype else LONGEST_SPLIT_SUM * step_terms // PANEL
+    )
+    most = nominal(terms) // step_terms // steps.tuning.shortest_piece if steps.allows("split_reducers") else 1
+    return max(min(steps.target.processors * shape.resident // nominal_extent(blocks), most), needed, 1)
 
 
 def product_shape(
     steps: StepList, demand: Demand, extents: Sequence[int], may_cut: bool
 ) -> tuple[TileShape, int] | None:
     """The quickest tile for so many batches, rows, columns and terms, and its pieces."""
-    batch, rows, columns, terms = extents
+    batch, rows, columns, terms = map(nominal_extent, extents)
     choices = []
     for shape in fitting_shapes(steps, demand, steps.tuning.product_tiles):
         blocks = batch * ceil_div(rows, shape.rows) * ceil_div(columns, shape.columns)
-        pieces = piece_count(steps, shape, blocks, terms, PANEL) if may_cut else 1
+        pieces = piece_count(steps, shape, blocks, extents[3], PANEL) if may_cut else 1
         area = len(demand.depths) * shape.rows * shape.columns
         copied = (len(demand.row_tiles) * shape.rows + len(demand.column_tiles) * shape.columns) * BALANCED_SIDE / 2
         length = ceil_div(terms, PANEL * pieces) * max(area, copied) + area * FIXED_STEPS / shape.resident

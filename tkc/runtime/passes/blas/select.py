@@ -17,6 +17,7 @@ from ...graph.nodes import TRUE, Nest, Node, in_order, is_rectangular, volume
 from ...graph.rewrite import replaced, substituted
 from ...schedule.nest_stats import NestStats
 from ...schedule.steps import StepList
+from ...sizes.symbolic import nominal
 from ..store.hoist import stored_bytes
 from ..store.panels import plan_in_panels
 from .complex_gemm import as_complex_product
@@ -25,9 +26,10 @@ from .gemm import BLAS_LONGEST_SUM, Contraction, RealParts, as_contraction, plan
 
 def is_blas_sized(steps: StepList, nest: Nest, product: Contraction) -> bool:
     sides = [volume(axes) for axes in (product.rows, product.columns, product.summed)]
-    terms = math.prod(sides) * volume(product.batch)
-    if min(sides) < 2 or max(sides) >= 2**31:
+    if not all(2 <= side < 2**31 for side in sides):
         return False
+    sides = list(map(nominal, sides))
+    terms = math.prod(sides) * nominal(volume(product.batch))
     fits = all(stored_bytes(factor) <= steps.budget for factor in (*product.left, *product.right))
     is_staged = product.left[0].dtype == "float32" and min(sides) <= steps.tuning.widest_staged
     is_large = min(sides) >= steps.tuning.blas_least_side and terms >= steps.tuning.blas_least_terms
@@ -91,7 +93,7 @@ def plan_complex_product(steps: StepList, nest: Nest, sums: list[Node], product:
 
 def plan_in_wide_panels(steps: StepList, nest: Nest, product: Node) -> bool:
     axis = max((axis for axis in nest.outer if axis in product.free), key=lambda axis: axis.extent, default=None)
-    rows = steps.budget * axis.extent // stored_bytes(product) if axis else 0
+    rows = steps.budget * nominal(axis.extent) // stored_bytes(product) if axis else 0
     if not axis or rows < steps.tuning.blas_paneled_sum or not nest.is_repeatable:
         return False
     plan_in_panels(steps, nest, axis, rows)

@@ -31,6 +31,7 @@ from ...graph.nodes import (
     in_order,
     is_long_reducer,
     is_rectangular,
+    nominal_volume,
     volume,
 )
 from ...graph.rewrite import replaced, substituted, transform
@@ -145,7 +146,7 @@ def flattened(steps: StepList, nest: Nest) -> Nest:
 def column_sums(sum_nest: Nest) -> list[Node]:
     """The nest's outermost sums over its longest axes."""
     top = [node for node in graph_nodes(sum_nest.effects) if node.is_reducer and node.free <= set(sum_nest.outer)]
-    axes = max((node.axes for node in top), key=volume, default=())
+    axes = max((node.axes for node in top), key=nominal_volume, default=())
     return [node for node in top if node.axes == axes]
 
 

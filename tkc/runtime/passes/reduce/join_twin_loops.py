@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from ...graph.build import rebind, reducer
-from ...graph.nodes import SMALL_EXTENT, Axis, Nest, Node, graph_nodes, is_rectangular, volume
+from ...graph.nodes import SMALL_EXTENT, Axis, Nest, Node, graph_nodes, is_rectangular, nominal_volume, volume
 from ...graph.rewrite import transform
 from ..factor_sums import factored
 
@@ -29,7 +29,7 @@ def with_twin_loops_joined(nest: Nest) -> Nest:
         below = list(graph_nodes(arg for node in own for arg in node.args))
         is_simple = all(n.op == "sum" and is_rectangular(n) and not n.volatile for n in own)
         is_simple = is_simple and all(volume(n.axes) <= SMALL_EXTENT * axis.extent for n in own)
-        is_first = not any(n.is_reducer and volume(n.axes) > SMALL_EXTENT for n in below)
+        is_first = not any(n.is_reducer and nominal_volume(n.axes) > SMALL_EXTENT for n in below)
         return is_simple and is_first and not any(n.op == "load" and axis in n.free and n.free & outer for n in below)
 
     pairing = [axis for axis in axes if axis.extent > SMALL_EXTENT and axis not in outer and is_pairing(axis)]

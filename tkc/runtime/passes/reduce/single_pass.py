@@ -30,6 +30,7 @@ from ...graph.nodes import (
     in_order,
     is_long_reducer,
     is_rectangular,
+    nominal_volume,
     size_node,
     volume,
 )
@@ -37,6 +38,7 @@ from ...graph.rewrite import replaced, substituted, transform, with_args
 from ...schedule.nest_stats import NestStats
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
+from ...sizes.symbolic import surely_divides
 
 
 class DependentReducers(NamedTuple):
@@ -82,8 +84,8 @@ def plan_single_pass(steps: StepList, stats: NestStats) -> bool:
     if not access or any(map(is_long_reducer, below)) or access.footprint < steps.tuning.cached_bytes:
         return False
     is_contiguous = access.strides[axes[-1]] in (1, 2)
-    are_many = volume(stats.nest.outer) >= steps.tuning.fewest_rows
-    if is_contiguous and are_many and volume(axes) * access.itemsize <= steps.tuning.cached_row_bytes:
+    are_many = nominal_volume(stats.nest.outer) >= steps.tuning.fewest_rows
+    if is_contiguous and are_many and nominal_volume(axes) * access.itemsize <= steps.tuning.cached_row_bytes:
         return False
     length = steps.tuning.piece_terms[is_contiguous]
     if volume(axes) < 4 * length or (is_contiguous and 8 * axes[-1].extent < length):
@@ -102,11 +104,11 @@ class Pieces:
         *others, axis = first.axes
         piece, self.member = Axis("piece", ceil_div(axis.extent, length)), Axis(axis.name, length)
         size = size_node(("length", self.member), length)
-        own_start = compute("mul", piece, size)
-        start = compute("min", own_start, compute("sub", axis.count, size)) if axis.extent % length else own_start
+        own_start, is_uneven = compute("mul", piece, size), not surely_divides(length, axis.extent)
+        start = compute("min", own_start, compute("sub", axis.count, size)) if is_uneven else own_start
         place = compute("add", start, self.member)
         (self.term,) = substituted([first.term], {axis: place})
-        self.mask = compute("ge", place, own_start) if axis.extent % length else TRUE
+        self.mask = compute("ge", place, own_start) if is_uneven else TRUE
         self.count = convert(compute("min", compute("sub", axis.count, own_start), size), first.dtype)
         self.axes, rows = [*others, piece], in_order(first.free)
         self.storage_order = [*rows, *self.axes] if is_contiguous else [*self.axes, *rows]

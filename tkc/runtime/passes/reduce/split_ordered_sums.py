@@ -24,6 +24,7 @@ from ...graph.nodes import (
     graph_nodes,
     in_order,
     is_long_reducer,
+    nominal_volume,
     size_node,
     volume,
 )
@@ -32,14 +33,15 @@ from ...schedule.nest_stats import NestStats
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import ScratchArray, StepList
 from ...schedule.tiling import LONGEST_CHAINS, addends_of, first_cut, longest_chain
+from ...sizes.symbolic import nominal, remainder_of
 
 
 def split_ordered_sums(steps: StepList, stats: NestStats) -> bool:
     nest, tuning = stats.nest, steps.tuning
     for node in () if steps.gate else filter(is_plain_ordered_sum, stats.binders):
         total, terms, each = node, volume(node.axes), len(addends_of(node.term))
-        is_long = terms >= tuning.long_ordered_sum and each * terms > longest_chain(node.dtype)
-        if is_long and volume(node.free) < tuning.enough_ordered_sums:
+        is_long = nominal(terms) >= tuning.long_ordered_sum and each * terms > longest_chain(node.dtype)
+        if is_long and nominal_volume(node.free) < tuning.enough_ordered_sums:
             total = with_pieces_stored(steps, f"{nest.name}_pieces", node, LONGEST_CHAINS[node.dtype], each)
         if total is node and is_repeated_by_threads(steps, stats, node):
             total = steps.materialise(f"{nest.name}_ordered", [node])[node]
@@ -59,10 +61,16 @@ def is_plain_ordered_sum(node: Node) -> bool:
 
 def is_repeated_by_threads(steps: StepList, stats: NestStats, node: Node) -> bool:
     """Whether it reads a row of its own beside a loop that threads will share, so that each would read that row."""
-    if not steps.target.threads_iterations or node not in stats.top or volume(node.axes) < steps.tuning.long_axis:
+    if (
+        not steps.target.threads_iterations
+        or node not in stats.top
+        or nominal_volume(node.axes) < steps.tuning.long_axis
+    ):
         return False
     has_own_row = any(part.op == "load" and part.free == node.term.free for part in graph_nodes([node.term]))
-    is_shared = any(volume(one.axes) > SMALL_EXTENT and all(map(stats.may_reorder, one.axes)) for one in stats.top)
+    is_shared = any(
+        nominal_volume(one.axes) > SMALL_EXTENT and all(map(stats.may_reorder, one.axes)) for one in stats.top
+    )
     return has_own_row and is_shared and steps.is_worthwhile(steps.tuning.serial_weight * stats.terms_of(node))
 
 
@@ -74,9 +82,9 @@ def with_pieces_stored(steps: StepList, name: str, node: Node, limits: Sequence[
     leading, axis, inner = node.axes[:place], node.axes[place], rebind(node, node.axes[place:])
     piece, others = Axis(f"{axis.name} piece", ceil_div(axis.extent, length)), in_order(inner.free)
     array = ScratchArray(name, node, [*others, piece])
-    if array.buffer.nbytes > steps.budget and len(limits) == len(LONGEST_CHAINS[node.dtype]):
+    if nominal(array.buffer.nbytes) > steps.budget and len(limits) == len(LONGEST_CHAINS[node.dtype]):
         return node
-    whole, rest = divmod(axis.extent, length)
+    whole, rest = axis.extent // length, remainder_of(axis.extent, length)
     each_whole = Axis(piece.name, whole)
     for number, terms in ((each_whole, length), (size_node(("whole pieces", piece), whole), rest)):
         member, fresh = Axis(axis.name, terms), {other: other.twin() for other in others}

@@ -27,13 +27,14 @@ from ...graph.nodes import (
     is_access,
     is_long_reducer,
     is_rectangular,
-    volume,
+    nominal_volume,
 )
 from ...graph.numbering import ValueNumbers
 from ...graph.rewrite import replaced
 from ...graph.triangular import diagonals_of, is_narrow
 from ...schedule.steps import StepList
 from ...schedule.target import TensorCorePasses
+from ...sizes.symbolic import nominal
 from .hoist import least_work, panel_bytes, repeated_values, stored_bytes
 from .joint_panels import carried_sums, joint_panels, may_be_cut
 from .shared_values import SharedValues, inner_reducers
@@ -84,7 +85,7 @@ class Sharing:
         return {
             self.numbers.number(node): node not in fused
             for node in found
-            if node in hoisted or least_work(node) >= steps.tuning.least_kept_cost * volume(node.free)
+            if node in hoisted or least_work(node) >= steps.tuning.least_kept_cost * nominal_volume(node.free)
         }
 
     def plan(self, first: Nest, simplified: Callable[[Nest], Nest]) -> bool:
@@ -133,25 +134,25 @@ class Sharing:
         stored = self.cores.narrow(self.steps, stored, buffers) if self.cores else stored
         seeds = [node for _, node in shared.instances()]
         largest = max(seeds, key=stored_bytes)
-        sizes = [volume(nest.outer) * e.buffer.itemsize for nest in stored for e in nest.effects if e.buffer in buffers]
+        sizes = [nominal_volume(nest.outer) * e.buffer.itemsize for nest in stored for e in nest.effects if e.buffer in buffers]
         size = max(*sizes, sum(sizes) // MOST_FULL_ARRAYS)
         owner = next(nests[place] for place, node in shared.instances() if node is largest)
-        room = self.room(size // volume(largest.free.intersection(owner.outer)))
+        room = self.room(size // nominal_volume(largest.free.intersection(owner.outer)))
         if size <= room:
             return Group(stored)
         cuts = [(rows, carried_sums(nests, rows)) for rows in self.cuts(shared, largest)]
         if not cuts:
             return None
-        carried = [sum(volume(node.free) for node in sums) for _, sums in cuts]
+        carried = [sum(nominal_volume(node.free) for node in sums) for _, sums in cuts]
         rows, sums = cuts[0 if carried[0] < FAR_FEWER_SUMS * min(carried) else carried.index(min(carried))]
         if sums and not self.cores:  # a problem is cut anyway, so its values may as well share one array's budget
             room = min(room, self.steps.budget // len(buffers))
         work = sum(map(least_work, {self.numbers.number(node): node for node in seeds}.values())) * room / size
-        fits = all(stored_bytes(node) <= self.steps.budget for node in sums) and 3 * size <= room * rows[0].extent
+        fits = all(stored_bytes(node) <= self.steps.budget for node in sums) and 3 * size <= room * nominal(rows[0].extent)
         fits = fits and not any(is_narrow(diagonals_of(support)) for support in supports)
-        if sums and not (fits and work >= self.steps.tuning.carried_sum_work * sum(volume(n.free) for n in sums)):
+        if sums and not (fits and work >= self.steps.tuning.carried_sum_work * sum(nominal_volume(n.free) for n in sums)):
             return None  # the work on a panel must far outweigh the sums that are carried to the next
-        return Group(nests, rows, max(room * rows[0].extent // size, 1))
+        return Group(nests, rows, max(room * nominal(rows[0].extent) // size, 1))
 
     def room(self, row: int) -> int:
         """For one array, of which a parallel iteration has so many bytes."""
@@ -173,7 +174,7 @@ class Sharing:
                     rows |= {(place, own[k]) for place, one, own in instances for other, k in cut if one == other}
                 found = [row for _, row in sorted(rows, key=lambda pair: pair[0])]
                 is_one_each = len(dict(rows)) == len(rows) == len(shared.nests)
-                if axis in axes and axis.extent > 1 and is_one_each and may_be_cut(shared.nests, found):
+                if axis in axes and nominal(axis.extent) > 1 and is_one_each and may_be_cut(shared.nests, found):
                     yield found
 
     def plan_group(self, group: Group) -> None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from ...graph.affine import affine
 from ...graph.arithmetic import compute, conjoin
 from ...graph.build import load_node
-from ...graph.nodes import ZERO, Axis, Nest, Node, graph_nodes, size_node, volume
+from ...graph.nodes import ZERO, Axis, Nest, Node, graph_nodes, nominal_volume, size_node
 from ...graph.rewrite import replaced, substituted
 from ...loops.instructions import LONGEST_LANE_STRIDE
 from ...schedule.nest_stats import NestStats
@@ -23,7 +23,7 @@ def with_picked_rows_contiguous(steps: StepList, stats: NestStats) -> Nest:
         return stats.nest
     loads: dict[Node, Node] = {}
     for access in (access for access in stats.accesses if access.is_load and not access.node.volatile):
-        reads = volume(access.loops)
+        reads = nominal_volume(access.loops)
         is_worth_it = reads * access.itemsize >= access.node.buffer.nbytes and steps.is_worthwhile(
             reads, steps.tuning.picked_rows_launches
         )

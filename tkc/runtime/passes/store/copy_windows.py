@@ -12,7 +12,7 @@ from itertools import permutations
 
 from ...graph.affine import affine, largest_linear_parts
 from ...graph.arithmetic import compute
-from ...graph.nodes import TRUE, ZERO, Axis, Node, graph_nodes, in_order, volume
+from ...graph.nodes import TRUE, ZERO, Axis, Node, graph_nodes, in_order, nominal_volume
 from ...graph.rewrite import replaced, substituted
 from ...schedule.nest_stats import AccessStats, NestStats
 from ...schedule.steps import StepList
@@ -53,9 +53,9 @@ def copy_windowed_arrays(steps: StepList, stats: NestStats) -> bool:
         if not (is_bent or is_masked) or any(node.op == "check" for node in graph_nodes(access.node.args)):
             continue
         load, positions = bordered(access)
-        size = volume(load.free)
+        size = nominal_volume(load.free)
         reads = steps.tuning.least_window_reads
-        is_worth_it = volume(access.loops) >= reads * size and steps.is_worthwhile(
+        is_worth_it = nominal_volume(access.loops) >= reads * size and steps.is_worthwhile(
             size, steps.tuning.window_copy_launches
         )
         if positions and load.op == "load" and is_worth_it and size * access.itemsize <= 2 * steps.budget:

@@ -15,11 +15,22 @@ from collections.abc import Container
 from functools import partial
 
 from ...graph.affine import Strides, affine
-from ...graph.nodes import EFFECTS, SMALL_EXTENT, Axis, Nest, Node, graph_nodes, in_order, is_long_reducer, volume
+from ...graph.nodes import (
+    EFFECTS,
+    SMALL_EXTENT,
+    Axis,
+    Nest,
+    Node,
+    graph_nodes,
+    in_order,
+    is_long_reducer,
+    nominal_volume,
+)
 from ...graph.rewrite import replaced
 from ...graph.triangular import diagonals_of, is_narrow, needed_where, support_of
 from ...schedule.nest_stats import NestStats, operation_cost
 from ...schedule.steps import StepList
+from ...sizes.symbolic import nominal
 from ..sink_masks import filtered_factors, is_under_filter, with_factor_filtered, with_zeroed_reads_marked
 from .panels import plan_in_panels
 
@@ -36,13 +47,14 @@ def panel_bytes(steps: StepList, row: int) -> int:
 
 
 def stored_bytes(node: Node) -> int:
-    return math.prod(axis.extent for axis in node.free) * (4 if node.dtype == "float32" else 8)
+    """At the nominal sizes."""
+    return math.prod(nominal(axis.extent) for axis in node.free) * (4 if node.dtype == "float32" else 8)
 
 
 def least_work(node: Node) -> float:
     """The work to compute `node` at all its points, with each of its parts computed once."""
     return sum(
-        operation_cost(part) * volume(part.free.union(part.axes) if part.is_binder else part.free)
+        operation_cost(part) * nominal_volume(part.free.union(part.axes) if part.is_binder else part.free)
         for part in graph_nodes([node])
     )
 
@@ -57,7 +69,9 @@ def staged_parts(steps: StepList, stats: NestStats) -> set[Node]:
     for node in stats.binders if steps.tuning.widest_staged else ():
         factors = node.term.args if node.op == "sum" and node.term.op in ("mul", "mulz") else ()
         for factor, other in itertools.permutations(factors, 2):
-            is_slim = volume(other.free - factor.free) <= steps.tuning.widest_staged and factor.free - other.free
+            is_slim = (
+                nominal_volume(other.free - factor.free) <= steps.tuning.widest_staged and factor.free - other.free
+            )
             parts = equally_varying_parts(factor)
             cost = sum(
                 math.inf if part.is_reducer else operation_cost(part, steps.target.operation_costs) for part in parts
@@ -76,7 +90,7 @@ def met_in_two_passes(steps: StepList, stats: NestStats) -> list[Node]:
         again = set(graph_nodes([second.term], partial(is_outside, firsts)))
         for node in filter(is_long_reducer, graph_nodes(first.term for first in firsts)):
             if node in again and node.free == second.free.union(axes) and all(axis.exact for axis in node.free):
-                is_costly = least_work(node) >= steps.tuning.least_kept_cost * volume(node.free)
+                is_costly = least_work(node) >= steps.tuning.least_kept_cost * nominal_volume(node.free)
                 if (
                     is_costly
                     and steps.is_worthwhile(least_work(node), steps.tuning.hoist_launches)
@@ -100,7 +114,7 @@ def repeated_values(steps: StepList, stats: NestStats) -> list[Node]:
         # A value is computed outside the loops that follow its last axis.
         depth = max((place + 1 for place, axis in enumerate(around) if axis in node.free), default=0)
         loops = around if node.op in EFFECTS else around[: max(depth, len(stats.nest.outer))]
-        repeats = volume(axis for axis in loops if axis not in node.free)
+        repeats = nominal_volume(axis for axis in loops if axis not in node.free)
         is_storable = not (is_fused or node.volatile or node.op in (*EFFECTS, "load") or node.dtype == "bool")
         if (
             repeats > SMALL_EXTENT
@@ -109,7 +123,7 @@ def repeated_values(steps: StepList, stats: NestStats) -> list[Node]:
             and not any(axis.is_ragged for axis in node.free)
         ):
             work, is_constant = least_work(node), not node.free and not any(n.is_reducer for n in graph_nodes([node]))
-            is_costly = work >= steps.tuning.least_hoisted_cost * volume(node.free)
+            is_costly = work >= steps.tuning.least_hoisted_cost * nominal_volume(node.free)
             pays = is_costly and steps.is_worthwhile(work * repeats, steps.tuning.hoist_launches)
             if pays and not is_constant and node not in found:
                 found.append(node)
@@ -154,7 +168,7 @@ def hoist_repeated_values(steps: StepList, stats: NestStats) -> bool:
 
 def row_bytes(nest: Nest, value: Node) -> int:
     """The bytes that a stored value takes for one parallel iteration."""
-    return stored_bytes(value) // volume(value.free.intersection(nest.outer))
+    return stored_bytes(value) // nominal_volume(value.free.intersection(nest.outer))
 
 
 def plan_large_value_in_panels(steps: StepList, nest: Nest, values: list[Node], large: list[Node]) -> bool:
@@ -163,10 +177,10 @@ def plan_large_value_in_panels(steps: StepList, nest: Nest, values: list[Node], 
         row = row_bytes(nest, node)
         if not nest.is_repeatable or row > steps.budget:
             continue
-        axis = next((axis for axis in nest.outer if axis in node.free and axis.extent > 1), None)
+        axis = next((axis for axis in nest.outer if axis in node.free and nominal(axis.extent) > 1), None)
         if axis and all(axis in other.free for other in values if other not in large):
             together = sum(stored_bytes(other) for other in values if other.free == node.free)
-            most = panel_bytes(steps, row) * axis.extent // max(stored_bytes(node), together // 2)
+            most = panel_bytes(steps, row) * nominal(axis.extent) // max(stored_bytes(node), together // 2)
             plan_in_panels(steps, nest, axis, max(most, 1))
             return True
     return False
@@ -217,7 +231,7 @@ def contiguous_in_factors(value: Node) -> set[Axis]:
 def hoist_inner_reducers(steps: StepList, stats: NestStats) -> bool:
     """Plan first a long reducer inside loops that are too short, or too ordered, to keep the device busy."""
     splittable = stats.splittable
-    busy = volume(stats.nest.outer) * (volume(splittable[0].axes) if splittable else 1)
+    busy = nominal_volume(stats.nest.outer) * (nominal_volume(splittable[0].axes) if splittable else 1)
     if busy >= steps.tuning.busy_iterations:
         return False
     buried = [

@@ -18,6 +18,7 @@ from ...graph.nodes import Axis, Nest, Node, constant, graph_nodes, in_order, is
 from ...graph.numbering import ValueNumbers
 from ...graph.rewrite import replaced, substituted, transform, with_detail
 from ...schedule.steps import ScratchArray, StepList
+from ...sizes.symbolic import formula_of
 from .panels import Panel, disjoint_panels, overlapping_panels
 
 MOST_PANELS_IN_SINGLE = 128  # beyond which their sums are added in double precision
@@ -99,11 +100,11 @@ class RunningSums:
         self.nest = Nest(name, outer, tuple(stores))
 
     def add_panel(self, steps: StepList, panel: Panel) -> None:
-        sized: dict[int, list[Node]] = {}
+        sized: dict[object, list[Node]] = {}
         for node, part in self.parts.items():
-            sized.setdefault(part.buffer.last + 1, []).append(node)
-        for size, nodes in sized.items():
-            element, stores = Axis("k", size), []
+            sized.setdefault(formula_of(part.buffer.last), []).append(node)
+        for nodes in sized.values():
+            element, stores = Axis("k", self.parts[nodes[0]].buffer.last + 1), []
             for node in nodes:
                 part, total = (arrays[node].flattened(element) for arrays in (self.parts, self.totals))
                 before = with_detail(total.load(), volatile=True)

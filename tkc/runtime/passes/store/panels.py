@@ -16,6 +16,7 @@ from ...graph.nodes import Axis, Nest, Node, size_node
 from ...graph.rewrite import substituted
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
+from ...sizes.symbolic import greatest, least, remainder_of, surely_divides
 
 
 class Panel(NamedTuple):
@@ -27,7 +28,7 @@ def panel_rows(axis: Axis, most: int) -> int:
     """The rows of each panel: at most `most`, as even as can be, and a whole number of tiles."""
     tile = 64 if most >= 512 else 8 if most >= 32 else 1
     rows = ceil_div(axis.extent, ceil_div(axis.extent, most - most % tile))
-    return min(rows + -rows % tile, axis.extent - 1)
+    return least(rows + -rows % tile, greatest(axis.extent - 1, 1))
 
 
 def overlapping_panels(steps: StepList, axis: Axis, most: int) -> Iterator[Panel]:
@@ -36,7 +37,11 @@ def overlapping_panels(steps: StepList, axis: Axis, most: int) -> Iterator[Panel
     length = size_node(("rows", axis), rows)
     with steps.repeated(ceil_div(axis.extent, rows), f"panels of {rows} along {axis.name}") as number:
         start = compute("mul", number, length)
-        start = compute("min", start, compute("sub", axis.count, length)) if axis.extent % rows else start
+        start = (
+            compute("min", start, compute("sub", axis.count, length))
+            if not surely_divides(rows, axis.extent)
+            else start
+        )
         yield Panel(Axis(axis.name, rows), start)
 
 
@@ -47,7 +52,7 @@ def disjoint_panels(steps: StepList, axis: Axis, most: int) -> Iterator[Panel]:
     with steps.repeated(count, f"panels of {rows} along {axis.name}") as number:
         yield Panel(Axis(axis.name, rows), compute("mul", number, size_node(("rows", axis), rows)))
     if rest:
-        yield Panel(Axis(axis.name, rest), size_node(("whole rows", axis), count * rows))
+        yield Panel(Axis(axis.name, remainder_of(axis.extent, rows)), size_node(("whole rows", axis), count * rows))
 
 
 def plan_in_panels(steps: StepList, nest: Nest, axis: Axis, most: int) -> None:
