@@ -1,6 +1,5 @@
 """Makes a test's calls run plans that were made for other sizes of their class."""
 
-import math
 from collections import Counter
 
 from tkc.runtime.plan import planner, size_classes
@@ -18,7 +17,7 @@ def tiny_class_of(size, is_row):
 
 
 def neighbour_of(request):
-    """A request of the same class, with other sizes. Its dense inputs stay dense."""
+    """A request of the same class, with other sizes. Its inputs are laid out alike."""
     moved = {}
     for (_, size), one in zip(request.sizes, size_classes.classes_of(request), strict=False):
         if one:
@@ -29,8 +28,12 @@ def neighbour_of(request):
 
     def resized(layout):
         shape = tuple(extents.get(extent, extent) for extent in layout.shape)
-        pitches = {math.prod(layout.shape[axis:]): math.prod(shape[axis:]) for axis in range(len(shape))}
-        return layout._replace(shape=shape, strides=tuple(pitches.get(stride, stride) for stride in layout.strides))
+        strides, old, new = list(layout.strides), 1, 1
+        for axis in sorted(range(len(shape)), key=lambda axis: abs(strides[axis])):
+            if strides[axis] and shape[axis] > 1:
+                stride = strides[axis] * new // old
+                old, new, strides[axis] = abs(strides[axis]) * layout.shape[axis], abs(stride) * shape[axis], stride
+        return layout._replace(shape=shape, strides=tuple(strides))
 
     return request._replace(
         sizes=tuple((name, moved.get(size, size)) for name, size in request.sizes),

@@ -82,7 +82,11 @@ def by_extents(choice, nest):
 
 
 def adjusted(target, is_tiny=False, force=(), disable=(), verify=False, **thresholds):
-    """The target with other thresholds, and with the named passes switched off, or taken wherever they can be."""
+    """The target with other thresholds, and with the named passes switched off, or taken wherever they can be.
+
+    Thresholds that a test names are meant for the sizes that it gives, so those do not count as their class's.
+    """
+    disable = [*disable, *["size_classes"] * (bool(thresholds) and "size_classes" not in force)]
     target.tuning = replace(tiny(target.tuning) if is_tiny else target.tuning, **thresholds)
     target.switches = Switches(target.switches.disabled.union(disable), target.switches.debug or verify)
     target.decide = lambda choice, nest, pays: choice in force or (by_extents(choice, nest) if is_tiny else pays)

@@ -133,6 +133,7 @@ def tile(steps: StepList, stats: NestStats) -> bool:
 PASSES = (
     # Once for the whole program.
     Pass("program", "trace", "runs the kernel's nests on symbols, and drops the unwanted ones", is_optional=False),
+    Pass("program", "size_classes", "plans for a whole class of sizes, and makes its choices for the nominal ones"),
     Pass("program", "rounded_results", "lets the gradients read a result in half precision, as a factor"),
     Pass("program", "copy_transposed", "copies a transposed argument that several loops read across"),
     Pass("program", "in_place", "writes a loop's new state over the old one, in place of a swap"),

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
+from ..sizes.symbolic import AtypicalSizes, Guards, greatest, is_symbolic
 from ..graph.nodes import Buffer, Nest, graph_nodes
 from ..interface import Layout, Plan, Request
 from ..passes.copy_elision import without_copies, without_copies_in_place
@@ -23,7 +24,6 @@ from ..schedule.overwrite_inputs import Overwrite, is_safe
 from ..schedule.steps import StepList, TracedNest
 from ..schedule.target import Target
 from ..sizes.classes import SizeClass
-from ..sizes.symbolic import AtypicalSizes, Guards, greatest
 from ..trace.batch_axes import BatchSize
 from ..trace.loops import live_part, nests_in
 from ..trace.recorder import Recorder
@@ -40,7 +40,8 @@ COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 
 def make_plan(request: Request, target: Target, known: ClassPlans | None = None) -> Plan:
     """With `known`, a plan that was made for other sizes of the class is used again."""
-    start, classes, numbers = time.perf_counter(), classes_of(request), numbers_of(request)
+    start, numbers = time.perf_counter(), numbers_of(request)
+    classes = classes_of(request) if target.switches.allows("size_classes") else []
     key = (class_key(request, classes), target.identity) if known and any(classes) else None
     if found := known and key and known.find(key, numbers):
         plan = found[0].with_values(found[1], numbers)
@@ -247,6 +248,8 @@ class Planner(Recorder):
         given = {tensor.buffer for tensor in (*self.tensors.values(), *self.states) if tensor.given or tensor.is_adrift}
         for loop in self.overwritten:
             steps.record("in_place", loop)
+        if any(map(is_symbolic, (self.request.batch, *self.sizes.values()))):
+            steps.record("size_classes", self.request.kernel)
         if self.rounded:
             steps.record("rounded_results", self.request.kernel)
         if self.copied:
