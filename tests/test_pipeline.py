@@ -129,7 +129,9 @@ def test_a_parallel_loop_with_a_race_is_invalid(source, complaint):
 
 
 def test_fusing_across_iterations_is_invalid():
-    program = main_programs(kernel_of(X + "t[i] = sum[j](sin(x[i] * x[j])); y[i] = t[wrap(i + 1)] + t[i]"), 0, runner()).main
+    program = main_programs(
+        kernel_of(X + "t[i] = sum[j](sin(x[i] * x[j])); y[i] = t[wrap(i + 1)] + t[i]"), 0, runner()
+    ).main
     fused = LoopNest(program.forward[0].parallel, tuple(program.statements))
     with pytest.raises(InvalidKernel, match="`y` reads `t` where another iteration writes it"):
         verify_program(replace(program, forward=(fused,)))

@@ -33,7 +33,12 @@ from tkc.runtime.plan.pipeline import PASSES
 from tkc.runtime.tuning import CPU_TUNING
 from tkc.syntax import read_spec
 
-APART = {*TENSOR_CORE_CASES, "rounded_results", "overwrite_inputs", "size_classes"}  # they are switched off in tests of their own
+APART = {
+    *TENSOR_CORE_CASES,
+    "rounded_results",
+    "overwrite_inputs",
+    "size_classes",
+}  # each has tests of its own
 OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional and one.name not in APART))
 MORE_KERNELS = """
 kernel triangle(a: real[N, N], b: real[N, K]) -> y:

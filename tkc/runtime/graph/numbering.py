@@ -2,7 +2,7 @@
 
     sum[d](x[i, d] * w[j, d])   and   sum[c](x[n, c] * w[h, c])      are one function, of (i, j) and of (n, h)
 
-A size counts as the number that it has in this call, and an array as the same wherever it is read.
+A size counts as its formula in the sizes of the call's class, and an array as the same wherever it is read.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from ..sizes.symbolic import formula_of
 from .nodes import Axis, Node, graph_nodes
 
 
@@ -35,14 +36,15 @@ class ValueNumbers:
 
     def numbered(self, node: Node) -> Numbered:
         if isinstance(node, Axis):
-            return Numbered(self.numbers.setdefault((node.extent, node.exact, node.kind), len(self.numbers)), (node,))
+            shape = formula_of(node.extent), node.exact, node.kind
+            return Numbered(self.numbers.setdefault(shape, len(self.numbers)), (node,))
         args = [self.known[arg] for arg in node.args]
         axes = list(dict.fromkeys([*(axis for arg in args for axis in arg.axes), *node.axes]))
         detail = node.detail
         if node.is_binder:
             detail = tuple(map(axes.index, node.axes)), *detail[1:]
         elif node.op in ("size", "const"):
-            detail = node.high if node.dtype == "int64" else repr(detail)
+            detail = formula_of(node.high) if node.dtype == "int64" else repr(detail)
         key = node.op, node.dtype, detail, *((arg.number, *map(axes.index, arg.axes)) for arg in args)
         free = tuple(axis for axis in axes if axis in node.free)
         return Numbered(self.numbers.setdefault(key, len(self.numbers)), free)

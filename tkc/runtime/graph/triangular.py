@@ -17,8 +17,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ..sizes.symbolic import formula_of, nominal
 from .affine import affine, slack_of
 from .arithmetic import compute, conditions_of, conjoin
+from .evaluation import Evaluation
 from .moving_ranges import bounded_by, with_fixed_range
 from .nodes import (
     SMALL_EXTENT,
@@ -30,8 +32,8 @@ from .nodes import (
     graph_nodes,
     in_order,
     is_known,
-    new_node,
     is_long_reducer,
+    new_node,
 )
 from .rewrite import at_origin, transform, with_fields
 
@@ -75,11 +77,13 @@ def signature_of(condition: Node, axes: Sequence[Axis]) -> tuple[object, ...]:
             parts += [(part.left, sign), (part.right, sign if part.op == "add" else -sign)]
         else:
             weights[part] += sign
-    return *map(affine(slack).strides.get, axes), frozenset(pair for pair in weights.items() if pair[1])
+    strides = (formula_of(affine(slack).strides.get(axis)) for axis in axes)
+    return *strides, frozenset((part, formula_of(weight)) for part, weight in weights.items() if formula_of(weight))
 
 
 def share_of_points(diagonals: Sequence[Node]) -> float:
     """Roughly at how many of their points the linear conditions all hold, from a fixed sample. A loop is half done."""
+    diagonals = Evaluation(nominal).of(list(diagonals))
     axes, sample = in_order(conjoin(*diagonals).free), np.random.default_rng(0)
     points = {axis: sample.integers(axis.extent, size=SAMPLED_POINTS) for axis in axes}
     holds = np.ones(SAMPLED_POINTS, bool)

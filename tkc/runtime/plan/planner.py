@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
-from ..sizes.symbolic import AtypicalSizes, Guards, greatest, is_symbolic
 from ..graph.nodes import Buffer, Nest, graph_nodes
 from ..interface import Layout, Plan, Request
 from ..passes.copy_elision import without_copies, without_copies_in_place
@@ -24,6 +23,7 @@ from ..schedule.overwrite_inputs import Overwrite, is_safe
 from ..schedule.steps import StepList, TracedNest
 from ..schedule.target import Target
 from ..sizes.classes import SizeClass
+from ..sizes.symbolic import AtypicalSizes, Guards, greatest, is_symbolic
 from ..trace.batch_axes import BatchSize
 from ..trace.loops import live_part, nests_in
 from ..trace.recorder import Recorder

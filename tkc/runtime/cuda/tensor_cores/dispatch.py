@@ -103,7 +103,7 @@ def with_products_claimed(steps: StepList, nest: Nest) -> Nest:
 def recomputed_products(steps: StepList, nest: Nest) -> list[Node]:
     """The terms of a logsumexp, and the scores that a chain computes in less time than it would take to read them."""
     products = worthwhile_products(steps, nest.effects)
-    shallow = [node for node in products if volume(node.axes) <= steps.tuning.deepest_resident]
+    shallow = [node for node in products if nominal_volume(node.axes) <= steps.tuning.deepest_resident]
     is_chained = shallow and chain_fits(steps, normalised(steps, nest))
     return [node for node in products if node.detail.stable or (is_chained and node in shallow)]
 

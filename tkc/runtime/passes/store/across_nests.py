@@ -134,7 +134,12 @@ class Sharing:
         stored = self.cores.narrow(self.steps, stored, buffers) if self.cores else stored
         seeds = [node for _, node in shared.instances()]
         largest = max(seeds, key=stored_bytes)
-        sizes = [nominal_volume(nest.outer) * e.buffer.itemsize for nest in stored for e in nest.effects if e.buffer in buffers]
+        sizes = [
+            nominal_volume(nest.outer) * e.buffer.itemsize
+            for nest in stored
+            for e in nest.effects
+            if e.buffer in buffers
+        ]
         size = max(*sizes, sum(sizes) // MOST_FULL_ARRAYS)
         owner = next(nests[place] for place, node in shared.instances() if node is largest)
         room = self.room(size // nominal_volume(largest.free.intersection(owner.outer)))
@@ -148,9 +153,13 @@ class Sharing:
         if sums and not self.cores:  # a problem is cut anyway, so its values may as well share one array's budget
             room = min(room, self.steps.budget // len(buffers))
         work = sum(map(least_work, {self.numbers.number(node): node for node in seeds}.values())) * room / size
-        fits = all(stored_bytes(node) <= self.steps.budget for node in sums) and 3 * size <= room * nominal(rows[0].extent)
+        fits = all(stored_bytes(node) <= self.steps.budget for node in sums) and 3 * size <= room * nominal(
+            rows[0].extent
+        )
         fits = fits and not any(is_narrow(diagonals_of(support)) for support in supports)
-        if sums and not (fits and work >= self.steps.tuning.carried_sum_work * sum(nominal_volume(n.free) for n in sums)):
+        if sums and not (
+            fits and work >= self.steps.tuning.carried_sum_work * sum(nominal_volume(n.free) for n in sums)
+        ):
             return None  # the work on a panel must far outweigh the sums that are carried to the next
         return Group(nests, rows, max(room * nominal(rows[0].extent) // size, 1))
 
