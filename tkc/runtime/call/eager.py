@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -19,11 +20,17 @@ from .workspaces import KEPT_WORKSPACE, borrowed_workspace
 Overlaps = tuple[tuple[int, int, bool], ...]  # an output's place, an input's, and whether they start together
 
 
+@lru_cache(64)
+def dtype_name(dtype: Any) -> str:
+    """NumPy spells it out anew each time."""
+    return str(dtype.name)
+
+
 def strided_operand(array: Any, address: int, device: str) -> Operand:
     """Describes an array with strides in bytes."""
     size = array.dtype.itemsize or 1
     strides = tuple(stride // size for stride in array.strides)
-    return Operand(array.dtype.name, array.shape, strides, address % 16 == 0, device=device)
+    return Operand(dtype_name(array.dtype), array.shape, strides, address % 16 == 0, device=device)
 
 
 def has_whole_elements(array: Any, address: int) -> bool:

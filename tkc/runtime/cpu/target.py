@@ -30,6 +30,7 @@ from .shuffles import with_shuffled_accesses
 
 LONG_LAUNCH_OPERATIONS = 2**25  # below this a launch on the CPU is surely over before Ctrl-C would seem slow
 LONG_BLOCK_OPERATIONS = 2**29  # above this a block looks out for Ctrl-C itself
+CORES = os.cpu_count() or 1
 
 
 class CpuTarget(Target):
@@ -43,7 +44,7 @@ class CpuTarget(Target):
 
     def __init__(self, tuning: Tuning, switches: Switches, processor: Processor) -> None:
         super().__init__(tuning, switches)
-        self.processor, self.processors = processor, os.cpu_count() or 1
+        self.processor, self.processors = processor, CORES
 
     def stats(self, nest: Nest) -> NestStats:
         return NestStats(nest)

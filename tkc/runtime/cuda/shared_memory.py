@@ -33,6 +33,7 @@ from ..graph.rewrite import replaced
 from ..loops.instructions import WARP
 from ..schedule.schedule import Schedule, Tiling, ceil_div
 from ..schedule.tiling import Split
+from ..sizes.symbolic import common_divisor
 
 SHARED_BYTES = 44 * 1024  # for all the tiles of a block
 
@@ -59,7 +60,7 @@ class TileSource:
         others = [stride or 1 for axis, stride in self.strides.items() if axis is not self.axes[0]]
         is_plain = self.strides.get(self.axes[0]) == 1 and self.buffer.aligned and self.axes[0] not in load.mask.free
         widest = min(16 // self.buffer.itemsize, 4)
-        self.width = math.gcd(widest, self.axes[0].extent, *others) if is_plain else 1  # of one access
+        self.width = common_divisor(widest, self.axes[0].extent, *others) if is_plain else 1  # of one access
 
     def fill_tilings(self, spans: Mapping[Axis, int], threads: int) -> dict[Axis, Tiling]:
         """Each thread's share of the tile, with neighbouring threads on neighbouring elements."""

@@ -15,6 +15,7 @@ from ..graph.arithmetic import compute
 from ..graph.build import load_node
 from ..graph.nodes import EFFECTS, Node, constant, graph_nodes, new_node, size_node
 from ..graph.rewrite import transform
+from ..sizes.symbolic import surely_divides
 
 
 def is_in_array(load: Node) -> Node:
@@ -32,7 +33,8 @@ def with_whole_groups(effects: Sequence[Node]) -> tuple[Node, ...]:
     rows: dict[object, tuple[set[int], list[Node]]] = {}
     for load in (node for node in nodes if node.op == "load" and node.buffer not in written and not node.volatile):
         buffer, width, unit = load.buffer, 16 // load.buffer.itemsize, unit_axis(load)
-        is_whole = buffer.aligned and buffer.nbytes and buffer.first % width == (buffer.last + 1) % width == 0
+        ends = buffer.first, buffer.last + 1
+        is_whole = buffer.aligned and buffer.nbytes and all(surely_divides(width, end) for end in ends)
         is_static = not any(part.op in ("load", "check") for part in graph_nodes(load.args))
         if is_whole and is_static and width in (2, 4) and unit and (spread := unrolled_offsets(load.offset, width)):
             constants, members = rows.setdefault((buffer, spread.base), (set(), []))

@@ -26,6 +26,7 @@ from .nodes import (
     absent,
     constant,
     equals,
+    integer,
     is_known,
     is_small,
     new_node,
@@ -83,7 +84,7 @@ def conjoin(*masks: Node) -> Node:
 
 def compute(op: str, *operands: Node | int) -> Node:
     """An operation of the loop IR, an elementary function, or `mulz`, on operands of one dtype."""
-    args = tuple(arg if isinstance(arg, Node) else constant(arg) for arg in operands)
+    args = tuple(arg if isinstance(arg, Node) else integer(arg) for arg in operands)
     if op == "and":
         return conjoin(*args)
     dtype = "bool" if op in COMPARE else args[-1].dtype

@@ -136,9 +136,7 @@ class Node:
         self.free: frozenset[Axis] = frozenset().union(*(arg.free for arg in args))  # the axes that it depends on
         self.risky: bool = op == "check" or any(arg.risky for arg in args)  # may be evaluated only where reached
         self.volatile: bool = op == "previous" or any(arg.volatile for arg in args)  # reads what its nest writes
-        self.magnitude: int = max(
-            magnitude_of(low), magnitude_of(high)
-        )  # bounds an integer, however its sums are regrouped
+        self.magnitude: int = max(magnitude_of(low), magnitude_of(high))  # a bound, however sums are regrouped
         self.affine: Any = None  # where `affine.py` keeps its result
         if dtype == "int64" and op in ("add", "sub", "neg", "mul"):
             self.magnitude = min((math.prod if op == "mul" else sum)(max(arg.magnitude, 1) for arg in args), 2**64)
@@ -330,6 +328,11 @@ def constant(value: Any, dtype: str = "int64") -> Node:
 
 def size_node(label: Any, value: int) -> Node:
     return new_node("size", (), "int64", label, (value, value))
+
+
+def integer(value: int) -> Node:
+    """A constant, unless it follows from the sizes of a class."""
+    return size_node(formula_of(value), value) if is_symbolic(value) else constant(value)
 
 
 def absent(dtype: str) -> Node:

@@ -98,7 +98,8 @@ def share_of_points(diagonals: Sequence[Node]) -> float:
 
 def is_narrow(diagonals: Sequence[Node]) -> bool:
     """Whether they leave so few terms that no work may be spent on the others. For equal keys that is a guess."""
-    if any(one.op == "eq" and max(axis.extent for axis in one.free) * NARROW_SHARE > EQUAL_KEYS for one in diagonals):
+    keyed = (axis for one in diagonals if one.op == "eq" for axis in one.free)
+    if any(nominal(axis.extent) * NARROW_SHARE > EQUAL_KEYS for axis in keyed):
         return True
     return bool(diagonals) and share_of_points(diagonals) < NARROW_SHARE
 

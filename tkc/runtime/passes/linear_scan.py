@@ -8,7 +8,6 @@ further back. Each device's `parallel_scan.py` says where that pays.
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -22,6 +21,7 @@ from ..graph.rewrite import substituted, transform
 from ..graph.semiring import NotLinear, Row, Semiring, entrywise
 from ..graph.wide_sums import WideSum, as_wide, narrowed, wide_add, wide_scaled
 from ..schedule.steps import ScratchArray, StepList
+from ..sizes.symbolic import common_divisor
 
 
 class LinearScan(NamedTuple):
@@ -70,7 +70,7 @@ class Sweep(ABC):
 
     def __init__(self, scan: LinearScan, segment: Axis, length: int, lanes: int) -> None:
         self.scan, self.segment, self.lane = scan, segment, Axis("lane", lanes)
-        stretches = math.gcd(self.most_stretches, length // lanes) if lanes > 1 else 1
+        stretches = common_divisor(self.most_stretches, length // lanes) if lanes > 1 else 1
         self.iteration = Axis(scan.axis.name, length // (lanes * stretches), "scan")
         first = compute("mul", segment, size_node(("length", segment), length))
         first = compute("add", first, compute("add", compute("mul", self.iteration, lanes * stretches), self.lane))

@@ -81,7 +81,7 @@ def plan_long_scatter(steps: StepList, stats: NestStats, plan: ScatterPlanner) -
     nest, target = stats.nest, stats.nest.effects[0].buffer
     if (
         target.nbytes
-        and steps.is_worthwhile(stats.work + 8 * target.last, steps.tuning.counted_scatter_launches)
+        and steps.is_worthwhile(stats.work + 8 * nominal(target.last), steps.tuning.counted_scatter_launches)
         and (rows := rows_to_count(nest, steps.tuning))
     ):
         return plan_with_counts(steps, nest, rows, plan)

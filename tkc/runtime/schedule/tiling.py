@@ -16,9 +16,21 @@ from copy import copy
 from ..graph.arithmetic import compute, conjoin, convert, is_separable
 from ..graph.build import binder, rebind, reducer
 from ..graph.guards import with_tail_guard
-from ..graph.nodes import EFFECTS, INT_HIGH, TRUE, ZERO, Axis, BinderInfo, Node, constant, graph_nodes, size_node
+from ..graph.nodes import (
+    EFFECTS,
+    INT_HIGH,
+    TRUE,
+    ZERO,
+    Axis,
+    BinderInfo,
+    Node,
+    constant,
+    graph_nodes,
+    integer,
+    size_node,
+)
 from ..graph.rewrite import transform, with_axis_replaced, with_fields
-from ..sizes.symbolic import least, nominal, provably_at_most, surely_divides, surely_equal
+from ..sizes.symbolic import formula_of, greatest, least, nominal, provably_at_most, surely_divides, surely_equal
 from .schedule import Tiling, ceil_div
 
 # How many terms one accumulator may take, at each level, for the promised accuracy.
@@ -218,14 +230,14 @@ def first_cut(axes: Sequence[Axis], limit: int, chain: int) -> tuple[int, int] |
     """The place of the axis at which a sum of `chain` addends a step outgrows the limit, and its pieces' length."""
     for place, axis in reversed(list(enumerate(axes))):
         if chain * axis.extent > limit and axis.kind == "loop":
-            return place, max(limit // chain, 1)
+            return place, greatest(limit // chain, 1)
         chain *= axis.extent
     return None
 
 
 def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
     """Nest each long sum, so that rounding errors grow with the length of a level and not of the whole."""
-    strips: dict[tuple[Axis, int], Strip] = {}
+    strips: dict[tuple[Axis, object], Strip] = {}
 
     addends: dict[tuple[Axis, ...], int] = {}  # sums that share their loops must be nested alike
     for node in (node for node in graph_nodes(roots) if node.op == "sum"):
@@ -240,7 +252,7 @@ def with_short_chains(roots: Sequence[Node]) -> tuple[Node, ...]:
             inner = rebind(node, axes[place + 1 :], counts[place + 1 :])
         else:
             piece = Axis(axis.name, ceil_div(axis.extent, length), exact=axis.exact)
-            strip = strips.setdefault((axis, length), Strip(axis, piece, constant(length)))
+            strip = strips.setdefault((axis, formula_of(length)), Strip(axis, piece, integer(length)))
             inner = strip.within_piece(rebind(node, axes[place:], counts[place:]))
             outer_axes[-1] = strip.piece
             outer_counts[-1] = strip.piece.count if axis.exact else ceil_div_node(counts[place], strip.length)

@@ -1,7 +1,7 @@
 """Polynomials in the sizes of a class, with the bounds that hold throughout it.
 
-A variable is a size, or a quotient, minimum or maximum of polynomials. Each polynomial exists once in its `Ring`, and
-one without variables is a plain `int`. It knows its value in this call, and at the class's nominal sizes.
+A variable is a size, or a quotient, root, minimum or maximum of polynomials. Each polynomial exists once in its `Ring`,
+and one without variables is a plain `int`. It knows its value in this call, and at the class's nominal sizes.
 """
 
 from __future__ import annotations
@@ -14,7 +14,12 @@ from typing import Any, NamedTuple
 Monomial = tuple[int, ...]  # the numbers of its variables, sorted
 Terms = dict[Monomial, int]
 
-OPERATIONS: dict[str, Callable[[int, int], int]] = {"quotient": lambda a, b: a // b if b else 0, "min": min, "max": max}
+OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "quotient": lambda a, b: a // b if b else 0,
+    "root": lambda a, _: math.isqrt(max(a, 0)),
+    "min": min,
+    "max": max,
+}
 
 
 class Variable(NamedTuple):

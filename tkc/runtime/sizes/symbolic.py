@@ -237,6 +237,14 @@ def remainder_of(number: int, divisor: int) -> int:
     return rest.guards.wrapped(rest.guards.variable(variable))  # type: ignore[no-any-return]
 
 
+def square_root(number: Any) -> Any:
+    """Rounded down, and 0 for a negative number."""
+    if type(number) is not Size:
+        return math.isqrt(max(number, 0))
+    bounds = map(square_root, (number.formula.low, number.formula.high))
+    return number.guards.wrapped(number.guards.derived("root", number.formula, 0, *bounds))
+
+
 def present(number: Any) -> Any:
     """Its value in the call that is being planned, with no guard. Nothing in the plan may depend on that."""
     return number.formula.value if type(number) is Size else number

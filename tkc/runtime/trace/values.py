@@ -16,7 +16,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..graph.arithmetic import compute, convert
-from ..graph.nodes import INT_HIGH, Node, absent, constant, is_known, size_node
+from ..graph.nodes import INT_HIGH, Node, absent, constant, integer, is_known, size_node
+from ..sizes.symbolic import is_symbolic, square_root
 
 inf, nan = math.inf, math.nan
 ON_COMPLEX_VALUES: dict[str, Callable[..., Value]] = {}  # complex_math.py builds on this file, and fills it in
@@ -98,7 +99,7 @@ def as_value(value: Any, dtype: str) -> Value:
     if isinstance(value, complex):
         re, im = (constant(part, dtype) if part else absent(dtype) for part in (value.real, value.imag))
         return Value(re, im)
-    return Value(constant(value, dtype))
+    return Value(convert(integer(value), dtype) if is_symbolic(value) else constant(value, dtype))
 
 
 def in_common_dtype(*operands: Any) -> list[Value]:
@@ -180,7 +181,7 @@ def reflected(position: Value, extent: Value) -> Value:
 def integer_root(value: Value) -> Value:
     """A double's root is off by one at most."""
     if is_known(value.re):
-        return Value(size_node(("isqrt", value.re), math.isqrt(max(value.re.low, 0))))
+        return Value(size_node(("isqrt", value.re), square_root(value.re.low)))
     square = maximum(value, 0)
     root = minimum(as_value(sqrt(as_value(square, "float64")), "int64"), math.isqrt(INT_HIGH))
     return where(root * root > square, root - 1, where(square - root * root > 2 * root, root + 1, root))

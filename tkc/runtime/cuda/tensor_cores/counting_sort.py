@@ -14,6 +14,7 @@ from ...graph.nodes import Axis, Nest, Node, constant
 from ...graph.rewrite import substituted
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import ScratchArray, StepList, structure_of
+from ...sizes.symbolic import nominal
 from .live_tiles import between
 
 SHORTEST_CHUNK = 64
@@ -42,7 +43,9 @@ def counting_sort(steps: StepList, name: str, key: Node, row: Axis, count: int) 
 def plan_sort(steps: StepList, name: str, key: Node, row: Axis, count: int) -> tuple[ScratchArray, ...]:
     last = compute("sub", row.count, 1)
     key = between(steps.materialise(name, [key], [row])[key], 0, constant(count - 1))
-    length = max(SHORTEST_CHUNK, 1 << (count * row.extent).bit_length() // 3)  # evens out the work of the last two sums
+    length = max(
+        SHORTEST_CHUNK, 1 << nominal(count * row.extent).bit_length() // 3
+    )  # evens out the last two sums' work
     value, chunk, member = Axis("key", count), Axis("chunk", ceil_div(row.extent, length)), Axis("member", length)
 
     def matches(chunk: Node, wanted: Node, end: Node) -> Node:

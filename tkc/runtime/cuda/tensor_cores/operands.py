@@ -15,6 +15,7 @@ from ...graph.affine import affine
 from ...graph.arithmetic import compute, conditions_of, conjoin, convert
 from ...graph.build import load_node
 from ...graph.divisions import with_divisions_simplified
+from ...graph.evaluation import Evaluation
 from ...graph.guards import with_tail_guard
 from ...graph.nodes import (
     TRUE,
@@ -33,7 +34,7 @@ from ...graph.rewrite import at_origin, substituted, transform, with_args, with_
 from ...loops.tiles import CHUNK
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
-from ...sizes.symbolic import nominal, surely_divides
+from ...sizes.symbolic import is_symbolic, nominal, surely_divides
 from .products import NOTHING, as_read, factor_dtype
 from .shapes import TileUse
 from .stage import fragment_axis
@@ -55,6 +56,7 @@ def least_strides(roots: Iterable[Node]) -> dict[Axis, int]:
 
 def mean_stride(offset: Node, axis: Axis) -> int | None:
     """Of an axis that is divided, rounded up."""
+    offset, axis = Evaluation(nominal).of((offset, axis))
     first, last = (at_origin(substituted([offset], {axis: constant(end)})[0], offset.free) for end in (0, axis.high))
     return ceil_div(abs(last.low - first.low), max(axis.high, 1)) if is_known(first) and is_known(last) else None
 
@@ -188,10 +190,13 @@ def with_constant_pitches(load: Node, axes: Iterable[Axis]) -> Node:
     """A constant distance between a thread's copies is part of their instructions, where a size needs registers."""
     moving = frozenset(axes)
 
+    def is_fixed(node: Node) -> bool:
+        return node.op == "size" and not is_symbolic(node.low)
+
     def rule(node: Node) -> Node:
         if node.op != "mul" or node.free.isdisjoint(moving):
             return node
-        return with_args(node, [constant(arg.low) if arg.op == "size" else arg for arg in node.args])
+        return with_args(node, [constant(arg.low) if is_fixed(arg) else arg for arg in node.args])
 
     return with_args(load, [transform([load.offset], rule)[0], load.mask])
 

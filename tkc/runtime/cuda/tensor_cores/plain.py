@@ -22,6 +22,7 @@ from ...graph.rewrite import substituted
 from ...loops.tiles import PANEL
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
+from ...sizes.symbolic import is_symbolic, nominal
 from .cublas import plan_with_cublas
 from .epilogue import Result, TileLaunch
 from .launches import Pieces, on_trial, plan_launch
@@ -134,7 +135,10 @@ class ProductTiling:
         assert found
         self.steps, self.name, self.sides, self.shape = steps, name, sides, found[0]
         row_tiles = ceil_div(sides.rows.flat.extent, self.shape.rows)
-        height = next(count for count in range(WIDEST_BAND, 0, -1) if row_tiles % count == 0)
+        if is_symbolic(row_tiles):  # no height divides the whole class, so the shorter side stays in the cache
+            height = row_tiles if nominal(sides.rows.flat.extent) < nominal(sides.columns.flat.extent) else 1
+        else:
+            height = next(count for count in range(WIDEST_BAND, 0, -1) if row_tiles % count == 0)
         band, in_band = Axis("band", row_tiles // height, "block"), Axis("row tile", height, "block")
         column_tile = Axis("column tile", ceil_div(sides.columns.flat.extent, self.shape.columns), "block")
         self.numbers = {

@@ -19,6 +19,7 @@ from ...graph.rewrite import replaced, substituted, transform
 from ...graph.terms import addends_of
 from ...passes.store.panels import disjoint_panels
 from ...schedule.steps import ScratchArray, StepList
+from ...sizes.symbolic import formula_of, nominal
 from .launches import on_trial
 from .like_terms import split_product
 from .plain import plan_raw_products, sides_of
@@ -62,7 +63,7 @@ def expression_key(node: Node, names: Mapping[Node, int], keys: dict[Hashable, i
     for part in graph_nodes([node]):
         op, detail = "mul" if part.op == "mulz" else part.op, None if part.is_binder else part.detail
         if op in ("size", "axis"):
-            detail = part.high, names.get(part)
+            detail = formula_of(part.high), names.get(part)
         is_float_sum = op == "add" and part.dtype != "int64"
         args = [found[arg] for arg in (addends_of(part, lambda one: one.op == "add") if is_float_sum else part.args)]
         found[part] = keys.setdefault(
@@ -85,7 +86,7 @@ def plan_with_shared_operand(steps: StepList, prologue: Nest, consumers: Sequenc
     """The panels run along the longer axis. The `owner` has it as its rows, and the `adder` sums over it."""
     adder, owner = sorted(consumers, key=lambda one: one.row.extent)
     dtype, name = factor_dtype(steps), adder.nest.name
-    most = steps.tuning.tensor_panel_bytes // ((2 if steps.half_dtype else 4) * adder.row.extent)
+    most = steps.tuning.tensor_panel_bytes // ((2 if steps.half_dtype else 4) * nominal(adder.row.extent))
     if most < 1 or 4 * volume(adder.total.free) > steps.budget or not have_one_operand(adder, owner):
         return False
     steps.add(prologue)

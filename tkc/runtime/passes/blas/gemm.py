@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ...graph.affine import Strides, affine
 from ...graph.arithmetic import compute
 from ...graph.build import load_node, reducer
-from ...graph.nodes import TRUE, ZERO, Axis, LoadInfo, Node, constant, graph_nodes, in_order, volume
+from ...graph.nodes import TRUE, ZERO, Axis, LoadInfo, Node, constant, graph_nodes, in_order, integer, volume
 from ...graph.rewrite import at_origin, substituted
 from ...graph.wide_sums import LONGEST_PLAIN_SUM
 from ...schedule.launches import Gemm, Matrix
@@ -159,14 +159,14 @@ def plan_gemm(
         partial = ScratchArray(f"{name}_partial", left[0], [piece, *batch, *rows, *columns, *within])
         call(0, longest, Matrix(partial.buffer, ZERO, m, m * n), whole)
         if rest:
-            call(whole * longest, rest, Matrix(partial.buffer, constant(whole * m * n * width), m, 0))
+            call(whole * longest, rest, Matrix(partial.buffer, integer(whole * m * n * width), m, 0))
         return [reducer("sum", [piece], load) for load in parts_along(partial.load(), part)], []
     if whole > LONGEST_PLAIN_SUM[left[0].dtype]:  # each call rounds all that the earlier ones have added
         length = longest * LONGEST_PLAIN_SUM[left[0].dtype]
         piece = Axis("piece", ceil_div(k, length))
         partial = ScratchArray(f"{name}_partial", left[0], [piece, *batch, *rows, *columns, *within])
         for first in range(0, k, longest):
-            share = Matrix(partial.buffer, constant(first // length * count * m * n * width), m, m * n)
+            share = Matrix(partial.buffer, integer(first // length * count * m * n * width), m, m * n)
             call(first, min(longest, k - first), share, accumulates=first % length > 0)
         return [reducer("sum", [piece], load) for load in parts_along(partial.load(), part)], []
     if target:

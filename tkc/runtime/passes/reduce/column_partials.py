@@ -22,6 +22,7 @@ from ...loops.instructions import WARP
 from ...schedule.schedule import UNTILED, Schedule, ceil_div
 from ...schedule.steps import ScratchArray, StepList
 from ...schedule.tiling import Split, Strip, in_pieces, under
+from ...sizes.symbolic import nominal
 
 LONGEST_STRETCH = 256  # tiles, for the promised accuracy
 
@@ -49,13 +50,13 @@ def loops_in_block(
     if is_looped and steps.target.threads_iterations:
         return None
     wanted = steps.tuning.threads_a_processor * steps.target.processors // schedule.threads
-    tiles = math.prod(tiles_along(schedule, other) for other in order if other not in inside)
+    tiles = math.prod(nominal(tiles_along(schedule, other)) for other in order if other not in inside)
     length = min(max(tiles // wanted, 2), LONGEST_STRETCH)
-    partials = math.prod(tiles_along(schedule, other) for other in summed) / length
+    partials = math.prod(nominal(tiles_along(schedule, other)) for other in summed) / length
     partials *= math.prod(
         schedule.tilings[a].threads for a in summed if a in schedule.spacings and not is_group(schedule, a)
     )
-    size = 8 * count * partials * math.prod(column.extent for column in columns)
+    size = 8 * count * partials * math.prod(nominal(column.extent) for column in columns)
     return Stretch(axis, length, inside) if size <= max(steps.budget, steps.tuning.column_partial_bytes) else None
 
 

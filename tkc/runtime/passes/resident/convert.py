@@ -14,6 +14,7 @@ from itertools import groupby, takewhile
 
 from ...graph.arithmetic import compute, conjoin
 from ...graph.build import rebind
+from ...graph.evaluation import Evaluation
 from ...graph.nodes import (
     ZERO,
     Axis,
@@ -28,6 +29,7 @@ from ...graph.nodes import (
 from ...graph.rewrite import substituted, transform, with_fields, with_mask
 from ...graph.wide_sums import is_too_long, wide_add
 from ...schedule.steps import TracedNest
+from ...sizes.symbolic import nominal
 from ...trace.loops import Traced, TracedLoop
 from ..running_sums import with_sums_kept_wide
 from .body import (
@@ -134,6 +136,7 @@ class Converter:
 
 def usual_value(length: Node) -> float:
     """Its mean over a few steps of the loops around it. A loop that seldom runs still counts a little."""
+    length = Evaluation(nominal).of(length)
     counters = [node for node in graph_nodes([length]) if node.op in ("axis", "counter")]
     spans = {one: one.typical if isinstance(one, Axis) else one.high + 1 - one.low for one in counters}
     shares = ((number + 0.5) / SAMPLED_STEPS for number in range(SAMPLED_STEPS))

@@ -10,11 +10,12 @@ from functools import cache
 from typing import NamedTuple
 
 from ...graph.affine import Strides, affine
-from ...graph.nodes import Axis, Buffer, Node, graph_nodes, is_access, volume
+from ...graph.nodes import Axis, Buffer, Node, graph_nodes, is_access, nominal_volume
 from ...schedule.launches import TiledNest
 from ...schedule.nest_stats import operation_cost
 from ...schedule.schedule import ceil_div
 from ...schedule.target import Target
+from ...sizes.symbolic import nominal
 from .body import Item, dense_offset, with_repeats
 from .frame import points_of
 from .layout import Cut, Layout, Places, places_for
@@ -69,26 +70,27 @@ class Demand:
                 axes = node.free.union(node.axes, statement.axes if node.dtype == "void" else ())
                 inner = [axis for axis in points_of(axes) if axis not in frame]
                 is_known = is_repeated or (node not in changing and all(axis.kind == "unrolled" for axis in inner))
-                work, times = Work(axes & frame, statement.is_spread, is_known), repeats * volume(inner)
+                work, times = Work(axes & frame, statement.is_spread, is_known), repeats * nominal_volume(inner)
                 cost = operation_cost(node, prices) if node.dtype != "void" else 0
                 self.operations[work] += cost * times
                 self.dearest = max(self.dearest, cost * (node in changing))
                 self.size += (
-                    (not is_repeated) * min(cost, 8) * volume(axis for axis in inner if axis.kind == "unrolled")
+                    (not is_repeated) * min(cost, 8) * nominal_volume(axis for axis in inner if axis.kind == "unrolled")
                 )
                 if node.is_reducer:
-                    self.chains.append((work, repeats * volume(a for a in inner if a.kind != "unrolled")))
+                    self.chains.append((work, repeats * nominal_volume(a for a in inner if a.kind != "unrolled")))
                 if is_access(node):
-                    self.touches.append(Touch(work, node, affine(dense_offset(node)).rough_strides, times))
+                    strides = {axis: nominal(step) for axis, step in affine(dense_offset(node)).rough_strides.items()}
+                    self.touches.append(Touch(work, node, strides, times))
                 elif node.is_reducer and (over := frame.intersection(node.axes)) and not statement.is_spread:
-                    unrolled = volume(axis for axis in node.free - frame if axis.kind == "unrolled")
-                    times = repeats * volume(axis for axis in points_of(node.free) if axis not in frame)
+                    unrolled = nominal_volume(axis for axis in node.free - frame if axis.kind == "unrolled")
+                    times = repeats * nominal_volume(axis for axis in points_of(node.free) if axis not in frame)
                     results = unrolled * (2 if node.is_arg_reducer else 1)
                     self.reductions.append(Reduction(node, over, node.free & frame, results, times))
 
     def closeness(self, axis: Axis) -> float:
         """How much of the memory traffic lies side by side along an axis."""
-        strides = ((touch.strides.get(axis), touch.times * volume(touch.work.axes)) for touch in self.touches)
+        strides = ((touch.strides.get(axis), touch.times * nominal_volume(touch.work.axes)) for touch in self.touches)
         return sum(size / abs(stride) for stride, size in strides if stride)
 
 
@@ -97,7 +99,7 @@ def run_bytes(touch: Touch, layout: Layout) -> int:
     run = 1
     for axis, stride in sorted(touch.strides.items(), key=lambda pair: abs(pair[1] or math.inf)):
         if stride and axis.kind != "scan" and abs(stride) <= max(run, 2):
-            run = max(run, abs(stride) * min(layout.in_block([axis]), axis.extent))
+            run = max(run, abs(stride) * min(nominal(layout.in_block([axis])), nominal(axis.extent)))
     return run * touch.access.buffer.itemsize
 
 
@@ -171,7 +173,7 @@ class Search:
         self.counts = {axis: costs.thread_counts(demand, axis) for axis in self.axes}
         self.most_copies = max(min(costs.most_copies, int(MOST_INSTRUCTIONS // (demand.size + 1))), 1)
         arrays: set[Buffer] = {touch.access.buffer for touch in demand.touches if not touch.access.buffer.shared}
-        self.spare_bytes = max(sum(buffer.nbytes for buffer in arrays) // 2, LEAST_SPARE_BYTES)
+        self.spare_bytes = max(sum(nominal(buffer.nbytes) for buffer in arrays) // 2, LEAST_SPARE_BYTES)
         self.estimate = cache(self.estimated)
 
     def cut(self, axis: Axis, threads: int, each: int) -> Cut:

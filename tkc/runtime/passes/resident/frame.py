@@ -15,8 +15,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ...graph.affine import affine
-from ...graph.nodes import Axis, Node, graph_nodes, in_order, is_access, is_rectangular, volume
+from ...graph.nodes import Axis, Node, graph_nodes, in_order, is_access, is_rectangular, nominal_volume, volume
 from ...graph.rewrite import with_fields
+from ...sizes.symbolic import formula_of
 from .body import Item, Statement, dense_offset, map_statements, with_repeats
 
 MOST_UNROLLED = 16  # points of the axes that are in no frame
@@ -41,7 +42,7 @@ class Axes:
         self.places: dict[Axis, set[object]] = defaultdict(set)  # each is an array and a stride
         for access in filter(is_access, nodes):
             for axis, stride in affine(dense_offset(access)).rough_strides.items():
-                self.places[axis] |= {(access.buffer, stride)} if stride else set()
+                self.places[axis] |= {(access.buffer, formula_of(stride))} if stride else set()
 
     def matches(self, known: Mapping[object, set[Axis]], frame: Sequence[Axis]) -> tuple[int, dict[Axis, Axis]]:
         """The best evidence first. No two axes of one scope get the same."""
@@ -69,7 +70,7 @@ def framed(body: Sequence[Item]) -> tuple[list[Axis], list[Item]]:
     repeats = dict(with_repeats(body))
     axes = {statement: Axes(statement) for statement in repeats}
     scopes = [(one, [a for a in scope if a in own.movable]) for one, own in axes.items() for scope in own.scopes]
-    heaviest, scope = max(scopes, key=lambda pair: repeats[pair[0]] * volume(pair[1]))
+    heaviest, scope = max(scopes, key=lambda pair: repeats[pair[0]] * nominal_volume(pair[1]))
     frame = [axis.twin() for axis in scope]
     known: dict[object, set[Axis]] = defaultdict(set)
     done: dict[Statement, Statement] = {}

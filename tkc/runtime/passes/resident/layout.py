@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...graph.nodes import Axis, Buffer
 from ...schedule.schedule import ceil_div
+from ...sizes.symbolic import nominal
 from .body import width_of
 from .usage import Array, Usage
 
@@ -100,7 +101,7 @@ class Place(Enum):
 class Places(NamedTuple):
     of: dict[Buffer, Place]
     scratch_bytes: int  # without the staged values
-    workspace_bytes: int
+    workspace_bytes: int  # at the nominal sizes
 
 
 def copied_along(array: Array, layout: Layout) -> list[Axis]:
@@ -111,7 +112,7 @@ def places_for(usage: Usage, layout: Layout, room: int, has_atomics: bool) -> Pl
     """The smallest arrays get the `room` in scratch memory. None if blocks would share a state in memory."""
     places, scratch, workspace = {}, 0, 0
     sizes = {buffer: layout.bytes_of(array) for buffer, array in usage.arrays.items()}
-    for buffer in sorted(sizes, key=sizes.__getitem__):
+    for buffer in sorted(sizes, key=lambda buffer: nominal(sizes[buffer])):
         array, is_live = usage.arrays[buffer], buffer in usage.live
         if buffer.shared:
             places[buffer] = Place.SCRATCH
@@ -119,13 +120,13 @@ def places_for(usage: Usage, layout: Layout, room: int, has_atomics: bool) -> Pl
             copies = math.prod(layout.tiles[axis] for axis in copied_along(array, layout))
             is_copied = copies > 1 and not (has_atomics and array.is_scattered)
             places[buffer] = Place.COPIES if is_copied else Place.ARRAY
-            workspace += is_copied * copies * buffer.nbytes
+            workspace += nominal(is_copied * copies * buffer.nbytes)
         elif layout.fits_registers(array):
             places[buffer] = Place.REGISTERS
         elif scratch + sizes[buffer] <= room:
             places[buffer], scratch = Place.SCRATCH, scratch + sizes[buffer]
         elif not is_live:
-            places[buffer], workspace = Place.WORKSPACE, workspace + layout.blocks * sizes[buffer]
+            places[buffer], workspace = Place.WORKSPACE, workspace + nominal(layout.blocks * sizes[buffer])
         elif layout.repeated_along(array):
             return None
         else:

@@ -14,6 +14,7 @@ from ...graph.nodes import Axis, Node, constant
 from ...graph.rewrite import substituted
 from ...schedule.schedule import ceil_div
 from ...schedule.tiling import ceil_div_node
+from ...sizes.symbolic import nominal
 from .body import Item, Loop
 
 
@@ -26,7 +27,7 @@ class Parts:
 
     def around(self, before: Sequence[Item], body: Sequence[Item], after: Sequence[Item] = ()) -> Loop:
         """`body` counts by the step of the whole loop."""
-        loop, length, parts = self.loop, self.step.extent, self.part.typical
+        loop, length, parts = self.loop, self.step.extent, nominal(self.part.typical)
         left = compute("min", compute("sub", loop.length, self.start), length)
         body = at_position(body, {loop.step: compute("add", self.start, self.step)})
         steps = Loop(self.step, left, loop.usual_length / parts, body)

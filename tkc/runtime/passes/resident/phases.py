@@ -15,10 +15,11 @@ from itertools import groupby
 
 from ...graph.affine import affine
 from ...graph.arithmetic import compute, conjoin
-from ...graph.nodes import TRUE, Axis, Buffer, Node, constant, graph_nodes, is_access, new_node, volume
+from ...graph.nodes import TRUE, Axis, Buffer, Node, constant, graph_nodes, is_access, new_node, nominal_volume, volume
 from ...graph.rewrite import substituted, transform, with_detail
 from ...schedule.schedule import Tiling, ceil_div
 from ...schedule.tiling import Split, split_inner_axes, under, with_short_chains
+from ...sizes.symbolic import nominal
 from .body import Item, Loop, Statement, read_in, written_in
 from .costs import ResidentCosts
 from .layout import Layout
@@ -62,12 +63,14 @@ class Threads:
     def spread(self, statement: Statement) -> list[Node]:
         """Neighbouring threads take neighbouring elements of the largest array outside the block."""
         accesses = [node for node in graph_nodes(statement.effects) if is_access(node)]
-        largest = max(accesses, key=lambda node: (not node.buffer.shared, volume(node.free & set(statement.axes))))
+        largest = max(
+            accesses, key=lambda node: (not node.buffer.shared, nominal_volume(node.free & set(statement.axes)))
+        )
         strides, is_linear = affine(largest.offset).rough_strides, affine(largest.offset).strides.get
-        order = sorted(statement.axes, key=lambda axis: abs(strides.get(axis) or math.inf))
+        order = sorted(statement.axes, key=lambda axis: abs(nominal(strides.get(axis)) or math.inf))
         own = {axis: axis.twin() for axis in order}
         splits, busy = {}, 1
-        each = volume(order) / self.count
+        each = nominal_volume(order) / self.count
         for axis in order:
             if self.lanes:
                 lanes = min(self.lanes, 1 << (axis.extent - 1).bit_length()) if axis is order[0] else 1

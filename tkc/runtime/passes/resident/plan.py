@@ -13,8 +13,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ...graph.nodes import Axis, Buffer, graph_nodes, is_access, is_long_reducer, volume
+from ...graph.nodes import Axis, Buffer, graph_nodes, is_access, is_long_reducer, nominal_volume
 from ...schedule.steps import StepList, TracedNest
+from ...sizes.symbolic import nominal
 from ...trace.loops import Traced, TracedLoop, nests_in
 from .body import Item, NotResident, loops_in, statements_in
 from .convert import Converter, with_updates_as_stores, without_own_reads
@@ -128,9 +129,12 @@ def stepwise_cycles(steps: StepList, traced: Traced, body: Sequence[Item], costs
         nest = item.nest
         if scanned := [axis for axis in nest.effects[0].axes if axis.kind == "scan"]:
             next(lengths)
-        length = volume(scanned)
+        length = nominal_volume(scanned)
         accesses = filter(is_access, graph_nodes(nest.effects))
-        nbytes = sum(min(volume(one.free.union(one.axes)) * one.buffer.itemsize, one.buffer.nbytes) for one in accesses)
+        nbytes = sum(
+            min(nominal_volume(one.free.union(one.axes)) * one.buffer.itemsize, nominal(one.buffer.nbytes))
+            for one in accesses
+        )
         return length * costs.launch_cycles(steps.stats(nest).work / length, nbytes / length)
 
     return cycles(traced)

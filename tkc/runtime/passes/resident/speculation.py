@@ -18,6 +18,7 @@ from ...graph.arithmetic import compute
 from ...graph.build import load_node, set_flag_node
 from ...graph.nodes import FIELD_PLACES, Axis, Buffer, LoadInfo, Nest, Node, graph_nodes
 from ...schedule.steps import StepList
+from ...sizes.symbolic import nominal
 from ..speculate_mulz import NAN_CARRIERS
 from .body import Item, array_like, copying_nest, map_statements, statements_in
 from .sums import is_added
@@ -58,7 +59,8 @@ class Trial(NamedTuple):
     @property
     def moved_bytes(self) -> int:
         copied = (buffer for buffer in self.changed if buffer not in self.zeroed)
-        return sum(buffer.nbytes for buffer in self.tested) + 2 * sum(buffer.nbytes for buffer in copied)
+        tested, saved = (sum(nominal(buffer.nbytes) for buffer in some) for some in (self.tested, copied))
+        return tested + 2 * saved
 
     def plan(self, steps: StepList, name: str, plain: Callable[[], None], careful: Callable[[], None]) -> None:
         steps.record("speculate_mulz", name)

@@ -16,6 +16,7 @@ from ...graph.rewrite import replaced, substituted
 from ...loops.instructions import LONGEST_LANE_STRIDE
 from ...schedule.nest_stats import NestStats
 from ...schedule.steps import StepList
+from ...sizes.symbolic import nominal
 
 
 def with_picked_rows_contiguous(steps: StepList, stats: NestStats) -> Nest:
@@ -24,7 +25,7 @@ def with_picked_rows_contiguous(steps: StepList, stats: NestStats) -> Nest:
     loads: dict[Node, Node] = {}
     for access in (access for access in stats.accesses if access.is_load and not access.node.volatile):
         reads = nominal_volume(access.loops)
-        is_worth_it = reads * access.itemsize >= access.node.buffer.nbytes and steps.is_worthwhile(
+        is_worth_it = reads * access.itemsize >= nominal(access.node.buffer.nbytes) and steps.is_worthwhile(
             reads, steps.tuning.picked_rows_launches
         )
         if is_worth_it and (row := far_row(access.node)):
