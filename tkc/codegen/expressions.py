@@ -130,13 +130,13 @@ def _least(size: Expr) -> float:
     return -math.inf
 
 
-def on_sizes(node: Expr, name_of: Callable[[Size], str], math_module: str = "tk.math") -> Code:
+def on_sizes(node: Expr, name_of: Callable[[Size], str], root: str = "tk.square_root") -> Code:
     """An expression of sizes and literals, in plain Python."""
     if isinstance(node, Const):
         return literal(node.value)
     if isinstance(node, Size):
         return Code(name_of(node))
-    args = [on_sizes(child, name_of, math_module) for child in node.children]
+    args = [on_sizes(child, name_of, root) for child in node.children]
     if isinstance(node, Select):
         first, then, otherwise = (arg.at(_COMPARISON) for arg in args)
         if node.otherwise is build.FALSE or node.then is build.TRUE:
@@ -155,7 +155,7 @@ def on_sizes(node: Expr, name_of: Callable[[Size], str], math_module: str = "tk.
     if node.op not in (*_ON_INTEGERS, "isqrt"):
         return args[0]  # a rounding, or the like, which leaves an integer as it is
     if node.op == "isqrt":
-        return Code(f"{math_module}.isqrt({args[0].text if _least(node.args[0]) >= 0 else f'max({args[0].text}, 0)'})")
+        return Code(f"{root}({args[0].text if _least(node.args[0]) >= 0 else f'max({args[0].text}, 0)'})")
     level = _CONDITIONAL if node.op in ("abs", "cast", "min", "max", "clip", "relu", "sign") else _UNARY
     return Code(_ON_INTEGERS[node.op].format(*(arg.at(level) for arg in args)))
 
@@ -168,8 +168,8 @@ def string(value: str) -> str:
 class SizeReader:
     """Names for the sizes that a function's lines use."""
 
-    def __init__(self, names: LocalNames, math_module: str = "tk.math") -> None:
-        self.math_module = math_module
+    def __init__(self, names: LocalNames, root: str = "tk.square_root") -> None:
+        self.root = root
         self.names, self.found, self.definitions = names, dict[Size, str](), dict[Size, str]()
 
     def name(self, size: Size) -> str:
@@ -181,7 +181,7 @@ class SizeReader:
         return name
 
     def code(self, value: Expr) -> str:
-        return on_sizes(value, self.name, self.math_module).text
+        return on_sizes(value, self.name, self.root).text
 
     def lines(self, lookup: str) -> list[str]:
         """One assignment of those that are looked up, or one for each if that would be long; then the named ones."""

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import builtins  # noqa: F401  # for a module with a kernel that hides one of them
 import importlib
-import math  # noqa: F401  # for a module's sizes
 from typing import Any
 
 from .process_state import planning_context
@@ -20,6 +19,7 @@ _NAMES = {
     "call.one_hot": "OneHot",
     "call.transfers": "to_cpu to_gpu",
     "plan.planner": "Planner",
+    "sizes.symbolic": "square_root",
     "trace.conversions": "bf16 f16 i8 i16 i32 u8",
     "trace.moves": "copy_array fill_zeros",
     "trace.tracer": "Elements Tracer",

@@ -86,7 +86,7 @@ class _ProgramWriter:
         self.nests: list[Function] = []
         self.allocated: set[Array] = set()
         self.taken = self.kernel.names | {array.name for array in arrays_of(self.program.statements)}
-        self.sizes, self.depth = SizeReader(self.names, "math"), 0
+        self.sizes, self.depth = SizeReader(self.names, "math.isqrt"), 0
         self.wide = wide_arrays(self.program.statements, self.storage)
 
     def array(self, array: Array) -> str:
@@ -198,7 +198,7 @@ class _ProgramWriter:
         if not (isinstance(scale, int) and isinstance(offset, int)):
             rest = build.sub(Size("extent of the source"), offset)
             solved = build.apply("max", build.apply("floordiv", rest, scale), 0)
-            return on_sizes(solved, lambda one: self.size(one) if one.name.isidentifier() else size, "math").text
+            return on_sizes(solved, lambda one: self.size(one) if one.name.isidentifier() else size, "math.isqrt").text
         if offset:
             size = f"{size} {'-' if offset > 0 else '+'} {abs(offset)}"
         if scale != 1:

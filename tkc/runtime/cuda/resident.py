@@ -15,6 +15,7 @@ from ..passes.resident.layout import Cut, Layout, Place, Places
 from ..passes.resident.usage import Usage
 from ..schedule.launches import TiledNest
 from ..schedule.schedule import ceil_div
+from ..sizes.symbolic import nominal
 from .shared_memory import SHARED_BYTES
 from .vector_access import with_vector_accesses
 
@@ -71,7 +72,8 @@ class CudaResidentCosts(ResidentCosts):
 
         issued = sum(cost * in_thread(work) for work, cost in demand.operations.items())
         staged = sum(layout.bytes_of(one) / one.buffer.shape[0] for one in usage.arrays.values() if one.buffer.shared)
-        ahead = min(max(self.staging_room(demand, layout, places) / (1.2 * staged + 1), 1), self.most_staged_steps)
+        room = nominal(self.staging_room(demand, layout, places))
+        ahead = min(max(room / (1.2 * staged + 1), 1), self.most_staged_steps)
         waits = nbytes = 0.0
         for statement, times in demand.statements:
             stages = [buffer for buffer in statement.written if buffer.shared]

@@ -15,7 +15,7 @@ from ..graph.evaluation import Evaluation
 from ..graph.nodes import Buffer
 from ..interface import Plan, Request
 from ..messages import no_memory
-from ..sizes.replay import Replay, evaluator_of, replay_of
+from ..sizes.replay import evaluator_of, replay_of
 from ..sizes.symbolic import Guards, present
 from .launcher import Launcher, described
 
@@ -56,7 +56,7 @@ class ClassPlan:
         self.request, self.plan, self.launcher, self.arrays, self.guards = request, plan, launcher, arrays, guards
         extents = (extent for shape, _ in plan.outputs for extent in shape)
         self.sizes = [plan.workspace, *extents, *launcher.offsets, *launcher.constants]
-        self.replay: Replay | None = None
+        self.replay = replay_of(guards, self.sizes) if guards.variables else None
         guards.is_closed = True
 
     def first_plan(self, numbers: Sequence[int]) -> Plan:
@@ -65,8 +65,7 @@ class ClassPlan:
 
     def values_for(self, numbers: Sequence[int]) -> list[int] | None:
         """Those of its sizes in another call of the class, if that passes the guards."""
-        self.replay = self.replay or replay_of(self.guards, self.sizes)
-        return self.replay(numbers)
+        return self.replay(numbers) if self.replay else self.sizes
 
     def with_values(self, values: Sequence[int], numbers: Sequence[int]) -> Plan:
         rest = iter(values)
