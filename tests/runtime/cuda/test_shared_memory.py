@@ -56,6 +56,6 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_staged_nests(tuned_gpu, name, dtype):
     signature, statement, shapes, formula = CASES[name]
-    ops = load_statements(tuned_gpu, signature, statement, ptx=dtype == "float32", disable=["blas"])
+    ops = load_statements(tuned_gpu, signature, statement, ptx=dtype == "float32", disable=["blas", "size_classes"])
     check_against_torch(tuned_gpu, ops.f, formula, shapes, dtype)
     assert "stage_tiles" in passes_of(ops)

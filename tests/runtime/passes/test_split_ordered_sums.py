@@ -35,7 +35,8 @@ def check_bits(device, lines, shape, dtype="float32", **adjustments):
 def test_pieces_keep_the_bits(tuned, lines, shape, dtype):
     if tuned.simulated and dtype == "float64":
         pytest.skip("pieces of 4,096 terms are too much work for the simulated GPU")
-    assert "split_ordered_sums" in check_bits(tuned, lines, shape, dtype)
+    assert "split_ordered_sums" in check_bits(tuned, lines, shape, dtype, disable=["size_classes"])
+    check_bits(tuned, lines, shape, dtype)
 
 
 @pytest.mark.parametrize("length", [100, 383, 385, 1001])

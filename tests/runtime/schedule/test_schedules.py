@@ -127,8 +127,9 @@ def dense_plans(kernel, *shapes):
 
 
 @pytest.mark.parametrize("sizes", [(380, 300, 200, 20), (20, 300, 200, 380), (300, 20, 380, 300), (300, 380, 20, 300)])
-def test_contraction_order_is_opt_einsums(sizes):
+def test_contraction_order_is_opt_einsums(sizes, monkeypatch):
     """No sum is long enough to be nested, which would round its extent up."""
+    monkeypatch.setenv("TKC_DISABLE", "size_classes")  # a class is ordered by its nominal sizes
     i, j, k, last = sizes
     shapes = {"a": (i, j), "b": (j, k), "c": (k, last)}
     path = opt_einsum.contract_path("ij,jk,kl->il", *shapes.values(), shapes=True, optimize="optimal")[1]

@@ -9,6 +9,7 @@ import torch
 
 from tests.devices import change_targets, check_against_torch, load_statements, passes_of, plans_of, step_names
 from tkc.runtime.plan.fingerprint import fingerprint
+from tkc.runtime.sizes.symbolic import present
 
 PARTS = {
     "j in 0:i + 1": lambda i, j: j <= i,
@@ -125,22 +126,25 @@ def test_a_narrow_band_takes_a_workspace_of_its_own_width(cpu):
 
 
 def poison_skipped_tiles(device, poisoned, target):
-    """Before a launch that may skip tiles, fills the arrays that it stores with NaN, and lists them in `poisoned`."""
+    """Before a launch that may skip tiles, fills the arrays that it stores with NaN, and lists them in `poisoned`.
+
+    The kernel must be called at one set of sizes only.
+    """
     load = target.load
 
     def load_with_poison(step, *rest):
         run, parameters = load(step, *rest), fingerprint(step.nest)[1]
         guarded = [e for e in step.nest.effects if e.op == "store" and any(a.kind == "guard" for a in e.detail.axes)]
 
-        def run_after_nans(stream, *arguments):
+        def run_after_nans(stream, blocks, *arguments):
             for buffer in (effect.detail.target for effect in guarded):
                 address = arguments[parameters.index(buffer)]
                 if device.name == "cpu" or device.simulated:
-                    ctypes.memset(address, 0xFF, buffer.nbytes)
+                    ctypes.memset(address, 0xFF, present(buffer.nbytes))
                 else:
-                    device.xp.cuda.runtime.memsetAsync(address, 0xFF, buffer.nbytes, stream)
+                    device.xp.cuda.runtime.memsetAsync(address, 0xFF, present(buffer.nbytes), stream)
                 poisoned.append(buffer)
-            run(stream, *arguments)
+            run(stream, blocks, *arguments)
 
         return run if step.gate else run_after_nans  # a fallback mostly leaves the arrays as they are
 
