@@ -12,6 +12,7 @@ from tests.language.test_random_programs import COUNT, FAMILIES, FIRST_SEED, che
 from tests.neighbours import plan_neighbours_first
 from tkc.runtime.call.signature import MEMO_ENTRIES
 from tkc.runtime.plan import planner
+from tkc.runtime.plan.size_classes import classes_of
 
 ATTENTION = (
     "q: real[B, T, D], k: real[B, T, D], v: real[B, T, D]",
@@ -87,6 +88,16 @@ def test_switched_off_each_length_has_its_own_plan(cpu, planned):
         np.testing.assert_allclose(ops.f(np.ones((length, 32)), np.ones(32)), 1 / length)
     assert len(planned) == 2
     assert "size_classes" not in passes_of(ops)
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_classed"),
+    [((4, 56, 56), False), ((4, 56, 57), True), ((2048, 30, 20), True), ((2000, 30, 20), False)],
+)
+def test_a_side_of_square_images_or_of_many_matrices_is_planned_for_itself(cpu, planned, shape, is_classed):
+    ops = load_statements(cpu, "x: real[B, H, W]", "y[b, w] = sum[h](x[b, h, w])")
+    np.testing.assert_array_equal(ops.f(np.ones(shape)), shape[1])
+    assert bool(classes_of(planned[0])[1]) == is_classed
 
 
 def test_a_bad_subscript_is_reported_with_the_calls_own_extent(device):

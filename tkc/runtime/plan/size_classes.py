@@ -6,9 +6,10 @@ from collections.abc import Hashable, Sequence
 from itertools import count
 
 from ..interface import Layout, Request, Shape
-from ..sizes.classes import FEW_PROBLEMS, LARGEST_EXACT, SizeClass, class_of
+from ..sizes.classes import FEW_PROBLEMS, LARGEST_EXACT, LONGEST_EXACT_ROW, SizeClass, class_of
 from ..sizes.symbolic import Guards, is_symbolic
 
+MANY = 1024
 ANY_NUMBER = SizeClass(1, 0, -(2**63), 2**63)
 
 
@@ -19,11 +20,26 @@ def classes_of(request: Request) -> list[SizeClass | None]:
         None if name == "..." and request.batch_axes else class_of(size, name in request.row_sizes)
         for name, size in named
     ]
+    numbers = [size for _, size in named]
+    classes = [
+        None if is_small_side(size, request, numbers, classes) else one
+        for size, one in zip(numbers, classes, strict=True)
+    ]
     if request.problems and any(one and one.is_ragged for one in classes):
         for place, (name, size) in enumerate(named):
             if name == request.problems and not request.batch_axes and 2 <= size <= LARGEST_EXACT:
                 classes[place] = FEW_PROBLEMS[size > FEW_PROBLEMS[0].high]
     return classes
+
+
+def is_small_side(size: int, request: Request, sizes: Sequence[int], classes: Sequence[SizeClass | None]) -> bool:
+    """Whether it is a side of square images, or of each of many small matrices. Its best tile depends on its length."""
+    if size > LONGEST_EXACT_ROW:
+        return False
+    rows = {value for name, value in request.sizes if name in request.row_sizes}
+    many = {value for value, one in zip(sizes, classes, strict=True) if one and value > MANY}
+    shapes = (layout.shape for _, layout in request.inputs if size in layout.shape)
+    return size in rows or any(not many.isdisjoint(shape) for shape in shapes)
 
 
 def numbers_of(request: Request) -> list[int]:

@@ -68,6 +68,7 @@ def check(gpu, module, formula, arrays, dtype, reference=None):
     found = [*zip(found, exact, peer, strict=True), (gpu.call(module.f, *arrays)[0], exact[0], peer[0])]
     for number, (ours, right, theirs) in enumerate(found):
         error, allowed = (np.linalg.norm(one.astype(float) - right) for one in (ours, theirs))
-        # PyTorch may be lucky with a scalar.
-        rounding = max(float(ml_dtypes.finfo(DTYPES[dtype]).eps) / 4, 2e-7) * np.linalg.norm(right)
+        # PyTorch may be lucky with a scalar. Real tensor cores truncate as they add, so single precision is held to
+        # a tenth of the promised error.
+        rounding = max(float(ml_dtypes.finfo(DTYPES[dtype]).eps) / 4, 5e-7) * np.linalg.norm(right)
         assert error <= 2 * max(allowed, rounding), f"result {number} is off by {error}, and PyTorch's by {allowed}"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...loops.tiles import PANEL, TILE_ALIGNMENT, WARPGROUP, WARPGROUP_ROWS, tile_bytes
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
-from ...sizes.symbolic import magnitude_of, nominal, nominal_extent
+from ...sizes.symbolic import greatest, magnitude_of, nominal, nominal_extent
 from ...tuning import Tile
 from .stage import SPLIT_PIECES, result_pitch
 
@@ -18,6 +18,7 @@ SPARE_REGISTERS = 26  # for addresses and the rest
 # Terms in one accumulator. Tensor cores truncate as they add, which by then costs half a place of a float16. A split
 # product adds each 64 terms in single precision.
 LONGEST_HALF_SUM, LONGEST_SPLIT_SUM = 2**16, 2**14
+FEW_PIECES = 4
 FIXED_STEPS = 5  # that take as long as a block's start and its epilogue
 BALANCED_SIDE = 176  # of a square tile of halves whose copies take as long as its products
 
@@ -88,7 +89,11 @@ def piece_count(steps: StepList, shape: TileShape, blocks: int, terms: int, step
         magnitude_of(terms), LONGEST_HALF_SUM if steps.half_dtype else LONGEST_SPLIT_SUM * step_terms // PANEL
     )
     most = nominal(terms) // step_terms // steps.tuning.shortest_piece if steps.allows("split_reducers") else 1
-    return max(min(steps.target.processors * shape.resident // nominal_extent(blocks), most), needed, 1)
+    room = steps.target.processors * shape.resident
+    filling = room // nominal_extent(blocks)
+    if filling < FEW_PIECES and most > 1:  # one more or less matters here, so the class is divided by that number
+        filling = int(room // greatest(blocks, 1))
+    return max(min(filling, most), needed, 1)
 
 
 def product_shape(
