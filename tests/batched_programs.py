@@ -11,6 +11,7 @@ from dataclasses import replace
 from tests.programs import PREAMBLE, Extent, random_program
 
 BATCHES = [[(), ()], [(3,), (1,), ()], [(2, 2), (2, 1), (2,), ()], [(2, 1), (1, 2)], [(2, 1, 2), (2,)], [(0, 2), (2,)]]
+BATCHED_DEF = "def ends_in_batch(a, n) = a[..., pad(n)] - a[..., pad(n + 1)]\n"
 GRAD = re.compile(r" *(.*) = grad\(\w+, (.*)\)")
 CALL = re.compile(r"(.*) = (part\d+)\((.*)\)")
 
@@ -22,8 +23,11 @@ def with_ellipsis(line, names):
         head = found[1] + (found[2] or "")
         return found[0] if found[1] not in names else f"{head}[..., " if found[3] else f"{head}[...]"
 
-    line = re.sub(r"\b([exy]\d+)\b(: \w+)?(\[)?", lifted, line)
-    return re.sub(r" while (.*):$", r" while all[...](\1):", line)
+    line = re.sub(
+        r"\bends\((\w+),", lambda call: "ends_in_batch(@" + call[1] + "," if call[1] in names else call[0], line
+    )
+    line = re.sub(r"(?<!@)\b([exy]\d+)\b(: \w+)?(\[)?", lifted, line)
+    return re.sub(r" while (.*):$", r" while all[...](\1):", line).replace("@", "")
 
 
 def lifted_kernel(source, names):
@@ -74,7 +78,7 @@ def random_batched_program(seed):
     for place, callee in enumerate(callees):
         if formals := re.findall(r"(x\d+): \w+\[", callee.split("\n")[0]):
             callees[place] = lifted_kernel(callee, formals)
-    return replace(program, spec="\n".join([PREAMBLE, *callees, main]))
+    return replace(program, spec="\n".join([PREAMBLE + BATCHED_DEF, *callees, main]))
 
 
 if __name__ == "__main__":

@@ -83,10 +83,10 @@ class CpuResidentCosts(ResidentCosts):
         for reduction in demand.reductions:
             if not reduction.over.isdisjoint(layout.threaded):
                 issued += reduction.times * layout.in_thread(reduction.kept) * 2 * layout.threads.bit_length()
-        for work, terms in demand.chains:
-            chains = vectors(work) if work.is_spread else layout.in_thread(layout.rolled & work.axes)
-            waits += terms * chains * CHAINED_CYCLES
         block = max(issued / OPERATIONS_A_CYCLE, waits) + nbytes / BYTES_A_CYCLE
+        for work, terms in demand.chains:  # no other statement's work fills the waits of a reducer's own loop
+            chains = vectors(work) if work.is_spread else layout.in_thread(layout.rolled & work.axes)
+            block += terms * chains * CHAINED_CYCLES
         # Blocks take unequally long, and so the last ones leave cores idle.
         turns = ceil_div(layout.blocks, self.target.processors) + 0.2
         return LAUNCH_CYCLES + block * turns + 3 * places.workspace_bytes / (BYTES_A_CYCLE * self.target.processors)
