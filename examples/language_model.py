@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-HEADS, WINDOW, LENGTHS = 2, 16, (32, 48, 64, 96)
+HEADS, WINDOW, LENGTHS = 2, 16, range(33, 97)
 
 
 class TorchLayers:

@@ -24,6 +24,8 @@ def neighbour_of(request):
             others = (size + sign * step * one.unit for step in (3, 2, 1) for sign in ((1, -1), (-1, 1))[size % 2])
             is_row = any(name in request.row_sizes and value == size for name, value in request.sizes)
             moved[size] = next((n for n in others if size_classes.class_of(n, is_row) == one), size)
+    if request.batch_axes:  # whose product would have to move with them
+        return request
     extents = {size + 1: other + 1 for size, other in moved.items()} | {size: size for _, size in request.sizes} | moved
 
     def resized(layout):

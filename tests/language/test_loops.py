@@ -118,6 +118,15 @@ def test_bad_subscripts_raise(device, body):
         device.call(kernel, np.ones(6), np.array([0, 1, 6, 2, 3, 4]))
 
 
+def test_the_gradient_of_an_assignment_over_a_range_from_data(tuned):
+    body = "y[i] = x[i]; for t in 0:K:;> y[i] = sin(y[i]);> y[i] = 2 * y[i] where i in ptr[t]:ptr[t + 1]"
+    x, ptr = np.linspace(-1, 1, 37), np.array([3, 30, 35])
+    (y,), gradients = tuned.pull(load(tuned, f"(x: real[M], ptr: int[K + 1]) -> y:; {body}").f, [x, ptr], [1.0])
+    first, second = (1 + (start <= np.arange(37)) * (np.arange(37) < stop) for start, stop in (ptr[:2], ptr[1:]))
+    np.testing.assert_allclose(y, second * np.sin(first * np.sin(x)))
+    np.testing.assert_allclose(gradients["x"], second * np.cos(first * np.sin(x)) * first * np.cos(x), atol=1e-15)
+
+
 def test_the_first_winner_of_a_colliding_minimum_gets_the_gradient(device):
     text = "(x: real[N], w: real[2, K], to: int[K]) -> y:; y[i] = x[i]; for t in 0:2:;> y[to[k]] min= w[t, k]"
     x, w = np.array([1.0, 5, 5, 5, 5]), np.array([[1.0, 2, 2, 4], [1, 2, 2, 3]])

@@ -70,6 +70,21 @@ def test_the_ends_of_a_large_class(cpu, name):
         check_against_torch(cpu, ops.f, formula, shapes(length), "float32")
 
 
+def test_a_batch_that_is_a_slice_and_seeds_random_numbers_has_a_class(device, planned):
+    statement = "y = mean[...](sum[d](x[..., d] * w[..., d]) * at[...] * (2 if uniform(7, ...) < 2 else 0))"
+    ops, rng = (
+        load_statements(device, "x: real[..., D], w: real[..., D], at: int[...]", statement),
+        np.random.default_rng(0),
+    )
+    for length in (41, 45, 43):
+        planned.clear()
+        x, w, at = rng.random((3, length, 4)), rng.random((length, 4)), rng.integers(0, 9, (3, length + 1))[:, 1:]
+        (y,), gradients = device.pull(ops.f, [x, w, at], [1.0])
+        np.testing.assert_allclose(y, 2 * ((x * w).sum(2) * at).mean())
+        np.testing.assert_allclose(gradients["w"], 2 * (x * at[..., None]).sum(0) / at.size)
+    assert not planned
+
+
 def test_the_bits_do_not_depend_on_earlier_calls(cpu):
     rng, found = np.random.default_rng(0), []
     arguments = rng.standard_normal((3, 2, 301, 16), "float32")

@@ -12,8 +12,9 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from ..sizes.symbolic import greatest, least, nominal
+from ..sizes.symbolic import greatest, least, nominal, widest_span
 from .nodes import (
     COMPARE,
     FALSE,
@@ -46,6 +47,11 @@ INTEGER_FOLDS: dict[str, Callable[..., int]] = {
     "shr": lambda a, b: a >> (b if 0 <= b < 64 else 63),
 }
 BIT_OPERATIONS = ("bitand", "bitor", "xor", "shl", "shr")
+
+
+class Span(NamedTuple):
+    low: int
+    high: int
 
 
 def identity_of(op: str, dtype: str) -> Node:
@@ -162,13 +168,7 @@ def integer_node(op: str, args: tuple[Node, ...]) -> Node:
         return new_node(op, args, "bool") if outcome is None else constant(outcome, "bool")
     if op == "philox":
         return new_node(op, args, "int64", None, (0, 2**32 - 1))
-    if (
-        op == "shr"
-        and 0 <= a.low <= a.high
-        and b.op == "const"
-        and not a.risky
-        and not INTEGER_FOLDS[op](a.high, b.low)
-    ):
+    if op == "shr" and b.op == "const" and not a.risky and bits_span(op, a, b) == (0, 0):
         return ZERO
     if all(map(is_known, args)):
         value = INTEGER_FOLDS[op](*(arg.low for arg in args))
@@ -199,7 +199,8 @@ def integer_span(op: str, a: Node, b: Node) -> Sequence[int]:
     return least(*corners), greatest(*corners)
 
 
-def bits_span(op: str, a: Node, b: Node) -> Sequence[int]:
+def bits_span(op: str, left: Node, right: Node) -> Sequence[int]:
+    a, b = (Span(*widest_span(node.low, node.high)) for node in (left, right))
     if op in ("shl", "shr"):
         counts = [min(max(count, 0), 63) for count in (b.low, b.high)]
         ends = [x << count if op == "shl" else x >> count for x in (a.low, a.high) for count in counts]

@@ -69,7 +69,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from ..interface import ELEMENTARY
-from .nodes import COMPARE, EFFECTS, Axis, BinderInfo, Buffer, LoadInfo, Node, graph_nodes, in_order
+from .nodes import COMPARE, EFFECTS, INT_HIGH, Axis, BinderInfo, Buffer, LoadInfo, Node, graph_nodes, in_order
 
 FLOATS = ("float32", "float64")
 NUMBERS = ("int64", *FLOATS)
@@ -114,6 +114,8 @@ def verify_nest(nest: VerifiableNest) -> None:
     gates: list[Node] = [nest.gate] if hasattr(nest, "gate") else []
     if len(set(outer)) < len(outer):
         raise InvalidNest(f"nest `{nest.name}`: an outer axis is repeated")
+    if any(axis.is_ragged or axis.extent >= INT_HIGH for axis in getattr(nest, "outer", ())):
+        raise InvalidNest(f"nest `{nest.name}`: an outer axis has no bound")
     if any(gate.dtype != "bool" or gate.free for gate in gates):
         raise InvalidNest(f"nest `{nest.name}`: the gate must be a bool that depends on no axis")
     seen: set[Node] = set()

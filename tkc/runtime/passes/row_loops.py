@@ -3,7 +3,8 @@
     for i: (m = max[j](x[i, j]); for j: y[i, j] = x[i, j] - m)  ->  for i: m[i] = ...; for i, j: y[i, j] = ...
 
 Precondition: the elements of a row do not depend on each other, so it is no update and no scan. Only a rectangular row
-is unrolled. No value is computed differently.
+is unrolled, and one whose length comes from data is not made parallel.
+No value is computed differently.
 """
 
 from __future__ import annotations
@@ -79,7 +80,8 @@ def split_rows(steps: StepList, stats: NestStats) -> bool:
     rows = [effect for effect in nest.effects if nominal_volume(effect.axes) > SMALL_EXTENT]
     if not rows or any(effect.op == "update" or effect.volatile for effect in nest.effects):
         return False
-    if any(axis.kind == "scan" for e in nest.effects for axis in e.axes) or keeps_rows_together(steps, stats):
+    is_serial = any(axis.kind == "scan" or axis.is_ragged for effect in nest.effects for axis in effect.axes)
+    if is_serial or keeps_rows_together(steps, stats):
         return False
     for flat in nests_of_rows(steps, nest, rows):
         steps.add(flat)

@@ -24,7 +24,7 @@ from ..schedule.steps import StepList, TracedNest
 from ..schedule.target import Target
 from ..sizes.classes import SizeClass
 from ..sizes.symbolic import AtypicalSizes, Guards, greatest, is_symbolic
-from ..trace.batch_axes import BatchSize
+from ..trace.batch_axes import as_batch_size
 from ..trace.loops import live_part, nests_in
 from ..trace.recorder import Recorder
 from ..trace.tracer import COMPLEX_TYPES, Tensor, dense_tensor
@@ -114,7 +114,8 @@ class Planner(Recorder):
         self.target, self.recomputed, self.copied = target, recomputed, copied
         self.rounded: list[str] = []  # the slots of the results that are read in half precision
         self.sizes, self.layouts, self.wanted = dict(request.sizes), dict(request.inputs), dict(request.outputs)
-        self.sizes |= {name: BatchSize(size) for name, size in request.sizes if name == "..." and request.batch_axes}
+        if request.batch_axes:
+            self.sizes["..."] = as_batch_size(self.sizes["..."])
         self.summed = dict(request.summed)
         self.tensors: dict[str, Tensor] = {}
         self.overwritten: list[str] = []  # the loops in which a state is written in place

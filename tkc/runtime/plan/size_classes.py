@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from itertools import count
 
@@ -14,8 +15,11 @@ ANY_NUMBER = SizeClass(1, 0, -(2**63), 2**63)
 
 
 def classes_of(request: Request) -> list[SizeClass | None]:
-    """Of its sizes, and then of its batch. A few independent problems share a class once another size is ragged."""
-    named = [*request.sizes, ("", request.batch or 0)]
+    """Of its sizes, of the axes that `...` is split into, and of `vmap`'s batch.
+
+    A few independent problems share a class once another size is ragged.
+    """
+    named = [*request.sizes, *(("", extent) for extent in request.batch_axes), ("", request.batch or 0)]
     classes = [
         None if name == "..." and request.batch_axes else class_of(size, name in request.row_sizes)
         for name, size in named
@@ -45,7 +49,7 @@ def is_small_side(size: int, request: Request, sizes: Sequence[int], classes: Se
 def numbers_of(request: Request) -> list[int]:
     """All those in which the requests of a class differ."""
     numbers = [size for _, size in request.sizes]
-    numbers.append(request.batch or 0)
+    numbers += (*request.batch_axes, request.batch or 0)
     for _, layout in request.inputs:
         numbers += layout.shape + layout.strides
     return numbers
@@ -53,8 +57,11 @@ def numbers_of(request: Request) -> list[int]:
 
 def class_key(request: Request, classes: Sequence[SizeClass | None]) -> Hashable:
     """All that they have in common."""
+    sizes = {name: one or size for (name, size), one in zip(request.sizes, classes, strict=False)}
+    axes = tuple([one or extent for extent, one in zip(request.batch_axes, classes[len(sizes) :], strict=False)])
     return request._replace(
-        sizes=tuple([(name, one or size) for (name, size), one in zip(request.sizes, classes, strict=False)]),  # type: ignore[misc]
+        sizes=tuple((sizes | {"...": 0} if axes else sizes).items()),  # type: ignore[arg-type]
+        batch_axes=axes,  # type: ignore[arg-type]
         inputs=tuple([(slot, one.dtype, len(one.shape), *one[3:]) for slot, one in request.inputs]),  # type: ignore[misc]
         batch=classes[-1] or request.batch,  # type: ignore[arg-type]
     )
@@ -69,12 +76,14 @@ def with_symbols(request: Request, classes: Sequence[SizeClass | None], guards: 
         return guards.given(place, number, *of_class) if of_class else number  # type: ignore[no-any-return]
 
     sizes = tuple((name, symbol(size, one)) for (name, size), one in zip(request.sizes, classes, strict=False))
+    axes = tuple(map(symbol, request.batch_axes, classes[len(sizes) :]))
+    sizes = tuple((name, math.prod(axes) if axes and name == "..." else size) for name, size in sizes)
     batch = symbol(request.batch or 0, classes[-1])
     inputs = tuple(
         (slot, one._replace(shape=tuple(map(symbol, one.shape)), strides=tuple(map(symbol, one.strides))))
         for slot, one in request.inputs
     )
-    return request._replace(sizes=sizes, inputs=inputs, batch=None if request.batch is None else batch)
+    return request._replace(sizes=sizes, batch_axes=axes, inputs=inputs, batch=None if request.batch is None else batch)
 
 
 def in_terms_of(layout: Layout, extents: Shape) -> Layout:

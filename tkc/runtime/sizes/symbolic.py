@@ -13,7 +13,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from .polynomials import Integer, Polynomial, Ring, Variable
+from .polynomials import Integer, Polynomial, Ring, Variable, facts_of
 
 MARK = "\0"  # around the number that stands for a size in a note
 MOST_ERROR = 8  # the factor by which an extent may differ from its nominal value
@@ -135,11 +135,12 @@ def comparison(plain: Callable[[Any, Any], bool], is_below: bool, gap: int) -> C
 
 
 class Size:
-    __slots__ = ("formula", "guards")
+    __slots__ = ("formula", "guards", "is_batch")
 
-    def __init__(self, formula: Polynomial) -> None:
+    def __init__(self, formula: Polynomial, is_batch: bool = False) -> None:
+        """`is_batch` marks the size `...` itself, and is not passed on to what is computed from it."""
         assert isinstance(formula.ring, Guards)
-        self.formula, self.guards = formula, formula.ring
+        self.formula, self.guards, self.is_batch = formula, formula.ring, is_batch
 
     __add__, __radd__ = arithmetic(operator.add, lambda guards, a, b: guards.add(a, b, 1))
     __sub__, __rsub__ = arithmetic(operator.sub, lambda guards, a, b: guards.add(a, b, -1))
@@ -253,6 +254,11 @@ def present(number: Any) -> Any:
 def magnitude_of(number: Any) -> int:
     """A bound on its absolute value throughout the class."""
     return max(-number.formula.low, number.formula.high) if type(number) is Size else abs(number)
+
+
+def widest_span(low: int, high: int) -> tuple[int, int]:
+    """Plain bounds that hold throughout the class."""
+    return facts_of(formula_of(low))[2], facts_of(formula_of(high))[3]
 
 
 def provably_at_most(left: int, right: int) -> bool:

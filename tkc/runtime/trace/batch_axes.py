@@ -11,15 +11,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from ..graph.arithmetic import compute, row_major
 from ..graph.build import rebind, reducer
 from ..graph.nodes import ZERO, Axis, Node, size_node
 from ..interface import Shape
+from ..sizes.symbolic import Size, is_symbolic
 
 
 class BatchSize(int):
     """The size `...`, by whose type a nest knows the loops over it."""
+
+
+def as_batch_size(size: Any) -> Any:
+    return Size(size.formula, is_batch=True) if is_symbolic(size) else BatchSize(size)
+
+
+def is_batch_size(size: Any) -> bool:
+    return size.is_batch if is_symbolic(size) else isinstance(size, BatchSize)  # type: ignore[no-any-return]
 
 
 class BatchAxes:

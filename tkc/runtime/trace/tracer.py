@@ -40,7 +40,7 @@ from ..graph.wide_sums import WideSum, wide_add
 from ..interface import Shape
 from ..messages import stray_subscript
 from ..sizes.symbolic import greatest, least, near_nominal, nominal
-from .batch_axes import BatchAxes, BatchSize, summed_over
+from .batch_axes import BatchAxes, is_batch_size, summed_over
 from .conversions import saturated
 from .values import Value, as_value, where
 from .wide_values import WideValues
@@ -132,9 +132,7 @@ class Tracer:
             if isinstance(one, Tensor)
             else one
             if isinstance(one, Value)
-            else Value(
-                self.batch_axes.size if self.batch_axes and isinstance(one, BatchSize) else size_node(place, one)
-            )
+            else Value(self.batch_axes.size if self.batch_axes and is_batch_size(one) else size_node(place, one))
             for place, one in enumerate(operands)
         ]
 
