@@ -120,11 +120,12 @@ def _is_worth_inlining(statement: Define, uses: Sequence[_Use]) -> bool:
 
 def _is_cheap_stage(stage: Define, uses: Sequence[_Use], readers: Iterable[Statement]) -> bool:
     """The `readers` have all earlier temporaries inlined."""
+    if all(isinstance(subscript, Index) for use in uses for subscript in use.read.subscripts):
+        return False  # it is no stencil, and a long chain of such statements would be priced again and again
     if any(isinstance(part, Reduce) or (isinstance(part, Read) and part.checked) for part in nodes(stage.value)):
         return False
-    if len(definitions := {one.array: one for one in readers if isinstance(one, Define)}) < len(
-        {u.reader for u in uses}
-    ):
+    definitions = {one.array: one for one in readers if isinstance(one, Define)}
+    if len(definitions) < len({use.reader for use in uses}):
         return False
     if any(use.read.checked or not is_neighbour(use.read, use.around, definitions[use.reader]) for use in uses):
         return False
