@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tkc.codegen.names import FUNCTION_NAMES, LocalNames, type_name
@@ -158,6 +158,11 @@ def on_sizes(node: Expr, name_of: Callable[[Size], str], root: str = "tk.square_
         return Code(f"{root}({args[0].text if _least(node.args[0]) >= 0 else f'max({args[0].text}, 0)'})")
     level = _CONDITIONAL if node.op in ("abs", "cast", "min", "max", "clip", "relu", "sign") else _UNARY
     return Code(_ON_INTEGERS[node.op].format(*(arg.at(level) for arg in args)))
+
+
+def tuple_of(items: Iterable[str]) -> str:
+    listed = list(items)
+    return f"({listed[0]},)" if len(listed) == 1 else f"({', '.join(listed)})"
 
 
 def string(value: str) -> str:

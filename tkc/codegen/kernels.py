@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 import jinja2
 
-from tkc.codegen.expressions import SizeReader, literal, on_sizes, string
+from tkc.codegen.expressions import SizeReader, literal, on_sizes, string, tuple_of
 from tkc.codegen.names import LocalNames, type_name
 from tkc.codegen.nests import write_nest, write_range
 from tkc.codegen.programs import NestCall, ProgramWriter
@@ -45,11 +45,6 @@ def emit_kernel(programs: KernelPrograms, taken: set[str]) -> EmittedKernel:
     name = emitter.definition(programs)
     source = _template().render(functions=emitter.functions, definitions=emitter.definitions)
     return EmittedKernel(source, name)
-
-
-def _tuple(items: Iterable[str]) -> str:
-    listed = list(items)
-    return f"({listed[0]},)" if len(listed) == 1 else f"({', '.join(listed)})"
 
 
 def _dict(values: Mapping[str, str]) -> str:
@@ -88,8 +83,8 @@ class _Emitter:
             "doc": string(kernel.doc),
             "arguments": [self.argument(parameter) for parameter in kernel.parameters],
             "results": [self.result(array, dict(kernel.result_types).get(array.name)) for array in kernel.results],
-            "bindings": _tuple(
-                _tuple([string(s.name), string(s.parameter), str(s.axis), *map(_of_sizes, (s.scale, s.offset))])
+            "bindings": tuple_of(
+                tuple_of([string(s.name), string(s.parameter), str(s.axis), *map(_of_sizes, (s.scale, s.offset))])
                 for s in kernel.sizes
             ),
             "shapes": self.shapes(kernel),
@@ -100,7 +95,9 @@ class _Emitter:
             isinstance(node, Read) and node.checked for node in nodes(*all_expressions(kernel.statements))
         ):
             fields["checked"] = "True"
-            fields["sites"] = _tuple(_tuple(map(string, (axis.replace("`", ""), at))) for axis, at in self.sites.table)
+            fields["sites"] = tuple_of(
+                tuple_of(map(string, (axis.replace("`", ""), at))) for axis, at in self.sites.table
+            )
         if kernel is self.kernel:
             fields["origins"] = self.origins()
         if program.backward:
@@ -123,13 +120,13 @@ class _Emitter:
         origins: dict[str, str] = {}
         for name, origin in self.kernel.origins.items():
             key = origin.label if f"{name}_".startswith(f"{origin.label}_") else name
-            origins.setdefault(key, _tuple(map(string, origin)))
+            origins.setdefault(key, tuple_of(map(string, origin)))
         return _dict(origins)
 
     def sharding(self, sharding: Sharding, stages: Sequence[KernelPrograms]) -> str:
         axes = _dict({name: str(axis) for name, axis in sharding.axes.items()})
         merges = _dict({name: string(op) for name, op in sharding.merges.items()})
-        staged = f", stages={_tuple(map(self.definition, stages))}" if stages else ""
+        staged = f", stages={tuple_of(map(self.definition, stages))}" if stages else ""
         return f"tk.Sharding({string(sharding.size)}, {axes}, {merges}{staged})"
 
     def derivatives(self, programs: KernelPrograms) -> dict[str, str]:
@@ -151,7 +148,7 @@ class _Emitter:
     @staticmethod
     def argument(parameter: Parameter) -> str:
         array = parameter.array
-        parts = [string(array.name), string(type_name(array.type)), _tuple(map(string, format_extents(array)))]
+        parts = [string(array.name), string(type_name(array.type)), tuple_of(map(string, format_extents(array)))]
         parts += [] if parameter.default is None else [literal(parameter.default).text]
         parts += [f"stored={string(parameter.stored)}"] if parameter.stored else []
         parts += ["is_data=True"] if parameter.is_data else []
@@ -173,12 +170,12 @@ class _Emitter:
                 if slot.startswith("grad:"):
                     residuals = map(program.slot_of, program.residuals_of(array))
                     needed.setdefault(slot.removeprefix("grad:"), {}).update(dict.fromkeys(residuals))
-        return _dict({name: _tuple(map(string, slots)) for name, slots in needed.items()})
+        return _dict({name: tuple_of(map(string, slots)) for name, slots in needed.items()})
 
     def shapes(self, kernel: Kernel) -> str:
         sizes = SizeReader(LocalNames())
         groups: list[Sequence[Array]] = [[parameter.array for parameter in kernel.parameters], kernel.results]
-        shapes = [_tuple(_tuple(map(sizes.code, array.shape)) for array in group) for group in groups]
+        shapes = [tuple_of(tuple_of(map(sizes.code, array.shape)) for array in group) for group in groups]
         lines = [*sizes.lines("sizes[{}]"), f"return tk.Shapes(sizes, {', '.join(shapes)})"]
         return self.function(
             f"{kernel.name}_shapes",

@@ -10,13 +10,13 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
-from tkc.codegen.expressions import SizeReader, on_sizes
+from tkc.codegen.expressions import SizeReader, on_sizes, tuple_of
 from tkc.codegen.names import type_name
 from tkc.codegen.numba_module.nests import write_nest
 from tkc.codegen.numba_module.operations import Code, dtype_name, number
 from tkc.codegen.numba_module.rows import with_rows_whole
 from tkc.codegen.numba_module.splitting import with_reductions_split
-from tkc.codegen.numba_module.text import INDENT, Names, docstring, string, tuple_of
+from tkc.codegen.numba_module.text import INDENT, Names, docstring, string
 from tkc.codegen.numba_module.values import Check
 from tkc.codegen.programs import DEEPEST_LOOP
 from tkc.codegen.sites import Sites

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from tkc.codegen.names import LocalNames
 
@@ -42,11 +42,6 @@ def docstring(text: str) -> list[str]:
     lines = f'"""{text}"""'.split("\n")
     is_plain = all(line.isprintable() and line == line.rstrip() and _columns(line) < WIDTH - 4 for line in lines)
     return lines if is_plain and "\\" not in text and '"' not in text else [f"({string(text)})"]
-
-
-def tuple_of(items: Iterable[str]) -> str:
-    listed = list(items)
-    return f"({listed[0]},)" if len(listed) == 1 else f"({', '.join(listed)})"
 
 
 def _columns(text: str) -> int:

@@ -351,6 +351,10 @@ def equals(node: Node, value: float) -> bool:
     return node.op == "const" and node.literal == value
 
 
+def loads_of(buffer: Buffer, roots: Iterable[Node]) -> list[Node]:
+    return [node for node in graph_nodes(roots) if node.op == "load" and node.buffer is buffer]
+
+
 def is_safe_load(load: Node) -> bool:
     """Whether it needs no mask: every offset that it can have is in bounds, and the nest does not write there."""
     offset, buffer = load.offset, load.buffer

@@ -12,7 +12,6 @@ axes alone.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -31,11 +30,11 @@ from .nodes import (
     constant,
     graph_nodes,
     in_order,
-    is_known,
     is_long_reducer,
     new_node,
 )
 from .rewrite import at_origin, transform, with_fields
+from .terms import linear_terms
 
 SAMPLED_POINTS = 512
 NARROWEST_BAND = 128  # widths to the whole extent
@@ -68,15 +67,7 @@ def signature_of(condition: Node, axes: Sequence[Axis]) -> tuple[object, ...]:
     """A key that is equal for linear conditions that say the same of these axes."""
     slack = slack_of(condition)
     assert slack
-    weights: dict[Node | None, int] = defaultdict(int)  # of the parts that no axis moves, such as a panel's start
-    parts = [(at_origin(slack, slack.free), 1)]
-    for part, sign in parts:
-        if is_known(part):
-            weights[None] += sign * part.low
-        elif part.op in ("add", "sub"):
-            parts += [(part.left, sign), (part.right, sign if part.op == "add" else -sign)]
-        else:
-            weights[part] += sign
+    weights = linear_terms(at_origin(slack, slack.free))  # of the parts that no axis moves, such as a panel's start
     strides = (formula_of(affine(slack).strides.get(axis)) for axis in axes)
     return *strides, frozenset((part, formula_of(weight)) for part, weight in weights.items() if formula_of(weight))
 

@@ -11,14 +11,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..graph.affine import are_equal
-from ..graph.nodes import Buffer, Nest, Node, graph_nodes
+from ..graph.nodes import Buffer, Nest, Node, graph_nodes, loads_of
 from ..graph.rewrite import transform, with_detail
 from ..schedule.steps import TracedNest
 from ..trace.loops import Traced, TracedLoop, nests_in
-
-
-def loads_of(buffer: Buffer, roots: Sequence[Node]) -> list[Node]:
-    return [node for node in graph_nodes(roots) if node.op == "load" and node.buffer is buffer]
 
 
 def may_overwrite(nest: Nest, entry: Buffer, exit_: Buffer) -> bool:

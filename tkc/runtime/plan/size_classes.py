@@ -24,11 +24,9 @@ def classes_of(request: Request) -> list[SizeClass | None]:
         None if name == "..." and request.batch_axes else class_of(size, name in request.row_sizes)
         for name, size in named
     ]
-    numbers = [size for _, size in named]
-    classes = [
-        None if is_small_side(size, request, numbers, classes) else one
-        for size, one in zip(numbers, classes, strict=True)
-    ]
+    pairs = [(size, one) for (_, size), one in zip(named, classes, strict=True)]
+    many = {size for size, one in pairs if one and size > MANY}
+    classes = [None if one and is_small_side(size, request, many) else one for size, one in pairs]
     if request.problems and any(one and one.is_ragged for one in classes):
         for place, (name, size) in enumerate(named):
             if name == request.problems and not request.batch_axes and 2 <= size <= LARGEST_EXACT:
@@ -36,12 +34,11 @@ def classes_of(request: Request) -> list[SizeClass | None]:
     return classes
 
 
-def is_small_side(size: int, request: Request, sizes: Sequence[int], classes: Sequence[SizeClass | None]) -> bool:
+def is_small_side(size: int, request: Request, many: set[int]) -> bool:
     """Whether it is a side of square images, or of each of many small matrices. Its best tile depends on its length."""
     if size > LONGEST_EXACT_ROW:
         return False
     rows = {value for name, value in request.sizes if name in request.row_sizes}
-    many = {value for value, one in zip(sizes, classes, strict=True) if one and value > MANY}
     shapes = (layout.shape for _, layout in request.inputs if size in layout.shape)
     return size in rows or any(not many.isdisjoint(shape) for shape in shapes)
 

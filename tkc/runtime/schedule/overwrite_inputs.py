@@ -14,7 +14,7 @@ from itertools import dropwhile, product
 
 from ..graph.affine import affine, are_equal
 from ..graph.arithmetic import conjoin
-from ..graph.nodes import SMALL_EXTENT, Axis, Buffer, Nest, Node, graph_nodes, volume
+from ..graph.nodes import SMALL_EXTENT, Axis, Buffer, Nest, Node, graph_nodes, loads_of, volume
 from ..graph.rewrite import transform, with_detail, with_mask
 from .launches import Launch, Step, buffers_of, written_by
 from .schedule import Schedule
@@ -22,14 +22,10 @@ from .schedule import Schedule
 Overwrite = tuple[Buffer, Buffer]  # an output, and the input whose memory it has
 
 
-def loads_of(buffer: Buffer, nodes: Iterable[Node]) -> list[Node]:
-    return [node for node in nodes if node.op == "load" and node.buffer is buffer]
-
-
 def overwritten_by(nest: Nest, overwrites: Iterable[Overwrite]) -> list[Overwrite]:
     """Those whose output the nest writes, and whose input it reads."""
     written = {effect.buffer for effect in nest.effects}
-    return [pair for pair in overwrites if pair[0] in written and loads_of(pair[1], graph_nodes(nest.effects))]
+    return [pair for pair in overwrites if pair[0] in written and loads_of(pair[1], nest.effects)]
 
 
 def inputs_read_first(nest: Nest, schedule: Schedule, overwrites: Iterable[Overwrite]) -> set[Buffer]:
@@ -47,17 +43,17 @@ def reads_first(nest: Nest, schedule: Schedule, output: Buffer, given: Buffer) -
     if any(store.axes != stores[0].axes for store in stores):
         return False
     threads = {spacing for axis, spacing in schedule.spacings.items() if axis not in nest.outer}
-    for load in loads_of(given, graph_nodes(nest.effects)):
+    for load in loads_of(given, nest.effects):
         if not threads <= {schedule.spacings.get(axis) for axis in load.free}:
             return False
     for effect in nest.effects:
         outermost = list(graph_nodes([effect], lambda node: not node.is_reducer))
-        for load in loads_of(given, outermost):
+        for load in (node for node in outermost if node.op == "load" and node.buffer is given):
             is_next = any(are_equal(load.offset, store.offset) for store in stores)
             if effect.axes != stores[0].axes or not (is_next or (not effect.axes and is_own(load, stores, nest.outer))):
                 return False
         for reducer in (node for node in outermost if node.is_reducer):
-            loads = loads_of(given, graph_nodes([reducer]))
+            loads = loads_of(given, [reducer])
             is_together = threads <= {schedule.spacings.get(axis) for axis in reducer.axes}
             is_early = reducer.free <= set(nest.outer) and is_together
             if loads and not (is_early and all(is_own(load, stores, nest.outer) for load in loads)):
@@ -101,6 +97,6 @@ def is_safe(steps: Sequence[Step], output: Buffer, given: Buffer) -> bool:
     """Whether the finished plan keeps the precondition. Any pass may have moved or repeated a read."""
     later = list(dropwhile(lambda step: output not in written_by(step), steps))
     if later and isinstance(first := later[0], Launch):
-        loads = loads_of(given, graph_nodes(first.nest.effects))
+        loads = loads_of(given, first.nest.effects)
         later = later[1:] if all(load.detail.overwritten for load in loads) else later
     return all(given not in buffers_of(step) for step in later)
