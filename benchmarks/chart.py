@@ -9,24 +9,18 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.main_set import MAIN
-from benchmarks.report import PEERS, Results
+from benchmarks.report import least_ratio
 
 COLUMNS = {"value": "value", "grad": "value and gradient"}
-
-
-def ratios(results: Results, column: str) -> list[float]:
-    best = [
-        min(results[name][peer][column] for peer in PEERS if column in results[name].get(peer, {})) for name in MAIN
-    ]
-    return [peer / results[name]["tkc"][column] for name, peer in zip(MAIN, best, strict=True)]
 
 
 def main(output: str, *runs: str) -> None:
     figure = Figure(figsize=(4.5 * len(runs), 4.6), layout="constrained")
     for axes, run in zip(figure.subplots(1, len(runs), sharey=True, squeeze=False)[0], runs, strict=True):
         title, _, path = run.rpartition("=")
+        results = json.loads(Path(path).read_text())
         for shift, (column, label) in zip((-0.2, 0.2), COLUMNS.items(), strict=True):
-            lengths = [ratio - 1 for ratio in ratios(json.loads(Path(path).read_text()), column)]
+            lengths = [(least_ratio(results[name], column) or 1) - 1 for name in MAIN]
             axes.barh([row + shift for row in range(len(MAIN))], lengths, 0.4, left=1, label=label)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(title=title, xscale="log", xlabel="best peer's time / tkc's", ylim=(len(MAIN) - 0.4, -0.6))

@@ -10,13 +10,15 @@ import argparse
 import math
 import statistics
 import time
+from functools import partial
 
 import numba
 
 from benchmarks.main_set import MAIN
 from benchmarks.peers import Call
-from benchmarks.worker import WORKLOADS, Tkc
-from benchmarks.workload import array_module
+from benchmarks.sets import WORKLOADS, kernel_of, value_and_gradients
+from benchmarks.workload import array_module, random_like
+from tkc.commands.timing import waiter
 
 HEADER = """\
 | Workload | Value, ms | Times the default's | With gradient, ms | Times the default's | First call, s |
@@ -26,14 +28,18 @@ HEADER = """\
 class Comparison:
     """One workload, compiled and checked in both modules."""
 
-    def __init__(self, name: str, device: str, default: Tkc, plain: Tkc) -> None:
+    def __init__(self, name: str, device: str) -> None:
         workload, xp = WORKLOADS[name], array_module(device)
         arrays = workload.draw(getattr(workload, device), xp)
-        self.name, self.wait = name, default.wait
+        self.name, self.wait = name, waiter(device)
         self.clock = time.process_time if device == "cpu" else time.perf_counter
-        self.default = default.calls(workload, arrays)
-        self.first_call = self.seconds(lambda: getattr(plain.module(workload.source), workload.kernel)(*arrays))
-        self.plain = plain.calls(workload, arrays)
+        default, plain = kernel_of(workload), kernel_of(workload, emit="numba")
+        cotangent = random_like(xp, default(*arrays))
+        self.first_call = self.seconds(partial(plain, *arrays))
+        self.default, self.plain = (
+            (partial(kernel, *arrays), partial(value_and_gradients, kernel, arrays, cotangent))
+            for kernel in (default, plain)
+        )
         (expected, slopes), (found, gradients) = self.default[1](), self.plain[1]()
         for have, want in zip((found, *gradients), (expected, *slopes), strict=True):
             # A near tie may have another winner, which moves a few entries of a gradient.
@@ -68,10 +74,10 @@ def main() -> None:
         parser.error(f"{unknown[0]} is none of {', '.join(WORKLOADS)}")
 
     numba.set_num_threads(1)  # which both modules follow
-    default, plain, all_ratios = Tkc(options.device), Tkc(options.device, emit="numba"), []
+    all_ratios = []
     print(HEADER)
     for name in names:
-        row, ratios = Comparison(name, options.device, default, plain).measure(options.rounds)
+        row, ratios = Comparison(name, options.device).measure(options.rounds)
         print(row, flush=True)
         all_ratios.append(ratios)
     value, gradient = map(statistics.geometric_mean, zip(*all_ratios, strict=True))

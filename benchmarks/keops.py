@@ -36,7 +36,9 @@ class KeOps(Torch):
         super().__init__(device)
         self.lazy = LazyTensor
 
-    def calls(self, workload: Workload, arrays: list[Array], cotangent: Array = None) -> tuple[Call, Call]:
+    def calls(
+        self, workload: Workload, arrays: list[Array], cotangent: Array = None, kernel: Any = None
+    ) -> tuple[Call, Call]:
         """Raises AssertionError unless its value is PyTorch's."""
         value, both = super().calls(replace(workload, formula=KEOPS_FORMULAS[workload.kernel]), arrays, cotangent)
         first, *others = map(self.from_dlpack, arrays)

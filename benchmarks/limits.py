@@ -15,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 import tkc
-from benchmarks.worker import WORKLOADS, value_and_gradients
+from benchmarks.sets import WORKLOADS, value_and_gradients
 from benchmarks.workload import HERE, array_module, random_like, real, specification
 from tkc.commands.timing import median_seconds, seconds_once, waiter
 

@@ -18,18 +18,22 @@ class Torch:
         import torch
 
         torch.backends.cudnn.allow_tf32 = False
+        if compiled:  # several workloads share a formula, and past this limit it would run eagerly
+            torch._dynamo.config.recompile_limit = 64
         self.torch, self.nn, self.device, self.compiled = torch, torch.nn.functional, device, compiled
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.torch if hasattr(self.torch, name) else self.nn, name)
 
-    def calls(self, workload: Workload, arrays: list[Array], cotangent: Array = None) -> tuple[Call, Call]:
-        """The value, and the value with every gradient."""
-        function: Any = partial(workload.formula, self)
+    def calls(
+        self, workload: Workload, arrays: list[Array], cotangent: Array = None, kernel: Any = None
+    ) -> tuple[Call, Call]:
+        """The value, and the value with every gradient. tkc's `kernel` takes the place of the formula."""
+        formula = workload.formula
         if self.compiled:
-            self.torch.compiler.reset()
-            # Without this cache, choices timed during a parallel warm-up cannot reach the measured run.
-            function = self.torch.compile(function, dynamic=False, options={"autotune_local_cache": False})
+            # Without this cache, choices that were timed beside other workers cannot reach a later run.
+            formula = self.torch.compile(formula, dynamic=False, options={"autotune_local_cache": False})
+        function = kernel or partial(formula, self)
         plain = [self.torch.from_dlpack(array) for array in arrays]
         leaves = [tensor.detach().requires_grad_(tensor.dtype != self.torch.int64) for tensor in plain]
         wanted = [tensor for tensor in leaves if tensor.requires_grad]
@@ -56,6 +60,13 @@ class Torch:
 
     def segment_sum(self, values: Array, index: Array, count: int) -> Array:
         return values.new_zeros((count, *values.shape[1:])).index_add(0, index, values)
+
+    def lookup(self, table: Array, index: Array) -> Array:
+        """Its gradient is far quicker than that of `table[index]`."""
+        return table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:])
+
+    def as_index(self, x: Array) -> Array:
+        return x.long()
 
     def rows_of(self, pointers: Array, count: int) -> Array:
         return self.torch.repeat_interleave(pointers.diff(), output_size=count)
@@ -108,36 +119,48 @@ class Jax:
 
         jax.config.update("jax_default_matmul_precision", "highest")  # no TF32, as in PyTorch
         self.jax, self.device, self.wait = jax, device, jax.block_until_ready
+        self.jitted: dict[Any, tuple[Any, Any]] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.jax.numpy if hasattr(self.jax.numpy, name) else self.jax.nn, name)
 
-    def calls(self, workload: Workload, arrays: list[Array]) -> tuple[Call, Call]:
-        """JAX has no layouts, so it gets contiguous copies."""
-        jax, function = self.jax, partial(workload.formula, self)
+    def calls(
+        self, workload: Workload, arrays: list[Array], cotangent: Array = None, kernel: Any = None
+    ) -> tuple[Call, Call]:
+        """As in `Torch`. JAX has no layouts, so it gets contiguous copies."""
+        jax, function = self.jax, kernel or partial(workload.formula, self)
         jax.config.update("jax_enable_x64", workload.dtype == "float64")
-        place = (
-            jax.dlpack.from_dlpack if self.device == "cuda" else partial(jax.device_put, device=jax.devices("cpu")[0])
-        )
-        placed = [
-            place(array.astype("int32" if array.dtype.kind == "i" else array.dtype, order="C")) for array in arrays
-        ]
-        floats = sum(array.dtype.kind != "i" for array in arrays)
+        placed, floats = list(map(self.placed, arrays)), sum(array.dtype.kind != "i" for array in arrays)
 
-        @jax.jit
-        def both(seed: Array, *args: Array) -> Any:
+        def value_and_gradients(seed: Array, *args: Array) -> Any:
             value, pullback = jax.vjp(lambda *wanted: function(*wanted, *args[floats:]), *args[:floats])
             return value, pullback(seed)
 
-        forward = jax.jit(function)
-        seed = forward(*placed)
+        fresh = jax.jit(function), jax.jit(value_and_gradients)
+        forward, both = self.jitted.setdefault(kernel or workload.formula, fresh)
+        seed = forward(*placed) if cotangent is None else self.placed(cotangent)
         return lambda: forward(*placed), lambda: both(seed, *placed)
+
+    def placed(self, array: Array) -> Array:
+        dense = array.astype("int32" if array.dtype.kind == "i" else array.dtype, order="C")
+        if self.device == "cuda":
+            return self.jax.dlpack.from_dlpack(dense)
+        return self.jax.device_put(dense, self.jax.devices("cpu")[0])
 
     def smallest(self, x: Array, count: int) -> Array:
         return -self.jax.lax.top_k(-x, count)[0]
 
     def segment_sum(self, values: Array, index: Array, count: int) -> Array:
         return self.jax.ops.segment_sum(values, index, count)
+
+    def lookup(self, table: Array, index: Array) -> Array:
+        return table[index]
+
+    def as_index(self, x: Array) -> Array:
+        return x.astype("int32")
+
+    def erf(self, x: Array) -> Array:
+        return self.jax.lax.erf(x)
 
     def rows_of(self, pointers: Array, count: int) -> Array:
         return self.repeat(self.arange(len(pointers) - 1), self.diff(pointers), total_repeat_length=count)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from benchmarks.workload import Array, Input, Workload, real
+from benchmarks.workload import Array, Input, Workload, integers, real, uniform
 
 JACOBI_STEPS = {"jacobi_2d": 100, "jacobi_large": 20}
 MESH_STEPS = 200
@@ -107,14 +107,6 @@ def mesh_diffuse(xp: Any, a: Array, neighbours: Array) -> Array:
 
 def trisolv(xp: Any, lower: Array, b: Array) -> Array:
     return xp.solve_lower(lower, b)
-
-
-def uniform(low: float, high: float, *shape: int) -> Input:
-    return Input("uniform", shape, scale=high - low, low=low)
-
-
-def integers(low: int, high: int, *shape: int) -> Input:
-    return Input("index", shape, high, low=low)
 
 
 def mamba_inputs(b: int, t: int, d: int, n: int) -> list[Input]:

@@ -18,10 +18,8 @@ from functools import cache
 
 import numpy as np
 
-import tkc
-from benchmarks.main_set import MAIN
-from benchmarks.wider_set import WIDER
-from benchmarks.workload import HERE, Input, specification
+from benchmarks.sets import FIELD, MAIN, WIDER, kernel_of
+from benchmarks.workload import HERE, Input
 from tkc.commands.dry_run import assumed_target, plans_of, routine_of
 from tkc.runtime.call.binding import Operand, dense_operand
 from tkc.runtime.cuda.target import CudaTarget
@@ -30,7 +28,7 @@ from tkc.runtime.plan.fingerprint import fingerprint
 from tkc.runtime.schedule.launches import Gemm, Launch, leaf_steps
 from tkc.runtime.schedule.target import Target
 
-WORKLOADS = MAIN | WIDER
+WORKLOADS = MAIN | WIDER | FIELD
 
 
 def operand_of(one: Input, precision: str, device: str) -> Operand:
@@ -66,10 +64,10 @@ class Recorder:
 
 
 def record(names: Sequence[str], with_ptx: bool) -> Iterator[str]:
-    module, recorder_for = tkc.load(specification()), cache(lambda device: Recorder(assumed_target(device), with_ptx))
+    recorder_for = cache(lambda device: Recorder(assumed_target(device), with_ptx))
     for name in names:
         workload = WORKLOADS[name]
-        declaration = getattr(module, workload.kernel).declaration
+        declaration = kernel_of(workload).declaration
         for device in ("cpu", "cuda"):
             operands = [operand_of(one, workload.dtype, device) for one in workload.inputs(*getattr(workload, device))]
             operands += [Operand("float64", weak=True)] * (len(declaration.operands) - len(operands))

@@ -1,84 +1,107 @@
-"""One contestant in a process of its own: `python -m benchmarks.worker JOB DEVICE NAME...`.
+"""One framework's contestants in a process: `python -m benchmarks.worker FRAMEWORK DEVICE PEER...`.
 
-It prints one line of JSON when it is ready, then one for each workload. Times are in seconds.
+It reads lines `compile NAME` and `time NAME`, and answers each with a line of JSON. Times are in seconds.
 """
 
 from __future__ import annotations
 
 import json
 import sys
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from benchmarks.ceilings import copy_rate, least_seconds, multiply_add_rate
-from benchmarks.keops import KeOps
-from benchmarks.main_set import MAIN
+from benchmarks.ceilings import least_seconds
+from benchmarks.keops import KEOPS_FORMULAS, KeOps
 from benchmarks.peers import Call, Jax, Torch
-from benchmarks.recurrence_set import RECURRENCES
-from benchmarks.wider_set import WIDER
-from benchmarks.workload import HERE, Array, Workload, array_module, random_like, specification
+from benchmarks.report import MARK, OURS, Row
+from benchmarks.sets import RECURRENCES, WORKLOADS, kernel_of
+from benchmarks.workload import Array, Workload, array_module, random_like
 from tkc.commands.timing import median_seconds, seconds_once, waiter
 
-WORKLOADS = MAIN | WIDER | RECURRENCES
-MARK = "result: "  # sets the rows apart from what libraries print
-Row = dict[str, Any]
+SECONDS_A_MEASUREMENT = {"cpu": 0.15, "cuda": 0.04}
 
 
-def value_and_gradients(kernel: Any, arrays: list[Any], cotangent: Any) -> Any:
-    value, pullback = kernel.vjp(*arrays)
-    return value, pullback(cotangent)
-
-
-class Tkc:
-    def __init__(self, device: str, emit: str = "default") -> None:
-        import tkc
-
-        self.module = cache(lambda source: tkc.load(HERE / source if source else specification(), emit=emit))
-        self.xp, self.wait = array_module(device), waiter(device)
-        self.first_call = 0.0
-        self.cotangent: Array = None
-
-    def calls(self, workload: Workload, arrays: list[Array]) -> tuple[Call, Call]:
-        kernel = getattr(self.module(workload.source), workload.kernel)
-        self.first_call = seconds_once(lambda: kernel(*arrays), self.wait)
-        cotangent = self.cotangent = random_like(self.xp, kernel(*arrays))
-        return lambda: kernel(*arrays), lambda: value_and_gradients(kernel, arrays, cotangent)
-
-
-def check(ours: Tkc, peer: Torch, workload: Workload, arrays: list[Array]) -> None:
-    value, both = ours.calls(workload, arrays)
-    plain, (saving, gradients) = value(), both()
-    expected, expected_gradients = peer.calls(workload, arrays, ours.cotangent)[1]()
-    pairs = [("the value", plain, expected, 0.0), ("the value of vjp", saving, expected, 0.0)]
-    # A near tie may have another winner in PyTorch, which moves a few entries of a gradient.
+def check(workload: Workload, ours: Sequence[Call], theirs: Call) -> None:
+    """Raises AssertionError unless the values and the gradients agree."""
+    plain, (saving, gradients), (expected, expected_gradients) = ours[0](), ours[1](), theirs()
+    pairs = [("the value", plain, expected, 0.0), ("the value beside the gradients", saving, expected, 0.0)]
+    # A near tie may have another winner in the peer, which moves a few entries of a gradient.
     share = 1e-3 if workload.kernel in ("min_metric", "nearest", "knn") else 0.0
-    for name, found, wanted in zip(gradients._fields, gradients, expected_gradients, strict=True):
-        pairs.append((f"d{name}", found, wanted, share))
+    pairs += [(f"gradient {n}", *pair, share) for n, pair in enumerate(zip(gradients, expected_gradients, strict=True))]
     tolerance = 1e-3 if workload.dtype == "float32" else 1e-10
     for name, found, wanted, allowed in pairs:
-        found, wanted = peer.from_dlpack(found), wanted.detach()
         if found.shape != wanted.shape:
             raise AssertionError(f"{name} has the shape {found.shape}, not {wanted.shape}")
-        wrong = int((~((found - wanted).abs() <= tolerance * wanted.abs().max())).sum())
-        if wrong > allowed * wanted.numel():
-            raise AssertionError(f"{name} differs from PyTorch's in {wrong} of {wanted.numel()} entries")
+        is_wrong = ~(abs(found - wanted) <= tolerance * abs(wanted).max())
+        if (wrong := int(is_wrong.sum())) > allowed * len(wanted.flatten()):
+            raise AssertionError(f"{name} differs from the peer's in {wrong} entries")
 
 
-def measure(job: str, contestant: Any, device: str, workload: Workload) -> Row:
-    arrays = workload.draw(getattr(workload, device), array_module(device))
-    waiter(device)(None)
-    if job == "check":
-        check(contestant, Torch(device), workload, arrays)
-        moved = sum(array.nbytes for array in (*arrays, contestant.cotangent))
-        least, bound = least_seconds(device, workload.kernel, getattr(workload, device), workload.dtype, moved)
-        rates = {"bytes": copy_rate(device), "multiply-adds": multiply_add_rate(device)}
-        return {"first": contestant.first_call, "least": least, "bound": bound, "rates": rates}
-    value, both = contestant.calls(workload, arrays)
-    if job == "warm":
-        contestant.wait(both())
-        return {}
-    row = {"value": median_seconds(value, contestant.wait), "grad": median_seconds(both, contestant.wait)}
-    return row | ({"first": contestant.first_call} if job == "tkc" else {})
+@contextmanager
+def attempt(rows: dict[str, Row], name: str) -> Iterator[Row]:
+    """A peer that fails, or runs out of memory, is a result too."""
+    try:
+        yield rows.setdefault(name, {})
+    except Exception as error:
+        rows[name]["failed"] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+class Contestants:
+    """tkc and its peers, all called through one framework."""
+
+    def __init__(self, framework: str, device: str, peers: Sequence[str]) -> None:
+        self.device, self.ours = device, OURS[framework]
+        self.plain: Any = Torch(device) if framework == "torch" else Jax(device)
+        makers = {"inductor": lambda: Torch(device, compiled=True), "keops": lambda: KeOps(device)}
+        self.peers: dict[str, Any] = {peer: makers[peer]() if peer in makers else self.plain for peer in peers}
+
+    def takes_part(self, peer: str, name: str) -> bool:
+        if peer == "keops":
+            return name in KEOPS_FORMULAS
+        if peer == "inductor" and name in RECURRENCES:  # it would unroll every step of a loop, for minutes
+            return False
+        return self.device == "cpu" or peer not in WORKLOADS[name].stalls
+
+    def draw(self, workload: Workload) -> list[Array]:
+        arrays = workload.draw(getattr(workload, self.device), array_module(self.device))
+        waiter(self.device)(None)
+        return arrays
+
+    def compile(self, name: str) -> dict[str, Row]:
+        """Beside other workers, which may take the memory. So only what fails again in `time` counts as failed."""
+        workload, rows = WORKLOADS[name], dict[str, Row]()
+        arrays, kernel = self.draw(workload), kernel_of(workload)
+        with attempt(rows, self.ours) as row:
+            row["first"] = seconds_once(lambda: kernel(*arrays), waiter(self.device))
+            self.plain.wait([call() for call in self.plain.calls(workload, arrays, kernel=kernel)])
+        for peer in (peer for peer in self.peers if peer != "eager" and self.takes_part(peer, name)):
+            with attempt(rows, peer):
+                self.plain.wait([call() for call in self.peers[peer].calls(workload, arrays)])
+        return {self.ours: {key: value for key, value in rows[self.ours].items() if key != "failed"}}
+
+    def time(self, name: str) -> dict[str, Row]:
+        workload, rows, calls = WORKLOADS[name], dict[str, Row](), dict[str, Sequence[Call]]()
+        arrays, kernel, cotangent = self.draw(workload), kernel_of(workload), None
+        with attempt(rows, self.ours) as row:
+            cotangent = random_like(array_module(self.device), kernel(*arrays))
+            waiter(self.device)(None)
+            calls[self.ours] = self.plain.calls(workload, arrays, cotangent, kernel)
+            if isinstance(self.plain, Torch):
+                moved = sum(array.nbytes for array in (*arrays, cotangent))
+                sizes = getattr(workload, self.device)
+                row["least"], row["bound"] = least_seconds(self.device, workload.kernel, sizes, workload.dtype, moved)
+        for peer in (peer for peer in self.peers if self.takes_part(peer, name)):
+            with attempt(rows, peer):
+                calls[peer] = self.peers[peer].calls(workload, arrays, cotangent)
+        if self.ours in calls and len(calls) > 1:
+            with attempt(rows, self.ours):
+                check(workload, calls[self.ours], list(calls.values())[1][1])
+        for contestant, pair in calls.items():
+            with attempt(rows, contestant) as row:
+                for column, call in zip(("value", "grad"), pair, strict=True):
+                    row[column] = median_seconds(call, self.plain.wait, SECONDS_A_MEASUREMENT[self.device])
+        return rows
 
 
 def release_gpu_memory() -> None:
@@ -87,22 +110,13 @@ def release_gpu_memory() -> None:
         sys.modules["torch"].cuda.empty_cache()
 
 
-def main(job: str, device: str, *names: str) -> None:
-    if job in ("tkc", "check"):
-        contestant: Any = Tkc(device)
-    elif job == "keops":
-        contestant = KeOps(device)
-    else:
-        contestant = Jax(device) if job == "xla" else Torch(device, compiled=job != "eager")
-    print(MARK + "{}", flush=True)
-    for name in names:
-        try:
-            row = measure(job, contestant, device, WORKLOADS[name])
-        except Exception as error:  # a peer that runs out of memory is a result too
-            row = {"failed": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"}
-        print(MARK + json.dumps(row), flush=True)
+def main(framework: str, device: str, *peers: str) -> None:
+    contestants = Contestants(framework, device, peers)
+    for command, name in map(str.split, sys.stdin):
+        rows: dict[str, Any] = getattr(contestants, command)(name)
         if device == "cuda":
             release_gpu_memory()
+        print(MARK + json.dumps(rows), flush=True)
 
 
 if __name__ == "__main__":

@@ -46,8 +46,20 @@ def real(*shape: int, transposed: bool = False) -> Input:
     return Input("real", shape, transposed=transposed)
 
 
+def positive(*shape: int) -> Input:
+    return Input("positive", shape)
+
+
+def uniform(low: float, high: float, *shape: int) -> Input:
+    return Input("uniform", shape, scale=high - low, low=low)
+
+
+def integers(low: int, high: int, *shape: int) -> Input:
+    return Input("index", shape, high, low=low)
+
+
 def index(count: int, limit: int) -> Input:
-    return Input("index", (count,), limit)
+    return integers(0, limit, count)
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,7 @@ class Workload:
     dtype: str = "float32"
     stalls: tuple[str, ...] = ()  # the peers that compile this formula for minutes on the GPU
     source: str = ""  # the file of its kernel, unless that is in `specification()`
+    small: tuple[int, ...] = ()  # sizes for a quick check of the values
 
     @property
     def kernel(self) -> str:

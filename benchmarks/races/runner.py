@@ -9,11 +9,8 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 
 from benchmarks.races.case import race_named
-from benchmarks.report import Results
-from benchmarks.worker import MARK, Row
+from benchmarks.report import COLUMNS, MARK, Results, Row
 from benchmarks.workload import HERE
-
-COLUMNS = ("value", "grad")
 
 
 def answer(worker: subprocess.Popen[str]) -> dict[str, Row]:

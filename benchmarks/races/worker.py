@@ -16,7 +16,7 @@ import torch
 
 import tkc
 from benchmarks.races.case import Case, Draw, Function, Tensor, race_named
-from benchmarks.worker import MARK, Row
+from benchmarks.report import MARK, Row
 from tkc.commands.timing import median_seconds
 
 SAMPLES = 100_003  # of each array, that are compared

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from benchmarks.limits import peak_bytes
-from benchmarks.worker import WORKLOADS, value_and_gradients
+from benchmarks.sets import WORKLOADS, value_and_gradients
 from benchmarks.workload import random_like, specification
 
 

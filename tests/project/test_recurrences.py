@@ -1,13 +1,13 @@
 """The benchmark's recurrences: tkc and both peers compute the same."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 
-from benchmarks import worker
 from benchmarks.peers import Jax, Torch
 from benchmarks.recurrence_set import RECURRENCES
+from benchmarks.sets import kernel_of
+from benchmarks.worker import check
+from benchmarks.workload import random_like
 
 SIZES = {
     "mamba": (2, 5, 3, 4),
@@ -23,16 +23,13 @@ SIZES = {
 }
 
 
-@cache
-def ours():
-    return worker.Tkc("cpu")
-
-
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_all_three_agree(name):
     pytest.importorskip("jax")
     workload = RECURRENCES[name]
     arrays = workload.draw(SIZES[name])
-    worker.check(ours(), Torch(), workload, arrays)
+    kernel = kernel_of(workload)
+    cotangent = random_like(np, kernel(*arrays))
+    check(workload, Torch().calls(workload, arrays, cotangent, kernel), Torch().calls(workload, arrays, cotangent)[1])
     found, expected = (peer.calls(workload, arrays)[0]() for peer in (Jax("cpu"), Torch()))
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)

@@ -3,15 +3,14 @@
 import numpy as np
 import pytest
 
-from benchmarks.main_set import MAIN
 from benchmarks.peers import Torch
-from benchmarks.wider_set import WIDER
+from benchmarks.sets import FIELD, MAIN, WIDER, spec_of
 from benchmarks.workload import random_like, specification
 from tests.devices import assert_close
 from tkc.ir.interpreter import run_kernel
 from tkc.syntax import read_spec
 
-WORKLOADS = MAIN | WIDER
+WORKLOADS = MAIN | WIDER | FIELD
 SIZES = {  # small and odd, then large enough for tiles, threads and BLAS
     "affine": [(5, 3, 7, 3), (130, 67, 33, 18)],
     "matvec_sum": [(7, 19), (1030, 1501)],
@@ -69,7 +68,7 @@ def check(device, name, sizes, precision, ptx=False):
     workload = WORKLOADS[name]
     arrays = workload.draw(sizes, dtype=precision)
     cotangent, expected = expected_of(workload, arrays)
-    kernel = getattr(device.load(specification(), ptx=ptx), workload.kernel)
+    kernel = getattr(device.load(spec_of(workload), ptx=ptx), workload.kernel)
     (plain,) = device.call(kernel, *arrays)
     (value,), gradients = device.pull(kernel, arrays, [cotangent.astype(plain.dtype)])
     assert plain.real.dtype == precision
@@ -87,6 +86,12 @@ def test_small(backend, name):
 @pytest.mark.parametrize("name", SIZES)
 def test_medium(device, name):
     check(device, name, SIZES[name][1], "float32")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", FIELD)
+def test_field_set(device, name):
+    check(device, name, FIELD[name].cpu if device.name == "cuda" else FIELD[name].small, "float32")
 
 
 @pytest.mark.parametrize("name", MAIN)
