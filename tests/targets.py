@@ -15,6 +15,7 @@ from tkc.runtime.tuning import CUDA_TUNING
 
 TINY_THRESHOLDS = dict(  # noqa: C408
     least_tuned_work=0,
+    least_fused_work=0,
     launch_work=0,
     long_axis=3,
     least_window_reads=2,
@@ -78,6 +79,8 @@ def by_extents(choice, nest):
         "speculate_mulz": True,
         "fuse_column_sums": True,
         "group_argmin": True,
+        "fuse_nests": True,
+        "store_terms": volume(axes) % 4 != 0,
     }[choice]
 
 

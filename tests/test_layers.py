@@ -20,7 +20,7 @@ COMPILER = [
     "codegen syntax",
     "pipeline",
     "gradient parallel",
-    "prepare gather",
+    "prepare gather tune_file",
     "ir",
     "diagnostics stack version",
     "runtime",

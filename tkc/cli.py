@@ -8,6 +8,7 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -85,8 +86,26 @@ def _read(path: str, include: Sequence[str], may_be_library: bool = False) -> Sp
     return spec
 
 
+def _with_tuning(checked: Spec, path: str) -> Spec:
+    """With the entries of the .tune file beside it."""
+    from tkc.tune_file import TuneFileError, read_entries, tune_path
+
+    try:
+        return checked if path == "-" else replace(checked, tuned=tuple(read_entries(tune_path(path))))
+    except TuneFileError as error:
+        raise Failure(error.args[0], error.args[1], "mend or delete it; `tkc tune` writes a new one") from None
+
+
 def _name(path: str) -> str:
     return "<stdin>" if path == "-" else click.format_filename(path)
+
+
+def _kernel_named(checked: Spec, name: str | None) -> str | None:
+    name = name and unicodedata.normalize("NFKC", name)
+    if name is not None and name not in (names := [one.name for one in checked.kernels]):
+        advice = did_you_mean(name, names, "it has " + ", ".join(names))
+        raise click.UsageError(f"the spec has no kernel `{name}`; {advice}")
+    return name
 
 
 def _print(text: str) -> None:
@@ -142,6 +161,12 @@ _sizes = click.option(
     callback=_parse_sizes,
     help="A size or an int argument; repeatable.",
 )
+_kernel = click.option("--kernel", metavar="NAME", help="Only this kernel.")
+_dtype = click.option(
+    "--dtype",
+    type=click.Choice(["float16", "bfloat16", "float32", "float64"]),
+    help="Of real arrays.  [default: float32]",
+)
 _device = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
 _data = click.option("--data", metavar="FILE.npz", help="Your own arguments, as x or KERNEL.x. The rest is random.")
 
@@ -174,6 +199,7 @@ def compile_(
 ) -> None:
     """Write one standalone module for each spec, with the kernels and their derivatives."""
     from tkc.commands.output import DEPFILE_MARK, make_rules, write_generated
+    from tkc.tune_file import tune_path
 
     is_printed = output == "-" or (output is None and "-" in specs)
     if specs[1:] and (output is not None or is_printed):
@@ -189,9 +215,10 @@ def compile_(
     sources: dict[Path, list[Path]] = {}
 
     def compile_one(spec: str) -> None:
-        checked = _read(spec, include)
+        checked = _with_tuning(_read(spec, include), spec) if emit == "default" else _read(spec, include)
         path = None if is_printed else Path(spec).with_suffix(".py") if output is None else Path(output)
         inputs = [Path(spec)] * (spec != "-") + list(checked.imports)
+        inputs += [tune_path(spec)] if checked.tuned else []
         _write_module(
             checked, path, inputs, runtime, force, filename=_name(spec), target=target, order=order, emit=emit
         )
@@ -279,13 +306,9 @@ def check(specs: Sequence[str], include: Sequence[str]) -> None:
 @_command("explain")
 @click.argument("spec", metavar="SPEC.tk", required=False)
 @_include
-@click.option("--kernel", metavar="NAME", help="Only this kernel.")
+@_kernel
 @_sizes
-@click.option(
-    "--dtype",
-    type=click.Choice(["float16", "bfloat16", "float32", "float64"]),
-    help="Of real arrays.  [default: float32]",
-)
+@_dtype
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="No GPU is needed.  [default: both; cpu for --show]")
 @click.option("--show", type=click.Choice(["graph", "loops", "llvm", "ptx"]), help="Print this stage of the code.")
 @click.option("--passes", is_flag=True, help="List the passes, which needs no spec; with one, also those that fired.")
@@ -310,10 +333,8 @@ def explain(
 
     if spec is None:
         return _print(explain.list_passes())
-    checked, kernel = _read(spec, include), kernel and unicodedata.normalize("NFKC", kernel)
-    if kernel is not None and kernel not in (names := [one.name for one in checked.kernels]):
-        advice = did_you_mean(kernel, names, "it has " + ", ".join(names))
-        raise click.UsageError(f"the spec has no kernel `{kernel}`; {advice}")
+    checked = _with_tuning(_read(spec, include), spec)
+    kernel = _kernel_named(checked, kernel)
     chosen, devices = (checked, kernel, sizes, dtype or "float32"), (device,) if device else explain.DEVICES
     with _running(spec):
         if show:
@@ -347,7 +368,7 @@ def adjoint(spec: str, include: Sequence[str]) -> None:
 @_device
 def verify(spec: str, include: Sequence[str], sizes: dict[str, int], data: str | None, device: str) -> None:
     """Check values against an interpreter, and gradients against finite differences."""
-    checked = _read(spec, include)
+    checked = _with_tuning(_read(spec, include), spec)
     from tkc.commands.verify import verify_spec
 
     with _running(spec):
@@ -363,11 +384,46 @@ def verify(spec: str, include: Sequence[str], sizes: dict[str, int], data: str |
 @_device
 def bench(spec: str, include: Sequence[str], sizes: dict[str, int], data: str | None, device: str) -> None:
     """Time each kernel's value and gradient."""
-    checked = _read(spec, include)
+    checked = _with_tuning(_read(spec, include), spec)
     from tkc.commands.verify import bench_spec
 
     with _running(spec):
         bench_spec(checked, _name(spec), sizes, device, data)
+
+
+@_command("tune")
+@_spec
+@_include
+@_kernel
+@_sizes
+@_data
+@_dtype
+@_device
+def tune(
+    spec: str,
+    include: Sequence[str],
+    kernel: str | None,
+    sizes: dict[str, int],
+    data: str | None,
+    dtype: str | None,
+    device: str,
+) -> None:
+    """Time other schedules for these sizes, and write the fastest to SPEC.tune, which `tkc compile` embeds."""
+    if spec == "-" or Path(spec).suffix == ".tune":
+        raise click.UsageError("the choices are written beside the spec, so give the path of a .tk file")
+    checked = _with_tuning(_read(spec, include), spec)
+    from tkc.commands.tune import save_entry, tune_spec
+    from tkc.tune_file import tune_path
+
+    with _running(spec):
+        for entry in tune_spec(
+            checked, _name(spec), _kernel_named(checked, kernel), sizes, dtype or "float32", device, data
+        ):
+            try:
+                save_entry(tune_path(spec), entry)
+            except OSError as error:
+                advice = "the spec must be in a writable folder that has room"
+                raise Failure(tune_path(spec), f"cannot write the tuned choices: {error.strerror}", advice) from None
 
 
 @_command("doctor")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import linecache
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -17,6 +18,7 @@ from tkc.runtime.debug import COMPILE_TIME_SWITCHES
 from tkc.runtime.sources import GENERATED_MARK, digest_of
 from tkc.stack import with_deep_stack
 from tkc.syntax import Spec, read_spec
+from tkc.tune_file import Entry, labels_for, read_entries, tune_path
 
 __all__ = ["GENERATED_MARK", "compile_source", "compile_spec", "load"]
 
@@ -56,8 +58,16 @@ def compile_spec(
         return emit_numba_module(programs, filename=filename, target=target, order=order)
     programs = [all_programs(kernel, order, runner) for kernel in spec.kernels]
     disabled = [name for name in COMPILE_TIME_SWITCHES if not runner.switches.allows(name)]
+    labels = labels_for(spec.kernels, spec.tuned)
     return emit_module(
-        spec.text, programs, filename=filename, target=target, order=order, disabled=disabled, package=package
+        spec.text,
+        programs,
+        filename=filename,
+        target=target,
+        order=order,
+        disabled=disabled,
+        package=package,
+        tuned=labels,
     )
 
 
@@ -87,16 +97,24 @@ def load(
         source = _compile(path_or_text, "<spec>", include, target, order, emit, INSTALLED_RUNTIME)
     else:
         path = Path(path_or_text)
-        source = _compile(path.read_bytes(), str(path), include, target, order, emit, INSTALLED_RUNTIME)
+        tuned = read_entries(tune_path(path)) if emit == "default" else []
+        source = _compile(path.read_bytes(), str(path), include, target, order, emit, INSTALLED_RUNTIME, tuned)
     return with_deep_stack(lambda: as_module(source))
 
 
 def _compile(
-    text: str | bytes, filename: str, include: _Folders, target: str, order: int, emit: str, package: str | None
+    text: str | bytes,
+    filename: str,
+    include: _Folders,
+    target: str,
+    order: int,
+    emit: str,
+    package: str | None,
+    tuned: Sequence[Entry] = (),
 ) -> str:
     """Warns at the line that called `load` or `compile_source`."""
     folders = [include] if isinstance(include, str | os.PathLike) else list(include)
-    spec = with_deep_stack(lambda: read_spec(text, filename, folders))
+    spec = with_deep_stack(lambda: replace(read_spec(text, filename, folders), tuned=tuple(tuned)))
     for diagnostic in spec.warnings:
         warnings.warn(str(diagnostic), SpecWarning, stacklevel=3)
     return with_deep_stack(

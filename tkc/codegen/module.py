@@ -31,6 +31,7 @@ from tkc.runtime.sources import (
     SOURCES,
     digest_of,
 )
+from tkc.tune_file import Labels
 from tkc.version import __version__
 
 _ALWAYS_EXPORTED = ("OneHot", "cpu", "gpu")
@@ -52,6 +53,7 @@ def emit_module(
     order: int,
     disabled: Sequence[str],
     package: str | None,
+    tuned: Labels,
 ) -> str:
     """The module imports the runtime from `package`, or else carries it. Its head names the `disabled` passes."""
     names = python_names([one.kernel for one in programs])
@@ -84,7 +86,8 @@ def emit_module(
         sources=SOURCES,
         embedded_name=RUNTIME_PACKAGE,
         runtime_digest=RUNTIME_DIGEST,
-        digest=digest_of([RUNTIME_DIGEST, target, str(order), *names, *sources]),
+        digest=digest_of([RUNTIME_DIGEST, target, str(order), *names, *sources, *([ascii(tuned)] if tuned else [])]),
+        tuned=tuned,
         devices='("cpu", "cuda")' if target == "all" else f'("{target}",)',
     )
 
@@ -141,10 +144,14 @@ def _claim(name: str, taken: set[str]) -> str:
 
 def _as_docstring(text: str) -> str:
     text = text.encode(errors="backslashreplace").decode()  # Python 3.13 refuses a docstring with a lone surrogate
+    return _as_literal(text)[1:-1]
+
+
+def _as_literal(text: str) -> str:
     escaped = (
         character if character.isprintable() else ascii(character)[1:-1] for character in text.replace("\\", "\\\\")
     )
-    return "".join(escaped).replace('"', '\\"')
+    return '"' + "".join(escaped).replace('"', '\\"') + '"'
 
 
 def _as_comment(text: str) -> str:
@@ -164,5 +171,5 @@ def _filled(text: str, first: str, later: str) -> str:
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-    environment.filters.update(docstring=_as_docstring, comment=_as_comment, filled=_filled)
+    environment.filters.update(docstring=_as_docstring, literal=_as_literal, comment=_as_comment, filled=_filled)
     return environment.from_string((TEMPLATES / "module.py.j2").read_text(encoding="utf-8"))

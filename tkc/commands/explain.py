@@ -64,10 +64,12 @@ class _Subject:
                 dtype = dtypes[argument.stored or argument.type]
                 yield dense_operand(dtype, shape, device) if shape else Operand(dtype, weak=True)
 
-    def calls(self, target: Target) -> dict[str, Call]:
+    def calls(self, device: str) -> dict[str, Call]:
         """By title. The call that saves residuals is left out where there are none."""
         if refusal := self.refusal():
             raise ValueError(f"{refusal}; choose other sizes with --size")
+        target = assumed_target(device)
+        target.choices = self.declaration.module.choices_for(target)
         calls = calls_of(self.declaration, list(self.operands(target.name)), self.sizes, target)
         if "saving" in calls and calls["saving"].request.outputs == calls["value"].request.outputs:
             del calls["saving"]
@@ -91,7 +93,7 @@ def show_stage(
     """`stage` is graph, loops, llvm or ptx. The headings are comments of that stage's language."""
     target, mark, parts = assumed_target(device), _COMMENT_MARKS[stage], []
     for subject in _subjects(spec, kernel_name, sizes, dtype):
-        for title, call in subject.calls(target).items():
+        for title, call in subject.calls(device).items():
             parts.append(f"{mark} ==== {subject.kernel.name}: {title}, for {subject.setting}\n")
             if stage == "graph":
                 with planning_context():
@@ -122,7 +124,7 @@ def fired_passes(
         lines += ["", f"kernel {subject.kernel.name}, for {subject.setting}"]
         lines.append(_listed("  at compile time: ", subject.fired))
         for device in devices:
-            for title, call in subject.calls(assumed_target(device)).items():
+            for title, call in subject.calls(device).items():
                 lines.append(_listed(f"  {title}: ", (fired.name for fired in call.plan.passes)))
     return "\n".join(lines)
 
@@ -192,7 +194,7 @@ def _schedule_lines(subject: _Subject, devices: Sequence[str]) -> Iterator[str]:
         yield f"    none at these sizes: {refusal}"
         return
     for device in devices:
-        for title, (_, plan) in subject.calls(assumed_target(device)).items():
+        for title, (_, plan) in subject.calls(device).items():
             yield f"    {title}, with {plan.workspace:,} bytes of workspace"
             yield from (f"      {line}" for line in plan.describe())
             yield _listed("      passes: ", (fired.name for fired in plan.passes))

@@ -95,11 +95,15 @@ def random_floats(rng: np.random.Generator, like: Any, interval: tuple[float, fl
     return np.asarray(parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1], np.asarray(like).dtype)
 
 
-def _narrow_dtype(parameter: Parameter) -> np.dtype[Any]:
+def _dtype_named(name: str, argument: str) -> np.dtype[Any]:
     try:
-        return numpy_dtype(DTYPE_OF_PINNED[parameter.stored])
+        return numpy_dtype(name)
     except ImportError:
-        raise ValueError(f"`{parameter.array.name}` is bf16, for which NumPy needs the package ml_dtypes") from None
+        raise ValueError(f"`{argument}` is bf16, for which NumPy needs the package ml_dtypes") from None
+
+
+def _narrow_dtype(parameter: Parameter) -> np.dtype[Any]:
+    return _dtype_named(DTYPE_OF_PINNED[parameter.stored], parameter.array.name)
 
 
 def as_stored(parameter: Parameter, data: Any) -> Any:
@@ -175,7 +179,8 @@ def in_precision(kernel: Kernel, arguments: Arguments, precision: str) -> list[A
             data = data.astype(_narrow_dtype(parameter))
         elif array.type.is_float:
             real = {Precision.SINGLE: "float32", Precision.DOUBLE: "float64"}.get(array.type.precision, precision)
-            data = data.astype(np.result_type(real, np.complex64) if array.type.kind is Kind.COMPLEX else real)
+            whole = "complex128" if real == "float64" else "complex64"
+            data = data.astype(whole if array.type.kind is Kind.COMPLEX else _dtype_named(real, array.name))
         return data if array.shape else data.item()
 
     return list(map(convert, kernel.parameters))

@@ -32,3 +32,11 @@ def waiter(device: str) -> Callable[[Any], None]:
     import cupy
 
     return lambda _: cupy.cuda.runtime.deviceSynchronize()
+
+
+def least_seconds(call: Callable[[], Any], wait: Callable[[Any], Any], budget: float = 0.02) -> float:
+    """Of at least two calls, and as many more as fit in `budget` seconds. Other work can only slow a call down."""
+    times = [seconds_once(call, wait)]
+    while len(times) < 2 or sum(times) < budget:
+        times.append(seconds_once(call, wait))
+    return min(times)

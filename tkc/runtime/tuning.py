@@ -40,6 +40,9 @@ class Tuning:
     most_unfolded_bytes: int = 2**32  # beyond which a history is folded however short its steps are
     sparse_scatter_ratio: int = 16  # of a destination's elements to the terms of one step
 
+    # inline_temporaries, fuse_nests, store_terms
+    least_fused_work: int = 2**15
+
     # split_divided_axes
     longest_unrolled_period: int = 4
     most_unrolled_stores: int = 16
@@ -135,6 +138,7 @@ class Tuning:
     contended_scatter_launches: float = 0.02  # for a GPU to add into copies
     counted_scatter_launches: float = 8  # for counting the terms of each row, to add only the crowded ones wide
     largest_private_copy: int = 2**20  # bytes, on a CPU
+    private_copies_bytes: int = 2**25  # of all copies of larger destinations with short rows
     most_private_copies: int = 64
     shortest_counted_row: int = 8  # elements; shorter ones cost as much to count as to add wide
     short_row_group: int = 64  # elements of neighbouring rows that may share a count

@@ -17,6 +17,7 @@ from tkc.stack import with_deep_stack
 from tkc.syntax.check import check_files
 from tkc.syntax.imports import Importer
 from tkc.syntax.source import decode
+from tkc.tune_file import Entry
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Spec:
     warnings: tuple[Diagnostic, ...] = ()
     text: str = ""
     imports: tuple[Path, ...] = ()  # those of its imports too
+    tuned: tuple[Entry, ...] = ()  # from the .tune file beside it, where the caller has read that
 
 
 def read_spec(

@@ -63,7 +63,7 @@ from tests.targets import SimulatedGpu
 
 def properties(device):
     print("asked", device)
-    return {"multiProcessorCount": 4, "major": 9, "minor": 0, "sharedMemPerBlockOptin": 227 * 1024}
+    return {"name": b"A GPU", "multiProcessorCount": 4, "major": 9, "minor": 0, "sharedMemPerBlockOptin": 227 * 1024}
 
 sys.modules["cupy"], fake_cupy.cuda.runtime.getDeviceProperties = fake_cupy, properties
 ops = tkc.load("kernel total(x: real[N]) -> s:\n    s = sum[i](x[i])\n", order=0)
@@ -110,6 +110,7 @@ def test_each_context_loads_the_routine_once(monkeypatch, tmp_path, request):
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(driver=driver, runtime=runtime)))
     runtime.getDeviceProperties = lambda device: {
         "multiProcessorCount": 132,
+        "name": b"A GPU",
         "major": 9,
         "minor": 0,
         "sharedMemPerBlockOptin": 227 * 1024,

@@ -38,6 +38,7 @@ APART = {
     "rounded_results",
     "overwrite_inputs",
     "size_classes",
+    "tuned_choices",
 }  # each has tests of its own
 OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional and one.name not in APART))
 MORE_KERNELS = """

@@ -11,7 +11,15 @@ from ..sources import RUNTIME_END, RUNTIME_START
 
 
 class Module:
-    def __init__(self, namespace: Mapping[str, Any], digest: str, devices: Sequence[str]) -> None:
+    def __init__(
+        self,
+        namespace: Mapping[str, Any],
+        digest: str,
+        devices: Sequence[str],
+        tuned: Mapping[str, Mapping[str, str]] | None = None,
+    ) -> None:
+        """`tuned` has the labels of `tkc tune`, by the model of the device."""
+        self.tuned = tuned or {}
         self.name, self.digest, self.devices = namespace["__name__"], digest, devices
         self.kernels: dict[str, Any] = {}
         runtime = sys.modules[__name__.removesuffix(".call.module")]
@@ -40,4 +48,11 @@ class Module:
         """The `Target` that plans for this module are made for."""
         from ..plan.targets import target_of
 
-        return target_of(device)
+        target = target_of(device)
+        target.choices = self.choices_for(target)
+        return target
+
+    def choices_for(self, target: Any) -> Any:
+        from ..schedule.choices import Choices
+
+        return Choices(self.tuned[target.model]) if target.model in self.tuned else None

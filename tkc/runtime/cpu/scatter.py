@@ -11,7 +11,7 @@ from __future__ import annotations
 from ..graph.affine import affine
 from ..graph.arithmetic import compute
 from ..graph.build import rebind
-from ..graph.nodes import Axis, Nest, nominal_volume, size_node
+from ..graph.nodes import SMALL_EXTENT, Axis, Nest, nominal_volume, size_node
 from ..graph.rewrite import at_origin, with_detail
 from ..passes.scatter import is_long_sum, plan_accurately, private_copies
 from ..schedule.nest_stats import NestStats
@@ -46,19 +46,21 @@ def has_too_few_owners(steps: StepList, stats: NestStats) -> bool:
 
 def copies_for_threads(steps: StepList, stats: NestStats) -> int:
     """How many private copies of the destination to make; 0 where they do not pay."""
-    nest, update = stats.nest, stats.nest.effects[0]
-    if (
-        not has_too_few_owners(steps, stats)
-        or not update.axes[0].exact
-        or nominal(update.buffer.nbytes) > steps.tuning.largest_private_copy
-    ):
+    nest, update, tuning = stats.nest, stats.nest.effects[0], steps.tuning
+    if not has_too_few_owners(steps, stats) or not update.axes[0].exact or not steps.allows("private_copies"):
         return 0
-    copies = min(
-        nominal_volume([*nest.outer, *update.axes]) // (8 * max(nominal(update.buffer.last) + 1, 1)),
-        nominal(update.axes[0].extent),
-        steps.tuning.most_private_copies,
-    )
-    return copies if copies >= 2 and steps.allows("private_copies") else 0
+    turns = nominal_volume([*nest.outer, *update.axes]) // max(nominal(update.buffer.last) + 1, 1)
+    nbytes = max(nominal(update.buffer.nbytes), 1)
+    copies = min(turns // 8, tuning.most_private_copies) if nbytes <= tuning.largest_private_copy else 0
+    if has_short_rows(nest):  # a copy for each core costs less than the mispredicted tests of owners
+        room = max(tuning.private_copies_bytes, sum(access.footprint for access in stats.accesses))
+        copies = max(copies, min(steps.target.processors, 2 * turns, room // (2 * nbytes)))
+    copies = min(copies, nominal(update.axes[0].extent))
+    return copies if copies >= 2 else 0
+
+
+def has_short_rows(nest: Nest) -> bool:
+    return nominal_volume(nest.outer) <= SMALL_EXTENT
 
 
 def add_on_cpu(steps: StepList, nest: Nest) -> None:

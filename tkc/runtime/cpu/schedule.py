@@ -14,7 +14,7 @@ from ..graph.nodes import SMALL_EXTENT, TRUE, Axis, Node, volume
 from ..loops.instructions import LONGEST_LANE_STRIDE
 from ..schedule.nest_stats import AccessStats, NestStats, copies, distinct_copies, trips
 from ..schedule.schedule import UNTILED, Schedule, Tiling, Tilings, ceil_div
-from ..schedule.search import first_tiles, hill_climb
+from ..schedule.search import Candidate, first_tiles, hill_climb, neighbouring_tiles
 from ..schedule.target import Target
 from .shuffles import WIDEST_INTERLEAVE
 
@@ -67,10 +67,16 @@ class CpuScheduler:
             math.prod(axis.nominal for axis in access.loops) * access.itemsize for access in self.large
         )
 
-    def choose(self) -> Schedule:
-        candidates = [(*self.best_tile(vectors), vectors) for vectors in self.vector_choices()]
-        _, sizes, vectors = min(candidates, key=lambda candidate: candidate[0])
-        return self.completed(vectors, sizes)
+    def layouts(self) -> list[tuple[list[Axis], dict[Axis, int]]]:
+        """The best tile for each choice of vector axes, the quickest first."""
+        found = [(*self.best_tile(vectors), vectors) for vectors in self.vector_choices()]
+        return [(vectors, sizes) for _, sizes, vectors in sorted(found, key=lambda one: one[0])]
+
+    def candidate(self, vectors: Sequence[Axis], sizes: dict[Axis, int]) -> Candidate:
+        def neighbours() -> Iterator[Candidate]:
+            return (self.candidate(vectors, tile) for tile in neighbouring_tiles(sizes, self.options(vectors)))
+
+        return Candidate(self.completed(vectors, sizes), neighbours)
 
     def completed(self, vectors: Sequence[Axis], sizes: dict[Axis, int]) -> Schedule:
         tilings = self.tilings(vectors, sizes)

@@ -6,6 +6,7 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 from ..debug import Switches
@@ -14,6 +15,7 @@ from ..loops.instructions import Routine
 from ..schedule.launches import Launch, TiledNest, work_of
 from ..schedule.nest_stats import OPERATION_COSTS, NestStats
 from ..schedule.schedule import Schedule
+from ..schedule.search import tuned_schedule
 from ..schedule.steps import StepList
 from ..schedule.target import Run, Target
 from ..sizes.symbolic import nominal
@@ -45,6 +47,7 @@ class CpuTarget(Target):
     def __init__(self, tuning: Tuning, switches: Switches, processor: Processor) -> None:
         super().__init__(tuning, switches)
         self.processor, self.processors = processor, CORES
+        self.model = f"{processor.name}, {processor.vector_bits}-bit vectors, {CORES} cores"
 
     def stats(self, nest: Nest) -> NestStats:
         return NestStats(nest)
@@ -66,7 +69,11 @@ class CpuTarget(Target):
     def best_schedule(self, steps: StepList, stats: NestStats) -> Schedule:
         vector_bytes, registers = self.processor.vector_bits // 8, self.processor.vector_registers
         may_pack = steps.may_pack and steps.allows("pack_operands")
-        return CpuScheduler(stats, vector_bytes, registers, may_pack, self).choose()
+        scheduler = CpuScheduler(stats, vector_bytes, registers, may_pack, self)
+        layouts = scheduler.layouts()
+        return tuned_schedule(
+            steps, stats, scheduler.candidate(*layouts[0]), lambda: starmap(scheduler.candidate, layouts)
+        )
 
     def finish(self, steps: StepList, nest: TiledNest, schedule: Schedule) -> TiledNest:
         grid, effects = in_blocks(list(nest.grid), nest.effects, schedule.cycles, self.tuning)

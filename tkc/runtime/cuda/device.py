@@ -10,6 +10,7 @@ class GpuProperties(NamedTuple):
     multiprocessors: int
     capability: tuple[int, int]
     shared_bytes: int  # that a block may ask for
+    name: str = ""
 
 
 @functools.cache
@@ -18,7 +19,8 @@ def device_properties(ordinal: int) -> GpuProperties:
 
     properties = cupy.cuda.runtime.getDeviceProperties(ordinal)
     capability = properties["major"], properties["minor"]
-    return GpuProperties(properties["multiProcessorCount"], capability, properties["sharedMemPerBlockOptin"])
+    room = properties["sharedMemPerBlockOptin"]
+    return GpuProperties(properties["multiProcessorCount"], capability, room, properties["name"].decode())
 
 
 def import_cupy() -> Any:

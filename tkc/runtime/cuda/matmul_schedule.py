@@ -217,13 +217,14 @@ def cuts_across_rows(stats: NestStats, shape: ProductShape) -> bool:
     return any(axes and axes <= set(stats.nest.outer) - spanned for axes in units)
 
 
-def staged_product(stats: NestStats, multiprocessors: int, tuning: Tuning) -> Schedule | None:
+def staged_products(stats: NestStats, multiprocessors: int, tuning: Tuning) -> list[Schedule]:
+    """The quickest first."""
     is_plain = all(effect.op != "update" and not effect.volatile for effect in stats.nest.effects)
     shape = is_plain and product_shape(stats, tuning.least_staged_side)
     if not shape or cuts_across_rows(stats, shape):
-        return None
+        return []
     costs = TileCosts(stats, shape.reducers, multiprocessors, tuning)
     schedules = next(
         filter(None, (list(product_schedules(stats, shape, tuning, sizes)) for sizes in tuning.staged_blocks)), []
     )
-    return min(map(costs.completed, schedules), key=lambda schedule: schedule.cycles, default=None)
+    return sorted(map(costs.completed, schedules), key=lambda schedule: schedule.cycles)

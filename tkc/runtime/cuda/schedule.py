@@ -7,18 +7,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from ..graph.nodes import SMALL_EXTENT, Axis, volume
 from ..loops.instructions import WARP
 from ..schedule.nest_stats import NestStats
 from ..schedule.schedule import UNTILED, Schedule, Tiling, ceil_div
-from ..schedule.search import first_tiles, hill_climb
+from ..schedule.search import Candidate, first_tiles, hill_climb, neighbouring_tiles, tuned_schedule
 from ..schedule.steps import StepList
 from ..tuning import Tuning
 from .costs import CudaCosts
-from .matmul_schedule import staged_product
+from .matmul_schedule import staged_products
 from .transpose_schedule import staged_transpose
 from .vector_access import is_widenable, most_neighbours
 
@@ -52,22 +52,24 @@ def plain_cuda_schedule(stats: NestStats) -> Schedule:
 
 def best_cuda_schedule(steps: StepList, stats: NestStats) -> Schedule:
     multiprocessors, may_copy = steps.target.processors, steps.may_pack and not steps.gate
-    may_stage, staged = may_copy and steps.allows("stage_tiles"), None
+    may_stage, may_pack = may_copy and steps.allows("stage_tiles"), may_copy and steps.allows("pack_operands")
     if may_stage and (transpose := staged_transpose(steps, stats)):
         return transpose
-    if may_stage and not stats.column_sums and any(node.is_reducer and len(node.free) > 1 for node in stats.binders):
-        staged = staged_product(stats, multiprocessors, steps.tuning)
+    is_product = not stats.column_sums and any(node.is_reducer and len(node.free) > 1 for node in stats.binders)
+    staged = staged_products(stats, multiprocessors, steps.tuning) if may_stage and is_product else []
 
     @cache
-    def direct() -> Schedule:
-        may_pack = may_copy and steps.allows("pack_operands")
-        return CudaScheduler(stats, CudaCosts(stats, multiprocessors, may_pack, steps.tuning), steps.tuning).choose()
+    def direct() -> CudaScheduler:
+        return CudaScheduler(stats, CudaCosts(stats, multiprocessors, may_pack, steps.tuning), steps.tuning)
 
     if staged:
-        is_near_peak = staged.cycles < NEAR_THE_PEAK * least_operations(stats) / multiprocessors
-        if steps.decide("stage_tiles", stats.nest, is_near_peak or staged.cycles < DIRECT_OPTIMISM * direct().cycles):
-            return staged
-    return direct()
+        cycles = staged[0].cycles
+        is_near_peak = cycles < NEAR_THE_PEAK * least_operations(stats) / multiprocessors
+        if steps.decide(
+            "stage_tiles", stats.nest, is_near_peak or cycles < DIRECT_OPTIMISM * direct().best.schedule.cycles
+        ):
+            return tuned_schedule(steps, stats, Candidate(staged[0]), lambda: map(Candidate, staged))
+    return tuned_schedule(steps, stats, direct().best, direct().rivals)
 
 
 def least_operations(stats: NestStats) -> float:
@@ -95,14 +97,29 @@ class CudaScheduler:
                     size for size in sorted(sizes) if axis.extent % size == 0 or axis.extent > 16 * size
                 ]
 
-    def choose(self) -> Schedule:
+    @cached_property
+    def best(self) -> Candidate:
         starts = [(arrangement, sizes) for arrangement in self.arrangements() for sizes in first_tiles(self.options)]
         finalists = sorted(starts, key=lambda start: self.cycles(*start))[:FINALISTS]
         tuned = [
             (*hill_climb(sizes, self.options, partial(self.cycles, layout)), layout) for layout, sizes in finalists
         ]
         _, sizes, arrangement = min(tuned, key=lambda candidate: candidate[0])
-        return self.completed(arrangement, sizes)
+        return self.candidate(arrangement, sizes)
+
+    def rivals(self) -> Iterator[Candidate]:
+        """The best tile of each arrangement."""
+        for arrangement in self.arrangements():
+            cost = partial(self.cycles, arrangement)
+            yield self.candidate(
+                arrangement, hill_climb(min(first_tiles(self.options), key=cost), self.options, cost)[1]
+            )
+
+    def candidate(self, arrangement: Arrangement, sizes: dict[Axis, int]) -> Candidate:
+        def neighbours() -> Iterator[Candidate]:
+            return (self.candidate(arrangement, tile) for tile in neighbouring_tiles(sizes, self.options))
+
+        return Candidate(self.completed(arrangement, sizes), neighbours)
 
     def cycles(self, arrangement: Arrangement, sizes: dict[Axis, int]) -> float:
         return self.costs.estimate(self.schedule(arrangement, sizes)).cycles

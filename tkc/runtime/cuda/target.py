@@ -48,7 +48,8 @@ class CudaTarget(Target):
 
     def __init__(self, tuning: Tuning, switches: Switches, properties: GpuProperties) -> None:
         super().__init__(tuning, switches)
-        self.processors, self.capability, self.shared_bytes = properties
+        self.processors, self.capability, self.shared_bytes, name = properties
+        self.model = f"{name}, {self.processors} multiprocessors"
         self.has_wgmma = self.capability == (9, 0)
 
     @property

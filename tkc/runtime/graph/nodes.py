@@ -355,6 +355,10 @@ def loads_of(buffer: Buffer, roots: Iterable[Node]) -> list[Node]:
     return [node for node in graph_nodes(roots) if node.op == "load" and node.buffer is buffer]
 
 
+def loaded_by(roots: Iterable[Node]) -> set[Buffer]:
+    return {node.buffer for node in graph_nodes(roots) if node.op == "load"}
+
+
 def is_safe_load(load: Node) -> bool:
     """Whether it needs no mask: every offset that it can have is in bounds, and the nest does not write there."""
     offset, buffer = load.offset, load.buffer

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..graph.affine import fits_32_bits
-from ..graph.arithmetic import conditions_of
-from ..graph.nodes import COMPARE, TRUE, Axis, Buffer, Node, is_known
+from ..graph.arithmetic import INTEGER_FOLDS, conditions_of
+from ..graph.nodes import COMPARE, TRUE, Axis, Buffer, Node, constant, is_known
 from ..interface import ELEMENTARY
 from ..loops.builder import Builder, Linear, linear_of
 from ..loops.instructions import Instruction
@@ -148,6 +148,10 @@ class ExpressionLowering(ABC):
         build, op = self.build, node.op
         if node.dtype == "int64" and (linear := self.linear(node, bindings)) is not None:
             return linear
+        if node.dtype == "int64" and op in INTEGER_FOLDS:  # unrolling makes constants of subscripts such as d % 3
+            operands = [self.lowered(arg, bindings) for arg in node.args]
+            if not any(operand.terms for operand in operands):
+                return Linear((), constant(INTEGER_FOLDS[op](*(operand.constant for operand in operands))).low)
         if op == "add" and "mul" in (node.left.op, node.right.op):
             # A difference is never fused: `a * b - c` must be exactly 0 where `c` is that product, stored.
             product, addend = (node.right, node.left) if node.right.op == "mul" else (node.left, node.right)

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 from ..graph.affine import are_equal
 from ..graph.arithmetic import compute
-from ..graph.nodes import TRUE, Buffer, Nest, Node, constant, graph_nodes, is_long_reducer
+from ..graph.nodes import TRUE, Nest, Node, constant, graph_nodes, is_long_reducer, loaded_by
 from ..graph.rewrite import substituted, transform
 from ..schedule.steps import StepList, TracedNest
 
@@ -34,10 +34,6 @@ def with_neighbours_joined(steps: StepList, nests: Sequence[TracedNest]) -> list
     return result
 
 
-def loaded_by(effects: Sequence[Node]) -> set[Buffer]:
-    return {node.buffer for node in graph_nodes(effects) if node.op == "load"}
-
-
 def joined(first: Nest, second: Nest) -> Nest | None:
     effects = (*first.effects, *second.effects)
     if len(effects) > MOST_STORES or any(effect.op != "store" or effect.axes for effect in effects):
@@ -53,16 +49,22 @@ def joined(first: Nest, second: Nest) -> Nest | None:
         return None
     if is_heavy[1] and not written.isdisjoint(loaded_by(second.effects)):
         return None
-    later = substituted(second.effects, dict(zip(second.outer, first.outer, strict=True)))
-    forwarded: dict[Node, Node] = {}
+    moved = substituted(second.effects, dict(zip(second.outer, first.outer, strict=True)))
+    if not (later := with_stores_forwarded(first.effects, moved)):
+        return None
+    is_copy = all(effect.value.op == "load" for effect in first.effects)
+    return Nest(second.name if is_copy else first.name, first.outer, (*first.effects, *later))
+
+
+def with_stores_forwarded(stores: Sequence[Node], later: Sequence[Node]) -> tuple[Node, ...] | None:
+    """The later effects of the same point, with values in place of their loads. None if they read other elements."""
+    written, forwarded = {store.buffer for store in stores}, dict[Node, Node]()
     for load in (node for node in graph_nodes(later) if node.op == "load" and node.buffer in written):
-        stores = (one for one in first.effects if one.buffer is load.buffer and one.mask is TRUE)
-        store = next((one for one in stores if are_equal(one.offset, load.offset)), None)
+        own = (one for one in stores if one.buffer is load.buffer and one.mask is TRUE)
+        store = next((one for one in own if are_equal(one.offset, load.offset)), None)
         is_plain = not load.offset.risky and written.isdisjoint(loaded_by([load.mask]))
         if not store or store.volatile or not is_plain or load.dtype not in FORWARDED:
             return None
         value = compute("rounded", store.value) if "float" in load.dtype else store.value
         forwarded[load] = compute("select", load.mask, value, constant(0, load.dtype))
-    is_copy = all(effect.value.op == "load" for effect in first.effects)
-    name = second.name if is_copy else first.name
-    return Nest(name, first.outer, (*first.effects, *transform(later, given=forwarded)))
+    return transform(later, given=forwarded)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..graph.nodes import Buffer, Nest, graph_nodes
+from ..graph.nodes import Buffer, Nest, loaded_by
 from ..passes.join_steps import with_neighbours_joined
 from ..schedule.launches import Repeat, Step, Turns
 from ..schedule.steps import StepList, TracedNest, invariant_steps
@@ -39,7 +39,7 @@ def plan_nests(steps: StepList, nests: Sequence[TracedNest]) -> None:
     read: set[Buffer] = set()
     waiting: list[TracedNest] = []
     for traced in with_neighbours_joined(steps, nests) if steps.depth else nests:
-        own = {node.buffer for node in graph_nodes(traced.nest.effects) if node.op == "load"}
+        own = loaded_by(traced.nest.effects)
         written = {effect.buffer for effect in traced.nest.effects}
         if written & read or (written & own and not is_scan(traced.nest)):
             plan_program(steps, waiting)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..graph.nodes import Buffer, Nest, graph_nodes, nominal_volume
+from ..graph.nodes import Buffer, Nest, graph_nodes, is_long_reducer, nominal_volume
 from ..graph.triangular import with_ranges_as_filters
 from ..interface import FiredPass
 from ..passes.blas.select import send_product_to_blas
@@ -39,6 +39,7 @@ from ..schedule.apply import choose_schedule, plan_scheduled
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList, TracedNest
 from ..schedule.target import TensorCorePasses
+from ..trace.loops import Traced, nests_in
 
 PassFunction = Callable[[StepList, Nest], Nest | bool]
 
@@ -111,6 +112,16 @@ def with_products_fused(steps: StepList, traced: Sequence[TracedNest], outputs: 
     return [one._replace(nest=nest) for one, nest in zip(traced, fused, strict=True) if nest.effects]
 
 
+def with_fusion(steps: StepList, program: Sequence[Traced], outputs: Collection[Buffer]) -> Sequence[Traced]:
+    """Small calls never load these passes."""
+    nests = [one.nest for one in nests_in(program)]
+    if len(nests) < 2 or all(steps.stats(nest).work < steps.tuning.least_fused_work for nest in nests):
+        return program
+    from ..passes.fuse.program import with_loops_fused
+
+    return with_loops_fused(steps, program, outputs)
+
+
 def share_operand(steps: StepList, nest: Nest) -> bool:
     if not (passes := tensor_core_passes(steps, [nest])):
         return False
@@ -134,6 +145,7 @@ PASSES = (
     # Once for the whole program.
     Pass("program", "trace", "runs the kernel's nests on symbols, and drops the unwanted ones", is_optional=False),
     Pass("program", "size_classes", "plans for a whole class of sizes, and makes its choices for the nominal ones"),
+    Pass("program", "tuned_choices", "takes the choices that `tkc tune` has timed, in place of the estimated ones"),
     Pass("program", "rounded_results", "lets the gradients read a result in half precision, as a factor"),
     Pass("program", "copy_transposed", "copies a transposed argument that several loops read across"),
     Pass("program", "in_place", "writes a loop's new state over the old one, in place of a swap"),
@@ -142,6 +154,9 @@ PASSES = (
     Pass("program", "overwrite_inputs", "writes an `out` that is an argument in place, where that is read first"),
     Pass("program", "elide_copies", "computes a temporary in the output that it is copied to"),
     Pass("program", "resident_loops", "runs a whole loop or a coupled scan as one launch, with its state in the block"),
+    Pass("program", "inline_temporaries", "computes a temporary in the one reducer that reads it"),
+    Pass("program", "fuse_nests", "joins the nests over the same points, with their short axes written out"),
+    Pass("program", "store_terms", "stores the terms of scatters, so that they fuse and share one pass"),
     # Once for each nest of the program. `simplify` is skipped for nests with little work.
     Pass("resolve", "top_k", "turns rank= into passes that keep sorted lists", with_ranks_resolved, is_optional=False),
     Pass("resolve", "bisect_ranks", "finds a high rank, such as a median, by counting"),
@@ -240,10 +255,23 @@ PASSES = (
 )
 
 
+def is_declined(steps: StepList, one: Pass, nest: Nest) -> bool:
+    """Whether tuning has switched it off here. Every plan must agree on what runs on tensor cores, and how."""
+    if not steps.is_tunable or not one.is_optional or one.name in ("tile", "fix_small_sizes"):
+        return False
+    if one.run in (share_operand, share_across_products, tensor_cores):
+        return False
+    if any(node.detail.stable and is_long_reducer(node) for node in steps.stats(nest).binders):
+        return False
+    return steps.choose(f"pass {one.name}", nest, False, lambda: {"off": True})
+
+
 def run_stage(steps: StepList, stage: str, nest: Nest) -> Nest | None:
     """The nest as the passes leave it, or None once one has planned it."""
     for one in PASSES:
         if one.stage != stage or not one.run or (one.is_optional and not steps.allows(one.name)):
+            continue
+        if is_declined(steps, one, nest):
             continue
         place = len(steps.fired)  # a pass is listed before those of the nests that it leaves
         try:

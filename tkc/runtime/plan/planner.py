@@ -31,7 +31,7 @@ from ..trace.tracer import COMPLEX_TYPES, Tensor, dense_tensor
 from .class_plans import ClassPlan, ClassPlans, lack_of_memory
 from .launcher import Launcher
 from .loops import first_holder, plan_traced
-from .pipeline import PASSES, plan_nest, with_products_fused
+from .pipeline import PASSES, plan_nest, with_fusion, with_products_fused
 from .resident import with_loops_resident
 from .size_classes import class_key, classes_of, in_terms_of, numbers_of, with_symbols
 
@@ -268,7 +268,7 @@ class Planner(Recorder):
         checks = any(node.op == "check" for nest, _ in nests_in(program) for node in graph_nodes(nest.effects))
         if checks:
             steps.fill("clear_faults", [self.faults.buffer], 0)
-        plan_traced(steps, program)
+        plan_traced(steps, with_fusion(steps, program, buffers))
         if checks and self.request.poison:
             with steps.only_if(self.faults.buffer):
                 for buffer in buffers:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
@@ -33,6 +33,7 @@ from ..graph.nodes import (
 from ..graph.rewrite import substituted
 from ..interface import FiredPass
 from ..sizes.symbolic import formula_of, nominal, present, surely_at_most, surely_divides
+from .choices import Choice, Option
 from .launches import Launch, Repeat, Step, TiledNest, buffers_of, written_by
 from .nest_stats import NestStats
 from .overwrite_inputs import Overwrite, overwritten_by
@@ -104,7 +105,23 @@ class StepList:
         self.fired.append(FiredPass(name, nest))
 
     def decide(self, name: str, nest: Nest, pays: bool) -> bool:
-        return self.allows(name) and self.target.decide(name, nest, pays)
+        if not self.allows(name):
+            return False
+        usual = self.target.decide(name, nest, pays)
+        return self.choose(name, nest, usual, lambda: {"no" if usual else "yes": not usual})
+
+    @property
+    def is_tunable(self) -> bool:
+        """A fallback is not, since timing never meets it."""
+        return bool(self.target.choices) and not self.gate and self.allows("tuned_choices")
+
+    def choose(self, name: str, nest: Nest, usual: Option, others: Callable[[], Mapping[str, Option]]) -> Option:
+        """The usual option, unless `tkc tune` has found a faster one. All of them must be right."""
+        if not self.target.choices or not self.is_tunable:
+            return usual
+        if (option := self.target.choices.pick(Choice(name, nest, usual, others))) is not usual:
+            self.record("tuned_choices", nest.name)
+        return option  # type: ignore[no-any-return]
 
     def rewritten(self, name: str, nest: TiledNest, rewrite: Callable[[TiledNest], Sequence[Node]]) -> TiledNest:
         """Runs an optional pass that gives a tiled nest's new effects."""

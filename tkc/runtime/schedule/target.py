@@ -9,6 +9,7 @@ from ..debug import Switches
 from ..graph.nodes import Axis, Buffer, Nest, Node
 from ..loops.instructions import Routine
 from ..tuning import Tuning
+from .choices import Choices
 from .launches import Gemm, Launch, TiledNest
 from .nest_stats import NestStats
 from .schedule import Schedule
@@ -43,6 +44,8 @@ class Target:
     """A parameter `steps` is the plan's `StepList`, which is built on this class."""
 
     name: str
+    model: str  # for which choices are tuned
+    choices: Choices | None = None
     processors: int  # cores or multiprocessors; never the thread count, on which no bit of a result may depend
     operation_costs: Mapping[str, float]
     threads_iterations: bool  # each parallel iteration gets a thread, in place of a turn of a block's loop

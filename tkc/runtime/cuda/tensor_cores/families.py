@@ -45,7 +45,7 @@ def family_of(planned: FusedChain, shape: TileShape) -> Family:
         if node.is_reducer and chain.row in node.free and not node.free <= {chain.row, *chain.batch}
     ]
     own_axes = {link.node: link.outputs for link in chain.links}
-    return Family(own_axes, [*chain.batch, chain.row], factors, inner, partial(planned.plan, shape=shape))
+    return Family(own_axes, [*chain.batch, chain.row], factors, inner, partial(planned.plan, usual=shape))
 
 
 def chain_family(steps: StepList, nest: Nest) -> Family | None:
@@ -82,9 +82,9 @@ def product_family(steps: StepList, nest: Nest) -> Family | None:
     sides, below = sides_of(last, nest), set(graph_nodes(last.node.args))
     is_lone_pair = bool(steps.half_dtype) and len(others) == 1
     for other in others:
-        if other.node not in below and (more := with_partner(sides, other, nest, is_lone_pair)) and more.shape(steps):
+        if other.node not in below and (more := with_partner(sides, other, nest, is_lone_pair)) and more.shapes(steps):
             sides, below = more, below.union(graph_nodes(other.node.args))
-    if not sides.shape(steps) or any(one.node in below for one in sides.products):
+    if not sides.shapes(steps) or any(one.node in below for one in sides.products):
         return None
     if is_mostly_unused(steps, nest, last, sides.factors()):
         return None

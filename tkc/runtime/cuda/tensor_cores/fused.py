@@ -83,7 +83,8 @@ class FusedChain:
         widths = [padded(group.flat.extent) for group in self.outputs.values()]
         vectors = sum(self.chain.column in edge.free for edge in self.edges)
         demand = Demand(depths, lefts, list(tiles.values()), widths, len(self.folds.folds), vectors, not self.is_deep)
-        shapes = list(fitting_shapes(self.steps, demand, tuning.product_tiles if self.is_deep else tuning.chain_tiles))
+        tiles_to_try = tuning.product_tiles if self.is_deep else tuning.chain_tiles
+        shapes = self.fitting = list(fitting_shapes(self.steps, demand, tiles_to_try))
         full = [
             one
             for one in shapes
@@ -91,7 +92,9 @@ class FusedChain:
         ]
         return next(iter(full or shapes[::-1]), None)
 
-    def plan(self, nest: Nest, shape: TileShape) -> None:
+    def plan(self, nest: Nest, usual: TileShape) -> None:
+        others = {one.label: one for one in self.fitting if one != usual}
+        shape = self.steps.choose("tile on tensor cores", nest, usual, lambda: others)
         with on_trial(self.steps, nest, self.folds.values, self.folds.checked) as fast:
             plan_launch(self.steps, fast, *ChainTiling(self, nest.name, shape).launch())
 

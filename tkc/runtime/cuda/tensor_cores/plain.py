@@ -29,7 +29,7 @@ from .launches import Pieces, on_trial, plan_launch
 from .live_tiles import Strip, live_tiles
 from .operands import Group, Span, least_strides, operand_of, tile_load, tile_span, tile_use
 from .products import Product, factor_dtype
-from .shapes import Demand, TileShape, product_shape
+from .shapes import Demand, TileShape, product_shapes
 from .stage import product_sum, with_pieces_in_order
 
 WIDEST_BAND = 16  # tiles of rows whose blocks run together, and so share the columns in the cache
@@ -69,7 +69,7 @@ class Sides(NamedTuple):
             for factor, side in zip(product.factors, (self.rows, self.columns), strict=True)
         ]
 
-    def shape(self, steps: StepList) -> tuple[TileShape, int] | None:
+    def shapes(self, steps: StepList) -> list[tuple[TileShape, int]]:
         together = self.products[:1] if self.is_added else self.products
         tiles = self.factors()[: 2 * len(together)]
         lefts, rights = (
@@ -78,7 +78,7 @@ class Sides(NamedTuple):
         terms = sum(self.depth(one).group.flat.extent for one in (self.products if self.is_added else together[:1]))
         extents = [volume(together[0].batch), self.rows.flat.extent, self.columns.flat.extent, terms]
         demand = Demand([PANEL] * len(together), list(lefts.values()), list(rights.values()))
-        return product_shape(steps, demand, extents, not any(one.node.detail.stable for one in self.products))
+        return product_shapes(steps, demand, extents, not any(one.node.detail.stable for one in self.products))
 
 
 def sides_of(first: Product, nest: Nest) -> Sides:
@@ -126,14 +126,14 @@ def plan_raw_products(steps: StepList, nest: Nest, sides: Sides) -> None:
     first, *others = sides.products
     terms, _, conditions = sides.depth(first)
     if others or conditions or not plan_with_cublas(steps, nest, first, sides.rows, sides.columns, terms):
-        ProductTiling(steps, nest.name, sides).plan(nest)
+        ProductTiling(steps, nest, sides).plan(nest)
 
 
 class ProductTiling:
-    def __init__(self, steps: StepList, name: str, sides: Sides) -> None:
-        found = sides.shape(steps)
-        assert found
-        self.steps, self.name, self.sides, self.shape = steps, name, sides, found[0]
+    def __init__(self, steps: StepList, nest: Nest, sides: Sides) -> None:
+        usual, *others = sides.shapes(steps)
+        found = steps.choose("tile on tensor cores", nest, usual, lambda: {one[0].label: one for one in others})
+        self.steps, self.name, self.sides, self.shape = steps, nest.name, sides, found[0]
         row_tiles = ceil_div(sides.rows.flat.extent, self.shape.rows)
         if is_symbolic(row_tiles):  # no height divides the whole class, so the shorter side stays in the cache
             height = row_tiles if nominal(sides.rows.flat.extent) < nominal(sides.columns.flat.extent) else 1

@@ -33,6 +33,10 @@ class TileShape(NamedTuple):
     def threads(self) -> int:
         return self.rows // WARPGROUP_ROWS * WARPGROUP
 
+    @property
+    def label(self) -> str:
+        return f"{self.rows} x {self.columns}, {self.slots} slots, {self.resident} resident"
+
 
 class TileUse(NamedTuple):
     """The tile of an operand, whose other side is the rows or the columns."""
@@ -96,10 +100,10 @@ def piece_count(steps: StepList, shape: TileShape, blocks: int, terms: int, step
     return max(min(filling, most), needed, 1)
 
 
-def product_shape(
+def product_shapes(
     steps: StepList, demand: Demand, extents: Sequence[int], may_cut: bool
-) -> tuple[TileShape, int] | None:
-    """The quickest tile for so many batches, rows, columns and terms, and its pieces."""
+) -> list[tuple[TileShape, int]]:
+    """The tiles for so many batches, rows, columns and terms, each with its pieces. The quickest comes first."""
     batch, rows, columns, terms = map(nominal_extent, extents)
     choices = []
     for shape in fitting_shapes(steps, demand, steps.tuning.product_tiles):
@@ -110,4 +114,4 @@ def product_shape(
         length = ceil_div(terms, PANEL * pieces) * max(area, copied) + area * FIXED_STEPS / shape.resident
         turns = ceil_div(blocks * pieces, steps.target.processors)
         choices.append((max(turns, shape.resident**0.5) * length, shape, pieces))
-    return min(choices)[1:] if choices else None
+    return [(shape, pieces) for _, shape, pieces in sorted(choices)]

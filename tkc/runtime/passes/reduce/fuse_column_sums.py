@@ -31,6 +31,7 @@ from ...graph.nodes import (
     in_order,
     is_long_reducer,
     is_rectangular,
+    loaded_by,
     nominal_volume,
     volume,
 )
@@ -56,7 +57,7 @@ class Fusion(NamedTuple):
 
 def plan_fused_pair(steps: StepList, first: Nest, second: Nest) -> bool:
     """Plans both nests as one, if the column sums of one fit into the other and are likely to gain by it."""
-    if not all(map(is_plain_definition, (first, second))) or not reads_of(first) & reads_of(second):
+    if not all(map(is_plain_definition, (first, second))) or not loaded_by(first.effects) & loaded_by(second.effects):
         return False
     nests = [flattened(steps, nest) for nest in (first, second)]
     fusions = list(fusions_of(steps, *nests)) or list(fusions_of(steps, *nests[::-1]))
@@ -65,7 +66,7 @@ def plan_fused_pair(steps: StepList, first: Nest, second: Nest) -> bool:
         return False
     if any(effect.axes for effect in fusion.row_nest.effects) and not keeps_rows_together(steps, stats):
         return fusion.row_nest is nests[0] and plan_after_split(steps, fusion.row_nest, second)
-    if fusion.sum_nest is nests[0] and reads_of(fusion.row_nest) & {
+    if fusion.sum_nest is nests[0] and loaded_by(fusion.row_nest.effects) & {
         effect.buffer for effect in fusion.sum_nest.effects
     }:
         return False
@@ -115,10 +116,6 @@ def is_plain_definition(nest: Nest) -> bool:
     whole = [node for node in in_terms if not is_long_reducer(node) and all(axis.exact for axis in node.axes)]
     are_boxes = all(is_rectangular(node) or node in whole for node in binders)
     return is_stored and are_boxes and all(axis.extent for axis in nest.outer)
-
-
-def reads_of(nest: Nest) -> set[object]:
-    return {node.buffer for node in graph_nodes(nest.effects) if node.op == "load"}
 
 
 def flattened(steps: StepList, nest: Nest) -> Nest:

@@ -24,6 +24,7 @@ from ...graph.nodes import (
     graph_nodes,
     in_order,
     is_long_reducer,
+    loaded_by,
     nominal_volume,
 )
 from ...graph.rewrite import replaced
@@ -104,6 +105,13 @@ def is_outside(nodes: Container[Node], node: Node) -> bool:
     return node not in nodes
 
 
+def folds_when_unrolled(node: Node) -> bool:
+    """Whether it is a constant, or a subscript such as `(d + 1) % 3` along a short axis."""
+    parts = list(graph_nodes([node]))
+    is_subscript = node.dtype == "int64" and nominal_volume(node.free) <= SMALL_EXTENT and not loaded_by([node])
+    return (is_subscript or not node.free) and not any(part.is_reducer for part in parts)
+
+
 def repeated_values(steps: StepList, stats: NestStats) -> list[Node]:
     """The largest costly expressions inside loops that they do not depend on, and that no tile can span."""
     found: list[Node] = []
@@ -122,7 +130,7 @@ def repeated_values(steps: StepList, stats: NestStats) -> list[Node]:
             and not (node in staged and repeats <= steps.tuning.widest_staged)
             and not any(axis.is_ragged for axis in node.free)
         ):
-            work, is_constant = least_work(node), not node.free and not any(n.is_reducer for n in graph_nodes([node]))
+            work, is_constant = least_work(node), folds_when_unrolled(node)
             is_costly = work >= steps.tuning.least_hoisted_cost * nominal_volume(node.free)
             pays = is_costly and steps.is_worthwhile(work * repeats, steps.tuning.hoist_launches)
             if pays and not is_constant and node not in found:
