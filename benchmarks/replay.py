@@ -14,12 +14,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from functools import cache
+from itertools import product
 
 import numpy as np
 
 from benchmarks.sets import FIELD, MAIN, WIDER, kernel_of
-from benchmarks.workload import HERE, Input
+from benchmarks.workload import HERE, Input, Workload
 from tkc.commands.dry_run import assumed_target, plans_of, routine_of
 from tkc.runtime.call.binding import Operand, dense_operand
 from tkc.runtime.cuda.target import CudaTarget
@@ -63,18 +63,19 @@ class Recorder:
                 yield f"{step.nest.name} {blocks} {self.code_hash(step)}"
 
 
+def planned_calls(workload: Workload, target: Target) -> dict[str, Plan]:
+    declaration, inputs = kernel_of(workload).declaration, workload.inputs(*getattr(workload, target.name))
+    operands = [operand_of(one, workload.dtype, target.name) for one in inputs]
+    operands += [Operand("float64", weak=True)] * (len(declaration.operands) - len(operands))
+    sizes = {name: declaration.arguments[name].default for name in declaration.integers}
+    return plans_of(declaration, operands, sizes, target)._asdict()
+
+
 def record(names: Sequence[str], with_ptx: bool) -> Iterator[str]:
-    recorder_for = cache(lambda device: Recorder(assumed_target(device), with_ptx))
-    for name in names:
-        workload = WORKLOADS[name]
-        declaration = kernel_of(workload).declaration
-        for device in ("cpu", "cuda"):
-            operands = [operand_of(one, workload.dtype, device) for one in workload.inputs(*getattr(workload, device))]
-            operands += [Operand("float64", weak=True)] * (len(declaration.operands) - len(operands))
-            sizes = {name: declaration.arguments[name].default for name in declaration.integers}
-            recorder = recorder_for(device)
-            for call, plan in plans_of(declaration, operands, sizes, recorder.target)._asdict().items():
-                yield from (f"{name} {device} {call}: {row}" for row in recorder.rows(plan))
+    recorders = {device: Recorder(assumed_target(device), with_ptx) for device in ("cpu", "cuda")}
+    for name, (device, recorder) in product(names, recorders.items()):
+        for call, plan in planned_calls(WORKLOADS[name], recorder.target).items():
+            yield from (f"{name} {device} {call}: {row}" for row in recorder.rows(plan))
 
 
 def main() -> int:

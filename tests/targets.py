@@ -80,6 +80,7 @@ def by_extents(choice, nest):
         "fuse_column_sums": True,
         "group_argmin": True,
         "fuse_nests": True,
+        "split_wrapped_reads": volume(axes) % 2 == 1,
         "store_terms": volume(axes) % 4 != 0,
     }[choice]
 

@@ -49,6 +49,7 @@ REACHES = {
     "sink_sums": "(x: real[N, N]) -> y:; y: real[N] = 1; for t in 0:N:;> y[i] = sin(sum[j](x[i, j] * y[j]))",
     "forward_copies": X + "y[i] = x[i]; for t in 0:N:;> new[i] = y[i] * y[0];> y[i] = new[i]",
     "fuse": ROWS + "m[i] = sum[j](x[i, j]); y[i, j] = x[i, j] * m[i]",
+    "join_wraps": X + "y[i] = x[wrap(i + 1)] * x[wrap(i - 2)] where i in 0:N",
     "reverse_suffix_sums": X + "y[i] = sum[j in i:N](x[j]) where i in 0:N",
 }
 

@@ -35,6 +35,7 @@ from tkc.parallel.drop_derivs import drop_derivs
 from tkc.parallel.exact_differences import exact_differences
 from tkc.parallel.fuse import fuse
 from tkc.parallel.loops import reverse_suffix_sums, share_indices, sum_idle_loops, unfused
+from tkc.parallel.periodic import join_wraps
 from tkc.parallel.polar_products import polar_products
 from tkc.parallel.program import Phases, Program
 from tkc.parallel.sharding import Sharding, find_shardings, has_terms, masked
@@ -104,6 +105,7 @@ PASSES = (
     # For each program, while it is a list of statements.
     _required("store", "drop_derivs", "drops the slopes that `deriv` has given", drop_derivs),
     _required("store", "polar_products", "spells a complex `*=` with real scatters", polar_products),
+    Pass("store", "join_wraps", "joins the nested shifts of a periodic subscript", join_wraps),
     Pass("store", "store_repeated", "stores the reducers that loops or statements repeat", store_repeated),
     Pass("store", "fuse_argmin", "finds a gradient's argmin in the pass that finds the minimum", fuse_argmin),
     Pass("store", "forward_copies", "swaps buffers where a loop copies one array to another", forward_copies),

@@ -56,10 +56,7 @@ def calls_of(subject: Subject, arguments: Arguments, dtype: str, device: str) ->
 
     def agree(found: Any, expected: Any) -> bool:
         pairs = zip(found, expected, strict=True) if isinstance(found, tuple) else [(found, expected)]
-        return all(
-            are_plainly_close(*pair, tolerance) or are_close(subject.on_host(pair), tolerance)
-            for pair in pairs
-        )
+        return all(are_plainly_close(*pair, tolerance) or are_close(subject.on_host(pair), tolerance) for pair in pairs)
 
     value = partial(subject.function, *inputs, **subject.device)
     yield Call(value, seconds, agree)

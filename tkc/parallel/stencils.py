@@ -17,6 +17,7 @@ from tkc.ir.nodes import Apply, Array, Const, Define, Expr, Index, Loop, Read, R
 from tkc.ir.primitives import COMPARISONS, PRIMITIVES
 from tkc.ir.types import INT
 from tkc.ir.walk import is_static, loops_of, nodes, reads_data, rewrite, substitute
+from tkc.parallel.periodic import with_wraps_joined
 
 _STREAM = 24  # an entry that comes from memory, or goes there
 _READ = 3  # one that a neighbour has brought into the cache
@@ -36,14 +37,7 @@ def _normal(loops: Collection[Loop], node: Expr) -> Expr:
         return node
     if node.op != "wrap":
         return simplify_int(node) if as_affine(node) else node
-    subscript, extent = node.args
-    inner = [
-        part for part in nodes(subscript) if isinstance(part, Apply) and part.op == "wrap" and part.args[1] is extent
-    ]
-    if len(inner) == 1 and isinstance(shift := simplify_int(build.sub(subscript, inner[0])), Const):
-        subscript = simplify_int(build.add(inner[0].args[0], shift))
-    is_inside = isinstance(subscript, Index) and Loop(subscript, build.ZERO, extent) in loops
-    return subscript if is_inside else build.apply("wrap", subscript, extent)
+    return with_wraps_joined(loops, node)
 
 
 def _short_loops(statement: Define) -> dict[Index, int]:

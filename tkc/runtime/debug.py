@@ -19,6 +19,7 @@ COMPILE_TIME_SWITCHES = (
     "store_reducers",
     "gather",
     "sink_sums",
+    "join_wraps",
     "store_repeated",
     "fuse_argmin",
     "forward_copies",

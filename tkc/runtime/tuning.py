@@ -42,8 +42,10 @@ class Tuning:
 
     # inline_temporaries, fuse_nests, store_terms
     least_fused_work: int = 2**15
+    scattered_work_weight: float  # how much more the work on a term counts in a scatter, where few lanes share it
 
-    # split_divided_axes
+    # split_divided_axes, split_wrapped_reads
+    longest_split_row: int = 512  # in a longer one, few vectors meet the seam
     longest_unrolled_period: int = 4
     most_unrolled_stores: int = 16
 
@@ -183,6 +185,7 @@ CPU_TUNING = Tuning(
     least_folded_pointwise_step=2**8,
     least_cell_terms=2**14,
     least_folded_coupled_step=2**12,
+    scattered_work_weight=3,
     serial_weight=0,
     launch_work=8 * 4096,
     least_transposed_bytes=2**20,
@@ -220,6 +223,7 @@ CUDA_TUNING = Tuning(
     least_folded_pointwise_step=2**14,
     least_cell_terms=2**20,
     least_folded_coupled_step=2**14,
+    scattered_work_weight=1,
     serial_weight=16,
     launch_work=2000 * 4096,
     least_transposed_bytes=math.inf,

@@ -16,7 +16,7 @@ from ..passes.linear_scan import Sweep, as_linear_scan
 from ..schedule.apply import plan_scheduled
 from ..schedule.schedule import Schedule, Tiling
 from ..schedule.steps import StepList
-from .schedule import CYCLES_AN_OPERATION
+from .costs import CPU_WEIGHTS
 
 
 def plan_running_sum(steps: StepList, nest: Nest, wide: Nest, lanes: int) -> bool:
@@ -41,6 +41,6 @@ class VectorSweep(Sweep):
     def launch(self, steps: StepList, name: str, effects: Sequence[Node]) -> None:
         stats = steps.stats(self.nest(name, effects))
         tilings = {self.lane: Tiling(width=self.lane.extent, vector=True)}
-        cycles = CYCLES_AN_OPERATION * stats.work / self.lane.extent
+        cycles = CPU_WEIGHTS.operation * stats.work / self.lane.extent
         schedule = Schedule(tilings, stats.nest.outer, cycles=cycles, reason="the steps of a running sum compose")
         plan_scheduled(steps, stats, schedule)

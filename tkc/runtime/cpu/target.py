@@ -22,6 +22,7 @@ from ..sizes.symbolic import nominal
 from ..tuning import CPU_TUNING, Tuning
 from .blas import cpu_gemm
 from .blocks import in_blocks
+from .costs import CpuCosts
 from .host import Processor, host_processor
 from .launch import RECORD_HEADER, load_cpu_routine
 from .parallel_scan import plan_running_sum
@@ -47,6 +48,7 @@ class CpuTarget(Target):
     def __init__(self, tuning: Tuning, switches: Switches, processor: Processor) -> None:
         super().__init__(tuning, switches)
         self.processor, self.processors = processor, CORES
+        self.has_masked_vectors = processor.has_masked_loads(4)
         self.model = f"{processor.name}, {processor.vector_bits}-bit vectors, {CORES} cores"
 
     def stats(self, nest: Nest) -> NestStats:
@@ -66,10 +68,11 @@ class CpuTarget(Target):
     def plain_schedule(self, stats: NestStats) -> Schedule:
         return Schedule(order=stats.nest.outer)
 
+    def costs(self, stats: NestStats, may_pack: bool) -> CpuCosts:
+        return CpuCosts(stats, self.processor.vector_bits // 8, self.processor.vector_registers, may_pack, self)
+
     def best_schedule(self, steps: StepList, stats: NestStats) -> Schedule:
-        vector_bytes, registers = self.processor.vector_bits // 8, self.processor.vector_registers
-        may_pack = steps.may_pack and steps.allows("pack_operands")
-        scheduler = CpuScheduler(stats, vector_bytes, registers, may_pack, self)
+        scheduler = CpuScheduler(self.costs(stats, steps.may_pack and steps.allows("pack_operands")))
         layouts = scheduler.layouts()
         return tuned_schedule(
             steps, stats, scheduler.candidate(*layouts[0]), lambda: starmap(scheduler.candidate, layouts)

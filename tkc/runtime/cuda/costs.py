@@ -19,7 +19,7 @@ RESIDENT_WARPS, WARP_REGISTERS, WARP_OPERATIONS = 64, 2048, 4  # of one multipro
 
 
 class GpuWeights(NamedTuple):
-    """Fitted to timings of many schedules on an H100. Rates are for one multiprocessor and one cycle."""
+    """`python -m benchmarks.fit` fits them. Rates are for one multiprocessor and one cycle."""
 
     cache_bytes: float = 44.0
     memory_bytes: float = 15.0
@@ -167,7 +167,7 @@ class CudaCosts:
             return 0.0
         slices = trips(tilings, self.sliced)
         working = sum(access.footprint for access in self.scattered) / slices
-        met = sum(volume(access.loops) * access.itemsize * (1 if access.is_load else 2) for access in self.scattered)
+        met = sum(bytes_met_again(access) for access in self.scattered)
         whole = sum(
             access.footprint for access in self.stats.accesses if not any(access.strides.get(a) for a in self.sliced)
         )
@@ -267,6 +267,12 @@ class CudaCosts:
                 is_swept = access.is_load and axis not in self.stats.nest.outer
                 run += stride * ((axis.nominal if is_swept else tilings.get(axis, UNTILED).span) - 1)
         return run * access.itemsize
+
+
+def bytes_met_again(access: AccessStats) -> float:
+    """By an access at random places, beyond each element's first time. An update also writes them back."""
+    met, size = volume(access.node.offset.free) * access.itemsize, max(access.node.buffer.nbytes, 1)
+    return met * (1 if access.is_load else 2) + size * math.expm1(-met / size)
 
 
 def access_width(access: AccessStats, tilings: Tilings) -> int:

@@ -17,6 +17,7 @@ from ..graph.triangular import with_ranges_as_filters
 from ..interface import FiredPass
 from ..passes.blas.select import send_product_to_blas
 from ..passes.factor_sums import with_sums_factored
+from ..passes.normal_form import in_normal_form
 from ..passes.reduce.fuse_column_sums import plan_fused_pair, plan_fused_with_own_sums
 from ..passes.reduce.grouped_argmin import with_winners_found_in_groups
 from ..passes.reduce.join_twin_loops import with_twin_loops_joined
@@ -30,6 +31,7 @@ from ..passes.sparse_scatter import plan_sparse_scatter
 from ..passes.speculate_mulz import speculate_mulz
 from ..passes.speculate_scales import plan_with_scales_outside
 from ..passes.split_divided_axes import with_divided_axes_split
+from ..passes.split_wrapped_reads import with_wrapped_reads_split
 from ..passes.store.across_nests import Sharing
 from ..passes.store.copy_picked_rows import with_picked_rows_contiguous
 from ..passes.store.copy_windows import copy_windowed_arrays
@@ -162,6 +164,7 @@ PASSES = (
     Pass("resolve", "bisect_ranks", "finds a high rank, such as a median, by counting"),
     Pass("simplify", "ranges_to_filters", "runs a triangle or a band over a rectangle, to tile it", ranges_to_filters),
     Pass("simplify", "fix_small_sizes", "makes sizes up to 16 constants", on_nest(with_small_sizes_fixed)),
+    Pass("simplify", "normal_form", "gives equal values one spelling", on_nest(in_normal_form)),
     Pass("simplify", "factor_sums", "orders a contraction by its sizes", on_nest(with_sums_factored)),
     Pass("dispatch", "share_operand", "stores one large operand for two products on tensor cores (GPU)", share_operand),
     Pass("dispatch", "share_across_nests", "stores a layer that several products need (GPU)", share_across_products),
@@ -230,6 +233,7 @@ PASSES = (
     Pass("nest", "speculate_mulz", "drops tests and masks, with a fallback", on_stats(speculate_mulz)),
     Pass("nest", "blas", "sends a large sum of products to BLAS or cuBLAS", on_stats(send_product_to_blas)),
     Pass("nest", "copy_windows", "copies, with its borders, an array under a window", on_stats(copy_windowed_arrays)),
+    Pass("nest", "split_wrapped_reads", "reads a periodic row on each side of its seam", with_wrapped_reads_split),
     Pass(
         "nest", "group_argmin", "finds a winner's group first, then its place", on_stats(with_winners_found_in_groups)
     ),

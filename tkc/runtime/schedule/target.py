@@ -53,6 +53,7 @@ class Target:
     pads_rows: bool  # rows a large power of two apart would evict each other from the cache
     has_host_memory: bool  # so that native code can test a flag
     record_header: int  # words before the arguments in the record of a launch
+    has_masked_vectors = False  # a masked read of neighbours costs about as much as a plain one
     has_wgmma = False
     shared_bytes = 0  # that one block on tensor cores may have
 

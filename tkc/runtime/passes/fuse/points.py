@@ -31,6 +31,7 @@ from ...graph.numbering import ValueNumbers
 from ...graph.rewrite import substituted, transform, with_mask
 from ...schedule.nest_stats import operation_cost
 from ...sizes.symbolic import formula_of, nominal
+from ..normal_form import normalised
 
 LONGEST_SHORT_AXIS = 12  # a longer row nearly fills a vector by itself
 MOST_WRITTEN_OUT = 32  # points of the short axes of one effect or sum
@@ -122,4 +123,4 @@ def with_twins_shared(effects: Sequence[Node]) -> tuple[Node, ...]:
     def rule(node: Node) -> Node:
         return first.setdefault(numbers(node), node) if node.op == "size" or node.is_reducer else node
 
-    return transform(effects, rule)
+    return normalised(transform(effects, rule))

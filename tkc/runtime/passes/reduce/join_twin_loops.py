@@ -15,6 +15,7 @@ from ...graph.build import rebind, reducer
 from ...graph.nodes import SMALL_EXTENT, Axis, Nest, Node, graph_nodes, is_rectangular, nominal_volume, volume
 from ...graph.rewrite import transform
 from ..factor_sums import factored
+from ..normal_form import normalised
 
 
 def with_twin_loops_joined(nest: Nest) -> Nest:
@@ -45,15 +46,12 @@ def with_twin_loops_joined(nest: Nest) -> Nest:
 
 
 def with_pair_terms_shared(roots: Sequence[Node], pairing: Sequence[Axis]) -> tuple[Node, ...]:
-    """All sums over such an axis have that loop alone, and `(a - b)**2` stands for `(b - a)**2`."""
-    squares: dict[frozenset[Node], Node] = {}
+    """All sums over such an axis have that loop alone, and the normal form finds what their terms have in common."""
 
     def rule(node: Node) -> Node:
-        if node.op == "mul" and node.left is node.right and node.left.op == "sub":
-            return squares.setdefault(frozenset(node.left.args), node)
         long = [axis for axis in node.axes if axis in pairing] if node.op == "sum" else []
         if len(long) == 1 < len(node.axes):
             return reducer("sum", long, factored(rebind(node, [a for a in node.axes if a not in long])))
         return node
 
-    return transform(roots, rule)
+    return transform(normalised(roots), rule)

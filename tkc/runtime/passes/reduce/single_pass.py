@@ -62,13 +62,13 @@ def dependent_reducers(stats: NestStats) -> DependentReducers | None:
 
 
 def is_own_centre(centre: Node, first: Node) -> bool:
-    """Whether the centre is the terms' own mean or peak. A peak may have been replaced where it is not finite."""
+    """Whether the centre is the terms' own scaled sum, or their peak, which may be replaced where not finite."""
     if not centre.free.isdisjoint(first.axes):
         return False
     if first.op == "max":
         return centre is first or (centre.op == "select" and centre.then is first and centre.otherwise.op == "const")
-    count = centre.right if centre.op == "div" and centre.left is first else first
-    return count.op == "cast" and count.operand.low == count.operand.high == volume(first.axes)
+    centre = centre.operand if centre.op == "rounded" else centre
+    return (centre.op == "div" and centre.left is first) or (centre.op == "mul" and first in centre.args)
 
 
 def plan_single_pass(steps: StepList, stats: NestStats) -> bool:
