@@ -20,19 +20,30 @@ ACTIVATIONS = "{} | {} | tanh({}) | sin({}) | sigmoid({}) | relu({} - 0.137) | e
 class Stack(Chooser):
     """Writes one kernel. An axis is named by its index; `top` is the latest array, over the axes `axes`."""
 
-    def __init__(self, rng):
-        self.rng, self.numbers = rng, itertools.count()
+    def __init__(self, rng, points=POINTS, elements=POINTS // 3):
+        """A statement has at most `points` iterations, and the first argument at most so many `elements`."""
+        self.rng, self.numbers, self.points, self.elements = rng, itertools.count(), points, elements
         self.extents, self.parameters, self.lines = {}, [], []
-        self.axes = []
-        for _ in range(self.pick([1, 2, 2, 2, 3, 3, 4])):
-            self.axes.append(self.new_axis(self.axes, POINTS // 3))
+        self.axes = self.first_axes()
         self.top = self.argument(self.axes)
 
-    def new_axis(self, beside, points=POINTS, like=None):
+    def first_axes(self):
+        axes = []
+        for _ in range(self.pick([1, 2, 2, 2, 3, 3, 4])):
+            axes.append(self.new_axis(axes, self.elements))
+        return axes
+
+    def volume(self, axes):
+        return math.prod(self.extents[axis].value for axis in axes)
+
+    def length(self, room):
+        return self.pick([value for value in EXTENTS if value <= room] or [1])
+
+    def new_axis(self, beside, points=None, like=None):
         """Sometimes as long as the axis `like`, which makes a square."""
-        room = points // math.prod(self.extents[axis].value for axis in beside)
+        room = (points or self.points) // self.volume(beside)
         name = self.name("i")
-        extent = Extent(name.upper(), self.pick([value for value in EXTENTS if value <= room] or [1]))
+        extent = Extent(name.upper(), self.length(room))
         is_square = like and self.extents[like].value <= room and self.chance(0.5)
         self.extents[name] = self.extents[like] if is_square else extent
         return name
@@ -86,6 +97,10 @@ class Stack(Chooser):
     def split(self):
         over = self.some(self.axes)
         return over, [axis for axis in self.axes if axis not in over]
+
+    def kernel(self, results):
+        formals = ", ".join(f"{array.name}: {array.type}" for array in self.parameters)
+        return "\n    ".join([f"kernel main({formals}) -> {', '.join(results)}:", *self.lines]) + "\n"
 
     # Layers
 
@@ -156,7 +171,7 @@ class Stack(Chooser):
 
     def window(self):
         axis = self.pick(self.axes)
-        tap = self.new_axis(self.axes, min(POINTS, 5 * math.prod(self.extents[a].value for a in self.axes)))
+        tap = self.new_axis(self.axes, min(self.points, 5 * self.volume(self.axes)))
         position = self.pick("pad | pad | clamp | wrap | reflect") + f"({self.pick(['', '2 * '])}{axis} + {tap} - 1)"
         read = self.element_at(self.top_name, axis, position)
         weight = self.argument([*self.some([a for a in self.axes if a != axis], 0), tap])
@@ -165,7 +180,7 @@ class Stack(Chooser):
     def gather(self):
         axis = self.pick(self.axes)
         others = [a for a in self.axes if a != axis]
-        new = self.new_axis(others, POINTS // 3)
+        new = self.new_axis(others, self.elements)
         row = self.argument([new], "int", positions=self.extents[axis])
         read = self.element_at(self.top_name, axis, row)
         self.push([new if a == axis else a for a in self.axes], f"{read} * {self.argument([new])}")
@@ -191,9 +206,7 @@ def random_layers(seed):
         if stack.axes:
             stack.pick(layers)()
             results = [*(name for name in results if stack.chance(0.15)), stack.top_name]
-    formals = ", ".join(f"{array.name}: {array.type}" for array in stack.parameters)
-    kernel = "\n    ".join([f"kernel main({formals}) -> {', '.join(results)}:", *stack.lines])
-    return Program(seed, f"{PREAMBLE}\n{kernel}\n", stack.parameters, {})
+    return Program(seed, f"{PREAMBLE}\n{stack.kernel(results)}", stack.parameters, {})
 
 
 if __name__ == "__main__":

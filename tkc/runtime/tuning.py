@@ -42,7 +42,7 @@ class Tuning:
 
     # inline_temporaries, fuse_nests, store_terms
     least_fused_work: int = 2**15
-    scattered_work_weight: float  # how much more the work on a term counts in a scatter, where few lanes share it
+    scattered_work_weight: float  # how much more a term's arithmetic counts in a scatter, where few lanes share it
 
     # split_divided_axes, split_wrapped_reads
     longest_split_row: int = 512  # in a longer one, few vectors meet the seam
@@ -185,7 +185,7 @@ CPU_TUNING = Tuning(
     least_folded_pointwise_step=2**8,
     least_cell_terms=2**14,
     least_folded_coupled_step=2**12,
-    scattered_work_weight=3,
+    scattered_work_weight=4,
     serial_weight=0,
     launch_work=8 * 4096,
     least_transposed_bytes=2**20,
@@ -237,7 +237,7 @@ CUDA_TUNING = Tuning(
     inner_reducer_weight=256,
     fewest_rows=256,
     cached_bytes=2**25,
-    cached_row_bytes=2**17,
+    cached_row_bytes=2**18,
     least_grouped_terms=512,
     enough_rankings=2**16,
     rank_group_of_reads=8,

@@ -69,6 +69,20 @@ kernel shifted_often(x: real[N]) -> y:
         y[i] = sin(y[wrap(i + 1)])
 kernel median(x: real[N]) -> y:
     y = min[j](x[j], rank=N // 2)
+kernel turned(x: real[N, 3]) -> y:
+    t[n, d] = x[n, d] * sum[e](x[n, e])
+    y[n, d] = t[n, (d + 1) % 3] * t[n, d]
+kernel both_ends(x: real[N, 3], a: int[E], b: int[E]) -> y:
+    y: real[N, 3]
+    y[a[e], d] += x[b[e], d]
+    y[b[e], d] -= x[a[e], d]
+kernel rows_summed(x: real[N, M, 3]) -> y:
+    t[n, m] = sum[d](x[n, m, d])
+    y = sum[m, n](t[n, m]**2)
+kernel spread(x: real[N, D]) -> y:
+    y[d] = sum[n]((mean[k](x[k, d]) - x[n, d])**2)
+kernel periodic(x: real[N]) -> y:
+    y[i] = x[wrap(i - 1)] * x[i]
 kernel bordered(x: real[N]) -> y:
     y[i] = x[pad(i - 1)] * x[pad(i + 1)] where i in 0:N
 """
@@ -90,6 +104,11 @@ MORE_CALLS = {
     "short_rows": ("short_rows", normal(4099, 10)),
     "long_terms": ("softmin", normal(2, 6200), normal(3, 6200), normal(3)),
     "median": ("median", normal(21)),
+    "turned": ("turned", normal(19, 3)),
+    "both_ends": ("both_ends", normal(19, 3), np.arange(51) % 19, np.arange(51) % 17),
+    "rows_summed": ("rows_summed", normal(19, 17, 3)),
+    "spread": ("spread", normal(19, 3)),
+    "periodic": ("periodic", normal(19)),
     "bordered": ("bordered", normal(300)),
     "long_border": ("bordered", normal(2**14)),
 }
@@ -98,6 +117,11 @@ FIRES_IN = {  # a call with tiny thresholds, and a device
     "in_place": ("iterated", "cuda"),
     "resident_loops": ("shifted_often", "cuda"),
     "elide_copies": ("running_sum", "cuda"),
+    "inline_temporaries": ("rows_summed", "cuda"),
+    "fuse_nests": ("turned", "cuda"),
+    "store_terms": ("both_ends", "cuda"),
+    "normal_form": ("spread", "cuda"),
+    "split_wrapped_reads": ("periodic", "cpu"),
     "bisect_ranks": ("median", "cuda"),
     "ranges_to_filters": ("triangle", "cuda"),
     "fix_small_sizes": ("gauss", "cuda"),

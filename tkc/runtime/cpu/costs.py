@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..graph.affine import affine
 from ..graph.nodes import SMALL_EXTENT, TRUE, Axis, Node, volume
 from ..loops.instructions import LONGEST_LANE_STRIDE
+from ..schedule.halos import stencils_of
 from ..schedule.nest_stats import AccessStats, NestStats, copies, distinct_copies, trips
 from ..schedule.schedule import UNTILED, Tilings
 from ..schedule.target import Target
@@ -70,7 +71,7 @@ class CpuCosts:
         self.lanes, self.line = vector_bytes // itemsize, LINE_BYTES // itemsize
         short = stats.unrolled(CODE_LIMIT // 8)
         self.in_sequence = [axis for axis in stats.inner if axis not in short and is_ordered_only(stats, axis)]
-        self.splittable = stats.splittable
+        self.splittable, self.stencils = stats.splittable, stencils_of(stats.accesses)
         self.reads = Counter(access.node.buffer for access in stats.accesses if access.is_load)
         self.large = list(
             {u.node.buffer: u for u in stats.accesses if u.is_streamed and u.footprint > SECOND_LEVEL_BYTES}.values()
@@ -172,9 +173,11 @@ class CpuCosts:
         units = [axis for axis, stride in access.strides.items() if stride == 1 and axis in tilings]
         each = self.vector_cycles(access, tilings, lane) if lane else CPU_WEIGHTS.scalar
         is_transposed = abs(stride or 0) > WIDEST_INTERLEAVE  # so that each copy makes its own reads
-        runs = trips(tilings, access.loops) * (
+        runs: float = trips(tilings, access.loops) * (
             copies(tilings, access.strides) if is_transposed else distinct_copies(tilings, access)
         )
+        if stencil := self.stencils.get(access.node):  # unrolled rows share their reads, but shifted lanes do not
+            runs *= stencil.share({axis: one for axis, one in tilings.items() if axis is not lane}) / stencil.share({})
         least = (
             CPU_WEIGHTS.far_vector
             if lane and access.is_load and self.tile_bytes(access, tilings) > FIRST_LEVEL_BYTES

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..graph.nodes import Axis, Node, graph_nodes, volume
 from ..loops.instructions import WARP
+from ..schedule.halos import stencils_of
 from ..schedule.nest_stats import OPERATION_COSTS, AccessStats, NestStats, copies, distinct_copies, trips
 from ..schedule.schedule import UNTILED, Schedule, Tilings, ceil_div
 from ..tuning import Tuning
@@ -99,6 +100,7 @@ class CudaCosts:
         passes = [node for node in stats.top if self.streamed.intersection(node.axes)]
         rereads = any(first in passes for node in passes for first in graph_nodes(node.args))
         self.reread = [node.axes for node in passes if rereads]
+        self.stencils = stencils_of(stats.accesses)
 
     def estimate(self, schedule: Schedule, choices: Sequence[int] = ()) -> Estimate:
         """Estimates the schedule with its best number of chunks, taken from `choices` if they are given."""
@@ -229,6 +231,8 @@ class CudaCosts:
         lines = max(segments * math.ceil(run / 128), min(width, 4) / 2)
         first_level = requests * warps * lines * GPU_WEIGHTS.line
         needed = runs * block_elements(access, tilings) * access.itemsize / GPU_WEIGHTS.cache_bytes
+        if stencil := self.stencils.get(access.node):
+            needed *= stencil.share(tilings)
         second_level = needed * max(
             (256 if access in self.scattered else 64) / self.contiguous_bytes(access, tilings), 1
         )

@@ -93,6 +93,7 @@ class CudaScheduler:
             elif axis not in self.short and axis.exact and stats.may_unroll(axis):
                 is_halves = any(u.strides.get(axis) == 1 and u.itemsize == 2 and u.is_streamed for u in stats.accesses)
                 sizes = {*tuning.thread_tiles, *(tuning.long_half_tiles if is_halves else ())}
+                sizes |= {axis.extent} if axis.extent <= SMALL_EXTENT and len(stats.enclosing[axis]) > 1 else set()
                 self.options[axis] = [
                     size for size in sorted(sizes) if axis.extent % size == 0 or axis.extent > 16 * size
                 ]

@@ -279,6 +279,8 @@ class Axis(Node):
     def nominal(self) -> int:
         """The length that schedules are chosen for: rounded, so that similar sizes share their compiled code."""
         if (typical := nominal_extent(self.typical)) > 128:
+            if typical < 1024 and typical % 32 == 0:  # a tile that does not divide it would waste much
+                return typical
             return 1 << (typical * 5 // 4).bit_length() - 1
         return typical if typical <= 16 else typical + -typical % (4 if typical <= 32 else 8)
 

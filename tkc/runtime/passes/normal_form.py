@@ -14,8 +14,6 @@ from ..graph.arithmetic import compute
 from ..graph.nodes import Nest, Node
 from ..graph.rewrite import transform
 
-EVEN_FUNCTIONS = ("abs", "cos", "cosh")
-
 
 def in_normal_form(nest: Nest) -> Nest:
     return nest._replace(effects=normalised(nest.effects))
@@ -39,8 +37,8 @@ def normalised(roots: Sequence[Node]) -> tuple[Node, ...]:
             return node
         if node.op == "mul" and node.left is node.right:
             return compute("mul", root := up_to_sign(node.left), root)
-        if node.op in EVEN_FUNCTIONS:
-            return compute(node.op, up_to_sign(node.operand))
+        if node.op == "abs":  # a cosine would lose the argument that it shares with a sine
+            return compute("abs", up_to_sign(node.operand))
         if node.op == "exp" and node.operand.op == "neg" and (gap := node.operand.operand).op == "sub":
             return compute("exp", compute("sub", gap.right, gap.left))
         return first_spelling(node) if node.op == "mul" else node

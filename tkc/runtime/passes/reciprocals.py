@@ -1,4 +1,4 @@
-"""Turns the divisions in a sum's product into multiplications, where the divisor is the same for all terms.
+"""Turns the divisions in a sum's product into multiplications, where many terms have the same divisor.
 
     sum[j]((x[i, j] / s[i])**2)  ->  sum[j]((x[i, j] * p[i] * (1 / (s[i] * p[i])))**2)
 
@@ -11,7 +11,7 @@ from __future__ import annotations
 from functools import cache
 
 from ..graph.arithmetic import compute
-from ..graph.nodes import Node, constant
+from ..graph.nodes import SMALL_EXTENT, Node, constant, nominal_volume
 from ..graph.rewrite import with_args, with_fields
 
 ORDINARY_DIVISOR = 2.0**64  # up to which, and down to whose reciprocal, a divisor needs no scaling
@@ -29,7 +29,8 @@ def with_reciprocals(total: Node) -> Node:
         if node.op != "div":
             return with_args(node, [visit(arg) for arg in node.args])
         dividend, divisor = node.left, node.right
-        return times_reciprocal(visit(dividend), divisor) if divisor.free.isdisjoint(axes) else node
+        is_shared = divisor.free.isdisjoint(axes) or nominal_volume(dividend.free - divisor.free) > SMALL_EXTENT
+        return times_reciprocal(visit(dividend), divisor) if is_shared else node
 
     return with_fields(total, value=visit(total.term))
 

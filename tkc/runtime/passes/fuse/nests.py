@@ -111,7 +111,7 @@ class Fusion:
         joint = self.find_host(terms)
         destination = nominal(updates[0].buffer.last) / nominal_volume(first.outer)
         weight = self.steps.tuning.scattered_work_weight
-        before = sum(weight * cost_of(part, first.outer) + UPDATE_COST * len(part) for part in apart)
+        before = sum(cost_of(part, first.outer, weight) + UPDATE_COST * len(part) for part in apart)
         before += 3 * STREAM_COST * destination * (len(run) - len(stored.nests))  # to clear and merge a wide copy
         after = joint.added_cost if joint else cost_of(stored.stores, first.outer)
         after += (2 * STREAM_COST + UPDATE_COST) * len(stored.stores)

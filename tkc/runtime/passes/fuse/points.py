@@ -32,8 +32,9 @@ from ...graph.rewrite import substituted, transform, with_mask
 from ...schedule.nest_stats import operation_cost
 from ...sizes.symbolic import formula_of, nominal
 from ..normal_form import normalised
+from ..reciprocals import with_reciprocals
 
-LONGEST_SHORT_AXIS = 12  # a longer row nearly fills a vector by itself
+LONGEST_SHORT_AXIS = 7  # a longer row fills a vector by itself
 MOST_WRITTEN_OUT = 32  # points of the short axes of one effect or sum
 MOST_NODES = 1500  # of a fused nest, which bounds the time to compile it
 STREAM_COST, GATHER_COST = 10, 20  # in additions, of an element that comes from memory or goes there
@@ -47,14 +48,15 @@ def is_gather(load: Node) -> bool:
     return any(part.op == "load" for part in graph_nodes([load.offset]))
 
 
-def cost_of(roots: Iterable[Node], axes: Sequence[Axis]) -> float:
+def cost_of(roots: Iterable[Node], axes: Sequence[Axis], arithmetic_weight: float = 1) -> float:
     """Of what is computed for each point of the axes. An array comes from memory once, however often it is read."""
     varying = [node for node in graph_nodes(roots) if node.free.issuperset(axes)]
     loads = [node for node in varying if node.op == "load"]
     streams = Counter(load.buffer for load in loads if not is_gather(load))
     streamed = sum(min(count, (nominal(one.last) + 1) / nominal_volume(axes)) for one, count in streams.items())
     gathered = len(loads) - streams.total()
-    return STREAM_COST * streamed + GATHER_COST * gathered + len(loads) + sum(map(operation_cost, varying))
+    arithmetic = arithmetic_weight * sum(map(operation_cost, varying))
+    return STREAM_COST * streamed + GATHER_COST * gathered + len(loads) + arithmetic
 
 
 def at_each_point(roots: Sequence[Node], axes: Sequence[Axis]) -> Iterator[tuple[Node, ...]]:
@@ -89,7 +91,7 @@ def with_short_sums_written_out(roots: Sequence[Node]) -> tuple[Node, ...]:
         short = [axis for axis in node.axes if is_short(axis)] if node.op == "sum" and is_rectangular(node) else []
         if not short or volume(short) > MOST_WRITTEN_OUT or any(part.is_reducer for part in graph_nodes([node.mask])):
             return node
-        term = compute("select", node.mask, node.term, constant(0, node.dtype))
+        term = compute("select", node.mask, with_reciprocals(node).term, constant(0, node.dtype))
         total = reduce(partial(compute, "add"), (one for (one,) in at_each_point([term], short)))
         return reducer("sum", [axis for axis in node.axes if axis not in short], total)
 

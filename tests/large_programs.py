@@ -1,0 +1,307 @@
+"""Seeded random programs at the sizes that switch the passes on, with hard data: `random_large_program(seed)`.
+
+They stack the layers of `layers.py` and further ones, branch into several results, and may have batch axes.
+`python -m tests.large_programs SEED` prints one.
+"""
+
+import random
+import sys
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tests.batched_programs import lifted_kernel
+from tests.layers import EXTENTS, Stack
+from tests.programs import PREAMBLE, Extent, Program, brackets
+
+LENGTHS = [*EXTENTS, 96, 128, 160, 257, 300, 512, 1000, 1031, 2048, 5003, 8192, 20_011, 65_536, 300_007, 2**21 + 3]
+SCALES = {"cpu": (2**23, 2**21), "cuda": (2**27, 2**23)}  # the iterations of a statement, and the elements of an array
+LAYERS = (
+    *("affine", "normalise", "softmax", "pool", "gated", "pairs", "extreme", "window", "gather", "running", "forces"),
+    *("cross", "stencil", "resample", "triangle", "ragged", "ranked", "cumulative", "recurrent", "steps", "holes"),
+    *("product", "scatter", "attend", "kernel_sum") * 2,
+)
+HARDSHIPS = {
+    "offset": lambda data, rng: data + 1000,
+    "huge": lambda data, rng: data * 2.0**40,
+    "tiny": lambda data, rng: data * 2.0**-50,
+    "zeros": lambda data, rng: data * (rng.random(data.shape) < 0.5),
+    "crowded": lambda data, rng: data * (rng.random(data.shape) < 0.7),  # for subscripts
+}
+
+
+class LargeStack(Stack):
+    def __init__(self, rng, points, most_elements):
+        self.most_elements, self.masked_by = most_elements, {}
+        super().__init__(rng, points, most_elements >> rng.choice([0, 1, 2, 3, 4, 6, 8]))
+
+    def first_axes(self):
+        """One axis takes the room that the others leave."""
+        axes = []
+        for _ in range(self.pick([0, 1, 1, 1, 1, 2, 2, 3])):
+            axes.append(
+                self.axis_of(min(self.pick([3, 4, *EXTENTS, 128, 300]), self.elements // 64 // self.volume(axes) + 2))
+            )
+        long = self.axis_of(max(value for value in LENGTHS if value <= self.elements // self.volume(axes)))
+        axes.insert(self.pick([0, 0, self.rng.randint(0, len(axes))]), long)
+        return axes
+
+    def length(self, room):
+        fitting = sorted(value for value in LENGTHS if value <= room) or [1]
+        return self.pick(fitting[-5:] if self.chance(0.65) else fitting)
+
+    def new_axis(self, beside, points=None, like=None):
+        """It may take the place of any one of the others."""
+        shortest = min((self.extents[axis].value for axis in beside), default=1)
+        return super().new_axis(beside, points or min(self.points, self.most_elements * shortest), like)
+
+    def axis_of(self, length):
+        name = self.name("i")
+        self.extents[name] = length if isinstance(length, Extent) else Extent(name.upper(), length)
+        return name
+
+    def reduced(self, op, over, term, kept, filters=0.35, rank=""):
+        """A long sum is scaled, or the next function would flatten it."""
+        text = super().reduced(op, over, term, kept, filters, rank)
+        return f"({text} * {self.volume(over) ** -0.5:.3g})" if op == "sum" and self.volume(over) > 16 else text
+
+    def at(self, axis, position):
+        return self.element_at(self.top_name, axis, position)
+
+    def replaced(self, axis, new):
+        return [new if one == axis else one for one in self.axes]
+
+    def longest(self):
+        return max(self.axes, key=lambda axis: self.extents[axis].value)
+
+    def shortest(self):
+        return min(reversed(self.axes), key=lambda axis: self.extents[axis].value)
+
+    def declare(self, axes, fill=""):
+        name = self.name("y")
+        self.lines.append(f"{name}: real{brackets(self.extents[axis].text for axis in axes)}{fill}")
+        return name
+
+    def ranges(self, axes):
+        return "where " + ", ".join(f"{axis} in 0:{self.extents[axis].text}" for axis in axes)
+
+    def rows(self, axis):
+        """A new axis in place of this one, which some argument binds."""
+        room = self.extents[axis].value * self.pick([1, 1, 2])
+        new = self.axis_of(self.pick([2, 4, 7, 33, 300, self.length(room), self.length(room // 8)]))
+        self.extents[new] = Extent(new.upper(), min(self.extents[new].value, room))
+        return new, self.argument([new])
+
+    # Layers
+
+    def scatter(self):
+        axis = self.pick([self.longest(), self.pick(self.axes)])
+        new, weight = self.rows(axis)
+        op = self.pick("+= | += | += | += | max=")
+        name = self.declare(self.replaced(axis, new), " = -3" * (op == "max="))
+        for term in self.rng.sample(
+            [self.top, f"-{self.top}", f"sin({self.top})"], self.pick([1, 2]) if op == "+=" else 1
+        ):
+            row, where = self.argument([axis], "int", positions=self.extents[new]), self.ranges(self.axes)
+            condition = f" if {self.condition(self.axes)}" if self.chance(0.2) else ""
+            self.lines.append(
+                f"{self.element_at(name, axis, row)} {op} {term} * {self.argument([axis])} {where}{condition}"
+            )
+        scale = min(self.extents[new].value / self.extents[axis].value, 1) ** 0.5
+        self.push(axes := self.replaced(axis, new), f"{name}{brackets(axes)} * {scale:.3g} + {weight}")
+
+    def forces(self):
+        """Along edges, whose two ends get opposite terms."""
+        axis, short = self.longest(), self.shortest()
+        edge = self.new_axis(
+            [one for one in self.axes if one != axis], min(2 * self.volume(self.axes), self.most_elements)
+        )
+        ends, axes = (
+            [self.argument([edge], "int", positions=self.extents[axis]) for _ in range(2)],
+            self.replaced(axis, edge),
+        )
+        gap = self.define(axes, f"{self.at(axis, ends[0])} - {self.at(axis, ends[1])}")
+        kept, square = [one for one in axes if one != short or one == edge], f"{gap}**2"
+        pull = self.define(
+            kept, f"{self.argument([edge])} * rsqrt(0.1 + {square if short == axis else f'sum[{short}]({square})'})"
+        )
+        name = self.declare(self.axes)
+        for end, sign in zip(ends, "+-", strict=True):
+            self.lines.append(f"{self.element_at(name, axis, end)} {sign}= {pull} * {gap} {self.ranges(axes)}")
+        self.top = name + brackets(self.axes)
+
+    def cross(self):
+        axis = self.shortest()
+        other, turned = self.argument(self.axes), [f"({axis} + {n}) % {self.extents[axis].text}" for n in (1, 2)]
+        second = self.element_at(other.partition("[")[0], axis, turned[1])
+        self.push(self.axes, f"{self.at(axis, turned[0])} * {second} - {self.top} * {other}")
+
+    def neighbours(self, name):
+        guard, reads = self.pick("wrap | wrap | pad | clamp"), []
+        for _ in range(self.pick([2, 2, 3, 4])):
+            axis = self.pick([*self.axes, self.axes[-1]])
+            reads.append(self.element_at(name, axis, f"{guard}({axis} {self.pick('+ | -')} {self.pick([1, 1, 2])})"))
+        return f"{reads[0]} {self.pick('+ | - | *')} {' + '.join(reads[1:])}"
+
+    def stencil(self):
+        for _ in range(self.pick([1, 2, 2])):
+            self.push(self.axes, f"0.5 * ({self.neighbours(self.top_name)})")
+
+    def resample(self):
+        axis, step = self.pick(self.axes), self.pick([2, 2, 3])
+        reads = [self.at(axis, f"{axis} // {step}"), self.at(axis, f"pad({step} * {axis} + 1)")]
+        self.push(self.axes, f"{self.pick(reads)} * {self.argument(self.some(self.axes))}")
+
+    def partner(self, axis):
+        """A second axis, for the pairs. None if they would be too many."""
+        room = self.points // self.volume(self.axes)
+        fits = self.extents[axis].value <= room
+        return (
+            self.axis_of(self.extents[axis] if fits and self.chance(0.6) else self.length(room)) if room > 16 else None
+        )
+
+    def attend(self):
+        axis, feature = self.longest(), self.axes[-1]
+        if axis == feature or not (key := self.partner(axis)):
+            return self.softmax()
+        keys, inner = self.replaced(axis, key), self.axis_of(self.extents[feature])
+        k, v = self.argument(keys), self.argument(keys)
+        term = f"{self.at(feature, inner)} * {k.replace(f'{feature}]', f'{inner}]')}"
+        score = self.define([*self.axes[:-1], key], f"sum[{inner}]({term}) / sqrt({self.extents[feature].text})")
+        masks = ["", f" if {key} <= {axis}", f" if {axis} - 40 < {key} <= {axis}", f" if {self.condition([axis, key])}"]
+        results = [f"softmax[{key}{mask}]({score}, {v})" for mask in self.rng.sample(masks, self.pick([1, 1, 2]))]
+        self.push(self.axes, " + ".join(results))
+
+    def kernel_sum(self):
+        """With a parameter that all pairs share, and a few columns or none."""
+        axis, short = self.longest(), self.shortest()
+        if axis == short or not (other := self.partner(axis)):
+            return self.pool()
+        kept, is_own = [one for one in self.axes if one != short], self.extents[other] is self.extents[axis]
+        second = self.at(axis, other) if is_own and self.chance(0.6) else self.argument([other, short])
+        square = f"mean[{short}]((({self.top} - {second}) {self.pick('* | /')} (2.5 + {self.argument([short])}))**2)"
+        weight = self.pick("exp(-{}) | 1 / (1 + {}) | rsqrt(0.1 + {})").format(square)
+        columns = [self.axis_of(self.pick([2, 3, 5]))] * self.chance(0.5)
+        over, kept = ([axis, other], [one for one in kept if one != axis]) if self.chance(0.25) else ([other], kept)
+        term = f"{weight} * {self.argument([other, *columns])}"
+        self.push([*kept, *columns], self.reduced("sum", over, term, [*kept, *columns], 0.15))
+
+    def triangle(self):
+        axis = self.pick(self.axes)
+        if self.extents[axis].value * self.volume(self.axes) > self.points or self.extents[axis].value > 2048:
+            return self.window()
+        other, extent = self.axis_of(self.extents[axis]), self.extents[axis].text
+        span = self.pick([f"0:{axis} + 1", f"{axis}:{extent}", f"max({axis} - 20, 0):{axis} + 1"])
+        self.push(
+            self.axes,
+            f"sum[{other} in {span}]({self.argument([axis, other])} * {self.at(axis, other)}) * rsqrt({extent})",
+        )
+
+    def ragged(self):
+        axis = self.longest()
+        new, weight = self.rows(axis)
+        bounds = self.axis_of(Extent(f"{new.upper()} + 1", self.extents[new].value + 1))
+        pointers, place = self.argument([bounds], "int", positions=self.extents[axis], ascending=True), self.name("i")
+        column = self.argument([axis], "int", positions=self.extents[axis]).replace(f"[{axis}]", f"[{place}]")
+        span = ":".join(pointers.replace(f"[{bounds}]", f"[{at}]") for at in (new, f"{new} + 1"))
+        term = (
+            f"{self.argument([axis]).replace(f'[{axis}]', f'[{place}]')} * {self.at(axis, self.pick([place, column]))}"
+        )
+        scale = min(self.extents[new].value / self.extents[axis].value, 1) ** 0.5
+        self.push(self.replaced(axis, new), f"sum[{place} in {span}]({term}) * {scale:.3g} + {weight}")
+
+    def ranked(self):
+        over = self.pick([axis for axis in self.axes if self.extents[axis].value <= 1031] or self.axes)
+        rank = self.extents[over].value // 2 if self.extents[over].value <= 1031 else self.pick([1, 5])
+        kept, term = [axis for axis in self.axes if axis != over], f"{self.top} + {self.argument(self.axes)}"
+        self.push(kept, self.reduced(self.pick("min | max"), [over], term, kept, 0.15, f", rank={rank}"))
+
+    def cumulative(self):
+        axis = self.pick(self.axes)
+        name = self.declare(self.axes)
+        self.lines.append(
+            f"{name}{brackets(self.axes)} = {self.element_at(name, axis, f'pad({axis} - 1)')} + {self.top} scan {axis}"
+        )
+        self.push(self.axes, f"{name}{brackets(self.axes)} * rsqrt({self.extents[axis].text})")
+
+    def recurrent(self):
+        time, feature = self.axes[0], self.axes[-1]
+        is_small = (
+            self.extents[feature].value * self.volume(self.axes) <= self.points and self.extents[time].value <= 5003
+        )
+        if time == feature or not is_small:
+            return self.running()
+        name, inner = self.declare(self.axes), self.axis_of(self.extents[feature])
+        earlier = name + brackets({time: f"pad({time} - 1)", feature: inner}.get(axis, axis) for axis in self.axes)
+        mixed = (
+            f"sum[{inner}]({self.argument([feature, inner])} * {earlier}) * 0.4 * rsqrt({self.extents[feature].text})"
+        )
+        self.lines.append(f"{name}{brackets(self.axes)} = tanh({mixed} + {self.top}) scan {time}")
+        self.top = name + brackets(self.axes)
+
+    def steps(self):
+        count = self.pick([n for n in (2, 3, 5, 17, 20) if n * self.volume(self.axes) <= self.points])
+        state, outside = self.define(self.axes, self.top), len(self.lines)
+        name, source, axes = state.partition("[")[0], self.top, self.axes
+        self.top = state
+        self.pick([self.stencil, self.stencil, self.cross, self.forces, self.stencil])()
+        self.lines.append(f"{state} = 0.7 * {state} + 0.1 * tanh({self.top}) + 0.2 * {source} {self.ranges(axes)}")
+        body = [f"    {line}" for line in self.lines[outside:]]
+        self.lines[outside:], self.top = [f"for {self.name('t')} in 0:{count}:", *body], name + brackets(axes)
+
+    def holes(self):
+        """An argument that is NaN wherever its flag is off."""
+        along = self.some(self.axes)
+        flag, data = self.argument(along, "bool"), self.argument(along)
+        self.masked_by[self.parameters[-1].name] = self.parameters[-2].name
+        if self.chance(0.5):
+            return self.push(self.axes, f"{self.top} * {data} if {flag} else {self.pick(['0', self.top])}")
+        over, kept = self.split()
+        self.push(kept, f"sum[{', '.join(over)} if {flag}]({self.top} * {data}) * {self.volume(over) ** -0.5:.3g}")
+
+
+@dataclass
+class LargeProgram(Program):
+    hardships: dict = field(default_factory=dict)  # by argument
+    masked_by: dict = field(default_factory=dict)
+
+    def arguments(self, precision="float64", variant=0):
+        rng, found = np.random.default_rng([self.seed, variant, 1]), super().arguments(precision, variant)
+        for name, hardship in self.hardships.items():
+            found[name][...] = HARDSHIPS[hardship](found[name], rng)
+        for name, flags in self.masked_by.items():
+            found[name][~found[flags]] = np.nan
+        return found
+
+    def __str__(self):
+        return f"# {self.hardships}\n{super().__str__()}"
+
+
+def random_large_program(seed, device="cpu"):
+    rng = random.Random(seed)
+    batch = rng.choice([(), (), (), (), (), (3,), (2, 2)])
+    stack = LargeStack(rng, *(limit >> 2 * bool(batch) for limit in SCALES[device]))
+    results = []
+    for _ in range(stack.pick([1, 2, 2, 2, 3, 3])):
+        before = stack.axes, stack.top
+        if stack.axes:
+            getattr(stack, stack.pick(LAYERS))()
+            results = [*(name for name in results if stack.chance(0.3)), stack.top_name]
+        if stack.chance(0.2) or stack.volume(stack.axes) > stack.most_elements:  # the next layer is a second branch
+            stack.axes, stack.top = before
+    kernel, arrays = stack.kernel(list(dict.fromkeys(results))), [one for one in stack.parameters if one.shape]
+    if batch:
+        apart = {*stack.masked_by, *stack.masked_by.values()}
+        batched = [one for one in arrays if one is arrays[0] or (one.name not in apart and rng.random() < 0.4)]
+        kernel = lifted_kernel(kernel, [one.name for one in batched])
+        for one in batched:
+            one.shape = (*(Extent(str(extent), extent) for extent in batch), *one.shape)
+    hardships = {}
+    for one in rng.sample(arrays, min(rng.choice([0, 0, 1, 1, 2]), len(arrays))):
+        if one.kind != "bool" and not one.ascending:
+            hardships[one.name] = rng.choice(["offset", "huge", "tiny", "zeros"]) if one.kind == "real" else "crowded"
+    return LargeProgram(seed, f"{PREAMBLE}\n{kernel}", stack.parameters, {}, hardships, stack.masked_by)
+
+
+if __name__ == "__main__":
+    print(random_large_program(int(sys.argv[1]), *sys.argv[2:]))

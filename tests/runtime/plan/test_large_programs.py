@@ -1,0 +1,227 @@
+"""Random programs at real sizes and with the real thresholds, against plain loops in double precision.
+
+A long run, which prints its progress and how often each pass fired:
+`python -m tests.runtime.plan.test_large_programs 10000 [--device cuda] [--jobs 16]`
+"""
+
+import argparse
+import faulthandler
+import multiprocessing
+import os
+import random
+import sys
+import time
+import traceback
+import warnings
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tkc
+from tests.devices import Device, change_targets, passes_of
+from tests.large_programs import random_large_program
+from tkc.runtime.plan.pipeline import PASSES
+from tkc.runtime.schedule.choices import Choices
+
+PRECISIONS = [*["float32"] * 6, "float64", "float64", "bfloat16", "float16"]
+TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2**-6, "float16": 2**-9}  # of an array's largest entry
+NOISE = 30  # times the rounding errors of the formula as written
+WEAK = 0.1  # of an array's largest entry: a comparison that allows more says little
+NUMBA_EVERY = 20  # it takes several times as long as all the rest
+HANG_SECONDS = 300
+
+
+class RandomChoices(Choices):
+    """Any options of `tkc tune`."""
+
+    def __init__(self, seed):
+        self.seed = seed
+
+    def pick(self, choice):
+        rng = random.Random(f"{self.seed} {choice.key}")
+        is_changed = rng.random() < (0.1 if choice.name.startswith("pass ") else 0.4)
+        return rng.choice(list(choice.others().values()) or [choice.usual]) if is_changed else choice.usual
+
+
+@contextmanager
+def without_passes():
+    with mock.patch.dict(os.environ, TKC_DISABLE="all"):
+        yield
+
+
+def converted(array, dtype):
+    """In the same layout."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind in "bi" or array.dtype == dtype:
+        return array
+    first = np.empty(2 * array.size + 1, dtype)
+    steps = [stride // array.itemsize * first.itemsize for stride in array.strides]
+    start = sum(-step * (extent - 1) for step, extent in zip(steps, array.shape, strict=True) if step < 0)
+    result = np.ndarray(array.shape, dtype, first, start, steps)
+    with np.errstate(over="ignore"):
+        result[...] = array
+    return result
+
+
+class Contest:
+    """One program with all passes, and with none."""
+
+    def __init__(self, seed, device):
+        rng = random.Random(f"contest {seed}")
+        self.program, self.device, self.precision = (
+            random_large_program(seed, device.name),
+            device,
+            rng.choice(PRECISIONS),
+        )
+        self.module, self.options = tkc.load(self.program.spec), {"deterministic": rng.random() < 0.2}
+        self.wrt = [name for name in self.program.differentiable if rng.random() < 0.9] or self.program.differentiable
+        with without_passes():
+            self.plain = tkc.load(self.program.spec)
+        if rng.random() < 0.25:
+            change_targets(self.module, lambda target: setattr(target, "choices", RandomChoices(seed)))
+        self.counts = Counter()
+
+    def outputs(self, module, arguments, cotangents, dtype, **options):
+        """The results of `vjp`, and the gradients."""
+        inputs, seeds = ([converted(one, dtype) for one in part] for part in (arguments, cotangents))
+        results, gradients = self.device.pull(module.main, inputs, seeds, wrt=self.wrt, **options)
+        return [np.asarray(one, np.float64) for one in (*results, *gradients.values())]
+
+    def as_written(self, arguments, cotangents, dtype=np.float64):
+        with without_passes():
+            return self.outputs(self.plain, arguments, cotangents, dtype)
+
+    def mismatch(self, variant, with_numba=False):
+        """None if all is right for this draw of the data."""
+        dtype, rng = (
+            getattr(ml_dtypes, self.precision, None) or np.dtype(self.precision).type,
+            np.random.default_rng(variant),
+        )
+        inputs = [converted(one, dtype) for one in self.program.arguments(variant=variant).values()]
+        values = [np.asarray(one, np.float64) for one in self.device.call(self.module.main, *inputs, **self.options)]
+        cotangents = [(rng.random(one.shape, np.float32) - 0.4).astype(dtype) for one in values]
+        cotangents = [np.asarray(one) for one in cotangents]
+        expected = self.as_written(inputs, cotangents)
+        found = {
+            "": self.outputs(self.module, inputs, cotangents, dtype, **self.options),
+            "in the plain call, ": values,
+        }
+        if with_numba:
+            numba = tkc.load(self.program.spec, emit="numba")
+            inputs64, seeds64 = ([converted(one, np.float64) for one in part] for part in (inputs, cotangents))
+            results, gradients = Device("cpu").pull(numba.main, inputs64, seeds64, wrt=self.wrt)
+            found["with --emit numba, "] = [np.asarray(one) for one in (*results, *gradients.values())]
+        noises = None
+        for origin, arrays in found.items():
+            for place, (one, right) in enumerate(zip(arrays, expected, strict=False)):
+                precision = "float64" if "numba" in origin else self.precision
+                scale = np.abs(right[np.isfinite(right)]).max(initial=0)
+                errors, allowed = errors_of(one, right, place < len(values)), TOLERANCES[precision] * scale
+                if errors.max(initial=0) > allowed:
+                    noises = noises or self.noises(inputs, cotangents, dtype, expected)
+                    nudged, rounded = noises[place]
+                    ratio = 1 if precision == "float64" else ml_dtypes.finfo(dtype).eps.item() * 2**52
+                    is_sound = np.isfinite(rounded) | (precision == "float64")
+                    floor = (
+                        0
+                        if precision == "float64"
+                        else max(rounded[is_sound].max(initial=0), ml_dtypes.finfo(dtype).tiny.item())
+                    )
+                    allowed += NOISE * max(nudged * ratio, floor)
+                    if (wrong := is_sound & (errors > allowed)).any():
+                        at = np.argwhere(wrong)[0].tolist()
+                        counts = f"{wrong.sum()} of {wrong.size} differ by over {allowed}"
+                        return f"{origin}output {place}{at} is {one[*at]}, not {right[*at]}; {counts}"
+                self.counts["weak comparisons" if allowed > WEAK * scale else "comparisons"] += 1
+        return None
+
+    def noises(self, inputs, cotangents, dtype, expected):
+        """For each output: how far it moves with the last bits of double inputs, and its errors as written."""
+
+        def nudged(array):
+            if not isinstance(array, np.ndarray) or array.dtype.kind in "bi":
+                return array
+            wide = array.astype(np.float64)
+            with np.errstate(invalid="ignore"):
+                return np.asarray(wide * (1 + 2**-51 * np.sin(12345 * np.frexp(wide)[0])))  # ties stay ties
+
+        moved = self.as_written(list(map(nudged, inputs)), list(map(nudged, cotangents)))
+        rounded = self.as_written(inputs, cotangents, dtype)
+        triples = zip(moved, rounded, expected, strict=True)
+        return [(errors_of(a, right, False).max(initial=0), errors_of(b, right, True)) for a, b, right in triples]
+
+
+def errors_of(found, expected, is_value):
+    """A gradient that is not finite may be either NaN or infinite."""
+    assert found.shape == expected.shape
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(found - expected)
+    if np.isfinite(errors).all():
+        return errors
+    is_same = (found == expected) | (np.isnan(expected) & np.isnan(found)) if is_value else ~np.isfinite(expected)
+    return np.where(is_same, 0, np.where(np.isnan(errors), np.inf, errors))
+
+
+def check_large_program(seed, device):
+    """Gives what it has counted. Rounding can change a winner or cross a kink, but not in draw after draw."""
+    contest = Contest(seed, device)
+    try:
+        with_numba = seed % NUMBA_EVERY == 0 and device.name == "cpu"
+        if first := contest.mismatch(0, with_numba):
+            assert not any(contest.mismatch(variant, with_numba) for variant in (1, 2)), first
+            contest.counts["programs that were drawn again"] += 1
+    except Exception as error:
+        error.add_note(f"in {contest.precision}, by {contest.wrt}, {contest.options}, on {device}\n{contest.program}")
+        raise
+    return contest.counts + Counter(set(passes_of(contest.module))) + Counter({"against --emit numba": with_numba})
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("seed", range(1, 13))
+def test_a_large_program(device, seed):
+    assert check_large_program(seed, device)["tile"]
+
+
+def outcome(device_name, seed):
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+    warnings.simplefilter("ignore", tkc.SpecWarning)
+    device, start = Device(device_name), time.perf_counter()
+    try:
+        return seed, check_large_program(seed, device), None, time.perf_counter() - start
+    except Exception:
+        return seed, Counter(), traceback.format_exc(limit=-4), time.perf_counter() - start
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+        if device_name == "cuda":
+            device.xp.get_default_memory_pool().free_all_blocks()
+
+
+def long_run(seeds, device_name, jobs):
+    """The number of faults."""
+    counts, faults = Counter(dict.fromkeys((one.name for one in PASSES if one.is_optional), 0)), 0
+    with multiprocessing.get_context("spawn").Pool(jobs) as pool:
+        for done, (seed, own, fault, seconds) in enumerate(
+            pool.imap_unordered(partial(outcome, device_name), seeds), 1
+        ):
+            counts.update(own)
+            faults += bool(fault)
+            if fault or seconds > 30:
+                print(f"seed {seed}, in {seconds:.0f} s: {fault or 'right'}", flush=True)
+            if done % 50 == 0 or done == len(seeds):
+                print(f"{done} programs, {faults} faults: {dict(counts.most_common())}", flush=True)
+    return faults
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Checks large random programs, always the same ones.")
+    parser.add_argument("total", type=int)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes")
+    options = parser.parse_args()
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    sys.exit(long_run(range(options.first, options.first + options.total), options.device, options.jobs) > 0)
