@@ -4,6 +4,7 @@ They stack the layers of `layers.py` and further ones, branch into several resul
 `python -m tests.large_programs SEED` prints one.
 """
 
+import math
 import random
 import sys
 from dataclasses import dataclass, field
@@ -21,6 +22,21 @@ LAYERS = (
     *("cross", "stencil", "resample", "triangle", "ragged", "ranked", "cumulative", "recurrent", "steps", "holes"),
     *("product", "scatter", "attend", "kernel_sum") * 2,
 )
+# Some passes need a layer at a certain shape. The axis None takes the room that the others leave.
+OPENINGS = [
+    *[("spread", shape) for shape in [(3, None), (None, 5), (None,)]],
+    *[(layer, shape) for layer in ("running", "cumulative") for shape in [(None,), (2, None)]],
+    *[("convolve", shape) for shape in [(2, 3, 37, 48), (7, 16, 16, 16)]],
+    *[("nearest", (300, 3)), ("median", (3, 5003)), ("triangle", (300, 64)), ("triangle", (128, 131))],
+    *[("lookup", (None, 32)), ("few_rows", (None, 3)), ("wide_cell", (5, 8, 256)), ("attraction", (1031, 3))],
+    *[("long_scores", (2, 8192)), ("gram", (None, 17)), ("short_rows", (None, 21, 3)), ("steps", (33, 48))],
+    *[("gated_unit", (512, 64)), ("head", (512, 128)), ("experts", (1031, 64)), ("attend", (2, 300, 64))],
+    *[("stencil", (None, 300)), ("forces", (None, 3)), ("softmax", (None, 10))],
+]
+TENSOR_CORE_OPENINGS = [
+    *[("gated_unit", (8192, 512)), ("gated_unit", (1024, 128)), ("head", (2048, 512)), ("head", (2048, 128))],
+    *[("experts", (4096, 128)), ("attend", (2, 512, 64)), ("convolve", (8, 32, 32, 32))],
+]
 HARDSHIPS = {
     "offset": lambda data, rng: data + 1000,
     "huge": lambda data, rng: data * 2.0**40,
@@ -31,12 +47,16 @@ HARDSHIPS = {
 
 
 class LargeStack(Stack):
-    def __init__(self, rng, points, most_elements):
-        self.most_elements, self.masked_by = most_elements, {}
-        super().__init__(rng, points, most_elements >> rng.choice([0, 1, 2, 3, 4, 6, 8]))
+    def __init__(self, rng, points, most_elements, shape=()):
+        self.most_elements, self.masked_by, self.shape = most_elements, {}, shape
+        super().__init__(rng, points, most_elements >> rng.choice([0, 1, 3] if shape else [1, 2, 3, 4, 5, 6, 8]))
 
     def first_axes(self):
         """One axis takes the room that the others leave."""
+        if self.shape:
+            lengths = [length and length + self.pick([0, 0, 0, 1, 8]) for length in self.shape]
+            room = max(self.elements // math.prod(filter(None, lengths)), 2)
+            return [self.axis_of(length or room + self.pick([0, 0, 3])) for length in lengths]
         axes = []
         for _ in range(self.pick([0, 1, 1, 1, 1, 2, 2, 3])):
             axes.append(
@@ -85,18 +105,18 @@ class LargeStack(Stack):
     def ranges(self, axes):
         return "where " + ", ".join(f"{axis} in 0:{self.extents[axis].text}" for axis in axes)
 
-    def rows(self, axis):
+    def rows(self, axis, count=0):
         """A new axis in place of this one, which some argument binds."""
         room = self.extents[axis].value * self.pick([1, 1, 2])
-        new = self.axis_of(self.pick([2, 4, 7, 33, 300, self.length(room), self.length(room // 8)]))
+        new = self.axis_of(count or self.pick([2, 4, 7, 33, 300, self.length(room), self.length(room // 8)]))
         self.extents[new] = Extent(new.upper(), min(self.extents[new].value, room))
         return new, self.argument([new])
 
     # Layers
 
-    def scatter(self):
-        axis = self.pick([self.longest(), self.pick(self.axes)])
-        new, weight = self.rows(axis)
+    def scatter(self, rows=0):
+        axis = self.longest() if rows or self.chance(0.5) else self.pick(self.axes)
+        new, weight = self.rows(axis, rows)
         op = self.pick("+= | += | += | += | max=")
         name = self.declare(self.replaced(axis, new), " = -3" * (op == "max="))
         for term in self.rng.sample(
@@ -249,6 +269,96 @@ class LargeStack(Stack):
         body = [f"    {line}" for line in self.lines[outside:]]
         self.lines[outside:], self.top = [f"for {self.name('t')} in 0:{count}:", *body], name + brackets(axes)
 
+    def spread(self):
+        """Along the longest axis, in any spelling."""
+        over = [self.longest()]
+        kept = [axis for axis in self.axes if axis not in over]
+        if self.chance(0.4):
+            total = self.define(kept, f"logsumexp[{over[0]}]({self.top})")
+            return self.push(self.axes, f"{self.top} - {total} + 9")
+        centre = self.define(kept, f"mean[{over[0]}]({self.top})")
+        square = self.pick("({0} - {1})**2 | ({1} - {0})**2 | ({1} - {0}) * ({1} - {0}) | abs({1} - {0})")
+        self.push(kept, f"mean[{over[0]}]({square.format(self.top, centre)}) - 1")
+
+    def convolve(self):
+        batch, channel, *sides = self.axes
+        taps, new = [self.axis_of(self.pick([3, 3, 5])) for _ in sides], self.axis_of(self.pick([4, 8, 16]))
+        guard = self.pick("pad | pad | pad | clamp")
+        places = [f"{guard}({side} + {tap} - 1)" for side, tap in zip(sides, taps, strict=True)]
+        axes, read = [batch, new, *sides], self.top_name + brackets([batch, channel, *places])
+        self.push(
+            axes, self.reduced("sum", [channel, *taps], f"{read} * {self.argument([new, channel, *taps])}", axes, 0)
+        )
+
+    def nearest(self):
+        (row, feature), other = self.axes, self.axis_of(self.pick([1031, 2048, 5003]))
+        distance = f"sum[{feature}](({self.top} - {self.argument([other, feature])})**2)"
+        self.push([row], self.reduced(self.pick("min | max"), [other], distance, [row], 0.1))
+
+    def median(self):
+        row, column = self.axes
+        self.push(
+            [row], self.reduced("min", [column], self.top, [row], 0.2, f", rank={self.extents[column].text} // 2")
+        )
+
+    def lookup(self):
+        self.parameters[0].layout, self.parameters[0].axis = "transposed", 0
+        self.gather()
+
+    def few_rows(self):
+        self.scatter(self.pick([2, 3, 4, 7]))
+
+    def wide_cell(self):
+        self.points = max(self.points, self.volume(self.axes) * self.extents[self.axes[-1]].value)
+        self.recurrent()
+
+    def attraction(self):
+        """Each point is on both sides of its pairs, and so is its gradient."""
+        (row, feature), other, inner = self.axes, *(self.axis_of(self.extents[axis]) for axis in self.axes)
+        gap, inner_gap = (f"({self.top_name}[{other}, {d}] - {self.top_name}[{row}, {d}])" for d in (feature, inner))
+        term = f"{self.argument([other])} * {gap} * rsqrt(0.1 + sum[{inner}]({inner_gap}**2))"
+        self.push(self.axes, self.reduced("sum", [other], term, self.axes, 0.15))
+
+    def long_scores(self):
+        (row, feature), other = self.axes, self.axis_of(self.pick([3, 17]))
+        score = self.reduced("sum", [feature], f"{self.top} * {self.argument([other, feature])}", [row, other], 0)
+        self.push([row], f"logsumexp[{other}]({score})")
+
+    def gram(self):
+        row, column = self.axes
+        other = self.axis_of(self.extents[column])
+        scale = f"(2.5 + {self.argument([column])}) {self.pick('* | /')} sqrt({self.extents[row].text})"
+        self.push([column, other], f"sum[{row}]({self.top} * {self.at(column, other)} / ({scale}))")
+
+    def short_rows(self):
+        *self.axes, short = self.axes
+        self.top = self.define(self.axes, f"sum[{short}]({self.top} * {self.argument([short])})")
+        self.push(self.axes[:1], self.reduced("sum", self.axes[1:], f"sq({self.top})", self.axes[:1]))
+
+    def linear(self, new, *picked):
+        row, feature = self.axes
+        term = f"{self.top} * {self.argument([*picked, *self.rng.sample([new, feature], 2)])}"
+        return self.reduced("sum", [feature], term, [row, new], 0)
+
+    def gated_unit(self):
+        axes = [self.axes[0], self.axis_of(2 * self.extents[self.axes[1]].value + self.pick([0, 0, 1, 32]))]
+        gate, value = (self.define(axes, self.linear(axes[1])) for _ in range(2))
+        self.axes, self.top = axes, self.define(axes, f"silu({gate}) * {value}")
+        self.push(axes := [axes[0], self.axis_of(64)], self.linear(axes[1]))
+
+    def head(self):
+        row, word = self.axes[0], self.axis_of(self.pick([128, 300, 1000]))
+        logit, label = (
+            self.define([row, word], self.linear(word)),
+            self.argument([row], "int", positions=self.extents[word]),
+        )
+        self.push([row], f"logsumexp[{word}]({logit}) - {logit.replace(f'{word}]', f'{label}]')} - 6")
+
+    def experts(self):
+        row, expert, new = self.axes[0], self.axis_of(self.pick([2, 4, 7])), self.axis_of(self.pick([64, 96]))
+        key = self.argument([row], "int", positions=self.extents[expert])
+        self.push([row, new], self.linear(new, expert).replace(f"[{expert},", f"[{key},"))
+
     def holes(self):
         """An argument that is NaN wherever its flag is off."""
         along = self.some(self.axes)
@@ -280,12 +390,14 @@ class LargeProgram(Program):
 def random_large_program(seed, device="cpu"):
     rng = random.Random(seed)
     batch = rng.choice([(), (), (), (), (), (3,), (2, 2)])
-    stack = LargeStack(rng, *(limit >> 2 * bool(batch) for limit in SCALES[device]))
+    openings = OPENINGS + TENSOR_CORE_OPENINGS * 2 * (device == "cuda")
+    opening, shape = rng.choice(openings) if rng.random() < 0.65 else (rng.choice(LAYERS), ())
+    stack = LargeStack(rng, *(limit >> 2 * bool(batch) for limit in SCALES[device]), shape)
     results = []
-    for _ in range(stack.pick([1, 2, 2, 2, 3, 3])):
+    for layer in [opening, *rng.choices(LAYERS, k=stack.pick([0, 0, 1, 1, 2] if shape else [0, 1, 1, 1, 2, 2]))]:
         before = stack.axes, stack.top
         if stack.axes:
-            getattr(stack, stack.pick(LAYERS))()
+            getattr(stack, layer)()
             results = [*(name for name in results if stack.chance(0.3)), stack.top_name]
         if stack.chance(0.2) or stack.volume(stack.axes) > stack.most_elements:  # the next layer is a second branch
             stack.axes, stack.top = before

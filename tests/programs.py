@@ -111,9 +111,8 @@ class Array:
             data = rng.random(shape) < 0.6
         elif self.kind == "int":
             low, high = (0, self.positions.value + self.ascending) if self.positions else (-3, 4)
-            data = rng.integers(
-                low, high, shape, dtype=(np.int64, np.int32, np.int16)[len(self.name + self.layout) % 3]
-            )
+            dtype = (np.int64, np.int32, np.int16 if high < 2**15 else np.int32)[len(self.name + self.layout) % 3]
+            data = rng.integers(low, high, shape, dtype=dtype)
             data = np.sort(data) if self.ascending else data
         else:
             parts = rng.uniform(-2, 2, [2, *shape]).astype(np.float32).astype(precision)

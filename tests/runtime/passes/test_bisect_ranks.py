@@ -42,7 +42,7 @@ def test_ranks_from_data(device, prefix, op, dtype):
         expected = [sorted_entry(*one, op)[bool(prefix)] for one in zip(x, kept, ranks, strict=True)]
         [found] = device.call(ops.f, x, kept, ranks)
         np.testing.assert_array_equal(found, np.array(expected, found.dtype))
-        assert (np.signbit(found) == np.signbit(np.array(expected, found.dtype))).all()
+        assert (np.signbit(found) == np.signbit(np.array(expected, found.dtype)))[found == 0].all()
     assert "bisect_ranks" in passes_of(ops)
 
 

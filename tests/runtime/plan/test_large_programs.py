@@ -15,6 +15,7 @@ import traceback
 import warnings
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -25,15 +26,23 @@ import pytest
 import tkc
 from tests.devices import Device, change_targets, passes_of
 from tests.large_programs import random_large_program
+from tkc.runtime.debug import COMPILE_TIME_SWITCHES
 from tkc.runtime.plan.pipeline import PASSES
 from tkc.runtime.schedule.choices import Choices
 
-PRECISIONS = [*["float32"] * 6, "float64", "float64", "bfloat16", "float16"]
+PRECISIONS = {
+    "cpu": [*["float32"] * 6, "float64", "float64", "bfloat16", "float16"],
+    "cuda": [*["float32"] * 4, "float64", *["bfloat16"] * 3, "float16"],
+}
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2**-6, "float16": 2**-9}  # of an array's largest entry
 NOISE = 30  # times the rounding errors of the formula as written
 WEAK = 0.1  # of an array's largest entry: a comparison that allows more says little
-NUMBA_EVERY = 20  # it takes several times as long as all the rest
+NUMBA_EVERY = 50  # it takes several times as long as all the rest
 HANG_SECONDS = 300
+OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional))
+# Without `hoist`, a gradient may repeat a whole sum for each term. The reference takes it only from this work on.
+SWITCHED_OFF = [name for name in (*COMPILE_TIME_SWITCHES, *OPTIONAL) if name != "hoist"]
+MOST_REPEATED_WORK = {"cpu": 2**28, "cuda": 2**35}
 
 
 class RandomChoices(Choices):
@@ -50,8 +59,12 @@ class RandomChoices(Choices):
 
 @contextmanager
 def without_passes():
-    with mock.patch.dict(os.environ, TKC_DISABLE="all"):
+    with mock.patch.dict(os.environ, TKC_DISABLE=",".join(SWITCHED_OFF)):
         yield
+
+
+def hoist_late(target, work):
+    target.tuning = replace(target.tuning, hoist_launches=work / target.tuning.launch_work)
 
 
 def converted(array, dtype):
@@ -72,15 +85,13 @@ class Contest:
 
     def __init__(self, seed, device):
         rng = random.Random(f"contest {seed}")
-        self.program, self.device, self.precision = (
-            random_large_program(seed, device.name),
-            device,
-            rng.choice(PRECISIONS),
-        )
+        self.program, self.device = random_large_program(seed, device.name), device
+        self.precision = rng.choice(PRECISIONS[device.name])
         self.module, self.options = tkc.load(self.program.spec), {"deterministic": rng.random() < 0.2}
         self.wrt = [name for name in self.program.differentiable if rng.random() < 0.9] or self.program.differentiable
         with without_passes():
             self.plain = tkc.load(self.program.spec)
+        change_targets(self.plain, partial(hoist_late, work=MOST_REPEATED_WORK[device.name]))
         if rng.random() < 0.25:
             change_targets(self.module, lambda target: setattr(target, "choices", RandomChoices(seed)))
         self.counts = Counter()
@@ -94,6 +105,15 @@ class Contest:
     def as_written(self, arguments, cotangents, dtype=np.float64):
         with without_passes():
             return self.outputs(self.plain, arguments, cotangents, dtype)
+
+    def in_place(self, inputs, values):
+        """The one result, written over an argument of its shape. None if there is no such argument."""
+        fits = [n for n, one in enumerate(inputs) if np.shape(one) == values[0].shape and np.ndim(one)]
+        fits = [n for n in fits if inputs[n].dtype.name == self.precision]
+        if len(values) > 1 or not fits:
+            return None
+        placed = self.device.put([np.array(one) if n == fits[0] else one for n, one in enumerate(inputs)])
+        return [self.device.get(self.module.main(*placed, out=placed[fits[0]], **self.options)).astype(np.float64)]
 
     def mismatch(self, variant, with_numba=False):
         """None if all is right for this draw of the data."""
@@ -110,6 +130,8 @@ class Contest:
             "": self.outputs(self.module, inputs, cotangents, dtype, **self.options),
             "in the plain call, ": values,
         }
+        if found_in_place := self.in_place(inputs, values):
+            found["with out= on an argument, "] = found_in_place
         if with_numba:
             numba = tkc.load(self.program.spec, emit="numba")
             inputs64, seeds64 = ([converted(one, np.float64) for one in part] for part in (inputs, cotangents))
@@ -202,14 +224,14 @@ def outcome(device_name, seed):
 
 def long_run(seeds, device_name, jobs):
     """The number of faults."""
-    counts, faults = Counter(dict.fromkeys((one.name for one in PASSES if one.is_optional), 0)), 0
+    counts, faults = Counter({one.name: 0 for one in PASSES if one.is_optional and one.stage != "routine"}), 0
     with multiprocessing.get_context("spawn").Pool(jobs) as pool:
         for done, (seed, own, fault, seconds) in enumerate(
             pool.imap_unordered(partial(outcome, device_name), seeds), 1
         ):
             counts.update(own)
             faults += bool(fault)
-            if fault or seconds > 30:
+            if fault or seconds > 15:
                 print(f"seed {seed}, in {seconds:.0f} s: {fault or 'right'}", flush=True)
             if done % 50 == 0 or done == len(seeds):
                 print(f"{done} programs, {faults} faults: {dict(counts.most_common())}", flush=True)

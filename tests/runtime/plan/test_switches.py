@@ -191,9 +191,12 @@ def what_fires(name, disable):
         for x in arrays
     ]
     declaration = getattr(module_and_kernels()[0], kernel).declaration
-    plans = dry_run.plans_of(
-        declaration, operands, {}, adjusted(target, is_tiny=True, disable=[*disable, "size_classes"])
-    )
+    disable = [
+        *disable,
+        "size_classes",
+        *["fuse_nests"] * (name == "join_steps"),
+    ]  # it joins the nests too small to fuse
+    plans = dry_run.plans_of(declaration, operands, {}, adjusted(target, is_tiny=True, disable=disable))
     routines = (dry_run.routine_of(launch, target) for launch in dry_run.launches_of(plans.value))
     return {fired.name for plan in plans for fired in plan.passes}, map(format_routine, routines)
 
