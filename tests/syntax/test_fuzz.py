@@ -14,6 +14,9 @@ from collections.abc import Iterator
 from itertools import count, islice
 
 import tkc
+from tests import ROOT, interpreted, loop_cases
+from tests.batched_programs import random_batched_program
+from tests.language import test_deriv, test_grad, test_products, test_softmax, test_tables, test_types
 from tests.programs import random_program
 from tests.syntax.test_diagnostics import HEADER, IN_A_BODY, OTHER
 from tests.syntax.test_syntax import HELPERS, VALUES
@@ -23,12 +26,27 @@ from tkc.stack import with_deep_stack
 SLICE = 1000
 HANG_SECONDS = 600
 
-_DIAGNOSTIC = re.compile(r"<spec>:\d+:\d+: (error|warning): .+\n.*\n\s*\^+\nhelp: .")
+_DIAGNOSTIC = re.compile(r"(<spec>|.*\.tk):\d+:\d+: (error|warning): .+\n.*\n\s*\^+\nhelp: .")
 _ITEM = re.compile(r"^\w+ (\w+).*(?:\n .*)*", re.MULTILINE)
 _TOKEN = re.compile(r"\w+|\s+|\*\*|//|[-+:<>=!]=|->|.")
 _EXTRA = """( ) [ ] , : = := += max= if else in where scan not and - ** // 0 -1 1j 1e999 9223372036854775807 pad clamp
-    sum argmin rank= def const kernel real int bool True \\ # " ''' é ² N i y x"""
+    sum argmin rank= def const kernel real int bool True \\ # " ''' é ² N i y x
+    for while -t ... from import as deriv grad softmax any like f16 bf16 u8 *= & | ~ << >> xor uniform"""
 _SIGNATURE = "kernel f(x: real[N], w: real[K], a: real[N, K], g: int[N], m: bool[N], S: int, c: real) -> y:"
+_WRITTEN = [
+    *(case.source for module in (test_deriv, test_grad, test_products, test_softmax) for case in module.CASES),
+    *(source for source, *_ in test_types.RESULTS),
+]
+_IMPORTING = """\
+from gauss import gauss as blur
+from transport import (
+    potential,
+)
+
+kernel f(x: real[N, D], v: real[N]) -> s, dx:
+    s = blur(x, x, v)
+    dx = grad(s, x)
+"""
 
 
 def spec_of(header: str, body: str, helpers: str) -> str:
@@ -40,11 +58,20 @@ def spec_of(header: str, body: str, helpers: str) -> str:
     return "\n".join(parts)
 
 
+def tables_in_use() -> list[str]:
+    kernels = [item[0] for item in _ITEM.finditer(test_tables.SPEC) if item[0].startswith("kernel")]
+    return [spec_of(kernel, "", test_tables.SPEC.partition("kernel")[0]) for kernel in kernels]
+
+
 def mutated(seed: int) -> str:
     rng = random.Random(seed)
     text = rng.choice(
         [
-            lambda: random_program(seed).spec,
+            lambda: random_program(seed, has_loop=rng.random() < 0.3).spec,
+            lambda: random_batched_program(seed).spec,
+            lambda: interpreted.spec_of(rng.choice(_WRITTEN)),
+            lambda: rng.choice(list(loop_cases.CASES.values())).spec,
+            lambda: rng.choice([_IMPORTING, *tables_in_use()]),
             lambda: spec_of(_SIGNATURE, rng.choice(VALUES)[0], HELPERS),
             lambda: spec_of(HEADER, rng.choice(IN_A_BODY)[0].replace("§", ""), OTHER),
         ]
@@ -75,7 +102,7 @@ def is_accepted(spec: str) -> bool:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SpecWarning)
-            module = tkc.load(spec)
+            module = tkc.load(spec, include=[ROOT / "examples"])
     except SpecError as error:
         assert _DIAGNOSTIC.match(str(error)), spec
         return False
