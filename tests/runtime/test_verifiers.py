@@ -36,6 +36,7 @@ def test_what_the_planner_makes_is_valid(tuned, name):
     module, texts = tuned.prepare(tkc.load(EXAMPLES / f"{name}.tk"), verify=True), []
     definition = read_spec((EXAMPLES / f"{name}.tk").read_bytes()).kernels[0]
     kernel, arguments = getattr(module, definition.name), list(arguments_for(definition, **INTEGERS[name]).values())
+    arguments = [one.item() if one.dtype.kind == "i" and not one.ndim else one for one in arguments]
     results = tuned.call(kernel, *arguments)
     tuned.pull(kernel, arguments, [1.0 if one.dtype.kind in "fc" else None for one in results])
     for launch in (step for step in steps_of(module) if isinstance(step, Launch)):

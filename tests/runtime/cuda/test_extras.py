@@ -20,7 +20,7 @@ cupy = pytest.importorskip("cupy")
 def test_cupy_has_what_the_runtime_names():
     source = "".join(text for path, text in SOURCES.items() if path.startswith(("cuda/", "frameworks/cupy/")))
     owners = {"cupy": cupy, "runtime": cupy.cuda.runtime, "driver": cupy.cuda.driver}
-    paths = set(re.findall(r"\b(cupy|runtime|driver)\.([\w.]*\w)", source))
+    paths = set(re.findall(r"\b(cupy|runtime|driver)\.(?!cu[A-Z])([\w.]*\w)", source))  # less the C functions
     assert {("cupy", "cuda.driver.launchKernel"), ("driver", "moduleLoadData"), ("runtime", "memcpyAsync")} <= paths
     for owner, path in paths:
         assert operator.attrgetter(path)(owners[owner]) is not None

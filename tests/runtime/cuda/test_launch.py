@@ -130,7 +130,7 @@ def test_each_context_loads_the_routine_once(monkeypatch, tmp_path, request):
 def test_streams_threads_and_graphs(device):
     import cupy
 
-    multiprocessors, (major, minor) = device_properties(cupy.cuda.Device().id)
+    multiprocessors, (major, minor), *_ = device_properties(cupy.cuda.Device().id)
     assert multiprocessors == cupy.cuda.Device().attributes["MultiProcessorCount"]
     assert f"{major}{minor}" == cupy.cuda.Device().compute_capability
     counts, stream = cupy.zeros(64, np.int64), cupy.cuda.Stream()

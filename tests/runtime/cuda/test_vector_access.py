@@ -27,7 +27,8 @@ CASES = {
 def test_eight_halves_in_one_access(gpu, name, columns, widths, dtype):
     signature, statement, formula = CASES[name]
     module = load_statements(gpu, signature, statement, ptx=True, least_tuned_work=0, thread_tiles=(1, 8))
-    x = np.random.default_rng(0).standard_normal((160, columns)).astype(dtype)
+    rows = 160 if gpu.simulated else 1280  # enough to fill the device
+    x = np.random.default_rng(0).standard_normal((rows, columns)).astype(dtype)
     (y,) = gpu.call(module.f, x)
     np.testing.assert_allclose(y.astype(float), formula(x.astype(float)), rtol=ml_dtypes.finfo(dtype).eps, atol=1e-6)
     nodes = graph_nodes(effect for step in steps_of(module) for effect in step.nest.effects)

@@ -43,6 +43,7 @@ OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional))
 # Without `hoist`, a gradient may repeat a whole sum for each term. The reference takes it only from this work on.
 SWITCHED_OFF = [name for name in (*COMPILE_TIME_SWITCHES, *OPTIONAL) if name != "hoist"]
 MOST_REPEATED_WORK = {"cpu": 2**28, "cuda": 2**35}
+LONGEST_GPU_AXIS = 2**16  # of a reference, in which one thread takes a whole sum. Longer ones run on the CPU
 
 
 class RandomChoices(Choices):
@@ -91,15 +92,18 @@ class Contest:
         self.wrt = [name for name in self.program.differentiable if rng.random() < 0.9] or self.program.differentiable
         with without_passes():
             self.plain = tkc.load(self.program.spec)
-        change_targets(self.plain, partial(hoist_late, work=MOST_REPEATED_WORK[device.name]))
+        longest = max(extent.value for one in self.program.parameters for extent in one.shape)
+        self.plain_device = device if longest <= LONGEST_GPU_AXIS else Device("cpu")
+        change_targets(self.plain, partial(hoist_late, work=MOST_REPEATED_WORK[self.plain_device.name]))
         if rng.random() < 0.25:
             change_targets(self.module, lambda target: setattr(target, "choices", RandomChoices(seed)))
-        self.counts = Counter()
+        self.counts, self.may_cancel = Counter(), "huge" in self.program.hardships.values()
 
     def outputs(self, module, arguments, cotangents, dtype, **options):
         """The results of `vjp`, and the gradients."""
         inputs, seeds = ([converted(one, dtype) for one in part] for part in (arguments, cotangents))
-        results, gradients = self.device.pull(module.main, inputs, seeds, wrt=self.wrt, **options)
+        device = self.plain_device if module is self.plain else self.device
+        results, gradients = device.pull(module.main, inputs, seeds, wrt=self.wrt, **options)
         return [np.asarray(one, np.float64) for one in (*results, *gradients.values())]
 
     def as_written(self, arguments, cotangents, dtype=np.float64):
@@ -154,12 +158,23 @@ class Contest:
                         else max(rounded[is_sound].max(initial=0), ml_dtypes.finfo(dtype).tiny.item())
                     )
                     allowed += NOISE * max(nudged * ratio, floor)
+                    if errors.max() > allowed and self.may_cancel and place >= len(values) and not origin:
+                        allowed += NOISE * self.scatter_of(inputs, cotangents, dtype, place, one)
                     if (wrong := is_sound & (errors > allowed)).any():
                         at = np.argwhere(wrong)[0].tolist()
                         counts = f"{wrong.sum()} of {wrong.size} differ by over {allowed}"
                         return f"{origin}output {place}{at} is {one[*at]}, not {right[*at]}; {counts}"
                 self.counts["weak comparisons" if allowed > WEAK * scale else "comparisons"] += 1
         return None
+
+    def scatter_of(self, inputs, cotangents, dtype, place, gradient):
+        """A gradient's own rounding errors, found by its being linear in the cotangents.
+
+        Huge data leaves terms that cancel exactly as written, and in any other order only to their last bits.
+        """
+        scaled = [np.asarray(one * dtype(0.7)) for one in cotangents]
+        again = self.outputs(self.module, inputs, scaled, dtype, **self.options)[place] / float(dtype(0.7))
+        return np.nan_to_num(errors_of(again, gradient, False), posinf=0).max()
 
     def noises(self, inputs, cotangents, dtype, expected):
         """For each output: how far it moves with the last bits of double inputs, and its errors as written."""
@@ -211,9 +226,10 @@ def test_a_large_program(device, seed):
 def outcome(device_name, seed):
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
     warnings.simplefilter("ignore", tkc.SpecWarning)
-    device, start = Device(device_name), time.perf_counter()
+    device, start, ignored = Device(device_name), time.perf_counter(), []
+    sys.unraisablehook = lambda event: ignored.append(f"in a finaliser: {event.exc_value!r}")
     try:
-        return seed, check_large_program(seed, device), None, time.perf_counter() - start
+        return seed, check_large_program(seed, device), "\n".join(ignored), time.perf_counter() - start
     except Exception:
         return seed, Counter(), traceback.format_exc(limit=-4), time.perf_counter() - start
     finally:

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+import tkc
 from tests.devices import check_against_torch, load_statements, passes_of
 from tests.language.test_random_programs import COUNT, FAMILIES, FIRST_SEED, check_program
 from tests.neighbours import plan_neighbours_first
+from tkc.commands.dry_run import assumed_target, dense_operand, launches_of, plans_of
 from tkc.runtime.call.signature import MEMO_ENTRIES
 from tkc.runtime.plan import planner
 from tkc.runtime.plan.size_classes import classes_of
@@ -120,6 +122,17 @@ def test_a_bad_subscript_is_reported_with_the_calls_own_extent(device):
     assert device.call(ops.f, np.arange(45.0), np.array([44]))[0] == 44
     with pytest.raises(IndexError, match="subscript 44 .* extent is 41"):
         device.call(ops.f, np.arange(41.0), np.array([44]))
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_plan_whose_tiles_follow_from_a_size_is_freed():
+    body = "y[n] = logsumexp[v](sum[d](x[n, d] * w[d, v]))"
+    declaration = tkc.load(f"kernel f(x: real[N, D], w: real[D, V]) -> y:\n    {body}\n").f.declaration
+    operands = [dense_operand("bfloat16", shape, "cuda") for shape in [(2048, 136), (136, 300)]]
+    plan = plans_of(declaration, operands, {}, assumed_target("cuda")).value
+    assert any("tensor cores" in launch.note for launch in launches_of(plan))
+    del plan, declaration
+    gc.collect()
 
 
 def test_memory_is_flat_over_many_shapes(cpu):

@@ -84,7 +84,7 @@ def fitting_shapes(steps: StepList, demand: Demand, tiles: Sequence[Tile]) -> It
         results = 4 * shape.rows * (sum(map(result_pitch, widths)) + demand.folds) + TILE_ALIGNMENT
         fewest_slots = 2 if demand.is_resident or is_split else 3
         if demand.registers(shape, is_split) <= registers and results <= room and slots >= fewest_slots:
-            yield shape._replace(slots=2 if is_split else min(slots, shape.slots))
+            yield shape._replace(slots=2 if is_split else int(min(slots, shape.slots)))
 
 
 def piece_count(steps: StepList, shape: TileShape, blocks: int, terms: int, step_terms: int) -> int:
