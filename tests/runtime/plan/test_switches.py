@@ -83,6 +83,8 @@ kernel spread(x: real[N, D]) -> y:
     y[d] = sum[n]((mean[k](x[k, d]) - x[n, d])**2)
 kernel periodic(x: real[N]) -> y:
     y[i] = x[wrap(i - 1)] * x[i]
+kernel picked_points(x: real[N, 3], at: int[E]) -> y:
+    y[e] = exp(x[at[e], 0]) * sin(x[at[e], 1]) * cos(x[at[e], 2])
 kernel bordered(x: real[N]) -> y:
     y[i] = x[pad(i - 1)] * x[pad(i + 1)] where i in 0:N
 """
@@ -109,6 +111,7 @@ MORE_CALLS = {
     "rows_summed": ("rows_summed", normal(19, 17, 3)),
     "spread": ("spread", normal(19, 3)),
     "periodic": ("periodic", normal(19)),
+    "picked_points": ("picked_points", normal(19, 3), np.arange(51) % 19),
     "bordered": ("bordered", normal(300)),
     "long_border": ("bordered", normal(2**14)),
 }
@@ -161,6 +164,7 @@ FIRES_IN = {  # a call with tiny thresholds, and a device
     "join_steps": ("shifted", "cuda"),
     "loop_graphs": ("iterated", "cuda"),
     "unmask_interiors": ("bordered", "cpu"),
+    "share_rows": ("picked_points", "cpu"),
 }
 
 

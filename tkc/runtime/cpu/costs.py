@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..graph.affine import affine
+from ..graph.affine import affine, unrolled_offsets
 from ..graph.nodes import SMALL_EXTENT, TRUE, Axis, Node, volume
 from ..loops.instructions import LONGEST_LANE_STRIDE
 from ..schedule.halos import stencils_of
 from ..schedule.nest_stats import AccessStats, NestStats, copies, distinct_copies, trips
 from ..schedule.schedule import UNTILED, Tilings
 from ..schedule.target import Target
+from .share_rows import WIDEST_ROW
 from .shuffles import WIDEST_INTERLEAVE
 
 CODE_LIMIT = 2500  # operations in one tile
@@ -49,6 +51,7 @@ class CpuWeights(NamedTuple):
     transpose: float = 3.5  # for each vector of a square
     gather: float = 1.5  # for each lane
     scatter: float = 3  # likewise
+    row: float = 1.8  # likewise, for all the columns of a short row
 
 
 CPU_WEIGHTS = CpuWeights()
@@ -61,6 +64,16 @@ def is_ordered_only(stats: NestStats, axis: Axis) -> bool:
 def is_work_in_double(node: Node) -> bool:
     """Widening the result of a reducer is too rare to take lanes from its terms."""
     return node.dtype == "float64" and bool(node.free) and not (node.op == "cast" and node.operand.is_reducer)
+
+
+def columns_read(accesses: Sequence[AccessStats]) -> dict[Node, int]:
+    """For each load, how many loads differ from it only by a constant. They may share their rows."""
+    loads = [access.node for access in accesses if access.is_load]
+    rows = {
+        load: (load.buffer, load.mask, (split := unrolled_offsets(load.offset, 1)) and split.base) for load in loads
+    }
+    counts = Counter(rows.values())
+    return {load: counts[row] for load, row in rows.items()}
 
 
 class CpuCosts:
@@ -76,9 +89,7 @@ class CpuCosts:
         self.large = list(
             {u.node.buffer: u for u in stats.accesses if u.is_streamed and u.footprint > SECOND_LEVEL_BYTES}.values()
         )
-        self.large_bytes = sum(
-            math.prod(axis.nominal for axis in access.loops) * access.itemsize for access in self.large
-        )
+        self.columns = columns_read(stats.accesses) if target.has_masked_vectors else {}
 
     def cycles(self, tilings: Tilings) -> float:
         stats, tiles = self.stats, trips(tilings, self.stats.nest.outer)
@@ -144,10 +155,18 @@ class CpuCosts:
             copies(tilings, [a for a, s in access.strides.items() if s and abs(s) > 256]) for access in self.large
         )
         return (
-            self.large_bytes
+            sum(self.streamed_bytes(access, tilings) for access in self.large)
             / CPU_WEIGHTS.memory_bytes
             * (1 + CPU_WEIGHTS.single_row / rows + rows / CPU_WEIGHTS.rows + self.excess_rows(tilings) / MOST_ROWS)
         )
+
+    def streamed_bytes(self, access: AccessStats, tilings: Tilings) -> float:
+        """Outputs that each go through a whole array, as the taps of a filter's gradient do, share a tile's pass."""
+        total, strides = math.prod(axis.nominal for axis in access.loops) * access.itemsize, access.strides
+        if self.tile_bytes(access, tilings) <= SECOND_LEVEL_BYTES:
+            return total
+        inner = [0, *(stride for axis, stride in strides.items() if axis in self.stats.inner)]
+        return total / copies(tilings, [axis for axis in self.stats.nest.outer if strides.get(axis, 0) in inner])
 
     def excess_rows(self, tilings: Tilings) -> int:
         """Where each lane of an ordered sum walks along a row of its own, the rows beyond those that a core follows."""
@@ -247,7 +266,10 @@ class CpuCosts:
             )  # the rest of each cache line is fetched again
         if access.is_load and stride is None and affine(access.node.offset).rough_strides.get(lane) == 1:
             return 4 + 24 * lanes / max(lane.nominal, lanes)  # gathers, but only at the edges
-        return lanes * (CPU_WEIGHTS.gather if access.is_load else CPU_WEIGHTS.scatter)
+        if not access.is_load:
+            return lanes * CPU_WEIGHTS.scatter
+        columns = self.columns.get(access.node, 0) * max((width for _, width in units), default=1)
+        return lanes * (CPU_WEIGHTS.gather if columns < 2 else CPU_WEIGHTS.row / min(columns, WIDEST_ROW))
 
     def tile_bytes(self, access: AccessStats, tilings: Tilings) -> int:
         """The bytes of the array that one tile of outputs goes through."""

@@ -99,14 +99,40 @@ class CpuEmitter(Emitter):
         straight = self.code.replace(~is_bent, zeros, lambda: read([base.offset(first, instruction.dtype)], mask)[0])
         return [self.code.replace(is_bent, straight, lambda: read(pointer, mask)[0], rare=True)]
 
+    def emit_load_rows(self, instruction: Instruction, pointer: Parts, mask: Parts | None = None) -> Parts:
+        dtype, width, starts = instruction.dtype, len(instruction.detail), pointer[0]
+        count, is_read = instruction.lanes // width, self.code.constants("bool", instruction.detail)
+        if starts.lanes == 1:
+            live = is_read.shuffle([*range(width)] * count)
+            if mask:
+                live &= mask[0].splat(count).shuffle([lane // width for lane in range(live.lanes)])
+            return self.masked_load(dtype, live.lanes, starts, [live], Access())
+        if mask:
+            starts = mask[0].pick(starts, self.zeros().splat(count))
+        rows = [self.masked_load(dtype, width, starts.lane(lane), [is_read], Access())[0] for lane in range(count)]
+        while len(rows) > 1:
+            rows = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+            if rows[0].lanes * DTYPE_BITS[dtype] <= self.target.vector_bits:
+                rows = list(map(self.opaque, rows))
+        return rows
+
+    def opaque(self, vector: LlvmValue) -> LlvmValue:
+        """LLVM would merge the shuffles on both sides of it into many more."""
+        return self.code.value(
+            vector.dtype, vector.lanes, f'call {vector.type} asm "", "=v,0"({vector}) nounwind readnone'
+        )
+
+    def zeros(self) -> LlvmValue:
+        """A masked read that is sent here needs no branch."""
+        self.code.globals["zeros"] = "@zeros = internal constant [64 x i64] zeroinitializer, align 64"
+        return LlvmValue(self.code, "pointer", 1, "@zeros")
+
     def load(self, dtype: str, lanes: int, pointer: Parts, mask: Parts | None, access: Access) -> Parts:
         address, size = pointer[0], DTYPE_BITS[dtype] // 8
         if address.lanes == 1 and (lanes == 1 or abs(access.stride) == 1) and (not mask or mask[0].lanes == 1):
             backwards = lanes > 1 and access.stride < 0
             address = address.offset(1 - lanes, dtype) if backwards else address
-            if mask:  # reading zeros from elsewhere needs no branch
-                self.code.globals["zeros"] = "@zeros = internal constant [64 x i64] zeroinitializer, align 64"
-                address = mask[0].pick(address, LlvmValue(self.code, "pointer", 1, "@zeros"))
+            address = mask[0].pick(address, self.zeros()) if mask else address
             value = self.read(address, dtype, lanes, size, access.constant)
             return [value.shuffle(range(lanes)[::-1]) if backwards else value]
         if address.lanes > 1 or abs(access.stride) != 1 or self.target.has_masked_loads(size):

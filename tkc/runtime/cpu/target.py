@@ -33,6 +33,7 @@ from .shuffles import with_shuffled_accesses
 
 LONG_LAUNCH_OPERATIONS = 2**25  # below this a launch on the CPU is surely over before Ctrl-C would seem slow
 LONG_BLOCK_OPERATIONS = 2**29  # above this a block looks out for Ctrl-C itself
+ROUTINE_PASSES = ("unmask_interiors", "share_rows")  # which the fingerprint of a nest does not show
 CORES = os.cpu_count() or 1
 
 
@@ -93,11 +94,14 @@ class CpuTarget(Target):
         from ..lower.nests import NestLowering
         from ..lower.resident import ResidentLowering
         from .lowering import CpuLowering
+        from .share_rows import with_rows_shared
         from .unmask_interiors import with_interiors_unmasked
 
         routine = (ResidentLowering if nest.has_phases else NestLowering)(nest, parameters, CpuLowering).routine()
         if self.switches.allows("unmask_interiors"):
-            return replace(routine, body=with_interiors_unmasked(routine.body))
+            routine = replace(routine, body=with_interiors_unmasked(routine.body))
+        if self.switches.allows("share_rows") and self.has_masked_vectors:
+            routine = replace(routine, body=with_rows_shared(routine.body))
         return routine
 
     def llvm_text(self, routine: Routine) -> str:
@@ -106,8 +110,7 @@ class CpuTarget(Target):
         return CpuEmitter(routine, self.processor).module()
 
     def load(self, step: Launch, key: str, lower: Callable[[], Routine]) -> Run:
-        if not self.switches.allows("unmask_interiors"):  # the one pass that the nest's fingerprint does not show
-            key += " masked"
+        key += "".join(f" without {name}" for name in ROUTINE_PASSES if not self.switches.allows(name))
         may_be_long, long_blocks = duration_hints(step)
         return load_cpu_routine(key, lower, long_blocks).bind(step.parallel, may_be_long)
 

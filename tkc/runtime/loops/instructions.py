@@ -30,6 +30,9 @@ op (args; detail)
     mad_wide (pointer, n; bytes)              on a GPU, the pointer an int32 `n` times so many bytes on, computed
                                               where it stands
     load (pointer[, mask]; Access)            lanes that are masked off read 0 and touch no memory
+    load_rows (pointer[, mask]; which columns are read)
+                                on the CPU, a short row of constant memory for each lane of the pointer, end to end. A
+                                scalar pointer has rows that follow each other. The mask has one lane, or one a row
     store (pointer, value[, mask]; Access)    the mask has one lane or the value's
     update (pointer, value[, mask]; sum, prod, min or max)
                                 combines each lane with memory: in lane order on the CPU, atomically on

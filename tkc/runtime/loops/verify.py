@@ -39,7 +39,7 @@ OPERAND_COUNTS = {
     **dict.fromkeys(("cast", "bits", "splat", "extract", "any", "get", "if", "exchange", "lookup"), (1,)),
     **dict.fromkeys(("permute", "offset", "mad_wide", "set"), (2,)),
     **dict.fromkeys(("select", "loop"), (3,)),
-    **dict.fromkeys(("load", "prefetch"), (1, 2)),
+    **dict.fromkeys(("load", "load_rows", "prefetch"), (1, 2)),
     **dict.fromkeys(("store", "update", "fetch_add"), (2, 3)),
 }
 VOID_INSTRUCTIONS = ("store", "update", "prefetch", "set", "if", "barrier")
@@ -123,6 +123,10 @@ def verify_instruction(instruction: Instruction, routine: Routine) -> None:
             require_type(arg, args[0].dtype, lanes, "an operand")
         require_type(instruction, "bool" if op in PREDICATES else args[0].dtype, lanes, "the result")
         require(op != "call" or instruction.detail in ELEMENTARY, "there is no such function")
+    elif op == "load_rows":
+        require(routine.threads == 1 and lanes % len(instruction.detail) == 0, "it must hold whole rows, on a CPU")
+        for arg, dtype in zip(args, ("pointer", "bool"), strict=False):
+            require_type(arg, dtype, (1, lanes // len(instruction.detail)), "an operand")
     elif op in ("offset", "mad_wide", "load", "store", "update", "fetch_add", "prefetch", "scratch"):
         verify_memory_instruction(instruction)
     elif op in ("select", "cast", "bits", "splat", "extract", "join", "permute", "any", "exchange"):

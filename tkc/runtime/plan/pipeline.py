@@ -255,6 +255,7 @@ PASSES = (
     # For each routine that is not compiled yet.
     Pass("routine", "lower", "turns the tiled graph into the loop IR", is_optional=False),
     Pass("routine", "unmask_interiors", "runs the iterations away from the edges without masks (CPU)"),
+    Pass("routine", "share_rows", "reads each lane's short row once, in place of a gather for each column (CPU)"),
     Pass("routine", "emit", "writes LLVM text, which becomes machine code or PTX", is_optional=False),
 )
 

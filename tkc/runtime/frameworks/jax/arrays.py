@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,10 +13,12 @@ import numpy as np
 
 from ...call.binding import BoundTask, Operand, dense_operand
 from ...call.framework import Framework, output_formats
+from ...call.huge_pages import LEAST_HUGE_BYTES, ask_for_huge_pages
 from ...call.library import NUMBER_TYPES, common_device, made_once, numpy_dtype, plan_task
 from ...call.numpy_arrays import NUMPY_LIBRARY, numpy_address
 from ...call.signature import KernelTask, memoized
 from ...call.task_derivatives import complete_backward
+from ...call.workspaces import KEPT_WORKSPACE, borrowed_workspace
 from ...float_mode import in_default_float_mode
 from ...interface import Shape
 from .autodiff import linearize_task
@@ -179,17 +182,27 @@ class JaxLibrary(Framework):
         bound = BoundTask(task, self._operands(task, arrays, at), self._has_double)
         plan = plan_task(bound, platform, poison=failures is None and holds_nan)
         address = host_buffer_address if platform == "cpu" else device_buffer_address
+        borrows = platform == "cpu" and plan.workspace in KEPT_WORKSPACE
+        formats = (*plan.outputs, ((1 if borrows else max(plan.workspace, 1),), "uint8"))
+        sizes = [math.prod(shape) * numpy_dtype(dtype).itemsize for shape, dtype in formats]
+        huge = [(place, size) for place, size in enumerate(sizes, -len(sizes)) if size >= LEAST_HUGE_BYTES]
 
         def launch(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
             addresses = [*map(address, inputs), *at, *map(address, outputs)]
             try:
-                plan.launch(addresses, 0 if platform == "cpu" else context.stream)
+                if platform != "cpu":
+                    return plan.launch(addresses, context.stream)
+                for place, size in huge:
+                    ask_for_huge_pages(addresses[place], size)
+                if not borrows:
+                    return plan.launch(addresses, 0)
+                with borrowed_workspace(plan.workspace) as workspace:
+                    plan.launch([*addresses[:-1], workspace], 0)
             except IndexError as error:
                 if failures is None:
                     raise
                 failures.errors.append(error)
 
-        formats = (*plan.outputs, ((max(plan.workspace, 1),), "uint8"))
         outputs = [self.jax.ShapeDtypeStruct(*self._packed(shape, dtype)) for shape, dtype in formats]
         return list(callback(launch, outputs)(*arrays)[:-1])
 

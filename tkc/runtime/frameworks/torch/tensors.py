@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from ...call.binding import Operand, dense_operand
 from ...call.eager import EagerLibrary, WarmCall
 from ...call.framework import Framework, output_formats
+from ...call.huge_pages import LEAST_HUGE_BYTES, ask_for_huge_pages
 from ...call.library import check_target, common_device, numpy_dtype
 from ...call.numpy_arrays import without_repeats
 from ...call.profiling import range_name
@@ -189,7 +191,19 @@ class TorchLibrary(Framework, EagerLibrary):
         return "cpu" if array.is_cpu else str(array.device)
 
     def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
-        return partial(self.torch.empty, shape, dtype=getattr(self.torch, dtype), device=self.torch.device(device))
+        kind = getattr(self.torch, dtype)
+        empty, size = (
+            partial(self.torch.empty, shape, dtype=kind, device=self.torch.device(device)),
+            math.prod(shape) * kind.itemsize,
+        )
+        if device != "cpu" or size < LEAST_HUGE_BYTES:
+            return empty
+
+        def on_huge_pages() -> Any:
+            ask_for_huge_pages((tensor := empty()).data_ptr(), size)
+            return tensor
+
+        return on_huge_pages
 
     def readable(self, values: Sequence[Any]) -> list[Any]:
         """As in PyTorch's own operations, a tensor on the host without axes may join tensors on a GPU."""
