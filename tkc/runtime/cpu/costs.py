@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..graph.affine import affine, unrolled_offsets
-from ..graph.nodes import SMALL_EXTENT, TRUE, Axis, Node, volume
+from ..graph.nodes import SMALL_EXTENT, TRUE, Axis, Node, graph_nodes, volume
 from ..loops.instructions import LONGEST_LANE_STRIDE
 from ..schedule.halos import stencils_of
 from ..schedule.nest_stats import AccessStats, NestStats, copies, distinct_copies, trips
@@ -66,14 +66,17 @@ def is_work_in_double(node: Node) -> bool:
     return node.dtype == "float64" and bool(node.free) and not (node.op == "cast" and node.operand.is_reducer)
 
 
-def columns_read(accesses: Sequence[AccessStats]) -> dict[Node, int]:
-    """For each load, how many loads differ from it only by a constant. They may share their rows."""
-    loads = [access.node for access in accesses if access.is_load]
-    rows = {
-        load: (load.buffer, load.mask, (split := unrolled_offsets(load.offset, 1)) and split.base) for load in loads
-    }
-    counts = Counter(rows.values())
-    return {load: counts[row] for load, row in rows.items()}
+def rows_read(accesses: Sequence[AccessStats]) -> dict[Node, tuple[int, frozenset[Axis]]]:
+    """For each load: how many loads read its row, and the axes that move it along that row."""
+    rows: dict[Node, tuple[object, frozenset[Axis]]] = {}
+    for access in (one for one in accesses if one.is_load):
+        load, split = access.node, unrolled_offsets(access.node.offset, 1)
+        picks = frozenset(node for node in graph_nodes([load.offset]) if node.op == "load")
+        along = {axis for axis, stride in access.strides.items() if stride == 1 or (stride is None and picks)}
+        key = load.buffer, load.mask, picks or (split and split.base)
+        rows[load] = key, frozenset(along.difference(*(pick.free for pick in picks)))
+    counts = Counter(key for key, _ in rows.values())
+    return {load: (counts[key], along) for load, (key, along) in rows.items()}
 
 
 class CpuCosts:
@@ -89,7 +92,7 @@ class CpuCosts:
         self.large = list(
             {u.node.buffer: u for u in stats.accesses if u.is_streamed and u.footprint > SECOND_LEVEL_BYTES}.values()
         )
-        self.columns = columns_read(stats.accesses) if target.has_masked_vectors else {}
+        self.rows = rows_read(stats.accesses) if target.has_masked_vectors else {}
 
     def cycles(self, tilings: Tilings) -> float:
         stats, tiles = self.stats, trips(tilings, self.stats.nest.outer)
@@ -234,6 +237,8 @@ class CpuCosts:
         is_hoisted = is_looped and tested == mask.free
         if not lane:
             return 0.2 if is_hoisted else CPU_WEIGHTS.scalar_mask, is_hoisted
+        if not is_looped and lane in tested and trips(tilings, tested) == 1:
+            return 0.0, False  # a tile that covers a short row has the same masks in every row
         differs_by_row = is_looped and lane in tested and copies(tilings, tested - {lane}) > 1
         return CPU_WEIGHTS.vector_mask + differs_by_row * CPU_WEIGHTS.row_mask, is_hoisted
 
@@ -268,7 +273,8 @@ class CpuCosts:
             return 4 + 24 * lanes / max(lane.nominal, lanes)  # gathers, but only at the edges
         if not access.is_load:
             return lanes * CPU_WEIGHTS.scatter
-        columns = self.columns.get(access.node, 0) * max((width for _, width in units), default=1)
+        loads, along = self.rows.get(access.node, (0, ()))
+        columns = loads * copies(tilings, [axis for axis in along if axis is not lane])
         return lanes * (CPU_WEIGHTS.gather if columns < 2 else CPU_WEIGHTS.row / min(columns, WIDEST_ROW))
 
     def tile_bytes(self, access: AccessStats, tilings: Tilings) -> int:
