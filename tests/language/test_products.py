@@ -30,6 +30,20 @@ CASES = [
         {"x": [1e-200, 1e-200, -8, INF, -INF]},
     ),
     Case(
+        "short",
+        "(x: real[N, 4]) -> y:; y[n] = prod[d in 1:4 if x[n, d] != 9](x[n, d])",
+        [[[8, 2, 0, 3], [8, 0, 5, 0], [8, INF, -2, 4], [8, 9, 2, 3]]],
+        [[0, 0, -INF, 6]],
+        {"x": [[0, 0, 6, 0], [0, 0, 0, 0], [0, -8, INF, -INF], [0, 0, 3, 2]]},
+    ),
+    Case(
+        "short_twice",
+        "(x: real[3]) -> y:; y = grad(prod[d](x[d]), x)",
+        [[2, 0, 5]],
+        [[0, 10, 0]],
+        {"x": [5, 7, 2]},
+    ),
+    Case(
         "whole",
         "(k: int[E], at: int[E]) -> y:; y: int[2] = 1; y[pad(at[e])] *= k[e] where if k[e] != 0",
         [integers(3**20, -(3**19), 0, 5, 7), integers(0, 0, 1, 1, 2)],

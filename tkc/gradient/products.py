@@ -11,14 +11,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 from tkc.gradient.min_max import at_argmin, pinned_loops, tie_break
 from tkc.ir import build
 from tkc.ir.build import apply, mul, select
-from tkc.ir.nodes import Array, Define, Expr, Reduce, Step, Update
-from tkc.ir.scopes import Names
+from tkc.ir.nodes import Array, Const, Define, Expr, Reduce, Step, Update
+from tkc.ir.scopes import Names, length
 from tkc.ir.types import Kind
+from tkc.ir.walk import substitute
+
+MOST_WRITTEN_OUT = 4  # factors
 
 
 def other_factors(node: Reduce) -> Expr:
@@ -27,6 +31,12 @@ def other_factors(node: Reduce) -> Expr:
     Dividing the whole by a factor fails at 0 and infinity. So the two factors farthest from 1 are kept
     apart from the rest, and are never divided by: enough for exact first and second derivatives.
     """
+    if (
+        len(node.loops) == 1
+        and isinstance(count := length(node.loops[0]), Const)
+        and count.value in range(1, MOST_WRITTEN_OUT + 1)
+    ):
+        return _written_out(node, int(count.value.real))
     factor = node.body
     apart, is_apart = [], build.expr(False)
     for rank in (None, build.ONE):
@@ -36,6 +46,15 @@ def other_factors(node: Reduce) -> Expr:
         is_apart = build.either(is_apart, is_it)
     rest = replace(node, condition=build.all_of([node.condition, apply("not", is_apart)]))
     return mul(mul(apart[0], apart[1]), _without(rest, factor, is_apart))
+
+
+def _written_out(node: Reduce, count: int) -> Expr:
+    """The other factors of a short product, which cost less than finding those to keep apart."""
+    (loop,), others = node.loops, []
+    for place in (build.add(loop.start, step) for step in range(count)):
+        is_taken, factor = (substitute(part, {loop.index: place}) for part in (node.condition, node.body))
+        others.append(select(build.all_of([apply("ne", loop.index, place), is_taken]), factor, 1))
+    return reduce(mul, others)
 
 
 class ScatteredFactors(NamedTuple):
