@@ -16,7 +16,8 @@ COLUMNS = {"value": "value", "grad": "value and gradient"}
 
 def main(output: str, *runs: str) -> None:
     figure = Figure(figsize=(4.5 * len(runs), 4.6), layout="constrained")
-    for axes, run in zip(figure.subplots(1, len(runs), sharey=True, squeeze=False)[0], runs, strict=True):
+    (panels,) = figure.subplots(1, len(runs), sharex=True, sharey=True, squeeze=False)
+    for axes, run in zip(panels, runs, strict=True):
         title, _, path = run.rpartition("=")
         results = json.loads(Path(path).read_text())
         for shift, (column, label) in zip((-0.2, 0.2), COLUMNS.items(), strict=True):
@@ -26,6 +27,7 @@ def main(output: str, *runs: str) -> None:
         axes.set(title=title, xscale="log", xlabel="best peer's time / tkc's", ylim=(len(MAIN) - 0.4, -0.6))
         axes.set_yticks(range(len(MAIN)), list(MAIN))
         axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(output, dpi=100)
 
