@@ -72,7 +72,8 @@ class _PoisonedCalls(dict):
 def plans_of(module):
     """Those of the calls that the module's kernels have had so far."""
     calls = (call for declaration in _declarations(module) for call in declaration.warm_calls.values())
-    return [call.plan for call in calls if hasattr(call, "plan")]
+    calls = [call for call in calls if hasattr(call, "plan")]
+    return [one.plan for call in calls for one in (call, *(other for other, _ in call.overlapping.values()))]
 
 
 def passes_of(module):

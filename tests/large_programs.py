@@ -32,6 +32,7 @@ OPENINGS = [
     *[("long_scores", (2, 8192)), ("gram", (None, 17)), ("short_rows", (None, 21, 3)), ("steps", (33, 48))],
     *[("gated_unit", (512, 64)), ("head", (512, 128)), ("experts", (1031, 64)), ("attend", (2, 300, 64))],
     *[("stencil", (None, 300)), ("forces", (None, 3)), ("softmax", (None, 10))],
+    *[("sideways", (None, 512)), ("weighted", (None, 64)), ("affine", (None, 300)), ("corners", (None, 3))],
 ]
 TENSOR_CORE_OPENINGS = [
     *[("gated_unit", (8192, 512)), ("gated_unit", (1024, 128)), ("head", (2048, 512)), ("head", (2048, 128))],
@@ -304,6 +305,27 @@ class LargeStack(Stack):
     def lookup(self):
         self.parameters[0].layout, self.parameters[0].axis = "transposed", 0
         self.gather()
+
+    def sideways(self):
+        self.parameters[0].layout, self.parameters[0].axis = "transposed", 0
+        row, column = self.axes
+        scale = self.define([row], f"rsqrt(0.1 + mean[{column}](sq({self.top})))")
+        self.push(self.axes, f"{self.top} * {scale} * {self.argument([column])}")
+
+    def weighted(self):
+        """Its gradients read the result."""
+        (row, key), new = self.axes, self.axis_of(self.pick([24, 64]))
+        total = self.define([row], f"logsumexp[{key}]({self.top})")
+        self.axes, term = [row, new], f"exp({self.top} - {total}) * {self.argument([key, new])}"
+        self.top = self.define(self.axes, f"sum[{key}]({term})")
+
+    def corners(self):
+        """Short rows that each point picks, with a short product for their weights."""
+        (row, feature), corner = self.axes, self.axis_of(self.pick([2, 3, 4]))
+        point = self.axis_of(self.extents[row].value // 2 + 1)
+        picked = self.at(row, self.argument([point, corner], "int", positions=self.extents[row]))
+        term = f"{self.argument([point, corner])} * prod[{feature} in 0:3](1 + {picked})"
+        self.push([point], self.reduced("sum", [corner], term, [point], 0.2))
 
     def few_rows(self):
         self.scatter(self.pick([2, 3, 4, 7]))
