@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import tkc
 from tests.devices import plans_of
+from tkc.runtime.call.huge_pages import LEAST_HUGE_BYTES
 
 SPEC = """
 kernel gate(x: real[..., D], g: real[..., D], bias: real[D] = 0, step: int = 1) -> y: like(x):
@@ -78,6 +79,20 @@ def test_torch_export(ops):
     x, g = torch.tensor(X), torch.tensor(G)
     program = torch.export.export(Model(), (x, g), dynamic_shapes=({0: torch.export.Dim("rows", min=2)}, None))
     assert_allclose(program.module()(x.repeat(2, 1, 1), g), gate(torch, x.repeat(2, 1, 1), g, step=2))
+
+
+def test_one_graph_serves_small_results_and_those_on_huge_pages(ops):
+    graphs, g = [], torch.tensor(G)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(lambda x, g: ops.gate(x, g, step=2), backend=backend, fullgraph=True, dynamic=True)
+    for copies in (LEAST_HUGE_BYTES // X.nbytes + 1, 7):
+        x = torch.tensor(X).repeat(copies, 1, 1)
+        assert_allclose(compiled(x, g), gate(torch, x, g, step=2))
+    assert len(graphs) == 1
 
 
 def test_jax_transformations(ops):

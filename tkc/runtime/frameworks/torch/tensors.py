@@ -192,10 +192,8 @@ class TorchLibrary(Framework, EagerLibrary):
 
     def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
         kind = getattr(self.torch, dtype)
-        empty, size = (
-            partial(self.torch.empty, shape, dtype=kind, device=self.torch.device(device)),
-            math.prod(shape) * kind.itemsize,
-        )
+        empty = partial(self.torch.empty, shape, dtype=kind, device=self.torch.device(device))
+        size = math.prod(shape) * kind.itemsize
         if device != "cpu" or size < LEAST_HUGE_BYTES:
             return empty
 
@@ -243,7 +241,8 @@ class TorchLibrary(Framework, EagerLibrary):
         """Tensors like the task's outputs, from tensors that hold no data."""
         operands = [self.describe(value, layout=False) for value in values]
         device = common_device(task, [o.device if o.shape or o.device != "cpu" else None for o in operands]) or "cpu"
-        return [self.allocator(shape, dtype, device)() for shape, dtype in output_formats(task, operands)]
+        formats = output_formats(task, operands)  # a test of their sizes would become a guard of the caller's graph
+        return [self.torch.empty(shape, dtype=getattr(self.torch, dtype), device=device) for shape, dtype in formats]
 
     def current_gpu(self) -> str:
         if not self.torch.cuda.is_available():
