@@ -27,16 +27,19 @@ OPENINGS = [
     *[("spread", shape) for shape in [(3, None), (None, 5), (None,)]],
     *[(layer, shape) for layer in ("running", "cumulative") for shape in [(None,), (2, None)]],
     *[("convolve", shape) for shape in [(2, 3, 37, 48), (7, 16, 16, 16)]],
-    *[("nearest", (300, 3)), ("median", (3, 5003)), ("triangle", (300, 64)), ("triangle", (128, 131))],
-    *[("lookup", (None, 32)), ("few_rows", (None, 3)), ("wide_cell", (5, 8, 256)), ("attraction", (1031, 3))],
-    *[("long_scores", (2, 8192)), ("gram", (None, 17)), ("short_rows", (None, 21, 3)), ("steps", (33, 48))],
+    *[("median", (3, 5003)), ("triangle", (128, 131)), ("few_rows", (None, 3)), ("wide_cell", (5, 8, 256))],
+    *[("long_scores", (2, 8192)), ("short_rows", (None, 21, 3)), ("steps", (33, 48))],
     *[("gated_unit", (512, 64)), ("head", (512, 128)), ("experts", (1031, 64)), ("attend", (2, 300, 64))],
     *[("stencil", (None, 300)), ("forces", (None, 3)), ("softmax", (None, 10))],
-    *[("sideways", (None, 512)), ("weighted", (None, 64)), ("affine", (None, 300)), ("corners", (None, 3))],
+    *[("sideways", (None, 512)), ("affine", (None, 300)), ("corners", (None, 3)), ("gram", (None, 17))],
+    # Nothing else makes these layers' passes fire, so they count twice.
+    *[("weighted", (None, 64)), ("covariance", (None, 5)), ("sources", (20_011,)), ("steps", (12, 16))] * 2,
+    *[("lookup", (None, 32)), ("attraction", (1031, 3)), ("nearest", (300, 3)), ("triangle", (300, 64))] * 2,
 ]
 TENSOR_CORE_OPENINGS = [
     *[("gated_unit", (8192, 512)), ("gated_unit", (1024, 128)), ("head", (2048, 512)), ("head", (2048, 128))],
     *[("experts", (4096, 128)), ("attend", (2, 512, 64)), ("convolve", (8, 32, 32, 32))],
+    *[("loss", (2048, 512)), ("weighted", (8192, 256))] * 2,
 ]
 HARDSHIPS = {
     "offset": lambda data, rng: data + 1000,
@@ -304,7 +307,28 @@ class LargeStack(Stack):
 
     def lookup(self):
         self.parameters[0].layout, self.parameters[0].axis = "transposed", 0
-        self.gather()
+        (row, feature), point = self.axes, self.axis_of(self.extents[self.axes[0]].value * self.pick([1, 2]) + 3)
+        picked = self.at(row, self.argument([point], "int", positions=self.extents[row]))
+        self.push([point, feature], f"{picked} * {self.argument([point])}")
+
+    def sources(self):
+        """Each step adds a few terms to a large state."""
+        (cell,), time, source = self.axes, self.axis_of(self.pick([3, 5, 20])), self.axis_of(self.pick([1, 7, 40]))
+        state, place = self.define([cell], self.top), self.argument([time, source], "int", positions=self.extents[cell])
+        self.top, outside = state, len(self.lines)
+        self.lines.append(f"{self.at(cell, place)} += {self.argument([time, source])} {self.ranges([source])}")
+        if self.chance(0.6):
+            self.lines.append(
+                f"{state} = 0.7 * {state} + 0.1 * ({self.neighbours(self.top_name)}) {self.ranges([cell])}"
+            )
+        body = [f"    {line}" for line in self.lines[outside:]]
+        self.lines[outside:] = [f"for {time} in 0:{self.extents[time].text}:", *body]
+
+    def covariance(self):
+        row, column = self.axes
+        other, centre = self.axis_of(self.extents[column]), self.define([column], f"mean[{row}]({self.top})")
+        second = f"{self.at(column, other)} - {centre.replace(column, other)}"
+        self.push([column, other], f"mean[{row}](({self.top} - {centre}) * ({second}))")
 
     def sideways(self):
         self.parameters[0].layout, self.parameters[0].axis = "transposed", 0
@@ -318,6 +342,16 @@ class LargeStack(Stack):
         total = self.define([row], f"logsumexp[{key}]({self.top})")
         self.axes, term = [row, new], f"exp({self.top} - {total}) * {self.argument([key, new])}"
         self.top = self.define(self.axes, f"sum[{key}]({term})")
+
+    def loss(self):
+        """Its two gradients sum one large array of probabilities, along different axes."""
+        (row, feature), word = self.axes, self.axis_of(self.pick([512, 1000]))
+        weight, label = self.argument([word, feature]), self.argument([row], "int", positions=self.extents[word])
+        scale = self.pick(["", "", "", " / 16"])
+        logit, own = (f"sum[{feature}]({self.top} * {weight.replace(word + ',', one + ',')})" for one in (word, label))
+        self.axes = self.pick([[], [row]])
+        term = f"logsumexp[{word}]({logit}{scale}) - {own}{scale}"
+        self.top = self.define(self.axes, term if self.axes else f"mean[{row}]({term})")
 
     def corners(self):
         """Short rows that each point picks, with a short product for their weights."""
@@ -338,8 +372,9 @@ class LargeStack(Stack):
         """Each point is on both sides of its pairs, and so is its gradient."""
         (row, feature), other, inner = self.axes, *(self.axis_of(self.extents[axis]) for axis in self.axes)
         gap, inner_gap = (f"({self.top_name}[{other}, {d}] - {self.top_name}[{row}, {d}])" for d in (feature, inner))
-        term = f"{self.argument([other])} * {gap} * rsqrt(0.1 + sum[{inner}]({inner_gap}**2))"
-        self.push(self.axes, self.reduced("sum", [other], term, self.axes, 0.15))
+        law = self.pick("* rsqrt({}) | / ({})**1.5 | / ({})**1.5 | / ({})")
+        term = f"{self.argument([other])} * {gap} {law.format(f'0.1 + sum[{inner}]({inner_gap}**2)')}"
+        self.top = self.define(self.axes, super().reduced("sum", [other], term, self.axes, 0.15))
 
     def long_scores(self):
         (row, feature), other = self.axes, self.axis_of(self.pick([3, 17]))
@@ -396,6 +431,7 @@ class LargeStack(Stack):
 class LargeProgram(Program):
     hardships: dict = field(default_factory=dict)  # by argument
     masked_by: dict = field(default_factory=dict)
+    opening: str = ""
 
     def arguments(self, precision="float64", variant=0):
         rng, found = np.random.default_rng([self.seed, variant, 1]), super().arguments(precision, variant)
@@ -413,7 +449,7 @@ def random_large_program(seed, device="cpu"):
     rng = random.Random(seed)
     batch = rng.choice([(), (), (), (), (), (3,), (2, 2)])
     openings = OPENINGS + TENSOR_CORE_OPENINGS * 2 * (device == "cuda")
-    opening, shape = rng.choice(openings) if rng.random() < 0.65 else (rng.choice(LAYERS), ())
+    opening, shape = rng.choice(openings) if rng.random() < 0.7 else (rng.choice(LAYERS), ())
     stack = LargeStack(rng, *(limit >> 2 * bool(batch) for limit in SCALES[device]), shape)
     results = []
     for layer in [opening, *rng.choices(LAYERS, k=stack.pick([0, 0, 1, 1, 2] if shape else [0, 1, 1, 1, 2, 2]))]:
@@ -434,7 +470,7 @@ def random_large_program(seed, device="cpu"):
     for one in rng.sample(arrays, min(rng.choice([0, 0, 1, 1, 2]), len(arrays))):
         if one.kind != "bool" and not one.ascending:
             hardships[one.name] = rng.choice(["offset", "huge", "tiny", "zeros"]) if one.kind == "real" else "crowded"
-    return LargeProgram(seed, f"{PREAMBLE}\n{kernel}", stack.parameters, {}, hardships, stack.masked_by)
+    return LargeProgram(seed, f"{PREAMBLE}\n{kernel}", stack.parameters, {}, hardships, stack.masked_by, opening)
 
 
 if __name__ == "__main__":

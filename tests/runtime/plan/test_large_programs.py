@@ -22,6 +22,7 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import tkc
 from tests.devices import Device, change_targets, passes_of
@@ -34,6 +35,8 @@ PRECISIONS = {
     "cpu": [*["float32"] * 6, "float64", "float64", "bfloat16", "float16"],
     "cuda": [*["float32"] * 4, "float64", *["bfloat16"] * 3, "float16"],
 }
+HALVES = ["bfloat16", "float16"]
+FOR_HALVES = ("weighted", "loss")  # openings whose passes fire only in half precision
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2**-6, "float16": 2**-9}  # of an array's largest entry
 NOISE = 30  # times the rounding errors of the formula as written
 WEAK = 0.1  # of an array's largest entry: a comparison that allows more says little
@@ -59,8 +62,8 @@ class RandomChoices(Choices):
 
 
 @contextmanager
-def without_passes():
-    with mock.patch.dict(os.environ, TKC_DISABLE=",".join(SWITCHED_OFF)):
+def without_passes(kept=()):
+    with mock.patch.dict(os.environ, TKC_DISABLE=",".join(name for name in SWITCHED_OFF if name not in kept)):
         yield
 
 
@@ -81,22 +84,32 @@ def converted(array, dtype):
     return result
 
 
+def as_tensor(array, device):
+    """In the same layout, unless that is reversed. PyTorch takes no `bfloat16` from NumPy."""
+    array = np.asarray(array) if min(np.asarray(array).strides, default=0) >= 0 else array.copy()
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
+
+
 class Contest:
     """One program with all passes, and with none."""
 
     def __init__(self, seed, device):
         rng = random.Random(f"contest {seed}")
         self.program, self.device = random_large_program(seed, device.name), device
-        self.precision = rng.choice(PRECISIONS[device.name])
+        self.precision = rng.choice(PRECISIONS[device.name] + HALVES * 8 * (self.program.opening in FOR_HALVES))
         self.module, self.options = tkc.load(self.program.spec), {"deterministic": rng.random() < 0.2}
         self.wrt = [name for name in self.program.differentiable if rng.random() < 0.9] or self.program.differentiable
-        with without_passes():
+        is_ragged = any(one.ascending for one in self.program.parameters)
+        with without_passes(["store_reducers"] * is_ragged):  # or each term's gradient repeats its row's whole sum
             self.plain = tkc.load(self.program.spec)
         longest = max(extent.value for one in self.program.parameters for extent in one.shape)
         self.plain_device = device if longest <= LONGEST_GPU_AXIS else Device("cpu")
         change_targets(self.plain, partial(hoist_late, work=MOST_REPEATED_WORK[self.plain_device.name]))
         if rng.random() < 0.25:
             change_targets(self.module, lambda target: setattr(target, "choices", RandomChoices(seed)))
+        self.uses_autograd = rng.random() < (0.6 if self.precision in HALVES else 0.1)
         self.counts, self.may_cancel = Counter(), "huge" in self.program.hardships.values()
 
     def outputs(self, module, arguments, cotangents, dtype, **options):
@@ -105,6 +118,17 @@ class Contest:
         device = self.plain_device if module is self.plain else self.device
         results, gradients = device.pull(module.main, inputs, seeds, wrt=self.wrt, **options)
         return [np.asarray(one, np.float64) for one in (*results, *gradients.values())]
+
+    def by_autograd(self, inputs, cotangents):
+        """As `outputs`. Here the gradients get the results as they were returned, in half precision too."""
+        names = [one.name for one in self.program.parameters]
+        tensors = {name: as_tensor(one, self.device.name) for name, one in zip(names, inputs, strict=True)}
+        leaves = [tensors[name].requires_grad_() for name in self.wrt]
+        results = self.module.main(*tensors.values(), **self.options)
+        results = results if isinstance(results, tuple) else (results,)
+        seeds = [as_tensor(one, self.device.name) for one in cotangents]
+        gradients = torch.autograd.grad(results, leaves, seeds, materialize_grads=True)
+        return [one.detach().double().cpu().numpy() for one in (*results, *gradients)]
 
     def as_written(self, arguments, cotangents, dtype=np.float64):
         with without_passes():
@@ -136,6 +160,8 @@ class Contest:
         }
         if found_in_place := self.in_place(inputs, values):
             found["with out= on an argument, "] = found_in_place
+        if self.uses_autograd:
+            found["through autograd, "] = self.by_autograd(inputs, cotangents)
         if with_numba:
             numba = tkc.load(self.program.spec, emit="numba")
             inputs64, seeds64 = ([converted(one, np.float64) for one in part] for part in (inputs, cotangents))
@@ -158,8 +184,8 @@ class Contest:
                         else max(rounded[is_sound].max(initial=0), ml_dtypes.finfo(dtype).tiny.item())
                     )
                     allowed += NOISE * max(nudged * ratio, floor)
-                    if errors.max() > allowed and self.may_cancel and place >= len(values) and not origin:
-                        allowed += NOISE * self.scatter_of(inputs, cotangents, dtype, place, one)
+                    if errors.max() > allowed and self.may_cancel and place >= len(values) and "numba" not in origin:
+                        allowed += NOISE * self.scatter_of(inputs, cotangents, dtype, place, found[""][place])
                     if (wrong := is_sound & (errors > allowed)).any():
                         at = np.argwhere(wrong)[0].tolist()
                         counts = f"{wrong.sum()} of {wrong.size} differ by over {allowed}"
