@@ -12,8 +12,8 @@ from collections.abc import Container, Sequence
 
 from .affine import affine
 from .arithmetic import compute, conditions_of, conjoin
-from .nodes import FALSE, TRUE, Axis, Node, graph_nodes, is_safe_load, size_node
-from .rewrite import transform, with_args, with_fields, with_mask
+from .nodes import FALSE, TRUE, ZERO, Axis, Node, graph_nodes, in_order, is_safe_load, size_node
+from .rewrite import substituted, transform, with_args, with_fields, with_mask
 
 
 def only_where(node: Node, condition: Node) -> Node:
@@ -40,6 +40,21 @@ def waits_needlessly(load: Node, condition: Node) -> bool:
     return reads == [False, True]
 
 
+def path_of_reducer(reducer: Node, path: Node) -> Node:
+    """The path at the first step of each loop that the reducer is idle in, or its checks would tie it to every step.
+
+    That step stands for all where only the loop's count and checks depend on it: a failed check fails the whole call.
+    """
+    idle = path.free - reducer.free
+    if not idle or reducer.volatile or not any(node.op == "check" for node in graph_nodes([reducer])):
+        return path
+    for axis in reversed(in_order(idle)):
+        tests = [one for one in conditions_of(path) if axis in one.free and one.op != "check"]
+        if all(one.op == "lt" and one.left is axis and axis not in one.right.free for one in tests):
+            (path,) = substituted([path], {axis: ZERO})
+    return path
+
+
 def guarded(effects: Sequence[Node]) -> tuple[Node, ...]:
     """Push the conditions of selects, filters and uneven loops down to the reads below them."""
     versions: dict[Node, list[tuple[set[Node], Node]]] = {}
@@ -47,6 +62,7 @@ def guarded(effects: Sequence[Node]) -> tuple[Node, ...]:
     def visit(node: Node, path: Node) -> Node:
         if not node.risky:
             return node
+        path = path_of_reducer(node, path) if node.is_reducer else path
         conditions = set(conditions_of(path))
         for needed, version in versions.setdefault(node, []):
             if needed <= conditions:
