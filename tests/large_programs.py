@@ -35,6 +35,7 @@ OPENINGS = [
     # Nothing else makes these layers' passes fire, so they count twice.
     *[("weighted", (None, 64)), ("covariance", (None, 5)), ("sources", (20_011,)), ("steps", (12, 16))] * 2,
     *[("lookup", (None, 32)), ("attraction", (1031, 3)), ("nearest", (300, 3)), ("triangle", (300, 64))] * 2,
+    *[("readout", (5003, 32))] * 2,
 ]
 TENSOR_CORE_OPENINGS = [
     *[("gated_unit", (8192, 512)), ("gated_unit", (1024, 128)), ("head", (2048, 512)), ("head", (2048, 128))],
@@ -323,6 +324,12 @@ class LargeStack(Stack):
             )
         body = [f"    {line}" for line in self.lines[outside:]]
         self.lines[outside:] = [f"for {time} in 0:{self.extents[time].text}:", *body]
+
+    def readout(self):
+        """A hidden layer, of which data picks the rows."""
+        axes = [self.axes[0], self.axis_of(self.pick([5, 24, 48]))]
+        self.axes, self.top = axes, self.define(axes, f"tanh({self.linear(axes[1])})")
+        self.pick([self.ragged, self.ragged, self.gather, self.forces])()
 
     def covariance(self):
         row, column = self.axes

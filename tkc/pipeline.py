@@ -48,11 +48,13 @@ from tkc.prepare.hoist import store_reducers
 from tkc.prepare.inline import inline_large, order_compared
 from tkc.prepare.invariants import hoist_invariants
 from tkc.prepare.logsumexp import order_terms
+from tkc.prepare.picked import Storing, store_picked
 from tkc.prepare.shifted_sums import join_shifted_sums
 from tkc.prepare.sparse_updates import simplify_sparse_updates
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES, Switches
 
 _IR = TypeVar("_IR", Kernel, Phases, Program)
+Alternative = Folding | Storing
 
 
 class Pass(NamedTuple):
@@ -73,6 +75,7 @@ PASSES = (
     Pass("kernel", "find_shardings", "finds the sizes along which Dask and DTensor may split a call"),
     Pass("kernel", "single_entry", "gives a OneHot cotangent an adjoint of that entry's terms alone"),
     Pass("kernel", "fold_scans", "makes a loop of a scan whose history is large, for the calls where it is"),
+    Pass("kernel", "store_picked", "stores a large temporary that data picks from, for the calls where it is small"),
     # For each kernel, before it is differentiated.
     _required("expand", "desugar", "spells mean and logsumexp with sum and max", across_loops(desugar)),
     _required(
@@ -183,9 +186,7 @@ class KernelPrograms:
     shardings: Sequence[tuple[Sharding, Sequence[KernelPrograms]]] = ()  # each with its stages
     masked: KernelPrograms | None = None
     has_terms: KernelPrograms | None = None
-    folded: tuple[Folding, KernelPrograms] | None = (
-        None  # the value, the gradients and the tangent with loops for scans
-    )
+    alternative: tuple[Alternative, KernelPrograms] | None = None  # a value, gradients and tangent for some sizes
 
 
 def all_programs(kernel: Kernel, order: int, runner: PassRunner) -> KernelPrograms:
@@ -195,24 +196,29 @@ def all_programs(kernel: Kernel, order: int, runner: PassRunner) -> KernelProgra
     if shardings:
         runner.record("find_shardings", kernel.name, start)
     programs = _programs(kernel, order, runner, shardings)
-    programs.folded = _folded_programs(kernel, order, runner)
+    if alternative := _alternative(kernel, runner):
+        programs.alternative = alternative, _alternative_programs(alternative, order, runner)
     return programs
 
 
-def _folded_programs(kernel: Kernel, order: int, runner: PassRunner) -> tuple[Folding, KernelPrograms] | None:
+def _alternative(kernel: Kernel, runner: PassRunner) -> Alternative | None:
     start, has_scan = time.perf_counter(), any(isinstance(step, Scan) for step in kernel.statements)
-    if (
-        not has_scan
-        or not runner.switches.allows("fold_scans")
-        or not (folding := fold_scans(runner.run("expand", kernel)))
-    ):
-        return None
-    runner.record("fold_scans", kernel.name, start)
-    ready = prepared(folding.kernel, runner)
-    programs = KernelPrograms(folding.kernel, replace(_main_program(ready, order, runner), variant="@folded"))
+    if has_scan and runner.switches.allows("fold_scans") and (folding := fold_scans(runner.run("expand", kernel))):
+        runner.record("fold_scans", kernel.name, start)
+        return folding
+    if runner.switches.allows("store_picked") and (storing := store_picked(kernel)):
+        runner.record("store_picked", kernel.name, start)
+        return storing
+    return None
+
+
+def _alternative_programs(alternative: Alternative, order: int, runner: PassRunner) -> KernelPrograms:
+    ready = prepared(alternative.kernel, runner)
+    variant = "@folded" if isinstance(alternative, Folding) else "@stored"
+    programs = KernelPrograms(alternative.kernel, replace(_main_program(ready, order, runner), variant=variant))
     if programs.main.backward and (first := tangent(ready, runner)):
         programs.tangent = _nests(slots.value_and_tangent(ready, first), runner)
-    return folding, programs
+    return programs
 
 
 def main_programs(kernel: Kernel, order: int, runner: PassRunner) -> KernelPrograms:

@@ -16,13 +16,12 @@ from tkc.codegen.programs import NestCall, ProgramWriter
 from tkc.codegen.sites import Sites
 from tkc.codegen.templates import TEMPLATES
 from tkc.codegen.wrapping import wrapped
-from tkc.ir.build import ZERO
 from tkc.ir.nodes import Array, Define, Expr, For, Kernel, Parameter, Read, Update, leaves, loops_in
 from tkc.ir.printer import format_extents
 from tkc.ir.walk import all_expressions, fresh_name, nodes
 from tkc.parallel.program import LoopNest, Program
 from tkc.parallel.sharding import Sharding
-from tkc.pipeline import KernelPrograms
+from tkc.pipeline import Alternative, KernelPrograms
 from tkc.prepare.fold import Folding
 
 
@@ -75,9 +74,9 @@ class _Emitter:
 
     def definition(self, programs: KernelPrograms) -> str:
         kernel, program = programs.kernel, programs.main
-        folded = programs.folded and (programs.folded[0], programs.folded[1].main)
+        other = programs.alternative and (programs.alternative[0], programs.alternative[1].main)
         what = "value and gradients" if program.backward else "value"
-        main = self.program(kernel.name, program, f"The steps of the {what}. A call runs those that it needs.", folded)
+        main = self.program(kernel.name, program, f"The steps of the {what}. A call runs those that it needs.", other)
         fields: dict[str, str | list[str]] = {
             "name": string(kernel.name),
             "doc": string(kernel.doc),
@@ -101,7 +100,7 @@ class _Emitter:
         if kernel is self.kernel:
             fields["origins"] = self.origins()
         if program.backward:
-            fields |= {"backward": main, "needs": self.needs([program, *([folded[1]] if folded else [])])}
+            fields |= {"backward": main, "needs": self.needs([program, *([other[1]] if other else [])])}
         fields |= self.derivatives(programs)
         for name, related in (
             ("adjoint", programs.adjoint),
@@ -137,9 +136,9 @@ class _Emitter:
         if entries:
             fields["entry"] = _dict(entries)
         if programs.tangent:
-            doc, other = "The steps of the value and its tangent.", programs.folded and programs.folded[1].tangent
-            folded = (programs.folded[0], other) if programs.folded and other else None
-            fields["tangent"] = self.program(f"{name}_jvp", programs.tangent, doc, folded)
+            doc, either = "The steps of the value and its tangent.", programs.alternative
+            other = (either[0], either[1].tangent) if either and either[1].tangent else None
+            fields["tangent"] = self.program(f"{name}_jvp", programs.tangent, doc, other)
         if programs.curvature:
             doc = "The steps of the tangent's own tangent."
             fields["curvature"] = self.program(f"{name}_jvp2", programs.curvature, doc)
@@ -196,22 +195,27 @@ class _Emitter:
         doc = "Refuse sizes that do not fit together."
         return self.function(f"{kernel.name}_require", ["sizes: tk.Sizes"], doc, sizes.lines("sizes[{}]") + lines)
 
-    def program(self, kernel: str, program: Program, doc: str, folded: tuple[Folding, Program] | None = None) -> str:
+    def program(self, kernel: str, program: Program, doc: str, other: tuple[Alternative, Program] | None = None) -> str:
         lines = ProgramWriter(program, partial(self.nest, kernel, program=program), partial(self.range, kernel)).lines()
         name = self.function(f"{kernel}_steps", ["plan: tk.Planner"], doc, lines)
-        if not folded:
-            return name
-        (folding, other), sizes = folded, SizeReader(LocalNames([name]))
-        with_loops = self.program(f"{kernel}_folded", other, "The same steps, with loops that keep no history.")
-        sizes.names.taken.add(with_loops)
-        counts = [f"{role}={sizes.code(getattr(folding, role))}" for role in ("history", "step", "given")]
-        counts += [f"terms={sizes.code(folding.terms)}"] if folding.terms is not ZERO else []
-        kinds = (f"{kind}={getattr(folding, kind)}" for kind in ("is_coupled", "is_pointwise"))
-        lines = [f"folds = plan.folds({', '.join([*counts, *kinds])})"]
-        lines = [*sizes.lines("plan.sizes[{}]"), *lines, f"({with_loops} if folds else {name})(plan)"]
-        return self.function(
-            f"{kernel}_either", ["plan: tk.Planner"], "Folds the scans if their history is large.", lines
-        )
+        return self.either(kernel, name, *other) if other else name
+
+    def either(self, kernel: str, usual: str, alternative: Alternative, program: Program) -> str:
+        """The function that chooses between two programs, by the sizes."""
+        if isinstance(alternative, Folding):
+            test, doc = "folds", "Folds the scans if their history is large."
+            second = self.program(f"{kernel}_folded", program, "The same steps, with loops that keep no history.")
+        else:
+            test, doc = "stores", "Stores the temporaries that data picks from, if they are small."
+            second = self.program(f"{kernel}_stored", program, "The same steps, with those temporaries stored.")
+        sizes = SizeReader(LocalNames([usual, second, test]))
+        facts = [
+            f"{role}={fact if isinstance(fact, bool) else sizes.code(fact)}"
+            for role, fact in vars(alternative).items()
+            if role != "kernel"
+        ]
+        lines = [f"{test} = plan.{test}({', '.join(facts)})", f"({second} if {test} else {usual})(plan)"]
+        return self.function(f"{kernel}_either", ["plan: tk.Planner"], doc, [*sizes.lines("plan.sizes[{}]"), *lines])
 
     def range(self, kernel: str, loop: For) -> NestCall:
         source = write_range(loop)

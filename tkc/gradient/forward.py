@@ -34,5 +34,6 @@ def forward_mode(kernel: Kernel) -> Kernel:
         requirements=kernel.requirements,
         statements=(*(() if kernel.states else kernel.statements), *map_statements(sweep.statements, unshadowed)),
         results=(*kernel.results, *tangents),
+        stored_shapes=kernel.stored_shapes,
     )
     return without_dead_statements(derived)

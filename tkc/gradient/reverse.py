@@ -62,6 +62,7 @@ def reverse_mode(kernel: Kernel) -> Derivative:
         requirements=kernel.requirements,
         statements=(*recording, *sweep.statements),
         results=tuple(gradients),
+        stored_shapes=kernel.stored_shapes,
         gradients=tuple(gradients),
         is_symmetric=has_symmetric_slopes(kernel.statements),
         transposed=frozenset(arrays_of(sweep.statements)),

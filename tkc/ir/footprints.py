@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
@@ -164,6 +164,10 @@ def _is_apart(update: Update, read: Read, reducers: Sequence[Loop]) -> bool:
 
 def entries(shape: Sequence[Expr]) -> Expr:
     return reduce(build.mul, shape, build.expr(1))
+
+
+def total_entries(arrays: Iterable[Array]) -> Expr:
+    return simplify_int(reduce(build.add, (entries(array.shape) for array in arrays)))
 
 
 def whole_update(array: Array, previous: Array, leading: Sequence[Expr], value: Expr, axes: Sequence[Index]) -> Update:

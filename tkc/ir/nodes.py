@@ -361,6 +361,7 @@ class Kernel:
     statements: tuple[Step, ...]
     results: tuple[Array, ...]
     result_types: tuple[tuple[str, str], ...] = ()  # for some results' names, as `runtime.interface.Result.stored`
+    stored_shapes: tuple[tuple[Expr, ...], ...] = ()  # that its calls have room for, beside the arguments' and results'
     # For messages. They are of the kernel as it was checked, and no pass keeps them up to date.
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)  # by the array's name
     sites: tuple[Site, ...] = field(default=(), compare=False)

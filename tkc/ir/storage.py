@@ -59,10 +59,10 @@ def is_storable(shape: Sequence[Expr], kernel: Kernel) -> bool:
     """Whether an array of this shape stays within a constant times an argument, a result, a state or one axis."""
     if sum(not isinstance(extent, Const) for extent in shape) <= 1:
         return True
-    given = [*kernel.arguments, *kernel.results, *kernel.states]
-    if any(tuple(shape) == array.shape for array in given):
+    given = [*(array.shape for array in (*kernel.arguments, *kernel.results, *kernel.states)), *kernel.stored_shapes]
+    if tuple(shape) in given:
         return True
-    limits = [Counter(monomial) for array in given for monomial in _multiplied(map(growth, array.shape))]
+    limits = [Counter(monomial) for other in given for monomial in _multiplied(map(growth, other))]
     return all(
         len(monomial) <= 1 or any(Counter(monomial) <= limit for limit in limits)
         for monomial in _multiplied(map(growth, shape))

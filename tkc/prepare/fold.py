@@ -14,7 +14,7 @@ loop gives. A checked read keeps its test.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -22,7 +22,7 @@ from functools import reduce
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.canonical import canonical
-from tkc.ir.footprints import entries
+from tkc.ir.footprints import entries, total_entries
 from tkc.ir.nodes import (
     Apply,
     Array,
@@ -91,9 +91,9 @@ def fold_scans(kernel: Kernel) -> Folding | None:
     rows = (entries(_without(scan.array.shape, _axis_of(scan))) for scan in scans)
     return Folding(
         without_dead_statements(replace(kernel, statements=tuple(steps))),
-        _entries_of(scan.array for scan in scans),
+        total_entries(scan.array for scan in scans),
         reduce(lambda a, b: build.apply("max", a, b), rows),
-        _entries_of((*kernel.arguments, *kernel.results)),
+        total_entries((*kernel.arguments, *kernel.results)),
         simplify_int(reduce(build.add, map(_cell_terms, scans))),
         any(map(_is_coupled, scans)),
         all(_is_pointwise(scan, kernel) for scan in scans),
@@ -134,10 +134,6 @@ def _axis_of(scan: Scan) -> int:
 
 def _without(items: Sequence[Expr], axis: int) -> tuple[Expr, ...]:
     return (*items[:axis], *items[axis + 1 :])
-
-
-def _entries_of(arrays: Iterable[Array]) -> Expr:
-    return simplify_int(reduce(build.add, (entries(array.shape) for array in arrays)))
 
 
 def _is_coupled(scan: Scan) -> bool:

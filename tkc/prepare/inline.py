@@ -39,7 +39,7 @@ _DISCONTINUOUS = (*COMPARISONS, "floor", "ceil", "round", "sign", "floordiv", "m
 
 
 def inline_large(kernel: Kernel) -> Kernel:
-    if not (large := _large_temporaries(kernel)):
+    if not (large := large_temporaries(kernel)):
         return kernel
     inliner = _Inliner(Names(kernel))
     for statement in leaves(kernel.statements):
@@ -47,7 +47,7 @@ def inline_large(kernel: Kernel) -> Kernel:
     return replace(kernel, statements=tuple(inliner.statements))
 
 
-def _large_temporaries(kernel: Kernel) -> set[Array]:
+def large_temporaries(kernel: Kernel) -> set[Array]:
     stored = {*kernel.results, *(one.previous for one in kernel.statements if isinstance(one, Update))}
     return {
         statement.array
@@ -70,7 +70,7 @@ def _picks_a_winner(statement: Statement) -> bool:
 
 def order_compared(kernel: Kernel) -> Kernel:
     """Marks as `ordered` the sums and products that will be both compared and computed more than once."""
-    large, compared, marked = _large_temporaries(kernel), set[Array](), []
+    large, compared, marked = large_temporaries(kernel), set[Array](), []
     for statement in reversed(leaves(kernel.statements)):
         # The adjoint of `min=`, `max=` and `*=` finds an argmin by comparing each term with the least.
         has_argmin = isinstance(statement, Update) and statement.op in ("min", "max", "prod")

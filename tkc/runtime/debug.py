@@ -12,6 +12,7 @@ COMPILE_TIME_SWITCHES = (
     "find_shardings",
     "single_entry",
     "fold_scans",
+    "store_picked",
     "inline_large",
     "sparse_updates",
     "join_shifted_sums",

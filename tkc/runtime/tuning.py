@@ -40,6 +40,10 @@ class Tuning:
     most_unfolded_bytes: int = 2**32  # beyond which a history is folded however short its steps are
     sparse_scatter_ratio: int = 16  # of a destination's elements to the terms of one step
 
+    # store_picked
+    most_picked_ratio: int = 8  # of a stored temporary to the arguments and the results
+    most_entries_a_pick: int = 2  # beyond which it costs less to compute only those that are picked
+
     # inline_temporaries, fuse_nests, store_terms
     least_fused_work: int = 2**15
     scattered_work_weight: float  # how much more a term's arithmetic counts in a scatter, where few lanes share it

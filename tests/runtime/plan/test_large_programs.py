@@ -16,7 +16,7 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from unittest import mock
 
 import ml_dtypes
@@ -130,6 +130,16 @@ class Contest:
         gradients = torch.autograd.grad(results, leaves, seeds, materialize_grads=True)
         return [one.detach().double().cpu().numpy() for one in (*results, *gradients)]
 
+    def by_numba(self, inputs, cotangents):
+        """As `outputs`, in double precision."""
+        inputs, seeds = ([converted(one, np.float64) for one in part] for part in (inputs, cotangents))
+        results, gradients = Device("cpu").pull(self.numba.main, inputs, seeds, wrt=self.wrt)
+        return [np.asarray(one) for one in (*results, *gradients.values())]
+
+    @cached_property
+    def numba(self):
+        return tkc.load(self.program.spec, emit="numba")
+
     def as_written(self, arguments, cotangents, dtype=np.float64):
         with without_passes():
             return self.outputs(self.plain, arguments, cotangents, dtype)
@@ -154,19 +164,14 @@ class Contest:
         cotangents = [(rng.random(one.shape, np.float32) - 0.4).astype(dtype) for one in values]
         cotangents = [np.asarray(one) for one in cotangents]
         expected = self.as_written(inputs, cotangents)
-        found = {
-            "": self.outputs(self.module, inputs, cotangents, dtype, **self.options),
-            "in the plain call, ": values,
-        }
+        pull = partial(self.outputs, self.module, dtype=dtype, **self.options)
+        found = {"": pull(inputs, cotangents), "in the plain call, ": values}
         if found_in_place := self.in_place(inputs, values):
             found["with out= on an argument, "] = found_in_place
         if self.uses_autograd:
             found["through autograd, "] = self.by_autograd(inputs, cotangents)
         if with_numba:
-            numba = tkc.load(self.program.spec, emit="numba")
-            inputs64, seeds64 = ([converted(one, np.float64) for one in part] for part in (inputs, cotangents))
-            results, gradients = Device("cpu").pull(numba.main, inputs64, seeds64, wrt=self.wrt)
-            found["with --emit numba, "] = [np.asarray(one) for one in (*results, *gradients.values())]
+            found["with --emit numba, "] = self.by_numba(inputs, cotangents)
         noises = None
         for origin, arrays in found.items():
             for place, (one, right) in enumerate(zip(arrays, expected, strict=False)):
@@ -184,23 +189,15 @@ class Contest:
                         else max(rounded[is_sound].max(initial=0), ml_dtypes.finfo(dtype).tiny.item())
                     )
                     allowed += NOISE * max(nudged * ratio, floor)
-                    if errors.max() > allowed and self.may_cancel and place >= len(values) and "numba" not in origin:
-                        allowed += NOISE * self.scatter_of(inputs, cotangents, dtype, place, found[""][place])
+                    if errors.max() > allowed and self.may_cancel and place >= len(values):
+                        own = (self.by_numba, np.float64) if "numba" in origin else (pull, dtype)
+                        allowed += NOISE * scatter_of(*own, inputs, cotangents, place)
                     if (wrong := is_sound & (errors > allowed)).any():
                         at = np.argwhere(wrong)[0].tolist()
                         counts = f"{wrong.sum()} of {wrong.size} differ by over {allowed}"
                         return f"{origin}output {place}{at} is {one[*at]}, not {right[*at]}; {counts}"
                 self.counts["weak comparisons" if allowed > WEAK * scale else "comparisons"] += 1
         return None
-
-    def scatter_of(self, inputs, cotangents, dtype, place, gradient):
-        """A gradient's own rounding errors, found by its being linear in the cotangents.
-
-        Huge data leaves terms that cancel exactly as written, and in any other order only to their last bits.
-        """
-        scaled = [np.asarray(one * dtype(0.7)) for one in cotangents]
-        again = self.outputs(self.module, inputs, scaled, dtype, **self.options)[place] / float(dtype(0.7))
-        return np.nan_to_num(errors_of(again, gradient, False), posinf=0).max()
 
     def noises(self, inputs, cotangents, dtype, expected):
         """For each output: how far it moves with the last bits of double inputs, and its errors as written."""
@@ -216,6 +213,16 @@ class Contest:
         rounded = self.as_written(inputs, cotangents, dtype)
         triples = zip(moved, rounded, expected, strict=True)
         return [(errors_of(a, right, False).max(initial=0), errors_of(b, right, True)) for a, b, right in triples]
+
+
+def scatter_of(pull, dtype, inputs, cotangents, place):
+    """A gradient's own rounding errors, found by its being linear in the cotangents.
+
+    Huge data leaves terms that cancel exactly as written, and in any other order only to their last bits.
+    """
+    scaled = [np.asarray(one * dtype(0.7)) for one in cotangents]
+    again = pull(inputs, scaled)[place] / float(dtype(0.7))
+    return np.nan_to_num(errors_of(again, pull(inputs, cotangents)[place], False), posinf=0).max()
 
 
 def errors_of(found, expected, is_value):

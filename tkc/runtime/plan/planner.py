@@ -187,9 +187,7 @@ class Planner(Recorder):
             )
         return tensor
 
-    def folds(
-        self, history: int, step: int, given: int, is_coupled: bool, terms: int = 0, is_pointwise: bool = False
-    ) -> bool:
+    def folds(self, history: int, step: int, given: int, terms: int, is_coupled: bool, is_pointwise: bool) -> bool:
         """Whether loops are to stand for scans of so many entries: in all, and in a step. A cell's step has `terms`.
 
         The answer is the same for any batch, so that the gradients choose as the value did.
@@ -202,6 +200,11 @@ class Planner(Recorder):
         least_step = tuning.least_folded_coupled_step if is_coupled else tuning.least_folded_step
         least_step = tuning.least_folded_pointwise_step if is_pointwise else least_step
         return step >= least_step or history * itemsize >= tuning.most_unfolded_bytes
+
+    def stores(self, entries: int, picks: int, given: int) -> bool:
+        """Whether to store the temporaries that data picks from. As in `folds`, the batch does not count."""
+        tuning = self.target.tuning
+        return entries <= tuning.most_picked_ratio * given and entries <= tuning.most_entries_a_pick * picks
 
     def with_fewer_swaps(self, loop: str, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         uses = Counter(tensor for pair in pairs for tensor in pair)

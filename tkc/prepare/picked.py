@@ -1,0 +1,96 @@
+"""Stores a large temporary whose entries data picks, for the calls in which it is small after all.
+
+    h[n, k] = tanh(sum[d](x[n, d] * w[d, k]))
+    y[g, k] = sum[n in p[g]:p[g + 1]](h[n, k])
+
+Recomputed, `h` is evaluated at each pick, and in a gradient for each term of its own sum. The run-time passes cannot
+store it again, since they find a value's axes only in loops whose ranges follow from the sizes.
+
+Precondition: the temporary would be recomputed, and holds a reducer. The kernel's statements stay as they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from tkc.ir import build
+from tkc.ir.affine import simplify_int
+from tkc.ir.footprints import entries, total_entries
+from tkc.ir.nodes import Array, Expr, Kernel, Loop, Read, Reduce, leaves
+from tkc.ir.scopes import is_rectangular, step_count
+from tkc.ir.storage import is_within
+from tkc.ir.walk import arrays_in, expressions, holds_reducer, loops_of, nodes, reachable, reads_data
+from tkc.prepare.inline import large_temporaries
+
+_Place = tuple[Expr, tuple[Loop, ...]]  # a node, with the loops around it
+
+
+@dataclass(frozen=True)
+class Storing:
+    """A kernel that stores such temporaries, and the counts by which a call chooses between it and the original."""
+
+    kernel: Kernel
+    entries: Expr  # of the temporaries
+    picks: Expr  # of those entries, roughly
+    given: Expr  # the entries of the arguments and the results
+
+
+def store_picked(kernel: Kernel) -> Storing | None:
+    if not (costly := _costly_temporaries(kernel)):
+        return None
+    places = ((root, loops_of(statement)) for statement in leaves(kernel.statements) for root in expressions(statement))
+    picks = [
+        (node.array, _pick_counts(node, loops, kernel))
+        for node, loops in reachable(places, _places_below)
+        if isinstance(node, Read) and node.array in costly and _is_picked(node, loops)
+    ]
+    picks = [(array, counts) for array, counts in picks if not _is_few(counts, array)]
+    if not (arrays := list(dict.fromkeys(array for array, _ in picks))):
+        return None
+    return Storing(
+        replace(kernel, stored_shapes=tuple(dict.fromkeys(array.shape for array in arrays))),
+        total_entries(arrays),
+        simplify_int(reduce(build.add, (entries(counts) for _, counts in picks))),
+        total_entries((*kernel.arguments, *kernel.results)),
+    )
+
+
+def _costly_temporaries(kernel: Kernel) -> set[Array]:
+    large, costly = large_temporaries(kernel), set[Array]()
+    for statement in leaves(kernel.statements):
+        if statement.array in large and (holds_reducer(statement.value) or costly & {*arrays_in(statement.value)}):
+            costly.add(statement.array)
+    return costly
+
+
+def _places_below(place: _Place) -> Iterator[_Place]:
+    node, loops = place
+    return ((child, (*loops, *node.loops) if isinstance(node, Reduce) else loops) for child in node.children)
+
+
+def _is_ragged(loop: Loop) -> bool:
+    return reads_data(loop.start) or reads_data(loop.stop)
+
+
+def _is_picked(read: Read, loops: Iterable[Loop]) -> bool:
+    return any(map(reads_data, read.subscripts)) or any(_is_ragged(one) and one.index in read.free for one in loops)
+
+
+def _is_few(counts: Sequence[Expr], array: Array) -> bool:
+    """Whether the picks fall short of the entries by a whole size, as the logits of a loss's labels do."""
+    return is_within(counts, array.shape) and not is_within(array.shape, counts)
+
+
+def _pick_counts(read: Read, loops: Iterable[Loop], kernel: Kernel) -> list[Expr]:
+    """The steps of the loops that move it. Ragged rows are taken to share out the axis that their index is on."""
+    reads = [node for node in nodes(read) if isinstance(node, Read)]
+    extents = {place: extent for one in reads for place, extent in zip(one.subscripts, one.array.shape, strict=True)}
+    own = [loop for loop in loops if loop.index in read.free]
+    rows = {index for loop in filter(_is_ragged, own) for index in loop.start.free | loop.stop.free}
+    return [
+        step_count(loop, kernel) if is_rectangular(loop) else extents.get(loop.index, build.expr(1))
+        for loop in own
+        if loop.index not in rows
+    ]
