@@ -52,12 +52,14 @@ def test_graph_network_beats_the_features_alone(monkeypatch):
 def test_language_model_has_pytorchs_gradients_and_learns(monkeypatch):
     names = program(monkeypatch, "language_model", "layers")
     torch.manual_seed(0)
-    model, texts = names["Model"](width=16).double().eval(), names["batches"](40, lengths=(24,), rows=4)
+    model, texts = names["Model"](width=16).double().eval(), names["batches"](1, lengths=(24,), rows=4)
     torch.nn.init.normal_(model.vocabulary)
     losses = [model(ops, texts[0], 0) for ops in (names["layers"], names["TorchLayers"])]
     torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, list(model.parameters()))] for loss in losses))
     assert len({model.train()(names["layers"], texts[0], step).item() for step in (0, 1, 1)}) == 2
-    losses, _ = names["train"](model, names["layers"], texts)
+    text = torch.tensor(list(b"A text of its own, since every edit of the manual would change the loss. " * 2))
+    passages = [text[torch.randint(len(text) - 24, (4, 1)) + torch.arange(25)] for _ in range(40)]
+    losses, _ = names["train"](model, names["layers"], passages)
     assert losses[-5:].mean() < losses[0] / 2
 
 
