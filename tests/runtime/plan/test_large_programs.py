@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import random
 import sys
+import threading
 import time
 import traceback
 import warnings
@@ -258,6 +259,8 @@ def test_a_large_program(device, seed):
 
 def outcome(device_name, seed):
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+    notice = threading.Timer(HANG_SECONDS / 2, print, [f"seed {seed} still runs"], {"flush": True})
+    notice.start()
     warnings.simplefilter("ignore", tkc.SpecWarning)
     device, start, ignored = Device(device_name), time.perf_counter(), []
     sys.unraisablehook = lambda event: ignored.append(f"in a finaliser: {event.exc_value!r}")
@@ -266,6 +269,7 @@ def outcome(device_name, seed):
     except Exception:
         return seed, Counter(), traceback.format_exc(limit=-4), time.perf_counter() - start
     finally:
+        notice.cancel()
         faulthandler.cancel_dump_traceback_later()
         if device_name == "cuda":
             device.xp.get_default_memory_pool().free_all_blocks()
