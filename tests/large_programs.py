@@ -110,6 +110,10 @@ class LargeStack(Stack):
     def ranges(self, axes):
         return "where " + ", ".join(f"{axis} in 0:{self.extents[axis].text}" for axis in axes)
 
+    def repeat(self, first, counter, count):
+        """Makes the lines from the `first` on the body of a loop."""
+        self.lines[first:] = [f"for {counter} in 0:{count}:", *(f"    {line}" for line in self.lines[first:])]
+
     def rows(self, axis, count=0):
         """A new axis in place of this one, which some argument binds."""
         room = self.extents[axis].value * self.pick([1, 1, 2])
@@ -271,8 +275,8 @@ class LargeStack(Stack):
         self.top = state
         self.pick([self.stencil, self.stencil, self.cross, self.forces, self.stencil])()
         self.lines.append(f"{state} = 0.7 * {state} + 0.1 * tanh({self.top}) + 0.2 * {source} {self.ranges(axes)}")
-        body = [f"    {line}" for line in self.lines[outside:]]
-        self.lines[outside:], self.top = [f"for {self.name('t')} in 0:{count}:", *body], name + brackets(axes)
+        self.repeat(outside, self.name("t"), count)
+        self.top = name + brackets(axes)
 
     def spread(self):
         """Along the longest axis, in any spelling."""
@@ -322,8 +326,7 @@ class LargeStack(Stack):
             self.lines.append(
                 f"{state} = 0.7 * {state} + 0.1 * ({self.neighbours(self.top_name)}) {self.ranges([cell])}"
             )
-        body = [f"    {line}" for line in self.lines[outside:]]
-        self.lines[outside:] = [f"for {time} in 0:{self.extents[time].text}:", *body]
+        self.repeat(outside, time, self.extents[time].text)
 
     def readout(self):
         """A hidden layer, of which data picks the rows."""

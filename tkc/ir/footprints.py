@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.counters import longest
-from tkc.ir.nodes import Array, Carry, Counter, Expr, For, Index, Loop, Read, Reduce, Step, Update
+from tkc.ir.nodes import Array, Carry, Counter, Expr, For, Index, Loop, Read, Step, Update
 from tkc.ir.polynomials import as_polynomial, split
 from tkc.ir.scopes import (
     Names,
@@ -24,7 +24,15 @@ from tkc.ir.scopes import (
 )
 from tkc.ir.storage import is_within
 from tkc.ir.types import Kind
-from tkc.ir.walk import expressions, is_static, map_expressions, reachable, reads_data, replaced, substitute
+from tkc.ir.walk import (
+    is_static,
+    map_expressions,
+    reachable,
+    reads_data,
+    reads_under_reducers,
+    replaced,
+    substitute,
+)
 
 _LONGEST_STRIDE = 2**20  # that cannot wrap around onto an entry of another step
 
@@ -119,22 +127,12 @@ def in_order(update: Update, names: Names) -> Step:
     return For(counter, loop.start, loop.stop, False, (carry,), (in_order(step, names),))
 
 
-_Place = tuple[Expr, tuple[Loop, ...]]  # a node, and the loops of the reducers around it
-
-
-def _places_below(place: _Place) -> Iterator[_Place]:
-    node, loops = place
-    return ((child, (*loops, *node.loops) if isinstance(node, Reduce) else loops) for child in node.children)
-
-
 def may_overwrite_early(update: Update, trusts_proofs: bool = True) -> bool:
     """Whether one step could read an entry of `previous` that another has written, if they shared their memory."""
-    roots: list[_Place] = [(root, ()) for root in expressions(update)]
-    places = reachable(roots, _places_below)
     return any(
-        not _is_own_entry(update, node, loops) and not (trusts_proofs and _is_apart(update, node, loops))
-        for node, loops in places
-        if isinstance(node, Read) and node.array == update.previous
+        not _is_own_entry(update, read, loops) and not (trusts_proofs and _is_apart(update, read, loops))
+        for read, loops in reads_under_reducers(update)
+        if read.array == update.previous
     )
 
 

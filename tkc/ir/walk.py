@@ -33,6 +33,7 @@ from tkc.ir.nodes import (
 )
 
 _Item = TypeVar("_Item", bound=Hashable)
+_Place = tuple[Expr, tuple[Loop, ...]]  # a node, and the loops of the reducers around it
 _Fact = TypeVar("_Fact")
 
 
@@ -186,6 +187,17 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
     if not isinstance(statement, Update):
         return (statement.value,)
     return (*bounds_of(statement.loops), statement.condition, *statement.subscripts, statement.value)
+
+
+def reads_under_reducers(statement: Statement) -> Iterator[tuple[Read, tuple[Loop, ...]]]:
+    """Each of its reads, with the loops of the reducers around it."""
+
+    def below(place: _Place) -> Iterator[_Place]:
+        node, loops = place
+        return ((child, (*loops, *node.loops) if isinstance(node, Reduce) else loops) for child in node.children)
+
+    roots: list[_Place] = [(root, ()) for root in expressions(statement)]
+    return ((node, loops) for node, loops in reachable(roots, below) if isinstance(node, Read))
 
 
 def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:

@@ -11,20 +11,18 @@ Precondition: the temporary would be recomputed, and holds a reducer. The kernel
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.footprints import entries, total_entries
-from tkc.ir.nodes import Array, Expr, Kernel, Loop, Read, Reduce, leaves
-from tkc.ir.scopes import is_rectangular, step_count
+from tkc.ir.nodes import Array, Expr, Kernel, Loop, Read, leaves
+from tkc.ir.scopes import bounds_read_data, is_rectangular, outer_indices, step_count
 from tkc.ir.storage import is_within
-from tkc.ir.walk import arrays_in, expressions, holds_reducer, loops_of, nodes, reachable, reads_data
+from tkc.ir.walk import dependents, holds_reducer, loops_of, nodes, reads_data, reads_under_reducers, sources
 from tkc.prepare.inline import large_temporaries
-
-_Place = tuple[Expr, tuple[Loop, ...]]  # a node, with the loops around it
 
 
 @dataclass(frozen=True)
@@ -40,12 +38,13 @@ class Storing:
 def store_picked(kernel: Kernel) -> Storing | None:
     if not (costly := _costly_temporaries(kernel)):
         return None
-    places = ((root, loops_of(statement)) for statement in leaves(kernel.statements) for root in expressions(statement))
-    picks = [
-        (node.array, _pick_counts(node, loops, kernel))
-        for node, loops in reachable(places, _places_below)
-        if isinstance(node, Read) and node.array in costly and _is_picked(node, loops)
-    ]
+    reads = dict.fromkeys(
+        (read, (*loops_of(statement), *loops))
+        for statement in leaves(kernel.statements)
+        for read, loops in reads_under_reducers(statement)
+        if read.array in costly
+    )
+    picks = [(read.array, _pick_counts(read, loops, kernel)) for read, loops in reads if _is_picked(read, loops)]
     picks = [(array, counts) for array, counts in picks if not _is_few(counts, array)]
     if not (arrays := list(dict.fromkeys(array for array, _ in picks))):
         return None
@@ -58,24 +57,14 @@ def store_picked(kernel: Kernel) -> Storing | None:
 
 
 def _costly_temporaries(kernel: Kernel) -> set[Array]:
-    large, costly = large_temporaries(kernel), set[Array]()
-    for statement in leaves(kernel.statements):
-        if statement.array in large and (holds_reducer(statement.value) or costly & {*arrays_in(statement.value)}):
-            costly.add(statement.array)
-    return costly
-
-
-def _places_below(place: _Place) -> Iterator[_Place]:
-    node, loops = place
-    return ((child, (*loops, *node.loops) if isinstance(node, Reduce) else loops) for child in node.children)
-
-
-def _is_ragged(loop: Loop) -> bool:
-    return reads_data(loop.start) or reads_data(loop.stop)
+    large = large_temporaries(kernel)
+    own = [statement for statement in leaves(kernel.statements) if statement.array in large]
+    return dependents((statement.array for statement in own if holds_reducer(statement.value)), sources(own))
 
 
 def _is_picked(read: Read, loops: Iterable[Loop]) -> bool:
-    return any(map(reads_data, read.subscripts)) or any(_is_ragged(one) and one.index in read.free for one in loops)
+    is_ragged = any(bounds_read_data(loop) and loop.index in read.free for loop in loops)
+    return is_ragged or any(map(reads_data, read.subscripts))
 
 
 def _is_few(counts: Sequence[Expr], array: Array) -> bool:
@@ -88,7 +77,7 @@ def _pick_counts(read: Read, loops: Iterable[Loop], kernel: Kernel) -> list[Expr
     reads = [node for node in nodes(read) if isinstance(node, Read)]
     extents = {place: extent for one in reads for place, extent in zip(one.subscripts, one.array.shape, strict=True)}
     own = [loop for loop in loops if loop.index in read.free]
-    rows = {index for loop in filter(_is_ragged, own) for index in loop.start.free | loop.stop.free}
+    rows = {index for loop in filter(bounds_read_data, own) for index in outer_indices(loop)}
     return [
         step_count(loop, kernel) if is_rectangular(loop) else extents.get(loop.index, build.expr(1))
         for loop in own

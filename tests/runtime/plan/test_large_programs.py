@@ -131,12 +131,6 @@ class Contest:
         gradients = torch.autograd.grad(results, leaves, seeds, materialize_grads=True)
         return [one.detach().double().cpu().numpy() for one in (*results, *gradients)]
 
-    def by_numba(self, inputs, cotangents):
-        """As `outputs`, in double precision."""
-        inputs, seeds = ([converted(one, np.float64) for one in part] for part in (inputs, cotangents))
-        results, gradients = Device("cpu").pull(self.numba.main, inputs, seeds, wrt=self.wrt)
-        return [np.asarray(one) for one in (*results, *gradients.values())]
-
     @cached_property
     def numba(self):
         return tkc.load(self.program.spec, emit="numba")
@@ -172,7 +166,8 @@ class Contest:
         if self.uses_autograd:
             found["through autograd, "] = self.by_autograd(inputs, cotangents)
         if with_numba:
-            found["with --emit numba, "] = self.by_numba(inputs, cotangents)
+            by_numba = partial(self.outputs, self.numba, dtype=np.float64)
+            found["with --emit numba, "] = by_numba(inputs, cotangents)
         noises = None
         for origin, arrays in found.items():
             for place, (one, right) in enumerate(zip(arrays, expected, strict=False)):
@@ -191,7 +186,7 @@ class Contest:
                     )
                     allowed += NOISE * max(nudged * ratio, floor)
                     if errors.max() > allowed and self.may_cancel and place >= len(values):
-                        own = (self.by_numba, np.float64) if "numba" in origin else (pull, dtype)
+                        own = (by_numba, np.float64) if "numba" in origin else (pull, dtype)
                         allowed += NOISE * scatter_of(*own, inputs, cotangents, place)
                     if (wrong := is_sound & (errors > allowed)).any():
                         at = np.argwhere(wrong)[0].tolist()

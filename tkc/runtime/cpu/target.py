@@ -29,6 +29,7 @@ from .parallel_scan import plan_running_sum
 from .prefetch import with_prefetches
 from .scatter import plan_cpu_scatter
 from .schedule import CpuScheduler
+from .share_rows import with_rows_shared
 from .shuffles import with_shuffled_accesses
 
 LONG_LAUNCH_OPERATIONS = 2**25  # below this a launch on the CPU is surely over before Ctrl-C would seem slow
@@ -94,7 +95,6 @@ class CpuTarget(Target):
         from ..lower.nests import NestLowering
         from ..lower.resident import ResidentLowering
         from .lowering import CpuLowering
-        from .share_rows import with_rows_shared
         from .unmask_interiors import with_interiors_unmasked
 
         routine = (ResidentLowering if nest.has_phases else NestLowering)(nest, parameters, CpuLowering).routine()
