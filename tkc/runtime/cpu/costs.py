@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..graph.affine import affine, unrolled_offsets
+from ..graph.arithmetic import conjoin
 from ..graph.nodes import SMALL_EXTENT, TRUE, Axis, Node, graph_nodes, volume
+from ..graph.triangular import diagonals_of, is_narrow
 from ..loops.instructions import LONGEST_LANE_STRIDE
 from ..schedule.halos import stencils_of
 from ..schedule.nest_stats import AccessStats, NestStats, copies, distinct_copies, trips
@@ -79,6 +81,12 @@ def rows_read(accesses: Sequence[AccessStats]) -> dict[Node, tuple[int, frozense
     return {load: (counts[key], along) for load, (key, along) in rows.items()}
 
 
+def sparse_axes(stats: NestStats) -> list[frozenset[Axis]]:
+    """The axes of each filter that leaves few tiles. Work for all their points, as in a packed copy, would dominate."""
+    filters = (diagonals_of(node.mask) + diagonals_of(node.attachment) for node in stats.top if node.is_reducer)
+    return [conjoin(*diagonals).free for diagonals in filters if is_narrow(diagonals)]
+
+
 class CpuCosts:
     def __init__(self, stats: NestStats, vector_bytes: int, registers: int, may_pack: bool, target: Target) -> None:
         self.stats, self.registers, self.may_pack = stats, registers, may_pack
@@ -93,6 +101,7 @@ class CpuCosts:
             {u.node.buffer: u for u in stats.accesses if u.is_streamed and u.footprint > SECOND_LEVEL_BYTES}.values()
         )
         self.rows = rows_read(stats.accesses) if target.has_masked_vectors else {}
+        self.sparse = sparse_axes(stats)
 
     def cycles(self, tilings: Tilings) -> float:
         stats, tiles = self.stats, trips(tilings, self.stats.nest.outer)
@@ -219,7 +228,8 @@ class CpuCosts:
             run = max((tilings[axis].span for axis in units), default=1) * access.itemsize
             line = CPU_WEIGHTS.far_line if lane else 20 if is_reread and access.footprint > SECOND_LEVEL_BYTES else 2
             each += line * min(lanes * access.itemsize / run, 1) / taps
-        if self.may_pack and taps == 1 and (lane or (walked and is_reread)) and access.is_packable(tilings):
+        may_pack = self.may_pack and not any(axes <= access.node.free for axes in self.sparse)
+        if may_pack and taps == 1 and (lane or (walked and is_reread)) and access.is_packable(tilings):
             elements = trips(tilings, access.strides) * math.prod(
                 tilings.get(axis, UNTILED).span for axis in access.strides
             )

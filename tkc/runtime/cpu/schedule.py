@@ -166,7 +166,8 @@ class CpuScheduler:
             return 1
         axes = self.splittable[0].axes
         wanted = min(8 * self.costs.cores, cycles / self.costs.launch_cycles) / trips(tilings, self.stats.nest.outer)
-        for access in streamed:
+        is_dense = all(sparse.isdisjoint(axes) for sparse in self.costs.sparse)  # else most chunks would be empty
+        for access in streamed if is_dense else ():
             is_large = volume(access.strides) * access.itemsize > 2 * SECOND_LEVEL_BYTES
             if (
                 is_large
@@ -174,7 +175,7 @@ class CpuScheduler:
                 and set(access.loops) <= set(access.strides)
             ):
                 wanted = max(wanted, axes[0].nominal / ROWS_A_CHUNK)
-        wanted = max(wanted, self.cache_blocks(tilings))
+        wanted = max(wanted, is_dense * self.cache_blocks(tilings))
         return max(min(int(wanted), trips(tilings, axes) // 8), 1)
 
     def cache_blocks(self, tilings: Tilings) -> float:
