@@ -44,9 +44,18 @@ class CudaElementary(Elementary):
         return super().apply(name, *args)
 
     def divide(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
-        if a.dtype == "float32" and a.name == a.like(1).name:
+        """IEEE's division branches, and shares nothing between terms of one divisor. This differs from it only by
+        the last place, at a near tie or for a dividend below 2**-100, and keeps an exact quotient exact.
+        """
+        if a.dtype != "float32":
+            return a / b
+        if a.name == a.like(1).name:
             return self.ptx("rcp.approx.f32", b)  # within one last place
-        return a / b
+        scale = (abs(b) < 2.0**-64).pick(b.like(2.0**64), (abs(b) > 2.0**64).pick(b.like(2.0**-64), b.like(1)))
+        a, b = a * scale, b * scale
+        inverse = self.ptx("rcp.approx.ftz.f32", b)
+        rest = (-b).fma(near := a * inverse, a)
+        return ((abs(rest) > 0) & (abs(rest) < math.inf)).pick(rest.fma(inverse, near), near)
 
     def ratio(self, a: LlvmValue | float, b: LlvmValue) -> LlvmValue:
         return self.ptx("rcp.approx.ftz.f32", b) * a if b.dtype == "float32" else super().ratio(a, b)
