@@ -38,7 +38,7 @@ class Turns:
         load, read = target.load, target.read
         target.choices, target.gemm = self.module.choices_for(target), self.unless_dry(target.gemm)
         target.load = lambda *step: self.unless_dry(load(*step))
-        target.read = lambda address, count, stream: [0] * count if self.is_dry else read(address, count, stream)
+        target.read = lambda address, count, stream: ([0] * count).copy if self.is_dry else read(address, count, stream)
         return target
 
     def unless_dry(self, launch: Callable[..., None]) -> Callable[..., None]:

@@ -54,6 +54,7 @@ TINY_THRESHOLDS = dict(  # noqa: C408
     stage_depths=(3,),
     least_staged_accumulators=1,
     least_record_bytes=0,
+    most_edge_share=1.5,
     least_half_product=(2, 0),
     shortest_piece=1,
     most_gated_blocks=2,
@@ -80,6 +81,8 @@ def by_extents(choice, nest):
         "fuse_column_sums": True,
         "group_argmin": True,
         "fuse_nests": True,
+        "unmask_interiors": volume(axes) % 3 == 0,
+        "check_first": volume(axes) % 3 != 0,
         "split_wrapped_reads": volume(axes) % 2 == 1,
         "store_terms": volume(axes) % 4 != 0,
     }[choice]
@@ -114,7 +117,7 @@ class SimulatedGpu(CudaTarget):
         return lambda stream, blocks, *arguments: simulate(routine, blocks, arguments, self.regions, kind)
 
     def read(self, address, count, stream):
-        return (ctypes.c_int64 * count).from_address(address)[:]
+        return (ctypes.c_int64 * count).from_address(address)[:].copy
 
     def gemm(self, place, *arguments):
         cpu_gemm(*arguments)

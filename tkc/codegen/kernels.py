@@ -16,7 +16,7 @@ from tkc.codegen.programs import NestCall, ProgramWriter
 from tkc.codegen.sites import Sites
 from tkc.codegen.templates import TEMPLATES
 from tkc.codegen.wrapping import wrapped
-from tkc.ir.nodes import Array, Define, Expr, For, Kernel, Parameter, Read, Update, leaves, loops_in
+from tkc.ir.nodes import Apply, Array, Define, Expr, For, Kernel, Parameter, Read, Update, leaves, loops_in
 from tkc.ir.printer import format_extents
 from tkc.ir.walk import all_expressions, fresh_name, nodes
 from tkc.parallel.program import LoopNest, Program
@@ -90,10 +90,11 @@ class _Emitter:
             "require": self.requirements(kernel),
             "forward": main,
         }
-        if any(isinstance(s, Update) and s.checked for s in leaves(kernel.statements)) or any(
-            isinstance(node, Read) and node.checked for node in nodes(*all_expressions(kernel.statements))
-        ):
+        values = list(all_expressions(kernel.statements))
+        if any(isinstance(s, Update) and s.checked for s in leaves(kernel.statements)) or _has_checked_read(values):
             fields["checked"] = "True"
+            rules = (node for node in nodes(*values) if isinstance(node, Apply) and node.op == "with_deriv")
+            fields |= {"checked_slopes": "True"} if _has_checked_read([rule.args[2] for rule in rules]) else {}
             fields["sites"] = tuple_of(
                 tuple_of(map(string, (axis.replace("`", ""), at))) for axis, at in self.sites.table
             )
@@ -247,3 +248,7 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(wrapped=wrapped)
     return environment.from_string((TEMPLATES / "kernel.py.j2").read_text(encoding="utf-8"))
+
+
+def _has_checked_read(values: Sequence[Expr]) -> bool:
+    return any(isinstance(node, Read) and node.checked for node in nodes(*values))

@@ -49,7 +49,7 @@ def calls_of(
     """By the names of `Plans`. `sizes` has at least the `int` arguments. The last two are those of `vjp`."""
 
     def planned(task: KernelTask, values: Sequence[Operand]) -> Call:
-        request = BoundTask(task, values).request()
+        request = BoundTask(task, values).request(task.skips_wait_on(target.name))
         return Call(request, make_plan(request, target))
 
     settings = Settings(tuple(sizes[name] for name in declaration.integers))

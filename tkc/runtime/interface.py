@@ -90,6 +90,7 @@ class Definition:
     require: Callable[[Sizes], None]  # raises what the sizes alone show to be wrong
     forward: Program  # arguments -> results, saved:
     checked: bool = False  # some subscripts are checked when read, so `forward` must run in full even for `grad`
+    checked_slopes: bool = False  # some lie in a `deriv`, so a derivative may meet one that the value has not
     backward: Program | None = None  # arguments, results, saved:, cot: -> grad:
     needs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # argument: results and saved: for its grad:
     entry: Mapping[str, Program] = field(default_factory=dict)  # result: arguments, cot:, at: -> grad:

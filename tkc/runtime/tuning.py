@@ -44,6 +44,10 @@ class Tuning:
     most_picked_ratio: int = 8  # of a stored temporary to the arguments and the results
     most_entries_a_pick: int = 2  # beyond which it costs less to compute only those that are picked
 
+    # check_first
+    check_first_launches: tuple[float, float] = (2, 12)  # the least for the whole call, and the most for its checks
+    checked_work_ratio: float = 4  # of the first to the second
+
     # inline_temporaries, fuse_nests, store_terms
     least_fused_work: int = 2**15
     scattered_work_weight: float  # how much more a term's arithmetic counts in a scatter, where few lanes share it
@@ -143,6 +147,7 @@ class Tuning:
     shared_scatter_launches: float = 4  # for a CPU to share the terms out among its cores
     contended_scatter_launches: float = 0.02  # for a GPU to add into copies
     counted_scatter_launches: float = 8  # for counting the terms of each row, to add only the crowded ones wide
+    disjoint_rows_launches: float = 0.5  # for the elements of the destination
     largest_private_copy: int = 2**20  # bytes, on a CPU
     private_copies_bytes: int = 2**25  # of all copies of larger destinations with short rows
     most_private_copies: int = 64
@@ -174,6 +179,8 @@ class Tuning:
     block_cycles: int = 10_000  # that make a block worth handing to a CPU's thread
     cycles_to_go_parallel: int = 40_000
     cycles_to_specialise: int  # on whether tiles divide their axes
+    most_edge_share: float = 1 / 24  # of the warps, in which a test may fail that the interior does without
+    fewest_unmasked: int = 4  # tests of accesses that an interior must be rid of
     unsplit_fallback_blocks: int = 32  # from which a GPU's flagged launch is not cut into chunks
     transposed_side: int = 64  # of a block's square
     least_staged_side: int = 8

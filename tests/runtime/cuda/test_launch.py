@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from tests import ROOT
+from tests.devices import assert_close, load_statements
 from tests.routines import REAL_GPU, Sketch
 from tkc.runtime.cuda.compiler import cuda_ptx
 from tkc.runtime.cuda.device import device_properties
@@ -142,4 +143,18 @@ def test_streams_threads_and_graphs(device):
     graph = stream.end_capture()
     for _ in range(2):
         graph.launch(stream)
-    assert cuda_read(counts.data.ptr, 64, stream.ptr) == (10000,) * 64
+    assert cuda_read(counts.data.ptr, 64, stream.ptr)() == [10000] * 64
+
+
+@pytest.mark.real_gpu
+def test_division_is_exact_where_it_can_be_and_keeps_its_range(gpu):
+    module, rng = load_statements(gpu, "a: real[N], b: real[N]", "y[i] = a[i] / b[i]"), np.random.default_rng(0)
+    whole, divisors = rng.integers(1, 4096, (2, 10**6)).astype("float32")
+    np.testing.assert_array_equal(gpu.call(module.f, whole * divisors, divisors)[0], whole)
+    edges = np.float32([0, 1e-45, 1e-40, 1.2e-38, 1e-20, 1, 3, 1e20, 3.4e38, np.inf, np.nan])
+    pairs = np.reshape(np.meshgrid(*[np.r_[edges, -edges]] * 2), (2, -1))
+    a, b = np.c_[pairs, rng.integers(2**32, size=(2, 10**6), dtype="uint32").view("float32")]
+    with np.errstate(all="ignore"):
+        found, expected = gpu.call(module.f, a, b)[0], a / b
+    assert_close(found, expected, rtol=2.0**-22, atol=3e-45)
+    assert (np.signbit(found) == np.signbit(expected))[~np.isnan(expected)].all()

@@ -30,7 +30,9 @@ def test_the_edges_and_what_lies_beyond_a_view(tuned_gpu, dtype, shape, cut, fir
     x = whole[cut]
     x[...] = np.random.default_rng(0).integers(0, 99, x.shape)
     signature, statement = "x: real[N, M]", STENCIL + " where i in 0:N, j in 0:M"
-    module = load_statements(tuned_gpu, signature, statement, verify=True, thread_tiles=(4,))
+    module = load_statements(
+        tuned_gpu, signature, statement, verify=True, disable=["unmask_interiors"], thread_tiles=(4,)
+    )
     change_targets(module, lambda target: setattr(target, "processors", 4))  # which so small an array keeps busy
     np.testing.assert_array_equal(tuned_gpu.call(module.f, x)[0], expected(x))
     assert ("whole_groups" in passes_of(module)) == fires

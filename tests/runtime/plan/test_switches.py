@@ -129,6 +129,8 @@ FIRES_IN = {  # a call with tiny thresholds, and a device
     "ranges_to_filters": ("triangle", "cuda"),
     "fix_small_sizes": ("gauss", "cuda"),
     "factor_sums": ("chain", "cuda"),
+    "check_first": ("message", "cuda"),
+    "disjoint_rows": ("csr", "cuda"),
     "copy_picked_rows": ("picked", "cuda"),
     "filtered_sums": ("two_rows", "cuda"),
     "private_copies": ("five_rows", "cuda"),

@@ -67,8 +67,9 @@ class WarmCall:
         self.bound = bound
         self.device = device
         self.ordinal = int(device.partition(":")[2] or 0)
-        self.waits = task.definition.checked and task.settings.check
-        self.plan = plan_task(bound, device)
+        has_passed = task.skips_wait_on(device)
+        self.waits = task.definition.checked and task.settings.check and not has_passed
+        self.plan = plan_task(bound, device, poison=has_passed)
         self.launch = self.plan.launch
         self.allocators = [library.allocator(shape, dtype, device) for shape, dtype in self.plan.outputs]
         self.workspace = library.allocator((self.plan.workspace,), "uint8", device) if self.plan.workspace else None

@@ -93,6 +93,11 @@ class KernelTask(NamedTuple):
     def definition(self) -> Definition:
         return self.declaration.require_order(2 if self.of_adjoint else 0)
 
+    def skips_wait_on(self, device: str) -> bool:
+        """Gradients follow a value that has passed the same checks, so a GPU need not be waited for again."""
+        is_reverse = self.program.startswith(("backward", "entry"))
+        return device != "cpu" and is_reverse and not self.declaration.definition.checked_slopes
+
     @property
     def differentiable_outputs(self) -> tuple[str, ...]:
         if self.program != "forward":

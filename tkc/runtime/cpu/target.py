@@ -117,8 +117,8 @@ class CpuTarget(Target):
     def gemm(self, place: tuple[int, int, int], *arguments: Any) -> None:
         cpu_gemm(*arguments)
 
-    def read(self, address: int, count: int, stream: int) -> Sequence[int]:
-        return (ctypes.c_int64 * count).from_address(address)[:]
+    def read(self, address: int, count: int, stream: int) -> Callable[[], Sequence[int]]:
+        return (ctypes.c_int64 * count).from_address(address)[:].copy
 
 
 def host_cpu(switches: Switches) -> CpuTarget:

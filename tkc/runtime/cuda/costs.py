@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..graph.affine import affine
 from ..graph.nodes import Axis, Node, graph_nodes, volume
 from ..loops.instructions import WARP
 from ..schedule.halos import stencils_of
@@ -16,6 +17,7 @@ from .vector_access import is_widenable, most_neighbours
 
 CODE_LIMIT = 2400  # operations in one thread's tile, which also bounds the time to compile it
 SHARED_CACHE_BYTES = 24 * 2**20  # that stay in the second-level cache
+SECTOR_BYTES = 32  # the least that memory moves
 RESIDENT_WARPS, WARP_REGISTERS, WARP_OPERATIONS = 64, 2048, 4  # of one multiprocessor
 
 
@@ -96,7 +98,9 @@ class CudaCosts:
         largest = max((access.footprint for access in self.scattered), default=0)
         large = [access for access in self.scattered if 8 * access.footprint >= largest]
         rows = [axis for axis in stats.nest.outer if all(access.strides.get(axis) in (1, 2) for access in large)]
-        self.sliced = rows[:1] if sum(access.footprint for access in self.scattered) > SHARED_CACHE_BYTES else []
+        tables = [axis for axis in stats.nest.outer if all(picks_table(axis, access) for access in large)]
+        is_cached = sum(access.footprint for access in self.scattered) <= SHARED_CACHE_BYTES
+        self.sliced = [] if is_cached else [*tables, *rows][:1]
         passes = [node for node in stats.top if self.streamed.intersection(node.axes)]
         rereads = any(first in passes for node in passes for first in graph_nodes(node.args))
         self.reread = [node.axes for node in passes if rereads]
@@ -107,11 +111,9 @@ class CudaCosts:
         stats, tilings, weights = self.stats, schedule.tilings, GPU_WEIGHTS
         blocks, warps = trips(tilings, stats.nest.outer), ceil_div(schedule.threads, WARP)
         operations, waits = self.operations(tilings), self.waits(tilings)
-        first_level, second_level, memory = (
-            [0.0, 0.0],
-            [0.0, 0.0],
-            (self.touched + self.misses(tilings)) / weights.memory_bytes,
-        )
+        missed = self.misses(tilings)  # these pass through the second level once more
+        first_level, second_level = [0.0, 0.0], [missed / weights.cache_bytes, 0.0]
+        memory = (self.touched + missed) / weights.memory_bytes
         packing, fetched, loops = 0.0, [0, 0], self.innermost_loops(tilings)
         packed: list[Node] = []
         for access in stats.accesses:
@@ -170,9 +172,8 @@ class CudaCosts:
         slices = trips(tilings, self.sliced)
         working = sum(access.footprint for access in self.scattered) / slices
         met = sum(bytes_met_again(access) for access in self.scattered)
-        whole = sum(
-            access.footprint for access in self.stats.accesses if not any(access.strides.get(a) for a in self.sliced)
-        )
+        idle = (one for one in self.stats.accesses if all(one.strides.get(axis, 0) == 0 for axis in self.sliced))
+        whole = sum(access.footprint for access in idle)
         return met * max(1 - SHARED_CACHE_BYTES / max(working, 1), 0) + whole * (slices - 1)
 
     def operations(self, tilings: Tilings) -> list[float]:
@@ -273,10 +274,18 @@ class CudaCosts:
         return run * access.itemsize
 
 
+def picks_table(axis: Axis, access: AccessStats) -> bool:
+    """Whether each point of the axis has its own part of the array, wherever in that the data leads."""
+    terms = graph_nodes([access.node.offset], lambda node: node.op == "add")
+    pitch = max((affine(term).strides[axis] or 0 for term in terms if term.free == {axis}), default=0)
+    return 2 * pitch * axis.extent > access.node.buffer.last
+
+
 def bytes_met_again(access: AccessStats) -> float:
     """By an access at random places, beyond each element's first time. An update also writes them back."""
     met, size = volume(access.node.offset.free) * access.itemsize, max(access.node.buffer.nbytes, 1)
-    return met * (1 if access.is_load else 2) + size * math.expm1(-met / size)
+    row = access.itemsize * volume(axis for axis, stride in access.strides.items() if stride == 1)
+    return (met * (1 if access.is_load else 2) + size * math.expm1(-met / size)) * max(SECTOR_BYTES / row, 1)
 
 
 def access_width(access: AccessStats, tilings: Tilings) -> int:

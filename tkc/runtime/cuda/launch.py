@@ -32,14 +32,20 @@ class LaunchArguments(threading.local):
 LAUNCH_ARGUMENTS = LaunchArguments()
 
 
-def cuda_read(address: int, count: int, stream: int) -> tuple[int, ...]:
-    """Waits for the stream, and reads so many int64 from the device."""
+def cuda_read(address: int, count: int, stream: int) -> Callable[[], list[int]]:
+    """As `Target.read`. Only a copy to pinned memory lets the host go on."""
     import cupy
 
-    runtime, words = cupy.cuda.runtime, (ctypes.c_int64 * count)()
-    runtime.memcpyAsync(ctypes.addressof(words), address, 8 * count, runtime.memcpyDeviceToHost, stream)
-    runtime.streamSynchronize(stream)
-    return tuple(words)
+    runtime, memory = cupy.cuda.runtime, cupy.cuda.alloc_pinned_memory(8 * count)
+    runtime.memcpyAsync(memory.ptr, address, 8 * count, runtime.memcpyDeviceToHost, stream)
+    event = cupy.cuda.Event(disable_timing=True)
+    runtime.eventRecord(event.ptr, stream)
+
+    def wait() -> list[int]:
+        event.synchronize()
+        return (ctypes.c_int64 * count).from_address(memory.ptr)[:]
+
+    return wait
 
 
 def refuse_too_many(blocks: int) -> None:

@@ -22,6 +22,7 @@ LEAST_DEPTH = 8  # terms, below which an axis is part of a window
 WHOLE_WINDOW = 32  # terms of a sum's short axes, which a stage holds together
 SHORT_SUM = 128
 MOST_ACCUMULATORS = 96
+MANY_SUMS = 8
 
 
 class Side(NamedTuple):
@@ -217,11 +218,18 @@ def cuts_across_rows(stats: NestStats, shape: ProductShape) -> bool:
     return any(axes and axes <= set(stats.nest.outer) - spanned for axes in units)
 
 
+def feeds_many_sums(stats: NestStats, shape: ProductShape) -> bool:
+    """Whether a short sum is only the start of a term, whose other work would find no registers beside its tile."""
+    own = shape.reducers[0]
+    around = (node for node in stats.binders if node.is_reducer and not own.free.isdisjoint(node.axes))
+    return volume(own.axes) <= SMALL_EXTENT and sum(volume(node.free - own.free) for node in around) >= MANY_SUMS
+
+
 def staged_products(stats: NestStats, multiprocessors: int, tuning: Tuning) -> list[Schedule]:
     """The quickest first."""
     is_plain = all(effect.op != "update" and not effect.volatile for effect in stats.nest.effects)
     shape = is_plain and product_shape(stats, tuning.least_staged_side)
-    if not shape or cuts_across_rows(stats, shape):
+    if not shape or cuts_across_rows(stats, shape) or feeds_many_sums(stats, shape):
         return []
     costs = TileCosts(stats, shape.reducers, multiprocessors, tuning)
     schedules = next(

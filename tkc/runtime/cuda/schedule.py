@@ -25,7 +25,9 @@ from .vector_access import is_widenable, most_neighbours
 BLOCK_THREADS = 256
 RAGGED_BLOCK_THREADS = 64  # a block lives as long as its longest row
 UNROLL_LIMIT = 400  # operations, before any tile
+UNROLL_GROWTH = 1.6  # that larger code may have instead
 FINALISTS = 4
+LEAST_SHARED_ROW = 8  # elements
 NEAR_THE_PEAK = 1.6 / 128  # cycles for an operation, within which a staged tile needs no rival
 DIRECT_OPTIMISM = 1.25  # of the estimate for a product without staging
 
@@ -77,10 +79,18 @@ def least_operations(stats: NestStats) -> float:
     return sum(cost * math.prod(axis.nominal for axis in axes) for axes, _, cost in stats.operations)
 
 
+def picked_rows(stats: NestStats, costs: CudaCosts) -> set[Axis]:
+    """Short inner axes along the rows that data picks. Threads that share such a row fetch it in one request."""
+    units = {axis for access in costs.scattered for axis, stride in access.strides.items() if stride == 1}
+    short = (axis for axis in stats.inner if axis in units and LEAST_SHARED_ROW <= axis.extent <= SMALL_EXTENT)
+    return {axis for axis in short if stats.may_reorder(axis) and stats.is_outermost(axis)}
+
+
 class CudaScheduler:
     def __init__(self, stats: NestStats, costs: CudaCosts, tuning: Tuning) -> None:
         self.stats, self.costs = stats, costs
-        self.short = stats.unrolled(UNROLL_LIMIT)
+        rows, limit = picked_rows(stats, costs), max(UNROLL_LIMIT, int(UNROLL_GROWTH * stats.code_size({})))
+        self.short = {axis: tiling for axis, tiling in stats.unrolled(limit).items() if axis not in rows}
         self.options: dict[Axis, list[int]] = {}
         for axis in (*stats.nest.outer, *stats.inner):
             if axis in stats.nest.outer:
@@ -93,14 +103,19 @@ class CudaScheduler:
             elif axis not in self.short and axis.exact and stats.may_unroll(axis):
                 is_halves = any(u.strides.get(axis) == 1 and u.itemsize == 2 and u.is_streamed for u in stats.accesses)
                 sizes = {*tuning.thread_tiles, *(tuning.long_half_tiles if is_halves else ())}
-                sizes |= {axis.extent} if axis.extent <= SMALL_EXTENT and len(stats.enclosing[axis]) > 1 else set()
+                is_inner = axis in rows or len(stats.enclosing[axis]) > 1
+                sizes |= {axis.extent} if axis.extent <= SMALL_EXTENT and is_inner else set()
                 self.options[axis] = [
                     size for size in sorted(sizes) if axis.extent % size == 0 or axis.extent > 16 * size
                 ]
 
     @cached_property
     def best(self) -> Candidate:
-        starts = [(arrangement, sizes) for arrangement in self.arrangements() for sizes in first_tiles(self.options)]
+        tiles = first_tiles(self.options)
+        # Short parallel axes may be best whole where the inner ones are not.
+        wholes = ({axis: size for axis, size in tile.items() if axis in self.stats.nest.outer} for tile in tiles[1:2])
+        tiles += [tile for tile in wholes if tile not in tiles]
+        starts = [(arrangement, sizes) for arrangement in self.arrangements() for sizes in tiles]
         finalists = sorted(starts, key=lambda start: self.cycles(*start))[:FINALISTS]
         tuned = [
             (*hill_climb(sizes, self.options, partial(self.cycles, layout)), layout) for layout, sizes in finalists

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ..debug import Switches
@@ -32,6 +33,7 @@ from .prefetch import with_prefetches
 from .scatter import plan_gpu_scatter
 from .schedule import best_cuda_schedule, plain_cuda_schedule
 from .shared_memory import with_operands_staged
+from .unmask_interiors import with_interiors_unmasked
 from .unroll_loops import unroll_hints
 from .vector_access import with_vector_accesses
 from .whole_groups import with_whole_groups
@@ -96,6 +98,10 @@ class CudaTarget(Target):
         return coalesced_stores(effects, outer, threads, self.tuning)
 
     def finish(self, steps: StepList, nest: TiledNest, schedule: Schedule) -> TiledNest:
+        masked = nest
+        if schedule.cycles > self.tuning.cycles_to_specialise and not steps.gate:
+            nest = steps.rewritten("unmask_interiors", nest, partial(with_interiors_unmasked, steps))
+        has_edge = nest is not masked  # whose loops are meant to stay small
         nest = steps.rewritten("whole_groups", nest, lambda nest: with_whole_groups(nest.effects))
         nest = steps.rewritten("vector_access", nest, lambda nest: with_vector_accesses(nest.effects))
         nest = steps.rewritten("prefetch", nest, lambda nest: with_prefetches(nest.effects, self.tuning))
@@ -104,7 +110,8 @@ class CudaTarget(Target):
             blocks = math.prod(axis.extent for axis in nest.grid)  # even empty ones take a nanosecond each
             are_many = self.tuning.most_gated_blocks < nominal(blocks) and blocks < 2**31
             nest = nest._replace(turns=self.tuning.gated_turns if are_many else 1)
-        if schedule.cycles and steps.allows("unroll_loops") and (hints := unroll_hints(nest.effects)):
+        may_unroll = schedule.cycles and not has_edge and steps.allows("unroll_loops")
+        if may_unroll and (hints := unroll_hints(nest.effects)):
             steps.record("unroll_loops", nest.name)
             nest = nest._replace(unroll=hints)
         return nest
@@ -148,7 +155,7 @@ class CudaTarget(Target):
     def half_gemm(self, place: tuple[int, int, int], *arguments: Any) -> None:
         cuda_half_gemm(place, *arguments)
 
-    def read(self, address: int, count: int, stream: int) -> Sequence[int]:
+    def read(self, address: int, count: int, stream: int) -> Callable[[], Sequence[int]]:
         return cuda_read(address, count, stream)
 
 

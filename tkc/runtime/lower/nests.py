@@ -140,10 +140,12 @@ class NestLowering:
 
     def sweep(self, tasks: Sequence[Task]) -> None:
         tasks = list(self.expand(tasks))
-        if tasks and tasks[0].axis and tasks[0].axis.kind == "guard":  # which all the effects of a nest share
-            first = tasks[0]
-            with self.build.branch(self.scalars.value(first.node.counts[first.bound], first.bindings)):
-                return self.sweep([task.at(Linear()) for task in tasks])
+        if tasks and tasks[0].axis and tasks[0].axis.kind == "guard":  # then all the effects of the nest have one
+            for group in by_next_axis(tasks).values():
+                first = group[0]
+                with self.build.branch(self.scalars.value(first.node.counts[first.bound], first.bindings)):
+                    self.sweep([task.at(Linear()) for task in group])
+            return
         self.reduce_ready(tasks)
         for axis, group in by_next_axis(tasks).items():
             if axis is None:

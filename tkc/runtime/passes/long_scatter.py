@@ -73,7 +73,7 @@ class WideArray:
 
 
 def combine_into(steps: StepList, name: str, target: Buffer, element: Axis, op: str, value: Node) -> None:
-    before = convert(load_node(LoadInfo(target, volatile=True), element), value.dtype)
+    before = convert(steps.take_start(target) or load_node(LoadInfo(target, volatile=True), element), value.dtype)
     steps.add(Nest(f"{name}_merge", (element,), (store_node(target, element, compute(op, before, value)),)))
 
 
@@ -81,6 +81,7 @@ def plan_long_scatter(steps: StepList, stats: NestStats, plan: ScatterPlanner) -
     nest, target = stats.nest, stats.nest.effects[0].buffer
     if (
         target.nbytes
+        and not steps.gate
         and steps.is_worthwhile(stats.work + 8 * nominal(target.last), steps.tuning.counted_scatter_launches)
         and (rows := rows_to_count(nest, steps.tuning))
     ):

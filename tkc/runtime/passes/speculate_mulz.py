@@ -166,6 +166,8 @@ def is_singular(node: Node, outer: frozenset[Axis]) -> bool:
     if node.op not in SINGULAR_OPERATIONS or node.free <= outer:
         return False
     operand = node.right if node.op == "div" else node.left
+    if operand.free <= outer:  # a parameter that all the terms share
+        return False
     while operand.op in ("sqrt", "select") or (operand.op == "mul" and operand.left is operand.right):
         operand = operand.otherwise if operand.op == "select" else operand.operand
     while operand.op == "add" and equals(operand.right, 0):

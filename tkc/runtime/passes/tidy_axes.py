@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from itertools import permutations
 from typing import Any
 
-from ..graph.affine import affine
+from ..graph.affine import affine, fits_32_bits
+from ..graph.arithmetic import compute
 from ..graph.build import rebind
 from ..graph.nodes import (
     ZERO,
@@ -27,11 +28,16 @@ from ..graph.nodes import (
     nominal_volume,
 )
 from ..graph.rewrite import transform
-from ..sizes.symbolic import nominal, surely_equal
+from ..sizes.symbolic import is_symbolic, nominal, surely_equal
 
 
 def with_small_sizes_fixed(nest: Nest) -> Nest:
+    """Also a power of two that divides 64 bits, as a hash table's size does: a shift costs far less."""
+
     def rule(node: Node) -> Node:
+        if node.op in ("mod", "floordiv") and node.right.op == "size" and not fits_32_bits(node.left):
+            size = node.right.low
+            return node if is_symbolic(size) or size.bit_count() != 1 else compute(node.op, node.left, constant(size))
         return constant(node.low) if node.op == "size" and is_small(node.low) else node
 
     return nest._replace(effects=transform(nest.effects, rule))

@@ -46,7 +46,9 @@ class Launcher:
         inputs: Sequence[Tensor | None],
         outputs: Sequence[Buffer],
         faults: Faults | None,
+        last_check: Step | None = None,
     ) -> None:
+        """After the step `last_check`, no new fault can be found."""
         self.kernel, self.target, self.steps, self.faults = kernel, target, steps, faults
         self.places: dict[Any, int] = {}
         for place, tensor in enumerate(inputs):
@@ -72,7 +74,9 @@ class Launcher:
         self.replayed: list[str] = []  # the loops that may become graphs
         self.routines: list[tuple[str, Sequence[int], bool]] = []  # the key of each, its places, and `parallel`
         self.extents = [self.place_of(extent) for _, extent in faults.sites] if faults else []
-        self.actions = [self.action(step) for step in steps]
+        actions = [self.action(step) for step in steps]
+        cut = next((place for place, step in enumerate(steps, 1) if step is last_check), len(steps))
+        self.actions, self.unawaited = actions[:cut], actions[cut:]
 
     def place_of(self, parameter: Buffer | Node | int) -> int:
         if isinstance(parameter, Node):
@@ -94,8 +98,14 @@ class Launcher:
         table += constants
         for action in self.actions:
             action(table, stream)
-        if self.faults:
-            self.raise_fault(self.faults, table, stream)
+        if faults := self.faults:
+            wait = self.target.read(table[self.places[faults.buffer]], faults.buffer.last + 1, stream)
+            try:
+                for action in self.unawaited:
+                    action(table, stream)
+            finally:
+                record = wait()
+            self.raise_fault(faults, record, table)
 
     def action(self, step: Step) -> Action:
         if isinstance(step, Gemm):
@@ -171,8 +181,7 @@ class Launcher:
         base, start, size = self.place_of(matrix.buffer), evaluator(matrix.start, self.place_of), matrix.buffer.itemsize
         return lambda table: table[base] + start(table) * size
 
-    def raise_fault(self, faults: Faults, table: list[Any], stream: int) -> None:
-        record = self.target.read(table[self.places[faults.buffer]], faults.buffer.last + 1, stream)
+    def raise_fault(self, faults: Faults, record: Sequence[int], table: list[Any]) -> None:
         for number in range(len(faults.sites) if record[0] else 0):
             failed, highest, lowest = record[1 + FAULT_RECORD * number : 1 + FAULT_RECORD * (number + 1)]
             if failed:

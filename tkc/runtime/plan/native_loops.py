@@ -143,7 +143,7 @@ class Assembler:
         if self.target.has_host_memory:
             return self.computed("load", self.word_of(buffer))
         place, read = self.actions.place_of(buffer), self.target.read
-        return self.asked(lambda table, stream: read(table[place], 1, stream)[0])
+        return self.asked(lambda table, stream: read(table[place], 1, stream)()[0])
 
     def add_steps(self, steps: Sequence[Step]) -> None:
         for step in steps:

@@ -12,10 +12,11 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..graph.nodes import Buffer, Nest, graph_nodes, is_long_reducer, nominal_volume
+from ..graph.nodes import TRUE, Buffer, Nest, graph_nodes, is_long_reducer, nominal_volume, volume
 from ..graph.triangular import with_ranges_as_filters
 from ..interface import FiredPass
 from ..passes.blas.select import send_product_to_blas
+from ..passes.disjoint_rows import plan_disjoint_rows
 from ..passes.factor_sums import with_sums_factored
 from ..passes.normal_form import in_normal_form
 from ..passes.reduce.fuse_column_sums import plan_fused_pair, plan_fused_with_own_sums
@@ -41,6 +42,7 @@ from ..schedule.apply import choose_schedule, plan_scheduled
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList, TracedNest
 from ..schedule.target import TensorCorePasses
+from ..sizes.symbolic import surely_equal
 from ..trace.loops import Traced, nests_in
 
 PassFunction = Callable[[StepList, Nest], Nest | bool]
@@ -156,6 +158,7 @@ PASSES = (
     Pass("program", "overwrite_inputs", "writes an `out` that is an argument in place, where that is read first"),
     Pass("program", "elide_copies", "computes a temporary in the output that it is copied to"),
     Pass("program", "resident_loops", "runs a whole loop or a coupled scan as one launch, with its state in the block"),
+    Pass("program", "check_first", "tests the subscripts before all else, so that the host waits less (GPU)"),
     Pass("program", "inline_temporaries", "computes a temporary in the one reducer that reads it"),
     Pass("program", "fuse_nests", "joins the nests over the same points, with their short axes written out"),
     Pass("program", "store_terms", "stores the terms of scatters, so that they fuse and share one pass"),
@@ -190,6 +193,7 @@ PASSES = (
         "turns a scatter into few rows into a sum for each",
         on_stats(plan_as_filtered_sums),
     ),
+    Pass("dispatch", "disjoint_rows", "adds ragged rows directly, unless they overlap", on_stats(plan_disjoint_rows)),
     Pass(
         "dispatch",
         "scatter",
@@ -246,6 +250,7 @@ PASSES = (
     Pass("schedule", "pack_operands", "copies an operand in the order of the tiles"),
     Pass("schedule", "coalesce_stores", "writes short rows through shared memory (GPU)"),
     Pass("schedule", "nest_long_sums", "nests long sums, for the promised accuracy", is_optional=False),
+    Pass("schedule", "unmask_interiors", "runs the threads away from the edges without masks (GPU)"),
     Pass("schedule", "whole_groups", "fetches aligned groups for a stencil, and guards afterwards (GPU)"),
     Pass("schedule", "vector_access", "moves neighbouring elements in one access"),
     Pass("schedule", "prefetch", "asks early for the memory of large arrays"),
@@ -308,7 +313,19 @@ def plan_program(steps: StepList, nests: Sequence[TracedNest]) -> None:
         if stats.work >= steps.tuning.least_tuned_work:
             nest = simplified(steps, nest)
         if left := run_stage(steps, "dispatch", nest):
+            before = len(steps.steps)
             steps.add(left)
+            if is_fill(left) and len(steps.steps) == before + 1:
+                steps.starts[left.effects[0].buffer] = steps.steps[-1], left.effects[0].value
+
+
+def is_fill(nest: Nest) -> bool:
+    """Whether it only sets a whole array to a constant."""
+    store, *others = nest.effects
+    is_plain = not others and store.op == "store" and not store.axes and store.mask is TRUE
+    return (
+        is_plain and store.value.op in ("const", "absent") and surely_equal(volume(nest.outer), store.buffer.last + 1)
+    )
 
 
 def plan_nest(steps: StepList, nest: Nest) -> None:

@@ -13,6 +13,7 @@ from itertools import takewhile
 
 from ..graph.nodes import Buffer, Nest, graph_nodes
 from ..interface import Layout, Plan, Request
+from ..passes.check_first import plan_checks_first
 from ..passes.copy_elision import without_copies, without_copies_in_place
 from ..passes.in_place import written_in_place
 from ..passes.rounded_results import is_only_a_factor
@@ -25,7 +26,7 @@ from ..schedule.target import Target
 from ..sizes.classes import SizeClass
 from ..sizes.symbolic import AtypicalSizes, Guards, greatest, is_symbolic
 from ..trace.batch_axes import as_batch_size
-from ..trace.loops import live_part, nests_in
+from ..trace.loops import Traced, live_part, nests_in
 from ..trace.recorder import Recorder
 from ..trace.tracer import COMPLEX_TYPES, Tensor, dense_tensor
 from .class_plans import ClassPlan, ClassPlans, lack_of_memory
@@ -269,20 +270,17 @@ class Planner(Recorder):
             steps.overwrites = list(overwrites.values())
             program = without_copies_in_place(program, steps.overwrites)
         checks = any(node.op == "check" for nest, _ in nests_in(program) for node in graph_nodes(nest.effects))
-        if checks:
-            steps.fill("clear_faults", [self.faults.buffer], 0)
+        steps.flags += [self.faults.buffer] if checks else []
+        last_check = self.checks_first(steps, program) if checks and not self.request.poison else None
         plan_traced(steps, with_fusion(steps, program, buffers))
         if checks and self.request.poison:
             with steps.only_if(self.faults.buffer):
-                for buffer in buffers:
-                    steps.fill(
-                        "poison", [buffer], math.nan if "float" in buffer.dtype else 0 if buffer.dtype == "bool" else -1
-                    )
+                steps.fill_each("poison", {buffer: poison_of(buffer) for buffer in buffers})
         inputs = [self.tensors.get(slot) for slot in self.layouts]
         faults = self.faults if checks and not self.request.poison else None
         buffers, finished = list(holders.values()), steps.finished()
         safe = self.safe_overwrites(overwrites, finished)
-        launcher = Launcher(self.request.kernel, self.target, finished, inputs, buffers, faults)
+        launcher = Launcher(self.request.kernel, self.target, finished, inputs, buffers, faults, last_check)
         self.check_allocation(launcher.workspace, launcher.scratch)
         for loop in launcher.replayed:
             steps.record("loop_graphs", loop)
@@ -292,6 +290,13 @@ class Planner(Recorder):
         complaint, fired = partial(lack_of_memory, self.request, arrays), tuple(steps.fired)
         plan = Plan(formats, launcher.workspace, launch, launcher.describe, fired, launcher.steps, complaint, safe)
         return plan, launcher, arrays
+
+    def checks_first(self, steps: StepList, program: Sequence[Traced]) -> Step | None:
+        """The last step that the host must wait for, if the checks run first."""
+        arguments = {tensor.buffer for tensor in self.tensors.values() if tensor.given and tensor.buffer}
+        if self.target.has_host_memory or not plan_checks_first(steps, program, arguments):
+            return None
+        return steps.steps[-1] if steps.steps else None
 
     def overwrites(self, outputs: Mapping[str, Buffer]) -> dict[tuple[str, str], Overwrite]:
         """The buffers of the request's. An input that the program never names has none."""
@@ -326,6 +331,10 @@ class Planner(Recorder):
         if not (transposed := list(filter(is_transposed, self.tensors.values()))):
             return set()
         return often_read_transposed(transposed, self.live_nests(), self.target)
+
+
+def poison_of(buffer: Buffer) -> float:
+    return math.nan if "float" in buffer.dtype else 0 if buffer.dtype == "bool" else -1
 
 
 def strided_tensor(slot: str, dtype: str, layout: Layout) -> Tensor:

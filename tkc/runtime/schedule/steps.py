@@ -13,7 +13,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..graph.arithmetic import convert, row_major
+from ..graph.arithmetic import compute, convert, row_major
 from ..graph.build import load_node, rebind, store_node
 from ..graph.evaluation import Evaluation
 from ..graph.nodes import (
@@ -29,17 +29,18 @@ from ..graph.nodes import (
     graph_nodes,
     in_order,
     new_node,
+    size_node,
 )
 from ..graph.rewrite import substituted
 from ..interface import FiredPass
-from ..sizes.symbolic import formula_of, nominal, present, surely_at_most, surely_divides
+from ..sizes.symbolic import formula_of, greatest, nominal, present, surely_at_most, surely_divides, surely_equal
 from .choices import Choice, Option
 from .launches import Launch, Repeat, Step, TiledNest, buffers_of, written_by
 from .nest_stats import NestStats
 from .overwrite_inputs import Overwrite, overwritten_by
 from .target import Target
 
-FLAGS_A_LAUNCH = 64
+FILLS_A_LAUNCH = 64
 
 
 def invariant_steps(
@@ -78,6 +79,7 @@ class StepList:
         self.steps: list[Step] = []
         self.gate: Buffer | None = None
         self.flags: list[Buffer] = []
+        self.starts: dict[Buffer, tuple[Step, Node]] = {}  # the launch that has filled each, and with what
         self.may_pack = True
         self.overwrites: Sequence[Overwrite] = ()
         self.depth = 0  # of the spec's loops around the nest that is being planned
@@ -160,8 +162,7 @@ class StepList:
 
     def finished(self) -> list[Step]:
         planned, self.steps = self.steps, []
-        for first in range(0, len(self.flags), FLAGS_A_LAUNCH):
-            self.fill("clear_flags", self.flags[first : first + FLAGS_A_LAUNCH], 0)
+        self.fill("clear_flags", self.flags, 0)
         return self.steps + planned
 
     @contextmanager
@@ -178,11 +179,29 @@ class StepList:
         self.tuning = usual
 
     def fill(self, name: str, buffers: Sequence[Buffer], value: float) -> None:
-        """Sets every element of the buffers, which must be equally long, to the value."""
-        axis = Axis("k", buffers[0].last + 1)
-        numbers = [constant(value, "float32" if "float" in buffer.dtype else "int64") for buffer in buffers]
-        effects = tuple(store_node(buffer, axis, number) for buffer, number in zip(buffers, numbers, strict=True))
-        self.add(Nest(name, (axis,), effects))
+        self.fill_each(name, dict.fromkeys(buffers, value))
+
+    def fill_each(self, name: str, values: Mapping[Buffer, float]) -> None:
+        """Sets every element of each buffer to its value, in as few launches as can take their addresses."""
+        buffers = list(values)
+        for first in range(0, len(buffers), FILLS_A_LAUNCH):
+            some = buffers[first : first + FILLS_A_LAUNCH]
+            axis, effects = Axis("k", greatest(*(buffer.last + 1 for buffer in some), 0)), []
+            for buffer in some:
+                number = constant(values[buffer], "float32" if "float" in buffer.dtype else "int64")
+                is_whole = all(surely_equal(buffer.last, other.last) for other in some)
+                inside = TRUE if is_whole else compute("lt", axis, size_node(("size", buffer), buffer.last + 1))
+                effects.append(store_node(buffer, axis, number, inside))
+            self.add(Nest(name, (axis,), tuple(effects)))
+
+    def take_start(self, buffer: Buffer) -> Node | None:
+        """If a launch has only set the buffer to a constant, drops that launch: the caller writes every element."""
+        step, value = self.starts.pop(buffer, (None, None))
+        users = [one for one in self.steps if buffer in buffers_of(one)] if step and not self.gate else []
+        if not users or users[-1] is not step:
+            return None
+        self.steps[:] = [one for one in self.steps if one is not step]
+        return value
 
     def materialise(
         self,

@@ -138,6 +138,6 @@ class Target:
         """As `gemm`, on halves. In place of the dtype stands a pair: the factors' and the result's."""
         raise NotImplementedError
 
-    def read(self, address: int, count: int, stream: int) -> Sequence[int]:
-        """Waits for the stream, and reads so many int64."""
+    def read(self, address: int, count: int, stream: int) -> Callable[[], Sequence[int]]:
+        """Reads so many int64 after the stream's work so far. What it gives waits for them, and must be called."""
         raise NotImplementedError
