@@ -81,6 +81,7 @@ def by_extents(choice, nest):
         "fuse_column_sums": True,
         "group_argmin": True,
         "fuse_nests": True,
+        "widen_vectors": True,
         "unmask_interiors": volume(axes) % 3 == 0,
         "check_first": volume(axes) % 3 != 0,
         "split_wrapped_reads": volume(axes) % 2 == 1,

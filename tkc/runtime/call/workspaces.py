@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-KEPT_WORKSPACE = range(2**17, 2**24)  # its bytes
+KEPT_WORKSPACE = range(2**17, 2**26)  # its bytes
 IDLE_WORKSPACE: dict[None, tuple[np.ndarray, int]] = {}  # with its address; a call takes it out, so no two share it
 
 

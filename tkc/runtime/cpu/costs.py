@@ -234,6 +234,8 @@ class CpuCosts:
                 tilings.get(axis, UNTILED).span for axis in access.strides
             )
             packing = elements * access.itemsize / (8 if stride == 1 else 4) + self.launch_cycles / 2
+            if elements * access.itemsize > 4 * SECOND_LEVEL_BYTES:  # the copy goes to memory, and comes back
+                packing += 2 * elements * access.itemsize / CPU_WEIGHTS.memory_bytes
             if (packed := runs * (least if lane else CPU_WEIGHTS.scalar) + packing) < 0.8 * runs * each:
                 return packed, True
         return runs * each, False

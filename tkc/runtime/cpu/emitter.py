@@ -87,6 +87,13 @@ class CpuEmitter(Emitter):
         half = self.code.assign(f"fptrunc {value} to {kind}")
         return self.code.value("float16", value.lanes, f"bitcast {kind} {half} to {llvm_type('float16', value.lanes)}")
 
+    def saturate(self, value: LlvmValue, dtype: str) -> LlvmValue:
+        """Before AVX-512, only 32-bit integers can be made a vector at a time."""
+        if dtype != "int64" or value.lanes == 1 or not self.target.x86 or self.target.avx512:
+            return super().saturate(value, dtype)
+        is_wide, near = (~(abs(value) < 2.0**31)).any(), value.convert("fptosi", "int32").convert("sext", dtype)
+        return self.code.replace(is_wide, near, partial(super().saturate, value, dtype), rare=True)
+
     def emit_load(self, instruction: Instruction, pointer: Parts, mask: Parts | None = None) -> Parts:
         if not (instruction.detail or Access()).mostly_contiguous:
             return super().emit_load(instruction, pointer, mask)
@@ -145,6 +152,8 @@ class CpuEmitter(Emitter):
     def masked_load(self, dtype: str, lanes: int, address: LlvmValue, mask: Parts | None, access: Access) -> Parts:
         size = DTYPE_BITS[dtype] // 8
         address, live, places = self.footprint(address, dtype, lanes, mask, access.stride)
+        if mask and not places and not self.target.avx512:  # LLVM would branch for each lane
+            address, live = live.pick(address, self.zeros().splat(lanes)), live.like(True)
         name = f"llvm.masked.{'load' if places else 'gather'}.{llvm_suffix(dtype, live.lanes)}"
         zeros = self.code.constant(dtype, live.lanes, 0)
         value = self.code.call(

@@ -34,7 +34,7 @@ class CpuLowering(MemoryLowering):
         later, stride = self.pointer(node, {**bindings, loop: bindings[loop].plus(Linear((), iterations))}, width)
         # A vector that straddles two lines shares the first with its neighbour, which came earlier.
         tail = (self.lowered(node.offset, bindings).lanes - 1) * node.buffer.itemsize if stride == 1 else 0
-        for line in range(0 if stride is None else width):
+        for line in range(-(tail // 64), 0 if stride is None else width):
             address = self.build.address(later, Linear((), 64 * line + tail), "int8", "int64")
             self.build.pure("prefetch", "void", 1, address, detail=level)
 

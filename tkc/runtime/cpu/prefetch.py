@@ -66,4 +66,4 @@ def fetch_ahead(access: AccessStats, transposes: bool, large: int) -> Prefetch |
     if jump * nominal(loops[-1].extent) <= SHORT_ROW and loops[1:]:
         return Prefetch(loops[-2], 1)
     copies = math.prod(axis.extent for axis in access.strides if axis.kind == "unrolled")
-    return Prefetch(loops[-1], max(BYTES_AHEAD // (64 * copies), 1))
+    return Prefetch(loops[-1], max(BYTES_AHEAD // max(64 * copies, min(jump, 128)), 1))

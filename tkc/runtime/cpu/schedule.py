@@ -110,7 +110,8 @@ class CpuScheduler:
                 sizes = {1, 2, 4, 6, 8, 12, self.lanes, self.line, axis.extent if axis.extent <= SMALL_EXTENT else 1}
                 options[axis] = sorted(size for size in sizes if size <= axis.extent)
             elif axis in stats.inner and axis.exact and stats.may_unroll(axis) and not self.ends_updates(axis):
-                unrolls = (1, self.lanes) if axis in self.contracted else (1, 2, 4, 8, self.line)
+                may_transpose = any(access.strides.get(axis) == 1 for access in stats.accesses)
+                unrolls = (1, self.lanes)[: 1 + may_transpose] if axis in self.contracted else (1, 2, 4, 8, self.line)
                 options[axis] = [size for size in unrolls if size <= axis.extent]
         return options
 
@@ -169,12 +170,9 @@ class CpuScheduler:
         is_dense = all(sparse.isdisjoint(axes) for sparse in self.costs.sparse)  # else most chunks would be empty
         for access in streamed if is_dense else ():
             is_large = volume(access.strides) * access.itemsize > 2 * SECOND_LEVEL_BYTES
-            if (
-                is_large
-                and self.costs.walked_axis(access, tilings) in axes[:1]
-                and set(access.loops) <= set(access.strides)
-            ):
-                wanted = max(wanted, axes[0].nominal / ROWS_A_CHUNK)
+            if is_large and self.costs.walked_axis(access, tilings) in axes:
+                room = access.footprint / (4 * access.itemsize * len(self.splittable) * volume(self.stats.nest.outer))
+                wanted = max(wanted, min(volume(axes) / ROWS_A_CHUNK, room))
         wanted = max(wanted, is_dense * self.cache_blocks(tilings))
         return max(min(int(wanted), trips(tilings, axes) // 8), 1)
 

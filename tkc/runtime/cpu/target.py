@@ -31,10 +31,11 @@ from .scatter import plan_cpu_scatter
 from .schedule import CpuScheduler
 from .share_rows import with_rows_shared
 from .shuffles import with_shuffled_accesses
+from .widen_vectors import with_wide_vectors
 
 LONG_LAUNCH_OPERATIONS = 2**25  # below this a launch on the CPU is surely over before Ctrl-C would seem slow
 LONG_BLOCK_OPERATIONS = 2**29  # above this a block looks out for Ctrl-C itself
-ROUTINE_PASSES = ("unmask_interiors", "share_rows")  # which the fingerprint of a nest does not show
+ROUTINE_PASSES = ("unmask_interiors", "share_rows", "join_calls")  # which the fingerprint of a nest does not show
 CORES = os.cpu_count() or 1
 
 
@@ -76,9 +77,15 @@ class CpuTarget(Target):
     def best_schedule(self, steps: StepList, stats: NestStats) -> Schedule:
         scheduler = CpuScheduler(self.costs(stats, steps.may_pack and steps.allows("pack_operands")))
         layouts = scheduler.layouts()
-        return tuned_schedule(
+        schedule = tuned_schedule(
             steps, stats, scheduler.candidate(*layouts[0]), lambda: starmap(scheduler.candidate, layouts)
         )
+        wide = with_wide_vectors(stats, schedule, self.processor.vector_bits // 8)
+        pays = schedule.cycles > self.tuning.cycles_to_specialise and not steps.gate
+        if wide is schedule or not steps.decide("widen_vectors", stats.nest, pays):
+            return schedule
+        steps.record("widen_vectors", stats.nest.name)
+        return wide
 
     def finish(self, steps: StepList, nest: TiledNest, schedule: Schedule) -> TiledNest:
         grid, effects = in_blocks(list(nest.grid), nest.effects, schedule.cycles, self.tuning)
@@ -94,6 +101,7 @@ class CpuTarget(Target):
         # Imported here, so that a first call that finds its code on disk does not wait for them.
         from ..lower.nests import NestLowering
         from ..lower.resident import ResidentLowering
+        from .join_calls import with_calls_joined
         from .lowering import CpuLowering
         from .unmask_interiors import with_interiors_unmasked
 
@@ -102,6 +110,8 @@ class CpuTarget(Target):
             routine = replace(routine, body=with_interiors_unmasked(routine.body))
         if self.switches.allows("share_rows") and self.has_masked_vectors:
             routine = replace(routine, body=with_rows_shared(routine.body))
+        if self.switches.allows("join_calls"):
+            routine = replace(routine, body=with_calls_joined(routine.body))
         return routine
 
     def llvm_text(self, routine: Routine) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..graph.nodes import TRUE, Buffer, Nest, graph_nodes, is_long_reducer, nominal_volume, volume
+from ..graph.nodes import TRUE, Buffer, Nest, graph_nodes, is_long_reducer, is_small, nominal_volume, volume
 from ..graph.triangular import with_ranges_as_filters
 from ..interface import FiredPass
 from ..passes.blas.select import send_product_to_blas
@@ -126,6 +126,14 @@ def with_fusion(steps: StepList, program: Sequence[Traced], outputs: Collection[
     return with_loops_fused(steps, program, outputs)
 
 
+def write_out_columns(steps: StepList, nest: Nest) -> Nest:
+    if steps.stats(nest).work < steps.tuning.least_fused_work or not any(is_small(a.extent) for a in nest.outer):
+        return nest
+    from ..passes.fuse.columns import with_columns_written_out
+
+    return with_columns_written_out(nest)
+
+
 def share_operand(steps: StepList, nest: Nest) -> bool:
     if not (passes := tensor_core_passes(steps, [nest])):
         return False
@@ -167,6 +175,7 @@ PASSES = (
     Pass("resolve", "bisect_ranks", "finds a high rank, such as a median, by counting"),
     Pass("simplify", "ranges_to_filters", "runs a triangle or a band over a rectangle, to tile it", ranges_to_filters),
     Pass("simplify", "fix_small_sizes", "makes sizes up to 16 constants", on_nest(with_small_sizes_fixed)),
+    Pass("simplify", "write_out_columns", "gives each short column its own formula", write_out_columns),
     Pass("simplify", "normal_form", "gives equal values one spelling", on_nest(in_normal_form)),
     Pass("simplify", "factor_sums", "orders a contraction by its sizes", on_nest(with_sums_factored)),
     Pass("dispatch", "share_operand", "stores one large operand for two products on tensor cores (GPU)", share_operand),
@@ -243,6 +252,7 @@ PASSES = (
     ),
     Pass("nest", "tile", "picks lanes or threads and a register tile by a cost model", on_stats(tile)),
     # For each launch, as its schedule is applied.
+    Pass("schedule", "widen_vectors", "overlaps long chains of operations, in vectors of several registers (CPU)"),
     Pass("schedule", "split_reducers", "cuts long reducers into chunks, and merges them"),
     Pass("schedule", "skip_empty_tiles", "skips the tiles in which a linear condition leaves no term"),
     Pass("schedule", "stage_tiles", "computes a block's operands into shared memory (GPU)"),
@@ -261,6 +271,7 @@ PASSES = (
     Pass("routine", "lower", "turns the tiled graph into the loop IR", is_optional=False),
     Pass("routine", "unmask_interiors", "runs the iterations away from the edges without masks (CPU)"),
     Pass("routine", "share_rows", "reads each lane's short row once, in place of a gather for each column (CPU)"),
+    Pass("routine", "join_calls", "overlaps a tile's calls of one function, in one wide call (CPU)"),
     Pass("routine", "emit", "writes LLVM text, which becomes machine code or PTX", is_optional=False),
 )
 
