@@ -35,12 +35,14 @@ OPENINGS = [
     # Nothing else makes these layers' passes fire, so they count twice.
     *[("weighted", (None, 64)), ("covariance", (None, 5)), ("sources", (20_011,)), ("steps", (12, 16))] * 2,
     *[("lookup", (None, 32)), ("attraction", (1031, 3)), ("nearest", (300, 3)), ("triangle", (300, 64))] * 2,
-    *[("readout", (5003, 32))] * 2,
+    *[("readout", (5003, 32)), ("perceptron", (None, 160)), ("interpolate", (None,)), ("ragged", (None,))] * 2,
+    *[("attraction", (1031, 3)), ("long_scores", (2, 8192)), ("weighted", (None, 64))] * 3,
+    *[("stencil", (None, 8192)), ("stencil", (None, 96, 40))],
 ]
 TENSOR_CORE_OPENINGS = [
     *[("gated_unit", (8192, 512)), ("gated_unit", (1024, 128)), ("head", (2048, 512)), ("head", (2048, 128))],
     *[("experts", (4096, 128)), ("attend", (2, 512, 64)), ("convolve", (8, 32, 32, 32))],
-    *[("loss", (2048, 512)), ("weighted", (8192, 256))] * 2,
+    *[("loss", (2048, 512)), ("weighted", (8192, 256)), ("perceptron", (8192, 256))] * 2,
 ]
 HARDSHIPS = {
     "offset": lambda data, rng: data + 1000,
@@ -333,6 +335,24 @@ class LargeStack(Stack):
         axes = [self.axes[0], self.axis_of(self.pick([5, 24, 48]))]
         self.axes, self.top = axes, self.define(axes, f"tanh({self.linear(axes[1])})")
         self.pick([self.ragged, self.ragged, self.gather, self.forces])()
+
+    def perceptron(self):
+        """A hidden layer, which may be a mere bottleneck."""
+        row, feature = self.axes
+        axes = [row, self.axis_of(self.pick([8, 48, self.extents[feature].value]))]
+        inner = self.pick("tanh({}) | silu({}) | {}**2 | {}").format(self.linear(axes[1]))
+        self.axes, self.top = axes, self.define(axes, inner)
+        self.push(axes := [row, self.axis_of(self.pick([10, 130]))], self.linear(axes[1]))
+
+    def interpolate(self):
+        """Each coordinate of a point has a gradient of its own, through a table that the point's place picks from."""
+        (cell,), side = self.axes, self.axis_of(2)
+        point, coordinate = self.axis_of(self.extents[cell].value // 3 + 1), self.axis_of(Extent("2", 2))
+        place = self.argument([point], "int", positions=self.extents[cell])
+        both = self.argument([point, coordinate])
+        first, second = (both.replace(f"{coordinate}]", f"{column}]") for column in (0, 1))
+        weight = f"({first} if {side} == 1 else 1 - {first}) * sin({second})"
+        self.push([point], f"sum[{side} in 0:2]({weight} * {self.at(cell, f'wrap({place} + {side})')})")
 
     def covariance(self):
         row, column = self.axes

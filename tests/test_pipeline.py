@@ -42,6 +42,7 @@ REACHES = {
     "sum_idle_loops": "(x: real[N, M], at: int[N]) -> y:; y: real[N]; y[at[i]] += x[i, j]",
     "fold_scans": "(x: real[N], T: int) -> y:; h: real[T, N]; h[t, i] = sin(h[pad(t - 1), i] + x[i]) scan t;"
     "y[i] = h[T - 1, i]",
+    "keep_layers": "(x: real[N, M]) -> y:; y[n] = sum[k](tanh(sum[d](x[n, d] * x[k, d])))",
     "store_picked": "(x: real[N, M], at: int[E]) -> y:; d[i, j] = sum[k](x[i, k] * x[j, k]);y[i] = sum[e](d[i, at[e]])",
     "sparse_updates": ROWS + "y: real[N]; for t in 0:N:;> y[t] max= x[t, j]",
     "hoist_invariants": ROWS + "y = 0; for t in 0:N:;> y = sin(y + sum[j](x[t, j]))",

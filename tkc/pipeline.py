@@ -47,6 +47,7 @@ from tkc.prepare.fold import Folding, fold_scans
 from tkc.prepare.hoist import store_reducers
 from tkc.prepare.inline import inline_large, order_compared
 from tkc.prepare.invariants import hoist_invariants
+from tkc.prepare.layers import Keeping, keep_layers
 from tkc.prepare.logsumexp import order_terms
 from tkc.prepare.picked import Storing, store_picked
 from tkc.prepare.shifted_sums import join_shifted_sums
@@ -54,7 +55,7 @@ from tkc.prepare.sparse_updates import simplify_sparse_updates
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES, Switches
 
 _IR = TypeVar("_IR", Kernel, Phases, Program)
-Alternative = Folding | Storing
+Alternative = Folding | Storing | Keeping
 
 
 class Pass(NamedTuple):
@@ -76,6 +77,7 @@ PASSES = (
     Pass("kernel", "single_entry", "gives a OneHot cotangent an adjoint of that entry's terms alone"),
     Pass("kernel", "fold_scans", "makes a loop of a scan whose history is large, for the calls where it is"),
     Pass("kernel", "store_picked", "stores a large temporary that data picks from, for the calls where it is small"),
+    Pass("kernel", "keep_layers", "keeps a hidden layer for the gradients, in the calls where it is small and costly"),
     # For each kernel, before it is differentiated.
     _required("expand", "desugar", "spells mean and logsumexp with sum and max", across_loops(desugar)),
     _required(
@@ -196,12 +198,12 @@ def all_programs(kernel: Kernel, order: int, runner: PassRunner) -> KernelProgra
     if shardings:
         runner.record("find_shardings", kernel.name, start)
     programs = _programs(kernel, order, runner, shardings)
-    if alternative := _alternative(kernel, runner):
+    if alternative := _alternative(kernel, runner, bool(programs.main.backward)):
         programs.alternative = alternative, _alternative_programs(alternative, order, runner)
     return programs
 
 
-def _alternative(kernel: Kernel, runner: PassRunner) -> Alternative | None:
+def _alternative(kernel: Kernel, runner: PassRunner, has_gradients: bool) -> Alternative | None:
     start, has_scan = time.perf_counter(), any(isinstance(step, Scan) for step in kernel.statements)
     if has_scan and runner.switches.allows("fold_scans") and (folding := fold_scans(runner.run("expand", kernel))):
         runner.record("fold_scans", kernel.name, start)
@@ -209,12 +211,16 @@ def _alternative(kernel: Kernel, runner: PassRunner) -> Alternative | None:
     if runner.switches.allows("store_picked") and (storing := store_picked(kernel)):
         runner.record("store_picked", kernel.name, start)
         return storing
+    may_keep = has_gradients and runner.switches.allows("keep_layers")
+    if may_keep and (keeping := keep_layers(runner.run("expand", kernel))):
+        runner.record("keep_layers", kernel.name, start)
+        return keeping
     return None
 
 
 def _alternative_programs(alternative: Alternative, order: int, runner: PassRunner) -> KernelPrograms:
     ready = prepared(alternative.kernel, runner)
-    variant = "@folded" if isinstance(alternative, Folding) else "@stored"
+    variant = f"@{alternative.variant}"
     programs = KernelPrograms(alternative.kernel, replace(_main_program(ready, order, runner), variant=variant))
     if programs.main.backward and (first := tangent(ready, runner)):
         programs.tangent = _nests(slots.value_and_tangent(ready, first), runner)

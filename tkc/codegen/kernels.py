@@ -22,7 +22,6 @@ from tkc.ir.walk import all_expressions, fresh_name, nodes
 from tkc.parallel.program import LoopNest, Program
 from tkc.parallel.sharding import Sharding
 from tkc.pipeline import Alternative, KernelPrograms
-from tkc.prepare.fold import Folding
 
 
 class EmittedKernel(NamedTuple):
@@ -203,12 +202,8 @@ class _Emitter:
 
     def either(self, kernel: str, usual: str, alternative: Alternative, program: Program) -> str:
         """The function that chooses between two programs, by the sizes."""
-        if isinstance(alternative, Folding):
-            test, doc = "folds", "Folds the scans if their history is large."
-            second = self.program(f"{kernel}_folded", program, "The same steps, with loops that keep no history.")
-        else:
-            test, doc = "stores", "Stores the temporaries that data picks from, if they are small."
-            second = self.program(f"{kernel}_stored", program, "The same steps, with those temporaries stored.")
+        test, doc, variant = alternative.test, alternative.summary, alternative.variant
+        second = self.program(f"{kernel}_{variant}", program, f"The same steps, in their {variant} form.")
         sizes = SizeReader(LocalNames([usual, second, test]))
         facts = [
             f"{role}={fact if isinstance(fact, bool) else sizes.code(fact)}"

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import ClassVar
 
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
@@ -68,6 +69,10 @@ _LONGEST_WINDOW = 8  # steps
 @dataclass(frozen=True)
 class Folding:
     """A kernel with loops for scans, and the counts of entries by which a call chooses between it and the original."""
+
+    test: ClassVar[str] = "folds"
+    variant: ClassVar[str] = "folded"
+    summary: ClassVar[str] = "Folds the scans into loops that keep no history, if that is large."
 
     kernel: Kernel
     history: Expr  # of the scans

@@ -56,15 +56,15 @@ from tkc.prepare.logsumexp import total_in
 
 
 @dataclass(frozen=True)
-class _Context:
+class Context:
     loops: tuple[Loop, ...] = ()
     conditions: tuple[Expr, ...] = ()
     summed: frozenset[Index] = frozenset()  # the loops that are no axis of what is being written
 
-    def inside(self, loop: Loop, summed: bool = True) -> _Context:
-        return _Context((*self.loops, loop), self.conditions, self.summed | {loop.index} if summed else self.summed)
+    def inside(self, loop: Loop, summed: bool = True) -> Context:
+        return Context((*self.loops, loop), self.conditions, self.summed | {loop.index} if summed else self.summed)
 
-    def given(self, condition: Expr) -> _Context:
+    def given(self, condition: Expr) -> Context:
         return replace(self, conditions=(*self.conditions, *build.conjuncts(condition)))
 
 
@@ -84,6 +84,8 @@ def store_reducers(kernel: Kernel) -> Kernel:
 class Hoister:
     """Remembers what it has stored, so that later statements read it."""
 
+    stores_terms = False  # also a reducer over several indices that another one sums over
+
     def __init__(self, kernel: Kernel, taken: Iterable[str], only_repeated: bool = False) -> None:
         """`only_repeated` leaves in place a sum that its statement needs just once."""
         self.only_repeated = only_repeated
@@ -97,7 +99,7 @@ class Hoister:
             if isinstance(step, For):
                 result.append(map_blocks(step, self._in_a_loop))
                 continue
-            self.statements, self.writing, self.done = result, step.array, dict[tuple[Expr, _Context], Expr]()
+            self.statements, self.writing, self.done = result, step.array, dict[tuple[Expr, Context], Expr]()
             changed = self._statement(step)
             result.append(changed)
         return result
@@ -110,7 +112,7 @@ class Hoister:
         return result
 
     def _statement(self, statement: Statement) -> Statement:
-        context = _Context()
+        context = Context()
         for loop in loops_of(statement):
             context = context.inside(loop, isinstance(statement, Update) and loop.index not in statement.subscripts)
         if isinstance(statement, Update):
@@ -130,7 +132,7 @@ class Hoister:
             self.stored.setdefault(key, []).append(_Stored(statement.array, places))
         return replace(statement, value=value)
 
-    def _visit(self, node: Expr, context: _Context) -> Expr:
+    def _visit(self, node: Expr, context: Context) -> Expr:
         if not holds_reducer(node):
             return node
         if (node, context) not in self.done:
@@ -142,7 +144,7 @@ class Hoister:
     def _reducer_to_store(self, node: Expr) -> Reduce | None:
         return node if isinstance(node, Reduce) else None
 
-    def _below(self, node: Expr, context: _Context) -> Expr:
+    def _below(self, node: Expr, context: Context) -> Expr:
         if isinstance(node, Select):
             condition = self._visit(node.condition, context)
             branches = (node.then, condition), (node.otherwise, build.apply("not", condition))
@@ -155,14 +157,14 @@ class Hoister:
         condition = self._visit(node.condition, inside)
         return replace(node, body=self._visit(node.body, inside.given(condition)), condition=condition)
 
-    def _found(self, key: _Key, node: Expr, context: _Context) -> Expr | None:
+    def _found(self, key: _Key, node: Expr, context: Context) -> Expr | None:
         order, starts = free_in_order(node), key[1][::2]
         for array, places, conditions in self.stored.get(key, ()):
             if not conditions or conditions <= _conditions_on(node, context):
                 return build.read(array, [build.sub(order[place], starts[place]) for place in places])
         return None
 
-    def _hoisted(self, node: Expr, reducer: Reduce, context: _Context) -> Expr:
+    def _hoisted(self, node: Expr, reducer: Reduce, context: Context) -> Expr:
         """`node` is the reducer, or a function of that alone."""
         if node.type.is_weak or self.writing in arrays_in(node) or not (key := _key(node, context)):
             return node
@@ -173,7 +175,9 @@ class Hoister:
             return node
         shape = tuple(step_count(loop, self.kernel) for loop in own)
         is_a_term = len(own) > 1 and node.free & context.summed and not reducer.op.startswith("arg")
-        if is_a_term or not is_storable(shape, self.kernel) or (needed := self._needed(reducer, own, context)) is None:
+        if (is_a_term and not self.stores_terms) or not is_storable(shape, self.kernel):
+            return node
+        if (needed := self._needed(reducer, own, context)) is None:
             return node
         name = fresh_name(f"{self.writing.name}_{reducer.op}", self.taken)
         self.taken.add(name)
@@ -182,12 +186,10 @@ class Hoister:
         value = substitute(build.select(build.all_of(needed), node, 0), shifts)
         self.statements.append(Define(array, tuple(loop.index for loop in own), value))
         places = tuple(order.index(loop.index) for loop in own)
-        self.stored.setdefault(key, []).append(
-            _Stored(array, places, _conditions_on(node, _Context((), tuple(needed))))
-        )
+        self.stored.setdefault(key, []).append(_Stored(array, places, _conditions_on(node, Context((), tuple(needed)))))
         return build.read(array, [build.sub(loop.index, loop.start) for loop in own])
 
-    def _needed(self, node: Reduce, own: tuple[Loop, ...], context: _Context) -> list[Expr] | None:
+    def _needed(self, node: Reduce, own: tuple[Loop, ...], context: Context) -> list[Expr] | None:
         """The conditions that keep its reads in bounds away from its place; None if they need other indices."""
         others = [loop for loop in context.loops if loop not in own]
         twin = _key(extremum_of(node), context)
@@ -206,7 +208,7 @@ class _TotalHoister(Hoister):
     def _reducer_to_store(self, node: Expr) -> Reduce | None:
         return total_in(node)
 
-    def _hoisted(self, node: Expr, reducer: Reduce, context: _Context) -> Expr:
+    def _hoisted(self, node: Expr, reducer: Reduce, context: Context) -> Expr:
         return super()._hoisted(node, reducer, context) if context.summed else node  # a callee's is stored already
 
 
@@ -217,7 +219,7 @@ def store_totals(kernel: Kernel) -> Kernel:
     return replace(kernel, statements=tuple(_TotalHoister(kernel, Names(kernel).taken).hoisted(kernel.statements)))
 
 
-def _key(node: Expr, context: _Context) -> _Key | None:
+def _key(node: Expr, context: Context) -> _Key | None:
     loops = {loop.index: loop for loop in context.loops}
     own = [loops[index] for index in free_in_order(node)]
     if not all(map(is_rectangular, own)):
@@ -225,7 +227,7 @@ def _key(node: Expr, context: _Context) -> _Key | None:
     return canonical(node), bounds_of(own)
 
 
-def _conditions_on(node: Expr, context: _Context) -> frozenset[Expr]:
+def _conditions_on(node: Expr, context: Context) -> frozenset[Expr]:
     """The conditions in force that use only the node's own indices, in canonical names."""
     conditions = [*(is_entered(loop) for loop in context.loops if is_rectangular(loop)), *context.conditions]
     return frozenset(canonical(condition, like=node) for condition in conditions if condition.free <= node.free)

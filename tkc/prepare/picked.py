@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import ClassVar
 
 from tkc.ir import build
 from tkc.ir.affine import simplify_int
@@ -28,6 +29,10 @@ from tkc.prepare.inline import large_temporaries
 @dataclass(frozen=True)
 class Storing:
     """A kernel that stores such temporaries, and the counts by which a call chooses between it and the original."""
+
+    test: ClassVar[str] = "stores"
+    variant: ClassVar[str] = "stored"
+    summary: ClassVar[str] = "Stores the temporaries that data picks from, if they are small."
 
     kernel: Kernel
     entries: Expr  # of the temporaries

@@ -13,6 +13,7 @@ COMPILE_TIME_SWITCHES = (
     "single_entry",
     "fold_scans",
     "store_picked",
+    "keep_layers",
     "inline_large",
     "sparse_updates",
     "join_shifted_sums",

@@ -44,6 +44,11 @@ class Tuning:
     most_picked_ratio: int = 8  # of a stored temporary to the arguments and the results
     most_entries_a_pick: int = 2  # beyond which it costs less to compute only those that are picked
 
+    # keep_layers
+    most_layer_ratio: int = 2  # of the kept layers to the arguments and the results
+    least_layer_depth: int  # terms of each entry, which cost more than its way through memory
+    least_layer_terms: int
+
     # check_first
     check_first_launches: tuple[float, float] = (2, 12)  # the least for the whole call, and the most for its checks
     checked_work_ratio: float = 4  # of the first to the second
@@ -196,6 +201,8 @@ CPU_TUNING = Tuning(
     least_folded_pointwise_step=2**8,
     least_cell_terms=2**14,
     least_folded_coupled_step=2**12,
+    least_layer_depth=32,
+    least_layer_terms=2**20,
     scattered_work_weight=4,
     serial_weight=0,
     launch_work=8 * 4096,
@@ -234,6 +241,8 @@ CUDA_TUNING = Tuning(
     least_folded_pointwise_step=2**14,
     least_cell_terms=2**20,
     least_folded_coupled_step=2**14,
+    least_layer_depth=128,
+    least_layer_terms=2**28,
     scattered_work_weight=1,
     serial_weight=16,
     launch_work=2000 * 4096,

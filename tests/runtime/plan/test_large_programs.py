@@ -26,8 +26,9 @@ import pytest
 import torch
 
 import tkc
-from tests.devices import Device, change_targets, passes_of
+from tests.devices import Device, change_targets, passes_of, step_names
 from tests.large_programs import random_large_program
+from tkc.pipeline import PassRunner
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES
 from tkc.runtime.plan.pipeline import PASSES
 from tkc.runtime.schedule.choices import Choices
@@ -41,6 +42,7 @@ FOR_HALVES = ("weighted", "loss")  # openings whose passes fire only in half pre
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2**-6, "float16": 2**-9}  # of an array's largest entry
 NOISE = 30  # times the rounding errors of the formula as written
 WEAK = 0.1  # of an array's largest entry: a comparison that allows more says little
+SECOND_PROGRAMS = {"fold_scans": "folded", "store_picked": "stored", "keep_layers": "kept"}
 NUMBA_EVERY = 50  # it takes several times as long as all the rest
 HANG_SECONDS = 300
 OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional))
@@ -100,7 +102,9 @@ class Contest:
         rng = random.Random(f"contest {seed}")
         self.program, self.device = random_large_program(seed, device.name), device
         self.precision = rng.choice(PRECISIONS[device.name] + HALVES * 8 * (self.program.opening in FOR_HALVES))
-        self.module, self.options = tkc.load(self.program.spec), {"deterministic": rng.random() < 0.2}
+        with mock.patch.object(PassRunner, "record") as record:
+            self.module, self.options = tkc.load(self.program.spec), {"deterministic": rng.random() < 0.2}
+        self.compiled_with = {call.args[0] for call in record.mock_calls}.difference(SECOND_PROGRAMS)
         self.wrt = [name for name in self.program.differentiable if rng.random() < 0.9] or self.program.differentiable
         is_ragged = any(one.ascending for one in self.program.parameters)
         with without_passes(["store_reducers"] * is_ragged):  # or each term's gradient repeats its row's whole sum
@@ -112,6 +116,12 @@ class Contest:
             change_targets(self.module, lambda target: setattr(target, "choices", RandomChoices(seed)))
         self.uses_autograd = rng.random() < (0.6 if self.precision in HALVES else 0.1)
         self.counts, self.may_cancel = Counter(), "huge" in self.program.hardships.values()
+
+    def fired(self):
+        """A second program counts only where a call has chosen it."""
+        steps = " ".join(step_names(self.module))
+        chosen = (name for name, variant in SECOND_PROGRAMS.items() if f"main_{variant}_" in steps)
+        return {*passes_of(self.module), *chosen, *self.compiled_with.intersection(COMPILE_TIME_SWITCHES)}
 
     def outputs(self, module, arguments, cotangents, dtype, **options):
         """The results of `vjp`, and the gradients."""
@@ -243,7 +253,7 @@ def check_large_program(seed, device):
     except Exception as error:
         error.add_note(f"in {contest.precision}, by {contest.wrt}, {contest.options}, on {device}\n{contest.program}")
         raise
-    return contest.counts + Counter(set(passes_of(contest.module))) + Counter({"against --emit numba": with_numba})
+    return contest.counts + Counter(contest.fired()) + Counter({"against --emit numba": with_numba})
 
 
 @pytest.mark.heavy
@@ -272,7 +282,8 @@ def outcome(device_name, seed):
 
 def long_run(seeds, device_name, jobs):
     """The number of faults."""
-    counts, faults = Counter({one.name: 0 for one in PASSES if one.is_optional and one.stage != "routine"}), 0
+    counted = (one.name for one in PASSES if one.is_optional and one.stage != "routine")
+    counts, faults = Counter(dict.fromkeys([*COMPILE_TIME_SWITCHES, *counted], 0)), 0
     with multiprocessing.get_context("spawn").Pool(jobs) as pool:
         for done, (seed, own, fault, seconds) in enumerate(
             pool.imap_unordered(partial(outcome, device_name), seeds), 1

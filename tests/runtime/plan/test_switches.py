@@ -85,6 +85,12 @@ kernel periodic(x: real[N]) -> y:
     y[i] = x[wrap(i - 1)] * x[i]
 kernel picked_points(x: real[N, 3], at: int[E]) -> y:
     y[e] = exp(x[at[e], 0]) * sin(x[at[e], 1]) * cos(x[at[e], 2])
+kernel columns(x: real[N, 2], t: real[K], at: int[N]) -> y:
+    y[n] = sum[s in 0:2]((x[n, 0] if s == 1 else 1 - x[n, 0]) * sin(x[n, 1]) * t[wrap(at[n] + s)])
+kernel chained(x: real[N]) -> y:
+    y[i] = exp(tanh(x[i]))
+kernel picked_rows(x: real[N, 4], at: int[E]) -> y:
+    y[e, d] = exp(x[at[e], d])
 kernel bordered(x: real[N]) -> y:
     y[i] = x[pad(i - 1)] * x[pad(i + 1)] where i in 0:N
 """
@@ -112,6 +118,9 @@ MORE_CALLS = {
     "spread": ("spread", normal(19, 3)),
     "periodic": ("periodic", normal(19)),
     "picked_points": ("picked_points", normal(19, 3), np.arange(51) % 19),
+    "columns": ("columns", normal(19, 2), normal(17), np.arange(19) % 17),
+    "chained": ("chained", normal(300)),
+    "picked_rows": ("picked_rows", normal(19, 4), np.arange(51) % 19),
     "bordered": ("bordered", normal(300)),
     "long_border": ("bordered", normal(2**14)),
 }
@@ -129,6 +138,9 @@ FIRES_IN = {  # a call with tiny thresholds, and a device
     "ranges_to_filters": ("triangle", "cuda"),
     "fix_small_sizes": ("gauss", "cuda"),
     "factor_sums": ("chain", "cuda"),
+    "write_out_columns": ("columns", "cuda"),
+    "widen_vectors": ("chained", "cpu"),
+    "join_calls": ("picked_rows", "cpu"),
     "check_first": ("message", "cuda"),
     "disjoint_rows": ("csr", "cuda"),
     "copy_picked_rows": ("picked", "cuda"),

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import pairwise
+from operator import is_not
 from typing import Any
 
 from ..float_mode import default_float_mode, is_default_float_mode
@@ -81,9 +82,16 @@ class WarmCall:
         ]
         self.direct_targets: dict[Any, list[int]] = {}  # layouts of `out` that need no temporary: their bytes
         self.overlapping: dict[Overlaps, tuple[WarmCall, set[int]]] = {}
-        spans = enumerate(map(byte_span, bound.operands.values()))
-        self.input_spans = [(position, low, high) for position, (low, high) in spans if high]
+        self._input_spans: list[tuple[int, int, int]] | None = None
         self._plan_without_waiting: Plan | None = None
+
+    @property
+    def input_spans(self) -> list[tuple[int, int, int]]:
+        """Only a call with `out` needs them."""
+        if self._input_spans is None:
+            spans = enumerate(map(byte_span, self.bound.operands.values()))
+            self._input_spans = [(position, low, high) for position, (low, high) in spans if high]
+        return self._input_spans
 
     @property
     def plan_without_waiting(self) -> Plan:
@@ -161,9 +169,8 @@ class EagerLibrary(ArrayLibrary):
         warm_calls = task.declaration.warm_calls
         key, addresses = self.probe(task, values)
         call = warm_calls.get(key)
-        if call is None:
-            values = self.readable(values)
-            key, addresses = self.probe(task, values)
+        if call is None and any(map(is_not, copies := self.readable(values), values)):
+            key, addresses = self.probe(task, values := copies)
             call = warm_calls.get(key)
         if call is None:
             operands = [self.describe(value) for value in values]

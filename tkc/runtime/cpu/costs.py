@@ -22,6 +22,7 @@ from .shuffles import WIDEST_INTERLEAVE
 CODE_LIMIT = 2500  # operations in one tile
 LINE_BYTES, FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 64, 2**15, 2**20
 FIRST_LEVEL_WAYS = 8
+SHORT_LOOP = 64  # iterations
 MOST_ROWS = 16  # that a core fetches side by side at full speed
 
 
@@ -157,7 +158,13 @@ class CpuCosts:
             (copies(tilings, set(access.strides).intersection(stats.nest.outer)) for access in sliding), default=0
         )
         shared = max((2 * copies(tilings, node.value.free) for node in stats.column_sums if node.axes), default=0)
-        return max(stats.accumulators(tilings), window) + window + shared
+        return max(stats.accumulators(tilings), window) + window + shared + self.waiting_sums(tilings)
+
+    def waiting_sums(self, tilings: Tilings) -> int:
+        """Those that a short inner loop interrupts too often for them to wait in memory."""
+        loops = [node for node in self.stats.binders if node.is_reducer and trips(tilings, node.axes) > 1]
+        short = {axis for node in loops if trips(tilings, node.axes) <= SHORT_LOOP for axis in node.free}
+        return sum(copies(tilings, node.free) for node in loops if not short.isdisjoint(node.axes))
 
     def memory_cycles(self, tilings: Tilings) -> float:
         """A core fetches a few rows side by side faster than one, but loses track of many."""

@@ -207,6 +207,14 @@ class Planner(Recorder):
         tuning = self.target.tuning
         return entries <= tuning.most_picked_ratio * given and entries <= tuning.most_entries_a_pick * picks
 
+    def keeps(self, entries: int, terms: int, given: int, slack: int) -> bool:
+        """Whether to keep the hidden layers for the gradients. Tensor cores compute halves again almost for free."""
+        tuning = self.target.tuning
+        if (self.request.half_dtype and self.target.threads_iterations) or terms < tuning.least_layer_terms:
+            return False
+        is_small = entries <= tuning.most_layer_ratio * given and slack >= 0
+        return is_small and terms >= tuning.least_layer_depth * entries
+
     def with_fewer_swaps(self, loop: str, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         uses = Counter(tensor for pair in pairs for tensor in pair)
         for place, (entry, exit_) in enumerate(pairs if self.target.switches.allows("in_place") else ()):
