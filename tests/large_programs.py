@@ -352,7 +352,8 @@ class LargeStack(Stack):
         both = self.argument([point, coordinate])
         first, second = (both.replace(f"{coordinate}]", f"{column}]") for column in (0, 1))
         weight = f"({first} if {side} == 1 else 1 - {first}) * sin({second})"
-        self.push([point], f"sum[{side} in 0:2]({weight} * {self.at(cell, f'wrap({place} + {side})')})")
+        entry = self.pick("{} | stop_gradient({}) | stop_gradient({})").format(self.at(cell, f"wrap({place} + {side})"))
+        self.push([point], f"sum[{side} in 0:2]({weight} * {entry})")
 
     def covariance(self):
         row, column = self.axes

@@ -212,8 +212,8 @@ def what_fires(name, disable):
     disable = [
         *disable,
         "size_classes",
-        *["fuse_nests"] * (name == "join_steps"),
-    ]  # it joins the nests too small to fuse
+        *["fuse_nests"] * (name in ("join_steps", "write_out_columns")),
+    ]  # these serve the nests that do not fuse
     plans = dry_run.plans_of(declaration, operands, {}, adjusted(target, is_tiny=True, disable=disable))
     routines = (dry_run.routine_of(launch, target) for launch in dry_run.launches_of(plans.value))
     return {fired.name for plan in plans for fired in plan.passes}, map(format_routine, routines)
