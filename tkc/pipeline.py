@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from tkc.gather.rewrite import gather
@@ -212,7 +213,7 @@ def _alternative(kernel: Kernel, runner: PassRunner, has_gradients: bool) -> Alt
         runner.record("store_picked", kernel.name, start)
         return storing
     may_keep = has_gradients and runner.switches.allows("keep_layers")
-    if may_keep and (keeping := keep_layers(runner.run("expand", kernel))):
+    if may_keep and (keeping := keep_layers(kernel, partial(runner.run, "expand"))):
         runner.record("keep_layers", kernel.name, start)
         return keeping
     return None

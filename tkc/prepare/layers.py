@@ -12,7 +12,7 @@ the chain's order, so that must be its bottleneck. A layer moves as in `hoist.py
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import ClassVar, NamedTuple
@@ -56,20 +56,20 @@ class _Layer(NamedTuple):
     slack: Expr | None  # None for the end of a chain, which the gradients do not read
 
 
-def keep_layers(kernel: Kernel) -> Keeping | None:
-    """The kernel has its large temporaries inlined. Of layers that hold one another, only the smallest are kept."""
-    statements = [step for step in kernel.statements if isinstance(step, Define | Update)]
-    if len(statements) < len(kernel.statements):
+def keep_layers(kernel: Kernel, expand: Callable[[Kernel], Kernel]) -> Keeping | None:
+    """`expand` inlines the large temporaries. Of layers that hold one another, only the smallest are kept."""
+    if not all(isinstance(step, Define | Update) for step in kernel.statements):
         return None
-    found = [layer for statement in statements for layer in _layers_in(statement, kernel)]
+    found = _layers_of(expand(kernel))
     unread = {one.shape for one in found if one.slack is None}  # their twins would have to leave a loop that they share
     found = [one for one in found if one.shape not in unread]
     small = [one for one in found if not any(_is_smaller(other.shape, one.shape) for other in found)]
     if not (kept := {canonical(layer.node): layer for layer in small}):
         return None
-    roomy = replace(kernel, stored_shapes=tuple(dict.fromkeys(layer.shape for layer in small)))
+    roomy = expand(replace(kernel, stored_shapes=tuple(dict.fromkeys(layer.shape for layer in small))))
+    unnamed = (canonical(layer.node) for layer in _layers_of(roomy) if layer.shape in roomy.stored_shapes)
     return Keeping(
-        replace(roomy, statements=tuple(_LayerHoister(roomy, kept).hoisted(statements))),
+        replace(roomy, statements=tuple(_LayerHoister(roomy, unnamed).hoisted(roomy.statements))),
         _folded("add", (entries(layer.shape) for layer in kept.values())),
         _folded("add", (build.mul(entries(layer.shape), _depth(layer.node, kernel)) for layer in kept.values())),
         total_entries((*kernel.arguments, *kernel.results)),
@@ -87,6 +87,11 @@ def _is_smaller(shape: Sequence[Expr], other: Sequence[Expr]) -> bool:
 
 def _steps(loops: Iterable[Loop], kernel: Kernel) -> Expr:
     return entries([step_count(loop, kernel) for loop in loops])
+
+
+def _layers_of(kernel: Kernel) -> list[_Layer]:
+    statements = (step for step in kernel.statements if isinstance(step, Define | Update))
+    return [layer for statement in statements for layer in _layers_in(statement, kernel)]
 
 
 def _layers_in(statement: Define | Update, kernel: Kernel) -> Iterator[_Layer]:
