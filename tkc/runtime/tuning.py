@@ -57,8 +57,7 @@ class Tuning:
     least_fused_work: int = 2**15
     scattered_work_weight: float  # how much more a term's arithmetic counts in a scatter, where few lanes share it
 
-    # split_divided_axes, split_wrapped_reads
-    longest_split_row: int = 512  # in a longer one, few vectors meet the seam
+    # split_divided_axes
     longest_unrolled_period: int = 4
     most_unrolled_stores: int = 16
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..graph.arithmetic import compute, convert
-from ..graph.nodes import INT_HIGH, Node, absent, constant, integer, is_known, size_node
+from ..graph.nodes import INT_HIGH, Node, absent, constant, integer, is_known, new_node, size_node
 from ..sizes.symbolic import is_symbolic, square_root
 
 inf, nan = math.inf, math.nan
@@ -167,7 +167,11 @@ def where(condition: Value, then: Any, otherwise: Any) -> Value:
 
 def wrapped(position: Value, extent: Value) -> Value:
     if -extent.re.low <= position.re.low and position.re.high < 2 * extent.re.low:
-        return where(position < 0, position + extent, where(position >= extent, position - extent, position))
+        node = where(position < 0, position + extent, where(position >= extent, position - extent, position)).re
+        # With its true range, a read at this place needs no guard.
+        return Value(
+            new_node("select", node.args, "int64", None, (0, extent.re.high - 1)) if node.op == "select" else node
+        )
     return position % extent
 
 
