@@ -130,8 +130,12 @@ class CpuScheduler:
         )
 
     def best_tile(self, vectors: Sequence[Axis]) -> tuple[float, dict[Axis, int]]:
+        known: dict[object, float] = {}  # each step of a climb meets the tile that it came from, and its neighbours
+
         def cost(sizes: dict[Axis, int]) -> float:
-            return self.cycles(self.tilings(vectors, sizes))
+            if (key := frozenset(item for item in sizes.items() if item[1] > 1)) not in known:
+                known[key] = self.cycles(self.tilings(vectors, sizes))
+            return known[key]
 
         options = self.options(vectors)
         short = {axis: axis.extent for axis in self.short if axis not in vectors}

@@ -256,7 +256,7 @@ class Axis(Node):
     fragment (spread over the registers of tensor cores), or guard, whose count is a condition.
     """
 
-    __slots__ = ("exact", "extent", "kind", "number", "spacing", "typical")
+    __slots__ = ("_typical", "exact", "extent", "kind", "nominal", "number", "spacing")
     numbers = counter()
 
     def __init__(self, name: str, extent: int, kind: str = "loop", exact: bool = True, spacing: int = 1) -> None:
@@ -276,13 +276,13 @@ class Axis(Node):
         return not self.exact and self.extent > 2**40
 
     @property
-    def nominal(self) -> int:
-        """The length that schedules are chosen for: rounded, so that similar sizes share their compiled code."""
-        if (typical := nominal_extent(self.typical)) > 128:
-            if typical < 1024 and typical % 32 == 0:  # a tile that does not divide it would waste much
-                return typical
-            return 1 << (typical * 5 // 4).bit_length() - 1
-        return typical if typical <= 16 else typical + -typical % (4 if typical <= 32 else 8)
+    def typical(self) -> int:
+        return self._typical
+
+    @typical.setter
+    def typical(self, length: int) -> None:
+        """Also sets `nominal`, which the cost models read in their innermost loops."""
+        self._typical, self.nominal = length, rounded_length(nominal_extent(length))
 
     def twin(self, kind: str = "loop") -> Axis:
         """A new axis over the whole extent."""
@@ -293,6 +293,15 @@ class Axis(Node):
         if self.kind in ("loop", "scan", "block"):
             return size_node(("extent", self.number), self.extent)
         return constant(self.extent)
+
+
+def rounded_length(length: int) -> int:
+    """The length that schedules are chosen for: rounded, so that similar sizes share their compiled code."""
+    if length <= 128:
+        return length if length <= 16 else length + -length % (4 if length <= 32 else 8)
+    if length < 1024 and length % 32 == 0:  # a tile that does not divide it would waste much
+        return length
+    return 1 << (length * 5 // 4).bit_length() - 1
 
 
 class Nest(NamedTuple):

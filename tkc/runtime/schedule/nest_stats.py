@@ -10,7 +10,7 @@ from ..graph.affine import Strides, affine
 from ..graph.nodes import SMALL_EXTENT, Axis, Nest, Node, graph_nodes, in_order, is_access, nominal_volume
 from ..interface import ELEMENTARY
 from ..sizes.symbolic import formula_of, nominal
-from .schedule import UNTILED, Tiling, Tilings, ceil_div
+from .schedule import UNTILED, Tiling, Tilings
 
 OPERATION_COSTS = {
     **dict.fromkeys(ELEMENTARY, 24.0),
@@ -212,7 +212,8 @@ def without_twins(accesses: Sequence[AccessStats]) -> list[AccessStats]:
 def trips(tilings: Tilings, axes: Iterable[Axis]) -> int:
     total = 1
     for axis in axes:
-        total *= ceil_div(axis.nominal, tilings[axis].span) if axis in tilings else axis.nominal
+        tiling = tilings.get(axis)
+        total *= -(-axis.nominal // tiling.span) if tiling else axis.nominal
     return total
 
 
