@@ -134,7 +134,7 @@ def poison_skipped_tiles(device, poisoned, target):
 
     def load_with_poison(step, *rest):
         run, parameters = load(step, *rest), fingerprint(step.nest)[1]
-        guarded = [e for e in step.nest.effects if e.op == "store" and any(a.kind == "guard" for a in e.detail.axes)]
+        guarded = [e for e in step.nest.effects if e.op == "store" and any(a.name == "live" for a in e.detail.axes)]
 
         def run_after_nans(stream, blocks, *arguments):
             for buffer in (effect.detail.target for effect in guarded):
