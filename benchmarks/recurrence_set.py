@@ -134,7 +134,7 @@ RECURRENCES = {
     "mamba": looped(mamba, mamba_inputs, (2, 512, 256, 16), (4, 2048, 1536, 16)),
     "gla": looped(gla, gla_inputs, (2, 512, 4, 32), (4, 2048, 8, 64)),
     "lstm": looped(lstm, lstm_inputs, (64, 16, 128), (256, 64, 512)),
-    "ctc": looped(ctc, ctc_inputs, (200, 16, 128, 40), (800, 64, 1024, 150)),
+    "ctc": looped(ctc, ctc_inputs, (200, 16, 128, 40), (800, 64, 1024, 150), drifts=True),
     "jacobi_2d": looped(jacobi_2d, lambda n: [real(n, n)], (512,), (2048,)),
     "jacobi_large": looped(jacobi_large, lambda n: [real(n, n)], (3072,), (8192,)),
     "wave": looped(wave, wave_inputs, (96, 128, 300, 2), (256, 512, 500, 4)),

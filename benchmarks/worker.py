@@ -9,6 +9,7 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from benchmarks.ceilings import least_seconds
@@ -68,6 +69,19 @@ class Contestants:
         waiter(self.device)(None)
         return arrays
 
+    def in_double(self, workload: Workload, arrays: list[Array], cotangent: Array) -> Call:
+        """The formula's value and gradients. They are computed at once, since JAX's precision is a global setting."""
+        *doubled, seed = (
+            array.astype("float64") if array.dtype.kind == "f" else array for array in (*arrays, cotangent)
+        )
+        waiter(self.device)(None)
+        value, gradients = self.plain.calls(replace(workload, dtype="float64"), doubled, seed)[1]()
+        # Without that setting, JAX warns of every operation on an array of doubles.
+        single = (lambda array: array) if isinstance(self.plain, Torch) else (lambda array: array.astype("float32"))
+        expected = single(value), [*map(single, gradients)]
+        self.plain.wait(expected)
+        return lambda: expected
+
     def compile(self, name: str) -> dict[str, Row]:
         """Beside other workers, which may take the memory. So only what fails again in `time` counts as failed."""
         workload, rows = WORKLOADS[name], dict[str, Row]()
@@ -83,9 +97,12 @@ class Contestants:
     def time(self, name: str) -> dict[str, Row]:
         workload, rows, calls = WORKLOADS[name], dict[str, Row](), dict[str, Sequence[Call]]()
         arrays, kernel, cotangent = self.draw(workload), kernel_of(workload), None
+        exact = None
         with attempt(rows, self.ours) as row:
             cotangent = random_like(array_module(self.device), kernel(*arrays))
             waiter(self.device)(None)
+            if workload.drifts:
+                exact = self.in_double(workload, arrays, cotangent)
             calls[self.ours] = self.plain.calls(workload, arrays, cotangent, kernel)
             if isinstance(self.plain, Torch):
                 moved = sum(array.nbytes for array in (*arrays, cotangent))
@@ -96,7 +113,7 @@ class Contestants:
                 calls[peer] = self.peers[peer].calls(workload, arrays, cotangent)
         if self.ours in calls and len(calls) > 1:
             with attempt(rows, self.ours):
-                check(workload, calls[self.ours], list(calls.values())[1][1])
+                check(workload, calls[self.ours], exact or list(calls.values())[1][1])
         for contestant, pair in calls.items():
             with attempt(rows, contestant) as row:
                 for column, call in zip(("value", "grad"), pair, strict=True):

@@ -72,6 +72,7 @@ class Workload:
     cuda: tuple[int, ...]
     dtype: str = "float32"
     stalls: tuple[str, ...] = ()  # the peers that compile this formula for minutes on the GPU
+    drifts: bool = False  # the peers' own rounding is beyond the check's tolerance, so it runs them in double precision
     source: str = ""  # the file of its kernel, unless that is in `specification()`
     small: tuple[int, ...] = ()  # sizes for a quick check of the values
 

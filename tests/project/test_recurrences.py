@@ -6,7 +6,7 @@ import pytest
 from benchmarks.peers import Jax, Torch
 from benchmarks.recurrence_set import RECURRENCES
 from benchmarks.sets import kernel_of
-from benchmarks.worker import check
+from benchmarks.worker import Contestants, check
 from benchmarks.workload import random_like
 
 SIZES = {
@@ -33,3 +33,13 @@ def test_all_three_agree(name):
     check(workload, Torch().calls(workload, arrays, cotangent, kernel), Torch().calls(workload, arrays, cotangent)[1])
     found, expected = (peer.calls(workload, arrays)[0]() for peer in (Jax("cpu"), Torch()))
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_a_long_alignment_is_checked_in_double_precision(framework):
+    workload, contestants = RECURRENCES["ctc"], Contestants(framework, "cpu", [])
+    arrays, cotangent = workload.draw((800, 2, 1024, 150)), np.float32([1, -2])
+    exact = contestants.in_double(workload, arrays, cotangent)
+    check(workload, contestants.plain.calls(workload, arrays, cotangent, kernel_of(workload)), exact)
+    with pytest.raises(AssertionError, match="gradient 0 differs"):
+        check(workload, contestants.plain.calls(workload, arrays, cotangent * 1.01, kernel_of(workload)), exact)
