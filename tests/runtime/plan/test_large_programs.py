@@ -15,7 +15,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from unittest import mock
@@ -280,20 +280,28 @@ def outcome(device_name, seed):
             device.xp.get_default_memory_pool().free_all_blocks()
 
 
+def outcomes(check, seeds, jobs, patience=1.1 * HANG_SECONDS):
+    """A pool replaces a worker that dies, but would wait for its result for ever."""
+    waiting = set(seeds)
+    with multiprocessing.get_context("spawn").Pool(jobs) as pool, suppress(multiprocessing.TimeoutError):
+        results = pool.imap_unordered(check, seeds)
+        while waiting:
+            yield (result := results.next(patience))
+            waiting.remove(result[0])
+    yield from ((seed, Counter(), "its worker hung or died", patience) for seed in sorted(waiting))
+
+
 def long_run(seeds, device_name, jobs):
     """The number of faults."""
     counted = (one.name for one in PASSES if one.is_optional and one.stage != "routine")
     counts, faults = Counter(dict.fromkeys([*COMPILE_TIME_SWITCHES, *counted], 0)), 0
-    with multiprocessing.get_context("spawn").Pool(jobs) as pool:
-        for done, (seed, own, fault, seconds) in enumerate(
-            pool.imap_unordered(partial(outcome, device_name), seeds), 1
-        ):
-            counts.update(own)
-            faults += bool(fault)
-            if fault or seconds > 15:
-                print(f"seed {seed}, in {seconds:.0f} s: {fault or 'right'}", flush=True)
-            if done % 50 == 0 or done == len(seeds):
-                print(f"{done} programs, {faults} faults: {dict(counts.most_common())}", flush=True)
+    for done, (seed, own, fault, seconds) in enumerate(outcomes(partial(outcome, device_name), seeds, jobs), 1):
+        counts.update(own)
+        faults += bool(fault)
+        if fault or seconds > 15:
+            print(f"seed {seed}, in {seconds:.0f} s: {fault or 'right'}", flush=True)
+        if done % 50 == 0 or done == len(seeds):
+            print(f"{done} programs, {faults} faults: {dict(counts.most_common())}", flush=True)
     return faults
 
 
