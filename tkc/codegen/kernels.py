@@ -16,9 +16,9 @@ from tkc.codegen.programs import NestCall, ProgramWriter
 from tkc.codegen.sites import Sites
 from tkc.codegen.templates import TEMPLATES
 from tkc.codegen.wrapping import wrapped
-from tkc.ir.nodes import Apply, Array, Define, Expr, For, Kernel, Parameter, Read, Update, leaves, loops_in
+from tkc.ir.nodes import Apply, Array, Define, Expr, For, Kernel, Parameter, Update, leaves, loops_in
 from tkc.ir.printer import format_extents
-from tkc.ir.walk import all_expressions, fresh_name, nodes
+from tkc.ir.walk import all_expressions, fresh_name, holds_checked_read, nodes
 from tkc.parallel.program import LoopNest, Program
 from tkc.parallel.sharding import Sharding
 from tkc.pipeline import Alternative, KernelPrograms
@@ -90,10 +90,10 @@ class _Emitter:
             "forward": main,
         }
         values = list(all_expressions(kernel.statements))
-        if any(isinstance(s, Update) and s.checked for s in leaves(kernel.statements)) or _has_checked_read(values):
+        if any(isinstance(s, Update) and s.checked for s in leaves(kernel.statements)) or holds_checked_read(*values):
             fields["checked"] = "True"
             rules = (node for node in nodes(*values) if isinstance(node, Apply) and node.op == "with_deriv")
-            fields |= {"checked_slopes": "True"} if _has_checked_read([rule.args[2] for rule in rules]) else {}
+            fields |= {"checked_slopes": "True"} if holds_checked_read(*(rule.args[2] for rule in rules)) else {}
             fields["sites"] = tuple_of(
                 tuple_of(map(string, (axis.replace("`", ""), at))) for axis, at in self.sites.table
             )
@@ -243,7 +243,3 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(wrapped=wrapped)
     return environment.from_string((TEMPLATES / "kernel.py.j2").read_text(encoding="utf-8"))
-
-
-def _has_checked_read(values: Sequence[Expr]) -> bool:
-    return any(isinstance(node, Read) and node.checked for node in nodes(*values))

@@ -82,6 +82,10 @@ def holds_reducer(value: Expr) -> bool:
     return isinstance(value, Reduce) or any(map(holds_reducer, value.children))
 
 
+def holds_checked_read(*values: Expr) -> bool:
+    return any(isinstance(node, Read) and node.checked for node in nodes(*values))
+
+
 def reachable(roots: Iterable[_Item], below: Callable[[_Item], Iterable[_Item]]) -> Iterator[_Item]:
     """Each distinct item once, parents first and from left to right, going only where `below` leads."""
     pending, seen = list(roots)[::-1], set()

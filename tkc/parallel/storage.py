@@ -27,6 +27,7 @@ from tkc.ir.primitives import PRIMITIVES
 from tkc.ir.scopes import unshadowed
 from tkc.ir.walk import (
     expressions,
+    holds_checked_read,
     holds_reducer,
     inputs_of,
     is_static,
@@ -107,7 +108,7 @@ def _is_worth_inlining(statement: Define, uses: Sequence[_Use]) -> bool:
     if holds_reducer(statement.value) or any(use.read.checked for use in uses):
         return False
     parts = list(nodes(statement.value))
-    checks = any(isinstance(part, Read) and part.checked for part in parts)
+    checks = holds_checked_read(statement.value)
     is_row = uses_counter(statement.value) and _is_view(statement.value)
     if (len(parts) <= 1 + len(statement.indices) or is_row) and not checks:
         return True

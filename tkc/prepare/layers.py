@@ -21,10 +21,10 @@ from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.canonical import canonical
 from tkc.ir.footprints import entries, total_entries
-from tkc.ir.nodes import Apply, Const, Define, Expr, Index, Kernel, Loop, Read, Reduce, Select, Update
+from tkc.ir.nodes import Apply, Const, Define, Expr, Index, Kernel, Loop, Reduce, Select, Update
 from tkc.ir.scopes import is_rectangular, step_count
 from tkc.ir.storage import is_storable, is_within
-from tkc.ir.walk import loops_of, nodes, reachable
+from tkc.ir.walk import holds_checked_read, loops_of, nodes, reachable
 from tkc.prepare.hoist import Context, Hoister
 
 
@@ -133,12 +133,9 @@ def _needed_whole(place: _Place) -> Iterator[_Place]:
 
 
 def _is_layer(node: Reduce) -> bool:
-    parts = list(nodes(node))
-    sums = [part for part in parts if isinstance(part, Reduce)]
+    sums = [part for part in nodes(node) if isinstance(part, Reduce)]
     is_plain = all(one.op == "sum" and one.type.is_float and all(map(is_rectangular, one.loops)) for one in sums)
-    return (
-        is_plain and not any(isinstance(part, Read) and part.checked for part in parts) and any(map(_is_product, sums))
-    )
+    return is_plain and not holds_checked_read(node) and any(map(_is_product, sums))
 
 
 def _is_product(node: Reduce) -> bool:
