@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tests.batched_programs import lifted_kernel
+from tests.large_loops import LoopLayers
 from tests.layers import EXTENTS, Stack
 from tests.programs import PREAMBLE, Extent, Program, brackets
 
@@ -23,27 +24,28 @@ LAYERS = (
     *("product", "scatter", "attend", "kernel_sum") * 2,
 )
 # Some passes need a layer at a certain shape. The axis None takes the room that the others leave.
-OPENINGS = [
-    *[("spread", shape) for shape in [(3, None), (None, 5), (None,)]],
-    *[(layer, shape) for layer in ("running", "cumulative") for shape in [(None,), (2, None)]],
-    *[("convolve", shape) for shape in [(2, 3, 37, 48), (7, 16, 16, 16)]],
-    *[("median", (3, 5003)), ("triangle", (128, 131)), ("few_rows", (None, 3)), ("wide_cell", (5, 8, 256))],
-    *[("long_scores", (2, 8192)), ("short_rows", (None, 21, 3)), ("steps", (33, 48))],
-    *[("gated_unit", (512, 64)), ("head", (512, 128)), ("experts", (1031, 64)), ("attend", (2, 300, 64))],
-    *[("stencil", (None, 300)), ("forces", (None, 3)), ("softmax", (None, 10))],
-    *[("sideways", (None, 512)), ("affine", (None, 300)), ("corners", (None, 3)), ("gram", (None, 17))],
-    # Nothing else makes these layers' passes fire, so they count twice.
-    *[("weighted", (None, 64)), ("covariance", (None, 5)), ("sources", (20_011,)), ("steps", (12, 16))] * 2,
-    *[("lookup", (None, 32)), ("attraction", (1031, 3)), ("nearest", (300, 3)), ("triangle", (300, 64))] * 2,
-    *[("readout", (5003, 32)), ("perceptron", (None, 160)), ("interpolate", (None,)), ("ragged", (None,))] * 2,
-    *[("attraction", (1031, 3)), ("long_scores", (2, 8192)), ("weighted", (None, 64))] * 3,
-    *[("stencil", (None, 8192)), ("stencil", (None, 96, 40))],
-]
-TENSOR_CORE_OPENINGS = [
-    *[("gated_unit", (8192, 512)), ("gated_unit", (1024, 128)), ("head", (2048, 512)), ("head", (2048, 128))],
-    *[("experts", (4096, 128)), ("attend", (2, 512, 64)), ("convolve", (8, 32, 32, 32))],
-    *[("loss", (2048, 512)), ("weighted", (8192, 256)), ("perceptron", (8192, 256))] * 2,
-]
+# An opening's weight is high where nothing else makes its passes fire.
+OPENINGS = {
+    **{("spread", shape): 1 for shape in [(3, None), (None, 5), (None,)]},
+    **{(layer, shape): 1 for layer in ("running", "cumulative") for shape in [(None,), (2, None)]},
+    **{("convolve", shape): 1.5 for shape in [(2, 3, 37, 48), (7, 16, 16, 16)]},
+    **{("stencil", shape): 1 for shape in [(None, 300), (None, 8192), (None, 96, 40)]},
+    **{("gated_unit", (512, 64)): 1, ("head", (512, 128)): 1, ("experts", (1031, 64)): 1, ("attend", (2, 300, 64)): 1},
+    **{("forces", (None, 3)): 1, ("softmax", (None, 10)): 1, ("affine", (None, 300)): 1, ("corners", (None, 3)): 1},
+    **{("few_rows", (None, 3)): 1, ("gram", (None, 17)): 1, ("covariance", (None, 5)): 2, ("ragged", (None,)): 2},
+    **{("steps", (33, 48)): 1, ("steps", (12, 16)): 1, ("sources", (20_011,)): 1, ("wide_cell", (5, 8, 256)): 4},
+    **{("cell", (8, 16, 48)): 3, ("cell", (5, 8, 64)): 3, ("leapfrog", (33, 48)): 3, ("leapfrog", (None, 300)): 2},
+    **{("triangle", (128, 131)): 2, ("triangle", (300, 64)): 3, ("median", (3, 5003)): 3, ("nearest", (300, 3)): 3},
+    **{("long_scores", (2, 8192)): 3, ("short_rows", (None, 21, 3)): 4, ("sideways", (None, 512)): 3},
+    **{("lookup", (None, 32)): 2, ("readout", (5003, 32)): 4, ("perceptron", (None, 160)): 2},
+    **{("weighted", (None, 64)): 5, ("attraction", (1031, 3)): 8, ("interpolate", (None,)): 6},
+}
+TENSOR_CORE_OPENINGS = {
+    **{("gated_unit", (8192, 512)): 3, ("gated_unit", (1024, 128)): 3, ("head", (2048, 512)): 3},
+    **{("head", (2048, 128)): 3, ("experts", (4096, 128)): 3, ("attend", (2, 512, 64)): 3},
+    **{("convolve", (8, 32, 32, 32)): 3, ("loss", (2048, 512)): 6, ("weighted", (8192, 256)): 6},
+    **{("perceptron", (8192, 256)): 6},
+}
 HARDSHIPS = {
     "offset": lambda data, rng: data + 1000,
     "huge": lambda data, rng: data * 2.0**40,
@@ -53,7 +55,7 @@ HARDSHIPS = {
 }
 
 
-class LargeStack(Stack):
+class LargeStack(LoopLayers, Stack):
     def __init__(self, rng, points, most_elements, shape=()):
         self.most_elements, self.masked_by, self.shape = most_elements, {}, shape
         super().__init__(rng, points, most_elements >> rng.choice([0, 1, 3] if shape else [1, 2, 3, 4, 5, 6, 8]))
@@ -61,7 +63,7 @@ class LargeStack(Stack):
     def first_axes(self):
         """One axis takes the room that the others leave."""
         if self.shape:
-            lengths = [length and length + self.pick([0, 0, 0, 1, 8]) for length in self.shape]
+            lengths = [length and length + self.pick([0, 0, 0, 1, 8 if length > 3 else 0]) for length in self.shape]
             room = max(self.elements // math.prod(filter(None, lengths)), 2)
             return [self.axis_of(length or room + self.pick([0, 0, 3])) for length in lengths]
         axes = []
@@ -111,10 +113,6 @@ class LargeStack(Stack):
 
     def ranges(self, axes):
         return "where " + ", ".join(f"{axis} in 0:{self.extents[axis].text}" for axis in axes)
-
-    def repeat(self, first, counter, count):
-        """Makes the lines from the `first` on the body of a loop."""
-        self.lines[first:] = [f"for {counter} in 0:{count}:", *(f"    {line}" for line in self.lines[first:])]
 
     def rows(self, axis, count=0):
         """A new axis in place of this one, which some argument binds."""
@@ -247,39 +245,6 @@ class LargeStack(Stack):
         kept, term = [axis for axis in self.axes if axis != over], f"{self.top} + {self.argument(self.axes)}"
         self.push(kept, self.reduced(self.pick("min | max"), [over], term, kept, 0.15, f", rank={rank}"))
 
-    def cumulative(self):
-        axis = self.pick(self.axes)
-        name = self.declare(self.axes)
-        self.lines.append(
-            f"{name}{brackets(self.axes)} = {self.element_at(name, axis, f'pad({axis} - 1)')} + {self.top} scan {axis}"
-        )
-        self.push(self.axes, f"{name}{brackets(self.axes)} * rsqrt({self.extents[axis].text})")
-
-    def recurrent(self):
-        time, feature = self.axes[0], self.axes[-1]
-        is_small = (
-            self.extents[feature].value * self.volume(self.axes) <= self.points and self.extents[time].value <= 5003
-        )
-        if time == feature or not is_small:
-            return self.running()
-        name, inner = self.declare(self.axes), self.axis_of(self.extents[feature])
-        earlier = name + brackets({time: f"pad({time} - 1)", feature: inner}.get(axis, axis) for axis in self.axes)
-        mixed = (
-            f"sum[{inner}]({self.argument([feature, inner])} * {earlier}) * 0.4 * rsqrt({self.extents[feature].text})"
-        )
-        self.lines.append(f"{name}{brackets(self.axes)} = tanh({mixed} + {self.top}) scan {time}")
-        self.top = name + brackets(self.axes)
-
-    def steps(self):
-        count = self.pick([n for n in (2, 3, 5, 17, 20) if n * self.volume(self.axes) <= self.points])
-        state, outside = self.define(self.axes, self.top), len(self.lines)
-        name, source, axes = state.partition("[")[0], self.top, self.axes
-        self.top = state
-        self.pick([self.stencil, self.stencil, self.cross, self.forces, self.stencil])()
-        self.lines.append(f"{state} = 0.7 * {state} + 0.1 * tanh({self.top}) + 0.2 * {source} {self.ranges(axes)}")
-        self.repeat(outside, self.name("t"), count)
-        self.top = name + brackets(axes)
-
     def spread(self):
         """Along the longest axis, in any spelling."""
         over = [self.longest()]
@@ -318,18 +283,6 @@ class LargeStack(Stack):
         picked = self.at(row, self.argument([point], "int", positions=self.extents[row]))
         self.push([point, feature], f"{picked} * {self.argument([point])}")
 
-    def sources(self):
-        """Each step adds a few terms to a large state."""
-        (cell,), time, source = self.axes, self.axis_of(self.pick([3, 5, 20])), self.axis_of(self.pick([1, 7, 40]))
-        state, place = self.define([cell], self.top), self.argument([time, source], "int", positions=self.extents[cell])
-        self.top, outside = state, len(self.lines)
-        self.lines.append(f"{self.at(cell, place)} += {self.argument([time, source])} {self.ranges([source])}")
-        if self.chance(0.6):
-            self.lines.append(
-                f"{state} = 0.7 * {state} + 0.1 * ({self.neighbours(self.top_name)}) {self.ranges([cell])}"
-            )
-        self.repeat(outside, time, self.extents[time].text)
-
     def readout(self):
         """A hidden layer, of which data picks the rows."""
         axes = [self.axes[0], self.axis_of(self.pick([5, 24, 48]))]
@@ -353,7 +306,7 @@ class LargeStack(Stack):
         first, second = (both.replace(f"{coordinate}]", f"{column}]") for column in (0, 1))
         weight = f"({first} if {side} == 1 else 1 - {first}) * sin({second})"
         entry = self.pick("{} | stop_gradient({}) | stop_gradient({})").format(self.at(cell, f"wrap({place} + {side})"))
-        self.push([point], f"sum[{side} in 0:2]({weight} * {entry})")
+        self.axes, self.top = [point], self.define([point], f"sum[{side} in 0:2]({weight} * {entry})")
 
     def covariance(self):
         row, column = self.axes
@@ -395,17 +348,13 @@ class LargeStack(Stack):
     def few_rows(self):
         self.scatter(self.pick([2, 3, 4, 7]))
 
-    def wide_cell(self):
-        self.points = max(self.points, self.volume(self.axes) * self.extents[self.axes[-1]].value)
-        self.recurrent()
-
     def attraction(self):
         """Each point is on both sides of its pairs, and so is its gradient."""
         (row, feature), other, inner = self.axes, *(self.axis_of(self.extents[axis]) for axis in self.axes)
         gap, inner_gap = (f"({self.top_name}[{other}, {d}] - {self.top_name}[{row}, {d}])" for d in (feature, inner))
         law = self.pick("* rsqrt({}) | / ({})**1.5 | / ({})**1.5 | / ({})")
         term = f"{self.argument([other])} * {gap} {law.format(f'0.1 + sum[{inner}]({inner_gap}**2)')}"
-        self.top = self.define(self.axes, super().reduced("sum", [other], term, self.axes, 0.15))
+        self.top = self.define(self.axes, super().reduced("sum", [other], term, self.axes, 0.1))
 
     def long_scores(self):
         (row, feature), other = self.axes, self.axis_of(self.pick([3, 17]))
@@ -479,8 +428,10 @@ class LargeProgram(Program):
 def random_large_program(seed, device="cpu"):
     rng = random.Random(seed)
     batch = rng.choice([(), (), (), (), (), (3,), (2, 2)])
-    openings = OPENINGS + TENSOR_CORE_OPENINGS * 2 * (device == "cuda")
-    opening, shape = rng.choice(openings) if rng.random() < 0.7 else (rng.choice(LAYERS), ())
+    openings = OPENINGS | (TENSOR_CORE_OPENINGS if device == "cuda" else {})
+    opening, shape = (
+        rng.choices([*openings], [*openings.values()])[0] if rng.random() < 0.8 else (rng.choice(LAYERS), ())
+    )
     stack = LargeStack(rng, *(limit >> 2 * bool(batch) for limit in SCALES[device]), shape)
     results = []
     for layer in [opening, *rng.choices(LAYERS, k=stack.pick([0, 0, 1, 1, 2] if shape else [0, 1, 1, 1, 2, 2]))]:

@@ -114,8 +114,9 @@ class Contest:
         change_targets(self.plain, partial(hoist_late, work=MOST_REPEATED_WORK[self.plain_device.name]))
         if rng.random() < 0.25:
             change_targets(self.module, lambda target: setattr(target, "choices", RandomChoices(seed)))
-        self.uses_autograd = rng.random() < (0.6 if self.precision in HALVES else 0.1)
-        self.counts, self.may_cancel = Counter(), "huge" in self.program.hardships.values()
+        share = (1 if self.program.opening in FOR_HALVES else 0.6) if self.precision in HALVES else 0.1
+        self.uses_autograd = rng.random() < share
+        self.counts, self.is_huge = Counter(), "huge" in self.program.hardships.values()
 
     def fired(self):
         """A second program counts only where a call has chosen it."""
@@ -195,9 +196,11 @@ class Contest:
                         else max(rounded[is_sound].max(initial=0), ml_dtypes.finfo(dtype).tiny.item())
                     )
                     allowed += NOISE * max(nudged * ratio, floor)
-                    if errors.max() > allowed and self.may_cancel and place >= len(values):
+                    if errors.max() > allowed and place >= len(values) and (self.is_huge or not scale):
                         own = (by_numba, np.float64) if "numba" in origin else (pull, dtype)
-                        allowed += NOISE * scatter_of(*own, inputs, cotangents, place)
+                        most = np.inf if self.is_huge else largest_residue(own[1], expected[len(values) :])
+                        allowed += min(NOISE * scatter_of(*own, inputs, cotangents, place), most)
+                        self.counts["gradients whose terms cancel"] += 1
                     if (wrong := is_sound & (errors > allowed)).any():
                         at = np.argwhere(wrong)[0].tolist()
                         counts = f"{wrong.sum()} of {wrong.size} differ by over {allowed}"
@@ -224,11 +227,18 @@ class Contest:
 def scatter_of(pull, dtype, inputs, cotangents, place):
     """A gradient's own rounding errors, found by its being linear in the cotangents.
 
-    Huge data leaves terms that cancel exactly as written, and in any other order only to their last bits.
+    Huge data, a saturated softmax or opposite forces leave terms that cancel exactly as written, and in any other
+    order only to their last bits.
     """
     scaled = [np.asarray(one * dtype(0.7)) for one in cotangents]
     again = pull(inputs, scaled)[place] / float(dtype(0.7))
     return np.nan_to_num(errors_of(again, pull(inputs, cotangents)[place], False), posinf=0).max()
+
+
+def largest_residue(dtype, gradients):
+    """Of a gradient that is 0 as written. A race scatters too, but by whole terms."""
+    largest = max(np.abs(one[np.isfinite(one)]).max(initial=1) for one in gradients)
+    return ml_dtypes.finfo(dtype).eps.item() ** 0.5 * largest
 
 
 def errors_of(found, expected, is_value):
