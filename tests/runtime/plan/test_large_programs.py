@@ -15,9 +15,10 @@ import time
 import traceback
 import warnings
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from importlib import import_module
 from unittest import mock
 
 import ml_dtypes
@@ -43,6 +44,8 @@ TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2**-6, "float16": 2
 NOISE = 30  # times the rounding errors of the formula as written
 WEAK = 0.1  # of an array's largest entry: a comparison that allows more says little
 SECOND_PROGRAMS = {"fold_scans": "folded", "store_picked": "stored", "keep_layers": "kept"}
+# No plan lists the CPU's passes on routines, so each is counted by the function that does its rewrite.
+ROUTINE_REWRITES = {"unmask_interiors": "unmasked", "share_rows": "read_as_rows", "join_calls": "as_one_call"}
 NUMBA_EVERY = 50  # it takes several times as long as all the rest
 HANG_SECONDS = 300
 OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional))
@@ -68,6 +71,19 @@ class RandomChoices(Choices):
 def without_passes(kept=()):
     with mock.patch.dict(os.environ, TKC_DISABLE=",".join(name for name in SWITCHED_OFF if name not in kept)):
         yield
+
+
+@contextmanager
+def routine_passes():
+    """Gives a set, and fills it on leaving. A routine that is compiled already does not count."""
+    fired = set()
+    with ExitStack() as stack:
+        spies = {}
+        for name, rewrite in ROUTINE_REWRITES.items():
+            home = import_module(f"tkc.runtime.cpu.{name}")
+            spies[name] = stack.enter_context(mock.patch.object(home, rewrite, wraps=getattr(home, rewrite)))
+        yield fired
+    fired.update(name for name, spy in spies.items() if spy.called)
 
 
 def hoist_late(target, work):
@@ -257,13 +273,15 @@ def check_large_program(seed, device):
     contest = Contest(seed, device)
     try:
         with_numba = seed % NUMBA_EVERY == 0 and device.name == "cpu"
-        if first := contest.mismatch(0, with_numba):
+        with routine_passes() as on_routines:
+            first = contest.mismatch(0, with_numba)
+        if first:
             assert not any(contest.mismatch(variant, with_numba) for variant in (1, 2)), first
             contest.counts["programs that were drawn again"] += 1
     except Exception as error:
         error.add_note(f"in {contest.precision}, by {contest.wrt}, {contest.options}, on {device}\n{contest.program}")
         raise
-    return contest.counts + Counter(contest.fired()) + Counter({"against --emit numba": with_numba})
+    return contest.counts + Counter(contest.fired() | on_routines) + Counter({"against --emit numba": with_numba})
 
 
 @pytest.mark.heavy
@@ -303,8 +321,7 @@ def outcomes(check, seeds, jobs, patience=1.1 * HANG_SECONDS):
 
 def long_run(seeds, device_name, jobs):
     """The number of faults."""
-    counted = (one.name for one in PASSES if one.is_optional and one.stage != "routine")
-    counts, faults = Counter(dict.fromkeys([*COMPILE_TIME_SWITCHES, *counted], 0)), 0
+    counts, faults = Counter(dict.fromkeys([*COMPILE_TIME_SWITCHES, *OPTIONAL], 0)), 0
     for done, (seed, own, fault, seconds) in enumerate(outcomes(partial(outcome, device_name), seeds, jobs), 1):
         counts.update(own)
         faults += bool(fault)
