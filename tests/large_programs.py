@@ -48,11 +48,13 @@ TENSOR_CORE_OPENINGS = {
 }
 HARDSHIPS = {
     "offset": lambda data, rng: data + 1000,
+    "large": lambda data, rng: data * 2.0**27,  # its fifth power leaves the range, and its fourth does not
     "huge": lambda data, rng: data * 2.0**40,
     "tiny": lambda data, rng: data * 2.0**-50,
     "zeros": lambda data, rng: data * (rng.random(data.shape) < 0.5),
     "crowded": lambda data, rng: data * (rng.random(data.shape) < 0.7),  # for subscripts
 }
+FOR_REALS = [name for name in HARDSHIPS if name != "crowded"]
 
 
 class LargeStack(LoopLayers, Stack):
@@ -451,7 +453,7 @@ def random_large_program(seed, device="cpu"):
     hardships = {}
     for one in rng.sample(arrays, min(rng.choice([0, 0, 1, 1, 2]), len(arrays))):
         if one.kind != "bool" and not one.ascending:
-            hardships[one.name] = rng.choice(["offset", "huge", "tiny", "zeros"]) if one.kind == "real" else "crowded"
+            hardships[one.name] = rng.choice(FOR_REALS) if one.kind == "real" else "crowded"
     return LargeProgram(seed, f"{PREAMBLE}\n{kernel}", stack.parameters, {}, hardships, stack.masked_by, opening)
 
 

@@ -8,6 +8,9 @@ from typing import NamedTuple
 import mpmath
 import numpy as np
 import pytest
+import torch
+
+import tkc
 
 mp = mpmath.mp.clone()
 mp.prec = 120
@@ -294,3 +297,32 @@ def test_a_quotient_by_a_root_where_the_reciprocal_overflows(backend, precision)
         kept = divisor > subnormal / 2
         expected = (dividend / divisor).astype(precision)
         np.testing.assert_allclose(result[..., kept], expected[..., kept], rtol=BOUND[precision], atol=limits.tiny)
+
+
+PULLS = {
+    "mass[j] * (x[j, d] - x[i, d]) / {}**1.5": lambda mass, gap, v, square: mass * gap / square**1.5,
+    "mass[j] * (x[j, d] - x[i, d]) * rsqrt({})**3": lambda mass, gap, v, square: mass * gap / square**1.5,
+    "mass[j] * v[j, d] / {}**1.5": lambda mass, gap, v, square: mass * v / square**1.5,
+    "mass[j] * v[j, d] / sqrt({})": lambda mass, gap, v, square: mass * v / square**0.5,
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("term", PULLS)
+def test_a_sum_of_quotients_by_a_root_keeps_its_range_at_any_distance(device, term):
+    """Masses and distances in SI units, at a size where the factors of a term are reordered."""
+    square = "(0.1 + sum[e]((x[j, e] - x[i, e])**2))"
+    head = "kernel f(x: real[N, 3], mass: real[N], v: real[N, K]) -> y:"
+    kernel = tkc.load(f"{head}\n    y[i, d] = sum[j if j != i]({term.format(square)})\n").f
+    rng, columns = np.random.default_rng(0), 24 if "v[" in term else 3
+    for length, weight in [(50, 60), (58, 100)] if "/ sqrt" in term else [(24, 30), (30, 60)]:
+        sizes = [((700, 3), length), (700, weight), ((700, columns), 0), ((700, columns), 0)]
+        *arguments, seed = ((rng.uniform(-2, 2, shape) * 2.0**scale).astype("float32") for shape, scale in sizes)
+        (value,), gradients = device.pull(kernel, arguments, [seed], wrt=["x", "mass"])
+        x, mass, v = (torch.tensor(one, dtype=torch.float64, requires_grad=True) for one in arguments)
+        gap = x - x[:, None]
+        terms = PULLS[term](mass[:, None], gap, v, 0.1 + (gap**2).sum(2, keepdim=True))
+        total = (terms * (1 - torch.eye(700))[..., None]).sum(1)
+        expected = total, *torch.autograd.grad(total, (x, mass), torch.tensor(seed).double())
+        for found, right in zip((value, *gradients.values()), expected, strict=True):
+            np.testing.assert_allclose(found, right.detach(), rtol=0, atol=1e-5 * right.abs().max().item())

@@ -29,6 +29,7 @@ import torch
 import tkc
 from tests.devices import Device, change_targets, passes_of, step_names
 from tests.large_programs import random_large_program
+from tests.leaning_sums import leaning_sums
 from tkc.pipeline import PassRunner
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES
 from tkc.runtime.plan.pipeline import PASSES
@@ -122,17 +123,21 @@ class Contest:
             self.module, self.options = tkc.load(self.program.spec), {"deterministic": rng.random() < 0.2}
         self.compiled_with = {call.args[0] for call in record.mock_calls}.difference(SECOND_PROGRAMS)
         self.wrt = [name for name in self.program.differentiable if rng.random() < 0.9] or self.program.differentiable
-        is_ragged = any(one.ascending for one in self.program.parameters)
-        with without_passes(["store_reducers"] * is_ragged):  # or each term's gradient repeats its row's whole sum
-            self.plain = tkc.load(self.program.spec)
         longest = max(extent.value for one in self.program.parameters for extent in one.shape)
         self.plain_device = device if longest <= LONGEST_GPU_AXIS else Device("cpu")
-        change_targets(self.plain, partial(hoist_late, work=MOST_REPEATED_WORK[self.plain_device.name]))
+        self.plain = self.plain_module()
         if rng.random() < 0.25:
             change_targets(self.module, lambda target: setattr(target, "choices", RandomChoices(seed)))
         share = (1 if self.program.opening in FOR_HALVES else 0.6) if self.precision in HALVES else 0.1
         self.uses_autograd = rng.random() < share
-        self.counts, self.is_huge = Counter(), "huge" in self.program.hardships.values()
+        self.counts = Counter()
+
+    def plain_module(self):
+        is_ragged = any(one.ascending for one in self.program.parameters)
+        with without_passes(["store_reducers"] * is_ragged):  # or each term's gradient repeats its row's whole sum
+            module = tkc.load(self.program.spec)
+        change_targets(module, partial(hoist_late, work=MOST_REPEATED_WORK[self.plain_device.name]))
+        return module
 
     def fired(self):
         """A second program counts only where a call has chosen it."""
@@ -140,10 +145,9 @@ class Contest:
         chosen = (name for name, variant in SECOND_PROGRAMS.items() if f"main_{variant}_" in steps)
         return {*passes_of(self.module), *chosen, *self.compiled_with.intersection(COMPILE_TIME_SWITCHES)}
 
-    def outputs(self, module, arguments, cotangents, dtype, **options):
+    def outputs(self, module, device, arguments, cotangents, dtype, **options):
         """The results of `vjp`, and the gradients."""
         inputs, seeds = ([converted(one, dtype) for one in part] for part in (arguments, cotangents))
-        device = self.plain_device if module is self.plain else self.device
         results, gradients = device.pull(module.main, inputs, seeds, wrt=self.wrt, **options)
         return [np.asarray(one, np.float64) for one in (*results, *gradients.values())]
 
@@ -164,7 +168,7 @@ class Contest:
 
     def as_written(self, arguments, cotangents, dtype=np.float64):
         with without_passes():
-            return self.outputs(self.plain, arguments, cotangents, dtype)
+            return self.outputs(self.plain, self.plain_device, arguments, cotangents, dtype)
 
     def in_place(self, inputs, values):
         """The one result, written over an argument of its shape. None if there is no such argument."""
@@ -186,16 +190,15 @@ class Contest:
         cotangents = [(rng.random(one.shape, np.float32) - 0.4).astype(dtype) for one in values]
         cotangents = [np.asarray(one) for one in cotangents]
         expected = self.as_written(inputs, cotangents)
-        pull = partial(self.outputs, self.module, dtype=dtype, **self.options)
-        found = {"": pull(inputs, cotangents), "in the plain call, ": values}
+        pulled = self.outputs(self.module, self.device, inputs, cotangents, dtype, **self.options)
+        found = {"": pulled, "in the plain call, ": values}
         if found_in_place := self.in_place(inputs, values):
             found["with out= on an argument, "] = found_in_place
         if self.uses_autograd:
             found["through autograd, "] = self.by_autograd(inputs, cotangents)
         if with_numba:
-            by_numba = partial(self.outputs, self.numba, dtype=np.float64)
-            found["with --emit numba, "] = by_numba(inputs, cotangents)
-        noises = None
+            found["with --emit numba, "] = self.outputs(self.numba, self.device, inputs, cotangents, np.float64)
+        noises = leans = None
         for origin, arrays in found.items():
             for place, (one, right) in enumerate(zip(arrays, expected, strict=False)):
                 precision = "float64" if "numba" in origin else self.precision
@@ -212,11 +215,10 @@ class Contest:
                         else max(rounded[is_sound].max(initial=0), ml_dtypes.finfo(dtype).tiny.item())
                     )
                     allowed += NOISE * max(nudged * ratio, floor)
-                    if errors.max() > allowed and place >= len(values) and (self.is_huge or not scale):
-                        own = (by_numba, np.float64) if "numba" in origin else (pull, dtype)
-                        most = np.inf if self.is_huge else largest_residue(own[1], expected[len(values) :])
-                        allowed += min(NOISE * scatter_of(*own, inputs, cotangents, place), most)
-                        self.counts["gradients whose terms cancel"] += 1
+                    if (is_sound & (errors > allowed)).any():
+                        leans = leans or self.leans(inputs, cotangents, expected)
+                        allowed += leans[place] * (1 if precision == "float64" else 2**29)  # halves are added in single
+                        self.counts["comparisons of terms that cancel"] += 1
                     if (wrong := is_sound & (errors > allowed)).any():
                         at = np.argwhere(wrong)[0].tolist()
                         counts = f"{wrong.sum()} of {wrong.size} differ by over {allowed}"
@@ -239,22 +241,16 @@ class Contest:
         triples = zip(moved, rounded, expected, strict=True)
         return [(errors_of(a, right, False).max(initial=0), errors_of(b, right, True)) for a, b, right in triples]
 
+    def leans(self, inputs, cotangents, expected):
+        """For each output: how far it moves if all additions err upwards.
 
-def scatter_of(pull, dtype, inputs, cotangents, place):
-    """A gradient's own rounding errors, found by its being linear in the cotangents.
-
-    Huge data, a saturated softmax or opposite forces leave terms that cancel exactly as written, and in any other
-    order only to their last bits.
-    """
-    scaled = [np.asarray(one * dtype(0.7)) for one in cotangents]
-    again = pull(inputs, scaled)[place] / float(dtype(0.7))
-    return np.nan_to_num(errors_of(again, pull(inputs, cotangents)[place], False), posinf=0).max()
-
-
-def largest_residue(dtype, gradients):
-    """Of a gradient that is 0 as written. A race scatters too, but by whole terms."""
-    largest = max(np.abs(one[np.isfinite(one)]).max(initial=1) for one in gradients)
-    return ml_dtypes.finfo(dtype).eps.item() ** 0.5 * largest
+        Terms that cancel exactly as written, as in a saturated softmax, do so in another order only to their last bits.
+        """
+        module = self.plain_module()
+        with without_passes(), leaning_sums():
+            moved = self.outputs(module, self.plain_device, inputs, cotangents, np.float64)
+        pairs = zip(moved, expected, strict=True)
+        return [np.nan_to_num(errors_of(one, right, False), posinf=0).max(initial=0) for one, right in pairs]
 
 
 def errors_of(found, expected, is_value):

@@ -5,7 +5,8 @@
 
 Precondition: the sum is unordered. A product is reordered only if it is of integers or of three or more different
 arrays. Out of any other sum go only its sign, a constant from 1 to 4 and the lengths of unused axes, none of which can
-have kept a term in range. A term that is a sum or a difference is never taken apart.
+have kept a term in range. A term that is a sum or a difference is never taken apart. A quotient by a root is traced as
+a product, but must keep its range: it stays whole unless many terms share the root, and two such reciprocals meet last.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from itertools import combinations
 from ..graph.arithmetic import compute, convert
 from ..graph.build import binder, rebind, reducer
 from ..graph.nodes import (
+    SMALL_EXTENT,
     TRUE,
     ZERO,
     Axis,
@@ -44,6 +46,20 @@ def varying_in(nodes: Iterable[Node]) -> frozenset[Axis]:
 def is_outer_product(factors: Sequence[Node]) -> bool:
     """Two factors of which each has an axis of its own, as those of a matrix product do."""
     return len(factors) == 2 and not (factors[0].free <= factors[1].free or factors[1].free <= factors[0].free)
+
+
+def is_reciprocal_root(node: Node) -> bool:
+    """Or a power of one, of an array."""
+    if node.op == "div":
+        return bool(node.free) and node.left.op == "const" and node.right.op == "sqrt"
+    leaves = [part for part in graph_nodes([node], lambda part: part.op == "mul") if part.op != "mul"]
+    return bool(node.free) and len(leaves) == 1 and leaves[0].op == "rsqrt"
+
+
+def is_own_quotient(node: Node) -> bool:
+    """Whether it divides by a root that only a few terms share."""
+    roots = filter(is_reciprocal_root, node.args if is_product(node) else ())
+    return any(nominal_volume(node.free - root.free) <= SMALL_EXTENT for root in roots)
 
 
 def without_gain(term: Node, axes: Sequence[Axis], room: int = MOST_FACTORS) -> tuple[Node, float]:
@@ -82,7 +98,8 @@ class Product:
         while stack:
             node = stack.pop()
             arrays = [arg for arg in node.args if arg.free]
-            if len(self.factors) + len(stack) > MOST_FACTORS or node.free.isdisjoint(axes):
+            is_whole = is_reciprocal_root(node) or (self.op == node.op == "mul" and is_own_quotient(node))
+            if len(self.factors) + len(stack) > MOST_FACTORS or node.free.isdisjoint(axes) or is_whole:
                 self.factors.append(node)
             elif is_product(node) and (len(arrays) == 2 or is_product(arrays[0]) or node.op == "mulz"):
                 self.op = "mulz" if node.op == "mulz" else self.op
@@ -113,12 +130,15 @@ class Product:
     def of(self, factors: Sequence[Node]) -> Node:
         """Multiplies first what varies least, so that it can be computed less often."""
         rest = list(factors) or [constant(1, self.dtype)]
+        divides = [any(map(is_reciprocal_root, graph_nodes([factor], is_product))) for factor in rest]
+
+        def cost(pair: tuple[int, int]) -> tuple[bool, int]:
+            return all(divides[place] for place in pair), nominal_volume(rest[pair[0]].free | rest[pair[1]].free)
+
         while len(rest) > 1:
-            first, second = min(
-                combinations(range(len(rest)), 2), key=lambda p: nominal_volume(rest[p[0]].free | rest[p[1]].free)
-            )
-            rest[first] = compute(self.op, rest[first], rest[second])
-            del rest[second]
+            first, second = min(combinations(range(len(rest)), 2), key=cost)
+            rest[first] = compute(self.op, rest[first], rest.pop(second))
+            divides[first] = divides.pop(second) or divides[first]
         return rest[0]
 
     def scaled(self, factors: Sequence[Node]) -> list[Node]:

@@ -1,0 +1,47 @@
+"""Plans in which every addition errs upwards, by a share of its terms' magnitudes.
+
+The distance from the plain result bounds what another order of the sums may change, without asking the code under test.
+"""
+
+from unittest import mock
+
+from tkc.runtime.graph.arithmetic import compute
+from tkc.runtime.graph.nodes import constant
+from tkc.runtime.graph.rewrite import transform, with_fields
+from tkc.runtime.plan import pipeline
+
+LEAN = 2.0**-50  # four last places of a double
+
+
+def raised(value, terms):
+    for term in terms:
+        size = compute("abs", term)
+        size = compute("select", compute("lt", size, constant(float("inf"), "float64")), size, constant(0.0, "float64"))
+        value = compute("add", value, compute("mul", size, constant(LEAN, "float64")))
+    return value
+
+
+def is_gap(node):
+    """Between two entries of one array. No order changes it, and a point's distance from itself must stay 0."""
+    return all(arg.op == "load" for arg in node.args) and node.left.buffer is node.right.buffer
+
+
+def leaning(node):
+    if node.op in ("add", "sub") and node.dtype == "float64" and not is_gap(node):
+        return raised(node, node.args)
+    if node.op == "sum" and node.dtype == "float64":
+        return with_fields(node, value=raised(node.term, [node.term]))
+    if node.op == "update" and node.detail.combine == "sum" and node.value.dtype == "float64":
+        return with_fields(node, value=raised(node.value, [node.value]))
+    return node
+
+
+def leaning_sums():
+    """For the plans that are made inside this context."""
+
+    def run_stage(steps, stage, nest, usual=pipeline.run_stage):
+        if stage != "resolve":
+            return usual(steps, stage, nest)
+        return usual(steps, stage, nest._replace(effects=transform(nest.effects, leaning)))
+
+    return mock.patch.object(pipeline, "run_stage", run_stage)
