@@ -326,3 +326,13 @@ def test_a_sum_of_quotients_by_a_root_keeps_its_range_at_any_distance(device, te
         expected = total, *torch.autograd.grad(total, (x, mass), torch.tensor(seed).double())
         for found, right in zip((value, *gradients.values()), expected, strict=True):
             np.testing.assert_allclose(found, right.detach(), rtol=0, atol=1e-5 * right.abs().max().item())
+
+
+@pytest.mark.parametrize("scale", [2.0**-45, 2.0**45])
+def test_the_gradient_of_a_cosine_holds_for_long_and_short_vectors(backend, scale):
+    spec = "kernel f(a: real[D], b: real[D]) -> y:\n"
+    spec += "    y = sum[d](a[d] * b[d]) * rsqrt(sum[d](a[d]**2) * sum[d](b[d]**2))\n"
+    a, b = np.array([3, -4, 12], "float32") * np.float32(scale), np.array([2, 1, 2], "float32")
+    _, gradients = backend.pull(backend.load(spec).f, [a, b], [np.float32(1)], wrt=["a"])
+    length, cosine = 13 * scale, 26 / (13 * 3)
+    np.testing.assert_allclose(gradients["a"], (b / 3 - cosine * a / length) / length, rtol=BOUND["float32"])

@@ -276,7 +276,7 @@ _ROWS: dict[str, Callable[..., Sequence[_Partial]]] = {
     "clip": _clip,
     "relu": lambda y, x: [[_unless("le", x, 0)]],
     "sqrt": lambda y, x: [[0.5, _inverse(y)]],
-    "rsqrt": lambda y, x: [[mul(mul(-0.5, y), _square(y))]],
+    "rsqrt": lambda y, x: [[mul(-0.5, y), _square(y)]],  # the cube alone leaves the range long before the gradient
     "exp": lambda y, x: [[y]],
     "exp2": lambda y, x: [[math.log(2), y]],
     "expm1": lambda y, x: [[apply("exp", x)]],
