@@ -44,7 +44,7 @@ TENSOR_CORE_OPENINGS = {
     **{("gated_unit", (8192, 512)): 3, ("gated_unit", (1024, 128)): 3, ("head", (2048, 512)): 3},
     **{("head", (2048, 128)): 3, ("experts", (4096, 128)): 3, ("attend", (2, 512, 64)): 3},
     **{("convolve", (8, 32, 32, 32)): 3, ("loss", (2048, 512)): 6, ("weighted", (8192, 256)): 6},
-    **{("perceptron", (8192, 256)): 6},
+    **{("perceptron", (8192, 256)): 6, ("whitened", (4096, 64)): 6},
 }
 HARDSHIPS = {
     "offset": lambda data, rng: data + 1000,
@@ -384,6 +384,15 @@ class LargeStack(LoopLayers, Stack):
         gate, value = (self.define(axes, self.linear(axes[1])) for _ in range(2))
         self.axes, self.top = axes, self.define(axes, f"silu({gate}) * {value}")
         self.push(axes := [axes[0], self.axis_of(64)], self.linear(axes[1]))
+
+    def whitened(self):
+        """Each centre has a matrix of its own, and the gradients of both sum over the same products."""
+        (row, feature), centre, new = self.axes, self.axis_of(self.pick([3, 8])), self.axis_of(self.pick([48, 64]))
+        gap = f"({self.top} - {self.argument([centre, feature])})"
+        depth = self.reduced(
+            "sum", [feature], f"{self.argument([centre, new, feature])} * {gap}", [row, centre, new], 0
+        )
+        self.push([row, centre], f"mean[{new}]({self.pick('{}**2 | {}**2 | softplus({})').format(depth)}) - 1")
 
     def head(self):
         row, word = self.axes[0], self.axis_of(self.pick([128, 300, 1000]))

@@ -131,6 +131,7 @@ class Tuning:
     tensor_panel_bytes: int = 96 * 2**20  # of a stored operand
     most_stored_pairs: int = 2**22  # of an operand that a chain could compute in registers
     shortest_stream: int = 8  # of a chain
+    shortest_split_stream: int = 32  # in single precision, where its scores are shallow
     deepest_resident: int = 256  # terms of a score whose left operand stays in shared memory
     shortest_piece: int = 8  # steps of a sum that is cut to fill the device
     fallback_partials: int = 2**20  # partial results that a fallback may have room for

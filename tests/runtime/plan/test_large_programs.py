@@ -40,7 +40,7 @@ PRECISIONS = {
     "cuda": [*["float32"] * 4, "float64", *["bfloat16"] * 3, "float16"],
 }
 HALVES = ["bfloat16", "float16"]
-FOR_HALVES = ("weighted", "loss")  # openings whose passes fire only in half precision
+FOR_HALVES = ("weighted", "loss", "whitened")  # openings whose passes fire only in half precision
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2**-6, "float16": 2**-9}  # of an array's largest entry
 NOISE = 30  # times the rounding errors of the formula as written
 WEAK = 0.1  # of an array's largest entry: a comparison that allows more says little

@@ -143,6 +143,11 @@ def share_operand(steps: StepList, nest: Nest) -> bool:
     return is_shared and bool(steps.upcoming.popleft())
 
 
+def join_row_sums(steps: StepList, nest: Nest) -> Nest:
+    passes = tensor_core_passes(steps, [nest]) if steps.upcoming else None
+    return passes.join(steps, nest, partial(simplified, steps)) if passes else nest
+
+
 def tensor_cores(steps: StepList, nest: Nest) -> Nest | bool:
     passes = tensor_core_passes(steps, [nest])
     return passes.plan(steps, nest) if passes else False
@@ -180,6 +185,7 @@ PASSES = (
     Pass("simplify", "factor_sums", "orders a contraction by its sizes", on_nest(with_sums_factored)),
     Pass("dispatch", "share_operand", "stores one large operand for two products on tensor cores (GPU)", share_operand),
     Pass("dispatch", "share_across_nests", "stores a layer that several products need (GPU)", share_across_products),
+    Pass("dispatch", "join_row_sums", "lets a chain add up another nest's sums of its scores (GPU)", join_row_sums),
     Pass("dispatch", "tensor_cores", "runs products, and chains of them, on tensor cores (GPU)", tensor_cores),
     Pass("dispatch", "group_products", "does so for weights that data or ragged ranges pick, group by group"),
     Pass("dispatch", "split_products", "lets single precision do so too, in bfloat16 pieces (Hopper)"),

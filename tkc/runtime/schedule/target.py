@@ -23,6 +23,7 @@ class TensorCorePasses(NamedTuple):
 
     fuse: Callable[[Any, Sequence[Nest], Collection[Buffer]], list[Nest]]  # a program, given its outputs
     share: Callable[[Any, Sequence[Nest]], bool]
+    join: Callable[[Any, Nest, Callable[[Nest], Nest]], Nest]  # given what simplifies the upcoming nests
     plan: Callable[[Any, Nest], Nest | bool]
     claim: Callable[[Any, Nest], Nest]  # keeps its products on tensor cores, however small a panel makes them
     recomputed: Callable[[Any, Nest], Collection[Node]]  # its products that are better not stored

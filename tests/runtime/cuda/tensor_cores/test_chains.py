@@ -113,6 +113,12 @@ CASES = {
         lambda x, mu, root: (-((x @ root.mT / 4 - mu[:, None]) ** 2).sum(-1) / 2).logsumexp(0),
         [(40, 16), (3, 16), (3, 16, 16)],
     ),
+    "whitened": (
+        "x: real[N, D], mu: real[K, D], root: real[K, E, D]",
+        "y[n, k] = sum[e](tanh(sum[d](root[k, e, d] * (x[n, d] - mu[k, d])) / 4)**2)",
+        lambda x, mu, root: (((x - mu[:, None]) @ root.mT / 4).tanh() ** 2).sum(-1).T,
+        [(72, 24), (3, 24), (3, 24, 24)],
+    ),
     "sum over all pairs": (
         PAIR,
         "y = sum[i, j if i != j](softplus(sum[d](a[i, d] * b[j, d]) / 4))",
@@ -249,3 +255,27 @@ def test_sums_that_are_compared_stay_off_the_tensor_cores(gpu):
     statements = "s[i, j] = sum[d](a[i, d] * b[j, d]); y[i] = sum[j](1 if s[i, j] == max[c](s[i, c]) else 0)"
     module = load(gpu, PAIR, statements)
     assert (gpu.call(module.f, *draw([(24, 40), (40, 40)], "bfloat16"))[0] == 1).all()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
+def test_two_gradients_share_a_chain_in_any_order_of_the_arguments(gpu, order):
+    signature, statements, formula, shapes = CASES["whitened"]
+    formals = [part + "]" for part in signature.removesuffix("]").split("], ")]
+    module = load(gpu, ", ".join(formals[n] for n in order), statements, **SMALL_TILES)
+
+    def reordered(*arrays):
+        return formula(*(arrays[order.index(n)] for n in range(3)))
+
+    check(gpu, module, reordered, draw([shapes[n] for n in order], "float32"), "float32")
+    assert "join_row_sums" in passes_of(module) and "f_dmu_product" not in step_names(module)
+
+
+@pytest.mark.parametrize(("terms", "on_cores"), [(20, False), (40, True)])
+def test_in_single_precision_a_shallow_product_under_a_short_sum_stays_off_the_tensor_cores(gpu, terms, on_cores):
+    statement = "y[n, i] = sum[o](g[n, o] * tanh(sum[j](z[n, j] * w[o, i, j]) / 4))"
+    signature, arrays = "g: real[N, O], z: real[N, J], w: real[O, I, J]", [(40, terms), (40, 17), (terms, 2, 17)]
+    module = load(gpu, signature, statement, least_split_product=(17, 0), **SMALL_TILES)
+    g, z, w = draw(arrays, "float32")
+    expected = np.einsum("no,noi->ni", g, np.tanh(np.einsum("nj,oij->noi", z.astype(float), w) / 4))
+    np.testing.assert_allclose(gpu.call(module.f, g, z, w)[0], expected, atol=2e-5)
+    assert bool(tensor_notes(module)) == on_cores

@@ -9,6 +9,7 @@ from tests.runtime.cuda.tensor_cores.halves import SMALL_TILES, check, draw, loa
 CASES = {
     "fuse_products": (test_plain.CASES["gated"], "bfloat16"),
     "share_operand": (test_chains.CASES["loss"], "bfloat16"),
+    "join_row_sums": (test_chains.CASES["whitened"], "float32"),
     "tensor_cores": (test_plain.CASES["epilogue"], "float16"),
     "group_products": (test_groups.CASES["picked weights"], "bfloat16"),
     "split_products": (test_plain.CASES["epilogue"], "float32"),
@@ -20,6 +21,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_pass_fires_until_it_is_switched_off(gpu, name, is_on):
     (signature, statements, formula, shapes), dtype = CASES[name]
-    module = load(gpu, signature, statements, deepest_resident=8, disable=[] if is_on else [name], **SMALL_TILES)
+    depth = 32 if name == "join_row_sums" else 8
+    module = load(gpu, signature, statements, deepest_resident=depth, disable=[] if is_on else [name], **SMALL_TILES)
     check(gpu, module, formula, draw(shapes, dtype), dtype)
     assert (name in passes_of(module)) == is_on

@@ -14,7 +14,7 @@ A chain that is too deep or too wide for a block thus becomes a product with a s
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 from ...graph.build import load_node
@@ -45,6 +45,7 @@ from .operands import stored_bytes
 from .picked import plan_picked_scatter, with_picked_products_stored
 from .products import factor_dtype, worthwhile_products
 from .ranges import with_moving_ranges_fixed
+from .row_sums import with_row_sums_joined
 from .segments import with_segments_as_filters
 from .shared_operand import as_consumer, plan_with_shared_operand
 from .windows import with_channels_last, with_phases_apart
@@ -61,6 +62,8 @@ def plan_on_tensor_cores(steps: StepList, nest: Nest) -> Nest | bool:
     if not nest.is_repeatable:
         return with_products_stored(steps, nest)
     nest = nest._replace(effects=with_unlike_terms_apart(steps, nest.effects))
+    if is_folded_at_once(steps, nest):
+        return False
     family, fixed = None, with_moving_ranges_fixed(steps, nest)
     if fixed != nest:  # only a chain skips what that adds
         family = chain_family(steps, fixed := normalised(steps, fixed))
@@ -70,6 +73,22 @@ def plan_on_tensor_cores(steps: StepList, nest: Nest) -> Nest | bool:
         nest = normalised(steps, with_phases_apart(steps, nest))
         family = chain_family(steps, nest) or product_family(steps, nest)
     return bool(family and plan_family(steps, nest, family))
+
+
+def is_folded_at_once(steps: StepList, nest: Nest) -> bool:
+    """Whether each product is shallow, and only a short sum reads it.
+
+    In single precision, neither splitting an operand for so few columns nor storing the product then pays.
+    """
+    products, tuning = worthwhile_products(steps, nest.effects), steps.tuning
+    if steps.half_dtype or not products or any(node.detail.stable or node.detail.is_claimed for node in products):
+        return False
+
+    def is_short(node: Node) -> bool:
+        return node.op == "sum" and node not in products and nominal_volume(node.axes) < tuning.shortest_split_stream
+
+    is_shallow = all(nominal_volume(node.axes) <= tuning.least_split_product[0] for node in products)
+    return is_shallow and products.keys().isdisjoint(graph_nodes(nest.effects, lambda node: not is_short(node)))
 
 
 def with_products_grouped(steps: StepList, nest: Nest) -> Nest | Literal[True]:
@@ -154,6 +173,13 @@ def plan_with_operand_shared(steps: StepList, nests: Sequence[Nest]) -> bool:
     return plan_with_shared_operand(steps, prologue, consumers)
 
 
+def with_sums_joined_to_chains(steps: StepList, nest: Nest, simplified: Callable[[Nest], Nest]) -> Nest:
+    def prepared(one: Nest) -> Nest:
+        return normalised(steps, one if one is nest else simplified(one))
+
+    return with_row_sums_joined(steps, nest, prepared)
+
+
 def chain_fits(steps: StepList, nest: Nest) -> bool:
     return chain_family(steps, nest) is not None
 
@@ -231,6 +257,7 @@ def as_in(nest: Nest, axes: Collection[Axis]) -> list[Axis]:
 PASSES = TensorCorePasses(
     fused_program,
     plan_with_operand_shared,
+    with_sums_joined_to_chains,
     plan_on_tensor_cores,
     with_products_claimed,
     recomputed_products,
