@@ -126,6 +126,7 @@ class Contest:
         longest = max(extent.value for one in self.program.parameters for extent in one.shape)
         self.plain_device = device if longest <= LONGEST_GPU_AXIS else Device("cpu")
         self.plain = self.plain_module()
+        self.kept = ["hoist_inner_reducers"] * (self.program.opening == "loss")  # or one thread computes all the logits
         if rng.random() < 0.25:
             change_targets(self.module, lambda target: setattr(target, "choices", RandomChoices(seed)))
         share = (1 if self.program.opening in FOR_HALVES else 0.6) if self.precision in HALVES else 0.1
@@ -167,7 +168,7 @@ class Contest:
         return tkc.load(self.program.spec, emit="numba")
 
     def as_written(self, arguments, cotangents, dtype=np.float64):
-        with without_passes():
+        with without_passes(self.kept):
             return self.outputs(self.plain, self.plain_device, arguments, cotangents, dtype)
 
     def in_place(self, inputs, values):
@@ -247,7 +248,7 @@ class Contest:
         Terms that cancel exactly as written, as in a saturated softmax, do so in another order only to their last bits.
         """
         module = self.plain_module()
-        with without_passes(), leaning_sums():
+        with without_passes(self.kept), leaning_sums():
             moved = self.outputs(module, self.plain_device, inputs, cotangents, np.float64)
         pairs = zip(moved, expected, strict=True)
         return [np.nan_to_num(errors_of(one, right, False), posinf=0).max(initial=0) for one, right in pairs]

@@ -27,6 +27,7 @@ from typing import NamedTuple
 HALVES = ("float16", "bfloat16")
 WARPGROUP = 128  # threads
 WARPGROUP_ROWS = 64
+WIDEST_MMA = 256  # columns of one instruction
 MMA_DEPTH = 16  # terms of one instruction; the columns of a product are a multiple of it too
 CHUNK = 8  # halves in one copy
 PANEL = 64  # halves in a line of a panel

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ..interface import ELEMENTARY
 from .instructions import Access, Instruction, Routine
-from .tiles import HALVES, MMA_DEPTH, WARPGROUP
+from .tiles import HALVES, MMA_DEPTH, WARPGROUP, WIDEST_MMA
 
 INTEGERS = ("int32", "int64")
 FLOATS = ("float32", "float64")
@@ -146,7 +146,7 @@ def verify_tile_instruction(instruction: Instruction, routine: Routine) -> None:
     require(op != "pack" or detail in HALVES, "it packs halves")
     require(op != "copy_async" or detail in (4, 8, 16), "it copies 4, 8 or 16 bytes")
     if op == "mma":
-        is_shaped = detail.columns % MMA_DEPTH == detail.depth % MMA_DEPTH == 0 and 0 < detail.columns <= 256
+        is_shaped = detail.columns % MMA_DEPTH == detail.depth % MMA_DEPTH == 0 and 0 < detail.columns <= WIDEST_MMA
         require(
             is_shaped and detail.dtype in HALVES and detail.is_wgmma == routine.uses_wgmma, "there is no such product"
         )

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import tkc
-from tests.devices import passes_of, step_names
+from tests.devices import passes_of, step_names, steps_of
 from tests.runtime.cuda.tensor_cores.halves import DTYPES, SMALL_TILES, check, draw, load, tensor_notes
 
 QKV = "q: real[H, T, D], k: real[H, S, D], v: real[H, S, E]"
@@ -255,6 +255,15 @@ def test_sums_that_are_compared_stay_off_the_tensor_cores(gpu):
     statements = "s[i, j] = sum[d](a[i, d] * b[j, d]); y[i] = sum[j](1 if s[i, j] == max[c](s[i, c]) else 0)"
     module = load(gpu, PAIR, statements)
     assert (gpu.call(module.f, *draw([(24, 40), (40, 40)], "bfloat16"))[0] == 1).all()
+
+
+@pytest.mark.parametrize("width", [256, 264])
+def test_a_second_product_that_is_wider_than_one_instruction(gpu, width):
+    signature, statements, formula, _ = CASES["perceptron"]
+    module = load(gpu, signature, statements, **SMALL_TILES)
+    check(gpu, module, formula, draw([(40, 24), (24, 24), (24,), (width, 24)], "bfloat16"), "bfloat16")
+    notes = dict(zip(step_names(module), (getattr(step, "note", "") for step in steps_of(module)), strict=True))
+    assert ("chain" in notes.get("f_y", "")) == (width == 256)
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])

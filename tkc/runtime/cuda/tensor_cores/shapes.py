@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...loops.tiles import PANEL, TILE_ALIGNMENT, WARPGROUP, WARPGROUP_ROWS, tile_bytes
+from ...loops.tiles import PANEL, TILE_ALIGNMENT, WARPGROUP, WARPGROUP_ROWS, WIDEST_MMA, tile_bytes
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
 from ...sizes.symbolic import greatest, magnitude_of, nominal, nominal_extent
@@ -72,6 +72,8 @@ class Demand(NamedTuple):
 def fitting_shapes(steps: StepList, demand: Demand, tiles: Sequence[Tile]) -> Iterator[TileShape]:
     """Each with as many slots as there is room for, up to its own number."""
     is_split = not steps.half_dtype
+    if any(width > WIDEST_MMA for width in demand.outputs):
+        return
     for shape in map(TileShape._make, tiles):
         registers = min(REGISTERS // (shape.threads * shape.resident), MOST_REGISTERS) - SPARE_REGISTERS
         room = steps.target.shared_bytes // shape.resident - TILE_ALIGNMENT * (shape.resident > 1)
