@@ -34,6 +34,8 @@ from tkc.pipeline import PassRunner
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES
 from tkc.runtime.plan.pipeline import PASSES
 from tkc.runtime.schedule.choices import Choices
+from tkc.runtime.schedule.launches import work_of
+from tkc.runtime.sizes.symbolic import nominal
 
 PRECISIONS = {
     "cpu": [*["float32"] * 6, "float64", "float64", "bfloat16", "float16"],
@@ -54,6 +56,7 @@ OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional))
 SWITCHED_OFF = [name for name in (*COMPILE_TIME_SWITCHES, *OPTIONAL) if name != "hoist"]
 MOST_REPEATED_WORK = {"cpu": 2**28, "cuda": 2**35}
 LONGEST_GPU_AXIS = 2**16  # of a reference, in which one thread takes a whole sum. Longer ones run on the CPU
+LONGEST_GPU_THREAD = 2**20  # operations, likewise
 
 
 class RandomChoices(Choices):
@@ -85,6 +88,19 @@ def routine_passes():
             spies[name] = stack.enter_context(mock.patch.object(home, rewrite, wraps=getattr(home, rewrite)))
         yield fired
     fired.update(name for name, spy in spies.items() if spy.called)
+
+
+class TooSerial(Exception):
+    """One thread would hold the whole GPU, and so every other worker, for seconds."""
+
+
+def refuse_long_threads(target, work):
+    def load(step, *rest, usual=target.load):
+        if target.name == "cuda" and work_of(step)[0] > work * nominal(step.blocks) * step.nest.threads:
+            raise TooSerial
+        return usual(step, *rest)
+
+    target.load = load
 
 
 def hoist_late(target, work):
@@ -133,11 +149,12 @@ class Contest:
         self.uses_autograd = rng.random() < share
         self.counts = Counter()
 
-    def plain_module(self):
+    def plain_module(self, longest_thread=LONGEST_GPU_THREAD):
         is_ragged = any(one.ascending for one in self.program.parameters)
         with without_passes(["store_reducers"] * is_ragged):  # or each term's gradient repeats its row's whole sum
             module = tkc.load(self.program.spec)
         change_targets(module, partial(hoist_late, work=MOST_REPEATED_WORK[self.plain_device.name]))
+        change_targets(module, partial(refuse_long_threads, work=longest_thread))
         return module
 
     def fired(self):
@@ -168,8 +185,11 @@ class Contest:
         return tkc.load(self.program.spec, emit="numba")
 
     def as_written(self, arguments, cotangents, dtype=np.float64):
-        with without_passes(self.kept):
+        with without_passes(self.kept), suppress(TooSerial):
             return self.outputs(self.plain, self.plain_device, arguments, cotangents, dtype)
+        self.plain_device = Device("cpu")
+        self.plain = self.plain_module()
+        return self.as_written(arguments, cotangents, dtype)
 
     def in_place(self, inputs, values):
         """The one result, written over an argument of its shape. None if there is no such argument."""
@@ -247,7 +267,7 @@ class Contest:
 
         Terms that cancel exactly as written, as in a saturated softmax, do so in another order only to their last bits.
         """
-        module = self.plain_module()
+        module = self.plain_module(longest_thread=np.inf)  # the additions have more operations
         with without_passes(self.kept), leaning_sums():
             moved = self.outputs(module, self.plain_device, inputs, cotangents, np.float64)
         pairs = zip(moved, expected, strict=True)

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import tkc
-from tests.devices import passes_of, step_names, steps_of
+from tests.devices import change_targets, passes_of, step_names, steps_of
 from tests.runtime.cuda.tensor_cores.halves import DTYPES, SMALL_TILES, check, draw, load, tensor_notes
+from tkc.runtime.plan.fingerprint import fingerprint
 
 QKV = "q: real[H, T, D], k: real[H, S, D], v: real[H, S, E]"
 SCORES = "s[h, i, j] = sum[d](q[h, i, d] * k[h, j, d]) / sqrt(D)"
@@ -211,6 +212,42 @@ def test_huge_scores_pick_one_value(gpu, deepest):
     winners = (q[0].astype(float) @ k[0].astype(float).T).argmax(1)
     np.testing.assert_array_equal(y[0], v[0, winners])
     np.testing.assert_array_equal(gradients["v"][0, :, 0], np.bincount(winners, minlength=40))
+
+
+@pytest.mark.parametrize("has_nan", [False, True], ids=["on tensor cores", "in the fallback"])
+def test_huge_scores_beside_rows_and_keys_that_are_left_out(gpu, has_nan):
+    """Only a NaN needs the fallback, although a row without terms overflows. Its scores have other last bits."""
+    statement = f"{SCORES}; y[h, i, e] = softmax[j if j % 5 != 2 and i % 3 != 1](s[h, i, j], v[h, j, e])"
+    module = load(gpu, QKV, statement, fallbacks=has_nan, **SMALL_TILES)
+    q, k, v = draw([(1, 40, 37), (1, 40, 37), (1, 40, 8)], "bfloat16")
+    k *= DTYPES["bfloat16"](2**27)
+    scored = np.where(np.arange(40) % 5 != 2, q[0].astype(float) @ k[0].astype(float).T, -np.inf)
+    v[0, 2] = np.nan if has_nan else 0
+    _, gradients = gpu.pull(module.f, [q, k, v], [np.ones_like(v)])
+    winners = scored.argmax(1)[np.arange(40) % 3 != 1]
+    np.testing.assert_array_equal(gradients["v"][0, :, 0], np.bincount(winners, minlength=40))
+    assert np.abs(gradients["q"].astype(float)).max() <= 2**27 and np.abs(gradients["k"].astype(float)).max() <= 1
+
+
+def test_a_row_that_is_left_out_sets_no_flag(gpu):
+    statement = f"{SCORES}; y[h, i, e] = softmax[j if i % 3 != 1](s[h, i, j], v[h, j, e])"
+    module, flags = load(gpu, QKV, statement, **SMALL_TILES), []
+
+    def noting_flags(target):
+        usual = target.load
+
+        def load_step(step, key, lower):
+            if step.gate not in fingerprint(step.nest)[1]:
+                return usual(step, key, lower)
+            place = fingerprint(step.nest)[1].index(step.gate)
+            return lambda stream, _, *words: flags.extend(target.read(words[place], 1, stream)())
+
+        target.load = load_step
+
+    change_targets(module, noting_flags)
+    q, k, v = draw([(1, 40, 16)] * 3, "bfloat16", scale=12)
+    gpu.pull(module.f, [q, k, v], [np.ones_like(v)])
+    assert flags and not any(flags)
 
 
 @pytest.mark.parametrize("fill", [-1e9, -3e38, -np.inf])

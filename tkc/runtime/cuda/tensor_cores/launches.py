@@ -4,7 +4,8 @@
 
 Tensor cores cannot skip a term, so 0 times a NaN that a filter or a `mulz` would have dropped is NaN, a `float16`
 may overflow, and the pieces of an infinity are NaN. Each of these leaves a sum that is not finite. That sets a flag,
-and the nest runs again as written.
+and the nest runs again as written. A row's statistics, such as its maximum, are kept unless they failed themselves:
+a gradient may stay on tensor cores, and then needs the very bits of its scores.
 """
 
 from __future__ import annotations
@@ -13,9 +14,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from ...graph.arithmetic import compute
-from ...graph.build import reducer, set_flag_node
-from ...graph.nodes import ZERO, Axis, Nest, Node, constant, in_order, nominal_volume
+from ...graph.arithmetic import compute, conditions_of, conjoin
+from ...graph.build import load_node, rebind, reducer, set_flag_node
+from ...graph.nodes import ZERO, Axis, Buffer, LoadInfo, Nest, Node, constant, graph_nodes, in_order, nominal_volume
 from ...graph.rewrite import replaced, transform
 from ...schedule.apply import choose_schedule, plan_scheduled
 from ...schedule.schedule import ceil_div
@@ -23,6 +24,8 @@ from ...schedule.steps import ScratchArray, StepList
 from .chains import reducers_in
 from .epilogue import TileLaunch, add_tile_launch
 from .products import NOTHING
+
+SCORE_DOUBT = 2.0**-19  # of a score: what tensor cores and a plain loop may differ by
 
 
 @contextmanager
@@ -32,12 +35,57 @@ def on_trial(steps: StepList, nest: Nest, values: Mapping[Node, Node], checked: 
     if not checked:
         yield fast
         return
-    flag, infinity = steps.new_flag(f"{nest.name}_needs_fallback"), constant(math.inf, "float32")
-    tests = [compute("not", compute("lt", compute("abs", value), infinity)) for value in checked]
-    checks = [set_flag_node(flag, test, in_order(test.free.difference(nest.outer))) for test in tests]
+    flag = steps.new_flag(f"{nest.name}_needs_fallback")
+    checks, effects = checks_on(fast, checked, flag), transform(nest.effects, with_winner_exact)
+    outputs = {value for value in checked if not value.free <= set(nest.outer)}
+    is_statistic = [outputs.isdisjoint(graph_nodes([effect])) for effect in fast.effects]
+    if outputs and any(is_statistic):
+        own = steps.new_flag(f"{nest.name}_needs_new_rows")
+        checks += checks_on(fast, [value for value in checked if value not in outputs], own)
+        is_set = compute("ne", load_node(LoadInfo(own), ZERO), 0)
+        effects = tuple(
+            rebind(one, one.axes, one.counts, is_set) if kept else one
+            for one, kept in zip(effects, is_statistic, strict=True)
+        )
     yield fast._replace(effects=(*fast.effects, *checks))
     with steps.only_if(flag), steps.with_few_tiles():
-        plan_fallback(steps, nest._replace(name=f"{nest.name}_fallback"))
+        plan_fallback(steps, Nest(f"{nest.name}_fallback", nest.outer, effects))
+
+
+def checks_on(nest: Nest, values: Sequence[Node], flag: Buffer) -> list[Node]:
+    """Effects that set the flag where a value is used and not finite."""
+    guards, infinity, checks = guards_in(nest.effects), constant(math.inf, "float32"), []
+    for value in values:
+        test = conjoin(*guards.get(value, ()), compute("not", compute("lt", compute("abs", value), infinity)))
+        checks.append(set_flag_node(flag, test, in_order(test.free.difference(nest.outer))))
+    return checks
+
+
+def guards_in(effects: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each node, the plain conditions on its own axes without which no effect uses it."""
+    guards: dict[Node, list[Node]] = {effect: [] for effect in effects}
+    nodes = list(graph_nodes(effects))
+    for node in reversed(nodes):
+        for place, arg in enumerate(node.args):
+            own = conditions_of(node.condition) if node.op == "select" and place == 1 else ()
+            own = [test for test in own if not test.risky and not reducers_in([test])]
+            tests = [] if node.is_reducer else [test for test in (*guards[node], *own) if test.free <= arg.free]
+            guards[arg] = [test for test in guards.get(arg, tests) if test in tests]
+    return guards
+
+
+def with_winner_exact(node: Node) -> Node:
+    """A stored maximum has the tensor cores' last bits, and the exponential of a large score would magnify the gap."""
+
+    def is_score(side: Node) -> bool:
+        return any(part.detail.stable for part in reducers_in([side]) if part.op == "sum")
+
+    if node.op != "sub" or node.dtype != "float32" or not any(map(is_score, node.args)):
+        return node
+    for stored in (side for side in node.args if not reducers_in([side])):
+        doubt = compute("mul", compute("abs", stored), constant(SCORE_DOUBT, "float32"))
+        return compute("select", compute("lt", compute("abs", node), doubt), NOTHING, node)
+    return node
 
 
 def plan_fallback(steps: StepList, nest: Nest) -> None:
