@@ -1,0 +1,263 @@
+"""Runs a large random program with all passes, and holds it to plain loops in double precision."""
+
+import os
+import random
+from collections import Counter
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import tkc
+from tests.devices import Device, change_targets, passes_of, step_names
+from tests.large_programs import random_large_program
+from tests.leaning_sums import leaning_sums
+from tkc.pipeline import PassRunner
+from tkc.runtime.debug import COMPILE_TIME_SWITCHES
+from tkc.runtime.plan.pipeline import PASSES
+from tkc.runtime.schedule.choices import Choices
+from tkc.runtime.schedule.launches import work_of
+from tkc.runtime.sizes.symbolic import nominal
+
+PRECISIONS = {
+    "cpu": [*["float32"] * 6, "float64", "float64", "bfloat16", "float16"],
+    "cuda": [*["float32"] * 4, "float64", *["bfloat16"] * 3, "float16"],
+}
+HALVES = ["bfloat16", "float16"]
+FOR_HALVES = ("weighted", "loss", "whitened")  # openings whose passes fire only in half precision
+TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2**-6, "float16": 2**-9}  # of an array's largest entry
+NOISE = 30  # times the rounding errors of the formula as written
+WEAK = 0.1  # of an array's largest entry: a comparison that allows more says little
+SECOND_PROGRAMS = {"fold_scans": "folded", "store_picked": "stored", "keep_layers": "kept"}
+OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional))
+# Without `hoist`, a gradient may repeat a whole sum for each term. The reference takes it only from this work on.
+SWITCHED_OFF = [name for name in (*COMPILE_TIME_SWITCHES, *OPTIONAL) if name != "hoist"]
+MOST_REPEATED_WORK = {"cpu": 2**28, "cuda": 2**35}
+LONGEST_GPU_AXIS = 2**16  # of a reference, in which one thread takes a whole sum. Longer ones run on the CPU
+LONGEST_GPU_THREAD = 2**20  # operations, likewise
+
+
+class RandomChoices(Choices):
+    """Any options of `tkc tune`."""
+
+    def __init__(self, seed):
+        self.seed = seed
+
+    def pick(self, choice):
+        rng = random.Random(f"{self.seed} {choice.key}")
+        is_changed = rng.random() < (0.1 if choice.name.startswith("pass ") else 0.4)
+        return rng.choice(list(choice.others().values()) or [choice.usual]) if is_changed else choice.usual
+
+
+@contextmanager
+def without_passes(kept=()):
+    with mock.patch.dict(os.environ, TKC_DISABLE=",".join(name for name in SWITCHED_OFF if name not in kept)):
+        yield
+
+
+class TooSerial(Exception):
+    """One thread would hold the whole GPU, and so every other worker, for seconds."""
+
+
+def refuse_long_threads(target, work):
+    def load(step, *rest, usual=target.load):
+        if target.name == "cuda" and work_of(step)[0] > work * nominal(step.blocks) * step.nest.threads:
+            raise TooSerial
+        return usual(step, *rest)
+
+    target.load = load
+
+
+def hoist_late(target, work):
+    target.tuning = replace(target.tuning, hoist_launches=work / target.tuning.launch_work)
+
+
+def converted(array, dtype):
+    """In the same layout."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind in "bi" or array.dtype == dtype:
+        return array
+    first = np.empty(2 * array.size + 1, dtype)
+    steps = [stride // array.itemsize * first.itemsize for stride in array.strides]
+    start = sum(-step * (extent - 1) for step, extent in zip(steps, array.shape, strict=True) if step < 0)
+    result = np.ndarray(array.shape, dtype, first, start, steps)
+    with np.errstate(over="ignore"):
+        result[...] = array
+    return result
+
+
+def as_tensor(array, device):
+    """In the same layout, unless that is reversed. PyTorch takes no `bfloat16` from NumPy."""
+    array = np.asarray(array) if min(np.asarray(array).strides, default=0) >= 0 else array.copy()
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
+
+
+class Contest:
+    """One program with all passes, and with none."""
+
+    def __init__(self, seed, device):
+        rng = random.Random(f"contest {seed}")
+        self.program, self.device = random_large_program(seed, device.name), device
+        self.precision = rng.choice(PRECISIONS[device.name] + HALVES * 8 * (self.program.opening in FOR_HALVES))
+        with mock.patch.object(PassRunner, "record") as record:
+            self.module, self.options = tkc.load(self.program.spec), {"deterministic": rng.random() < 0.2}
+        self.compiled_with = {call.args[0] for call in record.mock_calls}.difference(SECOND_PROGRAMS)
+        self.wrt = [name for name in self.program.differentiable if rng.random() < 0.9] or self.program.differentiable
+        longest = max(extent.value for one in self.program.parameters for extent in one.shape)
+        self.plain_device = device if longest <= LONGEST_GPU_AXIS else Device("cpu")
+        self.plain = self.plain_module()
+        self.kept = ["hoist_inner_reducers"] * (self.program.opening == "loss")  # or one thread computes all the logits
+        if rng.random() < 0.25:
+            change_targets(self.module, lambda target: setattr(target, "choices", RandomChoices(seed)))
+        share = (1 if self.program.opening in FOR_HALVES else 0.6) if self.precision in HALVES else 0.1
+        self.uses_autograd = rng.random() < share
+        self.counts = Counter()
+
+    def plain_module(self, kept=(), longest_thread=LONGEST_GPU_THREAD):
+        is_ragged = any(one.ascending for one in self.program.parameters)
+        needed = ["store_reducers"] * is_ragged  # or each term's gradient repeats its row's whole sum
+        with without_passes([*kept, *needed]):
+            module = tkc.load(self.program.spec)
+        change_targets(module, partial(hoist_late, work=MOST_REPEATED_WORK[self.plain_device.name]))
+        change_targets(module, partial(refuse_long_threads, work=longest_thread))
+        return module
+
+    def fired(self):
+        """A second program counts only where a call has chosen it."""
+        steps = " ".join(step_names(self.module))
+        chosen = (name for name, variant in SECOND_PROGRAMS.items() if f"main_{variant}_" in steps)
+        return {*passes_of(self.module), *chosen, *self.compiled_with.intersection(COMPILE_TIME_SWITCHES)}
+
+    def outputs(self, module, device, arguments, cotangents, dtype, **options):
+        """The results of `vjp`, and the gradients."""
+        inputs, seeds = ([converted(one, dtype) for one in part] for part in (arguments, cotangents))
+        results, gradients = device.pull(module.main, inputs, seeds, wrt=self.wrt, **options)
+        return [np.asarray(one, np.float64) for one in (*results, *gradients.values())]
+
+    def by_autograd(self, inputs, cotangents):
+        """As `outputs`. Here the gradients get the results as they were returned, in half precision too."""
+        names = [one.name for one in self.program.parameters]
+        tensors = {name: as_tensor(one, self.device.name) for name, one in zip(names, inputs, strict=True)}
+        leaves = [tensors[name].requires_grad_() for name in self.wrt]
+        results = self.module.main(*tensors.values(), **self.options)
+        results = results if isinstance(results, tuple) else (results,)
+        seeds = [as_tensor(one, self.device.name) for one in cotangents]
+        gradients = torch.autograd.grad(results, leaves, seeds, materialize_grads=True)
+        return [one.detach().double().cpu().numpy() for one in (*results, *gradients)]
+
+    @cached_property
+    def numba(self):
+        return tkc.load(self.program.spec, emit="numba")
+
+    def as_written(self, arguments, cotangents, dtype=np.float64):
+        with without_passes(self.kept), suppress(TooSerial):
+            return self.outputs(self.plain, self.plain_device, arguments, cotangents, dtype)
+        self.plain_device = Device("cpu")
+        self.plain = self.plain_module()
+        return self.as_written(arguments, cotangents, dtype)
+
+    def in_place(self, inputs, values):
+        """The one result, written over an argument of its shape. None if there is no such argument."""
+        fits = [n for n, one in enumerate(inputs) if np.shape(one) == values[0].shape and np.ndim(one)]
+        fits = [n for n in fits if inputs[n].dtype.name == self.precision]
+        if len(values) > 1 or not fits:
+            return None
+        placed = self.device.put([np.array(one) if n == fits[0] else one for n, one in enumerate(inputs)])
+        return [self.device.get(self.module.main(*placed, out=placed[fits[0]], **self.options)).astype(np.float64)]
+
+    def mismatch(self, variant, with_numba=False):
+        """None if all is right for this draw of the data."""
+        dtype, rng = (
+            getattr(ml_dtypes, self.precision, None) or np.dtype(self.precision).type,
+            np.random.default_rng(variant),
+        )
+        inputs = [converted(one, dtype) for one in self.program.arguments(variant=variant).values()]
+        values = [np.asarray(one, np.float64) for one in self.device.call(self.module.main, *inputs, **self.options)]
+        cotangents = [(rng.random(one.shape, np.float32) - 0.4).astype(dtype) for one in values]
+        cotangents = [np.asarray(one) for one in cotangents]
+        expected = self.as_written(inputs, cotangents)
+        pulled = self.outputs(self.module, self.device, inputs, cotangents, dtype, **self.options)
+        found = {"": pulled, "in the plain call, ": values}
+        if found_in_place := self.in_place(inputs, values):
+            found["with out= on an argument, "] = found_in_place
+        if self.uses_autograd:
+            found["through autograd, "] = self.by_autograd(inputs, cotangents)
+        if with_numba:
+            found["with --emit numba, "] = self.outputs(self.numba, self.device, inputs, cotangents, np.float64)
+        noises = leans = None
+        for origin, arrays in found.items():
+            for place, (one, right) in enumerate(zip(arrays, expected, strict=False)):
+                precision = "float64" if "numba" in origin else self.precision
+                scale = np.abs(right[np.isfinite(right)]).max(initial=0)
+                errors, allowed = errors_of(one, right, place < len(values)), TOLERANCES[precision] * scale
+                if errors.max(initial=0) > allowed:
+                    noises = noises or self.noises(inputs, cotangents, dtype, expected)
+                    nudged, rounded = noises[place]
+                    ratio = 1 if precision == "float64" else ml_dtypes.finfo(dtype).eps.item() * 2**52
+                    is_sound = np.isfinite(rounded) | (precision == "float64")
+                    floor = (
+                        0
+                        if precision == "float64"
+                        else max(rounded[is_sound].max(initial=0), ml_dtypes.finfo(dtype).tiny.item())
+                    )
+                    allowed += NOISE * max(nudged * ratio, floor)
+                    if (is_sound & (errors > allowed)).any():
+                        leans = leans or self.leans(inputs, cotangents)
+                        allowed += leans[place] * (1 if precision == "float64" else 2**29)  # halves are added in single
+                        self.counts["comparisons of terms that cancel"] += 1
+                    if (wrong := is_sound & (errors > allowed)).any():
+                        at = np.argwhere(wrong)[0].tolist()
+                        counts = f"{wrong.sum()} of {wrong.size} differ by over {allowed}"
+                        return f"{origin}output {place}{at} is {one[*at]}, not {right[*at]}; {counts}"
+                self.counts["weak comparisons" if allowed > WEAK * scale else "comparisons"] += 1
+        return None
+
+    def noises(self, inputs, cotangents, dtype, expected):
+        """For each output: how far it moves with the last bits of double inputs, and its errors as written."""
+
+        def nudged(array):
+            if not isinstance(array, np.ndarray) or array.dtype.kind in "bi":
+                return array
+            wide = array.astype(np.float64)
+            with np.errstate(invalid="ignore"):
+                return np.asarray(wide * (1 + 2**-51 * np.sin(12345 * np.frexp(wide)[0])))  # ties stay ties
+
+        moved = self.as_written(list(map(nudged, inputs)), list(map(nudged, cotangents)))
+        rounded = self.as_written(inputs, cotangents, dtype)
+        triples = zip(moved, rounded, expected, strict=True)
+        return [(errors_of(a, right, False).max(initial=0), errors_of(b, right, True)) for a, b, right in triples]
+
+    def leans(self, inputs, cotangents):
+        """For each output: how far it moves if all additions err upwards.
+
+        Terms that cancel exactly as written, as in a saturated softmax, do so in another order only to their last bits.
+        The gradient of a temporary that is recomputed adds its terms one by one, so both spellings count.
+        """
+
+        def outputs(kept, context):
+            module = self.plain_module(kept, longest_thread=np.inf)
+            with without_passes(self.kept), context():
+                return self.outputs(module, self.plain_device, inputs, cotangents, np.float64)
+
+        def distances(kept):
+            pairs = zip(outputs(kept, leaning_sums), outputs(kept, nullcontext), strict=True)
+            return [np.nan_to_num(errors_of(one, other, False), posinf=0).max(initial=0) for one, other in pairs]
+
+        spellings = [[], ["inline_large"]] if "inline_large" in self.compiled_with else [[]]
+        return np.max([distances(kept) for kept in spellings], 0).tolist()
+
+
+def errors_of(found, expected, is_value):
+    """A gradient that is not finite may be either NaN or infinite."""
+    assert found.shape == expected.shape
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(found - expected)
+    if np.isfinite(errors).all():
+        return errors
+    is_same = (found == expected) | (np.isnan(expected) & np.isnan(found)) if is_value else ~np.isfinite(expected)
+    return np.where(is_same, 0, np.where(np.isnan(errors), np.inf, errors))
