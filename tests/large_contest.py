@@ -38,7 +38,7 @@ OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional))
 SWITCHED_OFF = [name for name in (*COMPILE_TIME_SWITCHES, *OPTIONAL) if name != "hoist"]
 MOST_REPEATED_WORK = {"cpu": 2**28, "cuda": 2**35}
 LONGEST_GPU_AXIS = 2**16  # of a reference, in which one thread takes a whole sum. Longer ones run on the CPU
-LONGEST_GPU_THREAD = 2**20  # operations, likewise
+LONGEST_GPU_THREAD = 2**25  # operations, likewise
 
 
 class RandomChoices(Choices):
@@ -65,7 +65,8 @@ class TooSerial(Exception):
 
 def refuse_long_threads(target, work):
     def load(step, *rest, usual=target.load):
-        if target.name == "cuda" and work_of(step)[0] > work * nominal(step.blocks) * step.nest.threads:
+        threads = nominal(step.blocks) * step.nest.threads
+        if target.name == "cuda" and work_of(step)[0] > work * threads:
             raise TooSerial
         return usual(step, *rest)
 
