@@ -31,6 +31,8 @@ HALVES = ["bfloat16", "float16"]
 FOR_HALVES = ("weighted", "loss", "whitened")  # openings whose passes fire only in half precision
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2**-6, "float16": 2**-9}  # of an array's largest entry
 NOISE = 30  # times the rounding errors of the formula as written
+# Both are well within the promised accuracy of a sum. In double, the reference's own long chains count too.
+LEANS = {"float32": 2**29, "float64": 2**6}
 WEAK = 0.1  # of an array's largest entry: a comparison that allows more says little
 SECOND_PROGRAMS = {"fold_scans": "folded", "store_picked": "stored", "keep_layers": "kept"}
 OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional))
@@ -209,7 +211,7 @@ class Contest:
                     allowed += NOISE * max(nudged * ratio, floor)
                     if (is_sound & (errors > allowed)).any():
                         leans = leans or self.leans(inputs, cotangents)
-                        allowed += leans[place] * (1 if precision == "float64" else 2**29)  # halves are added in single
+                        allowed += leans[place] * LEANS["float64" if precision == "float64" else "float32"]
                         self.counts["comparisons of terms that cancel"] += 1
                     if (wrong := is_sound & (errors > allowed)).any():
                         at = np.argwhere(wrong)[0].tolist()
