@@ -34,7 +34,8 @@ class Worker:
         if line:
             return json.loads(line.removeprefix(MARK))  # type: ignore[no-any-return]
         self.stop()
-        return {OURS[self.framework]: {"failed": f"the worker died, or gave no result in {self.limit:g} s"}}
+        cause = f"the process of tkc and its peers in {self.framework} died, or gave no result in {self.limit:g} s"
+        return {OURS[self.framework]: {"failed": cause}}
 
     def stop(self) -> None:
         if self.process:
