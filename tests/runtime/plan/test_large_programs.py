@@ -113,13 +113,16 @@ def outcomes(check, seeds, jobs, patience=1.1 * HANG_SECONDS):
 def long_run(seeds, device_name, jobs):
     """The number of faults."""
     counts, faults = Counter(dict.fromkeys([*COMPILE_TIME_SWITCHES, *OPTIONAL], 0)), 0
+    waiting = set(seeds)
     for done, (seed, own, fault, seconds) in enumerate(outcomes(partial(outcome, device_name), seeds, jobs), 1):
         counts.update(own)
+        waiting.remove(seed)
         faults += bool(fault)
         if fault or seconds > 15:
             print(f"seed {seed}, in {seconds:.0f} s: {fault or 'right'}", flush=True)
         if done % 50 == 0 or done == len(seeds):
-            print(f"{done} programs, {faults} faults: {dict(counts.most_common())}", flush=True)
+            rest = f"go on with --first {min(waiting, default=max(seeds) + 1)}"
+            print(f"{done} programs, {faults} faults, {rest}: {dict(counts.most_common())}", flush=True)
     return faults
 
 
