@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tkc
 from tests.devices import load_statements, passes_of
 
 SIGNATURE = "s: real[N, M], v: real[M, D]"
@@ -34,3 +35,31 @@ def test_gradients_have_at_most_twice_the_error_of_pytorch(cpu, name):
     for ours, theirs, right in zip(*found, strict=True):
         assert (ours - right).norm() <= 2 * (theirs - right).norm()
     assert ("rounded_results" in passes_of(module)) == is_rounded
+
+
+def test_a_maximum_keeps_its_winners_when_the_result_under_it_is_computed_again():
+    """The gradient's plan adds the squares in another order, and so has other last bits than the stored maxima."""
+    spec = """
+kernel f(x: real[N, D], row: int[N], shift: real[R]) -> y, pooled:
+    scale[n] = rsqrt(0.1 + mean[d](x[n, d]**2))
+    y[n, d] = x[n, d] * scale[n]
+    top: real[R, D] = -9
+    top[row[n], d] max= 3 * y[n, d]
+    pooled[r, d] = sin(top[r, d] + shift[r])
+"""
+    generator = torch.Generator().manual_seed(0)
+    x, shift = torch.randn(520, 4032, generator=generator).half().T, torch.randn(300, generator=generator).half()
+    row = torch.randint(300, (4032,), generator=generator)
+
+    def formula(x, row, shift):
+        y = x * (0.1 + (x**2).mean(1, keepdim=True)).rsqrt()
+        top = x.new_full((300, 520), -9).scatter_reduce(0, row[:, None].expand_as(y), 3 * y, "amax")
+        return y, (top + shift[:, None]).sin()
+
+    def gradient(function, dtype):
+        leaf = x.to(dtype).detach().requires_grad_()
+        y, pooled = function(leaf, row, shift.to(dtype))
+        return torch.autograd.grad([y, pooled], leaf, [torch.ones_like(y), torch.ones_like(pooled)])[0].double()
+
+    errors = (gradient(tkc.load(spec).f, torch.float16) - gradient(formula, torch.float64)).abs()
+    assert (errors > 0.02).sum() <= 4  # a near tie may go the other way

@@ -16,7 +16,7 @@ from ..interface import Layout, Plan, Request
 from ..passes.check_first import plan_checks_first
 from ..passes.copy_elision import without_copies, without_copies_in_place
 from ..passes.in_place import written_in_place
-from ..passes.rounded_results import is_only_a_factor
+from ..passes.rounded_results import are_compared, is_only_a_factor
 from ..passes.store.copy_transposed import is_transposed, often_read_transposed
 from ..process_state import planning_context
 from ..schedule.launches import Step
@@ -72,6 +72,8 @@ def planned(request: Request, target: Target, guards: Guards) -> ClassPlan:
     planner = traced(request, target)
     if recomputed := planner.needed_exactly():
         planner = traced(request, target, recomputed)
+    if stale := planner.stale_residuals():
+        planner = traced(request, target, recomputed := recomputed | stale)
     if target.switches.allows("copy_transposed") and (copied := planner.better_copied()):
         planner = traced(request, target, recomputed, copied)
     plan, launcher, arrays = planner.finish()
@@ -114,6 +116,7 @@ class Planner(Recorder):
         super().__init__(request)
         self.target, self.recomputed, self.copied = target, recomputed, copied
         self.rounded: list[str] = []  # the slots of the results that are read in half precision
+        self.residuals: list[str] = []  # those that an earlier plan has given in full precision
         self.sizes, self.layouts, self.wanted = dict(request.sizes), dict(request.inputs), dict(request.outputs)
         if request.batch_axes:
             self.sizes["..."] = as_batch_size(self.sizes["..."])
@@ -168,11 +171,12 @@ class Planner(Recorder):
             2 if type_name in COMPLEX_TYPES else 1,
             self.full_shape(extents),
         )
-        if (layout := self.layouts.get(slot)) and (
+        if (layout := None if slot in self.recomputed else self.layouts.get(slot)) and (
             COMPLEX_PARTS.get(layout.dtype, layout.dtype) == dtype or dtype == "int64" or slot.startswith("saved:")
         ):
+            self.residuals.append(slot)
             return self.input(slot, type_name, *extents)
-        is_rounded = layout and layout.dtype == self.request.half_dtype and slot not in self.recomputed
+        is_rounded = layout and layout.dtype == self.request.half_dtype
         if is_rounded and self.target.switches.allows("rounded_results"):
             self.rounded.append(slot)
             return self.input(slot, type_name, *extents)
@@ -334,6 +338,13 @@ class Planner(Recorder):
         effects = [effect for nest in self.live_nests() for effect in nest.effects] if self.rounded else []
         buffers = [buffer for slot in self.rounded if (buffer := self.tensors[slot].buffer)]
         return set() if all(is_only_a_factor(buffer, effects) for buffer in buffers) else set(self.rounded)
+
+    def stale_residuals(self) -> set[str]:
+        """All, if one is compared with a result that is computed again, and so may have other last bits."""
+        redone = [one.buffer for slot, one in self.tensors.items() if slot in self.layouts and not one.given]
+        kept = [self.tensors[slot].buffer for slot in self.residuals]
+        is_stale = redone and kept and are_compared(self.live_nests(), filter(None, redone), filter(None, kept))
+        return {*self.residuals, *self.rounded} if is_stale else set()
 
     def better_copied(self) -> set[str]:
         if not (transposed := list(filter(is_transposed, self.tensors.values()))):
