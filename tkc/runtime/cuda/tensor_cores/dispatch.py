@@ -15,6 +15,7 @@ A chain that is too deep or too wide for a block thus becomes a product with a s
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from typing import Literal
 
 from ...graph.build import load_node
@@ -174,6 +175,7 @@ def plan_with_operand_shared(steps: StepList, nests: Sequence[Nest]) -> bool:
 
 
 def with_sums_joined_to_chains(steps: StepList, nest: Nest, simplified: Callable[[Nest], Nest]) -> Nest:
+    @cache
     def prepared(one: Nest) -> Nest:
         return normalised(steps, one if one is nest else simplified(one))
 

@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterable, Sequence
 from ...graph.affine import affine
 from ...graph.arithmetic import compute, conjoin, convert
 from ...graph.build import load_node
-from ...graph.nodes import TRUE, ZERO, Axis, Buffer, Nest, Node, equals, graph_nodes, is_rectangular, volume
+from ...graph.nodes import TRUE, ZERO, Axis, Buffer, Nest, Node, equals, graph_nodes, is_rectangular, loaded_by, volume
 from ...graph.rewrite import at_origin, replaced, substituted, transform, with_detail, with_fields
 from ...graph.terms import addends_of
 from ...schedule.steps import StepList
@@ -32,15 +32,11 @@ def loads_in(roots: Iterable[Node]) -> list[Node]:
     return [node for node in graph_nodes(roots) if node.op == "load"]
 
 
-def buffers_in(roots: Iterable[Node]) -> set[Buffer]:
-    return {load.buffer for load in loads_in(roots)}
-
-
 def with_nests_fused(steps: StepList, first: Nest, second: Nest) -> Nest | None:
     """They must have products with an operand in common."""
     if not first.is_repeatable or not second.is_repeatable:
         return None
-    operands = [buffers_in(worthwhile_products(steps, nest.effects)) for nest in (first, second)]
+    operands = [loaded_by(worthwhile_products(steps, nest.effects)) for nest in (first, second)]
     if [axis.extent for axis in first.outer] != [axis.extent for axis in second.outer] or not operands[0] & operands[1]:
         return None
     effects = substituted(second.effects, dict(zip(second.outer, first.outer, strict=True)))
@@ -48,11 +44,7 @@ def with_nests_fused(steps: StepList, first: Nest, second: Nest) -> Nest | None:
     written = {effect.buffer for effect in first.effects}
     reads = {load: stores.get((load.buffer, load.offset)) for load in loads_in(effects) if load.buffer in written}
     forwarded = {load: value for load, value in reads.items() if value and load.mask is TRUE}
-    if (
-        not reads
-        or len(forwarded) < len(reads)
-        or any(e.buffer in written | buffers_in(first.effects) for e in effects)
-    ):
+    if not reads or len(forwarded) < len(reads) or any(e.buffer in written | loaded_by(first.effects) for e in effects):
         return None
     return first._replace(effects=(*first.effects, *transform(effects, given=forwarded)))
 
@@ -116,7 +108,7 @@ def whole_store(nest: Nest, update: Node) -> Node | None:
     if update.detail.combine != "sum" or not store or store.op != "store" or not nest.is_repeatable:
         return None
     is_whole = store.mask is TRUE and volume([*nest.outer, *store.axes]) == store.buffer.last + 1
-    return store if is_whole and buffers_in([update]).isdisjoint(effect.buffer for effect in nest.effects) else None
+    return store if is_whole and loaded_by([update]).isdisjoint(effect.buffer for effect in nest.effects) else None
 
 
 def is_made_already(copy: Nest, earlier: Sequence[Nest]) -> bool:
@@ -146,10 +138,10 @@ def narrowable(steps: StepList, nests: Sequence[Nest], outputs: Collection[Buffe
         for product in products.values():
             reads = {factor: as_read(factor, "bfloat16") for factor in product.factors}
             rest = [part for factor, read in reads.items() for part in (read.args if read else [factor])]
-            exact |= buffers_in([*rest, product.scale, product.condition])
+            exact |= loaded_by([*rest, product.scale, product.condition])
         results.update(e.buffer for e in nest.effects if e.value in products and not e.value.detail.ordered)
     written = {effect.buffer for nest in nests for effect in nest.effects if effect.buffer.dtype == "float32"}
-    unread = results - buffers_in(effect for nest in nests for effect in nest.effects)
+    unread = results - loaded_by(effect for nest in nests for effect in nest.effects)
     return {one for one in written - exact if one not in outputs or (one in unread and one.name.startswith("saved:"))}
 
 
@@ -171,7 +163,7 @@ def with_operands_narrowed(steps: StepList, nests: Sequence[Nest], buffers: Coll
     """A factor that is also summed as it is, as for the gradient of a bias, counts there as a factor of ones."""
     if steps.half_dtype != "bfloat16":
         return list(nests)
-    factors = buffers_in(worthwhile_products(steps, (effect for nest in nests for effect in nest.effects)))
+    factors = loaded_by(worthwhile_products(steps, (effect for nest in nests for effect in nest.effects)))
 
     def without_plain_sums(node: Node) -> Node:
         return NOTHING if node.op == "sum" and node.term.op == "load" and not node.detail.ordered else node
@@ -185,8 +177,8 @@ def with_picked_terms_respected(steps: StepList, nests: Sequence[Nest]) -> list[
     effects = [effect for nest in nests for effect in nest.effects]
     powers = [node.operand for node in graph_nodes(effects) if node.op == "exp"]
     picked = [node for node in reducers_in(powers) if node.detail.stable and not worthwhile_products(steps, [node])]
-    if buffers_in(picked).isdisjoint(
-        buffers_in(node for node in worthwhile_products(steps, effects) if node.detail.stable)
+    if loaded_by(picked).isdisjoint(
+        loaded_by(node for node in worthwhile_products(steps, effects) if node.detail.stable)
     ):
         return list(nests)
 
@@ -212,7 +204,7 @@ def fused_program(steps: StepList, nests: Sequence[Nest], outputs: Collection[Bu
             fused[place] = nest._replace(effects=())
         else:
             last = place
-    needed = buffers_in(effect for nest in fused for effect in nest.effects).union(outputs)
+    needed = loaded_by(effect for nest in fused for effect in nest.effects).union(outputs)
     fused = [
         nest._replace(effects=tuple(one for one in nest.effects if one.buffer in needed or one.op == "set_flag"))
         for nest in fused

@@ -18,6 +18,7 @@ from ...graph.arithmetic import compute, conditions_of, conjoin
 from ...graph.build import load_node, rebind, reducer, set_flag_node
 from ...graph.nodes import ZERO, Axis, Buffer, LoadInfo, Nest, Node, constant, graph_nodes, in_order, nominal_volume
 from ...graph.rewrite import replaced, transform
+from ...graph.triangular import common_to
 from ...schedule.apply import choose_schedule, plan_scheduled
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import ScratchArray, StepList
@@ -70,7 +71,7 @@ def guards_in(effects: Sequence[Node]) -> dict[Node, list[Node]]:
             own = conditions_of(node.condition) if node.op == "select" and place == 1 else ()
             own = [test for test in own if not test.risky and not reducers_in([test])]
             tests = [] if node.is_reducer else [test for test in (*guards[node], *own) if test.free <= arg.free]
-            guards[arg] = [test for test in guards.get(arg, tests) if test in tests]
+            guards[arg] = common_to([guards.get(arg, tests), tests])
     return guards
 
 

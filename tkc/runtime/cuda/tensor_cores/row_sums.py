@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice, permutations
 
 from ...graph.build import rebind
-from ...graph.nodes import Axis, Buffer, Nest, Node, in_order, is_long_reducer
+from ...graph.nodes import Axis, Buffer, Nest, Node, in_order, is_long_reducer, loaded_by
 from ...graph.rewrite import replaced, substituted
 from ...passes.store.across_nests import is_shareable
 from ...schedule.steps import ScratchArray, StepList
@@ -21,7 +21,6 @@ from ...sizes.symbolic import surely_equal
 from .chains import candidates
 from .epilogue import is_fusable
 from .families import chain_family
-from .fusion import buffers_in
 from .products import worthwhile_products
 
 MOST_ROW_AXES = 4  # whose orders are all tried
@@ -45,7 +44,7 @@ def placements(total: Node, rows: Sequence[Axis]) -> Iterator[Sequence[Axis]]:
 def with_sum_moved(steps: StepList, host: Nest, guest: Nest, written: Collection[Buffer]) -> tuple[Nest, Nest] | None:
     """Both nests, once a sum of the guest has become a link of the host's chain."""
     totals = [node for node in candidates(guest.effects) if node.op == "sum" and is_long_reducer(node)]
-    totals = [node for node in totals if not node.risky and buffers_in([node]).isdisjoint(written)]
+    totals = [node for node in totals if not node.risky and loaded_by([node]).isdisjoint(written)]
     family = chain_family(steps, host) if totals else None
     if not family or not set(family.common) <= set(host.outer) or not is_fusable(host, family.own_axes, family.common):
         return None
@@ -66,10 +65,10 @@ def with_row_sums_joined(steps: StepList, nest: Nest, prepared: Callable[[Nest],
     """Changes or plans an upcoming nest too. `prepared` gives a nest the form in which chains are looked for."""
     if not is_shareable(nest):
         return nest
-    operands = buffers_in(worthwhile_products(steps, nest.effects))
-    read, written = buffers_in(nest.effects), {effect.buffer for effect in nest.effects}
+    operands = loaded_by(worthwhile_products(steps, nest.effects))
+    read, written = loaded_by(nest.effects), {effect.buffer for effect in nest.effects}
     for place, traced in enumerate(islice(steps.upcoming, steps.tuning.sharing_lookahead)):
-        reads, writes = buffers_in(traced.nest.effects), {effect.buffer for effect in traced.nest.effects}
+        reads, writes = loaded_by(traced.nest.effects), {effect.buffer for effect in traced.nest.effects}
         may_lead = written.isdisjoint(reads | writes) and read.isdisjoint(writes)
         read, written = read | reads, written | writes
         if operands.isdisjoint(reads) or not is_shareable(traced.nest):
