@@ -106,3 +106,19 @@ def test_a_stray_pick_is_an_error(device, stores):
     module = load(device, "through another temporary", most_picked_ratio=8 * stores)
     with pytest.raises(IndexError, match="subscript 19 is out of range"):
         device.call(module.f, *floats(), np.arange(20))
+
+
+@pytest.mark.parametrize("batch", ["...", "B"])
+def test_each_member_of_a_batch_picks_from_its_own_rows(cpu, batch):
+    b = batch.lower()
+    module = load_statements(
+        cpu,
+        f"x: real[{batch}, N, D], w: real[D, K], p: int[{batch}, G + 1]",
+        f"h[{b}, n, k] = tanh(sum[d](x[{b}, n, d] * w[d, k]))",
+        f"y[{b}, g, k] = sum[n in p[{b}, g]:p[{b}, g + 1]](h[{b}, n, k])",
+    )
+    x, w = floats()
+    found = module.f(np.stack([x, -x]), w, np.stack([POINTERS, POINTERS]))
+    expected = rows(torch.tensor(np.tanh(x @ w))).numpy()
+    assert_close(found, np.stack([expected, -expected]), rtol=1e-10)
+    assert is_stored(module)

@@ -20,7 +20,7 @@ from tkc.ir import build
 from tkc.ir.affine import simplify_int
 from tkc.ir.footprints import entries, total_entries
 from tkc.ir.nodes import Array, Expr, Kernel, Loop, Read, leaves
-from tkc.ir.scopes import bounds_read_data, is_rectangular, outer_indices, step_count
+from tkc.ir.scopes import bounds_read_data, is_rectangular, step_count
 from tkc.ir.storage import is_within
 from tkc.ir.walk import dependents, holds_reducer, loops_of, nodes, reads_data, reads_under_reducers, sources
 from tkc.prepare.inline import large_temporaries
@@ -78,11 +78,15 @@ def _is_few(counts: Sequence[Expr], array: Array) -> bool:
 
 
 def _pick_counts(read: Read, loops: Iterable[Loop], kernel: Kernel) -> list[Expr]:
-    """The steps of the loops that move it. Ragged rows are taken to share out the axis that their index is on."""
+    """The steps of the loops that move it. Ragged rows are taken to share out the axis that their index is on.
+
+    Rows lie along the last axis of their starts. Any other axis is a batch, each of whose members has all the picks.
+    """
     reads = [node for node in nodes(read) if isinstance(node, Read)]
     extents = {place: extent for one in reads for place, extent in zip(one.subscripts, one.array.shape, strict=True)}
     own = [loop for loop in loops if loop.index in read.free]
-    rows = {index for loop in filter(bounds_read_data, own) for index in outer_indices(loop)}
+    starts = (node for loop in own for node in nodes(loop.start) if isinstance(node, Read))
+    rows = {index for start in starts for place in start.subscripts[-1:] for index in place.free}
     return [
         step_count(loop, kernel) if is_rectangular(loop) else extents.get(loop.index, build.expr(1))
         for loop in own
