@@ -12,7 +12,21 @@ from collections.abc import Container, Sequence
 
 from .affine import affine
 from .arithmetic import compute, conditions_of, conjoin
-from .nodes import FALSE, TRUE, ZERO, Axis, Node, graph_nodes, in_order, is_safe_load, size_node
+from .build import binder
+from .nodes import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Axis,
+    BinderInfo,
+    Node,
+    constant,
+    graph_nodes,
+    in_order,
+    is_long_reducer,
+    is_safe_load,
+    size_node,
+)
 from .rewrite import substituted, transform, with_args, with_fields, with_mask
 
 
@@ -40,29 +54,43 @@ def waits_needlessly(load: Node, condition: Node) -> bool:
     return reads == [False, True]
 
 
-def path_of_reducer(reducer: Node, path: Node) -> Node:
-    """The path at the first step of each loop that the reducer is idle in, or its checks would tie it to every step.
+def path_of_reducer(reducer: Node, path: Node, searches: dict[tuple[Axis, Node], Node]) -> Node:
+    """The path without the loops that the reducer is idle in, or its checks would tie it to every step of them.
 
-    That step stands for all where only the loop's count and checks depend on it: a failed check fails the whole call.
+    The first step stands for all where only the loop's count and checks depend on it: a failed check fails the whole
+    call. Under a filter, a long reducer asks whether any step passes, which is stored with it unless it is ragged.
     """
     idle = path.free - reducer.free
     if not idle or reducer.volatile or not any(node.op == "check" for node in graph_nodes([reducer])):
         return path
+    may_search = any(map(is_long_reducer, graph_nodes([reducer]))) and not any(axis.is_ragged for axis in reducer.free)
     for axis in reversed(in_order(idle)):
-        tests = [one for one in conditions_of(path) if axis in one.free and one.op != "check"]
-        if all(one.op == "lt" and one.left is axis and axis not in one.right.free for one in tests):
+        own = [one for one in conditions_of(path) if axis in one.free]
+        counts = [one.right for one in own if one.op == "lt" and one.left is axis and axis not in one.right.free]
+        if len(counts) == sum(one.op != "check" for one in own):
             (path,) = substituted([path], {axis: ZERO})
+        elif may_search and (axis.exact or counts) and not (passes := conjoin(*own)).volatile:
+            if (axis, passes) not in searches:
+                searches[axis, passes] = at_any_step(passes, axis, None if axis.exact else counts[:1])
+            path = conjoin(*(one for one in conditions_of(path) if one not in own), searches[axis, passes])
     return path
+
+
+def at_any_step(condition: Node, axis: Axis, counts: Sequence[Node] | None) -> Node:
+    step = Axis(axis.name, axis.extent, exact=axis.exact)
+    (holds,) = substituted([condition], {axis: step})
+    return compute("gt", binder("sum", BinderInfo((step,)), constant(1), ZERO, holds, counts), 0)
 
 
 def guarded(effects: Sequence[Node]) -> tuple[Node, ...]:
     """Push the conditions of selects, filters and uneven loops down to the reads below them."""
     versions: dict[Node, list[tuple[set[Node], Node]]] = {}
+    searches: dict[tuple[Axis, Node], Node] = {}
 
     def visit(node: Node, path: Node) -> Node:
         if not node.risky:
             return node
-        path = path_of_reducer(node, path) if node.is_reducer else path
+        path = path_of_reducer(node, path, searches) if node.is_reducer else path
         conditions = set(conditions_of(path))
         for needed, version in versions.setdefault(node, []):
             if needed <= conditions:
