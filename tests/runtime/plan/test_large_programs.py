@@ -6,6 +6,7 @@ A long run, which prints its progress and how often each pass fired:
 
 import argparse
 import faulthandler
+import gc
 import multiprocessing
 import os
 import sys
@@ -99,10 +100,16 @@ def outcome(device_name, seed):
             device.xp.get_default_memory_pool().free_all_blocks()
 
 
+def collect_rarely():
+    """The collector would spend a tenth of the run on PyTorch's objects."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 def outcomes(check, seeds, jobs, patience=1.1 * HANG_SECONDS):
     """A pool replaces a worker that dies, but would wait for its result for ever."""
     waiting = set(seeds)
-    with multiprocessing.get_context("spawn").Pool(jobs) as pool, suppress(multiprocessing.TimeoutError):
+    with multiprocessing.get_context("spawn").Pool(jobs, collect_rarely) as pool, suppress(multiprocessing.TimeoutError):
         results = pool.imap_unordered(check, seeds)
         while waiting:
             yield (result := results.next(patience))
