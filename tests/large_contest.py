@@ -41,6 +41,7 @@ SWITCHED_OFF = [name for name in (*COMPILE_TIME_SWITCHES, *OPTIONAL) if name != 
 MOST_REPEATED_WORK = {"cpu": 2**28, "cuda": 2**35}
 LONGEST_GPU_AXIS = 2**16  # of a reference, in which one thread takes a whole sum. Longer ones run on the CPU
 LONGEST_GPU_THREAD = 2**25  # operations, likewise
+CPU_OVER_GPU_THREAD = 16  # in speed
 
 
 class RandomChoices(Choices):
@@ -66,9 +67,13 @@ class TooSerial(Exception):
 
 
 def refuse_long_threads(target, work):
+    """Unless an earlier launch is so large that the CPU would take longer still."""
+
     def load(step, *rest, usual=target.load):
-        threads = nominal(step.blocks) * step.nest.threads
-        if target.name == "cuda" and work_of(step)[0] > work * threads:
+        nonlocal work
+        threads, own = nominal(step.blocks) * step.nest.threads, work_of(step)[0]
+        work = max(work, own / CPU_OVER_GPU_THREAD)
+        if target.name == "cuda" and own > work * threads:
             raise TooSerial
         return usual(step, *rest)
 
