@@ -109,7 +109,10 @@ def collect_rarely():
 def outcomes(check, seeds, jobs, patience=1.1 * HANG_SECONDS):
     """A pool replaces a worker that dies, but would wait for its result for ever."""
     waiting = set(seeds)
-    with multiprocessing.get_context("spawn").Pool(jobs, collect_rarely) as pool, suppress(multiprocessing.TimeoutError):
+    with (
+        multiprocessing.get_context("spawn").Pool(jobs, collect_rarely) as pool,
+        suppress(multiprocessing.TimeoutError),
+    ):
         results = pool.imap_unordered(check, seeds)
         while waiting:
             yield (result := results.next(patience))

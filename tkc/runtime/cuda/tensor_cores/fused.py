@@ -37,7 +37,8 @@ from .epilogue import Result, TileLaunch
 from .launches import Pieces, on_trial, plan_launch
 from .live_tiles import Strip, either, grows_with_rows, live_tiles
 from .operands import Group, Span, in_place, operand_of, tile_load, tile_use
-from .products import factor_dtype, is_held_in
+from .products import ONE, factor_dtype, is_held_in
+from .scales import lifted, lowered, scale_of
 from .shapes import Demand, TileShape, fitting_shapes, piece_count
 from .stage import LONGEST_UNPROMOTED, fragment_axis, product_sum, with_pieces_in_order
 from .weights import Fold, Folds
@@ -95,8 +96,12 @@ class FusedChain:
     def plan(self, nest: Nest, usual: TileShape) -> None:
         others = {one.label: one for one in self.fitting if one != usual}
         shape = self.steps.choose("tile on tensor cores", nest, usual, lambda: others)
-        with on_trial(self.steps, nest, self.folds.values, self.folds.checked) as fast:
-            plan_launch(self.steps, fast, *ChainTiling(self, nest.name, shape).launch())
+        sums = [link.node for link in self.chain.links]
+        scales = {fold: scale_of(self.steps, nest, sums, fold.term) for fold in self.outputs if fold.level is ZERO}
+        given = {node: lowered(node, scales.get(fold, ONE)) for node, fold in self.folds.folds.items()}
+        values = dict(zip(self.folds.values, transform(list(self.folds.values.values()), given=given), strict=True))
+        with on_trial(self.steps, nest, values, transform(self.folds.checked, given=given)) as fast:
+            plan_launch(self.steps, fast, *ChainTiling(self, nest.name, shape).launch(scales))
 
 
 def edge_values(chain: Chain, roots: Sequence[Node]) -> list[Node]:
@@ -155,19 +160,24 @@ class ChainTiling:
         is_early = test.free.isdisjoint(self.chain.stream[:-1]) and not is_late
         return is_early and all(test in conditions_of(link.mask) for link in self.chain.links)
 
-    def launch(self) -> tuple[TileLaunch, Axis]:
+    def launch(self, scales: Mapping[Fold, Node]) -> tuple[TileLaunch, Axis]:
+        """An output's result is its scale times the fold."""
         folds = self.fused.folds.folds
         parts = self.tiled([part for fold in folds.values() for part in (fold.term, fold.level)])
-        results = {node: self.result(fold, parts[fold.term], parts[fold.level]) for node, fold in folds.items()}
+        results = {
+            node: self.result(fold, parts[fold.term], parts[fold.level], scales.get(fold, ONE))
+            for node, fold in folds.items()
+        }
         grid, note = (*self.chain.batch, self.piece, self.row_tile), f"a chain of {len(folds)} folds"
         return TileLaunch(grid, self.rows, self.columns.within, self.shape, results, note), self.piece
 
-    def result(self, fold: Fold, term: Node, level: Node) -> Result:
+    def result(self, fold: Fold, term: Node, level: Node, scale: Node) -> Result:
         if not fold.outputs:
             return Result(self.folded(fold.op, term, level))
         group = self.fused.outputs[fold]
         outputs = Span(group, ZERO, self.fused.within(padded(group.flat.extent)))
-        left, right = convert(term, factor_dtype(self.steps)), self.operand(fold.right, self.columns, outputs)
+        left = convert(lifted(term, scale), factor_dtype(self.steps))
+        right = self.operand(fold.right, self.columns, outputs)
         return Result(product_sum(left, right, [(self.loop, self.count)], self.columns.within, level), outputs)
 
     def folded(self, op: str, term: Node, level: Node) -> Node:

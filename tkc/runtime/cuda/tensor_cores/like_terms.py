@@ -18,7 +18,7 @@ from ...graph.nodes import TRUE, Axis, Node, constant, graph_nodes
 from ...graph.rewrite import substituted, transform, with_args, with_fields
 from ...graph.terms import addends_of, direct_factors, factors_of, is_sum, sum_of
 from ...schedule.steps import StepList
-from .products import NOTHING, as_product, worthwhile_products
+from .products import NOTHING, as_product, is_derived, worthwhile_products
 
 
 def without_factor(node: Node, factor: Node) -> Node | None:
@@ -123,11 +123,7 @@ def with_unlike_terms_apart(steps: StepList, effects: Sequence[Node]) -> tuple[N
         if node.op != "sum" or not is_sum(node.term) or node.detail.ordered:
             return node
         parts = [with_fields(node, value=addend) for addend in addends_of(node.term)]
-        below = graph_nodes([node.term])
-        is_derived = any(
-            part.op == "mulz" or (part.op == "load" and part.buffer.name.startswith("cot:")) for part in below
-        )
         are_products = all(part.free == node.free and part in worthwhile_products(steps, [part]) for part in parts)
-        return sum_of(parts) if are_products and (steps.half_dtype or is_derived) else node
+        return sum_of(parts) if are_products and (steps.half_dtype or is_derived(node.term)) else node
 
     return transform(effects, rule)

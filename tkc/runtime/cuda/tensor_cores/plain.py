@@ -29,6 +29,7 @@ from .launches import Pieces, on_trial, plan_launch
 from .live_tiles import Strip, live_tiles
 from .operands import Group, Span, least_strides, operand_of, tile_load, tile_span, tile_use
 from .products import Product, factor_dtype
+from .scales import with_factors_lifted
 from .shapes import Demand, TileShape, product_shapes
 from .stage import product_sum, with_pieces_in_order
 
@@ -112,6 +113,8 @@ def sum_in(nest: Nest, products: Sequence[Product]) -> Node | None:
 
 
 def plan_products(steps: StepList, nest: Nest, sides: Sides) -> None:
+    if not sides.is_added:
+        sides = sides._replace(products=[with_factors_lifted(steps, nest, one) for one in sides.products])
     products, dtype = sides.products, factor_dtype(steps)
     values = {product.node: product.from_raw(product.raw) for product in products}
     checked = [values[one.node] for one in products if not one.is_exact(dtype) or one.scale.free]

@@ -19,7 +19,7 @@ from ...graph.rewrite import substituted, with_mask
 from ...graph.terms import factors_of, product_of
 from ...schedule.steps import StepList
 
-NOTHING = constant(0, "float32")
+NOTHING, ONE = constant(0, "float32"), constant(1, "float32")
 
 
 class Product(NamedTuple):
@@ -99,6 +99,12 @@ def as_read(factor: Node, dtype: str) -> Node | None:
 
 def is_held_in(factor: Node, dtype: str) -> bool:
     return (load := as_read(factor, dtype)) is not None and load.dtype == dtype
+
+
+def is_derived(node: Node) -> bool:
+    """Whether the chain rule has made it."""
+    parts = graph_nodes([node])
+    return any(part.op == "mulz" or (part.op == "load" and part.buffer.name.startswith("cot:")) for part in parts)
 
 
 def may_be_regrouped(node: Node) -> bool:

@@ -24,6 +24,7 @@ from .launches import on_trial
 from .like_terms import split_product
 from .plain import plan_raw_products, sides_of
 from .products import as_product, factor_dtype, worthwhile_products
+from .scales import lifted, lowered, scale_of
 from .stage import widened
 
 COMMUTATIVE = ("add", "mul", "eq", "ne", "and", "or")
@@ -90,6 +91,7 @@ def plan_with_shared_operand(steps: StepList, prologue: Nest, consumers: Sequenc
     if most < 1 or 4 * volume(adder.total.free) > steps.budget or not have_one_operand(adder, owner):
         return False
     steps.add(prologue)
+    scale = scale_of(steps, adder.nest, [adder.total], adder.left)
     carried = ScratchArray(f"{name}_total", adder.total, [adder.row, adder.column])
     steps.fill(f"{name}_clear", [carried.buffer], 0)
     with on_trial(steps, owner.nest, {}, [owner.total]) as fast:
@@ -97,7 +99,9 @@ def plan_with_shared_operand(steps: StepList, prologue: Nest, consumers: Sequenc
             disjoint_panels(steps, owner.row, most) if most < owner.row.extent else [(owner.row.twin(), ZERO)]
         ):
             position = compute("add", start, row)
-            left, right = substituted([convert(adder.left, dtype), adder.right], {adder.summed: position})
+            left, right = substituted(
+                [convert(lifted(adder.left, scale), dtype), adder.right], {adder.summed: position}
+            )
             panel = widened(steps.materialise(f"{name}_operand", [left], [adder.row, row])[left])
             part = reducer("sum", [row], compute("mul", panel, right))
             plan_bare(
@@ -108,12 +112,11 @@ def plan_with_shared_operand(steps: StepList, prologue: Nest, consumers: Sequenc
             whole = reducer(
                 "sum", [owner.summed], compute("mul", *substituted([panel], {adder.row: owner.summed}), owner.right)
             )
-            effects = transform(
-                [rebind(effect, ()) for effect in fast.effects], given={owner.total: whole, owner.row: position}
-            )
+            given = {owner.total: lowered(whole, scale), owner.row: position}
+            effects = transform([rebind(effect, ()) for effect in fast.effects], given=given)
             plan_bare(steps, Nest(owner.nest.name, (row, owner.column), effects), whole)
     with on_trial(steps, adder.nest, {}, [adder.total]) as fast:
-        steps.add(replaced(fast, {adder.total: carried.load()}))
+        steps.add(replaced(fast, {adder.total: lowered(carried.load(), scale)}))
     return True
 
 

@@ -27,9 +27,7 @@ from ...graph.nodes import TRUE, ZERO, Axis, Node, constant, graph_nodes, is_kno
 from ...graph.rewrite import transform
 from ...graph.terms import addends_of, factors_of, product_of, sum_of
 from .chains import Chain, Link
-from .products import NOTHING
-
-ONE = constant(1, "float32")
+from .products import NOTHING, ONE
 
 
 class Fold(NamedTuple):
