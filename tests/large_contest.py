@@ -18,6 +18,7 @@ from tests.large_programs import random_large_program
 from tests.leaning_sums import leaning_sums
 from tkc.pipeline import PassRunner
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES
+from tkc.runtime.graph.nodes import graph_nodes, nominal_volume
 from tkc.runtime.plan.pipeline import PASSES
 from tkc.runtime.schedule.choices import Choices
 from tkc.runtime.schedule.launches import work_of
@@ -40,8 +41,9 @@ OPTIONAL = list(dict.fromkeys(one.name for one in PASSES if one.is_optional))
 SWITCHED_OFF = [name for name in (*COMPILE_TIME_SWITCHES, *OPTIONAL) if name != "hoist"]
 MOST_REPEATED_WORK = {"cpu": 2**28, "cuda": 2**35}
 LONGEST_GPU_AXIS = 2**16  # of a reference, in which one thread takes a whole sum. Longer ones run on the CPU
-LONGEST_GPU_THREAD = 2**25  # operations, likewise
-CPU_OVER_GPU_THREAD = 16  # in speed
+LONGEST_GPU_THREAD = 2**18  # operations, likewise. A lone thread waits for each of its reads
+MOST_PLAIN_TERMS = 2**29  # of a launch that has so moved to the CPU. Beyond it, that reference takes these passes
+FOR_LARGE_REFERENCES = ["tile", "store_reducers"]
 
 
 class RandomChoices(Choices):
@@ -62,19 +64,23 @@ def without_passes(kept=()):
         yield
 
 
-class TooSerial(Exception):
-    """One thread would hold the whole GPU, and so every other worker, for seconds."""
+class TooSlow(Exception):
+    """A GPU's reference would take minutes, or one thread would hold the whole GPU and so every other worker."""
 
 
-def refuse_long_threads(target, work):
-    """Unless an earlier launch is so large that the CPU would take longer still."""
+def terms_in(nodes):
+    """Of the deepest loops, if each runs for every turn of those around it."""
+    loops = [node for node in graph_nodes(nodes, lambda node: not node.is_binder) if node.is_binder]
+    return max((nominal_volume(loop.axes) * terms_in(loop.args) for loop in loops), default=1)
 
+
+def refuse_slow_launches(target):
     def load(step, *rest, usual=target.load):
-        nonlocal work
-        threads, own = nominal(step.blocks) * step.nest.threads, work_of(step)[0]
-        work = max(work, own / CPU_OVER_GPU_THREAD)
-        if target.name == "cuda" and own > work * threads:
-            raise TooSerial
+        blocks = nominal(step.blocks)
+        if target.name == "cuda" and work_of(step)[0] > LONGEST_GPU_THREAD * blocks * step.nest.threads:
+            raise TooSlow
+        if target.name == "cpu" and blocks * terms_in(step.nest.effects) > MOST_PLAIN_TERMS:
+            raise TooSlow
         return usual(step, *rest)
 
     target.load = load
@@ -118,21 +124,22 @@ class Contest:
         self.wrt = [name for name in self.program.differentiable if rng.random() < 0.9] or self.program.differentiable
         longest = max(extent.value for one in self.program.parameters for extent in one.shape)
         self.plain_device = device if longest <= LONGEST_GPU_AXIS else Device("cpu")
-        self.plain = self.plain_module()
         self.kept = ["hoist_inner_reducers"] * (self.program.opening == "loss")  # or one thread computes all the logits
+        self.plain = self.plain_module()
         if rng.random() < 0.25:
             change_targets(self.module, lambda target: setattr(target, "choices", RandomChoices(seed)))
         share = (1 if self.program.opening in FOR_HALVES else 0.6) if self.precision in HALVES else 0.1
         self.uses_autograd = rng.random() < share
         self.counts = Counter()
 
-    def plain_module(self, kept=(), longest_thread=LONGEST_GPU_THREAD):
+    def plain_module(self, kept=(), may_refuse=True):
         is_ragged = any(one.ascending for one in self.program.parameters)
         needed = ["store_reducers"] * is_ragged  # or each term's gradient repeats its row's whole sum
-        with without_passes([*kept, *needed]):
+        with without_passes([*kept, *needed, *self.kept]):
             module = tkc.load(self.program.spec)
         change_targets(module, partial(hoist_late, work=MOST_REPEATED_WORK[self.plain_device.name]))
-        change_targets(module, partial(refuse_long_threads, work=longest_thread))
+        if may_refuse and self.device.name == "cuda" and "tile" not in self.kept:
+            change_targets(module, refuse_slow_launches)
         return module
 
     def fired(self):
@@ -163,8 +170,11 @@ class Contest:
         return tkc.load(self.program.spec, emit="numba")
 
     def as_written(self, arguments, cotangents, dtype=np.float64):
-        with without_passes(self.kept), suppress(TooSerial):
+        with without_passes(self.kept), suppress(TooSlow):
             return self.outputs(self.plain, self.plain_device, arguments, cotangents, dtype)
+        if self.plain_device.name == "cpu":
+            self.kept += FOR_LARGE_REFERENCES
+            self.counts["references with the CPU's tiles"] += 1
         self.plain_device = Device("cpu")
         self.plain = self.plain_module()
         return self.as_written(arguments, cotangents, dtype)
@@ -248,7 +258,7 @@ class Contest:
         """
 
         def outputs(kept, context):
-            module = self.plain_module(kept, longest_thread=np.inf)
+            module = self.plain_module(kept, may_refuse=False)
             with without_passes(self.kept), context():
                 return self.outputs(module, self.plain_device, inputs, cotangents, np.float64)
 
