@@ -263,7 +263,10 @@ class Contest:
                 return self.outputs(module, self.plain_device, inputs, cotangents, np.float64)
 
         def distances(kept):
-            pairs = zip(outputs(kept, leaning_sums), outputs(kept, nullcontext), strict=True)
+            plain, leaned = outputs(kept, nullcontext), outputs(kept, partial(leaning_sums, spares_ties=False))
+            if any((np.isfinite(one) & ~np.isfinite(other)).any() for one, other in zip(plain, leaned, strict=True)):
+                leaned = outputs(kept, partial(leaning_sums, spares_ties=True))
+            pairs = zip(leaned, plain, strict=True)
             return [np.nan_to_num(errors_of(one, other, False), posinf=0).max(initial=0) for one, other in pairs]
 
         spellings = [[], ["inline_large"]] if "inline_large" in self.compiled_with else [[]]

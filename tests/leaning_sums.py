@@ -3,6 +3,7 @@
 The distance from the plain result bounds what another order of the sums may change, without asking the code under test.
 """
 
+from functools import partial
 from unittest import mock
 
 from tkc.runtime.graph.arithmetic import compute
@@ -26,9 +27,12 @@ def is_gap(node):
     return all(arg.op == "load" for arg in node.args) and node.left.buffer is node.right.buffer
 
 
-def leaning(node):
+def leaning(node, spares_ties):
     if node.op in ("add", "sub") and node.dtype == "float64" and not is_gap(node):
-        return raised(node, node.args)
+        leaned = raised(node, node.args)
+        return (
+            compute("select", compute("eq", *node.args), node, leaned) if spares_ties and node.op == "sub" else leaned
+        )
     if node.op == "sum" and node.dtype == "float64":
         return with_fields(node, value=raised(node.term, [node.term]))
     if node.op == "update" and node.detail.combine == "sum" and node.value.dtype == "float64":
@@ -36,12 +40,16 @@ def leaning(node):
     return node
 
 
-def leaning_sums():
-    """For the plans that are made inside this context."""
+def leaning_sums(spares_ties):
+    """For the plans that are made inside this context.
+
+    Unless it `spares_ties`, a huge score less its equal maximum errs so far that the exponential overflows.
+    """
+    rule = partial(leaning, spares_ties=spares_ties)
 
     def run_stage(steps, stage, nest, usual=pipeline.run_stage):
         if stage != "resolve":
             return usual(steps, stage, nest)
-        return usual(steps, stage, nest._replace(effects=transform(nest.effects, leaning)))
+        return usual(steps, stage, nest._replace(effects=transform(nest.effects, rule)))
 
     return mock.patch.object(pipeline, "run_stage", run_stage)
