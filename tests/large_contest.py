@@ -42,8 +42,9 @@ SWITCHED_OFF = [name for name in (*COMPILE_TIME_SWITCHES, *OPTIONAL) if name != 
 MOST_REPEATED_WORK = {"cpu": 2**28, "cuda": 2**35}
 LONGEST_GPU_AXIS = 2**16  # of a reference, in which one thread takes a whole sum. Longer ones run on the CPU
 LONGEST_GPU_THREAD = 2**18  # operations, likewise. A lone thread waits for each of its reads
-MOST_PLAIN_TERMS = 2**29  # of a launch that has so moved to the CPU. Beyond it, that reference takes these passes
-FOR_LARGE_REFERENCES = ["tile", "store_reducers"]
+# For each device under test: beyond so many terms in one launch, a reference on the CPU takes these passes.
+MOST_PLAIN_TERMS = {"cpu": 2**34, "cuda": 2**29}
+FOR_LARGE_REFERENCES = {"cpu": ["store_reducers"], "cuda": ["store_reducers", "tile"]}
 
 
 class RandomChoices(Choices):
@@ -65,21 +66,22 @@ def without_passes(kept=()):
 
 
 class TooSlow(Exception):
-    """A GPU's reference would take minutes, or one thread would hold the whole GPU and so every other worker."""
+    """A reference would take minutes, or one thread would hold the whole GPU and so every other worker."""
 
 
 def terms_in(nodes):
-    """Of the deepest loops, if each runs for every turn of those around it."""
+    """Of the deepest loops, if each runs for every turn of those around it. A range from data counts as one."""
     loops = [node for node in graph_nodes(nodes, lambda node: not node.is_binder) if node.is_binder]
-    return max((nominal_volume(loop.axes) * terms_in(loop.args) for loop in loops), default=1)
+    turns = {loop: nominal_volume(loop.axes) if nominal_volume(loop.axes) < 2**36 else 1 for loop in loops}
+    return max((count * terms_in(loop.args) for loop, count in turns.items()), default=1)
 
 
-def refuse_slow_launches(target):
+def refuse_slow_launches(target, most_terms):
     def load(step, *rest, usual=target.load):
         blocks = nominal(step.blocks)
         if target.name == "cuda" and work_of(step)[0] > LONGEST_GPU_THREAD * blocks * step.nest.threads:
             raise TooSlow
-        if target.name == "cpu" and blocks * terms_in(step.nest.effects) > MOST_PLAIN_TERMS:
+        if target.name == "cpu" and blocks * terms_in(step.nest.effects) > most_terms:
             raise TooSlow
         return usual(step, *rest)
 
@@ -138,8 +140,8 @@ class Contest:
         with without_passes([*kept, *needed, *self.kept]):
             module = tkc.load(self.program.spec)
         change_targets(module, partial(hoist_late, work=MOST_REPEATED_WORK[self.plain_device.name]))
-        if may_refuse and self.device.name == "cuda" and "tile" not in self.kept:
-            change_targets(module, refuse_slow_launches)
+        if may_refuse and "store_reducers" not in self.kept:
+            change_targets(module, partial(refuse_slow_launches, most_terms=MOST_PLAIN_TERMS[self.device.name]))
         return module
 
     def fired(self):
@@ -173,8 +175,8 @@ class Contest:
         with without_passes(self.kept), suppress(TooSlow):
             return self.outputs(self.plain, self.plain_device, arguments, cotangents, dtype)
         if self.plain_device.name == "cpu":
-            self.kept += FOR_LARGE_REFERENCES
-            self.counts["references with the CPU's tiles"] += 1
+            self.kept += FOR_LARGE_REFERENCES[self.device.name]
+            self.counts["large references"] += 1
         self.plain_device = Device("cpu")
         self.plain = self.plain_module()
         return self.as_written(arguments, cotangents, dtype)
