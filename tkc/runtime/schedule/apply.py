@@ -42,19 +42,25 @@ def choose_schedule(steps: StepList, stats: NestStats) -> Schedule:
     return schedule
 
 
-def plan_scheduled(steps: StepList, stats: NestStats, schedule: Schedule) -> None:
-    nest = stats.nest
-    if schedule.chunks == 1:
-        return add_launch(steps, nest, schedule, {})
-    steps.record("split_reducers", nest.name)
-    splittable, wanted, pieces = stats.splittable, schedule.chunks, {}
-    for axis in splittable[0].axes:
+def pieces_of(stats: NestStats, schedule: Schedule) -> Pieces:
+    """There are none if one tile holds all the terms, as it may at the small end of a class of sizes."""
+    wanted, pieces = schedule.chunks, {}
+    for axis in stats.splittable[0].axes if wanted > 1 else ():
         count = ceil_div(axis.extent, schedule.tilings.get(axis, UNTILED).span)
         if wanted > 1 and count > 1:
             usual = max(nominal(count), 2)
             number = ceil_div(usual, ceil_div(usual, min(wanted, usual)))  # at other sizes, the last may be empty
             pieces[axis] = Axis(f"{axis.name} chunk", number, "block"), ceil_div(count, number)
             wanted //= number
+    return pieces
+
+
+def plan_scheduled(steps: StepList, stats: NestStats, schedule: Schedule) -> None:
+    nest, pieces = stats.nest, pieces_of(stats, schedule)
+    if not pieces:
+        return add_launch(steps, nest, schedule, {})
+    steps.record("split_reducers", nest.name)
+    splittable = stats.splittable
     numbers = [piece for piece, _ in pieces.values()]
     states = dict.fromkeys([*splittable, *(winning_value(node) for node in splittable if node.is_arg_reducer)])
     arrays = {node: ScratchArray(f"{nest.name}_partial", node, [*numbers, *nest.outer]) for node in states}
