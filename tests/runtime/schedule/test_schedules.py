@@ -13,7 +13,16 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tkc
-from tests.devices import Device, check_against_torch, fresh_module, plans_of, steps_of
+from tests.devices import (
+    Device,
+    change_targets,
+    check_against_torch,
+    fresh_module,
+    load_statements,
+    passes_of,
+    plans_of,
+    steps_of,
+)
 from tests.language.test_random_programs import check_program
 from tests.targets import adjusted
 from tkc.commands import dry_run
@@ -24,6 +33,7 @@ from tkc.runtime.interface import Layout, Request
 from tkc.runtime.plan.fingerprint import fingerprint
 from tkc.runtime.plan.planner import make_plan
 from tkc.runtime.schedule.launches import leaf_steps
+from tkc.runtime.schedule.schedule import Schedule, Tiling
 
 SPEC = """
 kernel chain(a: real[I, J], b: real[J, K], c: real[K, L]) -> y:
@@ -330,3 +340,19 @@ def test_narrower_vectors():
     products = "\n".join(line for line in output.stdout.splitlines() if "_pack" not in line)
     assert set(re.findall(r"(\d+) lanes", products)) == {"8"}
     assert max(map(int, re.findall(r"(\d+) lanes", output.stdout))) == 8
+
+
+@pytest.mark.parametrize("terms", [20, 32, 33])
+def test_chunks_that_were_tuned_for_more_terms_than_a_tile_holds(device, terms):
+    def in_two_chunks(target):
+        def best_schedule(steps, stats):
+            tilings = {node.axes[0]: Tiling(unroll=32) for node in stats.splittable}
+            return Schedule(tilings, stats.nest.outer, chunks=2 if tilings else 1)
+
+        target.best_schedule = best_schedule
+
+    module = load_statements(device, "x: real[N, K]", "y[i] = sum[k](x[i, k]**2)", least_tuned_work=0)
+    change_targets(module, in_two_chunks)
+    x = np.random.default_rng(0).random((3, terms))
+    assert_allclose(device.call(module.f, x)[0], (x**2).sum(1))
+    assert ("split_reducers" in passes_of(module)) == (terms > 32)
