@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..graph.nodes import Buffer, Node, graph_nodes
+from ..graph.nodes import Buffer, Node, graph_nodes, loaded_by
 from ..schedule.steps import TracedNest
 
 
@@ -47,6 +47,10 @@ def live_nest(traced: TracedNest, live: set[Buffer]) -> TracedNest | None:
 
 
 def live_loop(loop: TracedLoop, live: set[Buffer]) -> TracedLoop | None:
+    """A resident loop stays whole: it is planned already, and its carries no longer name what its body writes."""
+    if loop.add_launch:
+        live.update(*loop.carries, *(loaded_by(one.nest.effects) for one in nests_in([loop])))
+        return loop
     while True:
         known, carries = len(live), [(entry, exit_) for entry, exit_ in loop.carries if entry in live]
         live.update(exit_ for _, exit_ in carries)
