@@ -156,3 +156,23 @@ def test_a_periodic_row_is_read_on_both_sides_of_its_seam(tuned, length):
     ops = load_statements(tuned, "x: real[B, N]", statement, force=["split_wrapped_reads"])
     check_against_torch(tuned, ops.f, lambda x: x.roll(-1, 1) * x.roll(2, 1) + torch.roll(x, 17, 1) + x, [(3, length)])
     assert "split_wrapped_reads" in passes_of(ops)
+
+
+def test_a_resident_loop_outlives_the_stores_that_fusion_drops(tuned):
+    statements = [
+        "f: real[N, 3]",
+        "f[a[e], d] += x[b[e], d]",
+        "f[b[e], d] -= x[a[e], d]",
+        "y[n, d] = x[n, d]",
+        "for t in 0:6:",
+        "    y[n, d] = sin(y[n, (d + 1) % 3]) + f[n, d]",
+    ]
+    ops = load_statements(tuned, TWO_ENDS[0], *statements, force=["store_terms", "resident_loops"])
+    x, (a, b) = RNG.random((40, 3)), RNG.integers(0, 40, (2, 90))
+    f, y = np.zeros_like(x), x
+    np.add.at(f, a, x[b])
+    np.add.at(f, b, -x[a])
+    for _ in range(6):
+        y = np.sin(np.roll(y, -1, 1)) + f
+    np.testing.assert_allclose(tuned.call(ops.f, x, a, b)[0], y)
+    assert {"store_terms", "resident_loops"} <= set(passes_of(ops))
