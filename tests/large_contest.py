@@ -45,6 +45,7 @@ LONGEST_GPU_THREAD = 2**18  # operations, likewise. A lone thread waits for each
 # For each device under test: beyond so many terms in one launch, a reference on the CPU takes these passes.
 MOST_PLAIN_TERMS = {"cpu": 2**34, "cuda": 2**29}
 FOR_LARGE_REFERENCES = {"cpu": ["store_reducers"], "cuda": ["store_reducers", "tile"]}
+MOST_NUMBA_TERMS = 2**35
 
 
 class RandomChoices(Choices):
@@ -171,6 +172,21 @@ class Contest:
     def numba(self):
         return tkc.load(self.program.spec, emit="numba")
 
+    def suits_numba(self, inputs, cotangents):
+        """Plain Numba hoists no sum out of a gradient's terms. This plans that much work, and runs none of it."""
+
+        def only_measured(target):
+            target.load = lambda *_: lambda *_: None
+            hoist_late(target, np.inf)
+            refuse_slow_launches(target, MOST_NUMBA_TERMS)
+
+        probe = self.plain_module(set(COMPILE_TIME_SWITCHES).difference(SECOND_PROGRAMS), may_refuse=False)
+        change_targets(probe, only_measured)
+        with without_passes(), suppress(TooSlow):
+            self.device.pull(probe.main, inputs, cotangents, wrt=self.wrt, check=False)
+            return "store_reducers" not in self.kept
+        return False
+
     def as_written(self, arguments, cotangents, dtype=np.float64):
         with without_passes(self.kept), suppress(TooSlow):
             return self.outputs(self.plain, self.plain_device, arguments, cotangents, dtype)
@@ -207,7 +223,8 @@ class Contest:
             found["with out= on an argument, "] = found_in_place
         if self.uses_autograd:
             found["through autograd, "] = self.by_autograd(inputs, cotangents)
-        if with_numba:
+        if with_numba and self.suits_numba(inputs, cotangents):
+            self.counts["against --emit numba"] += not variant
             found["with --emit numba, "] = self.outputs(self.numba, self.device, inputs, cotangents, np.float64)
         noises = leans = None
         for origin, arrays in found.items():

@@ -59,7 +59,7 @@ def check_large_program(seed, device):
     except Exception as error:
         error.add_note(f"in {contest.precision}, by {contest.wrt}, {contest.options}, on {device}\n{contest.program}")
         raise
-    return contest.counts + Counter(contest.fired() | on_routines) + Counter({"against --emit numba": with_numba})
+    return contest.counts + Counter(contest.fired() | on_routines)
 
 
 @pytest.mark.heavy
