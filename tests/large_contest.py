@@ -14,6 +14,7 @@ import torch
 
 import tkc
 from tests.devices import Device, change_targets, passes_of, step_names
+from tests.large_aims import AIMS, HALVES
 from tests.large_programs import random_large_program
 from tests.leaning_sums import leaning_sums
 from tkc.pipeline import PassRunner
@@ -28,7 +29,6 @@ PRECISIONS = {
     "cpu": [*["float32"] * 6, "float64", "float64", "bfloat16", "float16"],
     "cuda": [*["float32"] * 4, "float64", *["bfloat16"] * 3, "float16"],
 }
-HALVES = ["bfloat16", "float16"]
 FOR_HALVES = ("weighted", "loss", "whitened")  # openings whose passes fire only in half precision
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2**-6, "float16": 2**-9}  # of an array's largest entry
 NOISE = 30  # times the rounding errors of the formula as written
@@ -117,14 +117,16 @@ def as_tensor(array, device):
 class Contest:
     """One program with all passes, and with none."""
 
-    def __init__(self, seed, device):
+    def __init__(self, seed, device, aim=None):
         rng = random.Random(f"contest {seed}")
-        self.program, self.device = random_large_program(seed, device.name), device
-        self.precision = rng.choice(PRECISIONS[device.name] + HALVES * 8 * (self.program.opening in FOR_HALVES))
+        self.program, self.device = random_large_program(seed, device.name, aim), device
+        usual = [*PRECISIONS[device.name], *HALVES * 8 * (self.program.opening in FOR_HALVES)]
+        self.precision = rng.choice((aim and AIMS[device.name][aim].precisions) or usual)
         with mock.patch.object(PassRunner, "record") as record:
             self.module, self.options = tkc.load(self.program.spec), {"deterministic": rng.random() < 0.2}
         self.compiled_with = {call.args[0] for call in record.mock_calls}.difference(SECOND_PROGRAMS)
-        self.wrt = [name for name in self.program.differentiable if rng.random() < 0.9] or self.program.differentiable
+        some = [name for name in self.program.differentiable if rng.random() < 0.9]
+        self.wrt = some if some and not aim else self.program.differentiable
         longest = max(extent.value for one in self.program.parameters for extent in one.shape)
         self.plain_device = device if longest <= LONGEST_GPU_AXIS else Device("cpu")
         self.kept = ["hoist_inner_reducers"] * (self.program.opening == "loss")  # or one thread computes all the logits

@@ -36,7 +36,7 @@ class LoopLayers:
         self.recurrent()
 
     def steps(self):
-        count = self.pick([n for n in (2, 3, 5, 17, 20) if n * self.volume(self.axes) <= self.points])
+        count = self.pick([n for n in (2, 3, 5, 17, 20) if n * self.volume(self.axes) <= self.points] or [2])
         state, outside = self.define(self.axes, self.top), len(self.lines)
         name, source, axes = state.partition("[")[0], self.top, self.axes
         self.top = state

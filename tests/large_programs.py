@@ -1,7 +1,7 @@
 """Seeded random programs at the sizes that switch the passes on, with hard data: `random_large_program(seed)`.
 
 They stack the layers of `layers.py` and further ones, branch into several results, and may have batch axes.
-`python -m tests.large_programs SEED` prints one.
+`python -m tests.large_programs SEED [DEVICE [AIM]]` prints one.
 """
 
 import math
@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tests.batched_programs import lifted_kernel
+from tests.large_aims import AIMS
 from tests.large_loops import LoopLayers
 from tests.layers import EXTENTS, Stack
 from tests.programs import PREAMBLE, Extent, Program, brackets
@@ -436,23 +437,28 @@ class LargeProgram(Program):
         return f"# {self.hardships}\n{super().__str__()}"
 
 
-def random_large_program(seed, device="cpu"):
+def random_large_program(seed, device="cpu", aim=None):
+    """`aim` names a pass of `AIMS`."""
     rng = random.Random(seed)
     batch = rng.choice([(), (), (), (), (), (3,), (2, 2)])
     openings = OPENINGS | (TENSOR_CORE_OPENINGS if device == "cuda" else {})
     opening, shape = (
         rng.choices([*openings], [*openings.values()])[0] if rng.random() < 0.8 else (rng.choice(LAYERS), ())
     )
+    if aim:
+        opening, shape = AIMS[device][aim].layer, rng.choice(AIMS[device][aim].shapes)
     stack = LargeStack(rng, *(limit >> 2 * bool(batch) for limit in SCALES[device]), shape)
-    results = []
+    results, branches = [], []
     for layer in [opening, *rng.choices(LAYERS, k=stack.pick([0, 0, 1, 1, 2] if shape else [0, 1, 1, 1, 2, 2]))]:
         before = stack.axes, stack.top
         if stack.axes:
             getattr(stack, layer)()
             results = [*(name for name in results if stack.chance(0.3)), stack.top_name]
         if stack.chance(0.2) or stack.volume(stack.axes) > stack.most_elements:  # the next layer is a second branch
+            branches += [stack.top_name] * bool(aim)  # a result, or the opening might be dead code
             stack.axes, stack.top = before
-    kernel, arrays = stack.kernel(list(dict.fromkeys(results))), [one for one in stack.parameters if one.shape]
+    results = list(dict.fromkeys([*branches[:1], *results]))
+    kernel, arrays = stack.kernel(results), [one for one in stack.parameters if one.shape]
     if batch:
         apart = {*stack.masked_by, *stack.masked_by.values()}
         batched = [one for one in arrays if one is arrays[0] or (one.name not in apart and rng.random() < 0.4)]

@@ -1,7 +1,7 @@
 """Random programs at real sizes and with the real thresholds, against plain loops in double precision.
 
 A long run, which prints its progress and how often each pass fired:
-`python -m tests.runtime.plan.test_large_programs 10000 [--device cuda] [--jobs 16]`
+`python -m tests.runtime.plan.test_large_programs 10000 [--device cuda] [--jobs 16] [--aim [PASS ...]]`
 """
 
 import argparse
@@ -24,6 +24,7 @@ import pytest
 
 import tkc
 from tests.devices import Device
+from tests.large_aims import AIMS
 from tests.large_contest import OPTIONAL, Contest
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES
 
@@ -46,9 +47,9 @@ def routine_passes():
     fired.update(name for name, spy in spies.items() if spy.called)
 
 
-def check_large_program(seed, device):
+def check_large_program(seed, device, aim=None):
     """Gives what it has counted. Rounding can change a winner or cross a kink, but not in draw after draw."""
-    contest = Contest(seed, device)
+    contest = Contest(seed, device, aim)
     try:
         with_numba = seed % NUMBA_EVERY == 0 and device.name == "cpu"
         with routine_passes() as on_routines:
@@ -57,7 +58,8 @@ def check_large_program(seed, device):
             assert not any(contest.mismatch(variant, with_numba) for variant in (1, 2)), first
             contest.counts["programs that were drawn again"] += 1
     except Exception as error:
-        error.add_note(f"in {contest.precision}, by {contest.wrt}, {contest.options}, on {device}\n{contest.program}")
+        error.add_note(f"in {contest.precision}, by {contest.wrt}, {contest.options}, on {device}, aimed at {aim}")
+        error.add_note(str(contest.program))
         raise
     return contest.counts + Counter(contest.fired() | on_routines)
 
@@ -66,6 +68,11 @@ def check_large_program(seed, device):
 @pytest.mark.parametrize("seed", range(1, 13))
 def test_a_large_program(device, seed):
     assert check_large_program(seed, device)["tile"]
+
+
+@pytest.mark.parametrize("aim", AIMS["cpu"])
+def test_aimed_programs_reach_their_pass(aim):
+    assert any(check_large_program(seed, Device("cpu"), aim)[aim] for seed in range(1, 11))
 
 
 @pytest.mark.parametrize("seed", [3, 4])
@@ -82,7 +89,8 @@ def test_the_allowances_for_rounding_do_not_hide_a_small_error(seed):
     assert "differ by over" in contest.mismatch(0)
 
 
-def outcome(device_name, seed):
+def outcome(device_name, seed, aims=(None,)):
+    """The seeds take the aims in turn."""
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
     notice = threading.Timer(HANG_SECONDS / 2, print, [f"seed {seed} still runs"], {"flush": True})
     notice.start()
@@ -90,7 +98,8 @@ def outcome(device_name, seed):
     device, start, ignored = Device(device_name), time.perf_counter(), []
     sys.unraisablehook = lambda event: ignored.append(f"in a finaliser: {event.exc_value!r}")
     try:
-        return seed, check_large_program(seed, device), "\n".join(ignored), time.perf_counter() - start
+        counts = check_large_program(seed, device, aims[seed % len(aims)])
+        return seed, counts, "\n".join(ignored), time.perf_counter() - start
     except Exception:
         return seed, Counter(), traceback.format_exc(limit=-4), time.perf_counter() - start
     finally:
@@ -120,11 +129,11 @@ def outcomes(check, seeds, jobs, patience=1.1 * HANG_SECONDS):
     yield from ((seed, Counter(), "its worker hung or died", patience) for seed in sorted(waiting))
 
 
-def long_run(seeds, device_name, jobs):
+def long_run(seeds, device_name, jobs, aims=(None,)):
     """The number of faults."""
     counts, faults = Counter(dict.fromkeys([*COMPILE_TIME_SWITCHES, *OPTIONAL], 0)), 0
-    waiting = set(seeds)
-    for done, (seed, own, fault, seconds) in enumerate(outcomes(partial(outcome, device_name), seeds, jobs), 1):
+    waiting, check = set(seeds), partial(outcome, device_name, aims=aims)
+    for done, (seed, own, fault, seconds) in enumerate(outcomes(check, seeds, jobs), 1):
         counts.update(own)
         waiting.remove(seed)
         faults += bool(fault)
@@ -142,6 +151,10 @@ if __name__ == "__main__":
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes")
+    parser.add_argument("--aim", nargs="*", default=[None], metavar="PASS", help="rare passes; without names, all")
     options = parser.parse_args()
+    if unknown := set(options.aim).difference([None], AIMS[options.device]):
+        parser.error(f"no opening aims at {', '.join(unknown)}: choose from {', '.join(AIMS[options.device])}")
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    sys.exit(long_run(range(options.first, options.first + options.total), options.device, options.jobs) > 0)
+    seeds = range(options.first, options.first + options.total)
+    sys.exit(long_run(seeds, options.device, options.jobs, options.aim or list(AIMS[options.device])) > 0)
