@@ -448,16 +448,17 @@ def random_large_program(seed, device="cpu", aim=None):
     if aim:
         opening, shape = AIMS[device][aim].layer, rng.choice(AIMS[device][aim].shapes)
     stack = LargeStack(rng, *(limit >> 2 * bool(batch) for limit in SCALES[device]), shape)
-    results, branches = [], []
+    results, first_branch = [], []
     for layer in [opening, *rng.choices(LAYERS, k=stack.pick([0, 0, 1, 1, 2] if shape else [0, 1, 1, 1, 2, 2]))]:
         before = stack.axes, stack.top
         if stack.axes:
             getattr(stack, layer)()
             results = [*(name for name in results if stack.chance(0.3)), stack.top_name]
         if stack.chance(0.2) or stack.volume(stack.axes) > stack.most_elements:  # the next layer is a second branch
-            branches += [stack.top_name] * bool(aim)  # a result, or the opening might be dead code
+            if aim and not first_branch:  # it stays a result, or the opening might be dead code
+                first_branch = [stack.top_name]
             stack.axes, stack.top = before
-    results = list(dict.fromkeys([*branches[:1], *results]))
+    results = list(dict.fromkeys(first_branch + results))
     kernel, arrays = stack.kernel(results), [one for one in stack.parameters if one.shape]
     if batch:
         apart = {*stack.masked_by, *stack.masked_by.values()}
