@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 import tkc
-from tests.devices import Device, change_targets, passes_of, step_names
+from tests.allowed_rounding import leaning_sums, rounded_factors
+from tests.devices import Device, change_targets, plans_of, step_names
 from tests.large_aims import AIMS, HALVES
 from tests.large_programs import random_large_program
-from tests.leaning_sums import leaning_sums
 from tkc.pipeline import PassRunner
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES
 from tkc.runtime.graph.nodes import graph_nodes, nominal_volume
@@ -148,10 +148,11 @@ class Contest:
         return module
 
     def fired(self):
-        """A second program counts only where a call has chosen it."""
+        """On how many nests each pass fired. One of the compiler counts once, a second program only where chosen."""
         steps = " ".join(step_names(self.module))
         chosen = (name for name, variant in SECOND_PROGRAMS.items() if f"main_{variant}_" in steps)
-        return {*passes_of(self.module), *chosen, *self.compiled_with.intersection(COMPILE_TIME_SWITCHES)}
+        on_nests = Counter(name for name, _ in {one for plan in plans_of(self.module) for one in plan.passes})
+        return on_nests | Counter({*chosen, *self.compiled_with.intersection(COMPILE_TIME_SWITCHES)})
 
     def outputs(self, module, device, arguments, cotangents, dtype, **options):
         """The results of `vjp`, and the gradients."""
@@ -228,7 +229,7 @@ class Contest:
         if with_numba and self.suits_numba(inputs, cotangents):
             self.counts["against --emit numba"] += not variant
             found["with --emit numba, "] = self.outputs(self.numba, self.device, inputs, cotangents, np.float64)
-        noises = leans = None
+        noises = leans = with_halves = None
         for origin, arrays in found.items():
             for place, (one, right) in enumerate(zip(arrays, expected, strict=False)):
                 precision = "float64" if "numba" in origin else self.precision
@@ -249,12 +250,28 @@ class Contest:
                         leans = leans or self.leans(inputs, cotangents)
                         allowed += leans[place] * LEANS["float64" if precision == "float64" else "float32"]
                         self.counts["comparisons of terms that cancel"] += 1
+                    if (is_sound & (errors > allowed)).any() and self.may_round_factors():
+                        with_halves = with_halves or self.rewritten(inputs, cotangents, rounded_factors(precision))
+                        errors = errors_of(one, with_halves[place], place < len(values))
+                        self.counts["comparisons with rounded factors"] += 1
                     if (wrong := is_sound & (errors > allowed)).any():
                         at = np.argwhere(wrong)[0].tolist()
                         counts = f"{wrong.sum()} of {wrong.size} differ by over {allowed}"
                         return f"{origin}output {place}{at} is {one[*at]}, not {right[*at]}; {counts}"
                 self.counts["weak comparisons" if allowed > WEAK * scale else "comparisons"] += 1
         return None
+
+    def may_round_factors(self):
+        """A recurrence can magnify that rounding without bound, so the reference then has to round alike."""
+        return self.precision in HALVES and "tensor_cores" in self.fired()
+
+    def rewritten(self, inputs, cotangents, context, kept=()):
+        """As `outputs`, of a reference that is planned anew inside the context."""
+        module = self.plain_module(kept, may_refuse=False)
+        if kept and self.device.name == "cuda":
+            change_targets(module, partial(refuse_slow_launches, most_terms=MOST_PLAIN_TERMS["cpu"]))
+        with without_passes(self.kept), context:
+            return self.outputs(module, self.plain_device, inputs, cotangents, np.float64)
 
     def noises(self, inputs, cotangents, dtype, expected):
         """For each output: how far it moves with the last bits of double inputs, and its errors as written."""
@@ -278,20 +295,19 @@ class Contest:
         The gradient of a temporary that is recomputed adds its terms one by one, so both spellings count.
         """
 
-        def outputs(kept, context):
-            module = self.plain_module(kept, may_refuse=False)
-            with without_passes(self.kept), context():
-                return self.outputs(module, self.plain_device, inputs, cotangents, np.float64)
-
         def distances(kept):
-            plain, leaned = outputs(kept, nullcontext), outputs(kept, partial(leaning_sums, spares_ties=False))
+            outputs = partial(self.rewritten, inputs, cotangents, kept=kept)
+            plain, leaned = outputs(nullcontext()), outputs(leaning_sums(spares_ties=False))
             if any((np.isfinite(one) & ~np.isfinite(other)).any() for one, other in zip(plain, leaned, strict=True)):
-                leaned = outputs(kept, partial(leaning_sums, spares_ties=True))
+                leaned = outputs(leaning_sums(spares_ties=True))
             pairs = zip(leaned, plain, strict=True)
             return [np.nan_to_num(errors_of(one, other, False), posinf=0).max(initial=0) for one, other in pairs]
 
-        spellings = [[], ["inline_large"]] if "inline_large" in self.compiled_with else [[]]
-        return np.max([distances(kept) for kept in spellings], 0).tolist()
+        found = [distances([])]
+        if "inline_large" in self.compiled_with:
+            with suppress(TooSlow):
+                found.append(distances(["inline_large"]))
+        return np.max(found, 0).tolist()
 
 
 def errors_of(found, expected, is_value):

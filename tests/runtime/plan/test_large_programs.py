@@ -14,24 +14,27 @@ import threading
 import time
 import traceback
 import warnings
-from collections import Counter
+from collections import Counter, namedtuple
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import tkc
+from tests.allowed_rounding import rounded_factors
 from tests.devices import Device
 from tests.large_aims import AIMS
-from tests.large_contest import OPTIONAL, Contest
+from tests.large_contest import OPTIONAL, Contest, without_passes
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES
 
 # No plan lists the CPU's passes on routines, so each is counted by the function that does its rewrite.
 ROUTINE_REWRITES = {"unmask_interiors": "unmasked", "share_rows": "read_as_rows", "join_calls": "as_one_call"}
 NUMBA_EVERY = 50  # it takes several times as long as all the rest
 HANG_SECONDS = 300
+Outcome = namedtuple("Outcome", "seed checks fired fault seconds")
 
 
 @contextmanager
@@ -48,7 +51,7 @@ def routine_passes():
 
 
 def check_large_program(seed, device, aim=None):
-    """Gives what it has counted. Rounding can change a winner or cross a kink, but not in draw after draw."""
+    """Gives the counts of checks and of passes. Rounding can change a winner or cross a kink, but not in every draw."""
     contest = Contest(seed, device, aim)
     try:
         with_numba = seed % NUMBA_EVERY == 0 and device.name == "cpu"
@@ -61,18 +64,18 @@ def check_large_program(seed, device, aim=None):
         error.add_note(f"in {contest.precision}, by {contest.wrt}, {contest.options}, on {device}, aimed at {aim}")
         error.add_note(str(contest.program))
         raise
-    return contest.counts + Counter(contest.fired() | on_routines)
+    return contest.counts, contest.fired() | Counter(on_routines)
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(1, 13))
 def test_a_large_program(device, seed):
-    assert check_large_program(seed, device)["tile"]
+    assert check_large_program(seed, device)[1]["tile"]
 
 
 @pytest.mark.parametrize("aim", AIMS["cpu"])
 def test_aimed_programs_reach_their_pass(aim):
-    assert any(check_large_program(seed, Device("cpu"), aim)[aim] for seed in range(1, 11))
+    assert any(check_large_program(seed, Device("cpu"), aim)[1][aim] for seed in range(1, 11))
 
 
 @pytest.mark.parametrize("seed", [3, 4])
@@ -89,6 +92,16 @@ def test_the_allowances_for_rounding_do_not_hide_a_small_error(seed):
     assert "differ by over" in contest.mismatch(0)
 
 
+def test_a_reference_can_round_its_factors_as_tensor_cores_may():
+    spec = "kernel f(a: real[N, K], x: real[K]) -> y:\n    y[i] = sum[k](a[i, k] * sin(x[k]))\n"
+    rng = np.random.default_rng(0)
+    a, x = rng.standard_normal((5, 7)), rng.standard_normal(7)
+    with without_passes(), rounded_factors("float16"):
+        found = tkc.load(spec).f(a, x)
+    left, right = (one.astype(np.float16).astype(np.float64) for one in (a, np.sin(x)))
+    np.testing.assert_allclose(found, left @ right, rtol=1e-12)
+
+
 def outcome(device_name, seed, aims=(None,)):
     """The seeds take the aims in turn."""
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
@@ -98,10 +111,10 @@ def outcome(device_name, seed, aims=(None,)):
     device, start, ignored = Device(device_name), time.perf_counter(), []
     sys.unraisablehook = lambda event: ignored.append(f"in a finaliser: {event.exc_value!r}")
     try:
-        counts = check_large_program(seed, device, aims[seed % len(aims)])
-        return seed, counts, "\n".join(ignored), time.perf_counter() - start
+        checks, fired = check_large_program(seed, device, aims[seed % len(aims)])
+        return Outcome(seed, checks, fired, "\n".join(ignored), time.perf_counter() - start)
     except Exception:
-        return seed, Counter(), traceback.format_exc(limit=-4), time.perf_counter() - start
+        return Outcome(seed, {}, {}, traceback.format_exc(limit=-4), time.perf_counter() - start)
     finally:
         notice.cancel()
         faulthandler.cancel_dump_traceback_later()
@@ -125,23 +138,27 @@ def outcomes(check, seeds, jobs, patience=1.1 * HANG_SECONDS):
         results = pool.imap_unordered(check, seeds)
         while waiting:
             yield (result := results.next(patience))
-            waiting.remove(result[0])
-    yield from ((seed, Counter(), "its worker hung or died", patience) for seed in sorted(waiting))
+            waiting.remove(result.seed)
+    yield from (Outcome(seed, {}, {}, "its worker hung or died", patience) for seed in sorted(waiting))
 
 
 def long_run(seeds, device_name, jobs, aims=(None,)):
     """The number of faults."""
-    counts, faults = Counter(dict.fromkeys([*COMPILE_TIME_SWITCHES, *OPTIONAL], 0)), 0
+    programs, firings = Counter(dict.fromkeys([*COMPILE_TIME_SWITCHES, *OPTIONAL], 0)), Counter()
+    all_checks, faults = Counter(), 0
     waiting, check = set(seeds), partial(outcome, device_name, aims=aims)
-    for done, (seed, own, fault, seconds) in enumerate(outcomes(check, seeds, jobs), 1):
-        counts.update(own)
+    for done, (seed, checks, fired, fault, seconds) in enumerate(outcomes(check, seeds, jobs), 1):
+        all_checks.update(checks)
+        programs.update(list(fired))
+        firings.update(fired)
         waiting.remove(seed)
         faults += bool(fault)
         if fault or seconds > 15:
             print(f"seed {seed}, in {seconds:.0f} s: {fault or 'right'}", flush=True)
         if done % 50 == 0 or done == len(seeds):
             rest = f"go on with --first {min(waiting, default=max(seeds) + 1)}"
-            print(f"{done} programs, {faults} faults, {rest}: {dict(counts.most_common())}", flush=True)
+            passes = ", ".join(f"{name} {firings[name]} in {count}" for name, count in programs.most_common())
+            print(f"{done} programs, {faults} faults, {rest}: {dict(all_checks)}; fired: {passes}", flush=True)
     return faults
 
 

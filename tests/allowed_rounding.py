@@ -1,12 +1,9 @@
-"""Plans in which every addition errs upwards, by a share of its terms' magnitudes.
-
-The distance from the plain result bounds what another order of the sums may change, without asking the code under test.
-"""
+"""Plans of a reference that round as tkc may, to tell allowed errors from faults without asking the code under test."""
 
 from functools import partial
 from unittest import mock
 
-from tkc.runtime.graph.arithmetic import compute
+from tkc.runtime.graph.arithmetic import compute, convert
 from tkc.runtime.graph.nodes import constant
 from tkc.runtime.graph.rewrite import transform, with_fields
 from tkc.runtime.plan import pipeline
@@ -40,12 +37,15 @@ def leaning(node, spares_ties):
     return node
 
 
-def leaning_sums(spares_ties):
-    """For the plans that are made inside this context.
+def with_rounded_factors(node, half):
+    if node.op != "sum" or node.dtype != "float64" or node.term.op not in ("mul", "mulz"):
+        return node
+    factors = (convert(convert(convert(one, "float32"), half), "float64") for one in node.term.args)
+    return with_fields(node, value=compute(node.term.op, *factors))
 
-    Unless it `spares_ties`, a huge score less its equal maximum errs so far that the exponential overflows.
-    """
-    rule = partial(leaning, spares_ties=spares_ties)
+
+def rewritten_by(rule):
+    """For the plans that are made inside this context."""
 
     def run_stage(steps, stage, nest, usual=pipeline.run_stage):
         if stage != "resolve":
@@ -53,3 +53,16 @@ def leaning_sums(spares_ties):
         return usual(steps, stage, nest._replace(effects=transform(nest.effects, rule)))
 
     return mock.patch.object(pipeline, "run_stage", run_stage)
+
+
+def leaning_sums(spares_ties):
+    """Every addition errs upwards, by a share of its terms' magnitudes, which bounds what another order may change.
+
+    Unless it `spares_ties`, a huge score less its equal maximum errs so far that the exponential overflows.
+    """
+    return rewritten_by(partial(leaning, spares_ties=spares_ties))
+
+
+def rounded_factors(half):
+    """Both factors of every sum of products are rounded to the half, as on tensor cores."""
+    return rewritten_by(partial(with_rounded_factors, half=half))
