@@ -305,7 +305,8 @@ class Contest:
 
         found = [distances([])]
         if "inline_large" in self.compiled_with:
-            with suppress(TooSlow):
+            # Recomputed sums can keep a GPU's thread busy for minutes, although their estimated work is small.
+            with suppress(TooSlow), mock.patch.object(self, "plain_device", Device("cpu")):
                 found.append(distances(["inline_large"]))
         return np.max(found, 0).tolist()
 
