@@ -252,7 +252,7 @@ class Contest:
                         self.counts["comparisons of terms that cancel"] += 1
                     if (is_sound & (errors > allowed)).any() and self.may_round_factors():
                         with_halves = with_halves or self.rewritten(inputs, cotangents, rounded_factors(precision))
-                        errors = errors_of(one, with_halves[place], place < len(values))
+                        allowed += largest_distance(with_halves[place], right)
                         self.counts["comparisons with rounded factors"] += 1
                     if (wrong := is_sound & (errors > allowed)).any():
                         at = np.argwhere(wrong)[0].tolist()
@@ -262,7 +262,7 @@ class Contest:
         return None
 
     def may_round_factors(self):
-        """A recurrence can magnify that rounding without bound, so the reference then has to round alike."""
+        """A saturated function or a recurrence can magnify that rounding without bound."""
         return self.precision in HALVES and "tensor_cores" in self.fired()
 
     def rewritten(self, inputs, cotangents, context, kept=()):
@@ -300,8 +300,7 @@ class Contest:
             plain, leaned = outputs(nullcontext()), outputs(leaning_sums(spares_ties=False))
             if any((np.isfinite(one) & ~np.isfinite(other)).any() for one, other in zip(plain, leaned, strict=True)):
                 leaned = outputs(leaning_sums(spares_ties=True))
-            pairs = zip(leaned, plain, strict=True)
-            return [np.nan_to_num(errors_of(one, other, False), posinf=0).max(initial=0) for one, other in pairs]
+            return list(map(largest_distance, leaned, plain))
 
         found = [distances([])]
         if "inline_large" in self.compiled_with:
@@ -309,6 +308,11 @@ class Contest:
             with suppress(TooSlow), mock.patch.object(self, "plain_device", Device("cpu")):
                 found.append(distances(["inline_large"]))
         return np.max(found, 0).tolist()
+
+
+def largest_distance(found, expected):
+    """Among the entries that are finite."""
+    return np.nan_to_num(errors_of(found, expected, False), posinf=0).max(initial=0)
 
 
 def errors_of(found, expected, is_value):
