@@ -27,7 +27,8 @@ import tkc
 from tests.allowed_rounding import rounded_factors
 from tests.devices import Device
 from tests.large_aims import AIMS
-from tests.large_contest import OPTIONAL, Contest, without_passes
+from tests.large_contest import Contest
+from tests.large_reference import OPTIONAL, without_passes
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES
 
 # No plan lists the CPU's passes on routines, so each is counted by the function that does its rewrite.
@@ -64,6 +65,7 @@ def check_large_program(seed, device, aim=None):
         error.add_note(f"in {contest.precision}, by {contest.wrt}, {contest.options}, on {device}, aimed at {aim}")
         error.add_note(str(contest.program))
         raise
+    contest.counts["large references"] += contest.reference.is_large
     return contest.counts, contest.fired() | Counter(on_routines)
 
 
