@@ -95,33 +95,38 @@ def largest_distance(found, expected):
 
 
 class Reference:
-    """The program without passes, unless it proves to be `large`."""
+    """The program without passes, unless it proves to be large."""
 
     def __init__(self, program, wrt, tested_device):
         self.program, self.wrt, self.tested_device = program, wrt, tested_device
-        self.is_large, self.kept = False, []
+        self.kept = []
         self.module = self.new_module(most_terms=MOST_PLAIN_TERMS[tested_device])
 
-    def new_module(self, kept=(), most_terms=np.inf):
+    @property
+    def is_large(self):
+        return bool(self.kept)
+
+    def new_module(self, kept=(), most_terms=None):
         is_ragged = any(one.ascending for one in self.program.parameters)
         needed = ["store_reducers"] * is_ragged  # or each term's gradient repeats its row's whole sum
         with without_passes([*kept, *needed, *self.kept]):
             module = tkc.load(self.program.spec)
         if self.kept != SWITCHED_OFF:
             change_targets(module, partial(hoist_late, work=MOST_REPEATED_WORK))
-        change_targets(module, partial(refuse_slow_launches, most_terms=most_terms))
+        if most_terms:
+            change_targets(module, partial(refuse_slow_launches, most_terms=most_terms))
         return module
 
     def outputs(self, arguments, cotangents, dtype=np.float64):
         with without_passes(self.kept), suppress(TooSlow):
             return outputs_of(self.module, CPU, arguments, cotangents, dtype, wrt=self.wrt)
-        self.is_large, self.kept = True, FOR_LARGE_REFERENCES[self.tested_device]
+        self.kept = FOR_LARGE_REFERENCES[self.tested_device]
         self.module = self.new_module()
         return self.outputs(arguments, cotangents, dtype)
 
-    def rewritten(self, inputs, cotangents, context, kept=()):
+    def rewritten(self, inputs, cotangents, context, kept=(), most_terms=None):
         """As `outputs`, planned anew inside the context."""
-        module = self.new_module(kept, MOST_PLAIN_TERMS["cpu"] if kept and self.tested_device == "cuda" else np.inf)
+        module = self.new_module(kept, most_terms)
         with without_passes(self.kept), context:
             return outputs_of(module, CPU, inputs, cotangents, np.float64, wrt=self.wrt)
 
@@ -162,8 +167,8 @@ class Reference:
         If tkc `recomputes` a temporary, the gradient adds its terms one by one, so both spellings count.
         """
 
-        def distances(kept):
-            outputs = partial(self.rewritten, inputs, cotangents, kept=kept)
+        def distances(kept, most_terms=None):
+            outputs = partial(self.rewritten, inputs, cotangents, kept=kept, most_terms=most_terms)
             plain, leaned = outputs(nullcontext()), outputs(leaning_sums(spares_ties=False))
             if any((np.isfinite(one) & ~np.isfinite(other)).any() for one, other in zip(plain, leaned, strict=True)):
                 leaned = outputs(leaning_sums(spares_ties=True))
@@ -171,6 +176,8 @@ class Reference:
 
         found = [distances([])]
         if recomputes and "inline_large" not in self.kept:
+            # At a GPU's sizes this spelling can take minutes. Without it the bound is only tighter.
+            most_terms = MOST_PLAIN_TERMS["cpu"] if self.tested_device == "cuda" else None
             with suppress(TooSlow):
-                found.append(distances(["inline_large"]))
+                found.append(distances(["inline_large"], most_terms))
         return np.max(found, 0).tolist()
