@@ -14,7 +14,7 @@ from ..graph.triangular import diagonals_of, is_narrow
 from ..loops.instructions import LONGEST_LANE_STRIDE
 from ..schedule.halos import stencils_of
 from ..schedule.nest_stats import AccessStats, NestStats, copies, distinct_copies, trips
-from ..schedule.schedule import UNTILED, Tilings
+from ..schedule.schedule import UNTILED, Tiling, Tilings
 from ..schedule.target import Target
 from .share_rows import WIDEST_ROW
 from .shuffles import WIDEST_INTERLEAVE
@@ -24,6 +24,8 @@ LINE_BYTES, FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 64, 2**15, 2**20
 FIRST_LEVEL_WAYS = 8
 SHORT_LOOP = 64  # iterations
 MOST_ROWS = 16  # that a core fetches side by side at full speed
+MOST_SHARING_ROWS = 4  # of a stencil's tile. Further ones spare few reads, and each is one more stream to fetch
+EXTREME_LATENCY, WINNER_LATENCY = 8, 14  # cycles to update a minimum, and one whose place is wanted too
 
 
 class CpuWeights(NamedTuple):
@@ -70,14 +72,15 @@ def is_work_in_double(node: Node) -> bool:
 
 
 def rows_read(accesses: Sequence[AccessStats]) -> dict[Node, tuple[int, frozenset[Axis]]]:
-    """For each load: how many loads read its row, and the axes that move it along that row."""
+    """For each load: how many loads read its row, and the axes that move it along that row, if that is short."""
     rows: dict[Node, tuple[object, frozenset[Axis]]] = {}
     for access in (one for one in accesses if one.is_load):
         load, split = access.node, unrolled_offsets(access.node.offset, 1)
         picks = frozenset(node for node in graph_nodes([load.offset]) if node.op == "load")
         along = {axis for axis, stride in access.strides.items() if stride == 1 or (stride is None and picks)}
         key = load.buffer, load.mask, picks or (split and split.base)
-        rows[load] = key, frozenset(along.difference(*(pick.free for pick in picks)))
+        along = along.difference(*(pick.free for pick in picks))
+        rows[load] = key, frozenset(axis for axis in along if axis.nominal <= SMALL_EXTENT)
     counts = Counter(key for key, _ in rows.values())
     return {load: (counts[key], along) for load, (key, along) in rows.items()}
 
@@ -202,7 +205,8 @@ class CpuCosts:
         if not node.is_reducer:
             return 8 * node.volatile
         in_sequence = [axis for axis in node.axes if not tilings.get(axis, UNTILED).vector]
-        return (CPU_WEIGHTS.latency if node.op in ("sum", "prod") else 8) * copies(tilings, in_sequence)
+        comparison = WINNER_LATENCY if node.is_arg_reducer else EXTREME_LATENCY
+        return (CPU_WEIGHTS.latency if node.op in ("sum", "prod") else comparison) * copies(tilings, in_sequence)
 
     def access_cycles(self, access: AccessStats, tilings: Tilings) -> tuple[float, bool]:
         """The cycles of all the instances of an access, and whether they are those of reading a packed copy."""
@@ -215,7 +219,8 @@ class CpuCosts:
             copies(tilings, access.strides) if is_transposed else distinct_copies(tilings, access)
         )
         if stencil := self.stencils.get(access.node):  # unrolled rows share their reads, but shifted lanes do not
-            runs *= stencil.share({axis: one for axis, one in tilings.items() if axis is not lane}) / stencil.share({})
+            rows = {a: Tiling(width=min(one.span, MOST_SHARING_ROWS)) for a, one in tilings.items() if a is not lane}
+            runs *= stencil.share(rows) / stencil.share({})
         least = (
             CPU_WEIGHTS.far_vector
             if lane and access.is_load and self.tile_bytes(access, tilings) > FIRST_LEVEL_BYTES

@@ -106,19 +106,24 @@ class CpuScheduler:
                 options[axis] = [count for count in counts if count <= whole]
             elif axis in self.short:
                 options[axis] = [1, axis.extent]
-            elif axis in stats.nest.outer and axis.kind == "loop" and not self.is_batch(axis):
+            elif (
+                axis in stats.nest.outer
+                and axis.kind == "loop"
+                and not self.is_batch(axis)
+                and not self.ends_rows(axis)
+            ):
                 sizes = {1, 2, 4, 6, 8, 12, self.lanes, self.line, axis.extent if axis.extent <= SMALL_EXTENT else 1}
                 options[axis] = sorted(size for size in sizes if size <= axis.extent)
-            elif axis in stats.inner and axis.exact and stats.may_unroll(axis) and not self.ends_updates(axis):
+            elif axis in stats.inner and axis.exact and stats.may_unroll(axis) and not self.ends_rows(axis):
                 may_transpose = any(access.strides.get(axis) == 1 for access in stats.accesses)
                 unrolls = (1, self.lanes)[: 1 + may_transpose] if axis in self.contracted else (1, 2, 4, 8, self.line)
                 options[axis] = [size for size in unrolls if size <= axis.extent]
         return options
 
-    def ends_updates(self, axis: Axis) -> bool:
-        """Whether it picks ragged rows of updates. Side by side, each row would mispredict its end all the same."""
-        updates = [effect for effect in self.stats.nest.effects if effect.op == "update"]
-        return any(a.is_ragged and axis in n.free for e in updates for a, n in zip(e.axes, e.counts, strict=True))
+    def ends_rows(self, axis: Axis) -> bool:
+        """Whether it picks ragged rows to write. Side by side, each row would mispredict its end all the same."""
+        effects = self.stats.nest.effects
+        return any(a.is_ragged and axis in n.free for e in effects for a, n in zip(e.axes, e.counts, strict=True))
 
     def is_batch(self, axis: Axis) -> bool:
         """Whether a tile along it would share no operand and no cache line, and crowd out a tile that does."""
