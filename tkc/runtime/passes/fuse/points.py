@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
 
+from ...graph.affine import affine
 from ...graph.arithmetic import compute, conditions_of, conjoin
 from ...graph.build import rebind, reducer
 from ...graph.nodes import (
@@ -48,12 +49,17 @@ def is_gather(load: Node) -> bool:
     return any(part.op == "load" for part in graph_nodes([load.offset]))
 
 
+def fastest_axis(load: Node, axes: Sequence[Axis]) -> Axis | None:
+    strides = affine(load.offset).rough_strides
+    return min((axis for axis in axes if strides.get(axis)), key=lambda a: abs(nominal(strides[a])), default=None)
+
+
 def cost_of(roots: Iterable[Node], axes: Sequence[Axis], arithmetic_weight: float = 1) -> float:
-    """Of what is computed for each point of the axes. An array comes from memory once, however often it is read."""
+    """Of what is computed for each point of the axes. An array comes from memory once for each way through it."""
     varying = [node for node in graph_nodes(roots) if node.free.issuperset(axes)]
     loads = [node for node in varying if node.op == "load"]
-    streams = Counter(load.buffer for load in loads if not is_gather(load))
-    streamed = sum(min(count, (nominal(one.last) + 1) / nominal_volume(axes)) for one, count in streams.items())
+    streams = Counter((load.buffer, fastest_axis(load, axes)) for load in loads if not is_gather(load))
+    streamed = sum(min(count, (nominal(one.last) + 1) / nominal_volume(axes)) for (one, _), count in streams.items())
     gathered = len(loads) - streams.total()
     arithmetic = arithmetic_weight * sum(map(operation_cost, varying))
     return STREAM_COST * streamed + GATHER_COST * gathered + len(loads) + arithmetic
