@@ -60,9 +60,9 @@ def plan_fused_pair(steps: StepList, first: Nest, second: Nest) -> bool:
     if not all(map(is_plain_definition, (first, second))) or not loaded_by(first.effects) & loaded_by(second.effects):
         return False
     nests = [flattened(steps, nest) for nest in (first, second)]
-    fusions = list(fusions_of(steps, *nests)) or list(fusions_of(steps, *nests[::-1]))
-    fusion = max(fusions, key=lambda fusion: shared_work(steps, fusion), default=None)
-    if not fusion or not shared_work(steps, fusion) or repeated_values(steps, stats := steps.stats(fusion.row_nest)):
+    if not (fusion := best_fusion(steps, nests)) and has_short_sums(first) != has_short_sums(second):
+        fusion = best_fusion(steps, nests := list(map(in_fused_form, nests)))
+    if not fusion or repeated_values(steps, stats := steps.stats(fusion.row_nest)):
         return False
     if any(effect.axes for effect in fusion.row_nest.effects) and not keeps_rows_together(steps, stats):
         return fusion.row_nest is nests[0] and plan_after_split(steps, fusion.row_nest, second)
@@ -78,6 +78,25 @@ def plan_fused_pair(steps: StepList, first: Nest, second: Nest) -> bool:
         if speculation.fallbacks:
             steps.record("speculate_mulz", fusion.row_nest.name)
     return bool(schedule)
+
+
+def best_fusion(steps: StepList, nests: Sequence[Nest]) -> Fusion | None:
+    fusions = list(fusions_of(steps, *nests)) or list(fusions_of(steps, *nests[::-1]))
+    fusion = max(fusions, key=partial(shared_work, steps), default=None)
+    return fusion if fusion and shared_work(steps, fusion) else None
+
+
+def has_short_sums(nest: Nest) -> bool:
+    return any(node.op == "sum" and not is_long_reducer(node) for node in graph_nodes(nest.effects))
+
+
+def in_fused_form(nest: Nest) -> Nest:
+    """`fuse_nests` writes short sums out. Its nests have values in common only with those that are spelled alike."""
+    from ..fuse.nests import is_compilable
+    from ..fuse.points import with_short_sums_written_out, with_twins_shared
+
+    effects = with_twins_shared(with_short_sums_written_out(nest.effects))
+    return nest._replace(effects=effects) if is_compilable(effects) else nest
 
 
 def plan_after_split(steps: StepList, row_nest: Nest, sum_nest: Nest) -> bool:
