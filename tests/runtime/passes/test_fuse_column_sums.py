@@ -62,6 +62,14 @@ def test_costly_terms_ride_though_their_sums_outnumber_the_registers(cpu, points
     assert "fuse_column_sums" in passes_of(ops)
 
 
+@pytest.mark.parametrize("points", [(2048, 2048), (1501, 2203)])
+def test_column_sums_ride_after_their_own_nests_were_fused(cpu, points):
+    lines, formula, _ = CASES["clouds"]
+    ops = load_statements(cpu, *lines)
+    check_against_torch(cpu, ops.f, formula, [(points[0], 3), (points[1], 3), (points[1],)], "float32")
+    assert {"fuse_nests", "fuse_column_sums"} <= set(passes_of(ops))
+
+
 def test_column_sums_along_the_lanes_alone(tuned):
     ops = load_statements(
         tuned,

@@ -61,6 +61,12 @@ def test_a_read_of_another_point_waits_for_the_whole_array(tuned, read, formula)
     check_against_torch(tuned, ops.f, expected, [(37, 3)])
 
 
+def test_nests_that_read_an_array_in_different_orders_stay_apart(device):
+    ops = load_statements(device, "x: real[M, N], z: real[N, M]", "y := x[i, j] * exp(z[j, i])")
+    check_against_torch(device, ops.f, lambda x, z: (x * z.T.exp()).sum(), [(128, 128)] * 2)
+    assert "fuse_nests" not in passes_of(ops)
+
+
 def test_a_nest_does_not_move_past_one_that_overwrites_what_it_reads(tuned):
     ops = load_statements(
         tuned,

@@ -14,7 +14,7 @@ from ..graph.triangular import diagonals_of, is_narrow
 from ..loops.instructions import LONGEST_LANE_STRIDE
 from ..schedule.halos import stencils_of
 from ..schedule.nest_stats import AccessStats, NestStats, copies, distinct_copies, trips
-from ..schedule.schedule import UNTILED, Tiling, Tilings
+from ..schedule.schedule import UNTILED, Tilings
 from ..schedule.target import Target
 from .share_rows import WIDEST_ROW
 from .shuffles import WIDEST_INTERLEAVE
@@ -24,7 +24,6 @@ LINE_BYTES, FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 64, 2**15, 2**20
 FIRST_LEVEL_WAYS = 8
 SHORT_LOOP = 64  # iterations
 MOST_ROWS = 16  # that a core fetches side by side at full speed
-MOST_SHARING_ROWS = 4  # of a stencil's tile. Further ones spare few reads, and each is one more stream to fetch
 EXTREME_LATENCY, WINNER_LATENCY = 8, 14  # cycles to update a minimum, and one whose place is wanted too
 
 
@@ -219,8 +218,7 @@ class CpuCosts:
             copies(tilings, access.strides) if is_transposed else distinct_copies(tilings, access)
         )
         if stencil := self.stencils.get(access.node):  # unrolled rows share their reads, but shifted lanes do not
-            rows = {a: Tiling(width=min(one.span, MOST_SHARING_ROWS)) for a, one in tilings.items() if a is not lane}
-            runs *= stencil.share(rows) / stencil.share({})
+            runs *= stencil.share({axis: one for axis, one in tilings.items() if axis is not lane}) / stencil.share({})
         least = (
             CPU_WEIGHTS.far_vector
             if lane and access.is_load and self.tile_bytes(access, tilings) > FIRST_LEVEL_BYTES

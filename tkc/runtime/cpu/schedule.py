@@ -18,6 +18,7 @@ from .costs import CODE_LIMIT, FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES, CpuCosts
 THOROUGH_CYCLES = 2**20  # beyond which the search starts twice
 FEWEST_BLOCKED_TERMS = 512
 ROWS_A_CHUNK = 32  # of a walk down the columns of a large array
+MOST_STENCIL_ROWS = 6  # of a tile. Further ones spare few reads, and each is one more stream to fetch and to write
 
 
 def is_plain_product(node: Node) -> bool:
@@ -113,12 +114,21 @@ class CpuScheduler:
                 and not self.ends_rows(axis)
             ):
                 sizes = {1, 2, 4, 6, 8, 12, self.lanes, self.line, axis.extent if axis.extent <= SMALL_EXTENT else 1}
-                options[axis] = sorted(size for size in sizes if size <= axis.extent)
+                most = MOST_STENCIL_ROWS if self.walks_stencil_rows(axis) else axis.extent
+                options[axis] = sorted(size for size in sizes if size <= most)
             elif axis in stats.inner and axis.exact and stats.may_unroll(axis) and not self.ends_rows(axis):
                 may_transpose = any(access.strides.get(axis) == 1 for access in stats.accesses)
                 unrolls = (1, self.lanes)[: 1 + may_transpose] if axis in self.contracted else (1, 2, 4, 8, self.line)
                 options[axis] = [size for size in unrolls if size <= axis.extent]
         return options
+
+    def walks_stencil_rows(self, axis: Axis) -> bool:
+        strides = (
+            access.strides[axis]
+            for access in self.stats.accesses
+            if (stencil := self.costs.stencils.get(access.node)) and len(stencil.shifts.get(axis, ())) > 1
+        )
+        return axis.extent > SMALL_EXTENT and any(abs(stride or 0) > self.line for stride in strides)
 
     def ends_rows(self, axis: Axis) -> bool:
         """Whether it picks ragged rows to write. Side by side, each row would mispredict its end all the same."""
