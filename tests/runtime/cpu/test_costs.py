@@ -45,7 +45,7 @@ def test_a_stencil_walks_few_rows_at_once(cpu, monkeypatch):
 def test_enough_winners_are_sought_at_once_to_hide_their_latency(cpu, monkeypatch):
     lines = "a: real[M, K], b: real[K, N]", "y[i, j] = max[k](a[i, k] + b[k, j])"
     tile = tiles_of(cpu, monkeypatch, lines, (384, 384), (384, 384))["f_y", True]
-    assert math.prod(tile.get(axis, 1) for axis in "ij") >= 6 * 16
+    assert math.prod(tile.get(axis, 1) for axis in "ij") >= 8 * 16
 
 
 def test_ragged_rows_are_written_one_at_a_time(cpu, monkeypatch):

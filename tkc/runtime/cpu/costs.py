@@ -24,7 +24,8 @@ LINE_BYTES, FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES = 64, 2**15, 2**20
 FIRST_LEVEL_WAYS = 8
 SHORT_LOOP = 64  # iterations
 MOST_ROWS = 16  # that a core fetches side by side at full speed
-EXTREME_LATENCY, WINNER_LATENCY = 8, 14  # cycles to update a minimum, and one whose place is wanted too
+EXTREME_LATENCY = 8  # cycles to update a minimum
+WINNER_LATENCY = 18  # and its place, with AVX-512, whose comparisons take a detour through the mask registers
 
 
 class CpuWeights(NamedTuple):
@@ -198,13 +199,12 @@ class CpuCosts:
         )
         return max(max(rows, default=0) - MOST_ROWS, 0)
 
-    @staticmethod
-    def latency(node: Node, tilings: Tilings) -> float:
+    def latency(self, node: Node, tilings: Tilings) -> float:
         """The cycles that one iteration takes to pass through its accumulator."""
         if not node.is_reducer:
             return 8 * node.volatile
         in_sequence = [axis for axis in node.axes if not tilings.get(axis, UNTILED).vector]
-        comparison = WINNER_LATENCY if node.is_arg_reducer else EXTREME_LATENCY
+        comparison = WINNER_LATENCY if node.is_arg_reducer and self.lanes == self.line else EXTREME_LATENCY
         return (CPU_WEIGHTS.latency if node.op in ("sum", "prod") else comparison) * copies(tilings, in_sequence)
 
     def access_cycles(self, access: AccessStats, tilings: Tilings) -> tuple[float, bool]:
