@@ -37,6 +37,56 @@ def test_gradients_have_at_most_twice_the_error_of_pytorch(cpu, name):
     assert ("rounded_results" in passes_of(module)) == is_rounded
 
 
+LAYER = "x: real[N, D], k: real[M, D], v: real[M, D], row: int[N]", "h[i, d] = softplus(x[i, d]) / 3"
+SCORES = "s[i, j] = sum[d](h[i, d] * k[j, d])"
+AFTER_A_RESULT = {
+    "attention": ([SCORES, "y[i, d] = softmax[j](s[i, j], v[j, d])"], lambda s, v, row: s.softmax(1) @ v),
+    "a normaliser": (
+        [SCORES, "z[i] = logsumexp[j](s[i, j])", "y[i, d] = sum[j](exp(s[i, j] - z[i]) * v[j, d])"],
+        lambda s, v, row: s.softmax(1) @ v,
+    ),
+    "a scattered maximum": (
+        [SCORES, "top: real[5, M] = -inf", "top[row[i], j] max= s[i, j]", "y[r, d] = sum[j](top[r, j] * v[j, d])"],
+        lambda s, v, row: torch.stack([s[row == r].amax(0) for r in range(5)]) @ v,
+    ),
+    "a divisor": (
+        [SCORES, "top[i] = max[j](s[i, j])", "y[i, d] = sum[j](v[j, d] / (1 + top[i] - s[i, j]))"],
+        lambda s, v, row: (1 / (1 + s.amax(1, keepdim=True) - s)) @ v,
+    ),
+    "a loop": (
+        [
+            "u[i, j] = 0 * x[i, 0] * k[j, 0]",
+            "for t in 0:2:",
+            "    u[i, j] = u[i, wrap(j + 1)] + sum[d](h[i, d] * k[j, d])",
+            "y[i, d] = softmax[j](u[i, j], v[j, d])",
+        ],
+        lambda s, v, row: (s + s.roll(-1, 1)).softmax(1) @ v,
+    ),
+}
+
+
+@pytest.mark.parametrize("scale", [1, 100, 10_000])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", AFTER_A_RESULT)
+def test_what_the_value_stored_fits_the_result_that_it_came_from(cpu, name, dtype, scale):
+    statements, formula = AFTER_A_RESULT[name]
+    module = cpu.load("\n    ".join([f"kernel f({LAYER[0]}) -> h, y:", LAYER[1], *statements]) + "\n")
+    generator, row = torch.Generator().manual_seed(0), torch.arange(200) % 5
+    x, k, v = (torch.randn(shape, generator=generator) for shape in [(200, 3), (32, 3), (32, 3)])
+
+    def in_pytorch(x, k, v, row):
+        h = torch.nn.functional.softplus(x) / 3
+        return h, formula(h @ k.T, v, row)
+
+    def gradients(function, precision):
+        leaves = [array.to(dtype).to(precision).requires_grad_() for array in (scale * x, k, v / 64)]
+        results = function(*leaves, row)
+        return torch.autograd.grad(results, leaves, [torch.full_like(one, 0.5) for one in results])
+
+    for ours, right in zip(gradients(module.f, dtype), gradients(in_pytorch, torch.float64), strict=True):
+        assert (ours - right).norm() <= 0.01 * right.norm() + 0.01
+
+
 def test_a_maximum_keeps_its_winners_when_the_result_under_it_is_computed_again():
     """The gradient's plan adds the squares in another order, and so has other last bits than the stored maxima."""
     spec = """

@@ -3,14 +3,14 @@
     y = attention(q, k, v); t[i] = sum[d](dy[i, d] * y[i, d])   ->  y is read as the call returned it
 
 Precondition: the call may round factors to that dtype, and the result is read only as a factor of a sum's term.
-A result that is computed again may have other last bits, so nothing that the value has stored may be compared with it.
+What the value has stored may then no longer fit the result: see `stale_residuals.py`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from ..graph.nodes import Buffer, Nest, Node, graph_nodes, loaded_by
+from ..graph.nodes import Buffer, Node
 from ..graph.terms import factors_of
 
 
@@ -30,14 +30,3 @@ def is_only_a_factor(buffer: Buffer, effects: Iterable[Node]) -> bool:
         else:
             pending += node.args
     return True
-
-
-def are_compared(nests: Sequence[Nest], redone: Iterable[Buffer], kept: Iterable[Buffer]) -> bool:
-    """Whether a real that follows from the first arrays is tested for equality with one from the others."""
-    effects, first, second = [effect for nest in nests for effect in nest.effects], set(redone), set(kept)
-    for sources in (first, second):
-        while added := {one.buffer for one in effects if not sources.isdisjoint(loaded_by([one]))} - sources:
-            sources |= added
-    tests = (node for node in graph_nodes(effects) if node.op in ("eq", "ne") and "float" in node.left.dtype)
-    sides = (pair for test in tests for pair in (test.args, test.args[::-1]))
-    return any(first.intersection(loaded_by([a])) and second.intersection(loaded_by([b])) for a, b in sides)

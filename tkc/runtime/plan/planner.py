@@ -16,7 +16,8 @@ from ..interface import Layout, Plan, Request
 from ..passes.check_first import plan_checks_first
 from ..passes.copy_elision import without_copies, without_copies_in_place
 from ..passes.in_place import written_in_place
-from ..passes.rounded_results import are_compared, is_only_a_factor
+from ..passes.rounded_results import is_only_a_factor
+from ..passes.stale_residuals import must_fit, written_since
 from ..passes.store.copy_transposed import is_transposed, often_read_transposed
 from ..process_state import planning_context
 from ..schedule.launches import Step
@@ -329,22 +330,34 @@ class Planner(Recorder):
         if nbytes >= 2**63:
             raise MemoryError(lack_of_memory(self.request, buffers))
 
+    def live_program(self) -> list[Traced]:
+        return live_part(self.program, {buffer for slot in self.wanted if (buffer := self.output(slot).buffer)})
+
     def live_nests(self) -> list[Nest]:
-        live = {buffer for slot in self.wanted if (buffer := self.output(slot).buffer)}
-        return [nest for nest, _ in nests_in(live_part(self.program, live))]
+        return [nest for nest, _ in nests_in(self.live_program())]
+
+    def buffers_of(self, slots: Collection[str]) -> list[Buffer]:
+        return [buffer for slot in slots if (buffer := self.tensors[slot].buffer)]
 
     def needed_exactly(self) -> set[str]:
         """Once one result is computed again, the others may be needed for it."""
         effects = [effect for nest in self.live_nests() for effect in nest.effects] if self.rounded else []
-        buffers = [buffer for slot in self.rounded if (buffer := self.tensors[slot].buffer)]
-        return set() if all(is_only_a_factor(buffer, effects) for buffer in buffers) else set(self.rounded)
+        are_factors = all(is_only_a_factor(buffer, effects) for buffer in self.buffers_of(self.rounded))
+        return set() if are_factors else set(self.rounded)
 
     def stale_residuals(self) -> set[str]:
-        """All, if one is compared with a result that is computed again, and so may have other last bits."""
-        redone = [one.buffer for slot, one in self.tensors.items() if slot in self.layouts and not one.given]
-        kept = [self.tensors[slot].buffer for slot in self.residuals]
-        is_stale = redone and kept and are_compared(self.live_nests(), filter(None, redone), filter(None, kept))
-        return {*self.residuals, *self.rounded} if is_stale else set()
+        """All, if one may follow from a result that is now rounded or computed again, and must fit it."""
+        redone = [slot for slot, one in self.tensors.items() if slot in self.layouts and not one.given]
+        changed, given = [*redone, *self.rounded], {*self.residuals, *self.rounded}
+
+        def are_stale(slots: Collection[str]) -> bool:
+            return bool(slots) and must_fit(self.live_program(), self.buffers_of(changed), self.buffers_of(slots))
+
+        if not changed or not are_stale(self.residuals):
+            return set()
+        whole = traced(self.request, self.target, {*given, *redone})
+        later = written_since(whole.program, whole.buffers_of(changed))
+        return given if are_stale([slot for slot in self.residuals if whole.tensors[slot].buffer in later]) else set()
 
     def better_copied(self) -> set[str]:
         if not (transposed := list(filter(is_transposed, self.tensors.values()))):
