@@ -6,6 +6,7 @@ import torch
 import tkc
 from tests.devices import load_statements, passes_of
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SIGNATURE = "s: real[N, M], v: real[M, D]"
 WEIGHTS = "z[i] = logsumexp[j](s[i, j]); y[i, d] = sum[j](exp(s[i, j] - z[i]) * v[j, d])"
 CASES = {
@@ -65,13 +66,14 @@ AFTER_A_RESULT = {
 }
 
 
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("scale", [1, 100, 10_000])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", AFTER_A_RESULT)
-def test_what_the_value_stored_fits_the_result_that_it_came_from(cpu, name, dtype, scale):
+def test_what_the_value_stored_fits_the_result_that_it_came_from(cpu, name, dtype, scale, place):
     statements, formula = AFTER_A_RESULT[name]
     module = cpu.load("\n    ".join([f"kernel f({LAYER[0]}) -> h, y:", LAYER[1], *statements]) + "\n")
-    generator, row = torch.Generator().manual_seed(0), torch.arange(200) % 5
+    generator, row = torch.Generator().manual_seed(0), torch.arange(200, device=place) % 5
     x, k, v = (torch.randn(shape, generator=generator) for shape in [(200, 3), (32, 3), (32, 3)])
 
     def in_pytorch(x, k, v, row):
@@ -79,7 +81,7 @@ def test_what_the_value_stored_fits_the_result_that_it_came_from(cpu, name, dtyp
         return h, formula(h @ k.T, v, row)
 
     def gradients(function, precision):
-        leaves = [array.to(dtype).to(precision).requires_grad_() for array in (scale * x, k, v / 64)]
+        leaves = [array.to(dtype).to(place, precision).requires_grad_() for array in (scale * x, k, v / 64)]
         results = function(*leaves, row)
         return torch.autograd.grad(results, leaves, [torch.full_like(one, 0.5) for one in results])
 
