@@ -7,12 +7,14 @@ from dataclasses import replace
 from tests.simulated_tensor_cores import TensorCoreSimulation, half_gemm
 from tests.simulator import Simulation, check_ptx, simulate
 from tkc.runtime.cpu.blas import cpu_gemm
+from tkc.runtime.cpu.host import Processor
 from tkc.runtime.cuda.device import GpuProperties
 from tkc.runtime.cuda.target import CudaTarget
 from tkc.runtime.debug import Switches
 from tkc.runtime.graph.nodes import Axis, graph_nodes, volume
 from tkc.runtime.tuning import CUDA_TUNING
 
+AVX512 = Processor("x86_64-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512dq,+avx512bw")
 TINY_THRESHOLDS = dict(  # noqa: C408
     least_tuned_work=0,
     least_fused_work=0,

@@ -3,15 +3,13 @@
 import math
 
 from tests.devices import load_statements
+from tests.targets import AVX512
 from tkc.commands.dry_run import plans_of
 from tkc.runtime.call.binding import dense_operand
-from tkc.runtime.cpu.host import Processor
 from tkc.runtime.cpu.schedule import CpuScheduler
 from tkc.runtime.cpu.target import CpuTarget
 from tkc.runtime.debug import Switches
 from tkc.runtime.tuning import CPU_TUNING
-
-AVX512 = Processor("x86_64-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512dq,+avx512bw")
 
 
 def tiles_of(cpu, monkeypatch, lines, *shapes, integers=()):

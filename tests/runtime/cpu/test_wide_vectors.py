@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.devices import check_against_torch, load_statements, passes_of
+from tests.targets import AVX512
 from tkc.commands import dry_run
 from tkc.runtime.call.binding import dense_operand
 from tkc.runtime.cpu.compiler import optimised_module
@@ -13,10 +14,7 @@ from tkc.runtime.debug import Switches
 from tkc.runtime.tuning import CPU_TUNING
 
 CHAIN = "y[i] = log1p(exp(tanh(x[i]))) * sin(x[i]) + cos(x[i]) * max(erf(x[i]), rsqrt(1 + x[i]**2))"
-OTHERS = [
-    Processor("x86_64-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512dq,+avx512bw"),
-    Processor("x86_64-linux-gnu", "x86-64", ""),
-]
+OTHERS = [AVX512, Processor("x86_64-linux-gnu", "x86-64", "")]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
