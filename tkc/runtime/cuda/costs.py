@@ -18,6 +18,7 @@ from .vector_access import is_widenable, most_neighbours
 CODE_LIMIT = 2400  # operations in one thread's tile, which also bounds the time to compile it
 SHARED_CACHE_BYTES = 24 * 2**20  # that stay in the second-level cache
 SECTOR_BYTES = 32  # the least that memory moves
+LINE_BYTES = 128
 RESIDENT_WARPS, WARP_REGISTERS, WARP_OPERATIONS = 64, 2048, 4  # of one multiprocessor
 
 
@@ -32,6 +33,7 @@ class GpuWeights(NamedTuple):
     line: float = 2.4  # cycles for each cache line of a request
     written_sector: float = 0.6
     short_run: float = 0.1  # the loss where a warp streams 32 bytes of a row at a time
+    split_sector: float = 0.3  # the loss where a block writes only a line of rows that start inside a sector
     overlap: float = 0.1  # the share of the lesser limits that still shows
     prologue: float = 30.0  # operations
     exchange: float = 6.0
@@ -94,6 +96,7 @@ class CudaCosts:
             if not any(access.strides[axis] == 1 and access.is_streamed for access in looped)
         ]
         self.scattered = [access for access in stats.accesses if None in access.strides.values()]
+        self.is_scatter = any(access.node.op == "update" for access in self.scattered)
         # A small table beside the rows, such as a weight for each, stays in the cache however they are sliced.
         largest = max((access.footprint for access in self.scattered), default=0)
         large = [access for access in self.scattered if 8 * access.footprint >= largest]
@@ -130,6 +133,8 @@ class CudaCosts:
                 * weights.narrow
                 * (4 / (access_width(access, tilings) * access.itemsize))
             )
+            if splits_sectors(access) and self.contiguous_bytes(access, tilings) <= LINE_BYTES:
+                memory += access.footprint / weights.memory_bytes * weights.split_sector
             if traffic.packing:
                 packing += traffic.packing
                 packed += [access.node, *access.twins]
@@ -234,9 +239,7 @@ class CudaCosts:
         needed = runs * block_elements(access, tilings) * access.itemsize / GPU_WEIGHTS.cache_bytes
         if stencil := self.stencils.get(access.node):
             needed *= stencil.share(tilings)
-        second_level = needed * max(
-            (256 if access in self.scattered else 64) / self.contiguous_bytes(access, tilings), 1
-        )
+        second_level = needed * self.overhead(access, tilings)
         if not access.is_load:  # writes go through, sector by sector
             sectors = segments * math.ceil(run / 32) * (4 if access.node.op == "update" else 1)
             return Traffic(
@@ -262,6 +265,14 @@ class CudaCosts:
                 return Traffic(requests, run, ideal, needed, packing)
         return Traffic(requests, run, first_level, second_level)
 
+    def overhead(self, access: AccessStats, tilings: Tilings) -> float:
+        """The factor by which short runs cost more. A scatter may cut its rows into lines at no loss, but no finer."""
+        run = self.contiguous_bytes(access, tilings)
+        if access not in self.scattered:
+            return max(2 * SECTOR_BYTES / run, 1)
+        lines = 1 if self.is_scatter and run >= min(row_bytes(access), LINE_BYTES) else 2
+        return max(lines * LINE_BYTES / run, 1)
+
     def contiguous_bytes(self, access: AccessStats, tilings: Tilings) -> float:
         """The bytes that a block uses side by side, sooner or later."""
         run = 1
@@ -281,11 +292,22 @@ def picks_table(axis: Axis, access: AccessStats) -> bool:
     return 2 * pitch * axis.extent > access.node.buffer.last
 
 
+def splits_sectors(access: AccessStats) -> bool:
+    """Whether a store beyond the cache has rows that start inside a sector, which two blocks then write in parts."""
+    pitches = (stride * access.itemsize for stride in access.strides.values() if stride)
+    is_large = access.node.op == "store" and access.footprint > SHARED_CACHE_BYTES
+    return is_large and any(pitch > LINE_BYTES and pitch % SECTOR_BYTES for pitch in pitches)
+
+
 def bytes_met_again(access: AccessStats) -> float:
     """By an access at random places, beyond each element's first time. An update also writes them back."""
     met, size = volume(access.node.offset.free) * access.itemsize, max(access.node.buffer.nbytes, 1)
-    row = access.itemsize * volume(axis for axis, stride in access.strides.items() if stride == 1)
-    return (met * (1 if access.is_load else 2) + size * math.expm1(-met / size)) * max(SECTOR_BYTES / row, 1)
+    again = met * (1 if access.is_load else 2) + size * math.expm1(-met / size)
+    return again * max(SECTOR_BYTES / row_bytes(access), 1)
+
+
+def row_bytes(access: AccessStats) -> int:
+    return access.itemsize * volume(axis for axis, stride in access.strides.items() if stride == 1)
 
 
 def access_width(access: AccessStats, tilings: Tilings) -> int:
