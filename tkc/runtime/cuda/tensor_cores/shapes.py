@@ -99,6 +99,8 @@ def piece_count(steps: StepList, shape: TileShape, blocks: int, terms: int, step
     filling = room // nominal_extent(blocks)
     if filling < FEW_PIECES and most > 1:  # one more or less matters here, so the class is divided by that number
         filling = int(room // greatest(blocks, 1))
+    if 1 < filling < needed:  # a last turn takes as long however few its blocks are
+        filling = ceil_div(needed * nominal_extent(blocks), room) * room // nominal_extent(blocks)
     return max(min(filling, most), needed, 1)
 
 
