@@ -44,6 +44,7 @@ from tkc.parallel.storage import drop_unused, forward_copies, inline_cheap, stor
 from tkc.parallel.verify import verify_phases, verify_program
 from tkc.prepare.data_integers import integers_as_data
 from tkc.prepare.desugar import desugar
+from tkc.prepare.differences import order_differences, order_pairs
 from tkc.prepare.fold import Folding, fold_scans
 from tkc.prepare.hoist import store_reducers
 from tkc.prepare.inline import inline_large, order_compared
@@ -93,10 +94,17 @@ PASSES = (
         "recomputes the temporaries that could outgrow the arguments",
         across_loops(inline_large),
     ),
+    _required("expand", "order_pairs", "fixes the order of the sums in y[i] - y[j]", across_loops(order_pairs)),
     Pass("expand", "sparse_updates", "spells a loop's updates of a few entries as cheap ones", simplify_sparse_updates),
     Pass("prepare", "join_shifted_sums", "makes one product of a step's gates", join_shifted_sums),
     Pass("prepare", "hoist_invariants", "takes what does not depend on the state out of a loop", hoist_invariants),
     Pass("prepare", "store_reducers", "stores inner reducers, so that derivatives read them", store_reducers),
+    _required(
+        "prepare",
+        "order_differences",
+        "does so in y[i + 1] - y[i], unless they are stored",
+        across_loops(order_differences),
+    ),
     _required(
         "prepare", "order_terms", "fixes the order of the sums in a logsumexp's terms", across_loops(order_terms)
     ),
