@@ -76,7 +76,7 @@ class Contest:
         steps = " ".join(step_names(self.module))
         chosen = (name for name, variant in SECOND_PROGRAMS.items() if f"main_{variant}_" in steps)
         on_nests = Counter(name for name, _ in {one for plan in plans_of(self.module) for one in plan.passes})
-        return on_nests | Counter({*chosen, *self.compiled_with.intersection(COMPILE_TIME_SWITCHES)})
+        return on_nests | Counter({*chosen, *self.compiled_with.intersection([*COMPILE_TIME_SWITCHES, "order_pairs"])})
 
     def outputs(self, module, inputs, cotangents, dtype, **options):
         return outputs_of(module, self.device, inputs, cotangents, dtype, wrt=self.wrt, **options)

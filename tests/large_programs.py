@@ -359,6 +359,17 @@ class LargeStack(LoopLayers, Stack):
         term = f"{self.argument([other])} * {gap} {law.format(f'0.1 + sum[{inner}]({inner_gap}**2)')}"
         self.top = self.define(self.axes, super().reduced("sum", [other], term, self.axes, 0.1))
 
+    def projected_pairs(self):
+        """A point is at a distance of exactly 0 from itself, and the law magnifies anything else."""
+        row, feature = self.axes[0], self.axis_of(self.pick([2, 3, 8, 40]))
+        layer = self.pick("{} | {} | tanh({})").format(self.linear(feature))
+        self.axes, self.top = [row, feature], self.define([row, feature], layer)
+        other = self.axis_of(self.extents[row])
+        picked = self.argument([other], "int", positions=self.extents[row]) if self.chance(0.3) else other
+        distance = f"1e-12 + sum[{feature}](({self.top} - {self.at(row, picked)})**2)"
+        term = f"{self.pick('sqrt({}) | log({}) | exp(-sqrt({}))').format(distance)} * {self.argument([other])}"
+        self.push([row], self.reduced("sum", [other], term, [row], 0.2))
+
     def long_scores(self):
         (row, feature), other = self.axes, self.axis_of(self.pick([3, 17]))
         score = self.reduced("sum", [feature], f"{self.top} * {self.argument([other, feature])}", [row, other], 0)
