@@ -28,6 +28,7 @@ TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2**-6, "float16": 2
 NOISE = 30  # times the rounding errors of the formula as written
 # Both are well within the promised accuracy of a sum. In double, the reference's own long chains count too.
 LEANS = {"float32": 2**29, "float64": 2**6}
+ORDERING = ("order_pairs", "order_differences")  # cannot be switched off, but fire rarely
 WEAK = 0.1  # of an array's largest entry: a comparison that allows more says little
 
 
@@ -76,7 +77,7 @@ class Contest:
         steps = " ".join(step_names(self.module))
         chosen = (name for name, variant in SECOND_PROGRAMS.items() if f"main_{variant}_" in steps)
         on_nests = Counter(name for name, _ in {one for plan in plans_of(self.module) for one in plan.passes})
-        return on_nests | Counter({*chosen, *self.compiled_with.intersection([*COMPILE_TIME_SWITCHES, "order_pairs"])})
+        return on_nests | Counter({*chosen, *self.compiled_with.intersection([*COMPILE_TIME_SWITCHES, *ORDERING])})
 
     def outputs(self, module, inputs, cotangents, dtype, **options):
         return outputs_of(module, self.device, inputs, cotangents, dtype, wrt=self.wrt, **options)

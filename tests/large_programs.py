@@ -364,11 +364,16 @@ class LargeStack(LoopLayers, Stack):
         row, feature = self.axes[0], self.axis_of(self.pick([2, 3, 8, 40]))
         layer = self.pick("{} | {} | tanh({})").format(self.linear(feature))
         self.axes, self.top = [row, feature], self.define([row, feature], layer)
+        law = self.pick("sqrt({}) | log({}) | exp(-sqrt({}))").format(f"1e-12 + sum[{feature}](({self.top} - {{}})**2)")
+        if self.chance(0.4):  # some points are alone in their groups
+            group, totals = self.argument([row], "int", positions=self.extents[row]), self.declare(self.axes)
+            total = f"{totals}[{group}, {feature}]"
+            self.lines.append(f"{total} += {self.top} {self.ranges(self.axes)}")
+            return self.push([row], law.format(total))
         other = self.axis_of(self.extents[row])
         picked = self.argument([other], "int", positions=self.extents[row]) if self.chance(0.3) else other
-        distance = f"1e-12 + sum[{feature}](({self.top} - {self.at(row, picked)})**2)"
-        term = f"{self.pick('sqrt({}) | log({}) | exp(-sqrt({}))').format(distance)} * {self.argument([other])}"
-        self.push([row], self.reduced("sum", [other], term, [row], 0.2))
+        term = f"{law.format(self.at(row, picked))} * {self.argument([other])}"
+        return self.push([row], self.reduced("sum", [other], term, [row], 0.2))
 
     def long_scores(self):
         (row, feature), other = self.axes, self.axis_of(self.pick([3, 17]))

@@ -12,7 +12,14 @@ from tkc.pipeline import PassRunner, prepared
 
 SIGNATURE = "x: real[N, D], z: real[N, D], w: real[E, D], at: int[N]"
 LAYER = "h[i, e] = sum[c](x[i, c] * w[e, c])"
+SCORES = "s[i, j] = sum[c](x[i, c] * z[j, c])"
+NORMALISED = "; y[i, c] = o[i, c] * rsqrt(mean[d](o[i, d]**2))"
 SPIKE = "y[i] = sum[j](log(1e-12 + sum[e](({})**2)))"
+ROW = "y[i] = log(1e-12 + sum[e](({})**2))"
+
+
+def groups(h, at):
+    return torch.tensor(at[:, None] == at, dtype=h.dtype)
 
 
 def pairs(h, at):
@@ -42,16 +49,36 @@ CASES = {
     ),
     "picked rows": ([LAYER, SPIKE.format("h[i, e] - h[at[j], e]")], lambda h, at: h[:, None] - h[at]),
     "two picks of one edge": (
-        [LAYER, "y[i] = log(1e-12 + sum[e]((h[i, e] - h[at[i], e])**2))"],
+        [LAYER, ROW.format("h[i, e] - h[at[i], e]")],
         lambda h, at: (h - h[at])[:, None],
     ),
     "a stored copy": (
-        [LAYER, "first[e] = h[0, e]", "y[i] = log(1e-12 + sum[e]((h[i, e] - first[e])**2))"],
+        [LAYER, "first[e] = h[0, e]", ROW.format("h[i, e] - first[e]")],
         lambda h, at: (h - h[0])[:, None],
     ),
     "the least entry": (
         [LAYER, "low[e] = min[i](h[i, e])", "y[i] = sum[e](log(1e-12 + (h[i, e] - low[e])**2))"],
         lambda h, at: (h - h.min(0).values)[..., None],
+    ),
+    "the least entry of what is also a score": (
+        [
+            LAYER,
+            "low[e] = min[i](h[i, e])",
+            "y[i] = sum[e](log(1e-12 + (h[i, e] - low[e])**2) + exp(-h[i, e]**2 - 99))",
+        ],
+        lambda h, at: (h - h.min(0).values)[..., None],
+    ),
+    "a scatter that gives some rows one term": (
+        [LAYER, "t: real[N, E]", "t[at[i], e] += h[i, e]", ROW.format("h[i, e] - t[at[i], e]")],
+        lambda h, at: (h - groups(h, at) @ h)[:, None],
+    ),
+    "a mean over a filter": (
+        [LAYER, "t[i, e] = mean[j if at[j] == at[i]](h[j, e])", ROW.format("h[i, e] - t[i, e]")],
+        lambda h, at: (h - groups(h, at) @ h / groups(h, at).sum(1, keepdim=True))[:, None],
+    ),
+    "weights of 0 and 1": (
+        [LAYER, "a[i, j] = 1.0 if at[j] == at[i] else 0.0", ROW.format("h[i, e] - sum[j](a[i, j] * h[j, e])")],
+        lambda h, at: (h - groups(h, at) @ h)[:, None],
     ),
     "a sum that is stored for one side only": (
         [
@@ -96,6 +123,11 @@ def test_with_the_schedules_of_larger_sizes(cpu, case, sizes):
         "y[i, j] = sum[c](x[i, c] * x[i, c]) - sum[c](x[i, c] * z[j, c])",
         LAYER + "; top[i] = max[e](h[i, e]); y[i] = sum[e](exp(h[i, e] - top[i]))",
         LAYER + "; y[i] = logsumexp[e](h[i, e]) - h[i, at[i]]",
+        LAYER + "; m[i] = mean[e](h[i, e]); y[i] = sum[e](h[i, e]) * rsqrt(1e-5 + mean[e]((h[i, e] - m[i])**2))",
+        SCORES + "; o[i, c] = sum[j if j <= i](s[i, j] * z[j, c]) / sum[j if j <= i](s[i, j])" + NORMALISED,
+        SCORES
+        + "; l[i] = logsumexp[j if j <= i](s[i, j]); o[i, c] = sum[j if j <= i](exp(s[i, j] - l[i]) * z[j, c])"
+        + NORMALISED,
         "p[i] = sum[c](x[i, c]); y[i] = sum[j](abs(p[i] - p[j]))",
     ],
 )
