@@ -90,6 +90,11 @@ CASES = {
 }
 
 
+def orders_in(body):
+    kernel = prepared(kernel_of(f"({SIGNATURE}) -> y:; {body}"), PassRunner())
+    return [node.ordered for node in nodes(*all_expressions(kernel.statements)) if isinstance(node, Reduce)]
+
+
 def check(device, case, rows, depth, width):
     statements, differences = CASES[case]
     rng = np.random.default_rng(0)
@@ -123,6 +128,7 @@ def test_with_the_schedules_of_larger_sizes(cpu, case, sizes):
         "y[i, j] = sum[c](x[i, c] * x[i, c]) - sum[c](x[i, c] * z[j, c])",
         LAYER + "; top[i] = max[e](h[i, e]); y[i] = sum[e](exp(h[i, e] - top[i]))",
         LAYER + "; y[i] = logsumexp[e](h[i, e]) - h[i, at[i]]",
+        LAYER + "; y[i] = sqrt(logsumexp[e](h[i, e]) - h[i, at[i]])",
         LAYER + "; m[i] = mean[e](h[i, e]); y[i] = sum[e](h[i, e]) * rsqrt(1e-5 + mean[e]((h[i, e] - m[i])**2))",
         SCORES + "; o[i, c] = sum[j if j <= i](s[i, j] * z[j, c]) / sum[j if j <= i](s[i, j])" + NORMALISED,
         SCORES
@@ -132,6 +138,9 @@ def test_with_the_schedules_of_larger_sizes(cpu, case, sizes):
     ],
 )
 def test_other_differences_keep_their_fast_sums(body):
-    kernel = prepared(kernel_of(f"({SIGNATURE}) -> y:; {body}"), PassRunner())
-    found = nodes(*all_expressions(kernel.statements))
-    assert "compared" not in [node.ordered for node in found if isinstance(node, Reduce)]
+    assert "compared" not in orders_in(body)
+
+
+@pytest.mark.parametrize("difference", ["h[i, e] - h[j, e]", "h[at[j], e] - h[i, e]", "h[at[i], e] - h[at[j], e]"])
+def test_a_weight_may_magnify_a_difference_too(difference):
+    assert "compared" in orders_in(LAYER + f"; y[i] = sum[j, e](z[j, 0] * z[i, 0] * ({difference}))")

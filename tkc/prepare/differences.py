@@ -20,6 +20,7 @@ from itertools import product
 from tkc.ir.nodes import Apply, Expr, Kernel, Reduce, Statement, leaves
 from tkc.ir.walk import all_expressions, holds_reducer, map_expressions, nodes, with_children
 from tkc.prepare.inline import as_ordered
+from tkc.prepare.logsumexp import scores_among
 from tkc.prepare.origins import Formulas, origins_of, sensitive_nodes
 
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
@@ -43,6 +44,7 @@ def _ordered(kernel: Kernel, is_due: Callable[[Expr, Expr], bool]) -> Kernel:
     same, alike = Formulas(statements).of, Formulas(statements, by_name=False).of
     origins, sensitive = origins_of(statements, same), sensitive_nodes(statements)
     copies = Counter(same[node] for one in statements for node in _reducers(*all_expressions([one])))
+    scores = {same[node] for node in scores_among(found)}  # `order_terms` fixes these, yet leaves them tensor cores
     chosen: set[int] = set()
     for node, left, right in _opposed(found, lambda side: holds_reducer(side) or bool(origins[side].all)):
         if not is_due(left, right):
@@ -53,7 +55,7 @@ def _ordered(kernel: Kernel, is_due: Callable[[Expr, Expr], bool]) -> Kernel:
             chosen.update(same[one] for one in _reducers(left, right))
         elif node in sensitive:
             shared = origins[left].direct & origins[right].all | origins[left].all & origins[right].direct
-            chosen.update(formula for formula in shared if copies[formula] > 1)
+            chosen.update(formula for formula in shared - scores if copies[formula] > 1)
     chosen = {same[one] for one in _reducers(*(node for node in found if same[node] in chosen))}
     marked = {node for node in found if isinstance(node, Reduce) and same[node] in chosen}
     return replace(kernel, statements=tuple(_with_ordered(one, marked) for one in statements)) if marked else kernel

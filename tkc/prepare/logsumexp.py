@@ -106,15 +106,20 @@ def split_logsumexps(kernel: Kernel, given: Mapping[Array, StoredParts] | None =
     return replace(kernel, statements=tuple(reversed(kept)))
 
 
+def scores_among(found: Sequence[Expr]) -> list[Reduce]:
+    """The reducers in the terms of a logsumexp, whether that is split or not."""
+    terms = [node.body for node in found if isinstance(node, Reduce) and node.op == "logsumexp"]
+    terms += [node.args[0] for node in found if isinstance(node, Apply) and node.op == "subz"]
+    return [node for node in nodes(*terms) if isinstance(node, Reduce)]
+
+
 def order_terms(kernel: Kernel) -> Kernel:
     """Gives the same bits, wherever they are recomputed, to the sums and products that a logsumexp's terms still hold.
 
     A term is off by its last bits times its size, and a weight by the exponential of that, unless the shift is too.
     """
     found = list(nodes(*(root for statement in leaves(kernel.statements) for root in expressions(statement))))
-    terms = [node.body for node in found if isinstance(node, Reduce) and node.op == "logsumexp"]
-    terms += [node.args[0] for node in found if isinstance(node, Apply) and node.op == "subz"]
-    outlines = {_outline(node) for node in nodes(*terms) if isinstance(node, Reduce)}
+    outlines = set(map(_outline, scores_among(found)))
     compared = {_outline(node) for node in found if isinstance(node, Reduce) and node.ordered == "compared"}
 
     def rule(node: Expr) -> Expr:

@@ -41,6 +41,8 @@ class Formulas:
         elif isinstance(node, Reduce | Apply):
             operands = [self.of[one] for one in _operands(node)]
             key = node.op, *(sorted(operands) if node.op in ("add", "mul") else operands)
+        elif isinstance(node, Select) and isinstance(node.otherwise, Read) and node.otherwise.checked:
+            return self.of[node.then]  # as `inline_large` spells a subscript from data
         elif isinstance(node, Select | Index):
             key = type(node), *(self.of[child] for child in node.children)
         return self.numbers.setdefault(key, len(self.numbers))
