@@ -81,11 +81,14 @@ class Home:
             order.sort(key=lambda axis: -thread_rank(array, axis, layout))
         if order and place is Place.SCRATCH and has_banks and is_filled_across(array, order[-1]):
             extents[order[-1]] |= 1
-        self.strides, size = [0] * len(extents), 1 if is_shared_out else width_of(source)
+        # A compensated update adds its rounding error to the next double, so its parts must lie side by side.
+        updates = (use.access for use in array.uses if use.access.op == "update")
+        has_planes = is_shared_out and all(update.detail.combine != "compensated" for update in updates)
+        self.strides, size = [0] * len(extents), 1 if has_planes else width_of(source)
         for axis in reversed(order):
             self.strides[axis], size = size, size * extents[axis]
-        self.part_stride = size if is_shared_out else 1
-        size *= width_of(source) if is_shared_out else 1
+        self.part_stride = size if has_planes else 1
+        size *= width_of(source) if has_planes else 1
         size += -size % 4 if is_shared_out else 0
         self.tiles: dict[Axis, int] = {}
         along = {Place.WORKSPACE: list(layout.tiles), Place.COPIES: copied_along(array, layout)}.get(place, [])
