@@ -102,7 +102,7 @@ PASSES = (
     _required(
         "prepare",
         "order_differences",
-        "does so in y[i + 1] - y[i], unless they are stored",
+        "fixes the order of the sums in y[i + 1] - y[i], unless they are stored",
         across_loops(order_differences),
     ),
     _required(

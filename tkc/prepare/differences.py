@@ -41,14 +41,16 @@ def _ordered(kernel: Kernel, is_due: Callable[[Expr, Expr], bool]) -> Kernel:
     found = list(nodes(*all_expressions(statements)))
     if not any(isinstance(node, Reduce) for node in found):
         return kernel
-    same, alike = Formulas(statements).of, Formulas(statements, by_name=False).of
-    origins, sensitive = origins_of(statements, same), sensitive_nodes(statements)
+    same = Formulas(statements).of
+    origins = origins_of(statements, same)
+    opposed = _opposed(found, lambda side: holds_reducer(side) or bool(origins[side].all))
+    if not (due := [(node, left, right) for node, left, right in opposed if is_due(left, right)]):
+        return kernel
+    alike, sensitive = Formulas(statements, by_name=False).of, sensitive_nodes(statements)
     copies = Counter(same[node] for one in statements for node in _reducers(*all_expressions([one])))
     scores = {same[node] for node in scores_among(found)}  # `order_terms` fixes these, yet leaves them tensor cores
     chosen: set[int] = set()
-    for node, left, right in _opposed(found, lambda side: holds_reducer(side) or bool(origins[side].all)):
-        if not is_due(left, right):
-            continue
+    for node, left, right in due:
         # Two arguments may be one array, as in the covariance k(x, x).
         is_pairwise = left.free != right.free and len(left.free) == len(right.free)
         if same[left] == same[right] or (is_pairwise and alike[left] == alike[right]):

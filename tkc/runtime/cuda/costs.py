@@ -97,6 +97,7 @@ class CudaCosts:
         ]
         self.scattered = [access for access in stats.accesses if None in access.strides.values()]
         self.is_scatter = any(access.node.op == "update" for access in self.scattered)
+        self.splitting = [access for access in stats.accesses if splits_sectors(access)]
         # A small table beside the rows, such as a weight for each, stays in the cache however they are sliced.
         largest = max((access.footprint for access in self.scattered), default=0)
         large = [access for access in self.scattered if 8 * access.footprint >= largest]
@@ -133,7 +134,7 @@ class CudaCosts:
                 * weights.narrow
                 * (4 / (access_width(access, tilings) * access.itemsize))
             )
-            if splits_sectors(access) and self.contiguous_bytes(access, tilings) <= LINE_BYTES:
+            if access in self.splitting and self.contiguous_bytes(access, tilings) <= LINE_BYTES:
                 memory += access.footprint / weights.memory_bytes * weights.split_sector
             if traffic.packing:
                 packing += traffic.packing
@@ -232,22 +233,23 @@ class CudaCosts:
         for stride, axis in sorted(spread, key=lambda pair: abs(pair[0] or 2**40)):
             count = min(tilings[axis].threads, ceil_div(WARP, schedule.spacings[axis]))
             pitch = abs(stride or 2**40) * tilings[axis].width * access.itemsize
-            run, segments = (run + pitch * (count - 1), segments) if pitch < 128 else (run, segments * count)
+            run, segments = (run + pitch * (count - 1), segments) if pitch < LINE_BYTES else (run, segments * count)
             members *= count
-        lines = max(segments * math.ceil(run / 128), min(width, 4) / 2)
+        lines = max(segments * math.ceil(run / LINE_BYTES), min(width, 4) / 2)
         first_level = requests * warps * lines * GPU_WEIGHTS.line
         needed = runs * block_elements(access, tilings) * access.itemsize / GPU_WEIGHTS.cache_bytes
         if stencil := self.stencils.get(access.node):
             needed *= stencil.share(tilings)
         second_level = needed * self.overhead(access, tilings)
         if not access.is_load:  # writes go through, sector by sector
-            sectors = segments * math.ceil(run / 32) * (4 if access.node.op == "update" else 1)
+            sectors = segments * math.ceil(run / SECTOR_BYTES) * (4 if access.node.op == "update" else 1)
             return Traffic(
                 requests,
                 run,
                 first_level,
                 max(
-                    second_level, requests * warps * sectors * 32 * GPU_WEIGHTS.written_sector / GPU_WEIGHTS.cache_bytes
+                    second_level,
+                    requests * warps * sectors * SECTOR_BYTES * GPU_WEIGHTS.written_sector / GPU_WEIGHTS.cache_bytes,
                 ),
             )
         is_reused = (
@@ -259,7 +261,10 @@ class CudaCosts:
                 + 2 * self.launch_cycles
             )
             ideal = (
-                requests * warps * GPU_WEIGHTS.line * max(members * width * access.itemsize / 128, min(width, 4) / 2, 1)
+                requests
+                * warps
+                * GPU_WEIGHTS.line
+                * max(members * width * access.itemsize / LINE_BYTES, min(width, 4) / 2, 1)
             )
             if (first_level - ideal + second_level - needed) / self.multiprocessors > 4 * packing + 1 and lines >= 4:
                 return Traffic(requests, run, ideal, needed, packing)

@@ -8,23 +8,14 @@ maximum or normaliser it loses a winner, or grows without bound, so the gradient
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import dropwhile
 
 from ..graph.nodes import Buffer, Node, graph_nodes, loaded_by
 from ..interface import ELEMENTARY
-from ..trace.loops import Traced, TracedLoop, nests_in
+from ..trace.loops import Traced, carries_of, effects_of
 
 JUMPS = ("eq", "ne", "lt", "le", "gt", "ge", "floordiv", "mod")
-
-
-def effects_of(program: Iterable[Traced]) -> list[Node]:
-    return [effect for nest, _ in nests_in(program) for effect in nest.effects]
-
-
-def carries_of(program: Iterable[Traced]) -> Iterator[tuple[Buffer, Buffer]]:
-    for loop in (item for item in program if isinstance(item, TracedLoop)):
-        yield from (*loop.carries, *carries_of([*loop.test, *loop.body]))
 
 
 def following(program: Sequence[Traced], sources: Iterable[Buffer]) -> set[Buffer]:

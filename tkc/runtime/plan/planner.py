@@ -27,7 +27,7 @@ from ..schedule.target import Target
 from ..sizes.classes import SizeClass
 from ..sizes.symbolic import AtypicalSizes, Guards, greatest, is_symbolic
 from ..trace.batch_axes import as_batch_size
-from ..trace.loops import Traced, live_part, nests_in
+from ..trace.loops import Traced, effects_of, live_part, nests_in
 from ..trace.recorder import Recorder
 from ..trace.tracer import COMPLEX_TYPES, Tensor, dense_tensor
 from .class_plans import ClassPlan, ClassPlans, lack_of_memory
@@ -341,7 +341,7 @@ class Planner(Recorder):
 
     def needed_exactly(self) -> set[str]:
         """Once one result is computed again, the others may be needed for it."""
-        effects = [effect for nest in self.live_nests() for effect in nest.effects] if self.rounded else []
+        effects = effects_of(self.live_program()) if self.rounded else []
         are_factors = all(is_only_a_factor(buffer, effects) for buffer in self.buffers_of(self.rounded))
         return set() if are_factors else set(self.rounded)
 

@@ -32,6 +32,15 @@ def nests_in(program: Iterable[Traced]) -> Iterator[TracedNest]:
         yield from nests_in((*item.test, *item.body)) if isinstance(item, TracedLoop) else [item]
 
 
+def effects_of(program: Iterable[Traced]) -> list[Node]:
+    return [effect for nest, _ in nests_in(program) for effect in nest.effects]
+
+
+def carries_of(program: Iterable[Traced]) -> Iterator[tuple[Buffer, Buffer]]:
+    for loop in (item for item in program if isinstance(item, TracedLoop)):
+        yield from (*loop.carries, *carries_of([*loop.test, *loop.body]))
+
+
 def live_part(program: Sequence[Traced], live: set[Buffer]) -> list[Traced]:
     """What the buffers `live` need. Those that this reads are added to them."""
     kept = (live_loop(item, live) if isinstance(item, TracedLoop) else live_nest(item, live) for item in program[::-1])
