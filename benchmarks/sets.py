@@ -9,10 +9,11 @@ import tkc
 from benchmarks.field_set import FIELD
 from benchmarks.main_set import MAIN
 from benchmarks.recurrence_set import RECURRENCES
+from benchmarks.unseen_set import UNSEEN
 from benchmarks.wider_set import WIDER
 from benchmarks.workload import HERE, Workload, specification
 
-SETS = {"main": MAIN, "wider": WIDER, "field": FIELD, "recurrences": RECURRENCES}
+SETS = {"main": MAIN, "wider": WIDER, "field": FIELD, "unseen": UNSEEN, "recurrences": RECURRENCES}
 WORKLOADS = {name: workload for members in SETS.values() for name, workload in members.items()}
 
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from benchmarks.peers import Torch
-from benchmarks.sets import FIELD, MAIN, WIDER, spec_of
+from benchmarks.sets import FIELD, MAIN, UNSEEN, WIDER, spec_of
 from benchmarks.workload import random_like, specification
 from tests.devices import assert_close
 from tkc.ir.interpreter import run_kernel
 from tkc.syntax import read_spec
 
-WORKLOADS = MAIN | WIDER | FIELD
+WORKLOADS = MAIN | WIDER | FIELD | UNSEEN
 SIZES = {  # small and odd, then large enough for tiles, threads and BLAS
     "affine": [(5, 3, 7, 3), (130, 67, 33, 18)],
     "matvec_sum": [(7, 19), (1030, 1501)],
@@ -89,9 +89,9 @@ def test_medium(device, name):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("name", FIELD)
-def test_field_set(device, name):
-    check(device, name, FIELD[name].cpu if device.name == "cuda" else FIELD[name].small, "float32")
+@pytest.mark.parametrize("name", FIELD | UNSEEN)
+def test_field_and_unseen_sets(device, name):
+    check(device, name, WORKLOADS[name].cpu if device.name == "cuda" else WORKLOADS[name].small, "float32")
 
 
 @pytest.mark.parametrize("name", MAIN)
