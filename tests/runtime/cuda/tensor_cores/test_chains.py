@@ -325,3 +325,21 @@ def test_in_single_precision_a_shallow_product_under_a_short_sum_stays_off_the_t
     expected = np.einsum("no,noi->ni", g, np.tanh(np.einsum("nj,oij->noi", z.astype(float), w) / 4))
     np.testing.assert_allclose(gpu.call(module.f, g, z, w)[0], expected, atol=2e-5)
     assert bool(tensor_notes(module)) == on_cores
+
+
+@pytest.mark.parametrize("overflows", [None, 0, 2])
+def test_the_pieces_of_a_chain_check_the_scores_that_each_column_takes(gpu, overflows):
+    """The scores lack the axis `c`, yet the tiles that a block skips depend on it. The mean makes `c` an inner loop."""
+    signature = PAIR + ", w: real[M], v: real[M, 3], owner: int[M]"
+    score = "s[i, j] = sum[d](a[i, d] * (b[j, d] * w[j])**2)"
+    statement = "y[i, c] = sum[j if owner[j] == c](tanh(s[i, j] / 1e5) * v[j, c]) * mean[d](a[i, d])"
+    module = load(gpu, signature, f"{score}; {statement}", fallbacks=overflows is not None, **SMALL_TILES)
+    change_targets(module, lambda target: setattr(target, "processors", 18))
+    a, b, v = draw([(20, 16), (1536, 16), (1536, 3)], "float16")
+    owner, w = np.arange(1536) // 512, np.full(1536, 30, a.dtype)
+    if overflows is not None:
+        b[owner == overflows, 0] = 10  # its square passes the largest half, and tanh would hide that
+    s = a.astype(float) @ (b.astype(float) * 30).T ** 2
+    expected = np.tanh(s / 1e5) @ (v * (owner[:, None] == np.arange(3))) * a.astype(float).mean(1, keepdims=True)
+    np.testing.assert_allclose(gpu.call(module.f, a, b, w, v, owner)[0], expected, atol=0.03)
+    assert "f_y_merge" in step_names(module) and "chain" in tensor_notes(module)[0]

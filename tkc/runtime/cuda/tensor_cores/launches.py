@@ -141,4 +141,11 @@ def plan_launch(steps: StepList, nest: Nest, launch: TileLaunch, piece: Axis) ->
             gap = compute("select", compute("eq", own, whole), NOTHING, compute("sub", own, whole))
             partial = compute("mul", partial, compute("exp", gap))
         merged[node] = reducer(node.op if node.is_reducer else "sum", [again], partial)
-    return steps.add(replaced(nest, merged)._replace(name=f"{nest.name}_merge"))
+    effects = tuple(over_all_blocks(effect, nest.outer) for effect in transform(nest.effects, given=merged))
+    return steps.add(nest._replace(name=f"{nest.name}_merge", effects=effects))
+
+
+def over_all_blocks(effect: Node, outer: Sequence[Axis]) -> Node:
+    """A check of the scores may lack an axis of the batch. Blocks along it skip different tiles, so each counts."""
+    lacking = in_order(effect.free.difference(outer))
+    return rebind(effect, [*effect.axes, *lacking]) if effect.op == "set_flag" and lacking else effect
