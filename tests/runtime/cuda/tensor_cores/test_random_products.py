@@ -1,11 +1,12 @@
 """Random products and chains on tensor cores, against the CPU in double precision. `TKC_PROGRAMS` sets how many."""
 
 import random
+import re
 
 import numpy as np
 import pytest
 
-from tests.devices import fresh_module, load_statements
+from tests.devices import change_targets, fresh_module, load_statements
 from tests.language.test_random_programs import COUNT, FIRST_SEED
 from tests.runtime.cuda.tensor_cores.halves import DTYPES, SMALL, SMALL_TILES, tensor_notes
 
@@ -20,6 +21,7 @@ LEFT = [
     "a[s, i, d] * r[i]",
     "a[0, pad(i - 1), d]",
     "a[s, i, D - 1 - d]",
+    "a[s, max[k in 0:2](row[wrap(i + k)]), d]",
 ]
 RIGHT = [
     "b[s, j, d]",
@@ -28,6 +30,7 @@ RIGHT = [
     "b[s, wrap(j + 3), d]",
     "w[key[i], j, d]",
     "w[0, j, d] * c[j]",
+    "(b[s, j, d] if sum[k in 0:3](doc[pad(j + k)]) > 2 else 0)",
 ]
 TERMS = ["d", "d", "d", "d if d % 3 != 1", "d if d <= i", "d in 2:D"]
 SCORES = ["{}", "{} + p[i, j]", "2 * tanh({})", "{} * c[j] - r[i]", "-{}**2", "{} - abs(i - j) / 16"]
@@ -37,6 +40,7 @@ FILTERS = [
     "j if j < 2 or doc[j] > key[i]",
 ]
 VALUES = ["v[s, j, e]", "v[s, j, e] * c[j]", "cos(v[s, j, e])", "v[0, M - 1 - j, e]", "v[s, j, e] * r[i]"]
+FACTORS = ["r[i]", "mean[d in 0:D](a[s, i, d]**2)", "max[d in 0:D](a[0, i, d])", "sum[k in 0:M](v[s, k, e]) / 8"]
 USES = [
     "y[s, i, j] = tanh(t[s, i, j]) + c[j] where s in 0:B, i in 0:N, j in 0:M",
     "y[j, s, i] = t[s, i, j] * t[s, i, j] where s in 0:B, i in 0:N, j in 0:M",
@@ -50,15 +54,22 @@ USES = [
     "y[s, j] = logsumexp[i in 0:N](t[s, i, j]) where s in 0:B, j in 0:M",
     "y[s, i, e] = sum[{over}](t[s, i, j] * {value}) + sum[{other}](cos(t[s, i, j]) * v[s, j, e])"
     " where {rows}, e in 0:E",
+    "y[s, i, e] = sum[{over}](tanh(t[s, i, j]) * {value} if doc[j] != e else 0) where {rows}, e in 0:E",
+    "y[s, i, e] = sum[j in 0:M if doc[j] == e % 3](relu(t[s, i, j])**2 * {value}) * {factor} where {rows}, e in 0:E",
+    "y[s, i, e] = sum[{over}](tanh(t[s, i, j] - v[s, j, e])) * {factor} where {rows}, e in 0:E",
+    "y[s, i, e] = softmax[{over}](t[s, i, j] + v[s, j, e], {value}) * {factor} where {rows}, e in 0:E",
 ]  # fmt: skip
 
 
 def random_statements(rng):
     score = f"(sum[{rng.choice(TERMS)}]({rng.choice(LEFT)} * {rng.choice(RIGHT)}) / sqrt(D))"
     over = rng.choice(FILTERS)
-    use = rng.choice(USES).format(
-        rows="s in 0:B, i in 0:N", over=over, other=rng.choice([over, over, *FILTERS[:3]]), value=rng.choice(VALUES)
-    )
+    parts = {
+        "other": rng.choice([over, over, *FILTERS[:3]]),
+        "value": rng.choice(VALUES),
+        "factor": rng.choice(FACTORS),
+    }
+    use = rng.choice(USES).format(rows="s in 0:B, i in 0:N", over=over, **parts)
     return [f"t[s, i, j] = {rng.choice(SCORES).format(score)} where s in 0:B, i in 0:N, j in 0:M", *use.split("; ")]
 
 
@@ -83,6 +94,8 @@ def test_a_random_product(gpu, seed):
     arguments, text = random_arguments(rng, DTYPES[dtype]), "\n    ".join(statements)
     limits = SMALL | SMALL_TILES | rng.choice([{}, {}, {"deepest_resident": 16}, {"tensor_panel_bytes": 4096}])
     module = load_statements(gpu, SIGNATURE, *statements, verify=True, shortest_piece=rng.choice([1, 8]), **limits)
+    processors = rng.choice([4, 132])  # with many, a sum is cut into pieces
+    change_targets(module, lambda target: setattr(target, "processors", processors))
     exact = fresh_module(f"kernel f({SIGNATURE}) -> y:\n    {text}\n").f
     right, pullback = exact.vjp(*(one.astype(float) if one.dtype.kind != "i" else one for one in arguments))
     cotangent = np.random.default_rng(seed).standard_normal(right.shape).astype(DTYPES[dtype])
@@ -93,4 +106,4 @@ def test_a_random_product(gpu, seed):
     for name, found in {"y": value, **gradients}.items():
         error, size = (np.abs(one).max() for one in (found.astype(float) - expected[name], expected[name]))
         assert error <= tolerance * max(size, scale), f"{name} in {dtype}:\n    {text}"
-    assert tensor_notes(module) or "key[i], j" in text
+    assert tensor_notes(module) or "key[i], j" in text or re.search(r"[+-] v\[s, j, e\]", text)

@@ -4,6 +4,7 @@
 
 Precondition: a factor is read where it lies only if it is an aligned array of the dtype, contiguous along the last axis
 of a group, whose mask is the same for each eight neighbours. It may be gathered or padded along any other axis.
+The offset and the mask of a copy hold no reducer, since a stage takes each reducer for a product or a fold.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ from ...loops.tiles import CHUNK
 from ...schedule.schedule import ceil_div
 from ...schedule.steps import StepList
 from ...sizes.symbolic import is_symbolic, nominal, surely_divides
+from .chains import reducers_in
 from .products import NOTHING, as_read, factor_dtype
 from .shapes import TileUse
 from .stage import fragment_axis
@@ -123,7 +125,9 @@ def is_end_of(load: Node, test: Node) -> bool:
 def in_place(factor: Node, dtype: str, groups: Sequence[Group]) -> Operand | None:
     """The factor where it lies, or in an array that is small enough to be rounded whole."""
     load = as_read(factor, dtype)
-    if load is None or (load.dtype != dtype and (load.buffer.first or load.buffer.last >= 2 * volume(factor.free))):
+    if load is None or reducers_in([load]):
+        return None
+    if load.dtype != dtype and (load.buffer.first or load.buffer.last >= 2 * volume(factor.free)):
         return None
     return next((Operand(load, group) for group in groups if is_copyable(load, group)), None)
 
@@ -131,9 +135,9 @@ def in_place(factor: Node, dtype: str, groups: Sequence[Group]) -> Operand | Non
 def unmasked(factor: Node, across: Group) -> tuple[Node, Node]:
     """What is stored, and the mask that its copies take. A mask with axes of its own would multiply the array."""
     is_masked = factor.op == "select" and factor.otherwise is NOTHING and not factor.free <= factor.then.free
-    if is_masked and factor.condition.free.isdisjoint(across.axes) and not factor.condition.risky:
-        return factor.then, factor.condition
-    return factor, TRUE
+    if not is_masked or factor.condition.risky or reducers_in([factor.condition]):
+        return factor, TRUE
+    return (factor.then, factor.condition) if factor.condition.free.isdisjoint(across.axes) else (factor, TRUE)
 
 
 def stored_bytes(factor: Node, dtype: str, groups: Sequence[Group]) -> int:
