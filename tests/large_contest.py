@@ -106,31 +106,36 @@ class Contest:
         placed = self.device.put([np.array(one) if n == fits[0] else one for n, one in enumerate(inputs)])
         return [self.device.get(self.module.main(*placed, out=placed[fits[0]], **self.options)).astype(np.float64)]
 
-    def mismatch(self, variant, with_numba=False):
-        """None if all is right for this draw of the data."""
-        dtype, rng = (
-            getattr(ml_dtypes, self.precision, None) or np.dtype(self.precision).type,
-            np.random.default_rng(variant),
-        )
+    @property
+    def dtype(self):
+        return getattr(ml_dtypes, self.precision, None) or np.dtype(self.precision).type
+
+    def calls(self, variant):
+        """The inputs and cotangents of this draw of the data, and the outputs of each way to call the kernel."""
+        dtype, rng = self.dtype, np.random.default_rng(variant)
         inputs = [converted(one, dtype) for one in self.program.arguments(variant=variant).values()]
         values = [np.asarray(one, np.float64) for one in self.device.call(self.module.main, *inputs, **self.options)]
-        cotangents = [(rng.random(one.shape, np.float32) - 0.4).astype(dtype) for one in values]
-        cotangents = [np.asarray(one) for one in cotangents]
-        expected = self.reference.outputs(inputs, cotangents)
-        pulled = self.outputs(self.module, inputs, cotangents, dtype, **self.options)
-        found = {"": pulled, "in the plain call, ": values}
+        cotangents = [np.asarray((rng.random(one.shape, np.float32) - 0.4).astype(dtype)) for one in values]
+        found = {"": self.outputs(self.module, inputs, cotangents, dtype, **self.options)}
+        found["in the plain call, "] = values
         if found_in_place := self.in_place(inputs, values):
             found["with out= on an argument, "] = found_in_place
         if self.uses_autograd:
             found["through autograd, "] = self.by_autograd(inputs, cotangents)
+        return inputs, cotangents, found
+
+    def mismatch(self, variant, with_numba=False):
+        """None if all is right for this draw of the data."""
+        inputs, cotangents, found = self.calls(variant)
+        expected = self.reference.outputs(inputs, cotangents)
         if with_numba and self.reference.suits_numba(inputs, cotangents):
             self.counts["against --emit numba"] += not variant
             found["with --emit numba, "] = self.outputs(self.numba, inputs, cotangents, np.float64)
-        allowance = Allowance(self, inputs, cotangents, dtype, expected)
+        allowance = Allowance(self, inputs, cotangents, expected)
         for origin, arrays in found.items():
             precision = "float64" if "numba" in origin else self.precision
             for place, (one, right) in enumerate(zip(arrays, expected, strict=False)):
-                wrong, allowed = allowance.exceeded(errors_of(one, right, place < len(values)), place, precision)
+                wrong, allowed = allowance.exceeded(errors_of(one, right, place < len(cotangents)), place, precision)
                 if wrong.any():
                     at = np.argwhere(wrong)[0].tolist()
                     counts = f"{wrong.sum()} of {wrong.size} differ by over {allowed}"
@@ -141,8 +146,8 @@ class Contest:
 class Allowance:
     """The errors that rounding explains, for one draw of the data. Each bound is computed only once it is needed."""
 
-    def __init__(self, contest, inputs, cotangents, dtype, expected):
-        self.contest, self.data, self.dtype, self.expected = contest, (inputs, cotangents), dtype, expected
+    def __init__(self, contest, inputs, cotangents, expected):
+        self.contest, self.data, self.dtype, self.expected = contest, (inputs, cotangents), contest.dtype, expected
 
     @cached_property
     def noises(self):

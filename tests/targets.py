@@ -1,4 +1,4 @@
-"""Targets for the tests: thresholds that tiny arrays reach, choices that are forced by name, and a simulated GPU."""
+"""Targets for the tests: thresholds that tiny arrays reach, choices that are forced by name, and stand-in GPUs."""
 
 import ctypes
 import math
@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tests.simulated_tensor_cores import TensorCoreSimulation, half_gemm
 from tests.simulator import Simulation, check_ptx, simulate
+from tkc.commands.dry_run import H100
 from tkc.runtime.cpu.blas import cpu_gemm
 from tkc.runtime.cpu.host import Processor
 from tkc.runtime.cuda.device import GpuProperties
@@ -127,3 +128,25 @@ class SimulatedGpu(CudaTarget):
 
     def half_gemm(self, place, *arguments):
         half_gemm(*arguments)
+
+
+class IdleGpu(CudaTarget):
+    """An H100 that plans, lowers and verifies at any size, and runs nothing. With `compiles`, it also makes the PTX."""
+
+    def __init__(self, compiles=False):
+        super().__init__(CUDA_TUNING, Switches(frozenset(["loop_graphs"]), debug=True), H100)
+        self.compiles = compiles
+
+    def load_routine(self, key, make):
+        routine = make()
+        if self.compiles:
+            self.ptx(routine)
+        return lambda *_: None
+
+    def read(self, address, count, stream):
+        return lambda: [0] * count
+
+    def gemm(self, *_):
+        pass
+
+    half_gemm = gemm

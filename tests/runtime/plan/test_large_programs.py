@@ -1,12 +1,13 @@
 """Random programs at real sizes and with the real thresholds, against plain loops in double precision.
 
 A long run, which prints its progress and how often each pass fired:
-`python -m tests.runtime.plan.test_large_programs 10000 [--device cuda] [--jobs 16] [--aim [PASS ...]]`
+`python -m tests.runtime.plan.test_large_programs 10000 [--device cuda [--dry-run]] [--jobs 16] [--aim [PASS ...]]`
 """
 
 import argparse
 import faulthandler
 import gc
+import io
 import multiprocessing
 import os
 import sys
@@ -15,7 +16,7 @@ import time
 import traceback
 import warnings
 from collections import Counter, namedtuple
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from functools import partial
 from importlib import import_module
 from unittest import mock
@@ -29,11 +30,13 @@ from tests.devices import Device
 from tests.large_aims import AIMS
 from tests.large_contest import Contest
 from tests.large_reference import OPTIONAL, without_passes
+from tests.targets import IdleGpu
 from tkc.runtime.debug import COMPILE_TIME_SWITCHES
 
 # No plan lists the CPU's passes on routines, so each is counted by the function that does its rewrite.
 ROUTINE_REWRITES = {"unmask_interiors": "unmasked", "share_rows": "read_as_rows", "join_calls": "as_one_call"}
 NUMBA_EVERY = 50  # it takes several times as long as all the rest
+PTX_EVERY = 5  # of the programs in a dry run
 HANG_SECONDS = 300
 Outcome = namedtuple("Outcome", "seed checks fired fault seconds")
 
@@ -51,28 +54,49 @@ def routine_passes():
     fired.update(name for name, spy in spies.items() if spy.called)
 
 
+@contextmanager
+def named_in_errors(contest, aim):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"in {contest.precision}, by {contest.wrt}, {contest.options}, aimed at {aim}")
+        error.add_note(str(contest.program))
+        raise
+
+
 def check_large_program(seed, device, aim=None):
     """Gives the counts of checks and of passes. Rounding can change a winner or cross a kink, but not in every draw."""
     contest = Contest(seed, device, aim)
-    try:
+    with named_in_errors(contest, aim):
         with_numba = seed % NUMBA_EVERY == 0 and device.name == "cpu"
         with routine_passes() as on_routines:
             first = contest.mismatch(0, with_numba)
         if first:
             assert not any(contest.mismatch(variant, with_numba) for variant in (1, 2)), first
             contest.counts["programs that were drawn again"] += 1
-    except Exception as error:
-        error.add_note(f"in {contest.precision}, by {contest.wrt}, {contest.options}, on {device}, aimed at {aim}")
-        error.add_note(str(contest.program))
-        raise
     contest.counts["large references"] += contest.reference.is_large
     return contest.counts, contest.fired() | Counter(on_routines)
+
+
+def plan_large_program(seed, device, aim=None):
+    """As `check_large_program` for a GPU, but it needs none and compares nothing: it finds a crash or malformed IR."""
+    contest = Contest(seed, device, aim)
+    contest.device = Device("cpu")  # where the arrays lie
+    idle = mock.patch("tkc.runtime.plan.targets.target_of", lambda _: IdleGpu(compiles=seed % PTX_EVERY == 0))
+    with named_in_errors(contest, aim), idle, redirect_stderr(io.StringIO()), np.errstate(all="ignore"):
+        contest.calls(0)
+    return contest.counts, contest.fired()
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(1, 13))
 def test_a_large_program(device, seed):
     assert check_large_program(seed, device)[1]["tile"]
+
+
+@pytest.mark.parametrize("seed", range(1, 7))
+def test_a_large_program_plans_for_a_gpu(seed):
+    assert plan_large_program(seed, Device("cuda"))[1]["tile"]
 
 
 @pytest.mark.parametrize("aim", AIMS["cpu"])
@@ -104,7 +128,7 @@ def test_a_reference_can_round_its_factors_as_tensor_cores_may():
     np.testing.assert_allclose(found, left @ right, rtol=1e-12)
 
 
-def outcome(device_name, seed, aims=(None,)):
+def outcome(device_name, seed, aims=(None,), check=check_large_program):
     """The seeds take the aims in turn."""
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
     notice = threading.Timer(HANG_SECONDS / 2, print, [f"seed {seed} still runs"], {"flush": True})
@@ -113,14 +137,14 @@ def outcome(device_name, seed, aims=(None,)):
     device, start, ignored = Device(device_name), time.perf_counter(), []
     sys.unraisablehook = lambda event: ignored.append(f"in a finaliser: {event.exc_value!r}")
     try:
-        checks, fired = check_large_program(seed, device, aims[seed % len(aims)])
+        checks, fired = check(seed, device, aims[seed % len(aims)])
         return Outcome(seed, checks, fired, "\n".join(ignored), time.perf_counter() - start)
     except Exception:
         return Outcome(seed, {}, {}, traceback.format_exc(limit=-4), time.perf_counter() - start)
     finally:
         notice.cancel()
         faulthandler.cancel_dump_traceback_later()
-        if device_name == "cuda":
+        if device_name == "cuda" and not device.simulated:
             device.xp.get_default_memory_pool().free_all_blocks()
 
 
@@ -144,12 +168,12 @@ def outcomes(check, seeds, jobs, patience=1.1 * HANG_SECONDS):
     yield from (Outcome(seed, {}, {}, "its worker hung or died", patience) for seed in sorted(waiting))
 
 
-def long_run(seeds, device_name, jobs, aims=(None,)):
+def long_run(seeds, device_name, jobs, aims=(None,), check=check_large_program):
     """The number of faults."""
     programs, firings = Counter(dict.fromkeys([*COMPILE_TIME_SWITCHES, *OPTIONAL], 0)), Counter()
     all_checks, faults = Counter(), 0
-    waiting, check = set(seeds), partial(outcome, device_name, aims=aims)
-    for done, (seed, checks, fired, fault, seconds) in enumerate(outcomes(check, seeds, jobs), 1):
+    waiting, attempt = set(seeds), partial(outcome, device_name, aims=aims, check=check)
+    for done, (seed, checks, fired, fault, seconds) in enumerate(outcomes(attempt, seeds, jobs), 1):
         all_checks.update(checks)
         programs.update(list(fired))
         firings.update(fired)
@@ -171,9 +195,13 @@ if __name__ == "__main__":
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes")
     parser.add_argument("--aim", nargs="*", default=[None], metavar="PASS", help="rare passes; without names, all")
+    parser.add_argument("--dry-run", action="store_true", help="only plan and lower for a GPU, which needs none")
     options = parser.parse_args()
+    if options.dry_run and options.device != "cuda":
+        parser.error("--dry-run needs --device cuda")
     if unknown := set(options.aim).difference([None], AIMS[options.device]):
         parser.error(f"no opening aims at {', '.join(unknown)}: choose from {', '.join(AIMS[options.device])}")
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     seeds = range(options.first, options.first + options.total)
-    sys.exit(long_run(seeds, options.device, options.jobs, options.aim or list(AIMS[options.device])) > 0)
+    check = plan_large_program if options.dry_run else check_large_program
+    sys.exit(long_run(seeds, options.device, options.jobs, options.aim or list(AIMS[options.device]), check) > 0)
