@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from ..graph.nodes import Buffer
 from ..schedule.launches import Repeat, Step, buffers_of
-from ..sizes.symbolic import greatest, nominal
+from ..sizes.symbolic import greatest_unproved, nominal
 
 SCRATCH_ALIGNMENT = 256
 
@@ -60,8 +60,17 @@ def lay_out(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], in
                 offset = max(offset, stop)
         placed.append((offset, offset + size, buffer))
     offsets: dict[Buffer, int] = {}
+    below: dict[Buffer, set[Buffer]] = {}  # all that end where it starts, or lower
+
+    def top_of(buffers: Iterable[Buffer]) -> tuple[int, set[Buffer]]:
+        """Where they all end, and what lies below that. Those that come first may cover the later ones."""
+        ends, covered = [], set[Buffer]()
+        for buffer in buffers:
+            if buffer not in covered:
+                ends.append(offsets[buffer] + sizes[buffer])
+                covered |= {buffer, *below[buffer]}
+        return greatest_unproved(0, *ends), covered
+
     for _, _, buffer in sorted(placed, key=itemgetter(0, 1)):
-        offsets[buffer] = greatest(
-            0, *(start + sizes[other] for other, start in offsets.items() if meet(buffer, other))
-        )
-    return offsets, greatest(0, *(start + sizes[buffer] for buffer, start in offsets.items()))
+        offsets[buffer], below[buffer] = top_of(other for other in reversed(offsets) if meet(buffer, other))
+    return offsets, top_of(reversed(offsets))[0]

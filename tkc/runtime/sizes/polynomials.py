@@ -143,10 +143,11 @@ class Ring:
         corners = [a // b for a in (low, high) for b in (least, most)] if least > 0 else [low, high, -low, -high]
         return self.add(self.polynomial(whole), self.derived("quotient", left, right, min(corners), max(corners)), 1)  # type: ignore[no-any-return]
 
-    def extreme(self, op: str, left: Integer, right: Integer) -> Integer:
-        """Their `min` or `max`."""
+    def extreme(self, op: str, left: Integer, right: Integer, proves: bool = True) -> Integer:
+        """Their `min` or `max`. That is simply one of the two, if the bounds show their order or it `proves` that."""
         for lower, upper in ((left, right), (right, left)):
-            if self.is_nonnegative(self.add(upper, lower, -1)):
+            gap = self.add(upper, lower, -1)
+            if facts_of(gap)[2] >= 0 or (proves and self.is_nonnegative(gap)):
                 return lower if op == "min" else upper
         return self.derived(op, left, right, *map(OPERATIONS[op], facts_of(left)[2:], facts_of(right)[2:]))
 

@@ -299,3 +299,5 @@ def combining(plain: Callable[[int, int], int], symbolic: Callable[[Guards, Inte
 least: Callable[..., int] = combining(min, lambda guards, a, b: guards.extreme("min", a, b))
 greatest: Callable[..., int] = combining(max, lambda guards, a, b: guards.extreme("max", a, b))
 common_divisor: Callable[..., int] = combining(math.gcd, Guards.common_divisor)
+# For maxima of maxima, where the search for a proof that one is the greater doubles with each level.
+greatest_unproved: Callable[..., int] = combining(max, lambda guards, a, b: guards.extreme("max", a, b, proves=False))
