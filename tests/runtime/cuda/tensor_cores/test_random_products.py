@@ -106,4 +106,5 @@ def test_a_random_product(gpu, seed):
     for name, found in {"y": value, **gradients}.items():
         error, size = (np.abs(one).max() for one in (found.astype(float) - expected[name], expected[name]))
         assert error <= tolerance * max(size, scale), f"{name} in {dtype}:\n    {text}"
-    assert tensor_notes(module) or "key[i], j" in text or re.search(r"[+-] v\[s, j, e\]", text)
+    checks_in_a_band = "row[" in text and "j in max(" in text  # which breaks the precondition of `moving_ranges.py`
+    assert tensor_notes(module) or checks_in_a_band or "key[i], j" in text or re.search(r"[+-] v\[s, j, e\]", text)
