@@ -65,12 +65,15 @@ class Contest:
         self.compiled_with = {call.args[0] for call in record.mock_calls}.difference(SECOND_PROGRAMS)
         some = [name for name in self.program.differentiable if rng.random() < 0.9]
         self.wrt = some if some and not aim else self.program.differentiable
-        self.reference = Reference(self.program, self.wrt, device.name)
         if rng.random() < 0.25:
             change_targets(self.module, lambda target: setattr(target, "choices", RandomChoices(seed)))
         share = (1 if self.program.opening in FOR_HALVES else 0.6) if self.precision in HALVES else 0.1
         self.uses_autograd = rng.random() < share
         self.counts = Counter()
+
+    @cached_property
+    def reference(self):
+        return Reference(self.program, self.wrt, self.device.name)
 
     def fired(self):
         """On how many nests each pass fired. One of the compiler counts once, a second program only where chosen."""

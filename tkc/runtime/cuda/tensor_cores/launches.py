@@ -141,7 +141,7 @@ def plan_launch(steps: StepList, nest: Nest, launch: TileLaunch, piece: Axis) ->
             gap = compute("select", compute("eq", own, whole), NOTHING, compute("sub", own, whole))
             partial = compute("mul", partial, compute("exp", gap))
         merged[node] = reducer(node.op if node.is_reducer else "sum", [again], partial)
-    effects = tuple(over_all_blocks(effect, nest.outer) for effect in transform(nest.effects, given=merged))
+    effects = tuple(over_all_blocks(effect, nest.outer) for effect in replaced(nest, merged).effects)
     return steps.add(nest._replace(name=f"{nest.name}_merge", effects=effects))
 
 
