@@ -13,7 +13,7 @@ from .nodes import EFFECTS, FALSE, TRUE, ZERO, Axis, BinderInfo, Buffer, LoadInf
 def load_node(info: LoadInfo, offset: Node, mask: Node = TRUE) -> Node:
     dtype = info.buffer.dtype
     if mask is FALSE:
-        return constant(0, "float32" if dtype == "bfloat16" else dtype)
+        return constant(0, dtype)
     span = (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) if "int" in dtype else ()
     return new_node("load", (offset, mask), dtype, info, span)
 

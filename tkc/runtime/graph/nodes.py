@@ -330,9 +330,10 @@ def new_node(op: str, args: tuple[Node, ...], dtype: str, detail: Any = None, sp
 
 
 def constant(value: Any, dtype: str = "int64") -> Node:
-    if dtype.startswith("float"):
+    if "float" in dtype:
+        nearest = np.dtype("float32" if dtype == "bfloat16" else dtype).type  # the emitter rounds to what NumPy lacks
         with np.errstate(over="ignore"):
-            return new_node("const", (), dtype, float(np.dtype(dtype).type(value)))
+            return new_node("const", (), dtype, float(nearest(value)))
     value = bool(value) if dtype == "bool" else (int(value) - INT_LOW) % 2**64 + INT_LOW
     return new_node("const", (), dtype, value, (value, value))
 

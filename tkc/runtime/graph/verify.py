@@ -10,7 +10,8 @@ and float64; other dtypes are only loaded, cast and stored. An int64 lies in `lo
 
 op (args; detail)
   Leaves
-    const (; number)          size (; label): an int64 whose value is `low`, passed to the code as a parameter
+    const (; number)          only a zero may have any dtype, since it stands for a load whose mask fails
+    size (; label)            an int64 whose value is `low`, passed to the code as a parameter
     absent ()                 a float zero that annihilates even infinities
     scalar (; slot, part)     an argument passed by value; part 1 is imaginary
     counter (; identity)      the counter of a `Repeat` around the launch
@@ -173,10 +174,11 @@ def verify_node(node: Node) -> None:
 
 def verify_leaf(node: Node) -> None:
     op, dtypes = node.op, {"const": VALUES, "absent": VALUES, "scalar": ("int64", "float64")}
+    is_zero = op == "const" and node.detail == 0
     require(not node.args, "it takes no args")
-    require(node.dtype in dtypes.get(op, ("int64",)), f"it cannot be of {node.dtype}")
+    require(is_zero or node.dtype in dtypes.get(op, ("int64",)), f"it cannot be of {node.dtype}")
     if op == "const":
-        python_type = {"bool": bool, "int64": int}.get(node.dtype, float)
+        python_type = bool if node.dtype == "bool" else float if "float" in node.dtype else int
         require(type(node.detail) is python_type, f"{node.detail!r} is no {node.dtype}")
     if op == "size":
         require(node.low == node.high, "it must have one value")
