@@ -1,9 +1,10 @@
 """A hidden layer is computed once for all its gradients."""
 
+import numpy as np
 import pytest
 import torch.nn.functional as F
 
-from tests.devices import plans_of
+from tests.devices import assert_close, plans_of
 from tests.runtime.cuda.tensor_cores.halves import SMALL_TILES, check, draw, load, tensor_notes
 from tkc.runtime.schedule.launches import Repeat
 
@@ -49,3 +50,14 @@ def test_a_large_layer_passes_through_panels(gpu):
     check(gpu, module, formula, draw([(136, 24), (64, 24), (64,), (24, 64)], "bfloat16", 0.3), "bfloat16")
     (plan,) = (plan for plan in plans_of(module) if any(one.name == "share_across_nests" for one in plan.passes))
     assert any(isinstance(step, Repeat) for step in plan.steps)
+
+
+def test_shared_terms_that_are_no_factor_stay_in_single_precision(gpu):
+    """The two taps cancel, so rounding each of them would leave nothing of their sum."""
+    layer = "a[n, h] = tanh(sum[k](sum[d](x[pad(2 * n + k), d] * w[h, d]) * s[k])) where n in 0:N"
+    module = load(gpu, "x: real[N, D], w: real[H, D], s: real[K], u: real[D, H]", layer + OUTPUT, **DEEP)
+    x, w, s, u, cotangent = draw([(64, 24), (32, 24), (2,), (24, 32), (64, 24)], "bfloat16", 0.3)
+    x[::2, 0], x[1::2, 0], w[:, 0], s[:] = 256, -256, 1, 1
+    hidden = np.tanh(x.astype(float).reshape(32, 2, 24).sum(1) @ w.astype(float).T)
+    gradients = gpu.pull(module.f, [x, w, s, u], [cotangent])[1]
+    assert_close(gradients["u"].astype(float), cotangent[:32].astype(float).T @ hidden, scaled=0.01)

@@ -163,7 +163,9 @@ def with_operands_narrowed(steps: StepList, nests: Sequence[Nest], buffers: Coll
     """A factor that is also summed as it is, as for the gradient of a bias, counts there as a factor of ones."""
     if steps.half_dtype != "bfloat16":
         return list(nests)
-    factors = loaded_by(worthwhile_products(steps, (effect for nest in nests for effect in nest.effects)))
+    products = worthwhile_products(steps, (effect for nest in nests for effect in nest.effects)).values()
+    reads = (as_read(factor, "bfloat16") for product in products for factor in product.factors)
+    factors = {load.buffer for load in reads if load}
 
     def without_plain_sums(node: Node) -> Node:
         return NOTHING if node.op == "sum" and node.term.op == "load" and not node.detail.ordered else node
