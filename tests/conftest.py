@@ -9,6 +9,7 @@ import tempfile
 import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.pop("MAKEFLAGS", None)  # the tests start makes of their own, with their own jobs
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already, so idle threads must not spin
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
