@@ -10,7 +10,8 @@ Terms that were merged give up their common factors, and a factor that is the sa
     sum[j]((c * a[j] * e[j] + c * b * e[j]) * v[j])  ->  c * sum[j](e[j] * (a[j] + b) * v[j])
 
 Precondition: a link needs other links only in factors that do not vary along the stream, and in one exponential of the
-very term of a maximum that runs over all its pairs. No exponential grows by this. The results hold if finite.
+very term of a maximum over the same pairs, or over more if that exponential needs it. No exponential grows by this. A
+weight in `float16` must not shrink either, so only a softmax's own statistics may leave it. The results hold if finite.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from ...graph.nodes import TRUE, ZERO, Axis, Node, constant, graph_nodes, is_kno
 from ...graph.rewrite import transform
 from ...graph.terms import addends_of, factors_of, product_of, sum_of
 from .chains import Chain, Link
-from .products import NOTHING, ONE
+from .products import NOTHING, ONE, is_derived
 
 
 class Fold(NamedTuple):
@@ -49,6 +50,7 @@ class Peak(NamedTuple):
     link: Link
     fold: Fold
     scale: Node
+    statistics: set[Node]  # its own link and the plain sums of its weights, which are at least 1
 
 
 class NotFoldable(Exception):
@@ -82,11 +84,12 @@ class Folds:
     """`values` says what each link is in terms of the folds, and `checked` lists what must turn out finite."""
 
     def __init__(self, chain: Chain, dtype: str) -> None:
-        self.chain = chain
+        self.chain, self.dtype = chain, dtype
         self.folds: dict[Node, Fold] = {}
         self.values: dict[Node, Node] = {}
         self.checked: list[Node] = []
         self.peaks: list[Peak] = []
+        self.in_weights: set[Node] = set()  # the parts of the temporaries and quotients that were taken apart
         self.parts = set(graph_nodes(factor for link in chain.links for factor in link.factors))
         for link in chain.links:
             if chain.needs_links(link.mask):
@@ -105,26 +108,31 @@ class Folds:
         if self.chain.needs_links(term):
             raise NotFoldable
         fold = Fold(op, masked(link.mask, term, identity_of(op, "float32")))
-        self.peaks += [Peak(link, fold, scale)] if op == "max" else []
+        self.peaks += [Peak(link, fold, scale, {link.node})] if op == "max" else []
         return compute("mul", self.added(fold), scale)
 
     def sum_of(self, link: Link) -> Node:
         chain, outputs = self.chain, frozenset(link.outputs)
+        may_underflow = bool(outputs) and self.dtype == "float16"
         inside, outside, right, following = (list[Node]() for _ in range(4))
         for factor in self.factored(link.factors):
             needs_links, is_fixed = chain.needs_links(factor), factor.free.isdisjoint(chain.stream)
             if is_fixed:
-                (outside if needs_links or factor.free & outputs or chain.row not in factor.free else inside).append(
-                    factor
-                )
+                may_leave = chain.row not in factor.free and not (may_underflow and factor in self.in_weights)
+                (outside if needs_links or factor.free & outputs or may_leave else inside).append(factor)
             else:
                 (following if needs_links else right if factor.free & outputs else inside).append(factor)
-        level, mask, term = ZERO, link.mask, self.grouped(inside)
+        level, mask, term, harmless = ZERO, link.mask, self.grouped(inside), set[Node]()
         if following:
             peak, weight, rest = self.relative_to_peak(following, link.mask)
             level = new_node("level", (compute("mul", peak.fold.node(chain), peak.scale),), "float32")
             mask = conjoin(*(test for test in conditions_of(mask) if test not in conditions_of(peak.link.mask)))
             term, outside = compute("mul", weight, term), [*outside, *rest]
+            harmless = peak.statistics
+            if mask is TRUE and not inside and not right:
+                harmless.add(link.node)
+        if may_underflow and not self.values.keys() & graph_nodes(outside) <= harmless:
+            raise NotFoldable
         term = term if following and mask is TRUE else masked(mask, term, NOTHING)
         raw = self.added(Fold("sum", term, level, product_of(right), tuple(link.outputs)))
         scale = product_of(outside)
@@ -143,7 +151,9 @@ class Folds:
             (term,), shift = peak.link.factors, finite_shift(peak.link.node)
             offsets = addends_of(factors[0].operand, lambda node: node is not term and self.chain.is_pairwise(node))  # noqa: B023
             varying = [offset for offset in offsets if not offset.free.isdisjoint(self.chain.stream)]
-            if varying != [term] or not set(conditions_of(peak.link.mask)) <= set(conditions_of(mask)):
+            own, tests = set(conditions_of(peak.link.mask)), set(conditions_of(mask))
+            # The maximum of more terms may lie far above all of these, so it serves only a formula that asks for it.
+            if varying != [term] or not (own == tests or (own < tests and peak.link.node in graph_nodes(offsets))):
                 continue
             offsets.remove(term)
             offsets.remove(lowered) if (lowered := compute("neg", shift)) in offsets else offsets.insert(0, shift)
@@ -160,7 +170,8 @@ class Folds:
             if factor.op == "exp":
                 found += self.exponentials(factor.operand)
             elif factor.op == "rounded" and self.chain.is_pairwise(factor):
-                found += self.factored(factors_of(factor.operand))
+                found += (parts := self.factored(factors_of(factor.operand)))
+                self.in_weights.update(() if is_derived(factor) else parts)
             elif factor.op == "add" and self.chain.is_pairwise(factor):
                 found += self.with_common_factors(factor)
             else:
