@@ -122,6 +122,13 @@ def test_a_plain_product_goes_to_cublas_as_it_is(gpu, dtype):
     assert "tile" not in passes_of(module)
 
 
+def test_an_operand_that_is_stored_without_its_mask_stays_off_cublas(gpu):
+    module = load(gpu, PAIR + ", keep: bool[H]", "y[h, i, j] = sum[k]((sin(a[i, k]) if keep[h] else 0) * b[j, k])")
+    arrays = draw([(24, 40), (16, 40), np.array([True, False, True])], "bfloat16")
+    check(gpu, module, lambda a, b, keep: keep[:, None, None] * (a.sin() @ b.T), arrays, "bfloat16")
+    assert tensor_notes(module)[0] != "cuBLAS"
+
+
 def test_a_long_sum_with_few_results_is_cut_into_pieces(gpu):
     module = load(gpu, PAIR, RELU, shortest_piece=2)
     check(gpu, module, lambda a, b: (a @ b.T).relu(), draw([(16, 456), (24, 456)], "float16"), "float16")

@@ -1,7 +1,7 @@
 """Sends a product of halves to cuBLAS.
 
-Precondition: the product is only stored, as a matrix, and is not stable. Neither factor is gathered or padded, since
-that would take a copy here and is free in a tile.
+Precondition: the product is only stored, as a matrix, and is not stable. Neither factor is gathered, padded or
+repeated under a mask, since that would take a copy here and is free in a tile.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from ...graph.rewrite import replaced
 from ...passes.blas.gemm import as_matrix
 from ...schedule.launches import Gemm, Matrix
 from ...schedule.steps import StepList
-from .operands import Group, in_place, operand_of
+from .operands import Group, contiguous_group, in_place, operand_of, unmasked
 from .products import Product, as_read
 from .stage import widened
 
@@ -37,7 +37,10 @@ def plan_with_cublas(steps: StepList, nest: Nest, product: Product, rows: Group,
     for factor, groups in factors.items():
         if (read := as_read(factor, dtype)) and read.dtype == dtype and matrix(read, *groups):
             reads[factor] = read
-        elif (found := in_place(factor, dtype, groups)) and not matrix(found.load, *groups):
+        elif found := in_place(factor, dtype, groups):
+            if not matrix(found.load, *groups):
+                return False
+        elif not batch and unmasked(factor, contiguous_group(factor, dtype, groups))[1] is not TRUE:
             return False
     if max(*extents, volume(batch)) >= 2**31 or not steps.decide("blas", nest, True):
         return False
