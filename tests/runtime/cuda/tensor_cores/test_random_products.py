@@ -19,6 +19,8 @@ LEFT = [
     "a[s, row[i], d]",
     "sin(a[s, i, d])",
     "a[s, i, d] * r[i]",
+    "a[s, i, d] * c[wrap(d)]",
+    "(sin(a[0, i, d]) if length[s] > 9 else 0)",
     "a[0, pad(i - 1), d]",
     "a[s, i, D - 1 - d]",
     "a[s, max[k in 0:2](row[wrap(i + k)]), d]",
@@ -48,6 +50,8 @@ USES = [
     "y[s, i, e] = softmax[{over}](t[s, i, j], {value}) where {rows}, e in 0:E",
     "z[s, i] = logsumexp[{over}](t[s, i, j]) where s in 0:B, i in 0:N"
     "; y[i, s, e] = sum[{other}](exp(t[s, i, j] - z[s, i]) * {value}) if z[s, i] > -9 else 0"
+    " where {rows}, e in 0:E",
+    "y[s, i, e] = softmax[{over}](t[s, i, j], {value}) + softmax[{other}](t[s, i, j], v[s, j, e])"
     " where {rows}, e in 0:E",
     "y[s, i] = max(logsumexp[{over}](t[s, i, j]), -9) + mean[j in 0:M](t[s, i, j]**2) where s in 0:B, i in 0:N",
     "y[s] = sum[i in 0:N, {over}](softplus(t[s, i, j])) where s in 0:B",
@@ -82,7 +86,8 @@ def random_arguments(rng, dtype):
         order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.25 else list(range(len(shape)))
         return data.standard_normal([shape[axis] for axis in order]).astype(dtype).transpose(np.argsort(order))
 
-    reals = [real(B, N, D), real(B, M, D), real(B, M, E), real(G, M, D), real(N), real(M), real(N, M)]
+    r, c = (real(size) * dtype(rng.choice([1, 1 / 16])) for size in (N, M))  # a small vector gets a scale in float16
+    reals = [real(B, N, D), real(B, M, D), real(B, M, E), real(G, M, D), r, c, real(N, M)]
     doc = np.sort(data.integers(0, G, M))
     return [*reals, data.integers(0, N, N), data.integers(0, G, N), doc, data.integers(0, M + 1, B)]
 
@@ -103,8 +108,9 @@ def test_a_random_product(gpu, seed):
     tolerance = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 2e-5}[dtype]
     expected = {"y": right, **pullback(cotangent.astype(float))._asdict()}
     scale = max(np.abs(one).max() for one in expected.values()) / 8  # for a gradient that cancels to nothing
+    least = 2.0**-24 if dtype == "float16" else 0  # the last place of a subnormal result
     for name, found in {"y": value, **gradients}.items():
         error, size = (np.abs(one).max() for one in (found.astype(float) - expected[name], expected[name]))
-        assert error <= tolerance * max(size, scale), f"{name} in {dtype}:\n    {text}"
+        assert error <= max(tolerance * max(size, scale), least), f"{name} in {dtype}:\n    {text}"
     checks_in_a_band = "row[" in text and "j in max(" in text  # which breaks the precondition of `moving_ranges.py`
     assert tensor_notes(module) or checks_in_a_band or "key[i], j" in text or re.search(r"[+-] v\[s, j, e\]", text)

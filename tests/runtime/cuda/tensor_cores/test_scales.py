@@ -1,11 +1,11 @@
-"""In `float16`, a gradient's factor is lifted where it would round to 0. PyTorch needs a loss scale for that."""
+"""In `float16`, a factor is lifted where it would round to 0. For a gradient's, PyTorch needs a loss scale."""
 
 import numpy as np
 import pytest
 import torch
 
 from tests.devices import passes_of, step_names
-from tests.runtime.cuda.tensor_cores.halves import SMALL_TILES, draw, load, with_torch
+from tests.runtime.cuda.tensor_cores.halves import SMALL_TILES, check, draw, load, tensor_notes, with_torch
 from tests.runtime.cuda.tensor_cores.test_chains import CASES, LABELS, LOSS, PAIR
 
 SMALL_COTANGENT = 2.0**-20
@@ -72,3 +72,78 @@ def test_only_gradients_in_float16_pay_for_a_scale(gpu, dtype):
     assert not any(name.endswith("_scale") for name in step_names(module))
     gpu.pull(module.f, arrays, [value])
     assert any(name.endswith("_scale") for name in step_names(module)) == (dtype == "float16")
+
+
+SCALED = "x: real[N, K], w: real[M, K], g: real[K], v: real[M, E], c: real[M]"
+TINY, HUGE = 2.0**-12, 2.0**11
+VECTORS = {  # the formula, PyTorch's, and the sizes of the arguments
+    "a gain between a tiny and a huge array": (
+        "y[i, j] = sum[k](x[i, k] * (w[j, k] * g[k]))",
+        lambda x, w, g, v, c: x @ (w * g).T,
+        {"x": TINY, "w": HUGE, "g": TINY},
+    ),
+    "the other way round": (
+        "y[i, j] = sum[k](x[i, k] * g[k] * w[j, k])",
+        lambda x, w, g, v, c: (x * g) @ w.T,
+        {"x": HUGE, "w": TINY, "g": TINY},
+    ),
+    "two such products added": (
+        "y[i, j] = sum[k](x[i, k] * g[k] * w[j, k]) + sum[k](abs(x[i, k]) * (abs(w[j, k]) * g[k]))",
+        lambda x, w, g, v, c: (x * g) @ w.T + (x.abs() * g) @ w.abs().T,
+        {"x": HUGE, "w": TINY, "g": TINY},
+    ),
+    "the scores of a chain": (
+        "y[i, e] = sum[j](tanh(sum[k](x[i, k] * g[k] * w[j, k]) * 256) * v[j, e])",
+        lambda x, w, g, v, c: (((x * g) @ w.T) * 256).tanh() @ v,
+        {"x": HUGE, "w": TINY, "g": TINY, "v": 1 / 64},
+    ),
+    "its weights": (
+        "y[i, e] = sum[j](relu(sum[k](x[i, k] * w[j, k])) * (v[j, e] * c[j]))",
+        lambda x, w, g, v, c: (x @ w.T).relu() @ (v * c[:, None]),
+        {"x": TINY, "v": HUGE, "c": TINY},
+    ),
+    "the weights of a softmax": (
+        "y[i, e] = softmax[j](sum[k](x[i, k] * w[j, k]) / 4, v[j, e] * c[j])",
+        lambda x, w, g, v, c: (x @ w.T / 4).softmax(-1) @ (v * c[:, None]),
+        {"v": HUGE, "c": TINY / 256},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", VECTORS)
+def test_a_small_vector_does_not_take_its_neighbour_out_of_range(gpu, name):
+    statements, formula, sizes = VECTORS[name]
+    module = load(gpu, SCALED, statements, **SMALL_TILES)
+    shapes = {"x": (40, 16), "w": (24, 16), "g": (16,), "v": (24, 16), "c": (24,)}
+    drawn = dict(zip(shapes, draw(shapes.values(), "float32"), strict=True))
+    arrays = [(array * sizes.get(key, 1)).astype(np.float16) for key, array in drawn.items()]
+    right, peer = (
+        formula(*(torch.tensor(array, dtype=dtype) for array in arrays)).double().numpy()
+        for dtype in (torch.float64, torch.float16)
+    )
+    assert np.linalg.norm(gpu.call(module.f, *arrays)[0] - right) <= 2 * np.linalg.norm(peer - right)
+    assert tensor_notes(module)
+
+
+@pytest.mark.parametrize("over", ["k", "k if k % 4 > 0"])
+def test_the_steps_of_quantised_weights_do_not_shrink_the_cotangent(gpu, over):
+    module = load(gpu, PAIR + ", step: real[M]", f"y[i, j] = sum[{over}](a[i, k] * (b[j, k] * step[j]))")
+    a, b, step = draw([(16, 40), (24, 40), (24,)], "float16")
+    kept = (torch.arange(40) % 4 > 0) | (over == "k")
+    arrays = [a, (b * 50).round(), step * np.float16(2**-13)]
+    assert_accurate(gpu, module, lambda a, b, step: (a * kept) @ (b * step[:, None]).T, arrays, 2**-8)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_each_gradient_undoes_the_scales_of_its_own_factors(gpu, route):
+    adjustments, name = ROUTES[route]
+    statements = "y[n] = sum[c](tanh(sum[d]((a[n, d] * stop_gradient(r[n])) * (b[c, d] * stop_gradient(s[c])))))"
+    module = load(gpu, PAIR + ", r: real[N], s: real[M]", statements, **SMALL_TILES | adjustments)
+    arrays = draw([(40, 16), (72, 16), (40,), (72,)], "float16")
+    arrays = [array * np.float16(size) for array, size in zip(arrays, [8, 64, 2**-4, 2**-7], strict=True)]
+
+    def formula(a, b, r, s):
+        return ((a * r.detach()[:, None]) @ (b * s.detach()[:, None]).T).tanh().sum(1) + 0 * (r.sum() + s.sum())
+
+    check(gpu, module, formula, arrays, "float16")
+    assert name in passes_of(module)

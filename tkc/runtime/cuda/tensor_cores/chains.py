@@ -143,9 +143,9 @@ def with_link(chain: Chain, node: Node, products: Mapping[Node, Product]) -> Cha
         elif product and chain.row in product.rows and part.free.isdisjoint(outputs) and not chain.needs_links(part):
             product = product.renamed(renamed)
             score = next((raw for raw, known in scores.items() if is_same_product(known, product)), product.raw)
-            scores[score] = scores.get(score, product)._replace(
-                drops_tests=product.drops_tests or scores.get(score, product).drops_tests
-            )
+            same = scores.get(score, product)
+            strictest = part if part.detail.stable else same.node
+            scores[score] = same._replace(node=strictest, drops_tests=product.drops_tests or same.drops_tests)
             given[part] = product.from_raw(score)
         elif short := unrolled(part):
             given[part] = substituted([short], renamed)[0]

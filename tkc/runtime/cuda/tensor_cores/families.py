@@ -82,7 +82,8 @@ def product_family(steps: StepList, nest: Nest) -> Family | None:
     sides, below = sides_of(last, nest), set(graph_nodes(last.node.args))
     is_lone_pair = bool(steps.half_dtype) and len(others) == 1
     for other in others:
-        if other.node not in below and (more := with_partner(sides, other, nest, is_lone_pair)) and more.shapes(steps):
+        more = other.node not in below and with_partner(steps, sides, other, nest, is_lone_pair)
+        if more and more.shapes(steps):
             sides, below = more, below.union(graph_nodes(other.node.args))
     if not sides.shapes(steps) or any(one.node in below for one in sides.products):
         return None

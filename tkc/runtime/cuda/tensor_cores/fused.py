@@ -37,8 +37,8 @@ from .epilogue import Result, TileLaunch
 from .launches import Pieces, on_trial, plan_launch
 from .live_tiles import Strip, either, grows_with_rows, live_tiles
 from .operands import Group, Span, in_place, operand_of, tile_load, tile_use
-from .products import ONE, factor_dtype, is_held_in
-from .scales import lifted, lowered, scale_of
+from .products import ONE, Product, factor_dtype, is_held_in
+from .scales import lifted, lowered, scale_of, with_factors_lifted
 from .shapes import Demand, TileShape, fitting_shapes, piece_count
 from .stage import LONGEST_UNPROMOTED, fragment_axis, product_sum, with_pieces_in_order
 from .weights import Fold, Folds
@@ -97,11 +97,15 @@ class FusedChain:
         others = {one.label: one for one in self.fitting if one != usual}
         shape = self.steps.choose("tile on tensor cores", nest, usual, lambda: others)
         sums = [link.node for link in self.chain.links]
-        scales = {fold: scale_of(self.steps, nest, sums, fold.term) for fold in self.outputs if fold.level is ZERO}
+        scales = {fold: scale_of(self.steps, nest, sums, fold.term) for fold in self.outputs}
+        scores = {
+            node: with_factors_lifted(self.steps, nest, score._replace(scale=ONE))
+            for node, score in self.chain.scores.items()
+        }
         given = {node: lowered(node, scales.get(fold, ONE)) for node, fold in self.folds.folds.items()}
         values = dict(zip(self.folds.values, transform(list(self.folds.values.values()), given=given), strict=True))
         with on_trial(self.steps, nest, values, transform(self.folds.checked, given=given)) as fast:
-            plan_launch(self.steps, fast, *ChainTiling(self, nest.name, shape).launch(scales))
+            plan_launch(self.steps, fast, *ChainTiling(self, nest.name, shape, scores).launch(scales))
 
 
 def edge_values(chain: Chain, roots: Sequence[Node]) -> list[Node]:
@@ -124,9 +128,10 @@ def edge_values(chain: Chain, roots: Sequence[Node]) -> list[Node]:
 class ChainTiling:
     """The folds over the axes of a stage. A step is one live tile, at one point of the stream's other axes."""
 
-    def __init__(self, fused: FusedChain, name: str, shape: TileShape) -> None:
+    def __init__(self, fused: FusedChain, name: str, shape: TileShape, scores: Mapping[Node, Product]) -> None:
+        """The `scores` are the chain's, with their factors lifted."""
         self.fused, self.steps, self.chain, self.name, self.shape = fused, fused.steps, fused.chain, name, shape
-        chain, outer = self.chain, self.chain.stream[:-1]
+        self.scores, chain, outer = scores, self.chain, self.chain.stream[:-1]
         rows, columns = Strip(chain.row, shape.rows), Strip(chain.column, shape.columns)
         self.common = [test for test in conditions_of(chain.links[0].mask) if self.is_common(test)]
         self.row_tile = Axis("row tile", rows.tiles, "block")
@@ -189,11 +194,12 @@ class ChainTiling:
         return tile_load(operand, [side, other], self.others)
 
     def score(self, node: Node) -> Node:
-        fused, product = self.fused, self.chain.scores[node]
+        fused, product = self.fused, self.scores[node]
         group, loops = fused.depths[node], [(self.chunk, self.chunk.count)] if fused.is_deep else []
         terms = Span(group, compute("mul", self.chunk, PANEL) if loops else ZERO, fused.within(fused.length(group)))
         left, right = self.operand(product.left, self.rows, terms), self.operand(product.right, self.columns, terms)
-        return with_pieces_in_order(product_sum(left, right, loops, terms.within), *product.factors)
+        total = with_pieces_in_order(product_sum(left, right, loops, terms.within), *product.factors)
+        return compute("mul", total, product.scale)
 
     def tiled(self, roots: Sequence[Node]) -> dict[Node, Node]:
         chain, (column, is_inside) = self.chain, self.columns.clamped(self.columns.within)

@@ -29,7 +29,7 @@ from .launches import Pieces, on_trial, plan_launch
 from .live_tiles import Strip, live_tiles
 from .operands import Group, Span, least_strides, operand_of, tile_load, tile_span, tile_use
 from .products import Product, factor_dtype
-from .scales import with_factors_lifted
+from .scales import maxima_of_vectors, with_factors_lifted
 from .shapes import Demand, TileShape, product_shapes
 from .stage import product_sum, with_pieces_in_order
 
@@ -91,13 +91,14 @@ def sides_of(first: Product, nest: Nest) -> Sides:
     return Sides([first], rows, columns)
 
 
-def with_partner(sides: Sides, other: Product, nest: Nest, is_lone_pair: bool) -> Sides | None:
+def with_partner(steps: StepList, sides: Sides, other: Product, nest: Nest, is_lone_pair: bool) -> Sides | None:
     """A lone pair needs no operand in common: otherwise one of them would pass through memory."""
     first = sides.products[0]
     other = other if other.rows == first.rows else other.transposed()
     if sides.is_added or (other.rows, other.columns, other.batch) != (first.rows, first.columns, first.batch):
         return None
-    if len(sides.products) == 1 and sum_in(nest, [first, other]):
+    has_scales = steps.half_dtype == "float16" and any(map(maxima_of_vectors, (*first.factors, *other.factors)))
+    if len(sides.products) == 1 and sum_in(nest, [first, other]) and not has_scales:
         return sides._replace(products=[first, other], is_added=True)
     alike = other.over_terms_of(first)
     shares = alike and (alike.left is first.left or alike.right is first.right)

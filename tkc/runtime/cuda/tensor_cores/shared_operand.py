@@ -23,7 +23,7 @@ from ...sizes.symbolic import formula_of, nominal
 from .launches import on_trial
 from .like_terms import split_product
 from .plain import plan_raw_products, sides_of
-from .products import as_product, factor_dtype, worthwhile_products
+from .products import ONE, as_product, factor_dtype, worthwhile_products
 from .scales import lifted, lowered, scale_of
 from .stage import widened
 
@@ -92,6 +92,8 @@ def plan_with_shared_operand(steps: StepList, prologue: Nest, consumers: Sequenc
         return False
     steps.add(prologue)
     scale = scale_of(steps, adder.nest, [adder.total], adder.left)
+    adder_scale, owner_scale = (scale_of(steps, one.nest, [one.total], one.right) for one in (adder, owner))
+    adder_right, owner_right = lifted(adder.right, adder_scale), lifted(owner.right, owner_scale)
     carried = ScratchArray(f"{name}_total", adder.total, [adder.row, adder.column])
     steps.fill(f"{name}_clear", [carried.buffer], 0)
     with on_trial(steps, owner.nest, {}, [owner.total]) as fast:
@@ -100,7 +102,7 @@ def plan_with_shared_operand(steps: StepList, prologue: Nest, consumers: Sequenc
         ):
             position = compute("add", start, row)
             left, right = substituted(
-                [convert(lifted(adder.left, scale), dtype), adder.right], {adder.summed: position}
+                [convert(lifted(adder.left, scale), dtype), adder_right], {adder.summed: position}
             )
             panel = widened(steps.materialise(f"{name}_operand", [left], [adder.row, row])[left])
             part = reducer("sum", [row], compute("mul", panel, right))
@@ -110,18 +112,18 @@ def plan_with_shared_operand(steps: StepList, prologue: Nest, consumers: Sequenc
                 part,
             )
             whole = reducer(
-                "sum", [owner.summed], compute("mul", *substituted([panel], {adder.row: owner.summed}), owner.right)
+                "sum", [owner.summed], compute("mul", *substituted([panel], {adder.row: owner.summed}), owner_right)
             )
-            given = {owner.total: lowered(whole, scale), owner.row: position}
+            given = {owner.total: lowered(whole, scale, owner_scale), owner.row: position}
             effects = transform([rebind(effect, ()) for effect in fast.effects], given=given)
             plan_bare(steps, Nest(owner.nest.name, (row, owner.column), effects), whole)
     with on_trial(steps, adder.nest, {}, [adder.total]) as fast:
-        steps.add(replaced(fast, {adder.total: lowered(carried.load(), scale)}))
+        steps.add(replaced(fast, {adder.total: lowered(carried.load(), scale, adder_scale)}))
     return True
 
 
 def plan_bare(steps: StepList, nest: Nest, total: Node) -> None:
     product = as_product(total)
-    assert product
+    assert product and product.scale is ONE
     sides = sides_of(product, nest)
     plan_raw_products(steps, replaced(nest, {total: sides.products[0].raw}), sides)
