@@ -49,6 +49,13 @@ def inside_array(load: Node) -> Node:
     return conjoin(compute("ge", load.offset, first), compute("le", load.offset, last))
 
 
+def unreported(node: Node) -> Node:
+    """A bounds check as a mere condition, where another nest reports its faults."""
+    if node.op != "check":
+        return node
+    return conjoin(node.mask, compute("ge", node.position, 0), compute("lt", node.position, node.limit))
+
+
 def waits_needlessly(load: Node, condition: Node) -> bool:
     reads = [any(part.op == "load" for part in graph_nodes([node])) for node in (load.offset, condition)]
     return reads == [False, True]

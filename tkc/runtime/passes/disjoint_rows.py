@@ -11,12 +11,12 @@ from __future__ import annotations
 from ..graph.affine import affine
 from ..graph.arithmetic import compute, conjoin
 from ..graph.build import load_node, rebind, set_flag_node
+from ..graph.guards import unreported
 from ..graph.nodes import ZERO, Axis, LoadInfo, Nest, Node, graph_nodes
 from ..graph.rewrite import at_origin, substituted, transform
 from ..schedule.nest_stats import NestStats
 from ..schedule.steps import StepList
 from ..sizes.symbolic import nominal
-from .long_scatter import unreported
 
 
 def plan_disjoint_rows(steps: StepList, stats: NestStats) -> bool:

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from ..graph.affine import affine, exact_quotient
 from ..graph.arithmetic import compute, conditions_of, conjoin, convert
 from ..graph.build import binder, load_node, previous_value, rebind, set_flag_node, store_node, update_node
+from ..graph.guards import unreported
 from ..graph.nodes import (
     TRUE,
     ZERO,
@@ -175,13 +176,6 @@ def plan_with_counts(steps: StepList, nest: Nest, rows: CountedRows, plan: Scatt
         mask = conjoin(is_crowded(row), compute("lt", element, size_node(("size", target), target.last + 1)))
         merge = update_node("sum", target, element, wide.total(moved(element, row, TRUE), mask), mask)
         steps.add(in_few_blocks(steps, Nest(f"{name}_merge", (row, within), (merge,))))
-
-
-def unreported(node: Node) -> Node:
-    """A bounds check as a mere condition, where another nest reports its faults."""
-    if node.op != "check":
-        return node
-    return conjoin(node.mask, compute("ge", node.position, 0), compute("lt", node.position, node.limit))
 
 
 def running_count(steps: StepList, name: str, axis: Axis, holds: Node) -> Buffer:

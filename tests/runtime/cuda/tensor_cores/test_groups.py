@@ -41,6 +41,12 @@ CASES = {
         lambda x, w, gate, key: ((gate[..., None] * picked(x[:, None], w.mT, key)).sum(1) / 8).tanh(),
         [(45, 21), (4, 21, 13), (45, 2), PAIRS],
     ),
+    "weights and their steps, picked by one key": (
+        WEIGHTS + ", key: int[N], step: real[E, F]",
+        "y[n, f] = sum[d](x[n, d] * (w[key[n], f, d] * step[key[n], f]))",
+        lambda x, w, key, step: picked(x, w * step[..., None], key),
+        [(90, 24), (4, 16, 24), KEYS, (4, 16)],
+    ),
     "rows without a pick": (
         WEIGHTS + ", key: int[N]",
         "y[n, f] = sum[d](x[n, d] * w[key[n], f, d]) if key[n] >= 0 else 0",
@@ -117,3 +123,20 @@ def test_weights_that_no_row_picks_may_be_nan(gpu):
     w[2] = np.nan
     module = load(gpu, signature, statements, fallbacks=True, **SMALL_TILES)
     check(gpu, module, formula, [x, w, key], "bfloat16", reference=clean)
+
+
+STEPS = CASES["weights and their steps, picked by one key"]
+
+
+def test_two_arrays_that_one_key_picks_from_keep_the_value_grouped(gpu):
+    module, (x, w, key, step) = load(gpu, *STEPS[:2], **SMALL_TILES), draw(STEPS[3], "bfloat16")
+    gpu.call(module.f, x, w, key, step)
+    assert tensor_notes(module)
+    with pytest.raises(IndexError, match="subscript 4 is out of range for axis 0 of w"):
+        gpu.call(module.f, x, w, key + 1, step)
+
+
+def test_the_shorter_of_them_still_has_its_own_check(gpu):
+    module = load(gpu, STEPS[0].replace("step: real[E, F]", "step: real[G, F]"), STEPS[1], **SMALL_TILES)
+    with pytest.raises(IndexError, match="subscript 3 is out of range for axis 0 of step"):
+        gpu.call(module.f, *draw([*STEPS[3][:3], (3, 16)], "bfloat16"))

@@ -7,6 +7,7 @@ import torch
 from tests.devices import passes_of, step_names
 from tests.runtime.cuda.tensor_cores.halves import SMALL_TILES, check, draw, load, tensor_notes, with_torch
 from tests.runtime.cuda.tensor_cores.test_chains import CASES, LABELS, LOSS, PAIR
+from tests.runtime.cuda.tensor_cores.test_groups import STEPS
 
 SMALL_COTANGENT = 2.0**-20
 ROUTES = {
@@ -132,6 +133,13 @@ def test_the_steps_of_quantised_weights_do_not_shrink_the_cotangent(gpu, over):
     kept = (torch.arange(40) % 4 > 0) | (over == "k")
     arrays = [a, (b * 50).round(), step * np.float16(2**-13)]
     assert_accurate(gpu, module, lambda a, b, step: (a * kept) @ (b * step[:, None]).T, arrays, 2**-8)
+
+
+def test_nor_do_steps_that_a_key_picks(gpu):
+    signature, statements, formula, shapes = STEPS
+    x, w, key, step = draw(shapes, "float16")
+    arrays = [x, (w * 50).round(), key, step * np.float16(2**-13)]
+    assert_accurate(gpu, load(gpu, signature, statements, **SMALL_TILES), formula, arrays, 2**-8)
 
 
 @pytest.mark.parametrize("route", ROUTES)

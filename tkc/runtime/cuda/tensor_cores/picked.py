@@ -10,7 +10,7 @@ pick is masked or fails its check belongs to no group. The sort is stable, so th
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from ...graph.affine import affine
@@ -74,6 +74,11 @@ def outside_reducers(term: Node) -> Iterator[Node]:
     return graph_nodes([term], lambda node: not node.is_reducer)
 
 
+def tested(condition: Node) -> Hashable:
+    """Arrays that are picked by one key each have a check, which differs only in where it reports."""
+    return condition.args if condition.op == "check" else condition
+
+
 def with_picked_products_stored(steps: StepList, nest: Nest) -> Nest:
     """The innermost one."""
     for node in graph_nodes(nest.effects):
@@ -88,7 +93,9 @@ def with_picked_products_stored(steps: StepList, nest: Nest) -> Nest:
 def grouped(steps: StepList, name: str, total: Node, pick: Pick) -> Node | None:
     """Plans the product, and gives what stands for the sum. That goes on over the axes that the key varies with."""
     rows, inner = pick.rows.axes, [axis for axis in total.axes if axis not in pick.key.free]
-    own = {*rows, *inner}
+    own, needed = {*rows, *inner}, set(map(tested, conditions_of(pick.condition)))
+    checks = (node for node in outside_reducers(total.term) if node.op == "check" and tested(node) in needed)
+    pick = pick._replace(condition=conjoin(pick.condition, *checks))
 
     def rule(node: Node) -> Node:
         if node.op != "load" or node.free <= own or pick.key not in linear_terms(node.offset):
@@ -97,7 +104,7 @@ def grouped(steps: StepList, name: str, total: Node, pick: Pick) -> Node | None:
         return load if is_safe_load(load) else with_mask(load, conjoin(inside_array(load), load.mask))
 
     picked = [node for node in outside_reducers(total.term) if rule(node) is not node]
-    if not inner or not picked or any(not {*conditions_of(pick.condition)} <= {*conditions_of(n.mask)} for n in picked):
+    if not inner or not picked or any(not needed <= set(map(tested, conditions_of(n.mask))) for n in picked):
         return None
     (term,) = transform([total.term], given={node: rule(node) for node in picked})
     filters = conditions_of(total.mask)

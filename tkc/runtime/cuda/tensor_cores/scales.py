@@ -21,11 +21,13 @@ from functools import cache, partial, reduce
 from ...graph.arithmetic import compute, conditions_of, conjoin
 from ...graph.build import reducer
 from ...graph.differences import difference_in
+from ...graph.guards import unreported
 from ...graph.nodes import Nest, Node, constant, graph_nodes, in_order, nominal_volume
 from ...graph.rewrite import transform
 from ...graph.terms import direct_factors, factors_of, is_sum, product_of
 from ...graph.triangular import needed_where
 from ...schedule.steps import StepList
+from ...sizes.symbolic import nominal
 from .chains import reducers_in
 from .products import NOTHING, ONE, Product, as_read, is_derived
 
@@ -42,6 +44,11 @@ class Unbounded(Exception):
     pass
 
 
+def is_plain(node: Node) -> bool:
+    has_loops = any(part.is_reducer or part.op == "masked" for part in graph_nodes([node]))
+    return not has_loops and not node.volatile and all(axis.exact for axis in node.free)
+
+
 class Bounds:
     """Bounds the finite magnitudes of a factor's parts, where the guards hold."""
 
@@ -50,8 +57,15 @@ class Bounds:
         self.of = cache(self.bound)
 
     def is_small(self, node: Node) -> bool:
-        is_plain = not node.risky and not any(part.is_reducer or part.op == "masked" for part in graph_nodes([node]))
-        return is_plain and all(axis.exact for axis in node.free) and nominal_volume(node.free) <= self.most
+        return is_plain(node) and not node.risky and nominal_volume(node.free) <= self.most
+
+    def is_vector(self, node: Node) -> bool:
+        """Whether it comes from a small array of reals, which data may pick from. A divisor needs no scale."""
+        reads = [part for part in graph_nodes([node]) if part.op == "load"]
+        if node.op == "div" or not is_plain(node) or not any("float" in read.dtype for read in reads):
+            return False
+        picked = as_read(node, "float16") if len(reads) > 1 else None
+        return min(nominal_volume(node.free), nominal(picked.buffer.last) if picked else math.inf) <= self.most
 
     def largest(self, node: Node, guards: Guards) -> Node:
         size = compute("abs", node)
@@ -80,16 +94,11 @@ class Bounds:
 
 
 def maxima_of_vectors(factor: Node, guards: Guards = ()) -> list[Node]:
-    """Of the small arrays that multiply the rest of it. A divisor stays with what it divides, and so needs no scale."""
+    """Of the small arrays that multiply the rest of it."""
     while factor.op in ("select", "masked") and factor.otherwise is NOTHING:
         factor, guards = factor.then, (*guards, *conditions_of(factor.condition))
-    bounds = Bounds(factor)
-    vectors = [part for part in factors_of(factor) if part.op != "div" and bounds.is_small(part) and reads_reals(part)]
-    return [bounds.largest(vector, guards) for vector in vectors]
-
-
-def reads_reals(node: Node) -> bool:
-    return any(part.op == "load" and "float" in part.dtype for part in graph_nodes([node]))
+    bounds, parts = Bounds(factor), transform(factors_of(factor), unreported)
+    return [bounds.largest(part, guards) for part in parts if len(parts) > 1 and bounds.is_vector(part)]
 
 
 def bound_of(factor: Node, guards: Guards, is_gradient: bool) -> Node:
