@@ -424,6 +424,22 @@ class LargeStack(LoopLayers, Stack):
         key = self.argument([row], "int", positions=self.extents[expert])
         self.push([row, new], self.linear(new, expert).replace(f"[{expert},", f"[{key},"))
 
+    def modulated(self):
+        """Small parameters act on a layer's input inside its sum, so their gradients sum over the whole layer."""
+        (row, feature), new = self.axes, self.axis_of(self.pick([64, 96, 130]))
+        law = self.pick("{0} * {1} | ({0} if {0} > 0 else {1} * {0}) | tanh({0} * {1}) | exp(-({0} - {1})**2)")
+        self.top = law.format(self.top, self.argument(self.pick([[feature], [feature], [row], []])))
+        self.push([row, new], self.linear(new))
+
+    def messages(self):
+        """A layer on the rows that edges pick, whose results they add up. It may be larger than any scratch array."""
+        (row, feature), edge, new = self.axes, self.axis_of(self.pick([2**18 + 5, 300_007])), self.axis_of(72)
+        source, target = (self.argument([edge], "int", positions=self.extents[row]) for _ in range(2))
+        self.axes, self.top = [edge, feature], self.at(row, source)
+        name, term = self.declare([row, new]), self.pick("{} | tanh({})").format(self.linear(new))
+        self.lines.append(f"{name}[{target}, {new}] += {term} {self.ranges([edge, new])}")
+        self.push([row, new], f"{name}[{row}, {new}] / 8")
+
     def holes(self):
         """An argument that is NaN wherever its flag is off."""
         along = self.some(self.axes)

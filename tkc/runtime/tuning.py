@@ -125,6 +125,8 @@ class Tuning:
     # tensor_cores. A tile is its rows, its columns, the slots of its pipeline, and the blocks on a multiprocessor
     least_half_product: tuple[int, int] = (8, 2**22)  # its shortest side, and its terms in all
     least_split_product: tuple[int, int] = (64, 2**32)
+    least_hidden_side: int = 64  # of a product that costs a stored array to bring out of a sum or a scatter
+    hidden_product_launches: float = 2
     least_group_rows: int = 16  # on average, of a grouped product
     grouping_cost: int = 64  # of testing one row against one group, in terms of the product
     least_used_share: float = 1 / 16  # of a product or a stored operand, below which a band is left to other passes

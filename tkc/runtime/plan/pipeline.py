@@ -153,6 +153,11 @@ def tensor_cores(steps: StepList, nest: Nest) -> Nest | bool:
     return passes.plan(steps, nest) if passes else False
 
 
+def scatter_in_panels(steps: StepList, nest: Nest) -> bool:
+    passes = tensor_core_passes(steps, [nest]) if nest.effects[0].op == "update" else None
+    return passes.scatter(steps, nest) if passes else False
+
+
 def tile(steps: StepList, stats: NestStats) -> bool:
     plan_scheduled(steps, stats, choose_schedule(steps, stats))
     return True
@@ -188,6 +193,7 @@ PASSES = (
     Pass("dispatch", "join_row_sums", "lets a chain add up another nest's sums of its scores (GPU)", join_row_sums),
     Pass("dispatch", "tensor_cores", "runs products, and chains of them, on tensor cores (GPU)", tensor_cores),
     Pass("dispatch", "group_products", "does so for weights that data or ragged ranges pick, group by group"),
+    Pass("dispatch", "hidden_products", "does so for a product inside another sum, such as a gain's gradient"),
     Pass("dispatch", "split_products", "lets single precision do so too, in bfloat16 pieces (Hopper)"),
     Pass(
         "dispatch",
@@ -209,6 +215,7 @@ PASSES = (
         on_stats(plan_as_filtered_sums),
     ),
     Pass("dispatch", "disjoint_rows", "adds ragged rows directly, unless they overlap", on_stats(plan_disjoint_rows)),
+    Pass("dispatch", "scatter_in_panels", "stores a scatter's large products in panels (GPU)", scatter_in_panels),
     Pass(
         "dispatch",
         "scatter",
@@ -286,7 +293,7 @@ def is_declined(steps: StepList, one: Pass, nest: Nest) -> bool:
     """Whether tuning has switched it off here. Every plan must agree on what runs on tensor cores, and how."""
     if not steps.is_tunable or not one.is_optional or one.name in ("tile", "fix_small_sizes"):
         return False
-    if one.run in (share_operand, share_across_products, tensor_cores):
+    if one.run in (share_operand, share_across_products, tensor_cores, scatter_in_panels):
         return False
     if any(node.detail.stable and is_long_reducer(node) for node in steps.stats(nest).binders):
         return False

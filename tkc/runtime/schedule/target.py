@@ -25,6 +25,7 @@ class TensorCorePasses(NamedTuple):
     share: Callable[[Any, Sequence[Nest]], bool]
     join: Callable[[Any, Nest, Callable[[Nest], Nest]], Nest]  # given what simplifies the upcoming nests
     plan: Callable[[Any, Nest], Nest | bool]
+    scatter: Callable[[Any, Nest], bool]  # plans one whose products are too large to store whole
     claim: Callable[[Any, Nest], Nest]  # keeps its products on tensor cores, however small a panel makes them
     recomputed: Callable[[Any, Nest], Collection[Node]]  # its products that are better not stored
     narrow: Callable[[Any, Sequence[Nest], Collection[Buffer]], list[Nest]]  # halves those that serve only as factors

@@ -5,11 +5,13 @@ import numpy as np
 import torch
 
 from tests.devices import change_targets, load_statements, steps_of
+from tkc.runtime.graph.nodes import graph_nodes, volume
 from tkc.runtime.schedule.launches import Launch
 
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 SMALL = {"least_half_product": (2, 0), "least_split_product": (2, 0), "least_tuned_work": 0, "long_axis": 16}
 SMALL |= {"least_group_rows": 4, "grouping_cost": 1, "most_gated_blocks": 2, "gated_turns": 3}
+SMALL |= {"least_hidden_side": 8, "hidden_product_launches": 0}
 SMALL_TILES = {"product_tiles": ((64, 32, 3, 1),), "chain_tiles": ((64, 32, 2, 1),)}
 
 
@@ -29,6 +31,12 @@ def load(gpu, signature, statements, fallbacks=False, **adjustments):
 def tensor_notes(module):
     notes = [step.note if isinstance(step, Launch) else "cuBLAS" for step in steps_of(module)]
     return [note for note in notes if note.startswith(("tensor cores", "cuBLAS"))]
+
+
+def most_terms_off_tensor_cores(module):
+    launches = [step for step in steps_of(module) if isinstance(step, Launch) and not step.gate]
+    effects = [effect for one in launches if not one.note.startswith("tensor cores") for effect in one.nest.effects]
+    return max(volume(node.free.union(node.axes)) for node in graph_nodes(effects) if node.is_binder)
 
 
 def draw(shapes, dtype, scale=1.0):

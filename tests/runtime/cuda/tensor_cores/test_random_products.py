@@ -9,6 +9,7 @@ import pytest
 from tests.devices import change_targets, fresh_module, load_statements
 from tests.language.test_random_programs import COUNT, FIRST_SEED
 from tests.runtime.cuda.tensor_cores.halves import DTYPES, SMALL, SMALL_TILES, tensor_notes
+from tests.runtime.cuda.tensor_cores.test_hidden_products import IN_PANELS
 
 SIGNATURE = (
     "a: real[B, N, D], b: real[B, M, D], v: real[B, M, E], w: real[G, M, D], r: real[N], c: real[M], p: real[N, M], "
@@ -20,6 +21,8 @@ LEFT = [
     "sin(a[s, i, d])",
     "a[s, i, d] * r[i]",
     "a[s, i, d] * c[wrap(d)]",
+    "(a[s, i, d] if a[s, i, d] > 0 else a[s, i, d] * c[wrap(d)])",
+    "tanh(a[s, i, d] * r[wrap(d)] + c[wrap(d)])",
     "(sin(a[0, i, d]) if length[s] > 9 else 0)",
     "a[0, pad(i - 1), d]",
     "a[s, i, D - 1 - d]",
@@ -31,6 +34,7 @@ RIGHT = [
     "b[s, j, d] / 2",
     "b[s, wrap(j + 3), d]",
     "w[key[i], j, d]",
+    "(w[key[i], j, d] - w[key[i], 0, d])",
     "w[0, j, d] * c[j]",
     "(b[s, j, d] if sum[k in 0:3](doc[pad(j + k)]) > 2 else 0)",
 ]
@@ -55,6 +59,10 @@ USES = [
     " where {rows}, e in 0:E",
     "y[s, i] = max(logsumexp[{over}](t[s, i, j]), -9) + mean[j in 0:M](t[s, i, j]**2) where s in 0:B, i in 0:N",
     "y[s] = sum[i in 0:N, {over}](softplus(t[s, i, j])) where s in 0:B",
+    "y: real[B, N, M]; y[s, row[i], j] += tanh(t[s, i, j]) where s in 0:B, i in 0:N, j in 0:M",
+    "y: real[B, N, E]; y[s, row[i], e] += sum[{over}](relu(t[s, i, j])**2 * {value}) where {rows}, e in 0:E",
+    "y: real[N, M]; y[row[i], wrap(j + s)] += t[s, i, j] where s in 0:B, i in 0:N, j in 0:M if doc[j] != key[i]",
+    "y[j, e] = sum[s in 0:B, i in 0:N](t[s, i, j] * a[s, i, wrap(e)] * p[i, j]) where j in 0:M, e in 0:E",
     "y[s, j] = logsumexp[i in 0:N](t[s, i, j]) where s in 0:B, j in 0:M",
     "y[s, i, e] = sum[{over}](t[s, i, j] * {value}) + sum[{other}](cos(t[s, i, j]) * v[s, j, e])"
     " where {rows}, e in 0:E",
@@ -97,7 +105,9 @@ def test_a_random_product(gpu, seed):
     rng = random.Random(seed)
     statements, dtype = random_statements(rng), rng.choice(list(DTYPES))
     arguments, text = random_arguments(rng, DTYPES[dtype]), "\n    ".join(statements)
-    limits = SMALL | SMALL_TILES | rng.choice([{}, {}, {"deepest_resident": 16}, {"tensor_panel_bytes": 4096}])
+    limits = (
+        SMALL | SMALL_TILES | rng.choice([{}, {}, {"deepest_resident": 16}, {"tensor_panel_bytes": 4096}, IN_PANELS])
+    )
     module = load_statements(gpu, SIGNATURE, *statements, verify=True, shortest_piece=rng.choice([1, 8]), **limits)
     processors = rng.choice([4, 132])  # with many, a sum is cut into pieces
     change_targets(module, lambda target: setattr(target, "processors", processors))
@@ -112,5 +122,5 @@ def test_a_random_product(gpu, seed):
     for name, found in {"y": value, **gradients}.items():
         error, size = (np.abs(one).max() for one in (found.astype(float) - expected[name], expected[name]))
         assert error <= max(tolerance * max(size, scale), least), f"{name} in {dtype}:\n    {text}"
-    checks_in_a_band = "row[" in text and "j in max(" in text  # which breaks the precondition of `moving_ranges.py`
+    checks_in_a_band = "row[" in text and ":min(i + 1, M)" in text  # which `ranges.py` cannot fix
     assert tensor_notes(module) or checks_in_a_band or "key[i], j" in text or re.search(r"[+-] v\[s, j, e\]", text)

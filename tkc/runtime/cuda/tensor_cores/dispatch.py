@@ -14,7 +14,7 @@ A chain that is too deep or too wide for a block thus becomes a product with a s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Literal
 
@@ -22,12 +22,10 @@ from ...graph.build import load_node
 from ...graph.divisions import with_divisions_simplified
 from ...graph.nodes import (
     TRUE,
-    Axis,
     LoadInfo,
     Nest,
     Node,
     graph_nodes,
-    in_order,
     is_long_reducer,
     nominal_volume,
 )
@@ -41,14 +39,17 @@ from .chains import with_rows_apart
 from .epilogue import is_fusable, results_in
 from .families import Family, chain_family, product_family
 from .fusion import fused_program, with_operands_narrowed
+from .hidden_products import with_hidden_products
 from .like_terms import with_like_terms_joined, with_unlike_terms_apart
 from .operands import stored_bytes
 from .picked import plan_picked_scatter, with_picked_products_stored
 from .products import factor_dtype, worthwhile_products
 from .ranges import with_moving_ranges_fixed
 from .row_sums import with_row_sums_joined
+from .scatter_panels import plan_scatter_in_panels
 from .segments import with_segments_as_filters
 from .shared_operand import as_consumer, plan_with_shared_operand
+from .stored_products import as_in, result_bytes, with_products_claimed, with_products_stored
 from .windows import with_channels_last, with_phases_apart
 
 
@@ -60,6 +61,9 @@ def plan_on_tensor_cores(steps: StepList, nest: Nest) -> Nest | bool:
         steps.record("group_products", nest.name)
         again = grouped is True or plan_on_tensor_cores(steps, grouped)
         return again or grouped
+    if steps.allows("hidden_products") and (opened := with_hidden_products(steps, nest)) != nest:
+        steps.record("hidden_products", nest.name)
+        return plan_on_tensor_cores(steps, opened) or opened
     if not nest.is_repeatable:
         return with_products_stored(steps, nest)
     nest = nest._replace(effects=with_unlike_terms_apart(steps, nest.effects))
@@ -107,17 +111,6 @@ def normalised(steps: StepList, nest: Nest) -> Nest:
         return with_detail(node, is_claimed=True) if node in products else with_rows_apart(node, products)
 
     return nest._replace(effects=transform(nest.effects, claim))
-
-
-def with_products_claimed(steps: StepList, nest: Nest) -> Nest:
-    def claim(node: Node) -> Node:
-        return (
-            with_detail(node, is_claimed=True)
-            if node.op == "sum" and node in worthwhile_products(steps, [node])
-            else node
-        )
-
-    return nest._replace(effects=transform(with_unlike_terms_apart(steps, nest.effects), claim))
 
 
 def recomputed_products(steps: StepList, nest: Nest) -> list[Node]:
@@ -186,15 +179,6 @@ def chain_fits(steps: StepList, nest: Nest) -> bool:
     return chain_family(steps, nest) is not None
 
 
-def with_products_stored(steps: StepList, nest: Nest) -> Nest:
-    products = worthwhile_products(steps, nest.effects)
-    for node in graph_nodes(nest.effects, lambda node: node not in products):
-        if node in products and result_bytes(node) <= steps.budget:
-            stored = steps.materialise(f"{nest.name}_product", [node], as_in(nest, node.free))
-            nest = replaced(nest, stored)
-    return nest
-
-
 def without_effects(steps: StepList, nest: Nest, effects: Sequence[Node]) -> Nest:
     """Plans them, and gives the rest of the nest."""
     steps.add(nest._replace(effects=tuple(effects)))
@@ -247,20 +231,12 @@ def cut_into_panels(steps: StepList, nest: Nest, value: Node, size: int, room: i
     return True
 
 
-def result_bytes(node: Node) -> int:
-    return 4 * nominal_volume(node.free)
-
-
-def as_in(nest: Nest, axes: Collection[Axis]) -> list[Axis]:
-    """In the order of the nest's own."""
-    return [axis for axis in dict.fromkeys([*nest.outer, *in_order(axes)]) if axis in axes]
-
-
 PASSES = TensorCorePasses(
     fused_program,
     plan_with_operand_shared,
     with_sums_joined_to_chains,
     plan_on_tensor_cores,
+    plan_scatter_in_panels,
     with_products_claimed,
     recomputed_products,
     with_operands_narrowed,

@@ -123,11 +123,14 @@ def filtered_term(node: Node) -> tuple[Node, Node]:
     return term, mask
 
 
-def two_sides(parts: Iterable[Node], summed: frozenset[Axis]) -> list[frozenset[Axis]] | None:
-    """The two largest sets of other axes that the parts vary with, if each part lies within one of them."""
+def largest_sides(parts: Iterable[Node], summed: frozenset[Axis]) -> list[frozenset[Axis]]:
+    """The largest sets of other axes that the parts vary with. Each part lies within one of them."""
     varying = list(dict.fromkeys(part.free - summed for part in parts if not part.free.isdisjoint(summed)))
-    largest = [axes for axes in varying if not any(axes < other for other in varying)]
-    return largest if len(largest) == 2 else None
+    return [axes for axes in varying if not any(axes < other for other in varying)]
+
+
+def two_sides(parts: Iterable[Node], summed: frozenset[Axis]) -> list[frozenset[Axis]] | None:
+    return sides if len(sides := largest_sides(parts, summed)) == 2 else None
 
 
 def as_product(node: Node) -> Product | None:
