@@ -3,9 +3,17 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import silu
 
 from tests.devices import passes_of
-from tests.runtime.cuda.tensor_cores.halves import SMALL_TILES, check, draw, load, tensor_notes
+from tests.runtime.cuda.tensor_cores.halves import (
+    SMALL_TILES,
+    check,
+    draw,
+    load,
+    most_terms_off_tensor_cores,
+    tensor_notes,
+)
 
 RNG = np.random.default_rng(4)
 KEYS, PAIRS = RNG.choice([0, 1, 3], 90), RNG.integers(0, 4, (45, 2))
@@ -28,6 +36,10 @@ def experts(x, router, w):
     return (scores.softmax(1).to(x.dtype)[..., None] * picked(x[:, None], w, top)).sum(1)
 
 
+def gated(x, w, u, gate, key):
+    return (gate[..., None] * silu(picked(x[:, None], w, key)) * picked(x[:, None], u, key)).sum(1)
+
+
 CASES = {
     "picked weights": (
         WEIGHTS + ", key: int[N]",
@@ -46,6 +58,19 @@ CASES = {
         "y[n, f] = sum[d](x[n, d] * (w[key[n], f, d] * step[key[n], f]))",
         lambda x, w, key, step: picked(x, w * step[..., None], key),
         [(90, 24), (4, 16, 24), KEYS, (4, 16)],
+    ),
+    "weights less their zero points": (
+        WEIGHTS + ", key: int[N], zero: real[E, F]",
+        "y[n, f] = sum[d](x[n, d] * (w[key[n], f, d] - zero[key[n], f]))",
+        lambda x, w, key, zero: picked(x, w - zero[..., None], key),
+        [(90, 24), (4, 16, 24), KEYS, (4, 16)],
+    ),
+    "a gated layer": (
+        WEIGHTS + ", u: real[E, F, D], gate: real[N, K], key: int[N, K]",
+        "y[n, f] = sum[k](gate[n, k] * silu(sum[d](x[n, d] * w[key[n, k], f, d]))"
+        " * sum[d](x[n, d] * u[key[n, k], f, d]))",
+        gated,
+        [(45, 24), (4, 16, 24), (4, 16, 24), (45, 2), PAIRS],
     ),
     "rows without a pick": (
         WEIGHTS + ", key: int[N]",
@@ -85,6 +110,14 @@ def test_a_grouped_product_and_its_gradients(gpu, name):
     assert len(tensor_notes(module)) >= 3
 
 
+@pytest.mark.parametrize("name", ["weights less their zero points", "a gated layer"])
+def test_the_gradient_of_the_rows_is_grouped_too(gpu, name):
+    signature, statements, _, shapes = CASES[name]
+    module, arrays = load(gpu, signature, statements, **SMALL_TILES), draw(shapes, "bfloat16")
+    gpu.pull(module.f, arrays, draw([(shapes[0][0], 16)], "bfloat16"), wrt=["x"])
+    assert most_terms_off_tensor_cores(module) < 90 * 16 * 24
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("name", ["picked weights", "segments"])
 def test_other_dtypes(gpu, name, dtype):
@@ -92,6 +125,25 @@ def test_other_dtypes(gpu, name, dtype):
     module = load(gpu, signature, statements, **SMALL_TILES)
     check(gpu, module, formula, draw(shapes, dtype), dtype)
     assert "group_products" in passes_of(module)
+
+
+@pytest.mark.parametrize(("second", "grouped"), [("ptr", 2), ("late", 1)])
+def test_arrays_that_are_declared_together(gpu, second, grouped):
+    """Bounds that are computed after a declaration cannot be checked in its place."""
+    statements = (
+        "h: real[N, F]; y: real[N, F]; late[e] = max[c if c <= e](ptr[c]) where e in 0:E + 1"
+        f"; h[n, f] += {PRODUCT} where e in 0:E, n in ptr[e]:ptr[e + 1]; a[n, d] = tanh(h[n, d] / 4)"
+        f"; y[n, f] += sum[d](a[n, d] * w[e, f, d]) where e in 0:E, n in {second}[e]:{second}[e + 1]"
+    )
+    module = load(gpu, "x: real[N, F], w: real[E, F, F], ptr: int[E + 1]", statements, **SMALL_TILES)
+    arrays = draw([(90, 16), (4, 16, 16), np.array([2, 40, 40, 43, 85])], "bfloat16")
+    gpu.call(module.f, *arrays)
+    assert passes_of(module).count("group_products") >= grouped
+
+    def formula(x, w, ptr):
+        return in_segments((in_segments(x, w, ptr, ptr[1:]) / 4).tanh(), w, ptr, ptr[1:])
+
+    check(gpu, module, formula, arrays, "bfloat16")
 
 
 def test_a_function_of_each_segments_product_is_not_one_of_their_sum(gpu):

@@ -8,7 +8,7 @@ Arrays that only serve as factors are stored as `bfloat16`, and so is a product 
 PyTorch. A `float16` could overflow, so there they stay in single precision.
 
 Precondition: two nests become one only if the second reads the first's arrays at the very entries that it stores. A
-scatter joins the product that has just filled its whole array.
+scatter joins the product that has just filled its whole array, or a fill of constants that nothing has used since.
 """
 
 from __future__ import annotations
@@ -100,6 +100,19 @@ def with_segments_gathered(steps: StepList, first: Nest, second: Nest) -> tuple[
         for one in first.effects
     ]
     return first._replace(name=second.name, effects=tuple(effects)), segment.checks(steps, second.name)
+
+
+def with_fill_moved_down(steps: StepList, earlier: Sequence[Nest], nest: Nest) -> list[Nest] | None:
+    """All the nests, with this one's segments gathered by a fill further up. Its checks take the fill's place."""
+    used, written = set[Buffer](), set[Buffer]()
+    for place in reversed(range(len(earlier) if segment_of(nest.effects[0]) else 0)):
+        own, reads = {effect.buffer for effect in earlier[place].effects}, loaded_by(earlier[place].effects)
+        if nest.effects[0].buffer in own:
+            both = None if reads or own & used else with_segments_gathered(steps, earlier[place], nest)
+            is_free = both and written.isdisjoint(loaded_by(both[1].effects))
+            return [*earlier[:place], both[1], *earlier[place + 1 :], both[0]] if both and is_free else None
+        used, written = used | own | reads, written | own
+    return None
 
 
 def whole_store(nest: Nest, update: Node) -> Node | None:
@@ -200,6 +213,9 @@ def fused_program(steps: StepList, nests: Sequence[Nest], outputs: Collection[Bu
         if steps.allows("group_products") and (both := with_segments_gathered(steps, fused[last], nest)):
             steps.record("group_products", nest.name)
             fused[last], fused[place] = both
+        elif steps.allows("group_products") and (moved := with_fill_moved_down(steps, fused[:place], nest)):
+            steps.record("group_products", nest.name)
+            fused[: place + 1], last = moved, place
         elif joined := with_nests_fused(steps, fused[last], nest) or with_scatter_joined(steps, fused[last], nest):
             fused[last], fused[place] = joined, nest._replace(effects=())
         elif is_made_already(nest, fused[:place]):

@@ -113,17 +113,23 @@ def with_like_terms_joined(effects: Sequence[Node]) -> tuple[Node, ...]:
     return transform(effects, rule)
 
 
-def with_unlike_terms_apart(steps: StepList, effects: Sequence[Node]) -> tuple[Node, ...]:
-    """`sum[k](a * b + c * d)` as two products.
+def sums_of_addends(steps: StepList, node: Node) -> list[Node]:
+    """A sum for each addend of its term; or none, unless that loses nothing.
 
-    Only where that loses nothing: the factors are rounded to halves anyway, or the chain rule has added the two.
+    It loses nothing where the factors are rounded to halves anyway, or where the chain rule has added the addends.
     """
+    if node.op != "sum" or not is_sum(node.term) or node.detail.ordered:
+        return []
+    addends = addends_of(node.term) if steps.half_dtype or is_derived(node.term) else []
+    return [with_fields(node, value=addend) for addend in addends]
+
+
+def with_unlike_terms_apart(steps: StepList, effects: Sequence[Node]) -> tuple[Node, ...]:
+    """`sum[k](a * b + c * d)` as two products."""
 
     def rule(node: Node) -> Node:
-        if node.op != "sum" or not is_sum(node.term) or node.detail.ordered:
-            return node
-        parts = [with_fields(node, value=addend) for addend in addends_of(node.term)]
+        parts = sums_of_addends(steps, node)
         are_products = all(part.free == node.free and part in worthwhile_products(steps, [part]) for part in parts)
-        return sum_of(parts) if are_products and (steps.half_dtype or is_derived(node.term)) else node
+        return sum_of(parts) if parts and are_products else node
 
     return transform(effects, rule)

@@ -19,12 +19,13 @@ from ...graph.build import reducer
 from ...graph.guards import inside_array
 from ...graph.nodes import ZERO, Axis, Nest, Node, graph_nodes, in_order, is_rectangular, is_safe_load, volume
 from ...graph.rewrite import at_origin, replaced, substituted, transform, with_args, with_mask
-from ...graph.terms import linear_terms
+from ...graph.terms import direct_factors, linear_terms, sum_of
 from ...passes.long_scatter import combine_into
 from ...schedule.steps import ScratchArray, StepList
 from .counting_sort import Sorted, counting_sort
+from .like_terms import sums_of_addends
 from .operands import Group
-from .products import NOTHING, may_be_regrouped, worthwhile_products
+from .products import NOTHING, filtered_term, may_be_regrouped, worthwhile_products
 
 MOST_STORED = 8  # times the budget of a scratch array: a row may pick several groups, and its result is not rounded
 
@@ -42,6 +43,13 @@ class Pick(NamedTuple):
         offset, mask = transform([access.offset, access.mask], given={self.key: self.group})
         picked = transform(conditions_of(self.condition), given={self.key: self.group})
         return offset, conjoin(*(test for test in conditions_of(mask) if test not in picked))
+
+    def loads_in(self, term: Node) -> list[Node]:
+        return [one for one in outside_reducers(term) if one.op == "load" and self.key in linear_terms(one.offset)]
+
+    def load_in_group(self, picked: Node) -> Node:
+        load = with_args(picked, self.in_group(picked))
+        return load if is_safe_load(load) else with_mask(load, conjoin(inside_array(load), load.mask))
 
     def sorted(self, steps: StepList, name: str) -> Sorted:
         (key,) = substituted(
@@ -74,6 +82,10 @@ def outside_reducers(term: Node) -> Iterator[Node]:
     return graph_nodes([term], lambda node: not node.is_reducer)
 
 
+def is_opened(node: Node) -> bool:
+    return direct_factors(node) is not None
+
+
 def tested(condition: Node) -> Hashable:
     """Arrays that are picked by one key each have a check, which differs only in where it reports."""
     return condition.args if condition.op == "check" else condition
@@ -82,12 +94,25 @@ def tested(condition: Node) -> Hashable:
 def with_picked_products_stored(steps: StepList, nest: Nest) -> Nest:
     """The innermost one."""
     for node in graph_nodes(nest.effects):
-        if node.op == "sum" and not node.detail.ordered and may_be_regrouped(node):
-            loads = (load for load in outside_reducers(node.term) if load.op == "load")
-            for pick in (pick for load in loads for pick in picks_of(steps, load)):
-                if found := grouped(steps, nest.name, node, pick):
-                    return replaced(nest, {node: found})
+        if node.op != "sum" or node.detail.ordered or not may_be_regrouped(node):
+            continue
+        if found := grouped_by_any(steps, nest.name, node) or grouped_in_part(steps, nest.name, node):
+            return replaced(nest, {node: found})
     return nest
+
+
+def grouped_by_any(steps: StepList, name: str, total: Node) -> Node | None:
+    picks = (pick for load in outside_reducers(total.term) if load.op == "load" for pick in picks_of(steps, load))
+    return next(filter(None, (grouped(steps, name, total, pick) for pick in picks)), None)
+
+
+def grouped_in_part(steps: StepList, name: str, total: Node) -> Node | None:
+    """Of a term that adds several products, as the input's gradient in a gated layer does, the first that can be."""
+    parts = sums_of_addends(steps, total)
+    for place, part in enumerate(parts):
+        if found := grouped_by_any(steps, name, part):
+            return sum_of([*parts[:place], found, *parts[place + 1 :]])
+    return None
 
 
 def grouped(steps: StepList, name: str, total: Node, pick: Pick) -> Node | None:
@@ -97,16 +122,13 @@ def grouped(steps: StepList, name: str, total: Node, pick: Pick) -> Node | None:
     checks = (node for node in outside_reducers(total.term) if node.op == "check" and tested(node) in needed)
     pick = pick._replace(condition=conjoin(pick.condition, *checks))
 
-    def rule(node: Node) -> Node:
-        if node.op != "load" or node.free <= own or pick.key not in linear_terms(node.offset):
-            return node
-        load = with_args(node, pick.in_group(node))
-        return load if is_safe_load(load) else with_mask(load, conjoin(inside_array(load), load.mask))
-
-    picked = [node for node in outside_reducers(total.term) if rule(node) is not node]
+    factors = (node for node in graph_nodes([filtered_term(total)[0]], is_opened) if not is_opened(node))
+    weights = [factor for factor in factors if any(not load.free <= own for load in pick.loads_in(factor))]
+    picked = [load for factor in weights for load in pick.loads_in(factor)]
     if not inner or not picked or any(not needed <= set(map(tested, conditions_of(n.mask))) for n in picked):
         return None
-    (term,) = transform([total.term], given={node: rule(node) for node in picked})
+    in_group = transform(weights, given={load: pick.load_in_group(load) for load in picked})
+    (term,) = transform([total.term], given=dict(zip(weights, in_group, strict=True)))
     filters = conditions_of(total.mask)
     within = conjoin(*(test for test in filters if not test.free.isdisjoint(inner)))
 
