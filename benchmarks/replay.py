@@ -1,7 +1,8 @@
 """Shows that a change leaves the generated code as it was: compares every workload's plans with another commit's.
 
 For each launch it hashes the LLVM text, which decides the machine code and the PTX; `--ptx` hashes the PTX too. The
-other commit runs its own copy of this script. The exit status is 1 if anything differs.
+races have a GPU's sizes, and are planned for that alone. The other commit runs its own copy of this script. The exit
+status is 1 if anything differs.
 """
 
 from __future__ import annotations
@@ -13,12 +14,15 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+import torch
 
-from benchmarks.sets import FIELD, MAIN, WIDER, kernel_of
+import tkc
+from benchmarks.races.case import RACES, Draw, Race, Tensor, race_named
+from benchmarks.races.worker import only_kernel
+from benchmarks.sets import WORKLOADS, kernel_of
 from benchmarks.workload import HERE, Input, Workload
 from tkc.commands.dry_run import assumed_target, plans_of, routine_of
 from tkc.runtime.call.binding import Operand, dense_operand
@@ -28,7 +32,12 @@ from tkc.runtime.plan.fingerprint import fingerprint
 from tkc.runtime.schedule.launches import Gemm, Launch, leaf_steps
 from tkc.runtime.schedule.target import Target
 
-WORKLOADS = MAIN | WIDER | FIELD
+
+class Shapes(Draw):
+    """A plan reads no data, so the large arrays stay untouched."""
+
+    def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype)
 
 
 def operand_of(one: Input, precision: str, device: str) -> Operand:
@@ -62,6 +71,10 @@ class Recorder:
                 blocks = f"{step.blocks} blocks{' in parallel' if step.parallel else ''}"
                 yield f"{step.nest.name} {blocks} {self.code_hash(step)}"
 
+    def lines(self, name: str, plans: Mapping[str, Plan]) -> Iterator[str]:
+        for call, plan in plans.items():
+            yield from (f"{name} {self.target.name} {call}: {row}" for row in self.rows(plan))
+
 
 def planned_calls(workload: Workload, target: Target) -> dict[str, Plan]:
     declaration, inputs = kernel_of(workload).declaration, workload.inputs(*getattr(workload, target.name))
@@ -71,17 +84,33 @@ def planned_calls(workload: Workload, target: Target) -> dict[str, Plan]:
     return plans_of(declaration, operands, sizes, target)._asdict()
 
 
+def planned_race(race: Race, name: str, target: Target) -> dict[str, Plan]:
+    torch.manual_seed(0)  # some lengths are drawn
+    declaration = getattr(tkc.load(only_kernel(race.spec.read_text("utf-8"), name)), name).declaration
+    inputs = race.cases[name].inputs(Shapes("cpu", getattr(torch, race.dtype), is_small=False))
+    arrays, integers = filter(torch.is_tensor, inputs), [one for one in inputs if isinstance(one, int)]
+    operands = [dense_operand(str(one.dtype).removeprefix("torch."), one.shape, target.name) for one in arrays]
+    return plans_of(declaration, operands, dict(zip(declaration.integers, integers, strict=True)), target)._asdict()
+
+
 def record(names: Sequence[str], with_ptx: bool) -> Iterator[str]:
     recorders = {device: Recorder(assumed_target(device), with_ptx) for device in ("cpu", "cuda")}
-    for name, (device, recorder) in product(names, recorders.items()):
-        for call, plan in planned_calls(WORKLOADS[name], recorder.target).items():
-            yield from (f"{name} {device} {call}: {row}" for row in recorder.rows(plan))
+    for name in names:
+        if name in RACES:
+            race, recorder = race_named(name), recorders["cuda"]
+            for case in race.cases:
+                yield from recorder.lines(f"{name} {case}", planned_race(race, case, recorder.target))
+        else:
+            for recorder in recorders.values():
+                yield from recorder.lines(name, planned_calls(WORKLOADS[name], recorder.target))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.replay", description=__doc__)
     parser.add_argument("--base", metavar="COMMIT", help="compare with this commit; without it, only print")
-    parser.add_argument("--only", metavar="A,B", default=",".join(WORKLOADS), help="these workloads")
+    parser.add_argument(
+        "--only", metavar="A,B", default=",".join([*WORKLOADS, *RACES]), help="these workloads or races"
+    )
     parser.add_argument("--ptx", action="store_true", help="also compile to PTX, which takes minutes")
     options = parser.parse_args()
     if not options.base:
