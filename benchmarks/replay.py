@@ -19,9 +19,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import torch
 
-import tkc
 from benchmarks.races.case import RACES, Draw, Race, Tensor, race_named
-from benchmarks.races.worker import only_kernel
 from benchmarks.sets import WORKLOADS, kernel_of
 from benchmarks.workload import HERE, Input, Workload
 from tkc.commands.dry_run import assumed_target, plans_of, routine_of
@@ -86,7 +84,7 @@ def planned_calls(workload: Workload, target: Target) -> dict[str, Plan]:
 
 def planned_race(race: Race, name: str, target: Target) -> dict[str, Plan]:
     torch.manual_seed(0)  # some lengths are drawn
-    declaration = getattr(tkc.load(only_kernel(race.spec.read_text("utf-8"), name)), name).declaration
+    declaration = race.kernel(name).declaration
     inputs = race.cases[name].inputs(Shapes("cpu", getattr(torch, race.dtype), is_small=False))
     arrays, integers = filter(torch.is_tensor, inputs), [one for one in inputs if isinstance(one, int)]
     operands = [dense_operand(str(one.dtype).removeprefix("torch."), one.shape, target.name) for one in arrays]

@@ -8,6 +8,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import tkc
+
 Tensor = Any
 Function = Callable[..., Tensor]
 
@@ -53,6 +55,12 @@ class Race:
     dtype: str
     cases: Mapping[str, Case]
     peers: tuple[str, ...] = ("eager", "inductor", "specialists")
+
+    def kernel(self, name: str) -> Any:
+        """Compiled alone, so that a first call does not count the others' time. Blank lines set the kernels apart."""
+        parts = self.spec.read_text("utf-8").split("\n\n")
+        own = "\n\n".join(part for part in parts if f"kernel {name}(" in part or "kernel " not in part)
+        return getattr(tkc.load(own), name)
 
 
 def race_named(name: str) -> Race:

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-import tkc
 from benchmarks.races.case import Case, Draw, Function, Tensor, race_named
 from benchmarks.report import MARK, Row
 from tkc.commands.timing import median_seconds
@@ -90,7 +89,7 @@ def main(set_name: str, name: str, device: str, size: str, *peers: str) -> None:
         race.cases[name],
         Contest(race.cases[name], Draw(device, getattr(torch, race.dtype), size == "small")),
     )
-    contest.enter("tkc", lambda *_: getattr(tkc.load(only_kernel(race.spec.read_text("utf-8"), name)), name))
+    contest.enter("tkc", lambda *_: race.kernel(name))
     for peer, make in makers(case, device, peers).items():
         contest.enter(peer, make)
     contest.compare()
@@ -99,11 +98,6 @@ def main(set_name: str, name: str, device: str, size: str, *peers: str) -> None:
     for contestant in contest.calls:
         contest.measure(contestant, 0 if size == "small" else 0.15)
     print(MARK + json.dumps(contest.rows), flush=True)
-
-
-def only_kernel(spec: str, name: str) -> str:
-    """So that a first call does not count the time to compile the others. Blank lines set the kernels apart."""
-    return "\n\n".join(part for part in spec.split("\n\n") if f"kernel {name}(" in part or "kernel " not in part)
 
 
 def makers(case: Case, device: str, peers: Sequence[str]) -> dict[str, Callable[..., Function]]:

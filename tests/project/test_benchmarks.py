@@ -11,7 +11,7 @@ import torch
 import tkc
 from benchmarks.peers import Torch
 from benchmarks.races.case import Draw, race_named
-from benchmarks.races.worker import Contest, only_kernel
+from benchmarks.races.worker import Contest
 from benchmarks.report import table
 from benchmarks.runner import best_of
 from benchmarks.sets import WORKLOADS
@@ -65,7 +65,7 @@ def test_command_checks_then_times(tmp_path):
 def test_a_race_has_the_same_formula_on_both_sides(name):
     race = race_named("training" if name in race_named("training").cases else "experts")
     contest = Contest(race.cases[name], Draw("cpu", torch.float32, is_small=True))
-    contest.enter("tkc", lambda *_: getattr(tkc.load(only_kernel(race.spec.read_text(), name)), name))
+    contest.enter("tkc", lambda *_: race.kernel(name))
     contest.enter("eager", lambda *_: race.cases[name].formula)
     contest.compare()
     assert [list(row) for row in contest.rows.values()] == [["first"], ["first"]]
