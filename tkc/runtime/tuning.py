@@ -127,7 +127,11 @@ class Tuning:
     least_split_product: tuple[int, int] = (64, 2**32)
     least_hidden_side: int = 64  # of a product that costs a stored array to bring out of a sum or a scatter
     hidden_product_launches: float = 2
+    least_scattered_depth: int = 128  # terms of all the products in one term of a scatter that is cut into panels
+    stored_score_terms: int = 1024  # that take as long as to write a score and read it again
+    launch_terms: int = 2**32  # that take as long as a launch
     least_group_rows: int = 16  # on average, of a grouped product
+    most_grouped_side: int = 63  # rows that share one key. More fill a tile without being sorted
     grouping_cost: int = 64  # of testing one row against one group, in terms of the product
     least_used_share: float = 1 / 16  # of a product or a stored operand, below which a band is left to other passes
     tensor_panel_bytes: int = 96 * 2**20  # of a stored operand

@@ -11,7 +11,8 @@ from tkc.runtime.schedule.launches import Launch
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 SMALL = {"least_half_product": (2, 0), "least_split_product": (2, 0), "least_tuned_work": 0, "long_axis": 16}
 SMALL |= {"least_group_rows": 4, "grouping_cost": 1, "most_gated_blocks": 2, "gated_turns": 3}
-SMALL |= {"least_hidden_side": 8, "hidden_product_launches": 0}
+SMALL |= {"least_hidden_side": 8, "hidden_product_launches": 0, "least_scattered_depth": 8}
+FREE_STORES = {"stored_score_terms": 0, "launch_terms": 0}
 SMALL_TILES = {"product_tiles": ((64, 32, 3, 1),), "chain_tiles": ((64, 32, 2, 1),)}
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import tkc
 from tests.devices import change_targets, passes_of, step_names, steps_of
-from tests.runtime.cuda.tensor_cores.halves import DTYPES, SMALL_TILES, check, draw, load, tensor_notes
+from tests.runtime.cuda.tensor_cores.halves import DTYPES, FREE_STORES, SMALL_TILES, check, draw, load, tensor_notes
 from tkc.runtime.plan.fingerprint import fingerprint
 
 QKV = "q: real[H, T, D], k: real[H, S, D], v: real[H, S, E]"
@@ -343,3 +343,23 @@ def test_the_pieces_of_a_chain_check_the_scores_that_each_column_takes(gpu, over
     expected = np.tanh(s / 1e5) @ (v * (owner[:, None] == np.arange(3))) * a.astype(float).mean(1, keepdims=True)
     np.testing.assert_allclose(gpu.call(module.f, a, b, w, v, owner)[0], expected, atol=0.03)
     assert "f_y_merge" in step_names(module) and "chain" in tensor_notes(module)[0]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("processors", [1, 132])
+def test_deep_scores_are_stored_where_their_chain_would_leave_the_device_idle(gpu, processors, dtype):
+    statement = "y[i] = sum[j](tanh(sum[d](a[i, d] * b[j, d]) / 8))"
+    module = load(gpu, PAIR, statement, deepest_resident=16, **FREE_STORES | SMALL_TILES)
+    change_targets(module, lambda target: setattr(target, "processors", processors))
+    arrays = draw([(40, 200), (70, 200)], dtype)
+    gpu.call(module.f, *arrays)
+    assert any("chain" in note for note in tensor_notes(module)) == (processors == 1)
+    assert tensor_notes(module)
+    check(gpu, module, lambda a, b: (a @ b.T / 8).tanh().sum(1), arrays, dtype)
+
+
+def test_the_gradient_of_a_scale_for_each_column_of_many_rows_is_no_chain_in_one_block(gpu):
+    signature, statement = "x: real[N, D], w: real[F, D], a: real[D]", "y[n, f] = sum[d](x[n, d] * a[d] * w[f, d])"
+    module = load(gpu, signature, statement, launch_terms=0, **SMALL_TILES)
+    check(gpu, module, lambda x, w, a: x * a @ w.T, draw([(1100, 24), (16, 24), (24,)], "bfloat16"), "bfloat16")
+    assert not any("chain" in note for note in tensor_notes(module))

@@ -192,3 +192,13 @@ def test_the_shorter_of_them_still_has_its_own_check(gpu):
     module = load(gpu, STEPS[0].replace("step: real[E, F]", "step: real[G, F]"), STEPS[1], **SMALL_TILES)
     with pytest.raises(IndexError, match="subscript 3 is out of range for axis 0 of step"):
         gpu.call(module.f, *draw([*STEPS[3][:3], (3, 16)], "bfloat16"))
+
+
+@pytest.mark.parametrize("length", [63, 64])
+def test_sequences_that_fill_a_tile_are_not_sorted_by_their_keys(gpu, length):
+    signature = "x: real[B, N, D], w: real[E, F, D], key: int[B]"
+    module = load(gpu, signature, "y[b, n, f] = sum[d](x[b, n, d] * w[key[b], f, d])", **SMALL_TILES)
+    arrays = draw([(8, length, 16), (2, 64, 16), KEYS[:8] % 2], "bfloat16")
+    gpu.call(module.f, *arrays)
+    assert ("group_products" in passes_of(module)) == (length < 64)
+    check(gpu, module, lambda x, w, key: x @ w[key].mT, arrays, "bfloat16")

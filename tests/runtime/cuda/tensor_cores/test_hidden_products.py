@@ -150,6 +150,16 @@ def test_a_scatter_in_panels(gpu, name, dtype):
     assert any(isinstance(step, Repeat) for plan in plans_of(module) for step in plan.steps)
 
 
+def test_only_a_deep_or_a_nested_product_repays_the_panels(gpu):
+    signature, statements, formula, shapes = SCATTERS["edges"]
+    module = load(gpu, signature, statements, least_scattered_depth=33, **IN_PANELS)
+    arrays = draw(shapes, "bfloat16")
+    gpu.call(module.f, *arrays)
+    assert "scatter_in_panels" not in passes_of(module)
+    check(gpu, module, formula, arrays, "bfloat16")
+    assert "scatter_in_panels" in passes_of(module)
+
+
 def test_one_plan_serves_the_lengths_of_its_class(gpu):
     signature = LAYER + ", g: real[D], src: int[M]"
     statements = "y[m, f] = sum[d](tanh(x[src[m], d] * g[d]) * w[f, d])"

@@ -8,7 +8,7 @@ import pytest
 
 from tests.devices import change_targets, fresh_module, load_statements
 from tests.language.test_random_programs import COUNT, FIRST_SEED
-from tests.runtime.cuda.tensor_cores.halves import DTYPES, SMALL, SMALL_TILES, tensor_notes
+from tests.runtime.cuda.tensor_cores.halves import DTYPES, FREE_STORES, SMALL, SMALL_TILES, tensor_notes
 from tests.runtime.cuda.tensor_cores.test_hidden_products import IN_PANELS
 
 SIGNATURE = (
@@ -108,6 +108,7 @@ def test_a_random_product(gpu, seed):
     limits = (
         SMALL | SMALL_TILES | rng.choice([{}, {}, {"deepest_resident": 16}, {"tensor_panel_bytes": 4096}, IN_PANELS])
     )
+    limits |= FREE_STORES if seed % 2 else {}
     module = load_statements(gpu, SIGNATURE, *statements, verify=True, shortest_piece=rng.choice([1, 8]), **limits)
     processors = rng.choice([4, 132])  # with many, a sum is cut into pieces
     change_targets(module, lambda target: setattr(target, "processors", processors))

@@ -37,7 +37,7 @@ from ...schedule.target import TensorCorePasses
 from ...sizes.symbolic import nominal
 from .chains import with_rows_apart
 from .epilogue import is_fusable, results_in
-from .families import Family, chain_family, product_family
+from .families import Family, best_family, chain_family
 from .fusion import fused_program, with_operands_narrowed
 from .hidden_products import with_hidden_products
 from .like_terms import with_like_terms_joined, with_unlike_terms_apart
@@ -76,7 +76,7 @@ def plan_on_tensor_cores(steps: StepList, nest: Nest) -> Nest | bool:
         nest = fixed
     elif worthwhile_products(steps, nest.effects):
         nest = normalised(steps, with_phases_apart(steps, nest))
-        family = chain_family(steps, nest) or product_family(steps, nest)
+        family = best_family(steps, nest)
     return bool(family and plan_family(steps, nest, family))
 
 

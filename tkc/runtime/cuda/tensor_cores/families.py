@@ -26,6 +26,7 @@ class Family(NamedTuple):
     factors: Sequence[tuple[Node, Sequence[Group]]]
     inner: Sequence[Node]  # the reducers that are computed on the way
     plan: Callable[[Nest], None]
+    is_better_stored: bool = False  # of a chain
 
 
 def fused(steps: StepList, chain: Chain | None) -> tuple[FusedChain, TileShape] | None:
@@ -45,7 +46,8 @@ def family_of(planned: FusedChain, shape: TileShape) -> Family:
         if node.is_reducer and chain.row in node.free and not node.free <= {chain.row, *chain.batch}
     ]
     own_axes = {link.node: link.outputs for link in chain.links}
-    return Family(own_axes, [*chain.batch, chain.row], factors, inner, partial(planned.plan, usual=shape))
+    plan = partial(planned.plan, usual=shape)
+    return Family(own_axes, [*chain.batch, chain.row], factors, inner, plan, planned.is_better_stored(shape))
 
 
 def chain_family(steps: StepList, nest: Nest) -> Family | None:
@@ -93,3 +95,8 @@ def product_family(steps: StepList, nest: Nest) -> Family | None:
     common = [*sides.products[0].batch, *sides.rows.axes]
     inner = [node for node in below if node.is_reducer and not node.free <= set(common)]
     return Family(own_axes, common, sides.factors(), inner, partial(plan_products, steps, sides=sides))
+
+
+def best_family(steps: StepList, nest: Nest) -> Family | None:
+    chain = chain_family(steps, nest)
+    return chain if chain and not chain.is_better_stored else product_family(steps, nest) or chain

@@ -24,6 +24,7 @@ from ...graph.nodes import (
     graph_nodes,
     in_order,
     new_node,
+    nominal_volume,
     size_node,
     volume,
 )
@@ -92,6 +93,19 @@ class FusedChain:
             if one.rows < 2 * nominal(self.chain.row.extent) and one.columns < 2 * nominal(self.chain.column.extent)
         ]
         return next(iter(full or shapes[::-1]), None)
+
+    def is_better_stored(self, shape: TileShape) -> bool:
+        """Whether too few blocks would run its deep scores. A plain product has more tiles, and can cut its sum."""
+        chain, steps, tuning = self.chain, self.steps, self.steps.tuning
+        if not self.is_deep or chain.is_stable or any(one.node.detail.stable for one in chain.scores.values()):
+            return False
+        pairs = nominal_volume([*chain.batch, chain.row, *chain.stream])
+        depth = sum(nominal_volume(group.axes) for group in self.depths.values())
+        strips = nominal_volume(chain.batch) * ceil_div(nominal(chain.row.extent), shape.rows)
+        tiles = nominal_volume(chain.stream[:-1]) * ceil_div(nominal(chain.column.extent), shape.columns)
+        blocks = strips * max(tiles // tuning.shortest_piece, 1)
+        wasted, stored = depth * (steps.target.processors / blocks - 1), len(self.depths) * tuning.stored_score_terms
+        return 4 * pairs <= steps.budget and pairs * (wasted - stored) > tuning.launch_terms
 
     def plan(self, nest: Nest, usual: TileShape) -> None:
         others = {one.label: one for one in self.fitting if one != usual}

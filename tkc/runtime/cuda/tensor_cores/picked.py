@@ -17,7 +17,18 @@ from ...graph.affine import affine
 from ...graph.arithmetic import compute, conditions_of, conjoin, row_major
 from ...graph.build import reducer
 from ...graph.guards import inside_array
-from ...graph.nodes import ZERO, Axis, Nest, Node, graph_nodes, in_order, is_rectangular, is_safe_load, volume
+from ...graph.nodes import (
+    ZERO,
+    Axis,
+    Nest,
+    Node,
+    graph_nodes,
+    in_order,
+    is_rectangular,
+    is_safe_load,
+    nominal_volume,
+    volume,
+)
 from ...graph.rewrite import at_origin, replaced, substituted, transform, with_args, with_mask
 from ...graph.terms import direct_factors, linear_terms, sum_of
 from ...passes.long_scatter import combine_into
@@ -91,10 +102,16 @@ def tested(condition: Node) -> Hashable:
     return condition.args if condition.op == "check" else condition
 
 
+def fills_tiles(steps: StepList, total: Node) -> bool:
+    """Whether it is a large product as it stands, as with one key for each sequence of a batch."""
+    product = worthwhile_products(steps, [total]).get(total)
+    return bool(product and min(map(nominal_volume, (product.rows, product.columns))) > steps.tuning.most_grouped_side)
+
+
 def with_picked_products_stored(steps: StepList, nest: Nest) -> Nest:
     """The innermost one."""
     for node in graph_nodes(nest.effects):
-        if node.op != "sum" or node.detail.ordered or not may_be_regrouped(node):
+        if node.op != "sum" or node.detail.ordered or not may_be_regrouped(node) or fills_tiles(steps, node):
             continue
         if found := grouped_by_any(steps, nest.name, node) or grouped_in_part(steps, nest.name, node):
             return replaced(nest, {node: found})

@@ -33,6 +33,8 @@ def plan_scatter_in_panels(steps: StepList, nest: Nest) -> bool:
     axes = [axis for axis in update.axes if all(axis in node.free for node in stored)]
     if not axes or any(nominal_volume(node.axes) < steps.tuning.least_hidden_side for node in stored):
         return False
+    if sum(nominal_volume(node.axes) for node in products) < steps.tuning.least_scattered_depth:
+        return False
     axis = max(axes, key=lambda axis: nominal(axis.extent))
     most = steps.budget * nominal(axis.extent) // max(map(result_bytes, stored))
     if not most or nominal(axis.extent) > MOST_PANELS_IN_SINGLE * most:
