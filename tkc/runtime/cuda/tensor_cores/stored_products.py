@@ -23,11 +23,12 @@ def with_products_claimed(steps: StepList, nest: Nest) -> Nest:
 
 
 def with_products_stored(steps: StepList, nest: Nest) -> Nest:
+    """The nest's own axes come last, so that each row of a scatter's terms is contiguous."""
     products = worthwhile_products(steps, nest.effects)
     for node in graph_nodes(nest.effects, lambda node: node not in products):
         if node in products and result_bytes(node) <= steps.budget:
-            stored = steps.materialise(f"{nest.name}_product", [node], as_in(nest, node.free))
-            nest = replaced(nest, stored)
+            axes = sorted(as_in(nest, node.free), key=nest.outer.__contains__)
+            nest = replaced(nest, steps.materialise(f"{nest.name}_product", [node], axes))
     return nest
 
 
