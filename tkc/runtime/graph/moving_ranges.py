@@ -3,7 +3,7 @@
     sum[w in 0:W](f(k[i + w]))  ->  sum[j if i <= j < i + W](f(k[j]))
 
 Precondition: the axis serves as one index, plus or minus a start, and no bounds check depends on it. Only reducers that
-may be regrouped bind it. Every read that could then stray is kept inside its array.
+may be regrouped bind it, and each of them knows that start. Every read that could then stray is kept inside its array.
 """
 
 from __future__ import annotations
@@ -19,6 +19,12 @@ def bounded_by(op: str, position: Node, bound: Node) -> list[Node]:
     if bound.op == {"ge": "max", "lt": "min"}[op] and not bound.is_reducer:
         return [test for part in bound.args for test in bounded_by(op, position, part)]
     return [compute(op, position, bound)]
+
+
+def is_known_to(binder: Node, value: Node, nest: Nest) -> bool:
+    """Whether the binder's filter may use the value. A loop inside the binder has not begun there."""
+    inner = (axis for node in graph_nodes(binder.args) for axis in node.axes)
+    return value.free <= binder.free.union(binder.axes, nest.outer) and value.free.isdisjoint(inner)
 
 
 def with_fixed_range(nest: Nest, axis: Axis) -> Nest:
@@ -37,6 +43,8 @@ def with_fixed_range(nest: Nest, axis: Axis) -> Nest:
         return nest
     index = moving[0] if moving else axis
     if index is not axis and any(axis in node.args for node in nodes if node not in (index, running)):
+        return nest
+    if index is not axis and not all(is_known_to(node, index, nest) for node in binders):
         return nest
     high = count.left.high - 1 if count.op == "sub" and index is compute("add", count.right, axis) else index.high
     if index.magnitude >= 2**31 or (axis.exact and index.free == {axis}):

@@ -190,3 +190,19 @@ def test_a_bad_subscript_in_any_panel_is_reported(gpu, place):
     targets = np.where(np.arange(150) == place, 12, TARGETS)
     with pytest.raises(IndexError, match="subscript 12 is out of range for axis 0 of y"):
         gpu.call(load(gpu, signature, statements, **IN_PANELS).f, *draw([*shapes[:3], targets], "bfloat16"))
+
+
+def test_a_slope_that_repeats_along_the_terms_of_picked_weights(gpu):
+    """Its gradient has a sum whose index starts where a loop inside that sum says."""
+    signature = "x: real[B, N, D], w: real[E, F, D], a: real[F], key: int[N]"
+    statements = (
+        "t[b, n, f] = sum[d]((x[b, n, d] if x[b, n, d] > 0 else x[b, n, d] * a[wrap(d)]) * w[key[n], f, d]) / 8; "
+        "y[b] = sum[n, f if f <= n](softplus(t[b, n, f]))"
+    )
+
+    def formula(x, w, a, key):
+        t = torch.einsum("bnd,nfd->bnf", torch.where(x > 0, x, x * a.repeat(3)), w[key]) / 8
+        return F.softplus(t).tril().sum((1, 2))
+
+    arrays = draw([(2, 67, 72), (3, 24, 72), (24,), SOURCES[:67] % 3], "float16")
+    check(gpu, load(gpu, signature, statements, **SMALL_TILES), formula, arrays, "float16")
