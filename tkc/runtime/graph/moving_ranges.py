@@ -21,10 +21,10 @@ def bounded_by(op: str, position: Node, bound: Node) -> list[Node]:
     return [compute(op, position, bound)]
 
 
-def is_known_to(binder: Node, value: Node, nest: Nest) -> bool:
-    """Whether the binder's filter may use the value. A loop inside the binder has not begun there."""
+def is_known_to(binder: Node, axes: frozenset[Axis], nest: Nest) -> bool:
+    """Whether the binder's filter may use the axes. A loop inside the binder has not begun there."""
     inner = (axis for node in graph_nodes(binder.args) for axis in node.axes)
-    return value.free <= binder.free.union(binder.axes, nest.outer) and value.free.isdisjoint(inner)
+    return axes <= binder.free.union(binder.axes, nest.outer) and axes.isdisjoint(inner)
 
 
 def with_fixed_range(nest: Nest, axis: Axis) -> Nest:
@@ -44,7 +44,7 @@ def with_fixed_range(nest: Nest, axis: Axis) -> Nest:
     index = moving[0] if moving else axis
     if index is not axis and any(axis in node.args for node in nodes if node not in (index, running)):
         return nest
-    if index is not axis and not all(is_known_to(node, index, nest) for node in binders):
+    if not all(is_known_to(node, index.free - {axis}, nest) for node in binders):
         return nest
     high = count.left.high - 1 if count.op == "sub" and index is compute("add", count.right, axis) else index.high
     if index.magnitude >= 2**31 or (axis.exact and index.free == {axis}):
